@@ -1,0 +1,31 @@
+//! The commtrace trace format. `SPEC.md`, beside this crate, defines it.
+//!
+//! A running job appends [`Entry`] values to one [`shard`] a rank. [`Trace::open`] reads a folder of shards, a merged
+//! trace file or the JSON Lines form alike, and [`Trace::write`] and [`jsonl::write`] store any of them again.
+
+#[macro_use]
+mod positional;
+
+mod error;
+mod file;
+pub mod folder;
+mod ids;
+pub mod jsonl;
+mod record;
+pub mod shard;
+mod stream;
+mod trace;
+mod vocabulary;
+
+pub use error::{Error, Result};
+pub use ids::{EventId, GraphId, OpKey, PgId, Rank, StackId, StreamId, ThreadId};
+pub use record::*;
+pub use stream::Entry;
+pub use trace::Trace;
+pub use vocabulary::{Dtype, EndState, Init, OpKind, Origin, ReduceOp, StepSource};
+
+/// The version of the format that this release writes. It is apart from the release's own version.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// The most ranks that a trace may have.
+pub const MAX_RANKS: u32 = 1 << 20;

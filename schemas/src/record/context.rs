@@ -1,0 +1,168 @@
+//! Records that describe the run and define what other records name.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::{Init, Origin, PgId, Rank, StackId, StreamId, ThreadId};
+
+records! {
+    /// The world that the trace holds: the ranks of one rendezvous and attempt.
+    Run {
+        /// The number of ranks.
+        world_size: u32,
+        ..
+        /// An id that all ranks of this world share, and no other world has.
+        world: String,
+        /// What made the trace.
+        origin: Origin,
+        /// The version of the program that made it.
+        tool_version: String,
+        /// When the world began, in ns since the Unix epoch.
+        started_ns: Option<u64>,
+        /// How many times the launcher had restarted the job.
+        attempt: u32,
+        /// The scheduler's or launcher's id for the job.
+        job_id: Option<String>,
+        /// The user's labels.
+        labels: BTreeMap<String, String>,
+        /// For a replay, the backend that ran it.
+        replay_backend: Option<String>,
+    }
+
+    /// A process group with one backend. Ranks that only took part in creating it define it too.
+    Group {
+        /// The id by which keys name it.
+        pg_id: PgId,
+        /// Its members, in the order of their ranks within the group.
+        ranks: Vec<Rank>,
+        ..
+        /// The framework's name for it, under which its members meet. Names are not unique.
+        name: Option<String>,
+        /// `nccl`, `gloo` or another library. Every group but a `gloo` one behaves as NCCL does.
+        backend: Option<String>,
+        /// When its communicator is created. Unknown behaves as lazy.
+        init: Init,
+        /// What it is for, such as `mesh_tp`.
+        description: Option<String>,
+        /// The group that it was split from.
+        parent: Option<PgId>,
+        /// The library's options for it, such as NCCL's `max_ctas`, where they are not the default.
+        options: BTreeMap<String, String>,
+        /// Whether its stream has high priority.
+        high_priority: bool,
+        /// Whether the job idles in ops on it, so that a long wait there is no hang.
+        idle: bool,
+    }
+
+    /// The process that ran the rank.
+    Process {
+        ..
+        /// The host's name.
+        host: Option<String>,
+        /// The process id.
+        pid: Option<u32>,
+        /// How calls were caught: `native` or `portable`.
+        hook: Option<String>,
+        /// Versions, under the names `python`, `torch`, `cuda`, `rocm`, `nccl` and `driver`.
+        versions: BTreeMap<String, String>,
+        /// NCCL, torch and CUDA environment variables, from an allow-list.
+        settings: BTreeMap<String, String>,
+        /// The file from which the communication library was loaded.
+        library: Option<String>,
+    }
+
+    /// The accelerator that the rank uses. A later record replaces an earlier one.
+    Device {
+        /// `cuda`, `rocm` or another of torch's device types.
+        kind: String,
+        ..
+        /// Its index, as the process sees it.
+        index: Option<u32>,
+        /// Its model.
+        name: Option<String>,
+        /// Its UUID.
+        uuid: Option<String>,
+        /// Whether the rank writes a `done` record for its ops on this device, so that a missing one tells something.
+        tracks_completion: bool,
+    }
+
+    /// A call stack, written once before the first record that names it.
+    Stack {
+        /// The id by which records name it.
+        id: StackId,
+        /// Its frames, innermost first.
+        frames: Vec<Frame>,
+        ..
+    }
+
+    /// One frame of a call stack.
+    #[derive(Eq, Hash)]
+    Frame {
+        /// The source file.
+        file: String,
+        ..
+        /// The line, from 1.
+        line: Option<u32>,
+        /// The function's name.
+        function: String,
+        /// Whether the frame belongs to torch, commtrace or Python's own library rather than to the job.
+        internal: bool,
+    }
+
+    /// A thread. A later record for the same id replaces an earlier one.
+    Thread {
+        /// The id by which records name it.
+        id: ThreadId,
+        ..
+        /// Its name.
+        name: Option<String>,
+        /// The thread that waits while this one works for it, as in a backward pass. The two are one lane.
+        caller: Option<ThreadId>,
+    }
+
+    /// A device stream.
+    Stream {
+        /// The id by which records name it.
+        id: StreamId,
+        ..
+        /// Its priority. Lower is more urgent.
+        priority: i32,
+    }
+
+    /// Something that a reader of the trace should be told, such as what its source lacked.
+    Note {
+        /// The message.
+        text: String,
+        ..
+    }
+}
+
+impl Group {
+    /// Whether the host is the stream, as on gloo: sync ops and waits block it, and p2p ops are matched by tag.
+    pub fn runs_on_host(&self) -> bool {
+        self.backend.as_deref() == Some("gloo")
+    }
+}
+
+impl Stack {
+    /// The innermost frame of the job's own code, or else the innermost frame.
+    pub fn site(&self) -> Option<&Frame> {
+        self.frames.iter().find(|frame| !frame.internal).or(self.frames.first())
+    }
+}
+
+impl Frame {
+    /// `train.py:41`. An absolute path is cut down to the file's name.
+    pub fn site(&self) -> String {
+        let path = Path::new(&self.file);
+        let file = path.file_name().filter(|_| path.is_absolute()).and_then(|name| name.to_str()).unwrap_or(&self.file);
+        self.line.map_or_else(|| file.to_owned(), |line| format!("{file}:{line}"))
+    }
+
+    /// The frame that a text such as `train.py:41` names.
+    pub fn from_site(site: &str) -> Self {
+        let parts = site.rsplit_once(':').and_then(|(file, line)| Some((file, Some(line.parse().ok()?))));
+        let (file, line) = parts.unwrap_or((site, None));
+        Self { file: file.to_owned(), line, ..Self::default() }
+    }
+}

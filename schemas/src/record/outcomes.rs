@@ -1,0 +1,159 @@
+//! Records of what came of a rank's calls, and of the rank itself.
+
+use crate::{EndState, Frame, OpKey, PgId, Rank, ThreadId};
+
+records! {
+    /// An op, a batch or a graph launch has completed on the device. It can come long after the call's own record.
+    Done {
+        /// The key of the op or batch. Null for a whole graph launch.
+        key: Option<OpKey>,
+        ..
+        /// When it completed, on the rank's clock.
+        done_ns: Option<u64>,
+        /// How long before that it became ready: everything ahead of it on this rank had completed.
+        duration_ns: Option<u64>,
+        /// The number of the graph launch.
+        launch: Option<u64>,
+        /// The one member of the batch that it speaks of. Absent means all of them.
+        member: Option<u32>,
+        /// The library's algorithm, such as `RING`.
+        algorithm: Option<String>,
+        /// The library's protocol, such as `LL128`.
+        protocol: Option<String>,
+    }
+
+    /// How long a wait held up its stream. It speaks of the earliest wait for that key that has no such record yet.
+    Waited {
+        /// The wait's key.
+        key: Option<OpKey>,
+        /// How long the stream stood still.
+        stalled_ns: u64,
+        ..
+        /// When the stream reached the wait, on the rank's clock.
+        reached_ns: Option<u64>,
+    }
+
+    /// The rank that a receive from any source got its message from.
+    Source {
+        /// The receive's key.
+        key: OpKey,
+        /// The sender.
+        peer: Rank,
+        ..
+        /// The receive's place in its batch.
+        member: Option<u32>,
+    }
+
+    /// A communicator has been created, or connected by its first use. The record's time is the end of that.
+    Communicator {
+        /// Its group.
+        pg_id: PgId,
+        ..
+        /// How long it took.
+        duration_ns: Option<u64>,
+        /// The device memory that it took.
+        memory_bytes: Option<u64>,
+        /// The other rank, if it is a two-rank communicator for sends and receives.
+        peer: Option<Rank>,
+    }
+
+    /// How the rank's clock stands to rank 0's at this time.
+    Clock {
+        /// What to add to this rank's times.
+        offset_ns: i64,
+        ..
+        /// How far off that may be.
+        error_ns: Option<u64>,
+    }
+
+    /// How much the rank had issued before this point, graph launches expanded. A reader can start here.
+    Counts {
+        /// The counts of each group that has any.
+        groups: Vec<GroupCounts>,
+        ..
+        /// Step marks.
+        steps: u64,
+        /// Graph launches.
+        launches: u64,
+    }
+
+    /// How much a rank has issued on one group.
+    GroupCounts {
+        /// The group.
+        pg_id: PgId,
+        /// Collectives, each member of a batch counted.
+        collectives: u64,
+        ..
+        /// Sends and receives.
+        channels: Vec<ChannelCounts>,
+    }
+
+    /// How much a rank has exchanged with one peer under one tag.
+    ChannelCounts {
+        /// The other rank.
+        peer: Rank,
+        /// Sends to it.
+        sent: u64,
+        /// Receives from it.
+        received: u64,
+        ..
+        /// The tag.
+        tag: i64,
+    }
+
+    /// The rank has stopped moving, and this is where its threads are. It holds until the rank's next call.
+    Stall {
+        /// When it last moved, on the rank's clock.
+        since_ns: u64,
+        ..
+        /// Its threads.
+        threads: Vec<ThreadStack>,
+    }
+
+    /// Where one thread is.
+    ThreadStack {
+        /// Its frames, innermost first.
+        frames: Vec<Frame>,
+        ..
+        /// Its id, if it is the main thread or has made a recorded call.
+        thread: Option<ThreadId>,
+        /// Its name.
+        name: Option<String>,
+    }
+
+    /// Records are missing at this point.
+    Lost {
+        /// Why.
+        reason: String,
+        ..
+    }
+
+    /// How the rank ended. In a trace it is each rank's last record.
+    End {
+        /// The outcome.
+        state: EndState,
+        ..
+        /// The signal that ended it, or that it got before it ended by itself.
+        signal: Option<i32>,
+        /// Its exit status.
+        exit_code: Option<i32>,
+        /// The exception that ended it: its type and message.
+        exception: Option<String>,
+        /// Where that exception was raised, innermost frame first.
+        traceback: Vec<Frame>,
+        /// When the process last showed that it was alive, on the rank's clock.
+        heartbeat_ns: Option<u64>,
+        /// What else is known, such as why the state is unknown.
+        reason: Option<String>,
+    }
+}
+
+impl End {
+    pub fn new(state: EndState) -> Self {
+        Self { state, ..Self::default() }
+    }
+
+    pub fn unknown(reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..Self::default() }
+    }
+}

@@ -1,0 +1,67 @@
+//! The words of a shard's header that change while the rank runs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::layout::header;
+use super::now_ns;
+use super::writer::Mapping;
+
+/// The writer's handle on its status. No method locks or allocates, so a signal handler may call any of them.
+#[derive(Clone)]
+pub struct Status(pub(super) Arc<Mapping>);
+
+impl Status {
+    /// Shows that the process is alive. A writer calls it at least once a second.
+    pub fn beat(&self) {
+        self.0.word(header::HEARTBEAT_NS).store(now_ns(), Relaxed);
+    }
+
+    /// Says since when an op or a group's creation has been stuck, or that none is.
+    pub fn set_stuck_since(&self, t_ns: Option<u64>) {
+        self.0.word(header::STUCK_SINCE_NS).store(t_ns.unwrap_or(0), Relaxed);
+    }
+
+    /// Counts ops that have completed.
+    pub fn add_progress(&self, ops: u64) {
+        self.0.word(header::PROGRESS).fetch_add(ops, Relaxed);
+    }
+
+    /// Notes a signal that may end the process. A later one replaces it.
+    pub fn set_signal(&self, signal: i32) {
+        self.0.word(header::SIGNAL_NS).store(now_ns(), Relaxed);
+        self.0.word(header::SIGNAL).store(signal as u64, Release);
+    }
+
+    /// Notes that the rank goes on unrecorded, and the `errno` that says why.
+    pub fn set_stopped(&self, errno: i32) {
+        self.0.word(header::STOPPED_ERRNO).store(errno as u64, Relaxed);
+    }
+}
+
+/// A status as a reader found it.
+#[derive(Clone, Copy, Debug)]
+pub struct StatusView {
+    pub heartbeat_ns: u64,
+    pub stuck_since_ns: Option<u64>,
+    pub progress: u64,
+    /// The signal and when it came.
+    pub signal: Option<(i32, u64)>,
+    pub stopped_errno: Option<i32>,
+    /// When another process saw that the writer no longer exists.
+    pub gone_ns: Option<u64>,
+}
+
+impl StatusView {
+    pub(super) fn from_header(words: &[u64]) -> Self {
+        let if_set = |index: usize| Some(words[index]).filter(|&word| word != 0);
+        Self {
+            heartbeat_ns: words[header::HEARTBEAT_NS],
+            stuck_since_ns: if_set(header::STUCK_SINCE_NS),
+            progress: words[header::PROGRESS],
+            signal: if_set(header::SIGNAL).map(|signal| (signal as i32, words[header::SIGNAL_NS])),
+            stopped_errno: if_set(header::STOPPED_ERRNO).map(|errno| errno as i32),
+            gone_ns: if_set(header::GONE_NS),
+        }
+    }
+}
