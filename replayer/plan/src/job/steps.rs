@@ -1,0 +1,106 @@
+//! Where a rank's steps end: by its marks, or else by the repeating pattern of its ops.
+
+use commtrace_schemas::StepSource;
+use rustc_hash::FxHashMap;
+
+use super::{History, StepMark};
+
+/// Keeps the marks of the best source that the rank has.
+pub(super) fn settle(history: &mut History, marks: Vec<(StepSource, StepMark)>) {
+    let rating = |source: StepSource| source.max(StepSource::User);
+    match marks.iter().map(|&(source, _)| rating(source)).min() {
+        Some(best) => {
+            history.steps =
+                marks.into_iter().filter(|&(source, _)| rating(source) == best).map(|(_, mark)| mark).collect();
+            history.step_source = best;
+        }
+        None => {
+            history.steps = from_pattern(history);
+            history.step_source = if history.steps.is_empty() { StepSource::Unknown } else { StepSource::Pattern };
+        }
+    }
+}
+
+fn from_pattern(history: &History) -> Vec<StepMark> {
+    let (mut symbols, mut text, mut calls) = (FxHashMap::default(), Vec::new(), Vec::new());
+    for (id, issue) in history.issues() {
+        let (call, op) = (history.call(id), history.op(issue.ops[0]));
+        // Sizes may change from step to step, so they tell ops apart only where nothing better does.
+        let size = (call.stack.is_none() && op.in_splits.is_empty()).then_some((op.in_count, op.out_count));
+        let symbol = (call.lane, issue.key.pg_id, op.kind, call.stack, call.graph_run.map(|run| run.stack), size);
+        let next = symbols.len();
+        text.push(*symbols.entry(symbol).or_insert(next));
+        calls.push(id.index());
+    }
+    let Some((run, period)) = longest_repeat(&text) else { return Vec::new() };
+    // Count back from the end of the run: what comes before the loop often looks like a step's tail.
+    let mut ends: Vec<_> = (run.start + 1..=run.end).rev().step_by(period).collect();
+    ends.reverse();
+    let mark = |end: usize| {
+        // The waits and syncs that follow a step's last op are part of it.
+        let trailing = history.calls[calls[end - 1] + 1..].iter().take_while(|call| {
+            use super::Action::{HostSync, StreamWait, Wait};
+            matches!(call.action, Wait(_) | StreamWait { .. } | HostSync { .. })
+        });
+        let calls = calls[end - 1] + 1 + trailing.count();
+        let last = &history.calls[calls - 1];
+        StepMark { calls, lane: last.lane, t_ns: last.returned.t_ns().or(last.t_ns) }
+    };
+    ends.into_iter().map(mark).collect()
+}
+
+/// The longest stretch through the middle of `text` that repeats at least twice, and its shortest period.
+fn longest_repeat(text: &[usize]) -> Option<(std::ops::Range<usize>, usize)> {
+    let middle = text.len() / 2;
+    let reversed: Vec<_> = text.iter().rev().copied().collect();
+    let ahead = common_prefixes(&text[middle..], &text[middle..]);
+    let behind = common_prefixes(&reversed[text.len() - middle..], &reversed);
+    let runs = (1..=text.len() - middle).map(|period| {
+        let start = middle - behind[text.len() - middle - period];
+        (start..middle + period + ahead.get(period).copied().unwrap_or(0), period)
+    });
+    runs.filter(|(run, period)| run.len() >= 2 * period).min_by_key(|(run, period)| (usize::MAX - run.len(), *period))
+}
+
+/// For each place in `text`, how far it goes on as `pattern` begins. This is the Z algorithm.
+fn common_prefixes(pattern: &[usize], text: &[usize]) -> Vec<usize> {
+    let joined: Vec<_> = pattern.iter().chain(&[usize::MAX]).chain(text).collect();
+    let (mut lengths, mut left, mut right) = (vec![0; joined.len()], 0, 0);
+    for at in 1..joined.len() {
+        let mut length = if at < right { lengths[at - left].min(right - at) } else { 0 };
+        while joined.get(at + length).is_some_and(|&symbol| symbol == joined[length]) {
+            length += 1;
+        }
+        lengths[at] = length;
+        if at + length > right {
+            (left, right) = (at, at + length);
+        }
+    }
+    lengths.split_off(pattern.len() + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::longest_repeat;
+
+    fn repeat_in(text: &str) -> Option<(&str, usize)> {
+        longest_repeat(&text.bytes().map(usize::from).collect::<Vec<_>>()).map(|(run, period)| (&text[run], period))
+    }
+
+    #[test]
+    fn finds_the_loop_between_set_up_and_tear_down() {
+        assert_eq!(repeat_in("xyabcabcabcz"), Some(("abcabcabc", 3)));
+    }
+
+    #[test]
+    fn prefers_the_step_to_the_layers_inside_it() {
+        assert_eq!(repeat_in("aaabaaabaaab"), Some(("aaabaaabaaab", 4)));
+    }
+
+    #[test]
+    fn finds_nothing_where_nothing_repeats() {
+        assert_eq!(repeat_in("abcdef"), None);
+        assert_eq!(repeat_in("a"), None);
+        assert_eq!(repeat_in(""), None);
+    }
+}

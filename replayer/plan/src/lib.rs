@@ -1,0 +1,19 @@
+//! From a trace to one program a rank, and the model under which programs run. Nothing here does I/O.
+//!
+//! 1. A [`Job`] is what each rank did: batches joined, graph launches expanded, each wait matched to its op by key.
+//! 2. A [`Plan`] matches the ranks' ops into [`Meeting`]s, and lowers each rank's calls to a few [`Instr`]uctions.
+//! 3. The [`model`] says when an instruction can go ahead. [`simulate`] runs it without data.
+
+mod ids;
+mod job;
+mod lower;
+mod matching;
+pub mod model;
+mod program;
+mod transfer;
+
+pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
+pub use job::{Action, Call, Completion, GraphRun, History, Issue, Job, Return, StepMark, WaitCall};
+pub use model::{Blocked, Obstacle, Outcome, simulate};
+pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
+pub use transfer::{Difference, Transfer};

@@ -1,0 +1,176 @@
+//! Collects a program's lines. It leaves out marks and waits that would change nothing, and packs marks into few slots.
+
+use commtrace_schemas::{Rank, StreamId};
+use rustc_hash::FxHashMap;
+
+use crate::{CallId, CommId, Instr, LaneId, Launch, LaunchId, Line, MarkId, Program, QueueId};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Queue {
+    /// One of the job's streams.
+    Stream(StreamId),
+    /// A communicator's stream.
+    Comm(CommId),
+    /// Where gloo runs a communicator's ops. A device sync does not wait for it.
+    Host(CommId),
+}
+
+/// A point in a queue.
+#[derive(Clone, Copy)]
+pub(super) struct Point {
+    mark: MarkId,
+    queue: QueueId,
+    /// How much the queue had been given by then.
+    filled: u64,
+    lane: LaneId,
+    /// How many lines that lane had once the mark was set.
+    lines: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Builder {
+    lanes: Vec<Vec<Line>>,
+    launches: Vec<Launch>,
+    lane: LaneId,
+    call: Option<CallId>,
+    queue_ids: FxHashMap<(LaneId, Queue), QueueId>,
+    /// For each queue, how much it has been given, and its latest point.
+    queues: Vec<(u64, Option<Point>)>,
+    /// How far into a queue each waiter has already waited: a lane's host, or one of its queues.
+    waited: FxHashMap<(LaneId, Option<QueueId>, QueueId), u64>,
+    /// For each mark: whether another lane waits for it, and else the last line that does.
+    uses: Vec<Use>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    None,
+    Until(u32),
+    AcrossLanes,
+}
+
+impl Builder {
+    /// Says whose the next lines are.
+    pub fn begin(&mut self, lane: LaneId, call: Option<CallId>) {
+        (self.lane, self.call) = (lane, call);
+        self.lanes.resize(self.lanes.len().max(lane.index() + 1), Vec::new());
+    }
+
+    /// Makes sure that the call has a line.
+    pub fn end(&mut self) {
+        if self.lanes[self.lane.index()].last().is_none_or(|line| line.call != self.call) {
+            self.emit(Instr::Pass);
+        }
+    }
+
+    pub fn lane(&self) -> LaneId {
+        self.lane
+    }
+
+    pub fn lines(&self) -> u32 {
+        self.lanes[self.lane.index()].len() as u32
+    }
+
+    pub fn emit(&mut self, instr: Instr) {
+        self.lanes[self.lane.index()].push(Line { call: self.call, instr });
+    }
+
+    pub fn after(&mut self, lane: LaneId, lines: u32) {
+        if lane != self.lane {
+            self.emit(Instr::After(lane, lines));
+        }
+    }
+
+    pub fn launch(&mut self, queue: Queue, launch: impl FnOnce(QueueId) -> Launch) -> LaunchId {
+        let (id, queue) = (LaunchId::new(self.launches.len()), self.queue_id(queue));
+        self.launches.push(launch(queue));
+        self.queues[queue.index()].0 += 1;
+        self.emit(Instr::Launch(id));
+        id
+    }
+
+    /// The point that a queue has been filled to.
+    pub fn mark(&mut self, queue: Queue) -> Point {
+        let queue = self.queue_id(queue);
+        let (filled, latest) = self.queues[queue.index()];
+        latest.filter(|point| point.filled == filled).unwrap_or_else(|| {
+            let mark = MarkId::new(self.uses.len());
+            self.uses.push(Use::None);
+            self.emit(Instr::Mark(mark, queue));
+            let point = Point { mark, queue, filled, lane: self.lane, lines: self.lines() };
+            *self.queues[queue.index()].1.insert(point)
+        })
+    }
+
+    /// Makes a queue wait for a point.
+    pub fn hold(&mut self, queue: Queue, point: Point) {
+        let queue = self.queue_id(queue);
+        if queue != point.queue && self.wait(Some(queue), point, Instr::Await(point.mark, queue)) {
+            self.queues[queue.index()].0 += 1;
+        }
+    }
+
+    /// Makes the host wait for a point.
+    pub fn block(&mut self, point: Point) {
+        self.wait(None, point, Instr::Block(point.mark));
+    }
+
+    /// This lane's queues on the device.
+    pub fn device_queues(&self) -> Vec<Queue> {
+        let mine =
+            self.queue_ids.iter().filter(|((lane, queue), _)| *lane == self.lane && !matches!(queue, Queue::Host(_)));
+        let mut queues: Vec<_> = mine.map(|(&(_, queue), &id)| (id, queue)).collect();
+        queues.sort_by_key(|&(id, _)| id);
+        queues.into_iter().map(|(_, queue)| queue).collect()
+    }
+
+    pub fn finish(mut self, rank: Rank) -> Program {
+        let (mut slots, mut count) = (vec![MarkId(0); self.uses.len()], 0);
+        for lane in &mut self.lanes {
+            let mut free = Vec::new();
+            for (index, line) in (0..).zip(lane) {
+                match line.instr {
+                    Instr::Mark(mark, _) if self.uses[mark.index()] == Use::None => line.instr = Instr::Pass,
+                    Instr::Mark(mark, _) => {
+                        let reusable = self.uses[mark.index()] != Use::AcrossLanes;
+                        slots[mark.index()] = free.pop_if(|_| reusable).unwrap_or_else(|| {
+                            count += 1;
+                            MarkId::new(count - 1)
+                        });
+                    }
+                    Instr::Await(mark, _) | Instr::Block(mark) if self.uses[mark.index()] == Use::Until(index) => {
+                        free.push(slots[mark.index()]);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for line in self.lanes.iter_mut().flatten() {
+            if let Instr::Mark(mark, _) | Instr::Await(mark, _) | Instr::Block(mark) = &mut line.instr {
+                *mark = slots[mark.index()];
+            }
+        }
+        Program { rank, lanes: self.lanes, launches: self.launches, queues: self.queues.len(), marks: count }
+    }
+
+    /// Emits `instr` and returns true, unless the waiter is already known to be past the point.
+    fn wait(&mut self, waiter: Option<QueueId>, point: Point, instr: Instr) -> bool {
+        let reached = |waiter| self.waited.get(&(self.lane, waiter, point.queue)).copied().unwrap_or(0);
+        if reached(waiter).max(reached(None)) >= point.filled {
+            return false;
+        }
+        self.waited.insert((self.lane, waiter, point.queue), point.filled);
+        self.after(point.lane, point.lines);
+        let shared = point.lane != self.lane || self.uses[point.mark.index()] == Use::AcrossLanes;
+        self.uses[point.mark.index()] = if shared { Use::AcrossLanes } else { Use::Until(self.lines()) };
+        self.emit(instr);
+        true
+    }
+
+    fn queue_id(&mut self, queue: Queue) -> QueueId {
+        *self.queue_ids.entry((self.lane, queue)).or_insert_with(|| {
+            self.queues.push((0, None));
+            QueueId::new(self.queues.len() - 1)
+        })
+    }
+}

@@ -1,0 +1,212 @@
+//! Lowers one rank's calls to instructions. This is where torch's rules for streams and communicators live.
+//!
+//! - A sync op runs on the caller's stream. An async op runs on its communicator's stream, after what the caller's
+//!   stream holds so far. A wait makes the caller's stream wait. The host runs ahead until a barrier or a sync.
+//! - On gloo the host is the stream: every op runs on its communicator, and sync ops and waits block the host.
+//! - A communicator is created with its group if that is eager, and else at its first use.
+//! - Lanes are independent, except that they use a communicator in the recorded order and may wait for each other's ops.
+
+mod builder;
+
+use builder::{Builder, Point, Queue};
+use commtrace_schemas::{EventId, OpKind, PgId, StreamId};
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use crate::matching::Matching;
+use crate::{
+    Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, Options, Part, Program, WaitCall,
+};
+
+pub(crate) fn lower(job: &Job, history: &History, matching: &Matching, options: &Options) -> Program {
+    let mut lowering = Lowering {
+        job,
+        history,
+        matching,
+        options,
+        out: Builder::default(),
+        next_op: 0,
+        comms: FxHashMap::default(),
+        completions: FxHashMap::default(),
+        events: FxHashMap::default(),
+        in_flight: FxHashMap::default(),
+    };
+    lowering.create_older_groups();
+    let mut steps = history.steps.iter().peekable();
+    for index in 0..=history.calls.len() {
+        while let Some(step) = steps.next_if(|step| step.calls <= index) {
+            lowering.out.begin(step.lane, None);
+            lowering.out.emit(Instr::Step);
+        }
+        if index < history.calls.len() {
+            lowering.lower_call(CallId::new(index));
+        }
+    }
+    lowering.out.finish(history.rank)
+}
+
+struct Lowering<'a> {
+    job: &'a Job,
+    history: &'a History,
+    matching: &'a Matching,
+    options: &'a Options,
+    out: Builder,
+    /// The place in `matching.places` of the next op.
+    next_op: usize,
+    /// For each communicator that exists: the lane that used it last, how many lines that had then, and the launch.
+    comms: FxHashMap<CommId, (LaneId, u32, Option<LaunchId>)>,
+    /// The point at which each op of an issue is complete.
+    completions: FxHashMap<CallId, SmallVec<[Option<Point>; 1]>>,
+    events: FxHashMap<EventId, Point>,
+    /// For each lane, the group that it launched on last, and those launches.
+    in_flight: FxHashMap<LaneId, (PgId, Vec<Point>)>,
+}
+
+impl Lowering<'_> {
+    fn lower_call(&mut self, id: CallId) {
+        let call = self.history.call(id);
+        self.out.begin(call.lane, Some(id));
+        match call.action {
+            Action::Issue(ref issue) => self.issue(id, issue),
+            Action::Wait(ref wait) => self.wait(wait),
+            Action::NewGroup(pg_id) => self.create_if_eager(pg_id),
+            Action::DestroyGroup(_) => {}
+            Action::EventRecord { event, stream } => {
+                drop(self.events.insert(event, self.out.mark(Queue::Stream(stream))))
+            }
+            Action::StreamWait { event, stream } => {
+                if let Some(&point) = self.events.get(&event) {
+                    self.out.hold(Queue::Stream(stream), point);
+                }
+            }
+            Action::HostSync { stream, event } => self.sync(stream, event),
+        }
+        self.out.end();
+    }
+
+    /// Creates the eager groups whose creation came before the trace began.
+    fn create_older_groups(&mut self) {
+        let created =
+            self.history.calls.iter().filter_map(|c| if let Action::NewGroup(id) = c.action { Some(id) } else { None });
+        let created: FxHashSet<_> = created.collect();
+        let used: FxHashSet<_> = self.history.ops.iter().map(|op| op.key.pg_id).collect();
+        self.out.begin(LaneId(0), None);
+        for &pg_id in self.job.groups.keys().filter(|pg_id| !created.contains(pg_id)) {
+            if used.contains(&pg_id) || !self.matching.created.contains(&pg_id) {
+                self.create_if_eager(pg_id);
+            }
+        }
+    }
+
+    fn create_if_eager(&mut self, pg_id: PgId) {
+        let (matching, rank) = (self.matching, self.history.rank);
+        if self.job.position(pg_id, rank).is_some() && self.options.is_eager(&self.job.groups[&pg_id]) {
+            for comm in matching.comms_of(pg_id).filter(|comm| matching.comms[comm.index()].ranks.contains(&rank)) {
+                self.take_turn(comm);
+            }
+        }
+    }
+
+    /// Makes a communicator ready for this lane: created, and done with by other lanes. Returns its last launch.
+    fn take_turn(&mut self, comm: CommId) -> Option<LaunchId> {
+        if let Some(&(lane, lines, previous)) = self.comms.get(&comm) {
+            self.out.after(lane, lines);
+            return previous;
+        }
+        self.out.emit(Instr::Connect(comm));
+        self.comms.insert(comm, (self.out.lane(), self.out.lines(), None));
+        None
+    }
+
+    fn issue(&mut self, call: CallId, issue: &Issue) {
+        let places = &self.matching.places[self.history.rank.index()][self.next_op..][..issue.ops.len()];
+        self.next_op += places.len();
+        let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
+        let on_host = self.options.runs_on_host(group);
+        // A batch is one launch, except on gloo, where each message goes its own way.
+        let mut launches = Vec::<(CommId, SmallVec<[Part; 1]>)>::new();
+        let mut launch_of = SmallVec::<[Option<usize>; 4]>::new();
+        for (&op, place) in issue.ops.iter().zip(places) {
+            let place = place.map(|(id, position)| (id, position as u32, &self.matching.meetings[id.index()]));
+            launch_of.push(place.filter(|(_, _, meeting)| !meeting.skipped).map(|(id, position, meeting)| {
+                if launches
+                    .last()
+                    .is_none_or(|&(comm, _)| comm != meeting.comm || (on_host && meeting.message.is_some()))
+                {
+                    launches.push((meeting.comm, SmallVec::new()));
+                }
+                let last = launches.len() - 1;
+                launches[last].1.push(Part { op, meeting: id, position, first_use: !on_host && meeting.ordinal == 0 });
+                last
+            }));
+        }
+        let points: SmallVec<[Point; 1]> =
+            launches.into_iter().map(|(comm, parts)| self.launch(call, issue, on_host, comm, parts)).collect();
+        let first = self.history.op(issue.ops[0]);
+        if !first.is_async && (on_host || first.kind == OpKind::Barrier) {
+            points.iter().for_each(|&point| self.out.block(point));
+        }
+        self.completions.insert(call, launch_of.into_iter().map(|launch| Some(points[launch?])).collect());
+    }
+
+    fn launch(
+        &mut self,
+        call: CallId,
+        issue: &Issue,
+        on_host: bool,
+        comm: CommId,
+        parts: SmallVec<[Part; 1]>,
+    ) -> Point {
+        let (lane, pg_id) = (self.out.lane(), issue.key.pg_id);
+        if let Some((other, points)) = self.in_flight.get_mut(&lane).filter(|(other, _)| *other != pg_id) {
+            *other = pg_id;
+            points.drain(..).for_each(|point| self.out.block(point));
+        }
+        let previous = self.take_turn(comm);
+        let (is_async, caller) = (self.history.op(issue.ops[0]).is_async, Queue::Stream(issue.stream));
+        let queue = if on_host {
+            Queue::Host(comm)
+        } else if is_async {
+            Queue::Comm(comm)
+        } else {
+            caller
+        };
+        if !on_host {
+            let point = self.out.mark(caller);
+            self.out.hold(queue, point);
+        }
+        let id = self.out.launch(queue, |queue| Launch { call, comm, queue, previous, parts });
+        self.comms.insert(comm, (lane, self.out.lines(), Some(id)));
+        let point = self.out.mark(queue);
+        if self.options.serialize_groups {
+            self.in_flight.entry(lane).or_insert((pg_id, Vec::new())).1.push(point);
+        }
+        point
+    }
+
+    fn wait(&mut self, wait: &WaitCall) {
+        let Some((points, issue)) =
+            wait.target.and_then(|id| self.completions.get(&id).zip(self.history.call(id).issue()))
+        else {
+            return;
+        };
+        let group = &self.job.groups[&issue.key.pg_id];
+        // Where gloo is run as NCCL, its waits lose what made them block.
+        let blocks = self.options.runs_on_host(group)
+            || self.history.op(issue.ops[0]).kind == OpKind::Barrier
+            || (wait.blocks && !group.runs_on_host());
+        let one = wait.member.and_then(|member| points.get(member as usize..=member as usize));
+        for &point in one.unwrap_or(points).iter().flatten() {
+            if blocks { self.out.block(point) } else { self.out.hold(Queue::Stream(wait.stream), point) }
+        }
+    }
+
+    fn sync(&mut self, stream: Option<StreamId>, event: Option<EventId>) {
+        let points: Vec<_> = match (stream, event) {
+            (_, Some(event)) => self.events.get(&event).copied().into_iter().collect(),
+            (Some(stream), None) => vec![self.out.mark(Queue::Stream(stream))],
+            (None, None) => self.out.device_queues().into_iter().map(|queue| self.out.mark(queue)).collect(),
+        };
+        points.into_iter().for_each(|point| self.out.block(point));
+    }
+}

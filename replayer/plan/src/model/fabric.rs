@@ -1,0 +1,209 @@
+//! The state of all ranks' queues, marks and meetings.
+
+use std::collections::VecDeque;
+
+use commtrace_schemas::Rank;
+
+use crate::{CommId, LaunchId, MarkId, MeetingId, Plan, QueueId};
+
+pub struct Fabric<'a> {
+    plan: &'a Plan,
+    ranks: Vec<RankState>,
+    /// For each communicator, the ranks that have come to create it.
+    pub(super) connecting: Vec<Vec<Rank>>,
+    meetings: Vec<MeetingState>,
+    notices: VecDeque<Notice>,
+}
+
+/// What a host can be stopped by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Until {
+    /// All ranks have come to create the communicator.
+    Connected(CommId),
+    /// The partners in each first use within the launch have launched too.
+    PartnersArrived(LaunchId),
+    /// The point that the mark holds has been passed.
+    Passed(MarkId),
+    /// All the rank's queues are empty.
+    Drained,
+}
+
+/// Something that the driver has to act on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Notice {
+    /// The meeting can run. The driver calls [`Fabric::complete`] when it has.
+    Runnable(MeetingId),
+    /// A rank's launch has become ready.
+    Ready(Rank, LaunchId),
+    /// A rank's launch is complete.
+    Done(Rank, LaunchId),
+    /// What a rank's host waits for may have happened.
+    Wake(Rank),
+}
+
+struct RankState {
+    queues: Vec<QueueState>,
+    /// For each mark, a queue and how many items it had been given.
+    marks: Vec<(QueueId, u64)>,
+    /// For each launch, how many of its parts are not complete.
+    parts_left: Vec<u32>,
+}
+
+#[derive(Clone, Default)]
+struct QueueState {
+    items: VecDeque<Item>,
+    passed: u64,
+    head_is_ready: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Item {
+    Launch(LaunchId),
+    Await(QueueId, u64),
+}
+
+#[derive(Clone, Default)]
+struct MeetingState {
+    /// How many of its ops have been launched, over all rounds.
+    launched: usize,
+    ready: Vec<(Rank, LaunchId)>,
+}
+
+impl<'a> Fabric<'a> {
+    pub fn new(plan: &'a Plan) -> Self {
+        let ranks = plan.programs.iter().map(|program| RankState {
+            queues: vec![QueueState::default(); program.queues],
+            marks: vec![(QueueId(0), 0); program.marks],
+            parts_left: vec![0; program.launches.len()],
+        });
+        Self {
+            plan,
+            ranks: ranks.collect(),
+            connecting: vec![Vec::new(); plan.comms.len()],
+            meetings: vec![MeetingState::default(); plan.meetings.len()],
+            notices: VecDeque::new(),
+        }
+    }
+
+    pub fn connect(&mut self, rank: Rank, comm: CommId) -> Until {
+        self.connecting[comm.index()].push(rank);
+        if self.holds(rank, Until::Connected(comm)) {
+            self.notices.extend(self.plan.comm(comm).ranks.iter().copied().map(Notice::Wake));
+        }
+        Until::Connected(comm)
+    }
+
+    pub fn launch(&mut self, rank: Rank, id: LaunchId) -> Until {
+        let launch = self.plan.program(rank).launch(id);
+        for part in &launch.parts {
+            let (meeting, state) = (self.plan.meeting(part.meeting), &mut self.meetings[part.meeting.index()]);
+            state.launched += 1;
+            if part.first_use && state.launched == meeting.seats.len() {
+                self.notices.extend(self.plan.ranks_of(meeting).iter().copied().map(Notice::Wake));
+            }
+        }
+        self.ranks[rank.index()].parts_left[id.index()] = launch.parts.len() as u32;
+        self.push(rank, launch.queue, Item::Launch(id));
+        Until::PartnersArrived(id)
+    }
+
+    pub fn mark(&mut self, rank: Rank, mark: MarkId, queue: QueueId) {
+        let RankState { queues, marks, .. } = &mut self.ranks[rank.index()];
+        marks[mark.index()] = (queue, queues[queue.index()].passed + queues[queue.index()].items.len() as u64);
+    }
+
+    /// Makes a queue wait for the point that a mark holds.
+    pub fn hold(&mut self, rank: Rank, mark: MarkId, queue: QueueId) {
+        let (other, point) = self.ranks[rank.index()].marks[mark.index()];
+        self.push(rank, queue, Item::Await(other, point));
+    }
+
+    pub fn holds(&self, rank: Rank, until: Until) -> bool {
+        let state = &self.ranks[rank.index()];
+        match until {
+            Until::Connected(comm) => self.connecting[comm.index()].len() == self.plan.comm(comm).ranks.len(),
+            Until::PartnersArrived(launch) => self.awaited_first_use(rank, launch).is_none(),
+            Until::Passed(mark) => {
+                let (queue, point) = state.marks[mark.index()];
+                state.queues[queue.index()].passed >= point
+            }
+            Until::Drained => state.queues.iter().all(|queue| queue.items.is_empty()),
+        }
+    }
+
+    pub fn complete(&mut self, meeting: MeetingId) {
+        for (rank, launch) in std::mem::take(&mut self.meetings[meeting.index()].ready) {
+            let left = &mut self.ranks[rank.index()].parts_left[launch.index()];
+            *left -= 1;
+            if *left == 0 {
+                self.notices.push_back(Notice::Done(rank, launch));
+                self.advance(rank);
+                self.notices.push_back(Notice::Wake(rank));
+            }
+        }
+    }
+
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    /// The launches that are ready in a meeting that has not completed.
+    pub fn ready_in(&self, meeting: MeetingId) -> &[(Rank, LaunchId)] {
+        &self.meetings[meeting.index()].ready
+    }
+
+    /// A first use within the launch for which a partner has yet to come.
+    pub(super) fn awaited_first_use(&self, rank: Rank, launch: LaunchId) -> Option<MeetingId> {
+        let first_uses = self.plan.program(rank).launch(launch).parts.iter().filter(|part| part.first_use);
+        first_uses
+            .map(|part| part.meeting)
+            .find(|&id| self.meetings[id.index()].launched < self.plan.meeting(id).seats.len())
+    }
+
+    fn push(&mut self, rank: Rank, queue: QueueId, item: Item) {
+        let items = &mut self.ranks[rank.index()].queues[queue.index()].items;
+        items.push_back(item);
+        if items.len() == 1 {
+            self.advance(rank);
+        }
+    }
+
+    /// Runs a rank's queues as far as they go.
+    fn advance(&mut self, rank: Rank) {
+        while (0..self.ranks[rank.index()].queues.len()).fold(false, |moved, queue| self.pass_head(rank, queue) | moved)
+        {
+        }
+    }
+
+    /// Takes the head off a queue if it is over, or else starts it if it can start.
+    fn pass_head(&mut self, rank: Rank, queue: usize) -> bool {
+        let RankState { queues, parts_left, .. } = &mut self.ranks[rank.index()];
+        let over = match queues[queue].items.front() {
+            None => false,
+            Some(&Item::Await(other, point)) => queues[other.index()].passed >= point,
+            Some(&Item::Launch(id)) => {
+                let launch = self.plan.program(rank).launch(id);
+                if !queues[queue].head_is_ready && launch.previous.is_none_or(|before| parts_left[before.index()] == 0)
+                {
+                    queues[queue].head_is_ready = true;
+                    self.notices.push_back(Notice::Ready(rank, id));
+                    for part in &launch.parts {
+                        let (meeting, state) =
+                            (self.plan.meeting(part.meeting), &mut self.meetings[part.meeting.index()]);
+                        state.ready.push((rank, id));
+                        if state.ready.len() == meeting.seats.len() && meeting.difference.is_none() {
+                            self.notices.push_back(Notice::Runnable(part.meeting));
+                        }
+                    }
+                }
+                parts_left[id.index()] == 0
+            }
+        };
+        if over {
+            let queue = &mut queues[queue];
+            queue.items.pop_front();
+            (queue.passed, queue.head_is_ready) = (queue.passed + 1, false);
+        }
+        over
+    }
+}

@@ -1,0 +1,19 @@
+//! The model of execution: when each instruction can go ahead, and when each op can complete.
+//!
+//! A rank's host fills queues, and a queue runs its items in order. A launch is *ready* when it is at the head of its
+//! queue and the rank's launch before it on the same communicator is complete. A meeting can run once all its ranks'
+//! launches are ready and they agree on the op. So a send needs its receive, however small it is: a transport may
+//! buffer a message, but no program can count on that.
+//!
+//! Two things stop a host until other *hosts* arrive, whatever their queues hold: creating a communicator, and the
+//! first use of one.
+//!
+//! [`Fabric`] is that state for all ranks. It moves no data and has no threads: whoever drives it takes each runnable
+//! meeting, does what it likes, and reports the meeting complete. [`simulate`] does nothing in between, and the `cpu`
+//! backend moves the data. No step ever disables another, so every order of driving it ends in the same state.
+
+mod fabric;
+mod simulate;
+
+pub use fabric::{Fabric, Notice, Until};
+pub use simulate::{Blocked, Obstacle, Outcome, simulate};

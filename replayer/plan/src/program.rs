@@ -1,0 +1,184 @@
+//! A plan: the communicators, the meetings of the ranks' ops on them, and each rank's program.
+
+use commtrace_schemas::{Group, Init, PgId, Rank};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{
+    CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId, Transfer, lower, matching,
+};
+
+/// How a job is to be run, where that differs from how it ran.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Runs every group, a gloo one too, as an NCCL group that is created in this way.
+    pub init: Option<Init>,
+    /// Makes the host wait for one group's ops before it starts another group's.
+    pub serialize_groups: bool,
+    /// Says why the backend cannot run an op, if it cannot.
+    pub refuses: Option<fn(&Transfer) -> Option<String>>,
+}
+
+impl Options {
+    pub fn runs_on_host(&self, group: &Group) -> bool {
+        self.init.is_none() && group.runs_on_host()
+    }
+
+    pub fn is_eager(&self, group: &Group) -> bool {
+        self.runs_on_host(group) || self.init.unwrap_or(group.init) == Init::Eager
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub comms: Vec<Comm>,
+    pub meetings: Vec<Meeting>,
+    /// By rank.
+    pub programs: Vec<Program>,
+    /// The ops that are in no program.
+    pub skips: Vec<Skip>,
+}
+
+/// A communicator. On each rank, its launches run one after another in the order in which they were made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Comm {
+    pub pg_id: PgId,
+    pub kind: CommKind,
+    pub ranks: Vec<Rank>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum CommKind {
+    /// The group's own.
+    Group,
+    /// The one that two ranks of a lazily created group use for sends and receives outside batches.
+    Pair,
+    /// Carries gloo messages from the first of its ranks to the last, so that they hold up nothing else.
+    Channel,
+}
+
+/// One collective, or one message, across the ranks that take part.
+#[derive(Clone, Debug)]
+pub struct Meeting {
+    pub comm: CommId,
+    /// The sender and the receiver, if it is a message.
+    pub message: Option<[Rank; 2]>,
+    /// How many came before it: collectives on its communicator, or messages between its two ranks.
+    pub ordinal: u64,
+    /// By position. A rank that never issues its op leaves its seat empty.
+    pub seats: Vec<Option<Seat>>,
+    /// Ranks that disagree on an op never complete it.
+    pub difference: Option<Difference>,
+    /// Whether it is left out of the programs, because one of its ops cannot be replayed.
+    pub skipped: bool,
+}
+
+/// One rank's op in a meeting.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Seat {
+    pub rank: Rank,
+    pub call: CallId,
+    pub op: OpId,
+}
+
+#[derive(Clone, Debug)]
+pub struct Skip {
+    pub seat: Seat,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Program {
+    pub rank: Rank,
+    /// Each lane's instructions. When all lanes have run out, the rank waits for its queues to empty.
+    pub lanes: Vec<Vec<Line>>,
+    pub launches: Vec<Launch>,
+    pub queues: usize,
+    pub marks: usize,
+}
+
+/// An instruction, and the call that it comes from. The lines of one call stand together.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Line {
+    pub call: Option<CallId>,
+    pub instr: Instr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Instr {
+    /// Creates a communicator. The host stops until all its ranks have come.
+    Connect(CommId),
+    /// Puts an op or a batch in its queue. If it is a first use, the host stops until its partners have come.
+    Launch(LaunchId),
+    /// Sets a mark to the point that a queue has been filled to.
+    Mark(MarkId, QueueId),
+    /// Makes a queue wait until the point that a mark now holds has been passed.
+    Await(MarkId, QueueId),
+    /// Stops the host until that point has been passed.
+    Block(MarkId),
+    /// Stops the host until another lane has run this many of its lines.
+    After(LaneId, u32),
+    /// Ends a step.
+    Step,
+    /// Stands for a call that needs nothing done.
+    Pass,
+}
+
+/// Ops that start together, and that leave their queue when the last of them is complete.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub call: CallId,
+    pub comm: CommId,
+    pub queue: QueueId,
+    /// This rank's launch before it on the same communicator.
+    pub previous: Option<LaunchId>,
+    pub parts: SmallVec<[Part; 1]>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub op: OpId,
+    pub meeting: MeetingId,
+    /// Its seat in the meeting.
+    pub position: u32,
+    /// Whether it is NCCL's first collective on the communicator, or first message from one rank to the other.
+    pub first_use: bool,
+}
+
+impl Plan {
+    pub fn new(job: &Job, options: &Options) -> Self {
+        let matching = matching::Matching::new(job, options);
+        let programs = job.ranks.iter().map(|history| lower::lower(job, history, &matching, options)).collect();
+        Self { comms: matching.comms, meetings: matching.meetings, programs, skips: matching.skips }
+    }
+
+    pub fn comm(&self, id: CommId) -> &Comm {
+        &self.comms[id.index()]
+    }
+
+    pub fn meeting(&self, id: MeetingId) -> &Meeting {
+        &self.meetings[id.index()]
+    }
+
+    pub fn program(&self, rank: Rank) -> &Program {
+        &self.programs[rank.index()]
+    }
+
+    /// The ranks that a meeting needs, by position.
+    pub fn ranks_of<'a>(&'a self, meeting: &'a Meeting) -> &'a [Rank] {
+        meeting.message.as_ref().map_or(&self.comm(meeting.comm).ranks, |pair| pair)
+    }
+}
+
+impl Program {
+    pub fn launch(&self, id: LaunchId) -> &Launch {
+        &self.launches[id.index()]
+    }
+}
+
+impl Seat {
+    /// What the op moves, or else why it cannot be replayed.
+    pub fn transfer(&self, job: &Job) -> Result<Transfer, String> {
+        Transfer::of(job, self.rank, job.rank(self.rank).op(self.op))
+    }
+}
