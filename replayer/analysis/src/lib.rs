@@ -1,0 +1,9 @@
+//! Findings and statistics about a job. Everything here is a pure function of the job and its plan.
+
+pub mod bandwidth;
+mod quantile;
+mod ranks;
+pub mod steps;
+pub mod summary;
+
+pub use ranks::fold_ranks;

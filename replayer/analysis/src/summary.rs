@@ -1,0 +1,111 @@
+//! What a trace holds, in numbers. Its fields are the JSON of `show`.
+
+use std::collections::BTreeMap;
+
+use commtrace_plan::{History, Job, Options, Plan};
+use commtrace_schemas::{End, Group, Origin, Rank, StepSource};
+use serde::Serialize;
+
+use crate::{bandwidth, fold_ranks, steps};
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub format_version: u32,
+    pub origin: Origin,
+    pub replay_backend: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub world_size: u32,
+    pub steps: usize,
+    pub step_ms: Option<f64>,
+    pub step_source: Option<StepSource>,
+    pub groups: Vec<Group>,
+    pub ranks: Vec<RankSummary>,
+    pub op_table: Vec<bandwidth::Row>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RankSummary {
+    pub rank: Rank,
+    /// By kind. An op in a graph counts at each launch.
+    pub ops: BTreeMap<&'static str, u64>,
+    pub waits: usize,
+    pub unmatched_waits: usize,
+    pub input_bytes: u64,
+    pub host: Option<String>,
+    pub device: Option<String>,
+    pub hook: Option<String>,
+    pub library: Option<String>,
+    pub versions: BTreeMap<String, String>,
+    pub end: End,
+}
+
+pub fn summarize(job: &Job, format_version: u32) -> Summary {
+    let with_steps = job.ranks.iter().find(|history| !history.steps.is_empty());
+    Summary {
+        format_version,
+        origin: job.run.origin,
+        replay_backend: job.run.replay_backend.clone(),
+        labels: job.run.labels.clone(),
+        world_size: job.run.world_size,
+        steps: steps::step_count(job),
+        step_ms: steps::step_ms(job),
+        step_source: with_steps.map(|history| history.step_source),
+        groups: job.groups.values().cloned().collect(),
+        ranks: job.ranks.iter().map(summarize_rank).collect(),
+        op_table: bandwidth::rows(job, &Plan::new(job, &Options::default())),
+    }
+}
+
+fn summarize_rank(history: &History) -> RankSummary {
+    let (mut ops, mut input_bytes) = (BTreeMap::new(), 0u64);
+    for op in history.issued_ops() {
+        *ops.entry(op.kind.name()).or_default() += 1;
+        input_bytes = input_bytes.saturating_add(op.in_bytes());
+    }
+    RankSummary {
+        rank: history.rank,
+        ops,
+        waits: history.waits().count(),
+        unmatched_waits: history.waits().filter(|wait| wait.target.is_none()).count(),
+        input_bytes,
+        host: history.process.host.clone(),
+        device: history.device.as_ref().and_then(|device| device.name.clone()),
+        hook: history.process.hook.clone(),
+        library: history.process.library.clone(),
+        versions: history.process.versions.clone(),
+        end: history.end.clone(),
+    }
+}
+
+/// Texts that some ranks share, each given once with its ranks: `ranks 0-3: its shard is missing`.
+pub fn by_ranks(texts: impl IntoIterator<Item = (Rank, String)>) -> Vec<String> {
+    let mut ranks_of = BTreeMap::<_, Vec<_>>::new();
+    for (rank, text) in texts {
+        let ranks = ranks_of.entry(text).or_default();
+        if ranks.last() != Some(&rank) {
+            ranks.push(rank);
+        }
+    }
+    let noun = |ranks: &[Rank]| if ranks.len() == 1 { "rank" } else { "ranks" };
+    ranks_of.into_iter().map(|(text, ranks)| format!("{} {}: {text}", noun(&ranks), fold_ranks(&ranks))).collect()
+}
+
+/// What a reader of any result about this job should be told about its records.
+pub fn caveats(job: &Job) -> Vec<String> {
+    let mut texts = Vec::new();
+    for history in &job.ranks {
+        texts.extend(history.notes.iter().map(|note| (history.rank, note.clone())));
+        if history.end.state == commtrace_schemas::EndState::Unknown {
+            let reason = history.end.reason.as_ref().filter(|reason| !history.notes.contains(reason));
+            texts.extend(reason.map(|reason| (history.rank, format!("how it ended is unknown: {reason}"))));
+        }
+        let mut unmatched = history.waits().filter(|wait| wait.target.is_none());
+        if let Some(first) = unmatched.next() {
+            let key = first.key.map_or_else(|| "no key".to_owned(), |key| format!("the key {key}"));
+            let text =
+                format!("{} unmatched wait(s), for no op in the trace; the first has {key}", unmatched.count() + 1);
+            texts.push((history.rank, text));
+        }
+    }
+    by_ranks(texts)
+}

@@ -1,0 +1,81 @@
+//! The text of `show`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use commtrace_analysis::summary::{RankSummary, Summary};
+use commtrace_schemas::{Group, Origin, Rank, StepSource};
+
+use crate::table::table;
+use crate::{bandwidth, plain, ranks, units};
+
+const MAX_GROUPS: usize = 32;
+
+pub fn text(summary: &Summary) -> String {
+    let mut sections = vec![heading(summary)];
+    if !summary.groups.is_empty() {
+        sections.push(groups(&summary.groups));
+    }
+    sections.push(rank_table(&summary.ranks));
+    if !summary.op_table.is_empty() {
+        sections.push(bandwidth::text(&summary.op_table));
+    }
+    sections.join("\n")
+}
+
+fn heading(summary: &Summary) -> String {
+    let origin = match (summary.origin, &summary.replay_backend) {
+        (_, Some(backend)) => format!(", replayed on {backend}"),
+        (Origin::Unknown, _) => String::new(),
+        (origin, _) => format!(", {origin}"),
+    };
+    let time = summary.step_ms.map_or_else(String::new, |ms| format!(" of {}", units::seconds(ms / 1e3)));
+    let steps = match summary.step_source {
+        None => "no steps".to_owned(),
+        Some(StepSource::Pattern) => {
+            format!("{}{time}, found from the pattern of ops", units::count(summary.steps, "step"))
+        }
+        Some(_) => format!("{}{time}", units::count(summary.steps, "step")),
+    };
+    let mut lines = vec![format!("{}{origin}; {steps}", units::count(summary.world_size as usize, "rank"))];
+    let mut setup = BTreeSet::new();
+    for rank in &summary.ranks {
+        setup.extend(rank.device.clone());
+        setup.extend(rank.versions.iter().map(|(name, version)| format!("{name} {version}")));
+        setup.extend(rank.hook.as_ref().map(|hook| format!("{hook} hook")));
+    }
+    let labels: Vec<_> = summary.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    lines
+        .extend([Vec::from_iter(setup), labels].iter().filter(|items| !items.is_empty()).map(|items| items.join(", ")));
+    lines.iter().map(|line| plain(line) + "\n").collect()
+}
+
+fn groups(groups: &[Group]) -> String {
+    let row = |group: &Group| {
+        let text = |field: &Option<String>| field.clone().unwrap_or_default();
+        vec![group.pg_id.to_string(), ranks(&group.ranks), text(&group.backend), text(&group.description)]
+    };
+    let mut text = table(&["group", "ranks", "backend", "description"], 4, groups.iter().take(MAX_GROUPS).map(row));
+    if groups.len() > MAX_GROUPS {
+        text += &format!("and {} more groups, which --json lists\n", groups.len() - MAX_GROUPS);
+    }
+    text
+}
+
+/// Ranks with the same numbers share a row.
+fn rank_table(summaries: &[RankSummary]) -> String {
+    let mut alike = BTreeMap::<_, Vec<Rank>>::new();
+    for rank in summaries {
+        let cells = [
+            rank.end.state.to_string(),
+            rank.ops.values().sum::<u64>().to_string(),
+            rank.waits.to_string(),
+            rank.unmatched_waits.to_string(),
+            units::bytes(rank.input_bytes),
+        ];
+        alike.entry(cells).or_default().push(rank.rank);
+    }
+    let mut rows: Vec<_> = alike.into_iter().collect();
+    rows.sort_by_key(|(_, ranks)| ranks[0]);
+    let rows = rows.into_iter().map(|(cells, members)| std::iter::once(ranks(&members)).chain(cells).collect());
+    table(&["ranks", "end", "ops", "waits", "unmatched", "input"], 2, rows)
+}

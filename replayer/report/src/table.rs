@@ -1,0 +1,19 @@
+//! The one look that all tables have.
+
+use comfy_table::{CellAlignment, Table, presets};
+
+use crate::plain;
+
+/// A table without lines. Its first `text_columns` columns are set to the left, and the numbers after them right.
+pub(crate) fn table(header: &[&str], text_columns: usize, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    for row in rows {
+        table.add_row(row.iter().map(|cell| plain(cell)));
+    }
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if index < text_columns { CellAlignment::Left } else { CellAlignment::Right });
+    }
+    table.trim_fmt() + "\n"
+}
