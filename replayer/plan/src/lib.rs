@@ -14,6 +14,6 @@ mod transfer;
 
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
 pub use job::{Action, Call, Completion, GraphRun, History, Issue, Job, Return, StepMark, WaitCall};
-pub use model::{Blocked, Obstacle, Outcome, simulate};
+pub use model::{Absence, Blocked, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
 pub use transfer::{Difference, Transfer};

@@ -94,6 +94,8 @@ pub struct Program {
     pub lanes: Vec<Vec<Line>>,
     pub launches: Vec<Launch>,
     pub queues: usize,
+    /// The queues that are streams of the job, and not a communicator's.
+    pub job_streams: Vec<QueueId>,
     pub marks: usize,
 }
 

@@ -91,6 +91,8 @@ pub struct WaitCall {
     pub member: Option<u32>,
     pub stream: StreamId,
     pub blocks: bool,
+    /// Whether the job took the op's future. Its callbacks then run after the op and before this wait.
+    pub by_future: bool,
 }
 
 /// Whether the host came back from a call, and when.

@@ -1,6 +1,7 @@
 //! What the ranks did, as tables.
 
 mod any_source;
+mod cut;
 mod history;
 mod reading;
 mod steps;

@@ -56,7 +56,7 @@ impl Reader {
             Record::GraphLaunch(launch) => return self.launch_graph(t_ns, launch),
             Record::Wait(wait) => {
                 let (key, member, stream, blocks) = (wait.key, wait.member, wait.stream, wait.blocks);
-                let call = WaitCall { key, target: None, member, stream, blocks };
+                let call = WaitCall { key, target: None, member, stream, blocks, by_future: wait.by_future };
                 (Action::Wait(call), wait.thread, wait.stack, wait.graph)
             }
             Record::NewGroup(call) => (Action::NewGroup(call.pg_id), call.thread, call.stack, None),

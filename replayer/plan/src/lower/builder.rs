@@ -150,7 +150,17 @@ impl Builder {
                 *mark = slots[mark.index()];
             }
         }
-        Program { rank, lanes: self.lanes, launches: self.launches, queues: self.queues.len(), marks: count }
+        let streams = self.queue_ids.iter().filter(|((_, queue), _)| matches!(queue, Queue::Stream(_)));
+        let mut job_streams: Vec<_> = streams.map(|(_, &id)| id).collect();
+        job_streams.sort_unstable();
+        Program {
+            rank,
+            lanes: self.lanes,
+            launches: self.launches,
+            queues: self.queues.len(),
+            job_streams,
+            marks: count,
+        }
     }
 
     /// Emits `instr` and returns true, unless the waiter is already known to be past the point.

@@ -47,6 +47,8 @@ struct RankState {
     marks: Vec<(QueueId, u64)>,
     /// For each launch, how many of its parts are not complete.
     parts_left: Vec<u32>,
+    /// For each launch, whether the host has made it.
+    launched: Vec<bool>,
 }
 
 #[derive(Clone, Default)]
@@ -75,6 +77,7 @@ impl<'a> Fabric<'a> {
             queues: vec![QueueState::default(); program.queues],
             marks: vec![(QueueId(0), 0); program.marks],
             parts_left: vec![0; program.launches.len()],
+            launched: vec![false; program.launches.len()],
         });
         Self {
             plan,
@@ -103,6 +106,7 @@ impl<'a> Fabric<'a> {
             }
         }
         self.ranks[rank.index()].parts_left[id.index()] = launch.parts.len() as u32;
+        self.ranks[rank.index()].launched[id.index()] = true;
         self.push(rank, launch.queue, Item::Launch(id));
         Until::PartnersArrived(id)
     }
@@ -134,12 +138,20 @@ impl<'a> Fabric<'a> {
     pub fn complete(&mut self, meeting: MeetingId) {
         for (rank, launch) in std::mem::take(&mut self.meetings[meeting.index()].ready) {
             let left = &mut self.ranks[rank.index()].parts_left[launch.index()];
-            *left -= 1;
-            if *left == 0 {
-                self.notices.push_back(Notice::Done(rank, launch));
-                self.advance(rank);
-                self.notices.push_back(Notice::Wake(rank));
+            if *left > 1 {
+                *left -= 1;
+            } else {
+                self.release(rank, launch);
             }
+        }
+    }
+
+    /// Completes a ready launch on one rank. It still counts as ready for partners that come later.
+    pub(super) fn release(&mut self, rank: Rank, launch: LaunchId) {
+        if std::mem::take(&mut self.ranks[rank.index()].parts_left[launch.index()]) > 0 {
+            self.notices.push_back(Notice::Done(rank, launch));
+            self.advance(rank);
+            self.notices.push_back(Notice::Wake(rank));
         }
     }
 
@@ -158,6 +170,31 @@ impl<'a> Fabric<'a> {
         first_uses
             .map(|part| part.meeting)
             .find(|&id| self.meetings[id.index()].launched < self.plan.meeting(id).seats.len())
+    }
+
+    pub(super) fn has_launched(&self, rank: Rank, launch: LaunchId) -> bool {
+        self.ranks[rank.index()].launched[launch.index()]
+    }
+
+    pub(super) fn is_pending(&self, rank: Rank, launch: LaunchId) -> bool {
+        self.ranks[rank.index()].parts_left[launch.index()] > 0
+    }
+
+    pub(super) fn queue_of(&self, rank: Rank, mark: MarkId) -> QueueId {
+        self.ranks[rank.index()].marks[mark.index()].0
+    }
+
+    /// The ready launch that a queue stands behind, in itself or in a queue that it waits for.
+    pub(super) fn holdup(&self, rank: Rank, mut queue: QueueId) -> Option<LaunchId> {
+        let (queues, program) = (&self.ranks[rank.index()].queues, self.plan.program(rank));
+        for _ in 0..queues.len() {
+            queue = match *queues[queue.index()].items.front()? {
+                Item::Await(other, _) => other,
+                Item::Launch(id) if queues[queue.index()].head_is_ready => return Some(id),
+                Item::Launch(id) => program.launch(program.launch(id).previous?).queue,
+            };
+        }
+        None
     }
 
     fn push(&mut self, rank: Rank, queue: QueueId, item: Item) {

@@ -14,6 +14,8 @@
 
 mod fabric;
 mod simulate;
+mod standstill;
 
 pub use fabric::{Fabric, Notice, Until};
-pub use simulate::{Blocked, Obstacle, Outcome, simulate};
+pub use simulate::{Outcome, Witness, simulate, simulate_past};
+pub use standstill::{Absence, Blocked, Obstacle, Standstill};

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use commtrace_schemas::Rank;
 
-use super::{Fabric, Notice, Until};
-use crate::{CallId, CommId, Instr, MeetingId, Plan};
+use super::{Blocked, Fabric, Notice, Standstill, Until, standstill};
+use crate::{CallId, Instr, MeetingId, Plan, Program};
 
 /// The state in which nothing can move any more.
 #[derive(Clone, Debug)]
@@ -18,42 +18,51 @@ pub struct Outcome {
     pub lines_run: Vec<Vec<usize>>,
     /// What waits directly for other ranks. All that is merely queued behind these is left out.
     pub blocked: Vec<Blocked>,
+    /// The same by obstacle, with what keeps each absent rank away.
+    pub standstills: Vec<Standstill>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Blocked {
-    pub rank: Rank,
-    /// `None` for a communicator that is created before the rank's first call.
-    pub call: Option<CallId>,
-    pub obstacle: Obstacle,
-    /// The ranks that have not come. It is empty if all have come and they disagree.
-    pub absent: Vec<Rank>,
+/// What a trace proves about a real run. Libraries let some things pass that the model does not, such as a small send
+/// whose receive comes late.
+pub trait Witness {
+    /// Whether the host came back from the call.
+    fn returned(&self, rank: Rank, call: CallId) -> bool;
+    /// Whether the ops of the call completed on this rank.
+    fn completed(&self, rank: Rank, call: CallId) -> bool;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Obstacle {
-    /// The host is creating a communicator.
-    Connect(CommId),
-    /// The host is in a communicator's first use.
-    FirstUse(MeetingId),
-    /// The op is ready at the head of its queue.
-    Meeting(MeetingId),
+struct NoWitness;
+
+impl Witness for NoWitness {
+    fn returned(&self, _: Rank, _: CallId) -> bool {
+        false
+    }
+
+    fn completed(&self, _: Rank, _: CallId) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Default)]
-struct Host {
-    line: usize,
-    stopped_by: Option<Until>,
+pub(super) struct Host {
+    pub line: usize,
+    pub stopped_by: Option<Until>,
 }
 
 pub fn simulate(plan: &Plan) -> Outcome {
+    simulate_past(plan, &NoWitness)
+}
+
+/// Runs a plan past whatever the real run is known to have passed, to learn where that run was left.
+pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
     let mut fabric = Fabric::new(plan);
     let mut hosts: Vec<_> = plan.programs.iter().map(|program| vec![Host::default(); program.lanes.len()]).collect();
     let mut awake: VecDeque<_> = plan.programs.iter().map(|program| program.rank).collect();
     let mut order = Vec::new();
     while let Some(rank) = awake.pop_front() {
-        let lanes = &mut hosts[rank.index()];
-        while (0..lanes.len()).fold(false, |moved, lane| run_lane(plan, &mut fabric, rank, lanes, lane) | moved) {}
+        let (program, lanes) = (plan.program(rank), &mut hosts[rank.index()]);
+        while (0..lanes.len()).fold(false, |moved, lane| run_lane(program, &mut fabric, witness, lanes, lane) | moved) {
+        }
         while let Some(notice) = fabric.next_notice() {
             match notice {
                 Notice::Runnable(meeting) => {
@@ -61,19 +70,29 @@ pub fn simulate(plan: &Plan) -> Outcome {
                     fabric.complete(meeting);
                 }
                 Notice::Wake(rank) => awake.push_back(rank),
+                Notice::Ready(rank, launch) if witness.completed(rank, plan.program(rank).launch(launch).call) => {
+                    fabric.release(rank, launch);
+                }
                 Notice::Ready(..) | Notice::Done(..) => {}
             }
         }
     }
-    let blocked = blocked(plan, &fabric, &hosts);
+    let standstills = standstill::find(plan, &fabric, &hosts);
+    let blocked: Vec<_> = standstills.iter().flat_map(Standstill::blocked).collect();
     let lines_run = hosts.iter().map(|lanes| lanes.iter().map(|host| host.line).collect()).collect();
-    Outcome { completed: blocked.is_empty(), order, lines_run, blocked }
+    Outcome { completed: blocked.is_empty(), order, lines_run, blocked, standstills }
 }
 
 /// Runs one lane until it stops, and says whether it moved.
-fn run_lane(plan: &Plan, fabric: &mut Fabric<'_>, rank: Rank, hosts: &mut [Host], lane: usize) -> bool {
-    let start = hosts[lane].line;
-    while let Some(line) = plan.program(rank).lanes[lane].get(hosts[lane].line) {
+fn run_lane(
+    program: &Program,
+    fabric: &mut Fabric<'_>,
+    witness: &impl Witness,
+    hosts: &mut [Host],
+    lane: usize,
+) -> bool {
+    let (rank, start) = (program.rank, hosts[lane].line);
+    while let Some(line) = program.lanes[lane].get(hosts[lane].line) {
         let mut until = hosts[lane].stopped_by.take();
         match line.instr {
             _ if until.is_some() => {}
@@ -85,59 +104,14 @@ fn run_lane(plan: &Plan, fabric: &mut Fabric<'_>, rank: Rank, hosts: &mut [Host]
             Instr::After(other, lines) if hosts[other.index()].line < lines as usize => break,
             Instr::After(..) | Instr::Step | Instr::Pass => {}
         }
-        hosts[lane].stopped_by = until.filter(|&until| !fabric.holds(rank, until));
+        // A line without a call creates a group that the rank must have had before its first call.
+        let returned = || witness.returned(rank, line.call.unwrap_or_default());
+        let waived = |until| !matches!(until, Until::Passed(_)) && returned();
+        hosts[lane].stopped_by = until.filter(|&until| !fabric.holds(rank, until) && !waived(until));
         if hosts[lane].stopped_by.is_some() {
             break;
         }
         hosts[lane].line += 1;
     }
     hosts[lane].line > start
-}
-
-fn blocked(plan: &Plan, fabric: &Fabric<'_>, hosts: &[Vec<Host>]) -> Vec<Blocked> {
-    let mut blocked = Vec::new();
-    let others = |ranks: &[Rank], mut came: Vec<Rank>| {
-        came.sort_unstable();
-        ranks.iter().copied().filter(|rank| came.binary_search(rank).is_err()).collect::<Vec<_>>()
-    };
-    // Whether a rank has launched a call: it has run a line of a later one, or stands in this launch.
-    let has_launched = |rank: Rank, call: CallId| {
-        plan.program(rank).lanes.iter().zip(&hosts[rank.index()]).any(|(lines, host)| {
-            let behind = &lines[..host.line + usize::from(host.stopped_by.is_some())];
-            behind.iter().rev().any(|line| line.call == Some(call) && matches!(line.instr, Instr::Launch(_)))
-        })
-    };
-    for (program, lanes) in plan.programs.iter().zip(hosts) {
-        for (lines, host) in program.lanes.iter().zip(lanes) {
-            let (obstacle, absent) = match host.stopped_by {
-                Some(Until::Connected(comm)) => {
-                    (Obstacle::Connect(comm), others(&plan.comm(comm).ranks, fabric.connecting[comm.index()].clone()))
-                }
-                Some(Until::PartnersArrived(launch)) => {
-                    let Some(id) = fabric.awaited_first_use(program.rank, launch) else { continue };
-                    let came =
-                        plan.meeting(id).seats.iter().flatten().filter(|seat| has_launched(seat.rank, seat.call));
-                    (
-                        Obstacle::FirstUse(id),
-                        others(plan.ranks_of(plan.meeting(id)), came.map(|seat| seat.rank).collect()),
-                    )
-                }
-                _ => continue,
-            };
-            blocked.push(Blocked { rank: program.rank, call: lines[host.line].call, obstacle, absent });
-        }
-    }
-    for (index, meeting) in plan.meetings.iter().enumerate() {
-        let ready = fabric.ready_in(MeetingId::new(index));
-        if !ready.is_empty() {
-            let absent = others(plan.ranks_of(meeting), ready.iter().map(|&(rank, _)| rank).collect());
-            blocked.extend(ready.iter().map(|&(rank, launch)| Blocked {
-                rank,
-                call: Some(plan.program(rank).launch(launch).call),
-                obstacle: Obstacle::Meeting(MeetingId::new(index)),
-                absent: absent.clone(),
-            }));
-        }
-    }
-    blocked
 }

@@ -1,0 +1,55 @@
+//! Cuts a job that was interrupted back to the last point at which no op is half done.
+
+use commtrace_schemas::Rank;
+
+use super::{History, Job};
+use crate::{CallId, Options, Plan, simulate};
+
+impl Job {
+    /// Drops every op that cannot complete, and all that follows it on its rank. Returns how many ops that is.
+    ///
+    /// The plan of what is left runs to its end. How each rank ended is left as it was.
+    pub fn cut_to_last_whole_point(&mut self) -> usize {
+        let count = |job: &Self| job.ranks.iter().map(|history| history.issued_ops().count()).sum::<usize>();
+        let before = count(self);
+        // Dropping a rank's first use of a communicator can leave another rank alone in creating it.
+        loop {
+            let kept = whole_calls(self);
+            if self.ranks.iter().zip(&kept).all(|(history, &calls)| history.calls.len() == calls) {
+                return before - count(self);
+            }
+            self.ranks.iter_mut().zip(kept).for_each(|(history, calls)| history.truncate(calls));
+        }
+    }
+}
+
+/// For each rank, how many of its calls can stay.
+fn whole_calls(job: &Job) -> Vec<usize> {
+    let plan = Plan::new(job, &Options::default());
+    let mut kept: Vec<_> = job.ranks.iter().map(|history| history.calls.len()).collect();
+    let standstills = simulate(&plan).standstills;
+    let waiting = standstills.iter().flat_map(|standstill| &standstill.present);
+    let mut cuts: Vec<(Rank, CallId)> = waiting.map(|&(rank, call)| (rank, call.unwrap_or_default())).collect();
+    let mut dropped = vec![false; plan.meetings.len()];
+    while let Some((rank, call)) = cuts.pop() {
+        let (launches, end) = (&plan.program(rank).launches, kept[rank.index()]);
+        kept[rank.index()] = end.min(call.index());
+        let lost = launches[launches.partition_point(|launch| launch.call < call)..].iter();
+        for part in lost.take_while(|launch| launch.call.index() < end).flat_map(|launch| &launch.parts) {
+            if !std::mem::replace(&mut dropped[part.meeting.index()], true) {
+                cuts.extend(plan.meeting(part.meeting).seats.iter().flatten().map(|seat| (seat.rank, seat.call)));
+            }
+        }
+    }
+    kept
+}
+
+impl History {
+    fn truncate(&mut self, calls: usize) {
+        self.calls.truncate(calls);
+        self.steps.retain(|step| step.calls <= calls);
+        let ops = self.issues().flat_map(|(_, issue)| &issue.ops).map(|op| op.index() + 1).max().unwrap_or(0);
+        self.ops.truncate(ops);
+        self.guessed_sources.retain(|op| op.index() < ops);
+    }
+}
