@@ -93,3 +93,16 @@ impl<'de> Visitor<'de> for NextEntry<'_> {
         Ok(Record::read_array(code, &mut array)?.map(|record| Entry { t_ns, record }))
     }
 }
+
+/// An entry on its own is a run of one, so that it can travel between processes.
+impl serde::Serialize for Entry {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.record.write_array(self.t_ns.map(u64::cast_signed), serializer)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Entry {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        NextEntry { last_ns: &mut 0 }.deserialize(deserializer)?.ok_or_else(|| D::Error::custom("unknown record type"))
+    }
+}

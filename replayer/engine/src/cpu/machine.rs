@@ -1,0 +1,274 @@
+//! Drives the model from many threads: who sleeps, who is woken, and when nobody can move.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use commtrace_plan::model::{Fabric, Notice, Until};
+use commtrace_plan::{CommId, LaneId, LaunchId, MarkId, MeetingId, Plan, QueueId};
+use commtrace_schemas::Rank;
+use commtrace_schemas::shard::now_ns;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::RankState;
+use super::exchange::{Exchange, Task};
+use crate::executor::{Backend, Flow};
+use crate::{Ending, Watcher};
+
+pub(super) struct Machine<'a> {
+    plan: &'a Plan,
+    ranks: &'a [RankState<'a>],
+    movers: usize,
+    state: Mutex<State<'a>>,
+    /// For each rank's hosts, for the movers, and for the watcher.
+    host_wakers: Vec<Condvar>,
+    mover_waker: Condvar,
+    ended: Condvar,
+}
+
+struct State<'a> {
+    fabric: Fabric<'a>,
+    ranks: Vec<HostState>,
+    tasks: VecDeque<(Arc<Exchange<'a>>, Task)>,
+    /// The hosts that have not reached their end.
+    hosts: usize,
+    /// The hosts that are awake, and the meetings that are running. At 0, nothing will ever move again.
+    moving: usize,
+    completed: u64,
+    ending: Option<Ending>,
+}
+
+struct HostState {
+    round: u32,
+    /// When each queue's head became ready.
+    ready_ns: Vec<u64>,
+    lines: Vec<u64>,
+    /// What each of its sleeping lanes waits for.
+    asleep: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    Model(Until),
+    Lines(LaneId, u64),
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(plan: &'a Plan, ranks: &'a [RankState<'a>], movers: usize) -> Self {
+        let hosts = plan.programs.iter().map(|program| program.lanes.len()).sum();
+        let host_states = plan.programs.iter().map(|program| HostState {
+            round: 0,
+            ready_ns: vec![0; program.queues],
+            lines: vec![0; program.lanes.len()],
+            asleep: Vec::new(),
+        });
+        let (fabric, tasks) = (Fabric::new(plan), VecDeque::new());
+        let state =
+            State { fabric, ranks: host_states.collect(), tasks, hosts, moving: hosts, completed: 0, ending: None };
+        let host_wakers = ranks.iter().map(|_| Condvar::new()).collect();
+        Self {
+            plan,
+            ranks,
+            movers,
+            state: Mutex::new(state),
+            host_wakers,
+            mover_waker: Condvar::new(),
+            ended: Condvar::new(),
+        }
+    }
+
+    /// Reports progress until the run has ended.
+    pub fn watch(&self, watcher: &Watcher<'_>) -> Ending {
+        let mut state = self.state.lock();
+        loop {
+            let completed = state.completed;
+            MutexGuard::unlocked(&mut state, || (watcher.on_progress)(completed));
+            if watcher.cancelled.load(Relaxed) {
+                self.finish(&mut state, Ending::Cancelled);
+            }
+            if let Some(ending) = &state.ending {
+                return ending.clone();
+            }
+            self.ended.wait_for(&mut state, Duration::from_millis(50));
+        }
+    }
+
+    pub fn end(&self, ending: Ending) {
+        self.finish(&mut self.state.lock(), ending);
+    }
+
+    pub fn host_has_left(&self) {
+        let mut state = self.state.lock();
+        state.hosts -= 1;
+        self.one_stops(&mut state);
+    }
+
+    /// The life of a mover thread.
+    pub fn move_data(&self) {
+        let mut state = self.state.lock();
+        while state.ending.is_none() {
+            let Some((exchange, task)) = state.tasks.pop_front() else {
+                self.mover_waker.wait(&mut state);
+                continue;
+            };
+            match MutexGuard::unlocked(&mut state, || exchange.run(task)) {
+                Err(wrong) => self.finish(&mut state, Ending::WrongData(wrong)),
+                Ok(false) => {}
+                Ok(true) if self.schedule(&mut state, &exchange, Some(task)) => {}
+                Ok(true) => {
+                    state.fabric.complete(exchange.meeting);
+                    self.act_on_notices(&mut state);
+                    self.one_stops(&mut state);
+                }
+            }
+        }
+    }
+
+    /// Queues the tasks of the phase after that of `last`, and says whether there is one.
+    fn schedule(&self, state: &mut State<'a>, exchange: &Arc<Exchange<'a>>, last: Option<Task>) -> bool {
+        let before = state.tasks.len();
+        state.tasks.extend(exchange.tasks_after(last).map(|task| (Arc::clone(exchange), task)));
+        // A mover that has just finished a phase takes the first task of the next one itself.
+        for _ in before + usize::from(last.is_some())..state.tasks.len() {
+            self.mover_waker.notify_one();
+        }
+        state.tasks.len() > before
+    }
+
+    fn act_on_notices(&self, state: &mut State<'a>) {
+        while let Some(notice) = state.fabric.next_notice() {
+            match notice {
+                Notice::Runnable(meeting) => self.start(state, meeting),
+                Notice::Ready(rank, id) => {
+                    state.ranks[rank.index()].ready_ns[self.plan.program(rank).launch(id).queue.index()] = now_ns();
+                }
+                Notice::Done(rank, id) => {
+                    let (host, launch, now) =
+                        (&state.ranks[rank.index()], self.plan.program(rank).launch(id), now_ns());
+                    self.ranks[rank.index()].journal.done(
+                        id,
+                        host.round,
+                        now,
+                        now - host.ready_ns[launch.queue.index()],
+                    );
+                    state.completed += launch.parts.len() as u64;
+                }
+                Notice::Wake(rank) => self.wake(state, rank),
+            }
+        }
+    }
+
+    fn start(&self, state: &mut State<'a>, meeting: MeetingId) {
+        let ready = state.fabric.ready_in(meeting);
+        let round = state.ranks[ready[0].0.index()].round;
+        let exchange = Arc::new(Exchange::new(self.ranks, meeting, ready, round, self.movers));
+        state.moving += 1;
+        self.schedule(state, &exchange, None);
+    }
+
+    /// Wakes those of a rank's lanes whose wait is over.
+    fn wake(&self, state: &mut State<'a>, rank: Rank) {
+        let mut asleep = std::mem::take(&mut state.ranks[rank.index()].asleep);
+        let before = asleep.len();
+        asleep.retain(|&condition| !state.holds(rank, condition));
+        if asleep.len() < before {
+            state.moving += before - asleep.len();
+            self.host_wakers[rank.index()].notify_all();
+        }
+        state.ranks[rank.index()].asleep = asleep;
+    }
+
+    fn one_stops(&self, state: &mut State<'a>) {
+        state.moving = state.moving.saturating_sub(1);
+        if state.moving == 0 {
+            self.finish(state, if state.hosts == 0 { Ending::Completed } else { Ending::Hung });
+        }
+    }
+
+    /// The first ending stands.
+    fn finish(&self, state: &mut State<'a>, ending: Ending) {
+        if state.ending.is_none() {
+            state.ending = Some(ending);
+            for waker in self.host_wakers.iter().chain([&self.mover_waker, &self.ended]) {
+                waker.notify_all();
+            }
+        }
+    }
+}
+
+impl State<'_> {
+    fn holds(&self, rank: Rank, condition: Condition) -> bool {
+        match condition {
+            Condition::Model(until) => self.fabric.holds(rank, until),
+            Condition::Lines(lane, lines) => self.ranks[rank.index()].lines[lane.index()] >= lines,
+        }
+    }
+}
+
+/// The machine as one rank sees it.
+pub(super) struct Host<'m, 'a> {
+    pub machine: &'m Machine<'a>,
+    pub rank: Rank,
+}
+
+impl<'a> Host<'_, 'a> {
+    /// Changes the state, and then sleeps until the condition that the change returns holds.
+    fn act(&self, change: impl FnOnce(&mut State<'a>) -> Option<Condition>) -> Flow {
+        let (machine, index) = (self.machine, self.rank.index());
+        let mut state = machine.state.lock();
+        let condition = change(&mut state);
+        machine.act_on_notices(&mut state);
+        if let Some(condition) = condition.filter(|&condition| !state.holds(self.rank, condition)) {
+            state.ranks[index].asleep.push(condition);
+            machine.one_stops(&mut state);
+            while state.ending.is_none() && state.ranks[index].asleep.contains(&condition) {
+                machine.host_wakers[index].wait(&mut state);
+            }
+        }
+        state.ending.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Backend for Host<'_, '_> {
+    fn connect(&self, comm: CommId) -> Flow {
+        self.act(|state| Some(Condition::Model(state.fabric.connect(self.rank, comm))))
+    }
+
+    fn launch(&self, launch: LaunchId, round: u32) -> Flow {
+        self.act(|state| {
+            state.ranks[self.rank.index()].round = round;
+            Some(Condition::Model(state.fabric.launch(self.rank, launch)))
+        })
+    }
+
+    fn mark(&self, mark: MarkId, queue: QueueId) -> Flow {
+        self.machine.state.lock().fabric.mark(self.rank, mark, queue);
+        Ok(())
+    }
+
+    fn hold(&self, mark: MarkId, queue: QueueId) -> Flow {
+        self.act(|state| {
+            state.fabric.hold(self.rank, mark, queue);
+            None
+        })
+    }
+
+    fn block(&self, mark: MarkId) -> Flow {
+        self.act(|_| Some(Condition::Model(Until::Passed(mark))))
+    }
+
+    fn drain(&self) -> Flow {
+        self.act(|_| Some(Condition::Model(Until::Drained)))
+    }
+
+    fn publish(&self, lane: LaneId, lines: u64) {
+        let mut state = self.machine.state.lock();
+        state.ranks[self.rank.index()].lines[lane.index()] = lines;
+        self.machine.wake(&mut state, self.rank);
+    }
+
+    fn after(&self, lane: LaneId, lines: u64) -> Flow {
+        self.act(|_| Some(Condition::Lines(lane, lines)))
+    }
+}

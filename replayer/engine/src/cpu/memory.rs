@@ -1,0 +1,107 @@
+//! One rank's pool in host memory, and the filling and checking of it.
+
+use std::{fs, io, slice};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::data::{PERIOD, Patterns, Place, Pool, Span};
+use crate::script::{Item, Script};
+
+pub(super) struct Memory {
+    pub pool: Pool,
+    /// Set if outputs are to be checked.
+    pub patterns: Option<Patterns>,
+    mapping: MmapRaw,
+}
+
+impl Memory {
+    pub fn new(script: &Script, pool: Pool, seed: Option<u64>) -> io::Result<Self> {
+        let mapping = MmapOptions::new().len(pool.bytes as usize).populate().map_anon()?.into();
+        Ok(Self { pool, patterns: seed.map(|seed| Patterns::new(seed, script)), mapping })
+    }
+
+    /// # Safety
+    /// Nothing may write to the range while the slice lives.
+    pub unsafe fn read(&self, offset: u64, len: u64) -> &[u8] {
+        // SAFETY: `start` checks the range, and the caller rules out writers.
+        unsafe { slice::from_raw_parts(self.start(offset, len), len as usize) }
+    }
+
+    /// # Safety
+    /// Nothing else may touch the range while the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "threads share the pool, each writing to its own part")]
+    pub unsafe fn write(&self, offset: u64, len: u64) -> &mut [u8] {
+        // SAFETY: `start` checks the range, and the caller rules out other users.
+        unsafe { slice::from_raw_parts_mut(self.start(offset, len), len as usize) }
+    }
+
+    /// # Safety
+    /// Nothing else may touch the op's buffers meanwhile.
+    pub unsafe fn fill(&self, item: &Item, place: Place, round: u32) {
+        let Some(patterns) = &self.patterns else { return };
+        patterns.fills(item, place, round, |span| {
+            for (offset, expected) in runs(patterns, span) {
+                // SAFETY: a span lies within the op's buffers.
+                unsafe { self.write(offset, expected.len() as u64) }.copy_from_slice(expected);
+            }
+        });
+    }
+
+    /// Where in the pool the first wrong element of an op's output is.
+    ///
+    /// # Safety
+    /// Nothing may write to the op's buffers meanwhile.
+    pub unsafe fn first_wrong_byte(&self, item: &Item, place: Place, round: u32) -> Option<u64> {
+        let (patterns, mut first) = (self.patterns.as_ref()?, None);
+        patterns.checks(item, place, round, |span| {
+            // SAFETY: a span lies within the op's buffers.
+            let found = |offset, len: usize| unsafe { self.read(offset, len as u64) };
+            let wrong = |(offset, expected): (u64, &[u8])| {
+                Some(offset + first_wrong(found(offset, expected.len()), expected, span)?)
+            };
+            first = first.or_else(|| runs(patterns, span).find_map(wrong));
+        });
+        first
+    }
+
+    fn start(&self, offset: u64, len: u64) -> *mut u8 {
+        assert!(
+            offset.checked_add(len).is_some_and(|end| end <= self.mapping.len() as u64),
+            "a buffer is outside the pool"
+        );
+        self.mapping.as_mut_ptr().wrapping_add(offset as usize)
+    }
+}
+
+/// A span as stretches of its table: where each goes in the pool, and its bytes.
+fn runs(patterns: &Patterns, span: Span) -> impl Iterator<Item = (u64, &[u8])> {
+    let mut done = 0;
+    std::iter::from_fn(move || {
+        let (offset, index) = (span.offset + done * span.size, (span.phase + done) % PERIOD);
+        let count = (PERIOD - index).min(span.count - done);
+        done += count;
+        let table = &patterns.bytes[(span.table + index * span.size) as usize..];
+        (count > 0).then(|| (offset, &table[..(count * span.size) as usize]))
+    })
+}
+
+/// The offset of the first element that is further from the expected one than the span allows.
+fn first_wrong(found: &[u8], expected: &[u8], span: Span) -> Option<u64> {
+    if found == expected {
+        return None;
+    }
+    let number = |bytes: &[u8]| bytes.iter().rev().fold(0u64, |number, &byte| number << 8 | u64::from(byte));
+    let mut pairs = found.chunks(span.size as usize).zip(expected.chunks(span.size as usize));
+    Some(pairs.position(|(a, b)| number(a).abs_diff(number(b)) > span.tolerance)? as u64 * span.size)
+}
+
+/// How much more this process can take: what the machine has free, within its container's limit.
+pub(super) fn free_bytes() -> u64 {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let info = read("/proc/meminfo");
+    let free_kib = info
+        .lines()
+        .find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse::<u64>().ok());
+    let limit = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(u64::MAX);
+    free_kib.map_or(u64::MAX, |kib| kib << 10).min(limit)
+}

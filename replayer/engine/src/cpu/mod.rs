@@ -1,0 +1,104 @@
+//! The `cpu` backend: a thread for each rank's host, and real data moved and reduced under the plan's model.
+//!
+//! The hosts fill the model's queues. Whenever a meeting can run, a few mover threads stand in for the devices and
+//! the network. Every thread sleeps when it has nothing to do, and the run is hung the moment that all of them do.
+
+mod exchange;
+mod machine;
+mod memory;
+mod reduce;
+
+use std::path::Path;
+use std::thread;
+
+use commtrace_plan::{LaneId, Plan};
+use commtrace_schemas::{Device, Process};
+use machine::{Host, Machine};
+use memory::Memory;
+
+use crate::data::Pool;
+use crate::executor::Executor;
+use crate::journal::Journal;
+use crate::script::{Script, Scripts};
+use crate::{Ending, Error, Settings, Snapshot, Watcher};
+
+/// One rank's share of a run.
+struct RankState<'a> {
+    script: &'a Script,
+    journal: Journal<'a>,
+    memory: Memory,
+}
+
+pub(crate) fn run(
+    plan: &Plan,
+    scripts: &Scripts<'_>,
+    settings: Settings,
+    folder: &Path,
+    watcher: &Watcher<'_>,
+) -> Result<Snapshot, Error> {
+    let scripts: Vec<_> = scripts.iter().collect();
+    let pools: Vec<_> = scripts.iter().map(|script| Pool::new(script, false)).collect();
+    let needed = pools.iter().fold(0u64, |sum, pool| sum.saturating_add(pool.bytes));
+    let no_memory = || {
+        let (free, place) = (memory::free_bytes(), "memory".to_owned());
+        Error::Memory {
+            needed,
+            free,
+            place,
+            advice: "replay it on a larger machine, or run `commtrace check`, which needs no buffers",
+        }
+    };
+    if needed > memory::free_bytes() {
+        return Err(no_memory());
+    }
+    let device = Device { kind: "cpu".to_owned(), name: processor_name(), ..Device::default() };
+    let mut ranks = Vec::new();
+    for (script, pool) in scripts.iter().zip(pools) {
+        let journal =
+            Journal::create(folder, script, Process::default(), device.clone()).map_err(Error::records(folder))?;
+        ranks.push(RankState {
+            script,
+            journal,
+            memory: Memory::new(script, pool, settings.verify).map_err(|_| no_memory())?,
+        });
+    }
+    let movers = thread::available_parallelism().map_or(1, usize::from).min(ranks.len());
+    let machine = Machine::new(plan, &ranks, movers);
+    let ending = thread::scope(|scope| {
+        let started = start_threads(scope, &machine, &ranks, movers, settings.rounds);
+        if let Err(error) = started {
+            machine.end(Ending::Failed(format!("cannot start a thread for every rank: {error}")));
+        }
+        machine.watch(watcher)
+    });
+    Snapshot::take(folder, ending)
+}
+
+fn start_threads<'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    machine: &'scope Machine<'_>,
+    ranks: &'scope [RankState<'scope>],
+    movers: usize,
+    rounds: u32,
+) -> std::io::Result<()> {
+    for _ in 0..movers {
+        thread::Builder::new().spawn_scoped(scope, || machine.move_data())?;
+    }
+    for RankState { script, journal, .. } in ranks {
+        journal.moved();
+        for lane in (0..script.program.lanes.len()).map(LaneId::new) {
+            thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || {
+                let backend = Host { machine, rank: script.program.rank };
+                // A lane stops early only for an ending that the machine already has.
+                let _ = Executor { script, journal, backend: &backend, rounds }.run_lane(lane);
+                machine.host_has_left();
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn processor_name() -> Option<String> {
+    let info = std::fs::read_to_string("/proc/cpuinfo").ok()?;
+    Some(info.lines().find(|line| line.starts_with("model name"))?.split_once(':')?.1.trim().to_owned())
+}

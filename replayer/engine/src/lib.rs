@@ -1,0 +1,161 @@
+//! Runs a plan, and records the run as a trace.
+//!
+//! Each rank gets a script. The executor walks it, writes each call to the rank's shard before making it, and hands
+//! the instructions to a backend. A backend reports each completion to the same shard. So a run has no result format
+//! of its own: all that is said about it afterwards is read from its trace.
+
+mod cpu;
+mod data;
+mod executor;
+mod journal;
+mod nccl;
+mod script;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use commtrace_plan::{Job, Options, Plan, Transfer};
+use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
+pub use nccl::{Gpus, NoGpu, WORKER_FLAG, run_worker};
+use serde::{Deserialize, Serialize};
+
+pub enum Backend {
+    Cpu,
+    Nccl {
+        gpus: Gpus,
+        /// The NCCL to load, if the user chose one.
+        library: Option<PathBuf>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    /// How many times the programs run.
+    pub rounds: u32,
+    /// The seed of the data, if every output is to be checked.
+    pub verify: Option<u64>,
+    /// How long nothing may complete before the run counts as hung.
+    pub hang_timeout: Duration,
+}
+
+/// The caller's side of a run in progress.
+pub struct Watcher<'a> {
+    /// Called now and then with the number of ops that have completed.
+    pub on_progress: &'a dyn Fn(u64),
+    /// Ends the run when it is set.
+    pub cancelled: &'a AtomicBool,
+}
+
+/// Why a run ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Completed,
+    Hung,
+    WrongData(WrongData),
+    /// The library or the system gave an error.
+    Failed(String),
+    Cancelled,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("on rank {rank}, element {element} of the output of {kind} {key} is wrong")]
+pub struct WrongData {
+    pub rank: Rank,
+    pub key: OpKey,
+    pub kind: OpKind,
+    /// The first wrong element of the op's output.
+    pub element: u64,
+}
+
+/// A run that has ended.
+pub struct Replay {
+    pub ending: Ending,
+    /// Over all ranks and rounds.
+    pub ops_completed: u64,
+    pub trace: Trace,
+    /// Holds the shards that `trace` reads.
+    _folder: tempfile::TempDir,
+}
+
+/// Why a run could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Nccl(#[from] commtrace_nccl_sys::LoadError),
+    #[error("cannot write the run's records in {}: {cause}; free some space there or set TMPDIR", folder.display())]
+    Records { folder: PathBuf, cause: std::io::Error },
+    #[error(
+        "the replay needs {} MiB of {place} for its buffers, and {} MiB are free; {advice}",
+        needed.div_ceil(1 << 20),
+        free >> 20
+    )]
+    Memory { needed: u64, free: u64, place: String, advice: &'static str },
+    #[error("{0}")]
+    Start(String),
+    #[error(transparent)]
+    Trace(#[from] commtrace_schemas::Error),
+}
+
+impl Backend {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Nccl { .. } => "nccl",
+        }
+    }
+
+    /// For [`Options::refuses`].
+    pub fn refuses(&self) -> fn(&Transfer) -> Option<String> {
+        match self {
+            Self::Cpu => data::refuses,
+            Self::Nccl { .. } => nccl::refuses,
+        }
+    }
+
+    /// Runs `plan`, which was made from `job` under `options`. No thread or process of the run outlives the call.
+    pub fn replay(
+        &self,
+        job: &Job,
+        plan: &Plan,
+        options: &Options,
+        settings: Settings,
+        watcher: &Watcher<'_>,
+    ) -> Result<Replay, Error> {
+        let folder = tempfile::Builder::new()
+            .prefix("commtrace-replay-")
+            .tempdir()
+            .map_err(Error::records(&std::env::temp_dir()))?;
+        let scripts = script::Scripts::new(job, plan, options, self.name());
+        let snapshot = match self {
+            Self::Cpu => cpu::run(plan, &scripts, settings, folder.path(), watcher)?,
+            Self::Nccl { gpus, library } => {
+                nccl::run(gpus, library.as_deref(), &scripts, settings, folder.path(), watcher)?
+            }
+        };
+        let ops_completed = snapshot.world.shards().map(|shard| shard.header.status.progress).sum();
+        Ok(Replay { ending: snapshot.ending, ops_completed, trace: snapshot.world.into(), _folder: folder })
+    }
+}
+
+/// The shards as they stood when the run ended, before its ranks were taken down.
+struct Snapshot {
+    ending: Ending,
+    world: commtrace_schemas::folder::World,
+}
+
+impl Snapshot {
+    fn take(folder: &Path, ending: Ending) -> Result<Self, Error> {
+        let world = commtrace_schemas::folder::worlds(folder)?.pop();
+        Ok(Self {
+            ending,
+            world: world.ok_or_else(|| Error::Start("the replay's own records were removed".to_owned()))?,
+        })
+    }
+}
+
+impl Error {
+    fn records(folder: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |cause| Self::Records { folder: folder.to_owned(), cause }
+    }
+}

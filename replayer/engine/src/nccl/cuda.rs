@@ -1,0 +1,266 @@
+//! The few things that the replayer needs of the CUDA driver.
+//!
+//! They live as long as their process, which runs one rank and then exits: freeing any of them would wait for the
+//! device, and a hung rank's device never answers.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+
+use commtrace_schemas::Device;
+use cudarc::driver::sys::{self, CUresult};
+
+pub(super) type Result<T> = std::result::Result<T, String>;
+
+/// Calls the driver. Its error becomes a message that names the call.
+macro_rules! driver {
+    ($call:ident($($argument:expr),*)) => {
+        check(stringify!($call), sys::$call($($argument),*))
+    };
+}
+
+fn check(call: &str, result: CUresult) -> Result<()> {
+    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(format!("{call} failed with {result:?}")) }
+}
+
+/// The GPUs that this process may use.
+#[derive(Clone, Debug)]
+pub struct Gpus {
+    pub count: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NoGpu {
+    #[error("found no NVIDIA driver (libcuda.so.1)")]
+    NoDriver,
+    #[error("found an NVIDIA driver but no GPU that this process may use")]
+    NoDevice,
+    #[error("found an NVIDIA driver that does not work: {0}")]
+    Broken(String),
+}
+
+impl Gpus {
+    pub fn find() -> std::result::Result<Self, NoGpu> {
+        let (mut count, mut version) = (0, 0);
+        // SAFETY: cudarc panics without the library, so that is looked for first. The calls write one int each.
+        unsafe {
+            if !sys::is_culib_present() {
+                return Err(NoGpu::NoDriver);
+            }
+            match sys::cuInit(0) {
+                CUresult::CUDA_ERROR_STUB_LIBRARY => return Err(NoGpu::NoDriver),
+                CUresult::CUDA_ERROR_NO_DEVICE => return Err(NoGpu::NoDevice),
+                other => check("cuInit", other).map_err(NoGpu::Broken)?,
+            }
+            driver!(cuDeviceGetCount(&mut count))
+                .and(driver!(cuDriverGetVersion(&mut version)))
+                .map_err(NoGpu::Broken)?;
+        }
+        if version < 12000 {
+            return Err(NoGpu::Broken(format!("it supports CUDA {}, and CUDA 12 is needed", version / 1000)));
+        }
+        if count > 0 { Ok(Self { count: count as usize }) } else { Err(NoGpu::NoDevice) }
+    }
+}
+
+/// A handle of the driver's.
+#[derive(Clone, Copy)]
+struct Handle<T>(*mut T);
+
+// SAFETY: the driver lets any thread use its handles.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: likewise.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// A GPU's primary context, which NCCL uses too.
+#[derive(Clone, Copy)]
+pub(super) struct Context {
+    handle: Handle<sys::CUctx_st>,
+    device: sys::CUdevice,
+    pub index: usize,
+}
+
+impl Context {
+    /// Opens a GPU and binds the calling thread to it.
+    pub fn open(index: usize) -> Result<Self> {
+        Gpus::find().map_err(|error| error.to_string())?;
+        let (mut device, mut handle) = (0, null_mut());
+        // SAFETY: each call writes one value.
+        unsafe {
+            driver!(cuDeviceGet(&mut device, index as i32))?;
+            driver!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
+        }
+        let context = Self { handle: Handle(handle), device, index };
+        context.bind().map(|()| context)
+    }
+
+    /// Every thread calls this before anything else here.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { driver!(cuCtxSetCurrent(self.handle.0)) }
+    }
+
+    /// The GPU, and the CUDA version that the driver supports.
+    pub fn describe(&self) -> Result<(Device, String)> {
+        let (mut name, mut uuid, mut version) = ([0u8; 256], sys::CUuuid { bytes: [0; 16] }, 0);
+        // SAFETY: each call writes within the value that it is given.
+        unsafe {
+            driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.device))?;
+            driver!(cuDeviceGetUuid_v2(&mut uuid, self.device))?;
+            driver!(cuDriverGetVersion(&mut version))?;
+        }
+        let hex: String = uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        let device = Device {
+            kind: "cuda".to_owned(),
+            index: Some(self.index as u32),
+            name: CStr::from_bytes_until_nul(&name).ok().map(|name| name.to_string_lossy().into_owned()),
+            uuid: Some(format!("GPU-{}", [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))),
+            ..Device::default()
+        };
+        Ok((device, format!("{}.{}", version / 1000, version % 1000 / 10)))
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes the two values.
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free as u64)
+    }
+
+    /// Loads PTX, and returns the kernels of these names.
+    pub fn load<const N: usize>(&self, ptx: &CStr, names: [&CStr; N]) -> Result<[Kernel; N]> {
+        let (mut module, mut kernels) = (null_mut(), [Kernel(Handle(null_mut())); N]);
+        // SAFETY: the strings end in NUL, and each call writes one handle.
+        unsafe {
+            driver!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
+            for (kernel, name) in kernels.iter_mut().zip(names) {
+                driver!(cuModuleGetFunction(&mut kernel.0.0, module, name.as_ptr()))?;
+            }
+        }
+        Ok(kernels)
+    }
+}
+
+/// Device memory.
+pub(super) struct Buffer {
+    pub address: u64,
+    len: usize,
+}
+
+impl Buffer {
+    /// Zeros, once `stream` has come this far.
+    pub fn zeroed(len: usize, stream: Stream) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the second call writes to what the first allocates.
+        unsafe {
+            driver!(cuMemAlloc_v2(&mut address, len))?;
+            driver!(cuMemsetD8Async(address, 0, len, stream.0.0))?;
+        }
+        Ok(Self { address, len })
+    }
+
+    pub fn with(bytes: &[u8], stream: Stream) -> Result<Self> {
+        let buffer = Self::zeroed(bytes.len(), stream)?;
+        // SAFETY: both sides have that length, and the copy is over before `bytes` can go.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(buffer.address, bytes.as_ptr().cast(), bytes.len(), stream.0.0)) }?;
+        stream.synchronize().map(|()| buffer)
+    }
+
+    pub fn read<const N: usize>(&self, stream: Stream) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        // SAFETY: both sides have at least that length, and a copy to pageable memory is over when the call returns.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), self.address, N.min(self.len), stream.0.0)) }?;
+        stream.synchronize().map(|()| bytes)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Stream(Handle<sys::CUstream_st>);
+
+impl Stream {
+    pub fn new() -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { driver!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(Self(Handle(handle)))
+    }
+
+    pub fn raw(self) -> *mut c_void {
+        self.0.0.cast()
+    }
+
+    pub fn wait(self, event: Event) -> Result<()> {
+        // SAFETY: no handle is ever destroyed.
+        unsafe { driver!(cuStreamWaitEvent(self.0.0, event.0.0, 0)) }
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: no handle is ever destroyed.
+        unsafe { driver!(cuStreamSynchronize(self.0.0)) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Event(Handle<sys::CUevent_st>);
+
+impl Event {
+    pub fn new(timed: bool) -> Result<Self> {
+        let flags =
+            if timed { sys::CUevent_flags::CU_EVENT_DEFAULT } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING };
+        let mut handle = null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { driver!(cuEventCreate(&mut handle, flags as u32)) }?;
+        Ok(Self(Handle(handle)))
+    }
+
+    pub fn record(self, stream: Stream) -> Result<()> {
+        // SAFETY: no handle is ever destroyed.
+        unsafe { driver!(cuEventRecord(self.0.0, stream.0.0)) }
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: no handle is ever destroyed.
+        unsafe { driver!(cuEventSynchronize(self.0.0)) }
+    }
+
+    /// The time since an earlier event, or `None` while this one has not happened.
+    pub fn ns_since(self, earlier: Self) -> Result<Option<f64>> {
+        let mut ms = 0.0;
+        // SAFETY: no handle is ever destroyed, and it writes one float.
+        match unsafe { sys::cuEventElapsedTime(&mut ms, earlier.0.0, self.0.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(None),
+            other => check("cuEventElapsedTime", other).map(|()| Some(f64::from(ms) * 1e6)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Kernel(Handle<sys::CUfunc_st>);
+
+impl Kernel {
+    const THREADS: u64 = 256;
+    const MAX_BLOCKS: u64 = 1024;
+
+    /// Launches a kernel that strides over `count` elements.
+    ///
+    /// # Safety
+    /// The kernel must take these 64-bit arguments, and stay within memory that it may touch.
+    pub unsafe fn launch<const N: usize>(self, count: u64, mut arguments: [u64; N], stream: Stream) -> Result<()> {
+        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
+        let (blocks, threads) = (count.div_ceil(Self::THREADS).clamp(1, Self::MAX_BLOCKS) as u32, Self::THREADS as u32);
+        // SAFETY: the caller vouches for the arguments, which the driver copies during the call.
+        unsafe {
+            driver!(cuLaunchKernel(
+                self.0.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream.0.0,
+                pointers.as_mut_ptr(),
+                null_mut()
+            ))
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The process that runs one rank.
+
+use std::collections::BTreeMap;
+use std::io::{BufReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use commtrace_nccl_sys::Nccl;
+use commtrace_plan::LaneId;
+use commtrace_schemas::Process;
+use parking_lot::Mutex;
+
+use super::calls::Communicator;
+use super::cuda::{Context, Result};
+use super::gpu::Gpu;
+use super::protocol::{self, Ids, Order, Report};
+use crate::executor::Executor;
+use crate::journal::Journal;
+use crate::{Ending, Error};
+
+/// An executable that uses the `nccl` backend must call [`run_worker`] when this is its first argument.
+pub const WORKER_FLAG: &str = "--replay-worker";
+
+/// How often completions are read from the device.
+const POLL: Duration = Duration::from_millis(10);
+/// How long aborting the communicators may take. Exiting frees the GPU in any case.
+pub(super) const ABORT_GRACE: Duration = Duration::from_secs(3);
+
+pub fn run_worker() -> ! {
+    let Ok(socket) = std::io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else { exit(1) };
+    let mut input = BufReader::new(&socket);
+    let Some(order) = protocol::receive::<Order>(&mut input) else { exit(1) };
+    let output = Mutex::new(&socket);
+    // If the supervisor has gone, the listener below ends this process.
+    let report = |report: Report| drop(protocol::send(*output.lock(), &report));
+    let (sender, orders) = mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            protocol::receive::<Ids>(&mut input).map(|ids| sender.send(ids));
+            let _ = input.read(&mut [0]);
+            drop(sender);
+            thread::sleep(ABORT_GRACE);
+            exit(1)
+        });
+        if let Err(error) = run(&order, &orders, &report) {
+            report(Report::Ended(Ending::Failed(error)));
+        }
+        exit(1)
+    })
+}
+
+/// Returns only if the rank cannot start. `orders` brings the ids, and closes when the rank is to stop.
+fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) -> Result<()> {
+    let (script, context) = (&order.script, Context::open(order.gpu)?);
+    let nccl = Nccl::load(&order.library).map_err(|error| error.to_string())?;
+    let (device, cuda) = context.describe()?;
+    let process = Process {
+        versions: BTreeMap::from([("nccl".to_owned(), nccl.version()), ("cuda".to_owned(), cuda)]),
+        library: Some(order.library.display().to_string()),
+        ..Process::default()
+    };
+    let journal = Journal::create(&order.folder, script, process, device);
+    let journal = journal.map_err(|error| Error::records(&order.folder)(error).to_string())?;
+    let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings.verify)?;
+    let ids = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&nccl)?)));
+    report(Report::Ready(ids.collect::<Result<_>>()?));
+    let Ok(ids) = orders.recv() else { exit(0) };
+    gpu.ids.get_or_init(|| ids);
+    journal.moved();
+
+    let executor = Executor { script, journal: &journal, backend: &gpu, rounds: order.settings.rounds };
+    thread::scope(|scope| {
+        for lane in (0..script.program.lanes.len()).map(LaneId::new) {
+            let executor = &executor;
+            scope.spawn(move || match context.bind().map_err(Ending::Failed).and_then(|()| executor.run_lane(lane)) {
+                Ok(()) if lane != LaneId(0) => {}
+                Ok(()) => report(Report::Ended(Ending::Completed)),
+                Err(ending) => report(Report::Ended(ending)),
+            });
+        }
+        let mut watching = Ok(());
+        while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+            journal.status.beat();
+            watching = watching.and_then(|()| {
+                gpu.report().and_then(|()| gpu.health()).map_err(|error| report(Report::Ended(Ending::Failed(error))))
+            });
+        }
+        gpu.abort();
+        exit(0)
+    })
+}
+
+/// Exits without running CUDA's and NCCL's exit handlers, which may wait for threads that never return.
+fn exit(code: i32) -> ! {
+    // SAFETY: both can be called at any time. The flush is for NCCL's own log.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(code)
+    }
+}
