@@ -3,6 +3,7 @@
 pub mod bandwidth;
 mod quantile;
 mod ranks;
+pub mod replay;
 pub mod steps;
 pub mod summary;
 

@@ -1,6 +1,7 @@
 //! Text for people. Nothing here computes a result, and nothing prints one.
 
 pub mod bandwidth;
+pub mod replay;
 pub mod summary;
 mod table;
 pub mod units;

@@ -1,0 +1,147 @@
+//! What came of a replay, read from the trace that it wrote. Its fields are the JSON of `replay`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use commtrace_plan::{Action, History, Job, Options, Plan, Return};
+use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
+use serde::Serialize;
+
+use crate::{bandwidth, fold_ranks, steps};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Completed,
+    Hung,
+    WrongData,
+    Failed,
+}
+
+/// Counts are over all ranks and repeats.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub status: Status,
+    /// What went wrong, unless it completed or hung.
+    pub error: Option<String>,
+    pub backend: String,
+    pub world_size: u32,
+    /// The models of the GPUs, or of the processor.
+    pub hardware: Vec<String>,
+    pub gpus: usize,
+    pub shared_gpus: bool,
+    pub nccl_version: Option<String>,
+    pub nccl_library: Option<String>,
+    /// Whether every output was checked, and was right.
+    pub verified: bool,
+    pub ops_replayed: u64,
+    pub ops_skipped: u64,
+    pub waits_matched: u64,
+    pub waits_unmatched: u64,
+    /// Without start-up.
+    pub wall_s: Option<f64>,
+    /// The time in which communicators were being created or connected.
+    pub start_up_s: f64,
+    pub step_ms: Option<f64>,
+    pub recorded_step_ms: Option<f64>,
+    /// Where the ranks of a hung replay were seen to be.
+    pub stuck: Vec<Stuck>,
+    pub op_table: Vec<bandwidth::Row>,
+}
+
+/// Ranks whose oldest unfinished call is the same.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Stuck {
+    pub ranks: Vec<Rank>,
+    pub pg_id: PgId,
+    /// Both are absent where the ranks are creating the group.
+    pub key: Option<OpKey>,
+    pub kind: Option<OpKind>,
+    pub site: Option<String>,
+}
+
+impl Report {
+    /// `run` is the replay of `job` by `plan`. [`Self::conclude`] says how it ended.
+    pub fn new(job: &Job, plan: &Plan, run: &Job, rounds: u32, ops_replayed: u64) -> Self {
+        let devices = || run.ranks.iter().filter_map(|history| history.device.as_ref());
+        let gpus = devices().filter_map(|device| device.uuid.as_ref()).collect::<BTreeSet<_>>().len();
+        let process = run.ranks.first().map(|history| &history.process);
+        let waits = |job: &Job, matched| {
+            job.ranks.iter().flat_map(History::waits).filter(|w| w.target.is_some() == matched).count() as u64
+        };
+        Self {
+            status: Status::Completed,
+            error: None,
+            backend: run.run.replay_backend.clone().unwrap_or_default(),
+            world_size: run.run.world_size,
+            hardware: devices().filter_map(|device| device.name.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
+            gpus,
+            shared_gpus: (1..run.ranks.len()).contains(&gpus),
+            nccl_version: process.and_then(|process| process.versions.get("nccl").cloned()),
+            nccl_library: process.and_then(|process| process.library.clone()),
+            verified: false,
+            ops_replayed,
+            ops_skipped: plan.skips.len() as u64 * u64::from(rounds),
+            waits_matched: waits(run, true),
+            waits_unmatched: waits(job, false) * u64::from(rounds),
+            wall_s: steps::wall_s(run),
+            start_up_s: steps::start_up_s(run),
+            step_ms: steps::step_ms(run),
+            recorded_step_ms: steps::step_ms(job),
+            stuck: stuck(run),
+            op_table: bandwidth::rows(run, &Plan::new(run, &Options::default())),
+        }
+    }
+
+    pub fn conclude(&mut self, status: Status, error: Option<String>, checked: bool) {
+        (self.status, self.error, self.verified) = (status, error, checked && status == Status::Completed);
+        if status != Status::Hung {
+            self.stuck.clear();
+        }
+    }
+}
+
+fn stuck(run: &Job) -> Vec<Stuck> {
+    let mut ranks_at = BTreeMap::<_, Vec<Rank>>::new();
+    for history in &run.ranks {
+        let place = history.calls.iter().find_map(|call| {
+            let (pg_id, key, kind) = match call.action {
+                Action::Issue(ref issue) if issue.done.is_none() => {
+                    (issue.key.pg_id, Some(issue.key), Some(history.op(issue.ops[0]).kind))
+                }
+                Action::NewGroup(pg_id) if call.returned == Return::Open => (pg_id, None, None),
+                _ => return None,
+            };
+            Some(Stuck {
+                ranks: Vec::new(),
+                pg_id,
+                key,
+                kind,
+                site: history.site(call.stack).map(|frame| frame.site()),
+            })
+        });
+        if let Some(place) = place {
+            ranks_at.entry(place).or_default().push(history.rank);
+        }
+    }
+    let mut stuck: Vec<_> = ranks_at.into_iter().map(|(place, ranks)| Stuck { ranks, ..place }).collect();
+    stuck.sort();
+    stuck
+}
+
+/// One sentence for each reason why ops are left out of a plan.
+pub fn skip_reasons(job: &Job, plan: &Plan) -> Vec<String> {
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for skip in &plan.skips {
+        by_reason.entry(&skip.reason).or_default().push(skip.seat);
+    }
+    let sentences = by_reason.into_iter().map(|(reason, seats)| {
+        let (first, ranks) =
+            (job.rank(seats[0].rank).op(seats[0].op), seats.iter().map(|seat| seat.rank).collect::<Vec<_>>());
+        let (count, ranks) = (seats.len(), fold_ranks(&ranks));
+        format!(
+            "{count} op(s) on rank(s) {ranks} cannot be replayed and are skipped, such as {} {}: {reason}",
+            first.kind, first.key
+        )
+    });
+    sentences.collect()
+}

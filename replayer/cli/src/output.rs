@@ -1,0 +1,111 @@
+//! Results go to standard output or to a file, and everything else to standard error.
+
+use std::fmt::Display;
+use std::fs::{File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use commtrace_report::plain;
+use serde::Serialize;
+use tempfile::NamedTempFile;
+
+/// Says something on standard error. It may hold text from a trace.
+pub fn tell(message: impl Display) {
+    let lines: Vec<_> = message.to_string().lines().map(plain).collect();
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+}
+
+pub fn warn(message: impl Display) {
+    tell(format_args!("warning: {}", plain(&message.to_string())));
+}
+
+/// Prints a result, as JSON or as text. A reader that stops early is no error, so the exit code still tells the result.
+pub fn report(json: bool, result: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+    let text = if json { serde_json::to_string_pretty(result)? + "\n" } else { text() };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write to standard output")
+        }
+        _ => Ok(()),
+    }
+}
+
+#[derive(clap::Args)]
+pub struct OutputArgs {
+    /// Where to write; - is standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long)]
+    pub force: bool,
+}
+
+impl OutputArgs {
+    pub fn destination(&self) -> anyhow::Result<Destination> {
+        Destination::new(&self.output, self.force)
+    }
+}
+
+/// A file that is yet to be written. It appears whole or not at all, so a failure never harms an earlier file.
+pub struct Destination {
+    pub path: PathBuf,
+    force: bool,
+}
+
+impl Destination {
+    /// Fails now, before any long work, if the file cannot be written then.
+    pub fn new(path: &Path, force: bool) -> anyhow::Result<Self> {
+        let this = Self { path: path.to_owned(), force };
+        if path.is_dir() {
+            bail!("{} is a folder; name a file", path.display());
+        } else if !this.is_stream() {
+            if !force && path.symlink_metadata().is_ok() {
+                bail!("{} exists; pass --force to replace it", path.display());
+            }
+            this.draft().with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(this)
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        self.path == Path::new("-")
+    }
+
+    /// Whether it is written in place, as a pipe or a device is.
+    pub fn is_stream(&self) -> bool {
+        self.is_stdout() || self.path.metadata().is_ok_and(|found| !found.is_file())
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    pub fn write(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+        let buffered = |out: &mut dyn Write| {
+            let mut out = BufWriter::new(out);
+            write(&mut out).and_then(|()| out.flush())
+        };
+        let result = if self.is_stdout() {
+            buffered(&mut io::stdout().lock())
+        } else if self.is_stream() {
+            File::create(&self.path).and_then(|mut file| buffered(&mut file))
+        } else {
+            self.draft().and_then(|mut draft| {
+                buffered(draft.as_file_mut())?;
+                draft.as_file().sync_all()?;
+                let persisted =
+                    if self.force { draft.persist(&self.path) } else { draft.persist_noclobber(&self.path) };
+                persisted.map(drop).map_err(|error| error.error)
+            })
+        };
+        result.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        let draft = builder.prefix(".commtrace-").permissions(Permissions::from_mode(0o666)).tempfile_in(self.folder());
+        draft.map_err(|error| error.kind().into()) // its own message would name the draft
+    }
+}

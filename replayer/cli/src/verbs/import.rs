@@ -1,0 +1,23 @@
+//! `commtrace import`.
+
+use std::path::PathBuf;
+
+use super::merge::store;
+use crate::Exit;
+use crate::input::TraceArgs;
+use crate::output::OutputArgs;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  commtrace import trace.jsonl -o trace.msgpack")]
+pub struct Args {
+    /// A JSON Lines file, written by `export` or by hand
+    source: PathBuf,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let destination = args.output.destination()?;
+    store(&TraceArgs { trace: args.source, world: None }.open()?, &destination)?;
+    Ok(Exit::Fine)
+}

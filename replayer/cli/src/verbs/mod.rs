@@ -1,0 +1,39 @@
+//! One module a verb.
+
+mod export;
+mod import;
+mod merge;
+mod record;
+pub mod replay;
+mod show;
+
+use crate::Exit;
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// Run a command, and record the collectives of every PyTorch process that it starts
+    Record(record::Args),
+    /// Run a trace's collectives again, on GPUs or on the CPU
+    Replay(replay::Args),
+    /// Summarize a trace: its groups, ranks, steps and ops
+    Show(show::Args),
+    /// Join a folder of shards into one trace file
+    Merge(merge::Args),
+    /// Make a trace file from JSON Lines
+    Import(import::Args),
+    /// Write a trace in another format
+    Export(export::Args),
+}
+
+impl Verb {
+    pub fn run(self) -> anyhow::Result<Exit> {
+        match self {
+            Self::Record(args) => record::run(args),
+            Self::Replay(args) => replay::run(args),
+            Self::Show(args) => show::run(args),
+            Self::Merge(args) => merge::run(args),
+            Self::Import(args) => import::run(args),
+            Self::Export(args) => export::run(args),
+        }
+    }
+}

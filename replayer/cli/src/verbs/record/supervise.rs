@@ -1,0 +1,146 @@
+//! Runs the recorded command: passes signals on to it, and watches its shards for a hang.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use commtrace_schemas::folder::shard_paths;
+use commtrace_schemas::shard::{Header, seal_if_gone};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::process_tree;
+
+const POLL: Duration = Duration::from_millis(20);
+const SHARD_POLL: Duration = Duration::from_millis(250);
+/// How long a job has between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Outcome {
+    /// As a shell would report it.
+    Exited(u8),
+    Hung,
+}
+
+/// The shards of this run, in a folder that may hold older ones.
+pub(super) struct Shards {
+    pub folder: PathBuf,
+    older: BTreeSet<PathBuf>,
+}
+
+impl Shards {
+    pub fn in_folder(folder: PathBuf) -> anyhow::Result<Self> {
+        Ok(Self { older: shard_paths(&folder)?.into_iter().collect(), folder })
+    }
+
+    pub fn is_new(&self, path: &Path) -> bool {
+        !self.older.contains(path)
+    }
+
+    pub fn any_alive(&self) -> bool {
+        self.headers().any(|header| header.live_pid().is_some())
+    }
+
+    fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        shard_paths(&self.folder).into_iter().flatten().filter(|path| self.is_new(path))
+    }
+
+    fn headers(&self) -> impl Iterator<Item = Header> {
+        self.paths().filter_map(|path| Header::read(&path).ok())
+    }
+}
+
+/// How long a rank has been stuck, by its own clock, since another host's may differ.
+pub(super) fn stuck_ns(Header { status, .. }: &Header) -> Option<u64> {
+    let watched = status.stopped_errno.is_none() && status.gone_ns.is_none();
+    status.heartbeat_ns.checked_sub(status.stuck_since_ns.filter(|_| watched)?)
+}
+
+pub(super) struct Job {
+    pid: Pid,
+    signals: SignalsInfo<WithRawSiginfo>,
+}
+
+impl Job {
+    pub fn start(mut command: Command) -> anyhow::Result<Self> {
+        // A signal that is ignored, as under nohup, stays so for the job.
+        let wanted =
+            [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2].into_iter().filter(|&signal| !is_ignored(signal));
+        let signals = SignalsInfo::new(wanted)?;
+        // Ranks whose launcher dies then become this process's children, and can still be found.
+        let _ = set_child_subreaper(Some(getpid()));
+        let child = command.spawn().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+        Ok(Self { pid: Pid::from_child(&child), signals })
+    }
+
+    pub fn wait(&mut self, shards: &Shards, hang_timeout: Option<Duration>) -> Outcome {
+        let (mut looked, mut told_to_stop) = (Instant::now(), false);
+        let outcome = loop {
+            for signal in self.signals.pending() {
+                told_to_stop |= !matches!(signal.si_signo, SIGUSR1 | SIGUSR2);
+                // What the terminal sends has reached the job already.
+                if let Some(signal) =
+                    Signal::from_named_raw(signal.si_signo).filter(|_| signal.si_code != libc::SI_KERNEL)
+                {
+                    let _ = kill_process(self.pid, signal);
+                }
+            }
+            if let Some(status) = self.reap() {
+                break Outcome::Exited(status);
+            }
+            if let Some(timeout) = hang_timeout.filter(|_| looked.elapsed() > SHARD_POLL) {
+                looked = Instant::now();
+                if shards.headers().filter_map(|header| stuck_ns(&header)).any(|ns| Duration::from_nanos(ns) > timeout)
+                {
+                    break Outcome::Hung;
+                }
+            }
+            sleep(POLL);
+        };
+        if told_to_stop && outcome != Outcome::Hung {
+            self.end();
+        }
+        shards.paths().for_each(|path| drop(seal_if_gone(&path)));
+        outcome
+    }
+
+    /// Ends every process that the command started. SIGTERM comes first, so that a launcher can end its remote ranks.
+    pub fn end(&mut self) {
+        process_tree::signal_descendants(Signal::TERM);
+        let start = Instant::now();
+        // A process in an uninterruptible wait, as on a dead GPU, may outlast even SIGKILL.
+        while !process_tree::descendants().is_empty() && start.elapsed() < 10 * GRACE {
+            if start.elapsed() > GRACE {
+                process_tree::signal_descendants(Signal::KILL);
+            }
+            sleep(POLL);
+            self.reap();
+        }
+    }
+
+    /// Collects the children that have ended, and returns the command's status if it is among them.
+    fn reap(&self) -> Option<u8> {
+        let mut command = None;
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            if pid == self.pid {
+                command = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+            }
+        }
+        command.map(|status| status as u8)
+    }
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action it only fills in the old one, for which zeros are valid too.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}

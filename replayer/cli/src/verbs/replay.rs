@@ -1,0 +1,193 @@
+//! `commtrace replay`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use commtrace_analysis::replay::{Report, Status, skip_reasons};
+use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
+use commtrace_plan::{Job, Options, Plan};
+use commtrace_report::units::count;
+use commtrace_schemas::Init;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::Exit;
+use crate::input::{self, TraceArgs, read_job};
+use crate::output::{self, Destination, tell, warn};
+
+const EXAMPLES: &str = "Examples:
+  replay trace.msgpack --ranks 8
+  replay trace.msgpack --verify --repeat 10 -o run.msgpack
+  replay hung.msgpack --hang-timeout 10 --init eager";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    input: TraceArgs,
+    /// How many ranks to run; it must be the trace's own number
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
+    #[arg(long, value_enum, default_value = "auto")]
+    backend: BackendChoice,
+    /// The libnccl.so.2 to load, or its folder [default: pip's, and else the system's]
+    #[arg(long, value_name = "PATH", env = "COMMTRACE_NCCL")]
+    nccl: Option<PathBuf>,
+    /// The time to leave between ops: none, so that each goes as soon as it can
+    #[arg(long, value_parser = ["none"], default_value = "none")]
+    pace: String,
+    /// Run the trace this many times, on the same communicators
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    repeat: u32,
+    /// Fill every input from a seed, and check every output on every rank
+    #[arg(long)]
+    verify: bool,
+    /// The seed of --verify's data
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Give up, with exit code 3, when no rank has completed anything for this long
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = input::seconds)]
+    hang_timeout: Duration,
+    /// Run every group, a gloo one too, as an NCCL group that is created in this way [default: as recorded]
+    #[arg(long, value_enum)]
+    init: Option<InitChoice>,
+    /// Wait for one group's ops before starting another group's
+    #[arg(long)]
+    serialize_groups: bool,
+    /// Succeed even if some ops cannot be replayed, or some waits have no op
+    #[arg(long)]
+    allow_skips: bool,
+    /// Save the run as a trace; - is standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long)]
+    force: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum BackendChoice {
+    /// nccl if there is a GPU, and else cpu
+    Auto,
+    /// A process for each rank; ranks share GPUs if there are too few
+    Nccl,
+    /// A thread for each rank, with real data and no GPU
+    Cpu,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum InitChoice {
+    /// At the group's first use
+    Lazy,
+    /// With the group, as when init_process_group gets a device_id
+    Eager,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let destination = args.output.as_ref().map(|path| Destination::new(path, args.force)).transpose()?;
+    let trace_to_stdout = destination.as_ref().is_some_and(Destination::is_stdout);
+    if trace_to_stdout && args.json {
+        bail!("--json and `-o -` both need standard output; give -o a file");
+    }
+    let job = load(&args)?;
+    let backend = backend(&args)?;
+    let init = args.init.map(|init| if matches!(init, InitChoice::Lazy) { Init::Lazy } else { Init::Eager });
+    let options = Options { init, serialize_groups: args.serialize_groups, refuses: Some(backend.refuses()) };
+    let plan = Plan::new(&job, &options);
+    let ops = announce(&job, &plan)?;
+    // A rank that stops short never gets to a second round.
+    let rounds = if job.finished() { args.repeat } else { 1 };
+    if rounds < args.repeat {
+        warn("the job did not finish, so it is replayed once");
+    }
+
+    let settings = Settings { rounds, verify: args.verify.then_some(args.seed), hang_timeout: args.hang_timeout };
+    let cancelled = Arc::new(AtomicBool::new(false));
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&cancelled))?;
+    }
+    let bar = ProgressBar::new(ops * u64::from(rounds)).with_message(backend.name());
+    bar.set_style(ProgressStyle::with_template(
+        "replaying on {msg} {wide_bar} {human_pos}/{human_len} ops, {elapsed}",
+    )?);
+    bar.tick();
+    let watcher = Watcher { on_progress: &|done| bar.set_position(done), cancelled: &cancelled };
+    let replay = backend.replay(&job, &plan, &options, settings, &watcher);
+    bar.finish_and_clear();
+    let replay = replay?;
+
+    let mut report = Report::new(&job, &plan, &Job::of(&replay.trace), rounds, replay.ops_completed);
+    let incomplete = !args.allow_skips && (report.ops_skipped > 0 || report.waits_unmatched > 0);
+    let (status, exit, problem) = match replay.ending {
+        Ending::Completed if incomplete => {
+            let problem = "part of the trace was not replayed; pass --allow-skips if that is acceptable";
+            (Status::Failed, Exit::Failed, Some(problem.to_owned()))
+        }
+        Ending::Completed => (Status::Completed, Exit::Fine, None),
+        Ending::Hung => (Status::Hung, Exit::JobAtFault, None),
+        Ending::WrongData(wrong) => (Status::WrongData, Exit::JobAtFault, Some(wrong.to_string())),
+        Ending::Failed(error) => (Status::Failed, Exit::Failed, Some(error)),
+        Ending::Cancelled => (Status::Failed, Exit::Status(130), Some("interrupted".to_owned())),
+    };
+    report.conclude(status, problem, args.verify);
+    if trace_to_stdout {
+        tell(commtrace_report::replay::text(&report));
+    } else {
+        output::report(args.json, &report, || commtrace_report::replay::text(&report))?;
+    }
+    if let Some(destination) = destination {
+        destination.write(|out| replay.trace.write(out))?;
+    }
+    Ok(exit)
+}
+
+fn load(args: &Args) -> anyhow::Result<Job> {
+    let job = read_job(&args.input.open()?);
+    let (path, size) = (args.input.trace.display(), job.run.world_size);
+    if job.ranks.iter().all(|history| history.calls.is_empty()) {
+        bail!("{path} is empty: it holds no ops, so there is nothing to replay");
+    }
+    if let Some(ranks) = args.ranks.filter(|&ranks| ranks != size) {
+        bail!("--ranks {ranks} was asked for, and {path} has {}; pass --ranks {size}", count(size as usize, "rank"));
+    }
+    Ok(job)
+}
+
+fn backend(args: &Args) -> anyhow::Result<Backend> {
+    if args.backend == BackendChoice::Cpu {
+        return Ok(Backend::Cpu);
+    }
+    match Gpus::find() {
+        Ok(gpus) => Ok(Backend::Nccl { gpus, library: args.nccl.clone() }),
+        Err(why @ (NoGpu::NoDriver | NoGpu::NoDevice))
+            if args.backend == BackendChoice::Auto && args.nccl.is_none() =>
+        {
+            tell(format_args!("note: {why}, so this replay runs on the CPU"));
+            Ok(Backend::Cpu)
+        }
+        Err(why) => Err(anyhow!(
+            "the nccl backend needs a GPU, and {why}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, give a container its \
+             GPUs, or use --backend cpu"
+        )),
+    }
+}
+
+/// Warns of what will not run as recorded, and returns how many ops a round has.
+fn announce(job: &Job, plan: &Plan) -> anyhow::Result<u64> {
+    skip_reasons(job, plan).iter().for_each(warn);
+    let launches = plan.programs.iter().flat_map(|program| &program.launches);
+    let ops: usize = launches.map(|launch| launch.parts.len()).sum();
+    if ops == 0 && job.finished() {
+        bail!("the trace holds no ops that can be replayed");
+    }
+    let disputed = plan.meetings.iter().filter(|meeting| meeting.difference.is_some()).count();
+    if disputed > 0 {
+        warn(format_args!("the ranks disagree on {}, which each will run as it did in the job", count(disputed, "op")));
+    }
+    Ok(ops as u64)
+}

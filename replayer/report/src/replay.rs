@@ -1,0 +1,74 @@
+//! The text of `replay`.
+
+use commtrace_analysis::replay::{Report, Status, Stuck};
+
+use crate::units::{count, seconds};
+use crate::{bandwidth, plain, ranks};
+
+pub fn text(report: &Report) -> String {
+    let mut lines = vec![hardware(report)];
+    lines.extend(
+        report
+            .nccl_version
+            .iter()
+            .zip(&report.nccl_library)
+            .map(|(version, path)| format!("NCCL {version} from {path}")),
+    );
+    lines.extend(times(report));
+    lines.push(outcome(report));
+    lines.extend(report.stuck.iter().map(stuck));
+    let table = if report.ops_replayed > 0 { bandwidth::text(&report.op_table) + "\n" } else { String::new() };
+    lines.iter().fold(table, |text, line| text + &plain(line) + "\n")
+}
+
+fn hardware(report: &Report) -> String {
+    let (ranks, models) = (count(report.world_size as usize, "rank"), report.hardware.join(", "));
+    let caveat = "; these times are not a cluster's";
+    match (report.gpus, report.shared_gpus) {
+        (0, _) if models.is_empty() => format!("{}: {ranks}{caveat}", report.backend),
+        (0, _) => format!("{}: {ranks} on {models}{caveat}", report.backend),
+        (gpus, true) => format!("{}: {ranks} sharing {gpus} × {models}{caveat}", report.backend),
+        (gpus, false) => format!("{}: {ranks} on {gpus} × {models}", report.backend),
+    }
+}
+
+fn times(report: &Report) -> Option<String> {
+    let wall = report.wall_s.filter(|_| report.status == Status::Completed)?;
+    let mut line = format!("{} after {} of start-up", seconds(wall), seconds(report.start_up_s));
+    if let Some(ms) = report.step_ms {
+        line += &format!("; a step took {} without compute", seconds(ms / 1e3));
+        line.extend(report.recorded_step_ms.map(|ms| format!(", and {} in the trace", seconds(ms / 1e3))));
+    }
+    Some(line)
+}
+
+fn outcome(report: &Report) -> String {
+    let mut counts = format!(
+        "{} ops replayed, {} skipped, {} waits matched",
+        report.ops_replayed, report.ops_skipped, report.waits_matched
+    );
+    if report.waits_unmatched > 0 {
+        counts += &format!(", {} unmatched", report.waits_unmatched);
+    }
+    let error = report.error.as_deref().unwrap_or_default();
+    match report.status {
+        Status::Completed if report.verified => format!("completed: {counts}, every output verified"),
+        Status::Completed => format!("completed: {counts}"),
+        Status::Hung => format!("HUNG after {counts}"),
+        Status::WrongData => format!("WRONG DATA: {error}"),
+        Status::Failed => format!("FAILED after {counts}: {error}"),
+    }
+}
+
+fn stuck(stuck: &Stuck) -> String {
+    let who = if stuck.ranks.len() == 1 {
+        format!("rank {} is", stuck.ranks[0])
+    } else {
+        format!("ranks {} are", ranks(&stuck.ranks))
+    };
+    let what = stuck
+        .kind
+        .zip(stuck.key)
+        .map_or_else(|| format!("creating group {}", stuck.pg_id), |(kind, key)| format!("in {kind} {key}"));
+    format!("  {who} stuck {what}{}", stuck.site.as_ref().map_or_else(String::new, |site| format!(" at {site}")))
+}
