@@ -1,5 +1,6 @@
 //! Reads a shard, which its rank may still be writing, and works out how the rank ended.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -107,11 +108,22 @@ impl Shard {
         Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, cut_short })
     }
 
-    /// The records that later ones lean on.
+    /// The records that later ones lean on. A group that was written again is there once, as it was written last.
     pub fn read_lasting(&self) -> Vec<Entry> {
         let mut entries = self.read_segments(|segment| segment.lasting);
         entries.retain(|entry| entry.record.is_lasting());
-        entries
+        let (mut lasting, mut places) = (Vec::<Entry>::with_capacity(entries.len()), HashMap::new());
+        for entry in entries {
+            let place = match &entry.record {
+                Record::Group(group) => *places.entry(group.pg_id).or_insert(lasting.len()),
+                _ => lasting.len(),
+            };
+            match lasting.get_mut(place) {
+                Some(earlier) => *earlier = entry,
+                None => lasting.push(entry),
+            }
+        }
+        lasting
     }
 
     /// All records, with a `lost` record for each hole, and one `end` record last.

@@ -1,0 +1,68 @@
+"""The PEP 517 backend: maturin's, and the two executables, which maturin leaves out of a wheel that has a module."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import maturin
+from maturin import (
+    build_sdist,
+    get_requires_for_build_editable,
+    get_requires_for_build_sdist,
+    get_requires_for_build_wheel,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+Settings = Mapping[str, Any] | None
+
+# maturin puts this folder into the wheel, and an installer puts its scripts on the PATH.
+DATA = Path("python/commtrace._native.data")
+
+
+def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
+    with _executables(config_settings):
+        return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    with _executables(config_settings):
+        return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
+
+
+@contextmanager
+def _executables(settings: Settings) -> Iterator[None]:
+    """Build the executables into the wheel's data, with the same profile as maturin is told to use."""
+    if not shutil.which("cargo"):
+        raise SystemExit("building commtrace needs Rust, and found no cargo on the PATH; install Rust with rustup")
+    arguments = " ".join(maturin.get_maturin_pep517_args(settings)).replace("=", " ").split()
+    profile = arguments[arguments.index("--profile") + 1] if "--profile" in arguments else "release"
+    command = ["cargo", "build", "--package", "commtrace-cli", "--bins", "--profile", profile]
+    build = subprocess.run([*command, "--message-format=json-render-diagnostics"], stdout=subprocess.PIPE, check=True)
+    scripts = DATA / "scripts"
+    shutil.rmtree(DATA, ignore_errors=True)
+    scripts.mkdir(parents=True)
+    try:
+        for message in map(json.loads, build.stdout.splitlines()):
+            if message.get("executable"):
+                shutil.copy(message["executable"], scripts)
+        yield
+    finally:
+        shutil.rmtree(DATA)

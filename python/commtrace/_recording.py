@@ -1,0 +1,110 @@
+"""Starts and stops the process's one recording."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from commtrace import _native
+from commtrace._exits import Failure
+from commtrace._guard import contained, warn
+from commtrace._imports import AfterImport
+from commtrace._settings import Settings
+
+if TYPE_CHECKING:
+    from commtrace._torch.session import Session
+
+
+class _Recording:
+    """Waits for the job to import torch, and then hooks it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.session: Session | None = None
+        self._waiting: AfterImport | None = None
+        if "torch" in sys.modules:
+            self._hook(job_is_running=True)
+        else:
+            self._waiting = AfterImport("torch", lambda: self._hook(job_is_running=False))
+
+    @contained
+    def _hook(self, job_is_running: bool) -> None:
+        if sys.modules["torch"].distributed.is_available():
+            from commtrace._torch.session import Session
+
+            self.session = Session(self.settings)
+            if job_is_running:
+                self.session.catch_up()
+
+    @contained
+    def stop(self, failure: Failure | None) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+        _native.wind_down(failure is not None)
+        _native.finish(failure)
+        if self.session:
+            self.session.unhook()
+
+
+_current: _Recording | None = None
+
+
+@contained
+def start_from_environment() -> None:
+    """Record the whole process. The package's .pth file calls this, perhaps twice, if COMMTRACE_DIR is set."""
+    global _current
+    _current = _current or _Recording(Settings.from_environment(os.environ["COMMTRACE_DIR"]))
+
+
+@contextmanager
+def record(
+    folder: str | os.PathLike[str],
+    *,
+    labels: Mapping[str, object] | None = None,
+    hook: Literal["auto", "native", "portable"] | None = None,
+    hang_timeout: float | None = None,
+    idle_groups: Iterable[str] | None = None,
+) -> Iterator[None]:
+    """Record this process's communication into a shard in `folder`, until the block is left.
+
+    Every rank enters the block, before or after `init_process_group`. An option that is not given comes from its
+    COMMTRACE_* variable. If the process is being recorded already, that recording goes on and the block adds nothing.
+    """
+    global _current
+    given: dict[str, Any] = {
+        "labels": None if labels is None else {str(key): str(value) for key, value in labels.items()},
+        "hook": hook,
+        "hang_timeout": hang_timeout,
+        "idle_groups": None if idle_groups is None else frozenset(idle_groups),
+    }
+    options = {name: value for name, value in given.items() if value is not None}
+    settings = dataclasses.replace(Settings.from_environment(folder), **options)
+    if _current:
+        warn(f"nothing is written to {settings.folder}: the process is being recorded to {_current.settings.folder}")
+        yield
+        return
+    recording = _current = _Recording(settings)
+    failure = None
+    try:
+        yield
+    except BaseException as error:
+        failure = Failure.of(error)
+        raise
+    finally:
+        _current = None
+        recording.stop(failure)
+
+
+def step() -> None:
+    """Mark the end of a step. It does nothing when the process is not being recorded."""
+    # In a compiled region the mark would break the graph.
+    if _current and _current.session and not sys.modules["torch"].compiler.is_dynamo_compiling():
+        _native.step(False)
+
+
+def mark_idle(group: object) -> None:
+    """Say that the job idles in ops on this ProcessGroup, as a server does, so that a long wait there is no hang."""
+    if _current and _current.session:
+        _current.session.groups.mark_idle(group)

@@ -1,0 +1,67 @@
+"""A recording's options, and the COMMTRACE_* variables that set them."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from commtrace._guard import warn
+
+HOOKS = ("auto", "native", "portable")
+LONGEST_PAUSE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    labels: Mapping[str, str] = field(default_factory=dict)
+    hook: str = "auto"
+    hang_timeout: float | None = None
+    idle_groups: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.hook not in HOOKS:
+            raise ValueError(f"the hook must be one of {', '.join(HOOKS)}, not {self.hook!r}")
+        if self.hang_timeout is not None and not 0 < self.hang_timeout < math.inf:
+            raise ValueError(f"the hang timeout must be a positive number of seconds, not {self.hang_timeout!r}")
+
+    @property
+    def stall_after_s(self) -> float:
+        """How long a rank may stand still before it saves its stacks: well before a supervisor ends it."""
+        return min(LONGEST_PAUSE_S, (self.hang_timeout or math.inf) / 3)
+
+    @classmethod
+    def from_environment(cls, folder: str | os.PathLike[str]) -> "Settings":
+        """A variable that makes no sense is ignored with a warning, since a typo must not cost the job."""
+        options: dict[str, Any] = {"folder": Path(folder).absolute()}
+        for name, parse in _PARSERS.items():
+            variable = f"COMMTRACE_{name.upper()}"
+            if text := os.environ.get(variable):
+                try:
+                    options[name] = getattr(cls(**options, **{name: parse(text)}), name)
+                except ValueError as error:
+                    warn(f"{variable} is ignored: {error}")
+        return cls(**options)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _labels(text: str) -> dict[str, str]:
+    if text.lstrip().startswith("{"):
+        return {key: value if isinstance(value, str) else json.dumps(value) for key, value in json.loads(text).items()}
+    if not all("=" in item for item in _items(text)):
+        raise ValueError(f"labels must be KEY=VALUE,KEY=VALUE or a JSON object, not {text!r}")
+    return dict(item.split("=", 1) for item in _items(text))
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "labels": _labels,
+    "hook": str,
+    "hang_timeout": float,
+    "idle_groups": lambda text: frozenset(_items(text)),
+}

@@ -1,0 +1,1 @@
+"""The adapters for torch. Nothing here is imported until the job has imported torch."""

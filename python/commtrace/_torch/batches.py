@@ -1,0 +1,46 @@
+"""Sees where coalescing blocks and batches of p2p ops begin and end."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from commtrace import _native
+from commtrace._guard import contained
+from commtrace._patches import Patches
+from commtrace._torch.groups import Groups, ProcessGroup
+
+
+def install(patches: Patches, groups: Groups, is_native: bool) -> None:
+    start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
+    check = c10d._check_p2p_op_list
+
+    @patches.replace(dist.ProcessGroup)
+    def _start_coalescing(self: ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        if (pg_id := _pg_id(groups, self, *args, *kwargs.values())) is not None:
+            _native.open_batch(pg_id, None)
+
+    @patches.replace(dist.ProcessGroup)
+    def _end_coalescing(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        with _native.launch_block(_pg_id(groups, self, *args, *kwargs.values())) as call:
+            work = end(self, *args, **kwargs)
+        if isinstance(work, dist.Work) and (handle := call.handle):
+            handle.attach(work, is_native)
+        return work
+
+    # batch_isend_irecv calls this first. Where the backend can coalesce, a block then takes the batch's place.
+    @patches.replace(c10d)
+    def _check_p2p_op_list(p2p_op_list: list[Any]) -> None:
+        check(p2p_op_list)
+        if p2p_op_list and not torch.compiler.is_dynamo_compiling():
+            first = p2p_op_list[0]
+            if (pg_id := _pg_id(groups, first.group or dist.group.WORLD, first.tensor.device)) is not None:
+                _native.open_batch(pg_id, len(p2p_op_list))
+
+
+@contained
+def _pg_id(groups: Groups, group: ProcessGroup, device: Any = None) -> int | None:
+    route = groups.meet(group) if isinstance(group, dist.ProcessGroup) else None
+    return route.pg_id(getattr(device, "type", str(device))) if route else None

@@ -1,0 +1,39 @@
+"""Sees CUDA graphs being captured and launched."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from commtrace import _native
+from commtrace._patches import Patches
+
+
+def install(patches: Patches) -> None:
+    graph_type = torch.cuda.CUDAGraph
+    begin, end, launch = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
+    # Each graph's id and device, or None for one that does not communicate.
+    graphs: weakref.WeakKeyDictionary[Any, tuple[int, int] | None] = weakref.WeakKeyDictionary()
+
+    @patches.replace(graph_type)
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        device = torch.cuda.current_device()
+        graph = _native.begin_capture(device)
+        graphs[self] = None if graph is None else (graph, device)
+
+    @patches.replace(graph_type)
+    def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
+        if (known := graphs.get(self)) and not _native.end_capture(known[0]):
+            graphs[self] = None
+        end(self, *args, **kwargs)
+
+    @patches.replace(graph_type)
+    def replay(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self not in graphs:
+            graphs[self] = None
+            _native.note("a graph was captured before the recording began, so any ops in it are missing")
+        if known := graphs[self]:
+            with _native.enter_launch(*known):
+                return launch(self, *args, **kwargs)
+        return launch(self, *args, **kwargs)

@@ -1,0 +1,154 @@
+"""Maps each ProcessGroup to its groups in the trace: one for each backend that it has."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from commtrace import _native
+from commtrace._guard import contained
+from commtrace._torch.process import as_json
+from commtrace._torch.worlds import World, Worlds
+
+ProcessGroup = Any
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the trace knows of one ProcessGroup."""
+
+    world: World
+    ranks: list[int]
+    backends: Mapping[str, str]
+    """By device type."""
+    pg_ids: Mapping[str, int]
+    """By backend."""
+
+    def pg_id(self, device_type: str) -> int | None:
+        return self.pg_ids.get(self.backends.get(device_type, ""))
+
+
+def backends_of(config: str) -> dict[str, str]:
+    """The library for each device type that a backend string such as `cpu:gloo,cuda:nccl` stands for."""
+    return _real(dist.BackendConfig(config).get_device_backend_map())
+
+
+def _real(backends: Mapping[str, str]) -> dict[str, str]:
+    names = {device: str(name).lower() for device, name in backends.items()}
+    return {device: "nccl" if name.startswith("nccl") else name for device, name in names.items() if name != "fake"}
+
+
+class Groups:
+    def __init__(self, worlds: Worlds, idle: frozenset[str]) -> None:
+        self.worlds = worlds
+        self._idle = idle
+        self._routes: dict[int, Route | None] = {}
+        self._lock = threading.RLock()
+
+    def define(
+        self,
+        world: World | None,
+        ranks: list[int],
+        backends: Mapping[str, str],
+        *,
+        name: str | None,
+        description: str | None,
+        eager: bool,
+        options: object = None,
+        parent: Route | None = None,
+    ) -> Route | None:
+        """Write a group for each backend."""
+        if world is None:
+            return None
+        pg_ids = {}
+        for backend in dict.fromkeys(backends.values()):
+            on_host = backend in ("gloo", "mpi")
+            group = as_json(
+                pg_id=0,
+                ranks=ranks,
+                name=name or None,
+                backend=backend,
+                init="eager" if eager or on_host else "lazy",
+                description=description if description not in ("", "undefined") else None,
+                parent=parent.pg_ids.get(backend) if parent else None,
+                options=None if on_host else _library_options(options),
+                high_priority=not on_host and bool(getattr(options, "is_high_priority_stream", False)),
+                idle=name in self._idle or description in self._idle,
+            )
+            if (pg_id := _native.define_group(world.index, group)) is not None:
+                pg_ids[backend] = pg_id
+        return Route(world, ranks, backends, pg_ids)
+
+    @contained
+    def bind(self, group: ProcessGroup, route: Route | None) -> None:
+        """Send the ops on `group` by `route`, or leave them unrecorded."""
+        self._routes[group._id()] = route
+        device_type = next((kind for kind in route.backends if kind != "cpu"), "") if route else ""
+        _native.set_route(
+            group._id(), route.pg_id("cpu") if route else None, route.pg_id(device_type) if route else None
+        )
+
+    def known(self, group: ProcessGroup) -> Route | None:
+        return self._routes.get(group._id())
+
+    def forget(self, group: ProcessGroup) -> None:
+        """A new group may have the address of one that is gone."""
+        self._routes.pop(group._id(), None)
+        _native.forget_route(group._id())
+
+    def forget_all(self) -> None:
+        self._routes, self._lock, self.worlds.default = {}, threading.RLock(), None
+
+    @contained
+    def meet(self, group: ProcessGroup) -> Route | None:
+        """The route of any group. One whose creation was not seen is written now."""
+        if group._id() not in self._routes and _native.is_recording():
+            with self._lock:
+                if group._id() not in self._routes:
+                    self.bind(group, self._define_existing(group))
+        return self.known(group)
+
+    @contained
+    def adopt_existing(self) -> None:
+        """Write the groups that torch has now, in the order in which they were made."""
+        if dist.is_initialized() and backends_of(dist.get_backend_config()):
+            store = c10d._get_default_store()
+            self.worlds.join_default(getattr(store, "underlying_store", store), dist.get_rank(), dist.get_world_size())
+        for group in list(c10d._world.pg_map):
+            self.meet(group)
+
+    def mark_idle(self, group: ProcessGroup) -> None:
+        # new_group gives a plain number to a rank that is no member.
+        if isinstance(group, dist.ProcessGroup) and (route := self.meet(group)):
+            for pg_id in route.pg_ids.values():
+                _native.mark_idle(pg_id)
+
+    def _define_existing(self, group: ProcessGroup) -> Route | None:
+        libraries = {device.type: group._get_backend(device) for device in group._device_types}
+        registered = group in c10d._world.pg_group_ranks
+        if registered:
+            backends = backends_of(dist.get_backend_config(group))
+        else:
+            backends = _real({device: library.name() for device, library in libraries.items()})
+        if not backends:
+            return None
+        if registered:
+            world, ranks = self.worlds.default, dist.get_process_group_ranks(group)
+        else:
+            world, ranks = self.worlds.place(group.get_group_store(), group.rank(), group.size())
+        options = next((getattr(it, "options", None) for device, it in libraries.items() if device != "cpu"), None)
+        name, description, eager = group.group_name, group.group_desc, group.bound_device_id is not None
+        return self.define(world, ranks, backends, name=name, description=description, eager=eager, options=options)
+
+
+def _library_options(options: object) -> dict[str, str]:
+    """The fields of NCCL's configuration that are not at their default."""
+    config = getattr(options, "config", None)
+    if config is None:
+        return {}
+    default = type(config)()
+    names = [name for name, field in vars(type(config)).items() if isinstance(field, property)]
+    return {name: str(getattr(config, name)) for name in names if getattr(config, name) != getattr(default, name)}

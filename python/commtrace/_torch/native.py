@@ -1,0 +1,55 @@
+"""Tells the native hook what it must know of this build of torch."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from commtrace import _native
+from commtrace._guard import printable
+from commtrace._patches import Patches
+from commtrace._torch.verdict import Verdict
+
+
+def c10d_ops() -> dict[str, Any]:
+    """Each `c10d::` op's overload, by name."""
+    names = sorted(
+        name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name[:6] == "c10d::"
+    )
+    parts = (name.partition(".") for name in names)
+    return {
+        op + dot + overload: getattr(getattr(torch.ops.c10d, op), overload or "default") for op, dot, overload in parts
+    }
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def install(patches: Patches) -> None:
+    # A backend's key is greater than those that it takes precedence over.
+    kinds = re.compile(r"(Quantized|Sparse|SparseCsr|NestedTensor)?(CPU|CUDA|HIP|XPU|HPU|MTIA|PrivateUse\d|Meta)")
+    keys = [key for name, key in torch._C.DispatchKey.__members__.items() if kinds.fullmatch(name)]
+    backends = [(torch._C.DispatchKeySet(key).raw_repr(), int(key)) for key in sorted(keys, key=int, reverse=True)]
+    schemas = [(name, argument_names(op)) for name, op in c10d_ops().items()]
+    patches.on_undo(_native.NativeKernels(schemas, backends).remove)
+
+
+def interpreter_slots() -> list[str]:
+    """The virtual functions of `c10::impl::PyInterpreterVTable` in order, from the header that came with torch."""
+    header = (Path(torch.__file__).parent / "include/c10/core/impl/PyInterpreter.h").read_text()
+    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", header, flags=re.DOTALL)
+    body = code.partition("PyInterpreterVTable {")[2].partition("\n};")[0]
+    names = re.findall(r"\bvirtual\b[^(]*?(~?\w+)\s*\(", body)
+    return [slot for name in names for slot in ([name, name] if name[0] == "~" else [name])]
+
+
+def trace_gpu(allowed: Verdict) -> None:
+    """Have torch report its events, stream waits and host syncs, or else say in the trace that they are missing."""
+    try:
+        if not allowed.gpu:
+            raise RuntimeError(allowed.reason)
+        _native.trace_gpu(interpreter_slots())
+    except (OSError, RuntimeError) as error:
+        _native.note(printable(f"events, stream waits and host syncs are missing, because {error}"))

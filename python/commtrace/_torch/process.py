@@ -1,0 +1,68 @@
+"""What a trace says of the run and the process, so that it is enough on another machine."""
+
+import contextlib
+import json
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from commtrace._guard import printable
+
+_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "RAY_JOB_ID", "TORCHELASTIC_RUN_ID")
+_SETTINGS = re.compile(
+    r"(NCCL|RCCL|HCCL|GLOO|TORCH_NCCL|TORCH_GLOO|TORCH_DISTRIBUTED|TORCH_FR)_\w+"
+    r"|CUDA_(DEVICE_MAX_CONNECTIONS|DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|VISIBLE_DEVICES)"
+    r"|PYTORCH_(CUDA_)?ALLOC_CONF|TORCH_DIST_INIT_BARRIER|OMP_NUM_THREADS"
+)
+_SECRETS = re.compile("TOKEN|KEY|SECRET|PASSW|PSK|AUTH|CRED|CERT", re.IGNORECASE)
+
+
+def as_json(**fields: Any) -> str:
+    return printable(json.dumps({key: it for key, it in fields.items() if it is not None}, ensure_ascii=False))
+
+
+def attempt() -> int:
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return int(restarts) if restarts.isdecimal() else 0
+
+
+def job_id() -> str | None:
+    return next((found for name in _JOB_IDS if (found := os.environ.get(name, "none")) != "none"), None)
+
+
+def describe(hook: str) -> str:
+    """The `process` record."""
+    settings = {name: it for name, it in os.environ.items() if _SETTINGS.fullmatch(name) and not _SECRETS.search(name)}
+    versions = {
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "nccl": _nccl_version(),
+        "driver": _search("/proc/driver/nvidia/version", r"\s(\d+\.\d+[.\d]*)\s"),
+    }
+    return as_json(
+        host=platform.node(),
+        pid=os.getpid(),
+        hook=hook,
+        versions={name: str(version) for name, version in versions.items() if version},
+        settings=settings,
+        library=_search("/proc/self/maps", r" (/.*/lib[nr]ccl\.so[.\d]*)\n"),
+    )
+
+
+def _nccl_version() -> str | None:
+    with contextlib.suppress(AttributeError, RuntimeError):  # torch was built without it
+        return ".".join(map(str, torch.cuda.nccl.version()))
+    return None
+
+
+def _search(path: str, pattern: str) -> str | None:
+    with contextlib.suppress(OSError):
+        found = re.search(pattern, Path(path).read_text(errors="replace"))
+        return found[1] if found else None
+    return None

@@ -1,0 +1,155 @@
+"""Hooks torch in two stages.
+
+Many processes import torch and never communicate: launchers, data loaders, compile workers. They get only the few
+patches that see a group being made. The first group starts the recorder proper.
+"""
+
+import os
+import sysconfig
+import threading
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from commtrace import _exits, _native
+from commtrace._guard import contained, printable, warn
+from commtrace._patches import Patches
+from commtrace._settings import Settings
+from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps
+from commtrace._torch.groups import Groups
+from commtrace._torch.verdict import Verdict, verdict
+from commtrace._torch.worlds import Worlds
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Which files are not the job's own."""
+
+    internal: list[str]
+    standard_library: str
+
+
+@dataclass(frozen=True)
+class Options:
+    folder: Path
+    stall_after_s: float
+    main_thread: int
+    device_kind: str
+    blocking_wait: bool
+    sources: Sources
+
+
+class Session:
+    def __init__(self, settings: Settings, trusted: Verdict | None = None) -> None:
+        """`trusted` stands in for the self-test's verdict, which the self-test itself cannot wait for."""
+        self._settings, self._trusted = settings, trusted
+        self._patches = Patches()
+        self._hook: str | None = None
+        self._started = False
+        self._lock = threading.RLock()
+        self.groups = Groups(Worlds(settings, self._start), settings.idle_groups)
+        creation.install(self._patches, self.groups)
+        _sessions.add(self)
+
+    def catch_up(self) -> None:
+        """Start in a process that may have groups already."""
+        self._start()
+        self.groups.adopt_existing()
+
+    def unhook(self) -> None:
+        self._patches.undo()
+
+    def meet_group(self, boxed: object) -> None:
+        """The native hook has seen an op on a group that it does not know."""
+        self.groups.meet(dist.ProcessGroup.unbox(boxed))
+
+    def bracket_futures(self) -> None:
+        backward.bracket_futures()
+
+    def _start(self) -> str | None:
+        """Start the recorder, once in each process. Returns the hook's name for as long as it is recording."""
+        with self._lock:
+            if not self._started:
+                self._started = True
+                self._start_recorder()
+        return self._hook if _native.is_recording() else None
+
+    @contained
+    def _start_recorder(self) -> None:
+        _native.locate_torch(Path(torch.__file__).parent / "lib")
+        probe = dist.ProcessGroup(0, 1)
+        if _native.address_of(probe) != probe._id():
+            raise RuntimeError(f"the objects of torch {torch.__version__} have a layout that is not known")
+        has_gpu = bool(torch.version.hip or (torch.version.cuda and _native.has_cuda_driver()))
+        needs_test = has_gpu or self._settings.hook != "portable"
+        allowed = self._trusted or (verdict() if needs_test else Verdict())
+        _native.start(_options(self._settings), self)
+        for thread in threading.enumerate():
+            _name(thread)
+        self._hook = self._hook or self._install(allowed)  # a forked child has its parent's hooks
+        if self._hook == "portable" and self._settings.hook != "portable":
+            _native.note(printable(f"the portable hook was used, because {allowed.reason}"))
+        if has_gpu:
+            native.trace_gpu(allowed)
+
+    def _install(self, allowed: Verdict) -> str:
+        patches = self._patches
+        is_native = allowed.ops and self._settings.hook != "portable"
+        if is_native:
+            native.install(patches)
+        else:
+            portable.install(patches, self.groups)
+            if self._settings.hook == "native":
+                warn(f"the portable hook is used, because {allowed.reason}")
+        batches.install(patches, self.groups, is_native)
+        for part in (futures, backward, graphs, steps, _exits):
+            part.install(patches)
+        start_thread = threading.Thread.start
+
+        @patches.replace(threading.Thread)
+        def start(self: threading.Thread) -> None:
+            start_thread(self)
+            _name(self)
+
+        return "native" if is_native else "portable"
+
+    def _forked(self) -> None:
+        """The child is no rank, until it makes a group of its own."""
+        self._started, self._lock = False, threading.RLock()
+        self.groups.forget_all()
+
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _name(thread: threading.Thread) -> None:
+    if thread.ident is not None:
+        _native.name_thread(thread.ident, printable(thread.name))
+
+
+def _options(settings: Settings) -> Options:
+    accelerator: Any = torch.accelerator.current_accelerator()
+    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{os.environ.get('TMPDIR', '/tmp')}/torchinductor_"
+    packages = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/"]
+    internal = [*packages, generated, "<frozen ", "<eval_with_key>"]
+    blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return Options(
+        folder=settings.folder,
+        stall_after_s=settings.stall_after_s,
+        main_thread=threading.main_thread().ident or 0,
+        device_kind="rocm" if torch.version.hip else getattr(accelerator, "type", "cuda"),
+        blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
+        sources=Sources(list(map(printable, internal)), printable(f"{sysconfig.get_path('stdlib')}/")),
+    )

@@ -1,0 +1,184 @@
+//! The hot path: entering and leaving ops and waits.
+
+use commtrace_schemas::{
+    Op, OpKey, OpKind, PgId, Rank, Record, Return, Source, StackId, Step, StepSource, ThreadId, Wait,
+};
+
+use crate::device::Stream;
+use crate::groups::BatchKind;
+use crate::progress::Subject;
+use crate::recorder::{Recorder, State};
+use crate::threads::{Blocker, OpenCall};
+
+/// Who makes a call.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Caller {
+    pub thread: ThreadId,
+    pub stack: Option<StackId>,
+    /// The thread's current stream, if the call is about a device.
+    pub stream: Option<Stream>,
+}
+
+/// What a wait must know of its op. The hook keeps it beside the job's own handle.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    pub key: OpKey,
+    /// The stream that was current at the call.
+    pub stream: Option<Stream>,
+    /// Whether the op is a receive whose sender is known only once it has completed.
+    pub from_any_source: bool,
+    pub(crate) member: Option<u32>,
+    pub(crate) is_async: bool,
+    pub(crate) is_barrier: bool,
+    /// Whether it is in a coalescing block that is still open.
+    pub(crate) in_block: bool,
+    /// Whether it runs on a device, where no marker follows it yet.
+    pub(crate) needs_marker: bool,
+}
+
+/// How the job waits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WaitMode {
+    /// Whether the host stops even where the library would let it run ahead.
+    pub blocks: bool,
+    pub by_future: bool,
+}
+
+impl Recorder {
+    /// Writes the ops of one call, and leaves `ops` empty. Their roots and peers come as ranks within the group.
+    pub fn enter_op(&self, pg_id: PgId, caller: Caller, ops: &mut Vec<Op>) -> Option<Ticket> {
+        let &Op { kind, is_async, peer, .. } = ops.first()?;
+        let place = self.place(caller.stream);
+        let state = &mut *self.state();
+        let group = &mut state.groups[pg_id.index()];
+        let slot = group.take_slot(caller.thread, kind.is_p2p(), ops.len() as u32);
+        let first_member = slot.batch.map(|(_, first)| first).or((ops.len() > 1).then_some(0));
+        let graph = place.graph.filter(|_| !group.on_host);
+        let ticket = Ticket {
+            key: slot.key,
+            stream: caller.stream,
+            from_any_source: kind == OpKind::Recv && peer.is_none() && group.on_host,
+            member: first_member.filter(|_| matches!(slot.batch, Some((BatchKind::Counted(_), _)))),
+            is_async,
+            is_barrier: kind == OpKind::Barrier,
+            in_block: matches!(slot.batch, Some((BatchKind::Block, _))),
+            needs_marker: caller.stream.is_some() && !group.on_host && graph.is_none(),
+        };
+        if slot.batch.is_some() {
+            group.join_batch(ticket);
+        }
+        if let Some(graph) = graph {
+            state.graphs.add_group(graph, pg_id);
+        }
+        let now = state.log.tick();
+        for (index, op) in (0..).zip(ops.drain(..)) {
+            let op = Op {
+                key: slot.key,
+                stack: caller.stack,
+                stream: place.stream,
+                thread: caller.thread,
+                peer: op.peer.and_then(|peer| group.global(peer)),
+                root: op.root.and_then(|root| group.global(root)),
+                member: first_member.map(|first| first + index),
+                same_call: index > 0,
+                graph,
+                ..op
+            };
+            state.log.write(group.world, Some(now), &op.into());
+        }
+        state.threads.calls(caller.thread).push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
+        Some(ticket)
+    }
+
+    /// Leaves an op or a block's launch. `ran_on` is the stream that the library put it on, if the hook saw that.
+    pub fn leave_op(&self, thread: ThreadId, ticket: &mut Ticket, ran_on: Option<usize>, failed: bool) {
+        if failed {
+            self.state().groups[ticket.key.pg_id.index()].end_batch(thread);
+        } else if ticket.in_block {
+            // The block's launch is the call that can hang, so its members stay entered until then.
+            ticket.needs_marker = false;
+            return;
+        } else if let Some(called_on) = ticket.stream.filter(|_| ticket.needs_marker)
+            && let Some(handle) = if ticket.is_async { ran_on } else { Some(called_on.handle) }
+        {
+            ticket.needs_marker = false;
+            self.watch(Subject::Op(ticket.key), Stream { handle, ..called_on }, !ticket.is_async);
+        }
+        self.leave(thread, failed);
+    }
+
+    pub fn enter_wait(&self, ticket: &Ticket, caller: Caller, mode: WaitMode) {
+        let place = self.place(caller.stream);
+        let state = &mut *self.state();
+        let on_host = state.groups[ticket.key.pg_id.index()].on_host;
+        let wait = Wait {
+            key: Some(ticket.key),
+            blocks: mode.blocks || on_host || ticket.is_barrier,
+            stack: caller.stack,
+            stream: place.stream,
+            thread: caller.thread,
+            member: ticket.member,
+            graph: place.graph.filter(|_| !on_host),
+            by_future: mode.by_future,
+        };
+        let on = if on_host { Blocker::Meeting(ticket.key.pg_id) } else { Blocker::Group(ticket.key.pg_id) };
+        state.enter(caller.thread, on, &wait.into());
+        state.flights.need(Subject::Op(ticket.key), state.log.moved_ns);
+        state.passes.iter_mut().for_each(|pass| pass.forget(ticket));
+    }
+
+    /// Takes note that `stream` has been made to wait for an op. If the op's own stream was not seen, this one tells
+    /// when the op has completed.
+    pub fn waited(&self, ticket: &Ticket, stream: Option<Stream>) {
+        if let Some(stream) = stream.filter(|_| ticket.needs_marker && self.place(stream).graph.is_none()) {
+            self.watch(Subject::Op(ticket.key), stream, true);
+        }
+    }
+
+    /// Writes who sent to a receive from any source. `sender` is a rank within the group.
+    pub fn received_from(&self, ticket: &Ticket, sender: Rank) {
+        let state = &mut *self.state();
+        let group = &state.groups[ticket.key.pg_id.index()];
+        if let Some(peer) = group.global(sender) {
+            state.log.write(group.world, None, &Source { key: ticket.key, peer, member: ticket.member }.into());
+        }
+    }
+
+    /// Leaves every call that `thread` is in.
+    pub fn leave(&self, thread: ThreadId, failed: bool) {
+        self.state().leave(thread, failed);
+    }
+
+    pub fn step(&self, source: StepSource, Caller { thread, stream, .. }: Caller) {
+        let stream = self.place(stream).stream;
+        let log = &mut self.state().log;
+        let now = log.tick();
+        log.write_everywhere(Some(now), &Step { source, thread, stream }.into());
+    }
+}
+
+impl State {
+    pub fn enter(&mut self, thread: ThreadId, on: Blocker, record: &Record) {
+        let now = self.log.tick();
+        match on.group() {
+            Some(pg_id) => self.log.write(self.groups[pg_id.index()].world, Some(now), record),
+            None => self.log.write_everywhere(Some(now), record),
+        }
+        self.threads.calls(thread).push(OpenCall { since_ns: now, on });
+    }
+
+    pub fn leave(&mut self, thread: ThreadId, failed: bool) {
+        let (now, calls) = (self.log.tick(), self.threads.calls(thread));
+        for world in self.log.worlds() {
+            let is_in = |call: &OpenCall| call.on.group().is_none_or(|id| self.groups[id.index()].world == world);
+            if calls.iter().any(is_in) {
+                self.log.write(world, Some(now), &Return { thread, failed }.into());
+            }
+        }
+        for call in calls.drain(..) {
+            if let (Blocker::Meeting(pg_id), false) = (call.on, failed) {
+                self.groups[pg_id.index()].advance(now, &self.log);
+            }
+        }
+    }
+}

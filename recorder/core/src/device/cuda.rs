@@ -1,0 +1,136 @@
+//! NVIDIA's driver, loaded at run time. Nothing here initializes it, or creates a context that the job has not.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
+use rustc_hash::FxHashMap;
+
+use super::{Driver, Event, Stream};
+use crate::{SyncTarget, lock};
+
+pub struct Cuda {
+    /// Each device's primary context, in which torch works.
+    contexts: Mutex<FxHashMap<u32, usize>>,
+}
+
+fn ok(result: CUresult) -> Option<()> {
+    (result == CUresult::CUDA_SUCCESS).then_some(())
+}
+
+impl Cuda {
+    /// The driver, if this machine has one.
+    ///
+    /// # Safety
+    ///
+    /// Every stream and event that is passed to the result must be a live handle of this driver.
+    pub unsafe fn load() -> Option<Self> {
+        // SAFETY: loading libcuda runs no code but its own initializers.
+        unsafe { sys::is_culib_present() }.then(|| Self { contexts: Mutex::default() })
+    }
+
+    fn device(index: u32) -> Option<sys::CUdevice> {
+        let mut device = 0;
+        // SAFETY: the pointer is to a local.
+        ok(unsafe { sys::cuDeviceGet(&mut device, index as i32) }).map(|()| device)
+    }
+
+    fn context(&self, index: u32) -> Option<CUcontext> {
+        if let Some(&context) = lock(&self.contexts).get(&index) {
+            return Some(context as CUcontext);
+        }
+        let mut context = null_mut();
+        // SAFETY: the pointer is to a local. The context is never released, so the handle stays valid.
+        ok(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, Self::device(index)?) })?;
+        lock(&self.contexts).insert(index, context as usize);
+        Some(context)
+    }
+
+    /// Runs `body` in a device's context, and leaves the thread's own as it was.
+    fn on_device<T>(&self, index: u32, body: impl FnOnce() -> Option<T>) -> Option<T> {
+        let (context, mut current) = (self.context(index)?, null_mut());
+        // SAFETY: the pointers are to a local, the context is retained, and the push is undone by the pop.
+        unsafe {
+            ok(sys::cuCtxGetCurrent(&mut current))?;
+            if current == context {
+                return body();
+            }
+            ok(sys::cuCtxPushCurrent_v2(context))?;
+            let result = body();
+            let _ = sys::cuCtxPopCurrent_v2(&mut current);
+            result
+        }
+    }
+}
+
+impl Driver for Cuda {
+    fn identify(&self, index: u32) -> Option<(String, String)> {
+        let (device, mut name, mut uuid) = (Self::device(index)?, [0u8; 256], sys::CUuuid { bytes: [0; 16] });
+        // SAFETY: both pointers are to locals of the size that the driver is told or expects.
+        unsafe {
+            ok(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            ok(sys::cuDeviceGetUuid_v2(&mut uuid, device))?;
+        }
+        let hex: String = uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        let uuid = format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]);
+        Some((CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned(), uuid))
+    }
+
+    fn priority(&self, stream: usize) -> Option<i32> {
+        let mut priority = 0;
+        // SAFETY: the stream is live, as `load` requires, and the pointer is to a local.
+        ok(unsafe { sys::cuStreamGetPriority(stream as _, &mut priority) }).map(|()| priority)
+    }
+
+    fn capture(&self, stream: usize) -> Option<u64> {
+        let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        // SAFETY: the stream is live, as `load` requires. The pointers are to locals, or null where that is allowed.
+        ok(unsafe {
+            sys::cuStreamGetCaptureInfo_v2(stream as _, &mut status, &mut id, null_mut(), null_mut(), null_mut())
+        })?;
+        (status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE).then_some(id)
+    }
+
+    fn mark(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
+        self.on_device(stream.device, || {
+            let mut event = spare.map_or(null_mut(), |event| event.0 as sys::CUevent);
+            // SAFETY: the stream is live, as `load` requires, and the event was created here and is never destroyed.
+            unsafe {
+                if event.is_null() {
+                    ok(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+                }
+                ok(sys::cuEventRecord(event, stream.handle as _))?;
+            }
+            Some(Event(event as usize))
+        })
+    }
+
+    fn reached(&self, device: u32, event: Event) -> Option<bool> {
+        self.on_device(device, || {
+            // In any other mode, a query is an error that ends whatever capture another thread is in.
+            let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the pointer is to a local, and the event came from `mark`.
+            let result = unsafe {
+                ok(sys::cuThreadExchangeStreamCaptureMode(&mut mode))?;
+                let result = sys::cuEventQuery(event.0 as _);
+                let _ = sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+                result
+            };
+            if result == CUresult::CUDA_ERROR_NOT_READY { Some(false) } else { ok(result).map(|()| true) }
+        })
+    }
+
+    fn synchronize(&self, target: SyncTarget) -> bool {
+        // SAFETY: the handles are live, as `load` requires.
+        let result = unsafe {
+            match target {
+                SyncTarget::Device => sys::cuCtxSynchronize(),
+                SyncTarget::Stream(stream) => sys::cuStreamSynchronize(stream as _),
+                SyncTarget::Event(event) => sys::cuEventSynchronize(event as _),
+            }
+        };
+        // A thread that has not used the device yet has no context. The job's own call will bind one.
+        matches!(result, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_INVALID_CONTEXT)
+    }
+}

@@ -1,0 +1,35 @@
+//! What the recorder asks of a GPU's driver, and how it learns that work has completed there.
+
+mod cuda;
+mod markers;
+
+pub use cuda::Cuda;
+pub(crate) use markers::Markers;
+
+use crate::SyncTarget;
+
+/// A stream, by the driver's handle. Handle 0 is the device's default stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream {
+    pub device: u32,
+    pub handle: usize,
+}
+
+/// An event of the recorder's own, by the driver's handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event(pub usize);
+
+/// The handles that these methods take are ones that the job is using at that moment. `None` stands for any error.
+pub trait Driver: Send + Sync {
+    /// A device's model and UUID.
+    fn identify(&self, device: u32) -> Option<(String, String)>;
+    fn priority(&self, stream: usize) -> Option<i32>;
+    /// The id of the capture that a stream is in.
+    fn capture(&self, stream: usize) -> Option<u64>;
+    /// Sets an event to the end of a stream's queue: `spare` if there is one, else a new one.
+    fn mark(&self, stream: Stream, spare: Option<Event>) -> Option<Event>;
+    /// Whether the stream has reached the event. It must not disturb a capture on another thread.
+    fn reached(&self, device: u32, event: Event) -> Option<bool>;
+    /// Blocks until `target` has completed, and says whether it did so without an error.
+    fn synchronize(&self, target: SyncTarget) -> bool;
+}

@@ -1,0 +1,107 @@
+//! Graph captures and launches.
+
+use commtrace_schemas::{GraphCapture, GraphId, GraphLaunch, PgId, ThreadId};
+use rustc_hash::FxHashMap;
+
+use crate::device::Stream;
+use crate::progress::Subject;
+use crate::recorder::State;
+use crate::threads::Blocker;
+use crate::{Caller, Recorder, WorldId};
+
+#[derive(Default)]
+pub(crate) struct Graphs {
+    /// Indexed by `GraphId`: the groups on which each graph has ops.
+    groups: Vec<Vec<PgId>>,
+    /// The captures that have not ended, with the driver's id for each.
+    open: Vec<(Option<u64>, GraphId)>,
+    launches: FxHashMap<WorldId, u64>,
+}
+
+/// A launch that has been entered.
+pub struct Launch {
+    stream: Option<Stream>,
+    /// One for each world in which the graph has ops.
+    subjects: Vec<Subject>,
+}
+
+impl Graphs {
+    pub fn add_group(&mut self, graph: GraphId, pg_id: PgId) {
+        let groups = &mut self.groups[graph.index()];
+        if !groups.contains(&pg_id) {
+            groups.push(pg_id);
+        }
+    }
+
+    pub fn groups_of<'a>(&'a self, subject: &'a Subject) -> &'a [PgId] {
+        match subject {
+            Subject::Op(key) => std::slice::from_ref(&key.pg_id),
+            Subject::Launch { graph, .. } => &self.groups[graph.index()],
+        }
+    }
+
+    fn begin(&mut self, capture: Option<u64>) -> GraphId {
+        let graph = GraphId(self.groups.len() as u32);
+        self.groups.push(Vec::new());
+        self.open.push((capture, graph));
+        graph
+    }
+}
+
+impl State {
+    /// The graph that takes a stream's work, given what the driver, if there is one, says of the stream's capture.
+    pub fn graph_of(&mut self, capture: Option<Option<u64>>) -> Option<GraphId> {
+        let Some(capture) = capture else { return self.graphs.open.last().map(|&(_, graph)| graph) };
+        let capture = Some(capture?);
+        let known = self.graphs.open.iter().find(|(id, _)| *id == capture).map(|&(_, graph)| graph);
+        known.or_else(|| {
+            self.note("a graph was captured by other means than torch.cuda.CUDAGraph, so its launches are missing");
+            let (graph, now) = (self.graphs.begin(capture), self.log.tick());
+            self.log.write_everywhere(Some(now), &GraphCapture { graph, ..GraphCapture::default() }.into());
+            Some(graph)
+        })
+    }
+}
+
+impl Recorder {
+    /// Writes that the caller's stream has just begun a capture.
+    pub fn begin_capture(&self, Caller { thread, stack, stream }: Caller) -> GraphId {
+        let capture = self.settings.driver.as_ref().zip(stream).and_then(|(driver, on)| driver.capture(on.handle));
+        let graph = self.state().graphs.begin(capture);
+        let stream = self.place(stream).stream;
+        let log = &mut self.state().log;
+        let now = log.tick();
+        log.write_everywhere(Some(now), &GraphCapture { graph, stream, stack, thread }.into());
+        graph
+    }
+
+    /// Returns whether the graph communicates, so that its launches matter.
+    pub fn end_capture(&self, graph: GraphId) -> bool {
+        let graphs = &mut self.state().graphs;
+        graphs.open.retain(|&(_, open)| open != graph);
+        !graphs.groups[graph.index()].is_empty()
+    }
+
+    pub fn enter_launch(&self, graph: GraphId, Caller { thread, stack, stream }: Caller) -> Launch {
+        let record = GraphLaunch { graph, stack, stream: self.place(stream).stream, thread }.into();
+        let state = &mut *self.state();
+        let mut subjects = Vec::new();
+        for world in state.log.worlds() {
+            let groups = &state.graphs.groups[graph.index()];
+            if let Some(&pg_id) = groups.iter().find(|pg_id| state.groups[pg_id.index()].world == world) {
+                state.enter(thread, Blocker::Group(pg_id), &record);
+                let number = state.graphs.launches.entry(world).or_default();
+                *number += 1;
+                subjects.push(Subject::Launch { graph, world, number: *number });
+            }
+        }
+        Launch { stream, subjects }
+    }
+
+    pub fn leave_launch(&self, thread: ThreadId, launch: &Launch, failed: bool) {
+        if let Some(stream) = launch.stream.filter(|_| !failed) {
+            launch.subjects.iter().for_each(|&subject| self.watch(subject, stream, true));
+        }
+        self.leave(thread, failed);
+    }
+}

@@ -1,0 +1,124 @@
+//! Groups: their creation, their two counters, and batches.
+
+use commtrace_schemas::{DestroyGroup, Group, NewGroup, OpKey, PgId, Rank, Record, ThreadId};
+
+use crate::threads::Blocker;
+use crate::{Caller, Recorder, Ticket, WorldId};
+
+pub(crate) struct GroupState {
+    pub world: WorldId,
+    pub record: Group,
+    pub on_host: bool,
+    /// When an op on it last completed.
+    pub progress_ns: u64,
+    /// The last seq of a collective, and of a p2p op.
+    counters: [u64; 2],
+    batch: Option<Batch>,
+}
+
+/// How a batch ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BatchKind {
+    /// A coalescing block. Its members are launched when it is closed, and have one handle between them.
+    Block,
+    /// This many p2p ops. Each is launched by its own call, and has its own handle.
+    Counted(u32),
+}
+
+struct Batch {
+    kind: BatchKind,
+    thread: ThreadId,
+    members: u32,
+    /// The ticket of its latest member.
+    ticket: Option<Ticket>,
+}
+
+/// Where the ops of one call stand in their group.
+pub(crate) struct Slot {
+    pub key: OpKey,
+    /// The batch that they are in, and the first one's place in it.
+    pub batch: Option<(BatchKind, u32)>,
+}
+
+impl GroupState {
+    /// Gives a key to a call of `count` ops.
+    pub fn take_slot(&mut self, thread: ThreadId, is_p2p: bool, count: u32) -> Slot {
+        // A counted batch is cut short only by an error in the job, of which nothing tells the recorder.
+        self.batch.take_if(|batch| match batch.kind {
+            BatchKind::Counted(total) => batch.members >= total || (batch.thread == thread && !is_p2p),
+            BatchKind::Block => false,
+        });
+        let batch = self.batch.as_mut().filter(|batch| batch.thread == thread);
+        let shared = batch.as_ref().and_then(|batch| batch.ticket).map(|ticket| ticket.key);
+        let shared = shared.filter(|key| key.is_p2p == is_p2p);
+        let key = shared.unwrap_or_else(|| {
+            let counter = &mut self.counters[usize::from(is_p2p)];
+            *counter += 1;
+            OpKey { seq: *counter, is_p2p, pg_id: self.record.pg_id }
+        });
+        let batch = batch.map(|batch| {
+            let first = if shared.is_some() { batch.members } else { 0 };
+            batch.members = first + count;
+            (batch.kind, first)
+        });
+        Slot { key, batch }
+    }
+
+    /// Makes the next member of the open batch share this ticket's key.
+    pub fn join_batch(&mut self, ticket: Ticket) {
+        if let Some(batch) = &mut self.batch {
+            batch.ticket = Some(ticket);
+        }
+    }
+
+    /// Ends `thread`'s batch, and returns a ticket for all of it.
+    pub fn end_batch(&mut self, thread: ThreadId) -> Option<Ticket> {
+        let ticket = self.batch.take_if(|batch| batch.thread == thread)?.ticket?;
+        Some(Ticket { in_block: false, ..ticket })
+    }
+
+    /// The global rank of a member. One that does not exist, which the library will refuse, has none.
+    pub fn global(&self, member: Rank) -> Option<Rank> {
+        self.record.ranks.get(member.index()).copied()
+    }
+}
+
+impl Recorder {
+    /// Writes a group, under an id that replaces the one in `group`.
+    pub fn define_group(&self, world: WorldId, group: Group) -> PgId {
+        let mut state = self.state();
+        let pg_id = PgId(state.groups.len() as u32);
+        let record = Group { pg_id, ..group };
+        state.log.write(world, None, &record.clone().into());
+        let on_host = record.runs_on_host();
+        state.groups.push(GroupState { world, record, on_host, progress_ns: 0, counters: [0; 2], batch: None });
+        pg_id
+    }
+
+    /// Says that the job idles in ops on a group, so that no wait there is a hang.
+    pub fn mark_idle(&self, pg_id: PgId) {
+        let state = &mut *self.state();
+        let group = &mut state.groups[pg_id.index()];
+        if !std::mem::replace(&mut group.record.idle, true) {
+            state.log.write(group.world, None, &group.record.clone().into());
+        }
+    }
+
+    pub fn enter_creation(&self, pg_id: PgId, Caller { thread, stack, .. }: Caller) {
+        self.state().enter(thread, Blocker::Meeting(pg_id), &Record::from(NewGroup { pg_id, stack, thread }));
+    }
+
+    pub fn enter_destruction(&self, pg_id: PgId, Caller { thread, stack, .. }: Caller) {
+        self.state().enter(thread, Blocker::Group(pg_id), &Record::from(DestroyGroup { pg_id, stack, thread }));
+    }
+
+    /// Makes the next ops that `thread` issues on a group one batch.
+    pub fn open_batch(&self, pg_id: PgId, thread: ThreadId, kind: BatchKind) {
+        self.state().groups[pg_id.index()].batch = Some(Batch { kind, thread, members: 0, ticket: None });
+    }
+
+    /// Ends a coalescing block just before it is launched. The launch is then left with [`Self::leave_op`].
+    pub fn close_block(&self, pg_id: PgId, thread: ThreadId) -> Option<Ticket> {
+        self.state().groups[pg_id.index()].end_batch(thread)
+    }
+}

@@ -1,0 +1,33 @@
+//! The part of the recorder that knows neither Python nor torch.
+//!
+//! A hook tells a [`Recorder`] of each call before the job enters it, and again when the job has left it. The recorder
+//! gives ops their keys, appends to one shard for each world that the process is in, and watches from threads of its
+//! own whether the rank still moves and which ops have completed on the device.
+//!
+//! Three rules keep it from harming the job. No method fails: after an error the recorder warns once and stops. Its
+//! one lock is never held across a call into the job or the device's driver, either of which may hang. And nothing on
+//! the way of an op or a wait makes a system call, except to start the shard's next segment.
+
+mod backward;
+mod calls;
+pub mod device;
+mod ending;
+mod graphs;
+mod groups;
+mod log;
+mod monitor;
+mod neighbour;
+mod progress;
+mod recorder;
+pub mod signals;
+mod streams;
+mod threads;
+
+pub use calls::{Caller, Ticket, WaitMode};
+pub use graphs::Launch;
+pub use groups::BatchKind;
+pub use log::WorldId;
+pub use monitor::StackSource;
+pub use recorder::{Recorder, Settings, lock};
+pub use streams::SyncTarget;
+pub use threads::OsThread;

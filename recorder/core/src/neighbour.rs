@@ -1,0 +1,62 @@
+//! Each rank watches another process of its host, so that one that is killed has a witness.
+//!
+//! This has a thread of its own because it reads the folder, and a slow file system must not delay the heartbeat.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use commtrace_schemas::folder;
+use commtrace_schemas::shard::{Header, seal_if_gone};
+
+use crate::Recorder;
+
+const PAUSE: Duration = Duration::from_millis(500);
+/// A shard's name starts with its world and rank, so the search goes by closeness of rank and can stop early.
+const MOST_CANDIDATES: usize = 64;
+
+impl Recorder {
+    pub(crate) fn watch_neighbour(&self) {
+        let mut watched: Option<PathBuf> = None;
+        for visit in (1u64..).take_while(|_| self.is_active()) {
+            std::thread::sleep(PAUSE);
+            let gone = watched.take_if(|path| seal_if_gone(path).unwrap_or(true)).is_some();
+            // Ranks start at about the same time, and a large job's folder is costly to list.
+            if gone || visit.is_power_of_two() {
+                watched = self.own_shard().and_then(|own| next_on_this_host(&own));
+            }
+        }
+    }
+
+    /// Seals the shard of the neighbour if it has died. A rank that ends does this, since that is often why it ends.
+    pub(crate) fn witness_neighbour(&self) {
+        self.own_shard().and_then(|own| next_on_this_host(&own));
+    }
+
+    fn own_shard(&self) -> Option<PathBuf> {
+        let log = &self.state().log;
+        log.worlds().find_map(|world| log.shard(world)).map(|shard| shard.path().to_owned())
+    }
+}
+
+/// The world and rank in a shard's name.
+fn name_parts(path: &Path) -> Option<(&str, i64)> {
+    let (world, rest) = path.file_name()?.to_str()?.split_once("-rank")?;
+    Some((world, rest.split_once('-')?.0.parse().ok()?))
+}
+
+/// Finds the next live rank of this host, going round, and seals the shards of dead ones on the way.
+fn next_on_this_host(own: &Path) -> Option<PathBuf> {
+    let (world, rank) = name_parts(own)?;
+    let with_offset = |path: PathBuf| {
+        let (_, other) = name_parts(&path).filter(|&(of, other)| of == world && other != rank)?;
+        Some((other - rank, path))
+    };
+    let mut others: Vec<_> = folder::shard_paths(own.parent()?).ok()?.into_iter().filter_map(with_offset).collect();
+    others.sort_by_key(|(offset, _)| offset.abs());
+    others.truncate(MOST_CANDIDATES);
+    others.sort_by_key(|&(offset, _)| (offset < 0, offset));
+    let is_alive = |path: &PathBuf| {
+        seal_if_gone(path).is_ok_and(|gone| !gone) && Header::read(path).is_ok_and(|header| header.live_pid().is_some())
+    };
+    others.into_iter().map(|(_, path)| path).find(is_alive)
+}

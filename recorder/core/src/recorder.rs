@@ -1,0 +1,153 @@
+//! The recorder's state, and the calls that define what records name.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use commtrace_schemas::{End, Frame, Note, Process, Rank, Run, Stack, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::backward::Pass;
+use crate::device::{Driver, Markers};
+use crate::graphs::Graphs;
+use crate::groups::GroupState;
+use crate::log::{Log, WorldId};
+use crate::monitor::{self, StackSource};
+use crate::progress::Flights;
+use crate::signals::Statuses;
+use crate::streams::Streams;
+use crate::threads::{OsThread, Threads};
+
+pub struct Settings {
+    /// Where shards go.
+    pub folder: PathBuf,
+    /// How long the rank may stand still before its stacks are saved.
+    pub stall_after: Duration,
+    /// The thread that gets id 0.
+    pub main_thread: OsThread,
+    /// The GPU's driver. Without one, nothing is known of what happens on the device.
+    pub driver: Option<Box<dyn Driver>>,
+}
+
+/// Records one process. A forked child must not use its parent's.
+pub struct Recorder {
+    pub(crate) settings: Settings,
+    pub(crate) active: Arc<AtomicBool>,
+    pub(crate) statuses: Statuses,
+    pub(crate) markers: Markers,
+    /// The length of `State::passes`, so that a call outside a backward pass need not lock to learn that it is.
+    pub(crate) open_passes: AtomicUsize,
+    state: Mutex<State>,
+}
+
+pub(crate) struct State {
+    pub log: Log,
+    /// Indexed by `PgId`, which is thus unique in the process, whatever the world.
+    pub groups: Vec<GroupState>,
+    pub threads: Threads,
+    pub passes: Vec<Pass>,
+    pub streams: Streams,
+    pub graphs: Graphs,
+    pub flights: Flights,
+    /// What to blame if the process goes on to exit with a failing status.
+    pub cause: Option<End>,
+    stacks: FxHashMap<Vec<Frame>, StackId>,
+    notes: FxHashSet<String>,
+}
+
+/// Locks a mutex whether or not a thread has panicked in it. After a panic the recorder has stopped anyway.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Recorder {
+    /// Starts the recorder's threads, which run until it has finished or stopped.
+    pub fn start(settings: Settings, stacks: Box<dyn StackSource>) -> Arc<Self> {
+        let active = Arc::new(AtomicBool::new(true));
+        let mut log = Log::new(active.clone());
+        let state = State {
+            threads: Threads::new(settings.main_thread, &mut log),
+            log,
+            groups: Vec::new(),
+            passes: Vec::new(),
+            streams: Streams::default(),
+            graphs: Graphs::default(),
+            flights: Flights::default(),
+            cause: None,
+            stacks: FxHashMap::default(),
+            notes: FxHashSet::default(),
+        };
+        let (statuses, markers, open_passes) = Default::default();
+        let recorder = Arc::new(Self { settings, active, statuses, markers, open_passes, state: Mutex::new(state) });
+        recorder.spawn("commtrace", move |recorder| monitor::run(recorder, &*stacks));
+        recorder.spawn("commtrace-peer", Self::watch_neighbour);
+        if recorder.settings.driver.is_some() {
+            recorder.spawn("commtrace-gpu", Self::poll_markers);
+        }
+        recorder
+    }
+
+    fn spawn(self: &Arc<Self>, name: &str, body: impl FnOnce(&Self) + Send + 'static) {
+        let recorder = self.clone();
+        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+            crate::signals::leave_to_other_threads();
+            recorder.contain(|| body(&recorder));
+        });
+        if let Err(error) = spawned {
+            self.abandon(&format!("cannot start a thread: {error}"));
+        }
+    }
+
+    /// Runs `body`, and turns a panic in it into the end of the recording.
+    pub fn contain<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+        result.map_err(|_| self.abandon("the recorder hit a bug of its own")).ok()
+    }
+
+    /// Whether it has neither finished nor stopped.
+    pub fn is_active(&self) -> bool {
+        self.active.load(Relaxed)
+    }
+
+    /// Warns, once, and lets the job go on unrecorded.
+    pub fn abandon(&self, reason: &str) {
+        self.state().log.stop(reason, libc::ECANCELED);
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Creates this process's shard in a world.
+    pub fn open_world(&self, run: &Run, rank: Rank, process: Process) -> Option<WorldId> {
+        let mut state = self.state();
+        let (world, status) = state.log.open(&self.settings.folder, run, rank, process)?;
+        self.statuses.push(status);
+        Some(world)
+    }
+
+    /// The id of a stack, which is written if it is new.
+    pub fn stack(&self, frames: Vec<Frame>) -> StackId {
+        let State { stacks, log, .. } = &mut *self.state();
+        let id = StackId(stacks.len() as u32);
+        *stacks.entry(frames).or_insert_with_key(|frames| {
+            log.define(Stack { id, frames: frames.clone() });
+            id
+        })
+    }
+
+    /// Tells the trace's readers something, once.
+    pub fn note(&self, text: &str) {
+        self.state().note(text);
+    }
+}
+
+impl State {
+    pub fn note(&mut self, text: &str) {
+        if self.notes.insert(text.to_owned()) {
+            self.log.define(Note { text: text.to_owned() });
+        }
+    }
+}

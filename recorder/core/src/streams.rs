@@ -1,0 +1,123 @@
+//! Device streams, the events that order them, and the host's waits for them.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use commtrace_schemas::{
+    self as schemas, Device, EventId, EventRecord, GraphId, HostSync, StreamId, StreamWait, ThreadId,
+};
+use rustc_hash::FxHashMap;
+
+use crate::device::Stream;
+use crate::threads::Blocker;
+use crate::{Caller, Recorder};
+
+#[derive(Default)]
+pub(crate) struct Streams {
+    ids: FxHashMap<usize, StreamId>,
+    /// By the driver's handle: each live event that has been recorded, and the graph in which that was.
+    events: FxHashMap<usize, (EventId, Option<GraphId>)>,
+    free_events: Vec<EventId>,
+}
+
+/// Where work that is queued on a stream now goes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place {
+    pub stream: StreamId,
+    pub graph: Option<GraphId>,
+}
+
+/// What the host waits for, by the driver's handle.
+#[derive(Clone, Copy, Debug)]
+pub enum SyncTarget {
+    Device,
+    Stream(usize),
+    Event(usize),
+}
+
+impl Recorder {
+    pub(crate) fn place(&self, stream: Option<Stream>) -> Place {
+        stream.map_or_else(Place::default, |stream| self.place_of(stream.handle))
+    }
+
+    pub(crate) fn place_of(&self, handle: usize) -> Place {
+        if handle == 0 {
+            return Place::default(); // the default stream cannot be captured
+        }
+        let driver = self.settings.driver.as_deref();
+        let capture = driver.map(|driver| driver.capture(handle));
+        let mut state = self.state();
+        let graph = state.graph_of(capture);
+        if let Some(&stream) = state.streams.ids.get(&handle) {
+            return Place { stream, graph };
+        }
+        drop(state);
+        // Some drivers end a capture with an error when they are asked about its stream.
+        let priority = driver.filter(|_| graph.is_none()).and_then(|driver| driver.priority(handle)).unwrap_or(0);
+        let state = &mut *self.state();
+        let id = StreamId(state.streams.ids.len() as u32 + 1);
+        let stream = *state.streams.ids.entry(handle).or_insert_with(|| {
+            state.log.define(schemas::Stream { id, priority });
+            id
+        });
+        Place { stream, graph }
+    }
+
+    /// Writes which device the rank uses. `sees_streams` says whether the hook can tell where async ops run.
+    pub fn use_device(&self, kind: &str, index: u32, sees_streams: bool) {
+        let driver = self.settings.driver.as_deref();
+        let (name, uuid) = driver.and_then(|driver| driver.identify(index)).unzip();
+        let tracks_completion = driver.is_some() && sees_streams;
+        self.markers.in_use.store(true, Relaxed);
+        self.state().log.define(Device { kind: kind.to_owned(), index: Some(index), name, uuid, tracks_completion });
+    }
+
+    pub fn record_event(&self, event: usize, stream: usize, thread: ThreadId) {
+        let Place { stream, graph } = self.place_of(stream);
+        let state = &mut *self.state();
+        let Streams { events, free_events, .. } = &mut state.streams;
+        let known = events.get(&event).map(|&(id, _)| id);
+        let id = known.or_else(|| free_events.pop()).unwrap_or(EventId(events.len() as u32));
+        events.insert(event, (id, graph));
+        let now = state.log.tick();
+        state.log.write_everywhere(Some(now), &EventRecord { event: id, stream, thread, graph }.into());
+    }
+
+    /// Writes a stream's wait. One for an event that was not recorded here, such as a library's own, is left out.
+    pub fn wait_event(&self, event: usize, stream: usize, thread: ThreadId) {
+        let Some((event, recorded_in)) = self.state().streams.events.get(&event).copied() else { return };
+        let Place { stream, graph } = self.place_of(stream);
+        // It is by such a wait that a stream joins a capture.
+        let graph = graph.or(recorded_in);
+        let log = &mut self.state().log;
+        let now = log.tick();
+        log.write_everywhere(Some(now), &StreamWait { event, stream, thread, graph }.into());
+    }
+
+    /// Frees an event's id for the next new event.
+    pub fn forget_event(&self, event: usize) {
+        let streams = &mut self.state().streams;
+        streams.free_events.extend(streams.events.remove(&event).map(|(id, _)| id));
+    }
+
+    /// Records a wait of the host that the job is just about to make, and returns when it is over.
+    ///
+    /// The hook hears of such a wait only beforehand. So the recorder makes it in the job's stead, and the job's own
+    /// call then finds nothing left to wait for.
+    pub fn synchronize(&self, target: SyncTarget, Caller { thread, stack, .. }: Caller) {
+        let Some(driver) = &self.settings.driver else { return };
+        let sync = HostSync { stack, thread, ..HostSync::default() };
+        let (sync, on) = match target {
+            SyncTarget::Device => (sync, Blocker::Device),
+            SyncTarget::Stream(handle) => {
+                (HostSync { stream: Some(self.place_of(handle).stream), ..sync }, Blocker::Stream)
+            }
+            SyncTarget::Event(handle) => {
+                let Some((event, _)) = self.state().streams.events.get(&handle).copied() else { return };
+                (HostSync { event: Some(event), ..sync }, Blocker::Stream)
+            }
+        };
+        self.state().enter(thread, on, &sync.into());
+        let succeeded = driver.synchronize(target);
+        self.leave(thread, !succeeded);
+    }
+}

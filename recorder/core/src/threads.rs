@@ -1,0 +1,109 @@
+//! The job's threads, and the calls that each is in.
+
+use commtrace_schemas::{PgId, Thread, ThreadId};
+use rustc_hash::FxHashMap;
+
+use crate::Recorder;
+use crate::log::Log;
+
+/// A `pthread_t`. The system reuses these, and so does the recorder, which keeps its memory flat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OsThread(pub u64);
+
+pub(crate) struct Threads {
+    ids: FxHashMap<OsThread, ThreadId>,
+    names: FxHashMap<OsThread, String>,
+    states: Vec<ThreadState>,
+}
+
+pub(crate) struct ThreadState {
+    record: Thread,
+    /// What it has entered since its last `return` record.
+    pub calls: Vec<OpenCall>,
+}
+
+pub(crate) struct OpenCall {
+    pub since_ns: u64,
+    pub on: Blocker,
+}
+
+/// What an open call may be held up by.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Blocker {
+    /// A group. Leaving the call shows nothing about the group's other members.
+    Group(PgId),
+    /// A group whose other members have done their part once the call is left.
+    Meeting(PgId),
+    /// Some of the device's work.
+    Stream,
+    /// All of the device's work, also ops that nobody has waited for.
+    Device,
+}
+
+impl Blocker {
+    pub fn group(self) -> Option<PgId> {
+        match self {
+            Self::Group(pg_id) | Self::Meeting(pg_id) => Some(pg_id),
+            Self::Stream | Self::Device => None,
+        }
+    }
+}
+
+impl Threads {
+    pub fn new(main: OsThread, log: &mut Log) -> Self {
+        let mut threads = Self { ids: FxHashMap::default(), names: FxHashMap::default(), states: Vec::new() };
+        threads.id(main, None, log);
+        threads
+    }
+
+    fn id(&mut self, thread: OsThread, os_name: Option<String>, log: &mut Log) -> ThreadId {
+        *self.ids.entry(thread).or_insert_with(|| {
+            let id = ThreadId(self.states.len() as u32);
+            let record = Thread { id, name: self.names.get(&thread).cloned().or(os_name), caller: None };
+            log.define(record.clone());
+            self.states.push(ThreadState { record, calls: Vec::new() });
+            id
+        })
+    }
+
+    /// The id and name of a thread, as far as it has them.
+    pub fn describe(&self, thread: OsThread) -> (Option<ThreadId>, Option<String>) {
+        let id = self.ids.get(&thread).copied();
+        (id, self.names.get(&thread).or_else(|| self.states[id?.index()].record.name.as_ref()).cloned())
+    }
+
+    pub fn set_caller(&mut self, thread: ThreadId, caller: ThreadId, log: &mut Log) {
+        let record = &mut self.states[thread.index()].record;
+        if record.caller.replace(caller) != Some(caller) {
+            log.define(record.clone());
+        }
+    }
+
+    pub fn calls(&mut self, thread: ThreadId) -> &mut Vec<OpenCall> {
+        &mut self.states[thread.index()].calls
+    }
+
+    pub fn all_calls(&self) -> impl Iterator<Item = &OpenCall> {
+        self.states.iter().flat_map(|state| &state.calls)
+    }
+}
+
+impl Recorder {
+    /// The id of a thread. `os_name` stands in until the job's own name for it is known.
+    pub fn thread(&self, thread: OsThread, os_name: Option<String>) -> ThreadId {
+        let state = &mut *self.state();
+        state.threads.id(thread, os_name, &mut state.log)
+    }
+
+    /// Takes the job's name for a thread, which need never make a recorded call.
+    pub fn name_thread(&self, thread: OsThread, name: String) {
+        let state = &mut *self.state();
+        if let Some(id) = state.threads.ids.get(&thread) {
+            let record = &mut state.threads.states[id.index()].record;
+            if record.name.replace(name.clone()).as_ref() != Some(&name) {
+                state.log.define(record.clone());
+            }
+        }
+        state.threads.names.insert(thread, name);
+    }
+}

@@ -1,0 +1,236 @@
+//! The calls that Python sees: all of them under the portable hook, and some under the native one.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use commtrace_recorder::{BatchKind, Caller, WaitMode, lock};
+use commtrace_schemas::{GraphId, PgId, Rank, StepSource};
+use pyo3::prelude::*;
+
+use super::record;
+use crate::call::{self, What};
+use crate::forms;
+use crate::session::{JobThread, Session, current_stream};
+use crate::torch_abi::{self, address_of};
+
+/// The portable hook is not told when a `Work` is destroyed. Past this many, it forgets those that have had a wait.
+const MAX_WORKS: usize = 1 << 16;
+
+/// One of torch's ops.
+#[pyclass(frozen, module = "commtrace._native")]
+pub struct Form(forms::Form);
+
+#[pymethods]
+impl Form {
+    #[staticmethod]
+    fn of(name: &str, arguments: Vec<String>) -> Option<Self> {
+        forms::Form::new(name, &arguments).map(Self)
+    }
+}
+
+/// An op or batch that can be waited for.
+#[pyclass(frozen, module = "commtrace._native")]
+pub struct Handle(Arc<call::Handle>);
+
+impl Handle {
+    fn record(&self, body: impl FnOnce(&call::Handle)) {
+        Session::with(|session| std::ptr::eq(session, self.0.session).then(|| body(&self.0)));
+    }
+}
+
+#[pymethods]
+impl Handle {
+    #[staticmethod]
+    fn of(work: &Bound<'_, PyAny>) -> Option<Self> {
+        Session::with(|session| {
+            let address = address_of(work).ok()?;
+            lock(&session.works).get(&address).cloned().map(Self)
+        })
+    }
+
+    #[getter]
+    fn awaited(&self) -> bool {
+        self.0.awaited.load(Relaxed)
+    }
+
+    #[getter]
+    fn bracketed(&self) -> bool {
+        self.0.bracketed.load(Relaxed)
+    }
+
+    #[getter]
+    fn any_source(&self) -> bool {
+        self.0.ticket.from_any_source
+    }
+
+    fn attach(&self, work: &Bound<'_, PyAny>, native: bool) {
+        let Ok(address) = address_of(work) else { return };
+        self.record(|handle| {
+            if native {
+                // SAFETY: the Python side passes a `Work`, and `native` only while the native hook is installed.
+                return unsafe { torch_abi::adopt(address, self.0.clone()) };
+            }
+            let mut works = lock(&handle.session.works);
+            if works.len() >= MAX_WORKS {
+                let mut room = 0..MAX_WORKS / 2;
+                works.retain(|_, handle| !handle.awaited.load(Relaxed) && room.next().is_some());
+            }
+            works.insert(address, self.0.clone());
+        });
+    }
+
+    fn take_future(&self) {
+        self.record(call::Handle::take_future);
+    }
+
+    fn found_complete(&self) {
+        self.record(call::Handle::found_complete);
+    }
+
+    fn received_from(&self, sender: u32) {
+        self.record(|handle| handle.session.recorder.received_from(&handle.ticket, Rank(sender)));
+    }
+}
+
+/// A call that has been entered. Its `with` block leaves it.
+#[pyclass(module = "commtrace._native")]
+pub struct Call {
+    entered: Option<call::Call>,
+    handle: Option<Arc<call::Handle>>,
+}
+
+fn enter(body: impl FnOnce(&'static Session) -> Option<call::Call>) -> Call {
+    Call { entered: Session::with(body), handle: None }
+}
+
+#[pymethods]
+impl Call {
+    fn __enter__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    fn __exit__(&mut self, kind: &Bound<'_, PyAny>, _error: &Bound<'_, PyAny>, _traceback: &Bound<'_, PyAny>) {
+        self.leave(!kind.is_none());
+    }
+
+    fn leave(&mut self, failed: bool) {
+        self.handle = self.entered.take().and_then(|mut call| call.leave(failed));
+    }
+
+    #[getter]
+    fn handle(&self) -> Option<Handle> {
+        self.handle.clone().map(Handle)
+    }
+}
+
+#[pyfunction]
+pub fn take_last_op() -> Option<Handle> {
+    call::take_last_op().map(Handle)
+}
+
+#[pyfunction]
+pub fn enter_op(form: &Form, group: usize, arguments: Vec<Bound<'_, PyAny>>) -> Call {
+    enter(|session| session.enter_op(&form.0, &arguments, session.route(group)?))
+}
+
+#[pyfunction]
+#[pyo3(signature = (handles, *, blocks = false, by_future = false))]
+pub fn enter_wait(handles: Vec<Bound<'_, Handle>>, blocks: bool, by_future: bool) -> Call {
+    let (is_empty, handles) = (handles.is_empty(), handles.iter().map(|handle| &*handle.get().0));
+    enter(|session| (!is_empty).then(|| session.enter_wait(handles, WaitMode { blocks, by_future })))
+}
+
+fn enter_for_groups(pg_ids: Vec<u32>, write: impl Fn(&Session, PgId, Caller)) -> Call {
+    enter(|session| {
+        let caller = (!pg_ids.is_empty()).then(|| session.caller(None))?;
+        pg_ids.into_iter().for_each(|pg_id| write(session, PgId(pg_id), caller));
+        Some(call::Call::new(session, caller.thread, What::Other))
+    })
+}
+
+#[pyfunction]
+pub fn enter_creation(pg_ids: Vec<u32>) -> Call {
+    enter_for_groups(pg_ids, |session, pg_id, caller| session.recorder.enter_creation(pg_id, caller))
+}
+
+#[pyfunction]
+pub fn enter_destruction(pg_ids: Vec<u32>) -> Call {
+    enter_for_groups(pg_ids, |session, pg_id, caller| session.recorder.enter_destruction(pg_id, caller))
+}
+
+#[pyfunction]
+pub fn open_batch(pg_id: u32, count: Option<u32>) {
+    let kind = count.map_or(BatchKind::Block, BatchKind::Counted);
+    record(|session| session.recorder.open_batch(PgId(pg_id), session.thread().id, kind));
+}
+
+#[pyfunction]
+pub fn launch_block(pg_id: Option<u32>) -> Call {
+    enter(|session| session.launch_block(PgId(pg_id?)))
+}
+
+#[pyfunction]
+pub fn enter_backward() {
+    record(|session| session.recorder.enter_backward(session.caller(None), session.thread().is_worker));
+}
+
+#[pyfunction]
+pub fn leave_backward(failed: bool) {
+    record(|session| {
+        let JobThread { id, is_worker } = session.thread();
+        if session.recorder.leave_backward(id, is_worker, failed) {
+            session.request_bracket();
+        }
+    });
+}
+
+/// Enters DDP's wait, and returns whether there is one. What torch does in it is not hidden, as it is in a `Call`:
+/// other callbacks of the job's may run before it is left.
+#[pyfunction]
+pub fn enter_bracket() -> bool {
+    let entered = Session::with(|session| {
+        let JobThread { id, is_worker } = session.thread();
+        let tickets = session.recorder.bracket(id, is_worker);
+        let caller = session.caller(tickets.first()?.stream.map(|stream| stream.device));
+        let mode = WaitMode { blocks: false, by_future: true };
+        tickets.iter().for_each(|ticket| session.recorder.enter_wait(ticket, caller, mode));
+        Some(())
+    });
+    entered.is_some()
+}
+
+#[pyfunction]
+pub fn leave_bracket() {
+    record(|session| session.recorder.leave(session.thread().id, false));
+}
+
+#[pyfunction]
+pub fn begin_capture(device: u32) -> Option<u32> {
+    Session::with(|session| Some(session.recorder.begin_capture(session.caller(Some(device))).0))
+}
+
+#[pyfunction]
+pub fn end_capture(graph: u32) -> bool {
+    Session::with(|session| Some(session.recorder.end_capture(GraphId(graph)))).unwrap_or(false)
+}
+
+#[pyfunction]
+pub fn enter_launch(graph: u32, device: u32) -> Call {
+    enter(|session| {
+        let caller = session.caller(Some(device));
+        Some(call::Call::new(
+            session,
+            caller.thread,
+            What::Launch(session.recorder.enter_launch(GraphId(graph), caller)),
+        ))
+    })
+}
+
+#[pyfunction]
+pub fn step(by_optimizer: bool) {
+    record(|session| {
+        let caller =
+            Caller { thread: session.thread_in_lane(), stack: None, stream: session.device().and_then(current_stream) };
+        session.recorder.step(if by_optimizer { StepSource::Optimizer } else { StepSource::User }, caller);
+    });
+}

@@ -1,0 +1,68 @@
+//! How the recording ends.
+
+use std::time::Duration;
+
+use commtrace_recorder::signals;
+use commtrace_schemas::{End, EndState};
+use pyo3::prelude::*;
+
+use super::record;
+use crate::session::Session;
+
+/// How long the end of a recording waits for the device's last ops, if the job is well and if it is not.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE_AFTER_FAILURE: Duration = Duration::from_millis(50);
+
+#[derive(FromPyObject)]
+pub struct Failure {
+    exception: Option<String>,
+    /// File, line and function, innermost first.
+    traceback: Vec<(String, Option<u32>, String)>,
+    signal: Option<i32>,
+    exit_code: Option<i32>,
+}
+
+impl Failure {
+    fn into_end(self, session: &Session) -> End {
+        let Self { exception, traceback, signal, exit_code } = self;
+        let frame = |(file, line, function)| session.stacks.sources().frame(file, line, function);
+        let traceback = traceback.into_iter().map(frame).collect();
+        End { exception, traceback, signal, exit_code, ..End::new(EndState::Died) }
+    }
+}
+
+#[pyfunction]
+pub fn dying(failure: Failure) {
+    record(|session| session.recorder.dying(failure.into_end(session)));
+}
+
+#[pyfunction]
+pub fn suspect(failure: Failure) {
+    record(|session| session.recorder.suspect(failure.into_end(session)));
+}
+
+/// Lets go of the device and the interpreter, ahead of the end.
+#[pyfunction]
+pub fn wind_down(py: Python<'_>, failed: bool) {
+    py.detach(|| {
+        record(|session| {
+            session.recorder.flush_device(if failed { PATIENCE_AFTER_FAILURE } else { PATIENCE });
+            session.stacks.close();
+        });
+    });
+}
+
+#[pyfunction]
+pub fn exit(status: i32) {
+    record(|session| session.recorder.exit(status));
+}
+
+#[pyfunction]
+pub fn finish(failure: Option<Failure>) {
+    record(|session| session.recorder.finish(failure.map_or(End::new(EndState::Finished), |it| it.into_end(session))));
+}
+
+#[pyfunction]
+pub fn intercept_signal(signal: i32) {
+    signals::intercept(signal);
+}

@@ -1,0 +1,18 @@
+//! The functions and classes of `commtrace._native`. Those that record do nothing when no session is recording.
+
+pub mod abi;
+pub mod calls;
+pub mod endings;
+pub mod reading;
+pub mod setup;
+mod values;
+
+use crate::session::Session;
+
+/// Runs `body` if a session is recording.
+fn record(body: impl FnOnce(&'static Session)) {
+    Session::with(|session| {
+        body(session);
+        Some(())
+    });
+}

@@ -1,0 +1,117 @@
+//! Starting a session, and telling it of worlds, groups and threads. Records come as their JSON form.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use commtrace_recorder::device::{Cuda, Driver};
+use commtrace_recorder::{OsThread, Recorder, Settings, WorldId, lock};
+use commtrace_schemas::shard::now_ns;
+use commtrace_schemas::{Origin, PgId, Rank, Run};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
+
+use super::record;
+use crate::session::{Route, Session};
+use crate::stacks::{Sources, Stacks};
+
+#[derive(FromPyObject)]
+pub struct Options {
+    folder: PathBuf,
+    stall_after_s: f64,
+    main_thread: u64,
+    device_kind: String,
+    blocking_wait: bool,
+    sources: Sources,
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+fn cuda() -> Option<Cuda> {
+    // SAFETY: the only handles that this crate passes on are those that torch is using in the same call.
+    unsafe { Cuda::load() }
+}
+
+#[pyfunction]
+pub fn has_cuda_driver() -> bool {
+    cuda().is_some()
+}
+
+#[pyfunction]
+pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
+    let stacks = Stacks::new(py, options.sources);
+    let settings = Settings {
+        folder: options.folder,
+        stall_after: Duration::try_from_secs_f64(options.stall_after_s).unwrap_or_default(),
+        main_thread: OsThread(options.main_thread),
+        driver: (options.device_kind == "cuda").then(cuda).flatten().map(|cuda| Box::new(cuda) as Box<dyn Driver>),
+    };
+    let recorder = Recorder::start(settings, Box::new(stacks.reader.clone()));
+    if stacks.needs_gil() {
+        recorder.note("this Python's frames cannot be read without the GIL, so a stall that holds it has no stacks");
+    }
+    Session::begin(recorder, stacks, adapter, options.device_kind, options.blocking_wait);
+}
+
+#[pyfunction]
+pub fn is_recording() -> bool {
+    Session::current().is_some()
+}
+
+#[pyfunction]
+pub fn abandon(reason: &str) {
+    record(|session| session.recorder.abandon(reason));
+}
+
+#[pyfunction]
+pub fn note(text: &str) {
+    record(|session| session.recorder.note(text));
+}
+
+#[pyfunction]
+pub fn name_thread(ident: u64, name: String) {
+    record(|session| session.recorder.name_thread(OsThread(ident), name));
+}
+
+#[pyfunction]
+pub fn use_device(index: u32) {
+    record(|session| session.use_device(index));
+}
+
+#[pyfunction]
+pub fn open_world(run: &str, rank: u32, process: &str) -> PyResult<Option<usize>> {
+    let tool_version = env!("CARGO_PKG_VERSION").to_owned();
+    let run = Run { origin: Origin::Recorded, tool_version, started_ns: Some(now_ns()), ..parse(run)? };
+    let process = parse(process)?;
+    Ok(Session::with(|session| session.recorder.open_world(&run, Rank(rank), process)).map(|world| world.0))
+}
+
+#[pyfunction]
+pub fn close_world(world: usize) {
+    record(|session| session.recorder.close_world(WorldId(world)));
+}
+
+#[pyfunction]
+pub fn define_group(world: usize, group: &str) -> PyResult<Option<u32>> {
+    let group = parse(group)?;
+    Ok(Session::with(|session| Some(session.recorder.define_group(WorldId(world), group).0)))
+}
+
+#[pyfunction]
+pub fn mark_idle(pg_id: u32) {
+    record(|session| session.recorder.mark_idle(PgId(pg_id)));
+}
+
+#[pyfunction]
+pub fn set_route(group: usize, host: Option<u32>, device: Option<u32>) {
+    record(|session| {
+        lock(&session.routes).insert(group, Route { host: host.map(PgId), device: device.map(PgId) });
+    });
+}
+
+#[pyfunction]
+pub fn forget_route(group: usize) {
+    Session::with(|session| lock(&session.routes).remove(&group));
+}

@@ -1,0 +1,45 @@
+//! An op's arguments as the portable hook has them: Python objects.
+
+use commtrace_schemas::Dtype;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::forms::{Location, Tensor, Value};
+
+impl Value for Bound<'_, PyAny> {
+    fn tensor(&self) -> Option<Tensor> {
+        let py = self.py();
+        let count = self.call_method0(intern!(py, "numel")).ok()?.extract().ok()?;
+        let dtype = self.getattr(intern!(py, "dtype")).ok()?.str().ok()?;
+        let dtype = Dtype::from_name(dtype.to_str().ok()?.trim_start_matches("torch.")).unwrap_or_default();
+        let address = self.call_method0(intern!(py, "data_ptr")).and_then(|address| address.extract()).ok();
+        Some(Tensor { dtype, count, address: address.filter(|&address| address != 0 && count > 0) })
+    }
+
+    fn location(&self) -> Option<Location> {
+        let py = self.py();
+        let device = self.getattr_opt(intern!(py, "device")).ok()??;
+        Some(match device.getattr(intern!(py, "type")).ok()?.str().ok()?.to_str().ok()? {
+            "cpu" => Location::Host,
+            "meta" => Location::Nowhere,
+            _ => Location::Device(device.getattr(intern!(py, "index")).ok()?.extract().unwrap_or(0)),
+        })
+    }
+
+    fn items(&self) -> Option<impl Iterator<Item = Self>> {
+        Some(self.cast::<PyList>().ok()?.iter())
+    }
+
+    fn int(&self) -> Option<i64> {
+        self.extract().ok()
+    }
+
+    fn flag(&self) -> Option<bool> {
+        self.extract().ok()
+    }
+
+    fn reduce_op(&self) -> Option<u8> {
+        self.call_method0(intern!(self.py(), "op")).ok()?.extract().ok()
+    }
+}

@@ -1,0 +1,171 @@
+//! A call that the job is in, from the record that is written before it to the one after.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use commtrace_recorder::device::Stream;
+use commtrace_recorder::{Launch, Ticket, WaitMode};
+use commtrace_schemas::{Op, PgId, ThreadId};
+use pyo3::prelude::*;
+
+use crate::forms::{Form, Location, Value};
+use crate::session::{JobThread, Route, Session};
+
+thread_local! {
+    /// Set while the thread is in a call: the stream on which the library has last recorded an event in it, if any.
+    static INSIDE: Cell<Option<Option<usize>>> = const { Cell::new(None) };
+    static LAST_OP: Cell<Option<Arc<Handle>>> = const { Cell::new(None) };
+}
+
+/// The last op that this thread has issued since it last asked.
+pub fn take_last_op() -> Option<Arc<Handle>> {
+    LAST_OP.take()
+}
+
+/// Whether this thread is in a recorded call, so that its events and syncs are the library's and not the job's.
+pub fn is_inside() -> bool {
+    INSIDE.get().is_some()
+}
+
+/// Notes that the library has recorded an event on `stream`. The last such event of an op marks the op's end.
+pub fn library_used(stream: usize) {
+    INSIDE.set(Some(Some(stream)));
+}
+
+/// An op or batch that the job holds a `Work` or a future for.
+pub struct Handle {
+    pub session: &'static Session,
+    pub ticket: Ticket,
+    /// Whether a wait for it has been written.
+    pub awaited: AtomicBool,
+    /// Whether the wait at the end of a backward pass will cover it.
+    pub bracketed: AtomicBool,
+}
+
+impl Handle {
+    pub fn new(session: &'static Session, ticket: Ticket) -> Arc<Self> {
+        Arc::new(Self { session, ticket, awaited: AtomicBool::new(false), bracketed: AtomicBool::new(false) })
+    }
+
+    /// Notes that the op's future has been taken. In a backward pass, it is DDP that will wait for it.
+    pub fn take_future(&self) {
+        let (session, JobThread { id, is_worker }) = (self.session, self.session.thread());
+        if session.recorder.backward_stack(id, is_worker).is_some()
+            && !self.bracketed.swap(true, Relaxed)
+            && session.recorder.take_future(self.ticket, id, is_worker)
+        {
+            session.request_bracket();
+        }
+    }
+
+    /// Writes a wait for an op that the job has found complete, unless it has had one.
+    pub fn found_complete(&self) {
+        if !self.awaited.load(Relaxed) {
+            self.session.enter_wait([self], WaitMode { blocks: true, by_future: false }).leave(false);
+        }
+    }
+}
+
+/// Dropping it leaves the call as failed, which is what happens when a C++ exception passes.
+pub struct Call {
+    session: &'static Session,
+    thread: ThreadId,
+    what: Option<What>,
+    outer: Option<Option<usize>>,
+}
+
+pub enum What {
+    Op(Ticket),
+    /// The last op that it waits for, and the waiting stream.
+    Wait(Option<(Ticket, Option<Stream>)>),
+    Launch(Launch),
+    Other,
+}
+
+impl Call {
+    pub fn new(session: &'static Session, thread: ThreadId, what: What) -> Self {
+        Self { session, thread, what: Some(what), outer: INSIDE.replace(Some(None)) }
+    }
+
+    /// Leaves the call. For an op that was issued, returns what a wait for it needs.
+    pub fn leave(&mut self, failed: bool) -> Option<Arc<Handle>> {
+        let what = self.what.take()?;
+        let ran_on = INSIDE.replace(self.outer).flatten();
+        // A child that was forked inside the call has no session, and must not touch its parent's.
+        Session::with(|session| {
+            let (recorder, thread) =
+                (&Some(session).filter(|now| std::ptr::eq(*now, self.session))?.recorder, self.thread);
+            match what {
+                What::Op(mut ticket) => {
+                    recorder.leave_op(thread, &mut ticket, ran_on, failed);
+                    let handle = (!failed).then(|| Handle::new(session, ticket));
+                    LAST_OP.set(handle.clone());
+                    return handle;
+                }
+                What::Launch(launch) => recorder.leave_launch(thread, &launch, failed),
+                What::Wait(Some((ticket, stream))) if !failed => {
+                    recorder.waited(&ticket, stream);
+                    recorder.leave(thread, failed);
+                }
+                What::Wait(_) | What::Other => recorder.leave(thread, failed),
+            }
+            None
+        })
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.leave(true);
+    }
+}
+
+impl Session {
+    /// Enters a call of the op `form`, unless it communicates nothing.
+    pub fn enter_op(&'static self, form: &Form, arguments: &[impl Value], route: Route) -> Option<Call> {
+        thread_local!(static OPS: RefCell<Vec<Op>> = const { RefCell::new(Vec::new()) });
+        let (pg_id, device) = match form.location(arguments)? {
+            Location::Host => (route.host?, None),
+            Location::Device(index) => (route.device?, Some(index)),
+            Location::Nowhere => return None,
+        };
+        if let Some(index) = device {
+            self.use_device(index);
+        }
+        let caller = self.caller(device);
+        let mut ops = OPS.take();
+        if form.describe(arguments, &mut ops).is_none() {
+            self.recorder
+                .note(&format!("calls of c10d::{} are missing: their arguments were not understood", form.name));
+            return None;
+        }
+        let ticket = self.recorder.enter_op(pg_id, caller, &mut ops);
+        OPS.set(ops);
+        Some(Call::new(self, caller.thread, What::Op(ticket?)))
+    }
+
+    /// Enters one wait of the job's, for any number of ops.
+    pub fn enter_wait<'a>(&'static self, handles: impl IntoIterator<Item = &'a Handle>, mode: WaitMode) -> Call {
+        let mut last = None;
+        for handle in handles.into_iter().filter(|handle| std::ptr::eq(handle.session, self)) {
+            let caller = self.caller(handle.ticket.stream.map(|stream| stream.device));
+            let blocks = mode.blocks || (self.blocking_wait && !mode.by_future);
+            self.recorder.enter_wait(&handle.ticket, caller, WaitMode { blocks, ..mode });
+            last = (!handle.awaited.swap(true, Relaxed)).then_some((handle.ticket, caller.stream));
+        }
+        Call::new(self, self.thread().id, What::Wait(last))
+    }
+
+    /// Enters the launch of a coalescing block, whose members have been written.
+    pub fn launch_block(&'static self, pg_id: PgId) -> Option<Call> {
+        let thread = self.thread().id;
+        Some(Call::new(self, thread, What::Op(self.recorder.close_block(pg_id, thread)?)))
+    }
+
+    /// Has the Python side bracket the wait at the end of the running backward pass.
+    pub fn request_bracket(&self) {
+        Python::try_attach(|py| self.unless_raised(self.adapter.call_method0(py, "bracket_futures").map(drop)));
+    }
+}

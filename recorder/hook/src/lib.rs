@@ -1,0 +1,36 @@
+//! `commtrace._native`: connects torch to the recorder.
+//!
+//! Calls arrive by two hooks. The native one, in [`torch_abi`], is called by torch's C++ without the GIL. The portable
+//! one is Python, and calls the functions in [`api`]. Both read an op's arguments through [`forms`] and go on through
+//! one [`session`], so they write the same records. `python/commtrace/_native.pyi` describes the module to Python.
+
+mod api;
+mod call;
+mod forms;
+mod session;
+mod stacks;
+mod torch_abi;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::api::abi::{NativeKernels, address_of, locate_torch, probe_gpu_trace, trace_gpu};
+    #[pymodule_export]
+    use crate::api::calls::{
+        Call, Form, Handle, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
+        enter_destruction, enter_launch, enter_op, enter_wait, launch_block, leave_backward, leave_bracket, open_batch,
+        step, take_last_op,
+    };
+    #[pymodule_export]
+    use crate::api::endings::{dying, exit, finish, intercept_signal, suspect, wind_down};
+    #[pymodule_export]
+    use crate::api::reading::read_trace;
+    #[pymodule_export]
+    use crate::api::setup::{
+        abandon, close_world, define_group, forget_route, has_cuda_driver, is_recording, mark_idle, name_thread, note,
+        open_world, set_route, start, use_device,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,184 @@
+//! The recording that is under way in this process, if any.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::{Arc, Mutex, Once};
+
+use commtrace_recorder::device::Stream;
+use commtrace_recorder::{Caller, OsThread, Recorder, lock, signals};
+use commtrace_schemas::{PgId, ThreadId};
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+
+use crate::call::Handle;
+use crate::stacks::Stacks;
+use crate::torch_abi::gpu;
+
+/// Sessions are never freed, so that a hook on another thread, or a signal handler, can hold one without counting.
+static CURRENT: AtomicPtr<Session> = AtomicPtr::new(null_mut());
+const NO_DEVICE: u32 = u32::MAX;
+
+pub struct Session {
+    pub recorder: Arc<Recorder>,
+    pub stacks: Stacks,
+    /// The Python side's answers to what only it can do: `meet_group` and `bracket_futures`.
+    pub adapter: Py<PyAny>,
+    pub device_kind: String,
+    /// Whether the job has told NCCL to block the host in every wait.
+    pub blocking_wait: bool,
+    /// By the address of a C++ `ProcessGroup`.
+    pub routes: Mutex<FxHashMap<usize, Route>>,
+    /// By the address of a C++ `Work`.
+    pub works: Mutex<FxHashMap<usize, Arc<Handle>>>,
+    device: AtomicU32,
+}
+
+/// The groups to which a `ProcessGroup` sends ops on the host and on a device. An op with none is not recorded.
+#[derive(Clone, Copy, Default)]
+pub struct Route {
+    pub host: Option<PgId>,
+    pub device: Option<PgId>,
+}
+
+#[derive(Clone, Copy)]
+pub struct JobThread {
+    pub id: ThreadId,
+    /// Whether it belongs to the autograd engine.
+    pub is_worker: bool,
+}
+
+impl Session {
+    pub fn begin(
+        recorder: Arc<Recorder>,
+        stacks: Stacks,
+        adapter: Py<PyAny>,
+        device_kind: String,
+        blocking_wait: bool,
+    ) {
+        let (routes, works) = Default::default();
+        let device = AtomicU32::new(NO_DEVICE);
+        let session = Self { recorder, stacks, adapter, device_kind, blocking_wait, routes, works, device };
+        CURRENT.store(Box::into_raw(Box::new(session)), Release);
+        static PROCESS_HOOKS: Once = Once::new();
+        PROCESS_HOOKS.call_once(hook_process);
+    }
+
+    /// The session, if it is recording.
+    pub fn current() -> Option<&'static Self> {
+        // SAFETY: the pointer is null or comes from a box that is never freed.
+        unsafe { CURRENT.load(Acquire).as_ref() }.filter(|session| session.recorder.is_active())
+    }
+
+    /// Runs `body` if a session is recording. A panic in it ends the recording, and goes no further.
+    pub fn with<T>(body: impl FnOnce(&'static Self) -> Option<T>) -> Option<T> {
+        let session = Self::current()?;
+        session.recorder.contain(|| body(session))?
+    }
+
+    pub fn route(&self, group: usize) -> Option<Route> {
+        lock(&self.routes).get(&group).copied()
+    }
+
+    pub fn thread(&'static self) -> JobThread {
+        thread_local!(static KNOWN: Cell<Option<(&'static Session, JobThread)>> = const { Cell::new(None) });
+        if let Some((_, thread)) = KNOWN.get().filter(|(session, _)| std::ptr::eq(*session, self)) {
+            return thread;
+        }
+        let (os_thread, name) = this_thread();
+        let is_worker = is_autograd_worker(name.as_deref());
+        let thread = JobThread { id: self.recorder.thread(os_thread, name), is_worker };
+        KNOWN.set(Some((self, thread)));
+        thread
+    }
+
+    /// Whether this thread runs the job's code, rather than being a library's own, which also waits for ops.
+    pub fn on_job_thread(&self) -> bool {
+        thread_local!(static IS_WORKER: bool = is_autograd_worker(this_thread().1.as_deref()));
+        Stacks::has_python_thread() || IS_WORKER.with(|&is_worker| is_worker)
+    }
+
+    /// Who is calling, about `device` if any.
+    pub fn caller(&'static self, device: Option<u32>) -> Caller {
+        let JobThread { id, is_worker } = self.thread();
+        let stack = self.recorder.backward_stack(id, is_worker).unwrap_or_else(|| self.stacks.current(&self.recorder));
+        Caller { thread: id, stack, stream: device.and_then(current_stream) }
+    }
+
+    /// Who is calling, from deep in torch, where locks may be held that a thread with the GIL is waiting for.
+    pub fn caller_without_gil(&'static self) -> Caller {
+        if self.stacks.needs_gil() {
+            Caller { thread: self.thread_in_lane(), ..Caller::default() }
+        } else {
+            self.caller(None)
+        }
+    }
+
+    /// This thread's id, once the trace says for whom it works.
+    pub fn thread_in_lane(&'static self) -> ThreadId {
+        let JobThread { id, is_worker } = self.thread();
+        self.recorder.backward_stack(id, is_worker);
+        id
+    }
+
+    /// The device that the rank used first.
+    pub fn device(&self) -> Option<u32> {
+        Some(self.device.load(Relaxed)).filter(|&device| device != NO_DEVICE)
+    }
+
+    pub fn use_device(&self, index: u32) {
+        if self.device().is_none() && self.device.compare_exchange(NO_DEVICE, index, Relaxed, Relaxed).is_ok() {
+            self.recorder.use_device(&self.device_kind, index, gpu::is_traced());
+        }
+    }
+
+    /// Stops the recording if the Python side has raised an error.
+    pub fn unless_raised<T>(&self, result: PyResult<T>) -> Option<T> {
+        result.map_err(|error| self.recorder.abandon(&format!("the recorder failed: {error}"))).ok()
+    }
+}
+
+pub fn current_stream(device: u32) -> Option<Stream> {
+    Some(Stream { device, handle: gpu::current_stream(device)? })
+}
+
+fn is_autograd_worker(thread_name: Option<&str>) -> bool {
+    thread_name.is_some_and(|name| name.starts_with("pt_autograd"))
+}
+
+fn this_thread() -> (OsThread, Option<String>) {
+    let mut name = [0u8; 16];
+    // SAFETY: the buffer is as long as the call is told.
+    let thread = unsafe {
+        libc::pthread_getname_np(libc::pthread_self(), name.as_mut_ptr().cast(), name.len());
+        libc::pthread_self()
+    };
+    (OsThread(thread), CStr::from_bytes_until_nul(&name).ok().map(|name| name.to_string_lossy().into_owned()))
+}
+
+/// Hooks the ways in which a process forks and ends.
+fn hook_process() {
+    unsafe extern "C" {
+        /// glibc's `atexit` that is also told the status, which Python's own does not know.
+        fn on_exit(function: extern "C" fn(i32, usize), argument: usize) -> i32;
+    }
+    extern "C" fn exiting(status: i32, _: usize) {
+        crate::api::endings::exit(status);
+    }
+    // The child has the parent's shards mapped, none of its threads, and perhaps a lock that one of them held.
+    extern "C" fn forked() {
+        CURRENT.store(null_mut(), Release);
+    }
+    // SAFETY: both functions stay loaded, since Python never unloads an extension module.
+    unsafe {
+        on_exit(exiting, 0);
+        libc::pthread_atfork(None, None, Some(forked));
+    }
+    signals::listen(|signal| {
+        if let Some(session) = Session::current() {
+            session.recorder.note_signal(signal);
+        }
+    });
+}

@@ -1,0 +1,128 @@
+//! Python stacks: the calling thread's, for each call, and all threads', when the rank has stalled.
+//!
+//! Neither may wait for the GIL. torch calls the hook with its own locks held, and the thread that has stalled may be
+//! the very one that holds the GIL. So frames are read straight from the interpreter's memory, by a [`Layout`] that
+//! has first been checked against what Python itself reports. On an interpreter that fails the check, stacks come
+//! from Python's own interface, with the GIL.
+
+mod layout;
+mod lines;
+mod memory;
+mod with_gil;
+
+use std::cell::RefCell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use commtrace_recorder::{OsThread, Recorder, StackSource, lock};
+use commtrace_schemas::{Frame, StackId};
+use layout::{Layout, Position};
+use memory::Memory;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+
+/// How many frames a stack keeps, from the innermost.
+const MAX_DEPTH: usize = 128;
+/// How many different stacks are kept. A job that makes code as it runs could otherwise fill its memory with them.
+const MAX_STACKS: usize = 1 << 15;
+
+/// Which files are not the job's own.
+#[derive(Clone, FromPyObject)]
+pub struct Sources {
+    /// The starts of the names of torch's, commtrace's and generated files.
+    internal: Vec<String>,
+    /// The standard library's folder, under which the job's packages may be installed too.
+    standard_library: String,
+}
+
+impl Sources {
+    pub fn frame(&self, file: String, line: Option<u32>, function: String) -> Frame {
+        let in_library = file.strip_prefix(&self.standard_library).is_some_and(|rest| !rest.contains("-packages/"));
+        let internal = in_library || self.internal.iter().any(|start| file.starts_with(start));
+        Frame { file, line, function, internal }
+    }
+}
+
+/// Reads the stacks of all threads, for the monitor.
+#[derive(Clone)]
+pub struct Reader {
+    layout: Option<Layout>,
+    sources: Arc<Sources>,
+    /// The `PyInterpreterState`, or 0 once it is about to be destroyed.
+    interpreter: Arc<AtomicUsize>,
+}
+
+pub struct Stacks {
+    pub reader: Reader,
+    known: Mutex<FxHashMap<Box<[Position]>, StackId>>,
+}
+
+impl Stacks {
+    pub fn new(py: Python<'_>, sources: Sources) -> Self {
+        // SAFETY: the GIL is held.
+        let interpreter = Arc::new(AtomicUsize::new(unsafe { ffi::PyInterpreterState_Get() } as usize));
+        let layout = Layout::of(py).filter(|layout| layout.agrees_with_python(py, &sources));
+        Self { reader: Reader { layout, sources: Arc::new(sources), interpreter }, known: Mutex::default() }
+    }
+
+    pub fn sources(&self) -> &Sources {
+        &self.reader.sources
+    }
+
+    pub fn needs_gil(&self) -> bool {
+        self.reader.layout.is_none()
+    }
+
+    /// Whether Python knows this thread.
+    pub fn has_python_thread() -> bool {
+        this_thread_state() != 0
+    }
+
+    /// Stops reading other threads' stacks, because the interpreter is about to be destroyed.
+    pub fn close(&self) {
+        self.reader.interpreter.store(0, Relaxed);
+    }
+
+    /// The calling thread's stack.
+    pub fn current(&self, recorder: &Recorder) -> Option<StackId> {
+        thread_local!(static POSITIONS: RefCell<Vec<Position>> = const { RefCell::new(Vec::new()) });
+        let thread = Some(this_thread_state()).filter(|&thread| thread != 0)?;
+        let Some(layout) = &self.reader.layout else {
+            let frames = Python::try_attach(|py| with_gil::this_thread(py, self.sources()).ok())??;
+            return Some(recorder.stack(frames));
+        };
+        POSITIONS.with_borrow_mut(|positions| {
+            // SAFETY: it is this thread's own state, and the layout has been checked.
+            unsafe { layout.own_positions(thread, positions) };
+            let known = lock(&self.known);
+            if let Some(&id) = known.get(&positions[..]) {
+                return Some(id);
+            } else if known.len() >= MAX_STACKS {
+                recorder.note("the job has too many different call stacks, so later ones are missing");
+                return None;
+            }
+            drop(known);
+            let frames = layout.frames(&Memory::open(), thread, self.sources());
+            let id = (!frames.is_empty()).then(|| recorder.stack(frames))?;
+            lock(&self.known).insert(positions[..].into(), id);
+            Some(id)
+        })
+    }
+}
+
+impl StackSource for Reader {
+    fn all_threads(&self) -> Vec<(OsThread, Vec<Frame>)> {
+        match (&self.layout, self.interpreter.load(Relaxed)) {
+            (_, 0) => Vec::new(),
+            (Some(layout), interpreter) => layout.all_threads(interpreter, &self.sources),
+            (None, _) => with_gil::all_threads(self.sources.clone()),
+        }
+    }
+}
+
+fn this_thread_state() -> usize {
+    // SAFETY: this reads a thread-local, and is documented to work without the GIL.
+    unsafe { ffi::PyGILState_GetThisThreadState() as usize }
+}

@@ -1,0 +1,8 @@
+import pytest
+
+from support import has_gpu
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU, and this machine has none")

@@ -1,0 +1,133 @@
+"""Runs real jobs for the end-to-end tests: on loopback, under a time limit, and leaving no process behind."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TypeVar
+
+JOBS = Path(__file__).parent / "jobs"
+WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "compiled", "same_seq", "decode")
+TIMEOUT_S = 300
+
+Argument = str | int | float | Path
+T = TypeVar("T")
+
+
+@functools.cache
+def has_gpu() -> bool:
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def python(job: str | Path, *args: Argument) -> list[Argument]:
+    """The command that runs a script, by its name in tests/jobs or its full path."""
+    return [sys.executable, JOBS / job, *args]
+
+
+def torchrun(job: str | Path, *args: Argument, ranks: int = 4, options: Sequence[str] = ()) -> list[Argument]:
+    """The command that runs a script on `ranks` ranks, which meet on a free port of loopback."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *options]
+    return [*launcher, JOBS / job, *args]
+
+
+def environment(extra: Mapping[str, Argument] | None = None) -> dict[str, str]:
+    """This process's environment, with the installed executables on the PATH and no COMMTRACE_* but `extra`."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("COMMTRACE_")}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    fixed = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return inherited | fixed | {name: str(value) for name, value in (extra or {}).items()}
+
+
+@dataclass
+class Running:
+    process: "subprocess.Popen[bytes]"
+    _stdout: IO[bytes]
+    _stderr: IO[bytes]
+
+    def result(self) -> "subprocess.CompletedProcess[str]":
+        """The status, None while it runs, and what it has printed so far."""
+        stdout, stderr = (
+            os.pread(file.fileno(), 1 << 26, 0).decode(errors="replace") for file in (self._stdout, self._stderr)
+        )
+        return subprocess.CompletedProcess(self.process.args, self.process.poll(), stdout, stderr)
+
+    def until(self, found: Callable[[], T | None], timeout: float = TIMEOUT_S) -> T:
+        """Poll until `found` gives something. It is a failure if the command ends first, or the time is up."""
+        deadline = time.monotonic() + timeout
+        while True:
+            is_over = self.process.poll() is not None or time.monotonic() > deadline
+            if value := found():
+                return value
+            assert not is_over, f"gave up waiting: {_report(self.result())}"
+            time.sleep(0.1)
+
+    def kill(self) -> None:
+        """SIGKILL the command and its descendants, which torchrun puts in sessions of their own."""
+        if self.process.poll() is None:
+            for pid in _family(self.process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.process.wait()
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[Argument], env: Mapping[str, Argument] | None = None, cwd: Path | None = None
+) -> Iterator[Running]:
+    """Run a command for the length of the block."""
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        arguments = list(map(str, command))
+        process = subprocess.Popen(
+            arguments, env=environment(env), cwd=cwd, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
+        )
+        running = Running(process, stdout, stderr)
+        try:
+            yield running
+        finally:
+            running.kill()
+
+
+def run(
+    command: Sequence[Argument],
+    env: Mapping[str, Argument] | None = None,
+    *,
+    status: int | None = 0,
+    timeout: float = TIMEOUT_S,
+    cwd: Path | None = None,
+) -> "subprocess.CompletedProcess[str]":
+    """Run a command to its end, which must come in time and with `status`, unless that is None."""
+    with started(command, env, cwd) as running:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            running.process.wait(timeout)
+        result = running.result()
+    assert result.returncode is not None, f"still running after {timeout} s: {_report(result)}"
+    assert status in (None, result.returncode), f"expected status {status}: {_report(result)}"
+    return result
+
+
+def _report(result: "subprocess.CompletedProcess[str]") -> str:
+    return f"{' '.join(result.args)}\nstatus {result.returncode}\n{result.stdout[-2000:]}\n{result.stderr[-6000:]}"
+
+
+def _family(root: int) -> list[int]:
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            parents[int(stat.parent.name)] = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+    family = [root]
+    for pid in family:
+        family += [child for child, parent in parents.items() if parent == pid]
+    return family
