@@ -32,7 +32,7 @@ __all__ = [
 Settings = Mapping[str, Any] | None
 
 # maturin puts this folder into the wheel, and an installer puts its scripts on the PATH.
-DATA = Path("python/commtrace._native.data")
+DATA = Path("commtrace._native.data")
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
