@@ -29,7 +29,7 @@ pub struct Transfer {
 }
 
 /// The first way in which ranks disagree on an op.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Difference {
     Kind,
     Dtype,

@@ -2,6 +2,7 @@
 
 pub mod bandwidth;
 pub mod replay;
+pub mod findings;
 pub mod summary;
 mod table;
 pub mod units;

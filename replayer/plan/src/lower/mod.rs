@@ -72,7 +72,7 @@ impl Lowering<'_> {
             Action::NewGroup(pg_id) => self.create_if_eager(pg_id),
             Action::DestroyGroup(_) => {}
             Action::EventRecord { event, stream } => {
-                drop(self.events.insert(event, self.out.mark(Queue::Stream(stream))))
+                self.events.insert(event, self.out.mark(Queue::Stream(stream)));
             }
             Action::StreamWait { event, stream } => {
                 if let Some(&point) = self.events.get(&event) {

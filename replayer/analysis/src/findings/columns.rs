@@ -1,0 +1,42 @@
+//! The ranks' ops side by side, around the point that a finding is about.
+
+use commtrace_plan::{Action, CallId};
+use commtrace_schemas::Rank;
+use rustc_hash::FxHashMap;
+
+use super::case::{Case, Spot};
+use super::{Cell, Column, Finding, words};
+
+const BEFORE: usize = 2;
+const AFTER: usize = 3;
+
+/// One column for each set of ranks that did the same. Culprits come first, and are never folded with other ranks.
+pub(super) fn of(case: Case<'_>, finding: &Finding) -> Vec<Column> {
+    let mut anchors = finding.anchors.clone();
+    anchors.sort_unstable();
+    anchors.dedup_by_key(|&mut (rank, _)| rank);
+    let mut alike = FxHashMap::<_, Vec<Rank>>::default();
+    for anchor in anchors {
+        let innocent = finding.culprits.binary_search(&anchor.0).is_err();
+        alike.entry((innocent, around(case, anchor))).or_default().push(anchor.0);
+    }
+    let mut alike: Vec<_> = alike.into_iter().collect();
+    alike.sort_by_key(|((innocent, _), ranks)| (*innocent, usize::MAX - ranks.len(), ranks[0]));
+    alike.into_iter().map(|((_, (before, after, then)), ranks)| Column { ranks, before, after, then }).collect()
+}
+
+fn around(case: Case<'_>, (rank, anchor): Spot) -> (Vec<Cell>, Vec<Cell>, String) {
+    let history = case.job.rank(rank);
+    let shown = |&index: &usize| matches!(history.calls[index].action, Action::Issue(_) | Action::NewGroup(_));
+    let cell = |index| {
+        let spot = (rank, CallId::new(index));
+        let number = case.key(spot).map_or_else(String::new, |key| format!("#{} ", key.seq));
+        Cell { call: number + &case.what(spot), site: case.site(spot) }
+    };
+    let mut before: Vec<_> = (0..anchor.index()).rev().filter(shown).take(BEFORE).map(cell).collect();
+    before.reverse();
+    let mut later = (anchor.index()..history.calls.len()).filter(shown);
+    let after = later.by_ref().take(AFTER).map(cell).collect();
+    let more = if later.next().is_some() { "more, then " } else { "" };
+    (before, after, format!("{more}{}", words::ending(history)))
+}

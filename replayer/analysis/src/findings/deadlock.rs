@@ -1,0 +1,140 @@
+//! Ranks that wait for each other in a cycle.
+//!
+//! A cycle over two groups has three readings: a rank swapped two ops, it skipped one, or it made one too many. Where
+//! hosts run ahead, the counts of their ops tell which. Where they stop at the first op, the call sites have to.
+
+use commtrace_plan::{Obstacle, Standstill};
+use commtrace_schemas::{OpKind, PgId, Rank};
+
+use super::align::{Edit, by_habit};
+use super::case::{Case, Spot};
+use super::disagreement::{Basis, Sequence, shortfall};
+use super::group_order::{self, Sides};
+use super::symbol::{Shape, Symbols};
+use super::waits::{Waits, waiting};
+use super::{Explained, Finding, Kind, words};
+
+/// The most cycles of one knot that are judged. Each takes a pass over the job.
+const MAX_CYCLES: usize = 32;
+
+pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for knot in waits.knots() {
+        if knot.standstills.iter().any(|standstill| explained.contains(&waits.group(standstill))) {
+            continue;
+        }
+        // A cycle of messages alone is a deadlock whatever else waits, and so comes before the cycles that it causes.
+        let of_messages = |cycle: &&Vec<&Standstill>| cycle.iter().all(|standstill| waits.is_message(standstill));
+        let any_of_messages = knot.cycles.iter().any(|cycle| of_messages(&cycle));
+        for cycle in knot.cycles.iter().filter(|cycle| !any_of_messages || of_messages(cycle)).take(MAX_CYCLES) {
+            let mut finding = judge(case, waits, cycle).unwrap_or_else(|| of_messages_in(case, waits, cycle));
+            finding.details.extend(waits.describe_all(cycle));
+            findings.push(finding);
+        }
+    }
+    findings
+}
+
+fn judge(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) -> Option<Finding> {
+    let links = || cycle.iter().copied().zip(cycle.iter().copied().cycle().skip(1));
+    if cycle.iter().any(|standstill| waits.is_message(standstill)) {
+        // A rank that is in a collective, and has no part in the message that waits for it, went past that message.
+        let (message, _) = links().find(|(message, next)| waits.is_message(message) && !waits.is_message(next))?;
+        let ((waiter, _), lacker) = (message.present[0], message.absent.first()?.rank);
+        let op = case.first_op(*waiting(message).first()?)?;
+        let pair = if op.kind == OpKind::Send { [waiter, lacker] } else { [lacker, waiter] };
+        let pair = message.obstacle.meeting().map_or(Some(pair), |id| case.plan.meeting(id).message);
+        let sequence = Sequence::of(case, message.obstacle.comm(case.plan), pair)?;
+        return shortfall(&sequence, [&[waiter], &[lacker]], true, Basis::Majority);
+    }
+    let &[x, y] = cycle else {
+        return group_order::of_ring(case, links().flat_map(|(before, place)| waits.torn(place, before)).collect());
+    };
+    let mut sides = Sides::judge(case, waits.torn(x, y), waits.torn(y, x))?;
+    let mut reading = read(case, &sides);
+    if sides.basis == Basis::Tie && reading != Some(Reading::Skipped) {
+        std::mem::swap(&mut sides.usual, &mut sides.odd);
+        reading = read(case, &sides).filter(|&reading| reading == Reading::Skipped);
+    }
+    let skip = reading.and_then(|reading| {
+        let is_skip = reading == Reading::Skipped;
+        let (holders, lackers) = if is_skip { (&sides.usual, &sides.odd) } else { (&sides.odd, &sides.usual) };
+        let place = if waiting(x).contains(&holders[0]) { x } else { y };
+        let ranks = |spots: &[Spot]| spots.iter().map(|spot| spot.0).collect::<Vec<_>>();
+        let sequence = Sequence::of(case, place.obstacle.comm(case.plan), None)?;
+        shortfall(&sequence, [&ranks(holders), &ranks(lackers)], is_skip, sides.basis)
+    });
+    skip.or_else(|| Some(sides.finding(case)))
+}
+
+/// What the odd side did, if it did not swap two ops.
+#[derive(Clone, Copy, PartialEq)]
+enum Reading {
+    Skipped,
+    Added,
+}
+
+fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
+    let (usual, odd) = (sides.usual[0], sides.odd[0]);
+    let (usual_op, odd_op) = (case.first_op(usual)?, case.first_op(odd)?);
+    let count = |rank, pg_id: PgId| {
+        case.job.rank(rank).issued_ops().filter(|op| op.key.pg_id == pg_id && !op.kind.is_p2p()).count() as i64
+    };
+    let lead = |pg_id| count(usual.0, pg_id) - count(odd.0, pg_id);
+    match (lead(usual_op.key.pg_id), lead(odd_op.key.pg_id)) {
+        (1.., 0) => return Some(Reading::Skipped),
+        (0, ..0) => return Some(Reading::Added),
+        (1.., ..0) => {}
+        _ => return None,
+    }
+
+    let mut symbols = Symbols::new(case);
+    let (usual_place, odd_place) = (symbols.place(usual)?, symbols.place(odd)?);
+    if usual_place == odd_place {
+        return None;
+    }
+    let mut places = |rank: Rank| -> Vec<_> {
+        case.job.rank(rank).issues().filter_map(|(call, _)| Some((call, symbols.place((rank, call))?))).collect()
+    };
+    let past: Vec<_> =
+        places(usual.0).into_iter().filter(|&(call, _)| call < usual.1).map(|(_, place)| place).collect();
+    match by_habit(&past, usual_place, odd_place) {
+        Some(Edit::Missing(_)) => return Some(Reading::Skipped),
+        Some(Edit::Extra(_)) => return Some(Reading::Added),
+        None => {}
+    }
+    let in_loop = |place| past.iter().filter(|&&earlier| earlier == place).count() >= 2;
+    if in_loop(odd_place) && !past.contains(&usual_place) {
+        return Some(Reading::Added);
+    }
+    // The odd side's op is one that the program has for everybody, so they got to it too early.
+    let is_odd = |rank| sides.odd.iter().any(|spot| spot.0 == rank);
+    let mut others = case.job.ranks.iter().map(|history| history.rank).filter(|&rank| !is_odd(rank));
+    if others.any(|rank| places(rank).iter().any(|&(_, place)| place == odd_place)) {
+        return Some(Reading::Skipped);
+    }
+    let alike = |op: &&_| Shape::of(op) == Shape::of(odd_op) && op.key.pg_id == odd_op.key.pg_id;
+    (in_loop(usual_place) && !case.job.rank(usual.0).ops.iter().any(|op| alike(&op))).then_some(Reading::Added)
+}
+
+/// `p2p_cycle`, for a cycle with a send or a receive in it.
+fn of_messages_in(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) -> Finding {
+    let links = cycle.iter().cycle().skip(cycle.len() - 1).zip(cycle);
+    let sides: Vec<_> = links.map(|(before, place)| waits.torn(place, before)).collect();
+    let spots: Vec<Spot> = sides.concat();
+    let mut ring: Vec<_> = sides.iter().filter(|side| !side.is_empty()).map(|side| words::ranks_at(side)).collect();
+    ring.extend(ring.first().cloned());
+    if ring.len() > 9 {
+        let hidden = ring.len() - 8;
+        ring.splice(6..ring.len() - 2, [format!("{hidden} more")]);
+    }
+    let first = spots.iter().copied().find(|&spot| case.key(spot).is_some_and(|key| key.is_p2p));
+    let start = first.map_or_else(String::new, |spot| format!(" Rank {} is in {}.", spot.0, case.what_and_where(spot)));
+    let mut message = format!("Each rank waits for the next: {}.{start}", ring.join(" -> "));
+    if cycle.iter().all(|standstill| !matches!(standstill.obstacle, Obstacle::Meeting(_))) {
+        message +=
+            " The first message between two ranks blocks the host until the peer comes, also for isend and irecv.";
+    }
+    let finding = Finding::new(Kind::P2pCycle, spots.iter().map(|spot| spot.0), message);
+    Finding { anchors: spots, ..first.iter().fold(finding, |finding, &spot| case.about(spot, finding)) }
+}

@@ -1,0 +1,130 @@
+//! Ranks that all issued an op in one place of their order, and not the same one.
+
+use commtrace_plan::{Difference, Seat, Transfer, Witness};
+use commtrace_schemas::{Op, OpKind, Rank};
+
+use super::sequence::Camp;
+use super::{Basis, Sequence};
+use crate::findings::case::{Case, spot};
+use crate::findings::{Finding, Kind, words};
+
+/// The most camps or pairs that are spelled out.
+const SHOWN: usize = 4;
+
+/// For ranks that fall into camps. The first two camps have issued the op, and differ in `difference`.
+pub(super) fn of_camps(
+    sequence: &Sequence<'_>,
+    at: usize,
+    camps: &[Camp],
+    difference: Difference,
+    basis: Basis,
+) -> Finding {
+    let case = sequence.case;
+    let [usual, odd] = [0, 1].map(|camp| sequence.anchor(at, camps[camp].positions[0]));
+    let kind = match difference {
+        Difference::Kind => Kind::OpMismatch,
+        Difference::Dtype => Kind::DtypeMismatch,
+        Difference::Size => Kind::SizeMismatch,
+        Difference::Root => Kind::RootMismatch,
+        Difference::ReduceOp => Kind::ReduceOpMismatch,
+    };
+    let who = |camp: &Camp| words::ranks(&sequence.ranks(&camp.positions));
+    let (ours, theirs) = (case.told_from(odd, usual), case.told_from(usual, odd));
+    let mut message =
+        format!("{} issued {ours} where {} issued {theirs}.", words::capital(who(&camps[1])), who(&camps[0]));
+    message += match basis {
+        Basis::Tie => " There is no majority, so all sides are named.",
+        Basis::Jury => " The group has no majority; the job's other ranks decide it.",
+        Basis::Majority => "",
+    };
+    let blamed = camps.iter().skip(usize::from(basis != Basis::Tie));
+    let mut finding = Finding::new(kind, blamed.flat_map(|camp| sequence.ranks(&camp.positions)), message);
+    // Of a message's two ends, the sender's line is the one that sets its size.
+    let (shown, other) = if sequence.is_of_messages() { (usual, odd) } else { (odd, usual) };
+    (finding.key, finding.site) = (case.key(shown), case.parting_site(shown, other));
+
+    for camp in camps.iter().skip(2).take(SHOWN) {
+        let call = sequence.seat(at, camp.positions[0]).map_or("nothing".to_owned(), |s| case.what_and_where(spot(s)));
+        finding.details.push(format!("{} issued {call}", who(camp)));
+    }
+    let [ours, theirs] = [odd, usual].map(|spot| case.first_op(spot).map(|op| (op.in_count, op.out_count)));
+    if let (Some((Some(a), Some(b))), Some((Some(c), Some(d)))) = (ours, theirs)
+        && kind == Kind::SizeMismatch
+        && case.what(odd) == case.what(usual)
+    {
+        finding.details.push(format!("the elements in and out are {a} and {b}, against {c} and {d}"));
+    }
+    finding.details.extend(lap(sequence, at, camps));
+    conclude(sequence, at, finding)
+}
+
+/// Says so if one side's call is the next of a loop, and the other side's comes from a new line.
+fn lap(sequence: &Sequence<'_>, at: usize, camps: &[Camp]) -> Option<String> {
+    let rounds = |camp: &Camp| {
+        let symbols = sequence.stream(camp.positions[0]).symbols;
+        Some(symbols[..at].iter().filter(|symbol| symbol.place == symbols[at].place).count())
+            .filter(|_| symbols[at].place.is_some())
+    };
+    let (looping, gone, rounds) = match (rounds(&camps[0])?, rounds(&camps[1])?) {
+        (rounds @ 2.., 0) => (&camps[0], &camps[1], rounds),
+        (0, rounds @ 2..) => (&camps[1], &camps[0], rounds),
+        _ => return None,
+    };
+    let [looping, gone] = [looping, gone].map(|camp| words::ranks(&sequence.ranks(&camp.positions)));
+    Some(format!("{looping} went on with a loop that had made this call {rounds} times; {gone} came to a new line"))
+}
+
+/// For ranks that agree on the op, and may still disagree on how much each pair of them exchanges.
+pub(super) fn of_shares(sequence: &Sequence<'_>, at: usize) -> Option<Finding> {
+    let (case, meeting) = (sequence.case, sequence.meetings[at]);
+    if meeting.difference.is_none() && !meeting.skipped {
+        return None;
+    }
+    let seats: Vec<_> = meeting.seats.iter().enumerate().filter_map(|(at, seat)| Some((at, (*seat)?))).collect();
+    let views: Vec<_> = seats.iter().map(|(_, seat)| seat.transfer(case.job).ok()).collect();
+    let (mut pairs, mut lines, mut quarrels) = (Vec::new(), Vec::new(), vec![0; seats.len()]);
+    for (a, b) in (0..seats.len()).flat_map(|a| (a..seats.len()).map(move |b| (a, b))) {
+        let quarrel = |a: usize, b: usize| quarrel(case, (seats[a], views[a].as_ref()), (seats[b], views[b].as_ref()));
+        if let Some(line) = quarrel(a, b).or_else(|| quarrel(b, a)) {
+            pairs.push([a, b]);
+            lines.extend((lines.len() <= SHOWN).then_some(line));
+            (quarrels[a], quarrels[b]) = (quarrels[a] + 1, quarrels[b] + 1);
+        }
+    }
+    // A rank that is at odds with several others is to blame for all of that. Of a lone pair, either may be.
+    let blamed = |&[a, b]: &[usize; 2]| [(a, b), (b, a)].into_iter().filter(|&(a, b)| quarrels[a] >= quarrels[b]);
+    let culprits: Vec<usize> = pairs.iter().flat_map(blamed).map(|(culprit, _)| culprit).collect();
+    let call = spot(seats[*culprits.first()?].1);
+    let mut message = format!("In {}, {}.", case.what_and_where(call), lines.remove(0));
+    if pairs.iter().any(|&[a, b]| a != b && quarrels[a] == quarrels[b]) {
+        message += " There is no majority between two ranks, so both are named.";
+    }
+    let culprits: Vec<Rank> = culprits.iter().map(|&index| seats[index].1.rank).collect();
+    let finding = Finding { details: lines, ..Finding::new(Kind::SizeMismatch, culprits, message) };
+    Some(conclude(sequence, at, case.about(call, finding)))
+}
+
+/// A rank's position and seat, and its op as a backend would run it, unless the op makes no sense.
+type View<'a> = ((usize, Seat), Option<&'a Transfer>);
+
+/// How a sender and a receiver differ on what goes from the one to the other.
+fn quarrel(case: Case<'_>, ((from, sender), ours): View<'_>, ((to, receiver), theirs): View<'_>) -> Option<String> {
+    let stated = |seat, splits: fn(&Op) -> &[u64], position: usize| {
+        Some(case.op(seat)).filter(|op| op.kind == OpKind::AllToAll).and_then(|op| splits(op).get(position).copied())
+    };
+    let sent = ours.map(|view| view.sent_to(to)).or_else(|| stated(sender, |op| &op.in_splits, to))?;
+    let expected =
+        theirs.map(|view| view.received_from(from)).or_else(|| stated(receiver, |op| &op.out_splits, from))?;
+    let (sender, receiver) = (sender.rank, receiver.rank);
+    (sent != expected)
+        .then(|| format!("rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}"))
+}
+
+fn conclude(sequence: &Sequence<'_>, at: usize, mut finding: Finding) -> Finding {
+    let seats = &sequence.meetings[at].seats;
+    if seats.iter().all(|seat| seat.is_some_and(|seat| sequence.case.evidence.completed(seat.rank, seat.call))) {
+        finding.message += " The op completed all the same, so the job went on with wrong numbers.";
+    }
+    finding.anchors = (0..seats.len()).map(|position| sequence.anchor(at, position)).collect();
+    finding
+}

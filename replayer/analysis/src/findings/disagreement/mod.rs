@@ -1,0 +1,143 @@
+//! Ranks that disagree on an op: on whether there is one, on its kind, or on its arguments.
+
+mod mismatch;
+mod sequence;
+mod skipped;
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use commtrace_plan::{Difference, Meeting, Witness};
+use commtrace_schemas::{OpKind, Rank};
+use rustc_hash::FxHashSet;
+use sequence::Camp;
+pub(super) use sequence::Sequence;
+use skipped::Split;
+
+use super::align::{Edit, Skip, align};
+use super::case::{Case, spot};
+use super::{Explained, Finding, Kind, jury};
+
+/// The most different disagreements that are reported for one group.
+const MAX_PER_SEQUENCE: usize = 8;
+
+/// How the side that is right was chosen.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Basis {
+    Majority,
+    /// The group is split evenly, and the ranks outside it decide.
+    Jury,
+    Tie,
+}
+
+pub(super) fn find(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
+    let mut sequences = BTreeMap::<_, Vec<&Meeting>>::new();
+    for meeting in case.plan.meetings.iter().filter(|meeting| !explained.contains(&case.group_of(meeting))) {
+        sequences.entry((meeting.comm, meeting.message)).or_default().push(meeting);
+    }
+    sequences.into_values().flat_map(|meetings| scan(&Sequence { case, meetings }, explained)).collect()
+}
+
+/// Each different disagreement, up to the first that puts the ranks out of step.
+fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
+    let (case, mut findings, mut seen) = (sequence.case, Vec::new(), FxHashSet::default());
+    for (at, meeting) in sequence.meetings.iter().enumerate() {
+        if meeting.difference.is_none() && !meeting.skipped && meeting.seats.iter().all(Option::is_some) {
+            continue;
+        }
+        let seats = || meeting.seats.iter().flatten();
+        // What a rank does after a failed call is its error handling.
+        if seats().any(|seat| case.evidence.failure(seat.rank).is_some_and(|failure| failure < seat.call)) {
+            break;
+        }
+        let camps = sequence.camps(at);
+        let dissent: Vec<_> = camps.iter().skip(1).map(|camp| camp.positions.clone()).collect();
+        let site = seats().next().and_then(|&seat| case.site(spot(seat)));
+        let key = (site, meeting.difference, dissent);
+        if seen.contains(&key) {
+            continue;
+        }
+        let Some(finding) = examine(sequence, at, camps) else { continue };
+        let out_of_step = matches!(finding.kind, Kind::MissingOp | Kind::ExtraOp | Kind::OpMismatch);
+        if out_of_step || !seats().all(|seat| case.evidence.completed(seat.rank, seat.call)) {
+            explained.insert(case.group_of(meeting));
+        }
+        findings.push(finding);
+        seen.insert(key);
+        if out_of_step || findings.len() == MAX_PER_SEQUENCE {
+            break;
+        }
+    }
+    findings
+}
+
+fn examine(sequence: &Sequence<'_>, at: usize, mut camps: Vec<Camp>) -> Option<Finding> {
+    if camps.len() < 2 {
+        return mismatch::of_shares(sequence, at);
+    }
+    if is_idle_listener(sequence, at) {
+        return None;
+    }
+    let streams = [0, 1].map(|camp| sequence.stream(sequence.spokesman(&camps[camp].positions)));
+    let difference = camps[0].shape.zip(camps[1].shape).and_then(|(a, b)| a.difference(&b));
+    let edit = align(&streams[0], &streams[1], at).or_else(|| {
+        let skip = |stream: usize| Skip { at: at..at + 1, count: streams[stream].symbols.len() - at };
+        match (camps[0].shape, camps[1].shape) {
+            (_, None) => Some(Edit::Missing(skip(0))),
+            (None, _) => Some(Edit::Extra(skip(1))),
+            _ => None,
+        }
+    });
+    let (mut holder, skip) = match edit {
+        Some(Edit::Missing(skip)) => (0, Some(skip)),
+        Some(Edit::Extra(skip)) => (1, Some(skip)),
+        None => (0, None),
+    };
+
+    let mut basis = if camps[0].positions.len() > camps[1].positions.len() { Basis::Majority } else { Basis::Tie };
+    let of_program = skip.is_some() || difference == Some(Difference::Kind);
+    if basis == Basis::Tie && of_program && camps.len() == 2 && !sequence.is_of_messages() {
+        let [a, b] = [0, 1].map(|camp| sequence.rank(camps[camp].positions[0]));
+        let verdict = jury::ask(sequence.case.job, a, b);
+        if verdict == Ordering::Less {
+            camps.swap(0, 1);
+            holder = 1 - holder;
+        }
+        basis = if verdict == Ordering::Equal { Basis::Tie } else { Basis::Jury };
+    }
+    Some(match skip {
+        Some(skip) => {
+            let (holders, lackers) = (&camps[holder].positions, &camps[1 - holder].positions);
+            skipped::finding(sequence, &Split { holders, lackers, holders_are_right: holder == 0, basis }, &skip)
+        }
+        None => mismatch::of_camps(sequence, at, &camps, difference?, basis),
+    })
+}
+
+/// A receive that was posted in case a message should come, and that its rank left behind without waiting for it.
+fn is_idle_listener(sequence: &Sequence<'_>, at: usize) -> bool {
+    let (case, meeting) = (sequence.case, sequence.meetings[at]);
+    let [None, Some(seat)] = meeting.seats[..] else { return false };
+    let waited = || case.job.rank(seat.rank).waits().any(|wait| wait.target == Some(seat.call));
+    case.op(seat).kind == OpKind::Recv && case.evidence.completed(seat.rank, seat.call) && !waited()
+}
+
+/// The finding for ranks of which some have issued more of a sequence than the others, who went elsewhere instead.
+pub(super) fn shortfall(
+    sequence: &Sequence<'_>,
+    [holders, lackers]: [&[Rank]; 2],
+    holders_are_right: bool,
+    basis: Basis,
+) -> Option<Finding> {
+    let (holders, lackers) = (&sequence.positions(holders), &sequence.positions(lackers));
+    if holders.is_empty() || lackers.is_empty() {
+        return None;
+    }
+    let (long, mut short) = (sequence.stream(sequence.spokesman(holders)), sequence.stream(lackers[0]));
+    let at = short.symbols.len();
+    let count = long.symbols.len().checked_sub(at).filter(|&count| count > 0)?;
+    short.ended = true;
+    let skip =
+        if let Some(Edit::Missing(skip)) = align(&long, &short, at) { skip } else { Skip { at: at..at + 1, count } };
+    Some(skipped::finding(sequence, &Split { holders, lackers, holders_are_right, basis }, &skip))
+}

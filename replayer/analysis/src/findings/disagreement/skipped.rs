@@ -1,0 +1,89 @@
+//! `missing_op` and `extra_op`: ops that some ranks issued and others did not.
+
+use commtrace_plan::Seat;
+use commtrace_schemas::StepSource;
+
+use super::{Basis, Sequence};
+use crate::findings::align::Skip;
+use crate::findings::case::{Spot, spot};
+use crate::findings::symbol::Shape;
+use crate::findings::{Finding, Kind, words};
+
+/// Two sides, by their positions in a sequence. Neither is empty.
+pub(super) struct Split<'a> {
+    /// The ranks that issued the ops.
+    pub holders: &'a [usize],
+    pub lackers: &'a [usize],
+    /// In a tie this says nothing.
+    pub holders_are_right: bool,
+    pub basis: Basis,
+}
+
+pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -> Finding {
+    let (case, holder, lacker) = (sequence.case, sequence.spokesman(split.holders), split.lackers[0]);
+    let at = likeliest_place(sequence, holder, lacker, skip);
+    let seat = sequence.seat(at, holder).expect("a skip is of ops that the holder has");
+    let (op, instead) = (spot(seat), sequence.seat(at, lacker).map(spot));
+    let is_missing =
+        if split.basis == Basis::Tie { !is_one_off(sequence, at, holder) } else { split.holders_are_right };
+
+    let (holders, lackers) = (sequence.ranks(split.holders), sequence.ranks(split.lackers));
+    let (with, without) = (words::ranks(&holders), words::ranks(&lackers));
+    let what = instead.map_or_else(|| case.what_and_where(op), |instead| case.told_from(op, instead));
+    let more = if skip.count > 1 { format!(", and the {} op(s) after it", skip.count - 1) } else { String::new() };
+    let usual_line = usual_call(sequence, at, lacker, seat).and_then(|call| case.site(call));
+    let mut message = if sequence.is_of_messages() {
+        let counterpart = if lacker == 0 { "send" } else { "recv" };
+        let usual = usual_line.as_ref().map_or_else(String::new, |site| format!(" Its earlier ones are at {site}."));
+        format!("{} has no {counterpart} for {with}'s {what}{more}.{usual}", words::capital(&without))
+    } else if is_missing {
+        format!("{} skipped {what}{more}, which {with} issued.", words::capital(&without))
+    } else {
+        format!("{} issued {what}{more}, which {without} did not.", words::capital(&with))
+    };
+    message += match split.basis {
+        Basis::Tie => " There is no majority, so either side may be the one that is wrong.",
+        Basis::Jury => " The group has no majority; the job's other ranks decide it.",
+        Basis::Majority => "",
+    };
+
+    let (kind, culprits) = if is_missing { (Kind::MissingOp, lackers) } else { (Kind::ExtraOp, holders) };
+    let mut finding = case.about(op, Finding::new(kind, culprits, message));
+    finding.site = usual_line.or_else(|| case.parting_site(op, instead?)).or(finding.site);
+    finding.anchors = split.holders.iter().chain(split.lackers).map(|&side| sequence.anchor(at, side)).collect();
+    if let Some(instead) = instead.filter(|_| !sequence.is_of_messages()) {
+        let next = case.told_from(instead, op);
+        finding.details.push(format!("{without} went on to {next}, and from there the ranks are out of step"));
+    }
+    finding
+}
+
+/// Among ops that look alike, the one before which the lacking rank did more, or was in a later step, than the holder.
+fn likeliest_place(sequence: &Sequence<'_>, holder: usize, lacker: usize, skip: &Skip) -> usize {
+    let context = |at: usize, position| {
+        let seat = sequence.seat(at, position)?;
+        let history = sequence.case.job.rank(seat.rank);
+        let steps = if history.step_source == StepSource::Pattern { &[][..] } else { &history.steps };
+        let since = at.checked_sub(1).and_then(|before| sequence.seat(before, position)).map_or(0, |s| s.call.index());
+        let issues = history.calls[since..seat.call.index()].iter().filter(|call| call.issue().is_some()).count();
+        Some((steps.partition_point(|step| step.calls <= seat.call.index()), issues))
+    };
+    let differs = |at| context(at, holder) != context(at, lacker);
+    // Ranks whose surroundings differ from the start run different programs, and that tells nothing.
+    let comparable = !differs(0) || !differs(skip.at.end.saturating_sub(2));
+    skip.at.clone().find(|&at| comparable && differs(at)).unwrap_or(skip.at.end - 1)
+}
+
+/// Whether the op is from a new line, in the middle of a loop whose other lines have all come before.
+fn is_one_off(sequence: &Sequence<'_>, at: usize, holder: usize) -> bool {
+    let symbols = sequence.stream(holder).symbols;
+    let seen_before = |at: usize| symbols[..at].iter().any(|symbol| symbol.place == symbols[at].place);
+    at > 0 && seen_before(at - 1) && !seen_before(at)
+}
+
+/// The call with which a rank last did its part in a message like `seat`'s.
+fn usual_call(sequence: &Sequence<'_>, at: usize, position: usize, seat: Seat) -> Option<Spot> {
+    let (case, earlier) = (sequence.case, if sequence.is_of_messages() { 0..at } else { 0..0 });
+    let mut seats = earlier.rev().filter_map(|at| sequence.seat(at, position));
+    seats.find(|&other| Shape::of(case.op(other)) == Shape::of(case.op(seat))).map(spot)
+}

@@ -1,0 +1,127 @@
+//! Why a job did not finish: a death, a stall, a hang that the trace cannot explain, or an interruption.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use commtrace_plan::{History, MeetingId, Standstill};
+use commtrace_schemas::{EndState, Rank};
+use rustc_hash::FxHashSet;
+
+use super::case::{Case, Spot};
+use super::waits::{Waits, waiting};
+use super::{Finding, Kind, deaths, stalls, words};
+
+/// `has_cause` says that an error has been found already. Then only what cannot follow from it is added.
+pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_cause: bool) -> Vec<Finding> {
+    let (chain, mut roots) = follow_chains(case, waits);
+    let needless = stalls::needless_waits(case, waits, order);
+    let in_needless: FxHashSet<_> = needless.iter().map(|&(_, (rank, _))| rank).collect();
+    let stuck = chain.iter().flat_map(|standstill| waiting(standstill)).filter(|s| case.evidence.is_stuck(s.0, s.1));
+    let stuck: FxHashSet<_> = stuck.map(|(rank, _)| rank).chain(in_needless.iter().copied()).collect();
+
+    let mut victims = deaths::victims(case, |rank| stuck.contains(&rank));
+    roots.retain(|rank, _| !victims.contains(rank) && !in_needless.contains(rank));
+    // Libraries abort on a mismatch, and people kill the ranks of a job that hangs.
+    victims.retain(|&rank| !has_cause || case.evidence.unfinished(rank).is_empty());
+
+    let mut findings = Vec::new();
+    let (unknown, known): (Vec<_>, Vec<_>) = roots.into_iter().partition(|&(rank, _)| {
+        let history = case.job.rank(rank);
+        history.end.state == EndState::Unknown && history.stall.is_none()
+    });
+    for (rank, standstill) in known {
+        let busy = stalls::busy_elsewhere(case, rank, standstill);
+        findings.push(busy.unwrap_or_else(|| stalls::stalled(case, rank, Some(standstill))));
+    }
+    let died_waiting = victims.first().map(|victim| stuck.contains(victim));
+    if !has_cause && died_waiting != Some(false) {
+        findings.extend(stalls::unexplained(case, &needless));
+        let ranks: Vec<_> = unknown.iter().map(|&(rank, _)| rank).collect();
+        findings.extend(unknown.first().map(|&(_, standstill)| stalls::behind_unknown(case, &ranks, standstill)));
+    }
+    if let Some(died_waiting) = died_waiting {
+        findings.insert(if died_waiting { findings.len() } else { 0 }, deaths::finding(case, &victims));
+    }
+    if findings.is_empty() && !has_cause {
+        findings = unawaited(case, waits);
+    }
+    if let Some(first) = findings.first_mut() {
+        first.details.extend(waits.describe_all(&chain));
+        if first.anchors.is_empty() {
+            first.anchors = case.job.ranks.iter().map(|history| last_place(case, history)).collect();
+        }
+    } else if !has_cause {
+        findings.extend(interrupted(case));
+    }
+    findings
+}
+
+/// The standstills at which ranks were stuck, with those that these wait for, and the ranks at the chains' ends. Each
+/// of those comes with a place where it is awaited, and such places are first in the list.
+fn follow_chains<'a>(case: Case<'_>, waits: &Waits<'a>) -> (Vec<&'a Standstill>, BTreeMap<Rank, &'a Standstill>) {
+    let is_stuck = |standstill: &Standstill| {
+        let stuck = |&(rank, call): &(Rank, Option<_>)| case.evidence.is_stuck(rank, call.unwrap_or_default());
+        !case.job.groups[&waits.group(standstill)].idle && standstill.present.iter().any(stuck)
+    };
+    let mut queue: VecDeque<_> = waits.standstills.iter().filter(|standstill| is_stuck(standstill)).collect();
+    let mut seen: FxHashSet<_> = queue.iter().map(|standstill| standstill.obstacle).collect();
+    let (mut direct, mut indirect, mut roots) = (Vec::new(), Vec::new(), BTreeMap::new());
+    while let Some(standstill) = queue.pop_front() {
+        let mut ends_here = false;
+        for absence in &standstill.absent {
+            // A rank that is still moving is only passing through the op that the trace caught it in.
+            let moving = case.job.rank(absence.rank).end.state == EndState::Running;
+            let holding: Vec<_> = waits.holding(absence).filter(|other| !moving || is_stuck(other)).collect();
+            if holding.is_empty() && !case.evidence.has_left(absence.rank, waits.group(standstill)) {
+                roots.entry(absence.rank).or_insert(standstill);
+                ends_here = true;
+            }
+            queue.extend(holding.into_iter().filter(|other| seen.insert(other.obstacle)));
+        }
+        if ends_here { direct.push(standstill) } else { indirect.push(standstill) }
+    }
+    ([direct, indirect].concat(), roots)
+}
+
+/// For ranks that stalled with nobody waiting for them.
+fn unawaited(case: Case<'_>, waits: &Waits<'_>) -> Vec<Finding> {
+    if waits.standstills.iter().any(|standstill| case.job.groups[&waits.group(standstill)].idle) {
+        return Vec::new();
+    }
+    let stalled = case.job.ranks.iter().filter(|history| history.end.state == EndState::Stalled);
+    // Without returns or a stack, the trace does not say that a rank ever came out of its last op.
+    let last_op = |history: &History| {
+        let silent = !case.evidence.has_returns(history.rank) && history.stall.is_none();
+        history
+            .issues()
+            .last()
+            .filter(|(_, issue)| silent && issue.done.is_none())
+            .map(|(call, _)| (history.rank, call))
+    };
+    let (inside, outside): (Vec<_>, Vec<_>) = stalled.partition(|history| last_op(history).is_some());
+    let turn = |spot: Spot| (case.key(spot).map_or(0, |key| key.pg_id.index()), spot);
+    let inside: Vec<_> = inside.into_iter().filter_map(last_op).map(turn).collect();
+    let outside = outside.into_iter().map(|history| stalls::stalled(case, history.rank, None));
+    stalls::unexplained(case, &inside).into_iter().chain(outside).collect()
+}
+
+/// The op that a rank never got through, or else the place after its last call.
+fn last_place(case: Case<'_>, history: &History) -> Spot {
+    let rank = history.rank;
+    case.evidence.unfinished(rank).first().map_or_else(|| case.end_of(rank), |&call| (rank, call))
+}
+
+fn interrupted(case: Case<'_>) -> Option<Finding> {
+    let ends = || case.job.ranks.iter().map(|history| &history.end);
+    let cause = if case.job.finished() && case.plan.meetings.iter().all(|m| m.seats.iter().all(Option::is_some)) {
+        return None;
+    } else if let Some(end) = ends().find(|end| deaths::was_stopped(end)) {
+        format!("The job was stopped by {}.", end.signal.map_or("Ctrl-C".to_owned(), words::signal))
+    } else if ends().any(|end| end.state == EndState::Died) {
+        "The job's ranks were killed all at once.".to_owned()
+    } else if ends().any(|end| matches!(end.state, EndState::Running | EndState::Stalled)) {
+        "The job was still running when the trace was taken.".to_owned()
+    } else {
+        return None;
+    };
+    Some(Finding::new(Kind::Interrupted, [], format!("{cause} Up to there its ranks agree, and none was stuck.")))
+}

@@ -1,0 +1,75 @@
+//! Groups whose ops were in flight together, and were launched in different orders on different ranks.
+//!
+//! NCCL gets through that only while a GPU has room to run all those kernels at once.
+
+use commtrace_plan::{CallId, MeetingId};
+use petgraph::algo::kosaraju_scc;
+use petgraph::graphmap::DiGraphMap;
+use rustc_hash::FxHashMap;
+
+use crate::findings::Finding;
+use crate::findings::case::{Case, Spot};
+use crate::findings::group_order::{self, Sides};
+
+/// The most sets of ops that are judged. A job with this fault has it in every step.
+const MAX_KNOTS: usize = 64;
+
+pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
+    let is_trial = super::is_trial(case);
+    // An edge says that some thread launched one collective right before another.
+    let mut graph = DiGraphMap::<MeetingId, (), rustc_hash::FxBuildHasher>::default();
+    for program in &case.plan.programs {
+        let mut latest = vec![None; program.lanes.len()];
+        for launch in &program.launches {
+            if is_trial || !super::is_on_host(case, case.plan.comm(launch.comm).pg_id) {
+                let latest = &mut latest[case.call((program.rank, launch.call)).lane.index()];
+                for part in launch.parts.iter().filter(|part| case.plan.meeting(part.meeting).message.is_none()) {
+                    if let Some(before) = latest.replace(part.meeting) {
+                        graph.add_edge(before, part.meeting, ());
+                    }
+                }
+            }
+        }
+    }
+    let mut knots = kosaraju_scc(&graph);
+    knots.retain(|knot| knot.len() > 1);
+    knots.sort_by_key(|knot| knot.iter().min().copied());
+    let mut findings: Vec<_> = knots.iter().take(MAX_KNOTS).filter_map(|knot| judge(case, knot)).collect();
+    for finding in &mut findings {
+        finding.message += " It passed because the ops were in flight together, which NCCL does not guarantee.";
+    }
+    findings
+}
+
+fn judge(case: Case<'_>, knot: &[MeetingId]) -> Option<Finding> {
+    let mut calls = FxHashMap::<_, Vec<(CallId, MeetingId)>>::default();
+    for &id in knot {
+        case.plan
+            .meeting(id)
+            .seats
+            .iter()
+            .flatten()
+            .for_each(|seat| calls.entry(seat.rank).or_default().push((seat.call, id)));
+    }
+    let mut firsts: Vec<_> = calls
+        .iter()
+        .filter(|(_, calls)| calls.len() > 1)
+        .filter_map(|(&rank, calls)| Some((rank, *calls.iter().min()?)))
+        .collect();
+    firsts.sort_unstable();
+    let mut heads: Vec<_> = firsts.iter().map(|&(_, (_, meeting))| meeting).collect();
+    heads.sort_unstable();
+    heads.dedup();
+
+    // The ranks that have both ops and launch `a` first.
+    let before = |a: MeetingId, b: MeetingId| -> Vec<Spot> {
+        let later = |rank, call| calls[&rank].iter().any(|&(other, meeting)| meeting == b && call < other);
+        let seats = case.plan.meeting(a).seats.iter().flatten();
+        seats.filter(|seat| later(seat.rank, seat.call)).map(|seat| (seat.rank, seat.call)).collect()
+    };
+    let mut pairs = heads.iter().enumerate().flat_map(|(index, &a)| heads[index + 1..].iter().map(move |&b| (a, b)));
+    match pairs.find_map(|(a, b)| Sides::judge(case, before(a, b), before(b, a))) {
+        Some(sides) => Some(sides.finding(case)),
+        None => group_order::of_ring(case, firsts.into_iter().map(|(rank, (call, _))| (rank, call)).collect()),
+    }
+}

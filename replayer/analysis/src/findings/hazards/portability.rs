@@ -1,0 +1,49 @@
+//! Deadlocks that the run was spared: by a transport that buffered a send, or by being on gloo and not on NCCL.
+
+use commtrace_plan::{Options, Plan, simulate};
+use commtrace_schemas::Init;
+
+use crate::findings::case::{Case, spot};
+use crate::findings::waits::Waits;
+use crate::findings::{Explained, Finding, Kind, deadlock, lazy_init};
+
+pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
+    let findings = deadlocks(case, "This passed here, but nothing guarantees that it does: a larger message can hang.");
+    let has_messages = case.plan.meetings.iter().any(|meeting| meeting.message.is_some());
+    if !findings.is_empty() || !super::is_trial(case) || !(has_messages || case.job.groups.len() > 1) {
+        return findings;
+    }
+    let plan = Plan::new(case.job, &Options { init: Some(Init::Lazy), ..Options::default() });
+    let case = Case { plan: &plan, ..case };
+    let mut findings = deadlocks(case, "This passed on gloo, and would hang on NCCL with lazy init.");
+    findings.extend(crossed_tags(case));
+    findings
+}
+
+fn deadlocks(case: Case<'_>, verdict: &str) -> Vec<Finding> {
+    let (outcome, mut explained) = (simulate(case.plan), Explained::default());
+    let waits = Waits::new(case, &outcome.standstills);
+    let mut findings = lazy_init::find(case, &waits, &mut explained);
+    findings.extend(deadlock::cycles(case, &waits, &explained));
+    findings.retain(|finding| matches!(finding.kind, Kind::LazyInit | Kind::P2pCycle | Kind::GroupOrder));
+    findings.iter_mut().for_each(|finding| finding.message = format!("{verdict} {}", finding.message));
+    findings
+}
+
+/// The first message that gloo matched by its tag, and that NCCL would hand to another receive.
+fn crossed_tags(case: Case<'_>) -> Option<Finding> {
+    let messages = case.plan.meetings.iter().filter(|meeting| meeting.message.is_some());
+    let mut ends = messages.filter_map(|meeting| meeting.seats[0].zip(meeting.seats[1]));
+    let (send, recv) = ends.find(|&(send, recv)| case.op(send).tag != case.op(recv).tag)?;
+    let message = format!(
+        "This passed on gloo, which matches messages by tag. NCCL goes by their order alone, and would pair rank {}'s \
+         {} with rank {}'s {}.",
+        send.rank,
+        case.what_and_where(spot(send)),
+        recv.rank,
+        case.what_and_where(spot(recv)),
+    );
+    let finding = case.about(spot(recv), Finding::new(Kind::P2pCycle, [send.rank, recv.rank], message));
+    let advice = "Receive the messages in the order in which they are sent.";
+    Some(Finding { advice, anchors: vec![spot(send), spot(recv)], ..finding })
+}

@@ -1,0 +1,40 @@
+//! `never_waited`: async ops whose results were used or dropped without a wait.
+
+use commtrace_plan::{CallId, History};
+use commtrace_schemas::EndState;
+use rustc_hash::FxHashMap;
+
+use crate::findings::case::Case;
+use crate::findings::{Finding, Kind};
+
+/// One finding for each line that issues such ops.
+pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
+    // A rank that was cut short might have waited later, and a wait without a key might be for any op.
+    let cut_short = history.end.state != EndState::Finished || history.end.signal.is_some();
+    if cut_short || history.waits().any(|wait| wait.key.is_none()) {
+        return Vec::new();
+    }
+    let mut waits = FxHashMap::<_, usize>::default();
+    for wait in history.waits() {
+        let members = wait.target.map(|target| waits.entry(target).or_default());
+        members
+            .into_iter()
+            .for_each(|members| *members = wait.member.map_or(usize::MAX, |_| members.saturating_add(1)));
+    }
+    let mut by_stack = FxHashMap::<_, (CallId, usize)>::default();
+    for (id, issue) in history.issues() {
+        let handles = issue.ops.iter().filter(|&&op| !history.op(op).same_call).count().max(1);
+        if history.op(issue.ops[0]).is_async && waits.get(&id).is_none_or(|&members| members < handles) {
+            by_stack.entry(history.call(id).stack).or_insert((id, 0)).1 += 1;
+        }
+    }
+    let mut firsts: Vec<_> = by_stack.into_values().collect();
+    firsts.sort_unstable();
+    let finding = |(call, count): (CallId, usize)| {
+        let spot = (history.rank, call);
+        let more = if count > 1 { format!(", nor for {} more like it", count - 1) } else { String::new() };
+        let message = format!("Rank {} never waited for its async {}{more}.", spot.0, case.what_and_where(spot));
+        case.about(spot, Finding::new(Kind::NeverWaited, [spot.0], message))
+    };
+    firsts.into_iter().map(finding).collect()
+}

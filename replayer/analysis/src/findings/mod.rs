@@ -1,0 +1,141 @@
+//! The diagnosis: what is wrong with a job, root cause first.
+//!
+//! [`check`] asks four questions. Each is put only about what the ones before it have left unexplained.
+//!
+//! 1. Do the ranks disagree on their groups (`creation`), or on an op (`disagreement`)? This needs only the plan's
+//!    meetings, so it is answered for a job that finished too. `align` finds where an op was skipped.
+//! 2. Do ranks wait for each other (`lazy_init`, `deadlock`)? The plan runs without data, past whatever the trace proves to have
+//!    completed (`evidence`), and the ranks that are left waiting form a graph (`waits`).
+//! 3. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots.
+//! 4. What passed here and can fail elsewhere (`hazards`)?
+
+mod align;
+mod case;
+mod columns;
+mod creation;
+mod deadlock;
+mod deaths;
+mod disagreement;
+mod endings;
+mod evidence;
+mod finding;
+mod group_order;
+mod hazards;
+mod jury;
+mod lazy_init;
+mod notes;
+mod stalls;
+mod symbol;
+mod waits;
+mod words;
+
+use std::collections::hash_map::Entry;
+
+use case::Case;
+use commtrace_plan::{Job, Options, Plan, simulate_past};
+use commtrace_schemas::{OpKey, PgId, Rank};
+use evidence::Evidence;
+pub use finding::{Cell, Column, Finding, Kind, Placement, Severity};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Serialize;
+use waits::Waits;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CheckOptions {
+    /// Warns of what ROCm rejects, also if the trace is from another platform.
+    pub rocm: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Diagnosis {
+    /// Errors before warnings, and root causes first.
+    pub findings: Vec<Finding>,
+    /// What the trace lacks, and so what the diagnosis cannot vouch for.
+    pub notes: Vec<String>,
+    /// The ranks of which the trace does not say how they ended.
+    pub unknown_ranks: Vec<Rank>,
+    /// How many ops were checked, over all ranks.
+    pub ops: usize,
+    /// Whether every rank ran to its end.
+    pub finished: bool,
+}
+
+impl Diagnosis {
+    pub fn has_error(&self) -> bool {
+        self.findings.iter().any(Finding::is_error)
+    }
+
+    /// Whether the trace stops before the job's end, through no fault that it shows.
+    pub fn is_interrupted(&self) -> bool {
+        !self.has_error() && (!self.finished || self.findings.iter().any(|finding| finding.kind == Kind::Interrupted))
+    }
+
+    /// The hosts of the ranks that are to blame for an error or that straggle, each once.
+    pub fn hosts(&self) -> Vec<&str> {
+        let blaming = self.findings.iter().filter(|finding| finding.is_error() || finding.kind == Kind::Straggler);
+        let hosts = blaming.flat_map(|finding| &finding.processes).filter_map(|process| process.host.as_deref());
+        let mut seen = FxHashSet::default();
+        hosts.filter(|&host| seen.insert(host)).collect()
+    }
+}
+
+pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
+    let (plan, evidence) = (Plan::new(job, &Options::default()), Evidence::of(job));
+    let case = Case { job, plan: &plan, evidence: &evidence };
+    let outcome = simulate_past(&plan, &evidence);
+    let waits = Waits::new(case, &outcome.standstills);
+
+    let mut explained = Explained::default();
+    let mut findings = creation::find(case, &waits, &mut explained);
+    let mut faults = lazy_init::find(case, &waits, &mut explained);
+    faults.extend(disagreement::find(case, &mut explained));
+    faults.extend(deadlock::cycles(case, &waits, &explained));
+    faults.sort_by_cached_key(|finding| case.moment(&finding.anchors));
+    findings.extend(faults);
+    findings.extend(endings::find(case, &waits, &outcome.order, !findings.is_empty()));
+    findings.extend(hazards::find(case, options, findings.iter().any(Finding::is_error)));
+    findings.sort_by_key(|finding| (finding.severity, finding.kind == Kind::Interrupted));
+
+    let mut findings = fold(findings);
+    for finding in &mut findings {
+        finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
+        finding.columns = columns::of(case, finding);
+    }
+    let ops = job.ranks.iter().map(|history| history.issued_ops().count()).sum();
+    let (notes, unknown_ranks) = (notes::of(case, ops), notes::unknown_ranks(job));
+    Diagnosis { findings, notes, unknown_ranks, ops, finished: job.finished() }
+}
+
+/// The groups whose ranks are out of step for a reason that has been reported. All else that is wrong there follows.
+type Explained = FxHashSet<PgId>;
+
+/// Joins the findings that differ only in their ranks or their step, as one bug in many groups does.
+fn fold(findings: Vec<Finding>) -> Vec<Finding> {
+    let (mut folded, mut places) = (Vec::<(Finding, Vec<Rank>)>::new(), FxHashMap::default());
+    for finding in findings {
+        // Without a line to go by, findings are the same only if they are about the same op of their groups.
+        let op = finding.key.filter(|_| finding.site.is_none() && finding.is_error()).map(|OpKey { seq, .. }| seq);
+        match places.entry((finding.kind, finding.severity, finding.site.clone(), op)) {
+            Entry::Occupied(place) => {
+                let (_, others): &mut (_, Vec<_>) = &mut folded[*place.get()];
+                others.extend(finding.culprits);
+            }
+            Entry::Vacant(place) => {
+                place.insert(folded.len());
+                folded.push((finding, Vec::new()));
+            }
+        }
+    }
+    let join = |(mut finding, mut others): (Finding, Vec<Rank>)| {
+        others.sort_unstable();
+        others.dedup();
+        others.retain(|rank| finding.culprits.binary_search(rank).is_err());
+        if !others.is_empty() {
+            finding.message += &format!(" The same goes for {}.", words::ranks(&others));
+            finding.culprits.extend(others);
+            finding.culprits.sort_unstable();
+        }
+        finding
+    };
+    folded.into_iter().map(join).collect()
+}

@@ -1,0 +1,101 @@
+//! A job that hung although its ranks agree and form no cycle: `rank_stalled` and `unexplained_hang`.
+
+use commtrace_plan::{Action, MeetingId, Standstill};
+use commtrace_schemas::{EndState, Frame, Rank, ThreadId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::case::{Case, Spot, own_frames};
+use super::waits::{Waits, waiting};
+use super::{Finding, Kind, words};
+
+/// `rank_stalled`, for a rank that is in no op. `awaited` is where others wait for it, if they do.
+pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) -> Finding {
+    let history = case.job.rank(rank);
+    let threads = history.stall.iter().flat_map(|stall| &stall.threads);
+    let main = threads.min_by_key(|thread| (thread.thread != Some(ThreadId(0)), thread.thread.is_none()));
+    let frames = main.map_or_else(Vec::new, |thread| own_frames(&thread.frames));
+    let last = history.issues().last().map(|(call, _)| (rank, call));
+    let still_ns = history.stall.as_ref().and_then(|stall| history.end_ns?.checked_sub(stall.since_ns));
+
+    let place = frames.first().map_or_else(String::new, |frame| format!(" at {}", frame.site()));
+    let time = still_ns.map_or_else(String::new, |ns| format!(" for {}", words::duration(ns)));
+    let mut message = format!("Rank {rank} stood still outside communication{place}{time}.");
+    message +=
+        &last.map_or(" It had issued no op.".to_owned(), |op| format!(" Its last op was {}.", case.what_and_where(op)));
+    let awaited = awaited.and_then(|standstill| waiting(standstill).first().copied());
+    let mut finding = Finding::new(Kind::RankStalled, [rank], message);
+    finding.key = awaited.or(last).and_then(|spot| case.key(spot));
+    finding.site = frames.first().copied().map(Frame::site).or_else(|| case.site(last?));
+    finding.details.extend(words::stack("stack", &frames));
+    finding
+}
+
+/// `missing_op`, for a rank that is busy on other groups and never comes to this one.
+pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, standstill: &Standstill) -> Option<Finding> {
+    let (history, &op) = (case.job.rank(rank), waiting(standstill).first()?);
+    let (last, _) = history.issues().last().filter(|_| history.end.state == EndState::Running)?;
+    // It has issued an op in the later half of the wait.
+    if case.evidence.age_ns(rank, last)? >= case.evidence.age_ns(op.0, op.1)? / 2 {
+        return None;
+    }
+    let (missed, latest) = (case.what_and_where(op), case.what_and_where((rank, last)));
+    let message = format!("Rank {rank} never came to {missed}, and went on with other ops, lately {latest}.");
+    Some(case.about(op, Finding::new(Kind::MissingOp, [rank], message)))
+}
+
+/// `unexplained_hang`, for ranks that wait for others of which the trace says too little.
+pub(super) fn behind_unknown(case: Case<'_>, unknown: &[Rank], standstill: &Standstill) -> Finding {
+    let message = format!(
+        "The job hung waiting for {}, and what happened there is unknown: those records are missing or stop early.",
+        words::ranks(unknown)
+    );
+    let advice = "Copy the missing shards from their hosts into this folder, and check again.";
+    let finding = Finding { advice, ..Finding::new(Kind::UnexplainedHang, [], message) };
+    waiting(standstill).first().iter().fold(finding, |finding, &&spot| case.about(spot, finding))
+}
+
+/// For each rank that has one, the first call that it was stuck in although all its partners had come, with that call's
+/// turn in `order`.
+pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId]) -> Vec<(usize, Spot)> {
+    let blocked: FxHashSet<_> = waits.standstills.iter().flat_map(waiting).collect();
+    let mut turns = None;
+    let mut first = |rank: Rank| {
+        let mut calls = case.evidence.unfinished(rank).into_iter();
+        calls.find_map(|call| {
+            if blocked.contains(&(rank, call)) || !case.evidence.is_stuck(rank, call) {
+                return None;
+            } else if let Action::NewGroup(_) = case.call((rank, call)).action {
+                return Some((0, (rank, call)));
+            }
+            let turns = turns.get_or_insert_with(|| order.iter().zip(1..).collect::<FxHashMap<_, usize>>());
+            let launches = &case.plan.program(rank).launches;
+            let of_call = launches[launches.partition_point(|launch| launch.call < call)..].iter();
+            let parts = of_call.take_while(|launch| launch.call == call).flat_map(|launch| &launch.parts);
+            let turn = parts.map(|part| turns.get(&part.meeting).copied()).collect::<Option<Vec<_>>>()?;
+            Some((turn.into_iter().max()?, (rank, call)))
+        })
+    };
+    let unfinished = case.job.ranks.iter().filter(|history| history.end.state != EndState::Finished);
+    unfinished.filter_map(|history| first(history.rank)).collect()
+}
+
+/// `unexplained_hang`, for the op that stuck first. Calls with the same turn are parts of one op.
+pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Finding> {
+    // Ranks that complete an op leave it before those that do not, so the earliest is the one that was issued first.
+    let issued = |turn| stuck.iter().filter(|other| other.0 == turn).map(|&(_, spot)| case.call(spot).t_ns).max();
+    let mut turns: Vec<_> = stuck.iter().map(|&(turn, _)| turn).collect();
+    turns.sort_unstable();
+    turns.dedup();
+    let earliest = turns.into_iter().min_by_key(|&turn| issued(turn))?;
+    let (first, later): (Vec<_>, Vec<_>) = stuck.iter().partition(|&&(turn, _)| turn == earliest);
+    let [first, later] = [first, later].map(|calls| calls.into_iter().map(|&(_, spot)| spot).collect::<Vec<Spot>>());
+    let message = format!(
+        "All ranks agree on {} and all came to it, yet {} never completed it. That is where the job stuck first.",
+        case.what_and_where(first[0]),
+        words::ranks_at(&first),
+    );
+    let mut finding = case.about(first[0], Finding::new(Kind::UnexplainedHang, first.iter().map(|s| s.0), message));
+    finding.details.extend((!later.is_empty()).then(|| format!("{} stuck in later ops", words::ranks_at(&later))));
+    finding.anchors = [first, later].concat();
+    Some(finding)
+}

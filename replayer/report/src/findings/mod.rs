@@ -1,0 +1,71 @@
+//! A diagnosis as text.
+
+mod side_by_side;
+
+use commtrace_analysis::findings::{Diagnosis, Finding, Placement, Severity};
+use commtrace_plan::Job;
+
+use crate::plain;
+use crate::units::count;
+
+/// The most findings, and the most culprits of one finding, that are spelled out.
+const SHOWN: usize = 8;
+const WIDTH: usize = 100;
+
+pub fn text(job: &Job, diagnosis: &Diagnosis) -> String {
+    let mut blocks: Vec<_> =
+        diagnosis.findings.iter().take(SHOWN).enumerate().map(|(at, f)| finding(f, at == 0)).collect();
+    if let Some(hidden @ 1..) = diagnosis.findings.len().checked_sub(SHOWN) {
+        blocks.push(format!("`check --json` has {} more.\n", count(hidden, "finding")));
+    }
+    let notes: String = diagnosis.notes.iter().map(|note| paragraph("note: ", "      ", note)).collect();
+    blocks.push(notes + &verdict(job, diagnosis));
+    blocks.join("\n")
+}
+
+fn finding(finding: &Finding, with_ops: bool) -> String {
+    let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
+    let mut title = format!("{severity}: {}", finding.kind);
+    match finding.culprits[..] {
+        [] => {}
+        [rank] => title += &format!(" on rank {rank}"),
+        _ => title += &format!(" on ranks {}", crate::ranks(&finding.culprits)),
+    }
+    title.extend(finding.site.iter().map(|site| format!(" at {site}")));
+
+    let mut text = paragraph("", "  ", &title) + &paragraph("  ", "  ", &finding.message);
+    let places: Vec<_> = finding.processes.iter().filter_map(placement).collect();
+    let more = (places.len() > SHOWN).then(|| format!("{} more, which --hosts lists", places.len() - SHOWN));
+    for line in finding.details.iter().chain(places.iter().take(SHOWN)).chain(&more) {
+        text += &paragraph("  - ", "    ", line);
+    }
+    if with_ops && finding.columns.len() > 1 {
+        text += &format!("\n{}\n", side_by_side::table(&finding.columns));
+    }
+    text + &paragraph("  Try: ", "       ", finding.advice)
+}
+
+/// `rank 2 ran on node-7, GPU 2 (GPU-5f…), pid 4242`.
+fn placement(process: &Placement) -> Option<String> {
+    let uuid = process.gpu_uuid.as_ref().map_or_else(String::new, |uuid| format!(" ({uuid})"));
+    let gpu = process.gpu.map(|index| format!("GPU {index}{uuid}"));
+    let parts = [process.host.clone(), gpu, process.pid.map(|pid| format!("pid {pid}"))];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    (!parts.is_empty()).then(|| format!("rank {} ran on {}", process.rank, parts.join(", ")))
+}
+
+fn verdict(job: &Job, diagnosis: &Diagnosis) -> String {
+    let errors = diagnosis.findings.iter().filter(|finding| finding.is_error()).count();
+    let found = match (errors, diagnosis.findings.len() - errors) {
+        (0, 0) if diagnosis.notes.is_empty() => "no findings".to_owned(),
+        (0, 0) => "no findings in what the trace holds, but see the notes".to_owned(),
+        (errors, warnings) => format!("{}, {}", count(errors, "error"), count(warnings, "warning")),
+    };
+    format!("Checked {} of {}: {found}.\n", count(diagnosis.ops, "op"), count(job.ranks.len(), "rank"))
+}
+
+/// Wraps at spaces only, so that a file and its line stay in one piece for grep and for a terminal's links.
+fn paragraph(first_indent: &str, indent: &str, text: &str) -> String {
+    let options = textwrap::Options::new(WIDTH).initial_indent(first_indent).subsequent_indent(indent);
+    textwrap::fill(&plain(text), options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
+}
