@@ -1,8 +1,8 @@
 //! Text for people. Nothing here computes a result, and nothing prints one.
 
 pub mod bandwidth;
-pub mod replay;
 pub mod findings;
+pub mod replay;
 pub mod summary;
 mod table;
 pub mod units;

@@ -1,5 +1,6 @@
 //! One module a verb.
 
+mod check;
 mod export;
 mod import;
 mod merge;
@@ -17,6 +18,8 @@ pub enum Verb {
     Replay(replay::Args),
     /// Summarize a trace: its groups, ranks, steps and ops
     Show(show::Args),
+    /// Name the ranks and the line behind a hang, a crash or a disagreement
+    Check(check::Args),
     /// Join a folder of shards into one trace file
     Merge(merge::Args),
     /// Make a trace file from JSON Lines
@@ -31,6 +34,7 @@ impl Verb {
             Self::Record(args) => record::run(args),
             Self::Replay(args) => replay::run(args),
             Self::Show(args) => show::run(args),
+            Self::Check(args) => check::run(args),
             Self::Merge(args) => merge::run(args),
             Self::Import(args) => import::run(args),
             Self::Export(args) => export::run(args),
