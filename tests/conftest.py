@@ -2,6 +2,8 @@ import pytest
 
 from support import has_gpu
 
+pytest.register_assert_rewrite("traces")
+
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not has_gpu():

@@ -1,6 +1,7 @@
 """What the tests ask of a recorded trace."""
 
 import contextlib
+import struct
 from collections import Counter
 from pathlib import Path
 
@@ -65,3 +66,11 @@ def site_of(job: str, text: str) -> str:
     """`job.py:41`, for the one line of a job that holds `text`."""
     (line,) = [number for number, line in enumerate((JOBS / job).read_text().splitlines(), 1) if text in line]
     return f"{job}:{line}"
+
+
+def header(folder: Path, rank: int) -> dict[str, int]:
+    """The words of a shard's header that a supervisor reads."""
+    (shard,) = folder.glob(f"*-rank{rank}-*.shard")
+    with shard.open("rb") as file:
+        words = struct.unpack("<23Q", file.read(23 * 8))
+    return {"heartbeat_ns": words[16], "stuck_since_ns": words[17], "progress": words[18], "gone_ns": words[22]}

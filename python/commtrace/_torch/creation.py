@@ -4,7 +4,10 @@ The patches are on what torch's public functions call, so it does not matter how
 """
 
 import inspect
+import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +18,13 @@ from commtrace import _native
 from commtrace._guard import contained
 from commtrace._patches import Patches
 from commtrace._torch.groups import Groups, ProcessGroup, Route, backends_of
+from commtrace._torch.worlds import Store, World
 
 
 class _Thread(threading.local):
     creating = False
+    early: tuple[Route, _native.Call] | None = None
+    """The default group, if its creation was entered at the rendezvous."""
 
 
 _thread = _Thread()
@@ -31,10 +37,11 @@ def install(patches: Patches, groups: Groups) -> None:
     # init_process_group, new_group and device meshes all come here, on members and on other ranks.
     @patches.replace(c10d)
     def _new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        route = _define_new(groups, create, args, kwargs)
+        early, _thread.early = _thread.early, None
+        route = early[0] if early else _define_new(groups, create, args, kwargs)
         _thread.creating = True
         try:
-            with _native.enter_creation(_pg_ids(route)):
+            with early[1] if early else _native.enter_creation(_pg_ids(route)):
                 made = create(*args, **kwargs)
         finally:
             _thread.creating = False
@@ -67,6 +74,58 @@ def install(patches: Patches, groups: Groups) -> None:
 
     watch_destruction("shutdown")
     watch_destruction("abort")
+    _watch_rendezvous(patches, groups)
+
+
+def _watch_rendezvous(patches: Patches, groups: Groups) -> None:
+    """Without torchrun, rank 0 hosts the store, and waits for every rank before it comes to create the group."""
+    module = sys.modules["torch.distributed.rendezvous"]
+    connect = module._create_c10d_store
+
+    @patches.replace(module)
+    def _create_c10d_store(*args: Any, **kwargs: Any) -> Any:
+        server, route = _define_hosted(groups, *args, **kwargs) or (None, None)
+        if route is None:
+            return connect(*args, **kwargs)
+        call = _native.enter_creation(_pg_ids(route))
+        try:
+            store = connect(*args, **kwargs)
+        except BaseException:
+            call.leave(True)
+            raise
+        finally:
+            del server  # the job's own store has kept it running, or has failed
+        _thread.early = (route, call)
+        return store
+
+
+@contained
+def _define_hosted(
+    groups: Groups, hostname: str, port: int, rank: int, world_size: int, timeout: object, use_libuv: bool = True
+) -> tuple[Store, Route | None] | None:
+    """Start the server that torch is about to start, which torch then shares, and write the default group."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    init = next((it for it in frames if it.f_globals is vars(c10d) and it.f_code.co_name == "init_process_group"), None)
+    if (
+        init is None
+        or rank != 0
+        or world_size < 2
+        or port == 0
+        or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    ):
+        return None
+    given = init.f_locals
+    try:
+        options = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": use_libuv}
+        backends, server = (
+            backends_of(given["backend"]),
+            dist.TCPStore(hostname, port, world_size, True, timeout, **options),
+        )
+    except (RuntimeError, ValueError):
+        return None  # torch is about to tell the job so
+    world = groups.worlds.join_default(dist.PrefixStore("default_pg", server), 0, world_size) if backends else None
+    ranks, name, device = list(range(world_size)), given["group_name"], given["device_id"]
+    return server, _define(groups, world, ranks, backends, name, "default_pg", device, given["pg_options"])
 
 
 def _pg_ids(route: Route | None) -> list[int]:
@@ -76,7 +135,7 @@ def _pg_ids(route: Route | None) -> list[int]:
 @contained
 def _define_new(groups: Groups, create: Callable[..., Any], args: Any, kwargs: Any) -> Route | None:
     given = inspect.signature(create).bind(*args, **kwargs).arguments
-    ranks, tag, device = list(map(int, given["global_ranks_in_group"])), given.get("pg_tag"), given.get("device_id")
+    ranks, tag = list(map(int, given["global_ranks_in_group"])), given.get("pg_tag")
     try:
         backends = backends_of(given["backend"])
     except ValueError:
@@ -88,17 +147,25 @@ def _define_new(groups: Groups, create: Callable[..., Any], args: Any, kwargs: A
         if given["group_size"] < 1:
             return None  # MPI has not said yet
         world = groups.worlds.join_default(given["store"], given["group_rank"], given["group_size"])
+    ranks, name, options = ranks or list(range(given["group_size"])), given["group_name"], given.get("backend_options")
+    return _define(groups, world, ranks, backends, name, given.get("group_desc"), given.get("device_id"), options)
+
+
+def _define(
+    groups: Groups,
+    world: World | None,
+    ranks: list[int],
+    backends: dict[str, str],
+    name: str,
+    description: str | None,
+    device: Any,
+    options: object,
+) -> Route | None:
+    """torch creates the communicator with the group if it is told the device."""
     if device is not None and device.type != "cpu" and device.index is not None:
         _native.use_device(device.index)
-    return groups.define(
-        world,
-        ranks or list(range(given["group_size"])),
-        backends,
-        name=given["group_name"],
-        description=given.get("group_desc"),
-        eager=device is not None and not getattr(given.get("backend_options"), "lazy_init", False),
-        options=given.get("backend_options"),
-    )
+    eager = device is not None and not getattr(options, "lazy_init", False)
+    return groups.define(world, ranks, backends, name=name, description=description, eager=eager, options=options)
 
 
 @contained

@@ -138,7 +138,7 @@ impl Value for IValue {
 
     fn location(&self) -> Option<Location> {
         const CPU: i32 = 0;
-        const META: i32 = 9;
+        const META: i32 = 14;
         Some(match self.property(|api| api.device_type)? {
             CPU => Location::Host,
             META => Location::Nowhere,
