@@ -99,5 +99,6 @@ def test_ctrl_c_saves_the_run_so_far(tmp_path, backend):
         running.process.send_signal(signal.SIGINT)
         assert running.process.wait(60) == 130
     assert any(rank["ops"] for rank in show(saved)["ranks"])
+    assert "interrupted" in run(["commtrace", "check", saved]).stdout
     assert processes_using(scratch) == []
     assert list(scratch.iterdir()) == []

@@ -6,6 +6,7 @@ use commtrace_plan::{Action, History, Job, Options, Plan, Return};
 use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
 use serde::Serialize;
 
+use crate::findings::{Diagnosis, Finding};
 use crate::{bandwidth, fold_ranks, steps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -45,6 +46,8 @@ pub struct Report {
     pub recorded_step_ms: Option<f64>,
     /// Where the ranks of a hung replay were seen to be.
     pub stuck: Vec<Stuck>,
+    /// The diagnosis of a hung replay's own trace.
+    pub findings: Vec<Finding>,
     pub op_table: Vec<bandwidth::Row>,
 }
 
@@ -88,14 +91,16 @@ impl Report {
             step_ms: steps::step_ms(run),
             recorded_step_ms: steps::step_ms(job),
             stuck: stuck(run),
+            findings: Vec::new(),
             op_table: bandwidth::rows(run, &Plan::new(run, &Options::default())),
         }
     }
 
-    pub fn conclude(&mut self, status: Status, error: Option<String>, checked: bool) {
+    pub fn conclude(&mut self, status: Status, error: Option<String>, checked: bool, hang: Option<&Diagnosis>) {
         (self.status, self.error, self.verified) = (status, error, checked && status == Status::Completed);
-        if status != Status::Hung {
-            self.stuck.clear();
+        match hang {
+            Some(diagnosis) => self.findings.clone_from(&diagnosis.findings),
+            None => self.stuck.clear(),
         }
     }
 }

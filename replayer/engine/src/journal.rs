@@ -5,7 +5,7 @@ use std::path::Path;
 
 use commtrace_plan::{CallId, Comm, CommKind, LaneId, LaunchId};
 use commtrace_schemas::shard::{ShardWriter, Status, now_ns};
-use commtrace_schemas::{Communicator, Device, Done, Process, Record, Return, ThreadId};
+use commtrace_schemas::{Communicator, Device, Done, End, EndState, Process, Record, Return, ThreadId};
 use parking_lot::Mutex;
 
 use crate::script::{Logged, Script};
@@ -21,6 +21,7 @@ struct State {
     writer: io::Result<ShardWriter>,
     /// A copy of the script's, whose keys are rewritten in place so that no round allocates.
     calls: Vec<Logged>,
+    has_ended: bool,
 }
 
 impl State {
@@ -40,16 +41,29 @@ impl<'a> Journal<'a> {
         writer.append(None, &Device { tracks_completion: true, ..device }.into())?;
         script.preamble.iter().try_for_each(|entry| writer.append(None, &entry.record))?;
         let status = writer.status().clone();
-        Ok(Self { script, status, state: Mutex::new(State { writer: Ok(writer), calls: script.calls.clone() }) })
+        Ok(Self {
+            script,
+            status,
+            state: Mutex::new(State { writer: Ok(writer), calls: script.calls.clone(), has_ended: false }),
+        })
     }
 
     pub fn write(&self, record: impl Into<Record>) {
-        State::write(&mut self.state.lock().writer, Some(now_ns()), &record.into());
+        let (record, mut state) = (record.into(), self.state.lock());
+        state.has_ended |= matches!(record, Record::End(_));
+        State::write(&mut state.writer, Some(now_ns()), &record);
+    }
+
+    /// Ends a rank that is still running as Ctrl-C would, so that it is not taken for a stalled one.
+    pub fn interrupt(&self) {
+        if !self.state.lock().has_ended {
+            self.write(End { signal: Some(libc::SIGINT), ..End::new(EndState::Died) });
+        }
     }
 
     /// Writes a call's records, and says whether it has any that need a return.
     pub fn enter(&self, call: CallId, round: u32) -> bool {
-        let State { writer, calls } = &mut *self.state.lock();
+        let State { writer, calls, .. } = &mut *self.state.lock();
         let (key, now) = (calls[call.index()].key_in(round), Some(now_ns()));
         let mut returns = false;
         for entry in &mut calls[call.index()].entries {

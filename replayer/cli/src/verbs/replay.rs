@@ -6,11 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_analysis::replay::{Report, Status, skip_reasons};
 use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan};
 use commtrace_report::units::count;
-use commtrace_schemas::Init;
+use commtrace_schemas::{End, EndState, Init};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::Exit;
@@ -121,7 +122,8 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     bar.finish_and_clear();
     let replay = replay?;
 
-    let mut report = Report::new(&job, &plan, &Job::of(&replay.trace), rounds, replay.ops_completed);
+    let run = Job::of(&replay.trace);
+    let mut report = Report::new(&job, &plan, &run, rounds, replay.ops_completed);
     let incomplete = !args.allow_skips && (report.ops_skipped > 0 || report.waits_unmatched > 0);
     let (status, exit, problem) = match replay.ending {
         Ending::Completed if incomplete => {
@@ -134,11 +136,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Ending::Failed(error) => (Status::Failed, Exit::Failed, Some(error)),
         Ending::Cancelled => (Status::Failed, Exit::Status(130), Some("interrupted".to_owned())),
     };
-    report.conclude(status, problem, args.verify);
+    let diagnosis = (status == Status::Hung).then(|| check(&run, &CheckOptions::default()));
+    report.conclude(status, problem, args.verify, diagnosis.as_ref());
+    let findings = diagnosis.map(|diagnosis| format!("\n{}", commtrace_report::findings::text(&run, &diagnosis)));
+    let text = commtrace_report::replay::text(&report) + &findings.unwrap_or_default();
     if trace_to_stdout {
-        tell(commtrace_report::replay::text(&report));
+        tell(text);
     } else {
-        output::report(args.json, &report, || commtrace_report::replay::text(&report))?;
+        output::report(args.json, &report, || text)?;
     }
     if let Some(destination) = destination {
         destination.write(|out| replay.trace.write(out))?;
@@ -147,13 +152,18 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 fn load(args: &Args) -> anyhow::Result<Job> {
-    let job = read_job(&args.input.open()?);
+    let mut job = read_job(&args.input.open()?);
     let (path, size) = (args.input.trace.display(), job.run.world_size);
     if job.ranks.iter().all(|history| history.calls.is_empty()) {
         bail!("{path} is empty: it holds no ops, so there is nothing to replay");
     }
     if let Some(ranks) = args.ranks.filter(|&ranks| ranks != size) {
         bail!("--ranks {ranks} was asked for, and {path} has {}; pass --ranks {size}", count(size as usize, "rank"));
+    }
+    if !job.finished() && check(&job, &CheckOptions::default()).is_interrupted() {
+        let dropped = count(job.cut_to_last_whole_point(), "op");
+        warn(format_args!("the job was cut short, so it is replayed up to its last whole point, without {dropped}"));
+        job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
     }
     Ok(job)
 }

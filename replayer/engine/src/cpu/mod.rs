@@ -71,6 +71,9 @@ pub(crate) fn run(
         }
         machine.watch(watcher)
     });
+    if ending == Ending::Cancelled {
+        ranks.iter().for_each(|rank| rank.journal.interrupt());
+    }
     Snapshot::take(folder, ending)
 }
 

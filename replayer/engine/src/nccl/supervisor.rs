@@ -62,6 +62,9 @@ pub(crate) fn run(
         protocol::send(&worker.socket, &ids).map_err(cannot_start(rank))?;
     }
     let ending = crew.watch(folder, settings.hang_timeout, watcher)?;
+    if ending == Ending::Cancelled {
+        drop(crew); // each worker notes that it was interrupted
+    }
     Snapshot::take(folder, ending)
 }
 

@@ -88,6 +88,7 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
                 gpu.report().and_then(|()| gpu.health()).map_err(|error| report(Report::Ended(Ending::Failed(error))))
             });
         }
+        journal.interrupt();
         gpu.abort();
         exit(0)
     })

@@ -10,6 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
+use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_schemas::folder::{self, World};
 use commtrace_schemas::{Origin, Run, Trace};
 use supervise::{Outcome, Shards};
@@ -134,11 +135,15 @@ fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destinati
     if worlds.len() > 1 {
         tell(format_args!("the job had {} worlds, and each gets a trace of its own", worlds.len()));
     }
-    let mut traces: Vec<Trace> = worlds.into_iter().map(Trace::from).collect();
+    let traces: Vec<Trace> = worlds.into_iter().map(Trace::from).collect();
     traces.iter().flat_map(|trace| &trace.warnings).collect::<BTreeSet<_>>().into_iter().for_each(warn);
     for (index, trace) in traces.iter().enumerate().filter(|&(index, _)| index != main) {
         let name = if destination.is_stream() { Path::new("trace.msgpack") } else { &destination.path };
         store(trace, &Destination::new(&name.with_extension(format!("world{}.msgpack", index + 1)), force)?)?;
     }
-    store(&traces.swap_remove(main), destination).map(drop)
+    let job = store(&traces[main], destination)?;
+    if !job.finished() {
+        tell(format_args!("\n{}", commtrace_report::findings::text(&job, &check(&job, &CheckOptions::default()))));
+    }
+    Ok(())
 }
