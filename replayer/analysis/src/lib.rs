@@ -2,6 +2,7 @@
 
 pub mod bandwidth;
 pub mod findings;
+pub mod minimize;
 mod quantile;
 mod ranks;
 pub mod replay;

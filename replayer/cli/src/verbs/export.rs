@@ -1,9 +1,10 @@
 //! `commtrace export`.
 
+use commtrace_formats::pytorch;
 use commtrace_schemas::jsonl;
 
 use crate::Exit;
-use crate::input::TraceArgs;
+use crate::input::{TraceArgs, read_job};
 use crate::output::OutputArgs;
 
 #[derive(clap::Args)]
@@ -21,12 +22,15 @@ pub struct Args {
 enum Format {
     /// One JSON object a record, with nothing lost; `import` reads it back
     Jsonl,
+    /// A script that needs only torch and makes the same calls; `minimize` first to keep it short
+    Pytorch,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let (destination, trace) = (args.output.destination()?, args.input.open()?);
     match args.format {
         Format::Jsonl => destination.write(|out| jsonl::write(&trace, out))?,
+        Format::Pytorch => destination.write(|out| pytorch::write(&read_job(&trace), out))?,
     }
     Ok(Exit::Fine)
 }

@@ -4,6 +4,7 @@ mod check;
 mod export;
 mod import;
 mod merge;
+mod minimize;
 mod record;
 pub mod replay;
 mod show;
@@ -20,6 +21,8 @@ pub enum Verb {
     Show(show::Args),
     /// Name the ranks and the line behind a hang, a crash or a disagreement
     Check(check::Args),
+    /// Cut a faulty trace down to the fewest ops that give the same finding
+    Minimize(minimize::Args),
     /// Join a folder of shards into one trace file
     Merge(merge::Args),
     /// Make a trace file from JSON Lines
@@ -35,6 +38,7 @@ impl Verb {
             Self::Replay(args) => replay::run(args),
             Self::Show(args) => show::run(args),
             Self::Check(args) => check::run(args),
+            Self::Minimize(args) => minimize::run(args),
             Self::Merge(args) => merge::run(args),
             Self::Import(args) => import::run(args),
             Self::Export(args) => export::run(args),

@@ -1,0 +1,115 @@
+//! Plants one fault in a random healthy program. `check` has to name it, and has to agree with the `cpu` backend on
+//! whether the program ends. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` run more programs, or other ones.
+
+mod faults;
+mod program;
+
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use commtrace_analysis::findings::{CheckOptions, Diagnosis, Kind, check};
+use commtrace_analysis::minimize::minimize;
+use commtrace_engine::{Backend, Ending, Replay, Settings, Watcher};
+use commtrace_plan::{Job, Options, Plan};
+use commtrace_schemas::{End, EndState, Rank, Trace, jsonl};
+use program::{Program, healthy};
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+
+fn diagnose(job: &Job) -> Diagnosis {
+    check(job, &CheckOptions::default())
+}
+
+fn replay(job: &Job) -> Replay {
+    let (options, watcher) = (Options::default(), Watcher { on_progress: &|_| {}, cancelled: &AtomicBool::new(false) });
+    let settings = Settings { rounds: 1, verify: None, hang_timeout: Duration::from_secs(600) };
+    Backend::Cpu.replay(job, &Plan::new(job, &options), &options, settings, &watcher).expect("the replay starts")
+}
+
+fn lines(trace: &Trace) -> String {
+    let mut text = Vec::new();
+    jsonl::write(trace, &mut text).expect("memory takes any write");
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// A program, the kind of its fault and the ranks to blame.
+fn faulty() -> impl Strategy<Value = (Program, Kind, Vec<Rank>)> {
+    (healthy(), select(faults::KINDS), any::<[Index; 2]>()).prop_map(|(mut program, kind, [rank, event])| {
+        let (culprit, event) = (Rank(rank.index(program.ranks.len()) as u32), event.index(program.events + 1));
+        let culprits = faults::plant(&mut program, kind, culprit, event);
+        (program, kind, culprits)
+    })
+}
+
+fn seeded() -> ProptestConfig {
+    let config = ProptestConfig::default();
+    let rng_seed = if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
+    ProptestConfig { rng_seed, failure_persistence: None, ..config }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_healthy_program_has_no_finding_and_ends(program in healthy()) {
+        let job = Job::of(&program.trace());
+        let run = replay(&job);
+        prop_assert_eq!(&run.ending, &Ending::Completed);
+        for diagnosis in [diagnose(&job), diagnose(&Job::of(&run.trace))] {
+            let of_program: Vec<_> = diagnosis.findings.iter().filter(|found| found.kind != Kind::Straggler).collect();
+            prop_assert!(of_program.is_empty() && diagnosis.notes.is_empty(), "{diagnosis:#?}");
+        }
+    }
+
+    #[test]
+    fn a_planted_fault_is_the_only_finding((program, kind, culprits) in faulty()) {
+        let findings = diagnose(&Job::of(&program.trace())).findings;
+        let found: Vec<_> = findings.iter().map(|finding| (finding.kind, &finding.culprits)).collect();
+        prop_assert_eq!(found, [(kind, &culprits)], "{:#?}", findings);
+        if !matches!(kind, Kind::RankDied | Kind::RankStalled) {
+            prop_assert_eq!(&findings[0].site, &Some(format!("job.py:{}", faults::LINE)), "{:#?}", findings);
+        }
+    }
+
+    #[test]
+    fn check_and_the_cpu_backend_agree_on_whether_it_ends((program, _, culprits) in faulty()) {
+        let job = Job::of(&program.trace());
+        let (has_error, run) = (diagnose(&job).has_error(), replay(&job));
+        prop_assert_eq!(&run.ending, if has_error { &Ending::Hung } else { &Ending::Completed });
+        // A hung run's own trace stops where its ranks did. That can hide the kind of fault, but not the fault.
+        let of_run = diagnose(&Job::of(&run.trace));
+        prop_assert_eq!(of_run.has_error(), has_error, "{:?}\n{}", of_run, lines(&run.trace));
+        let blamed = &of_run.findings[0].culprits;
+        prop_assert!(culprits.iter().all(|culprit| blamed.contains(culprit)), "{:?}\n{}", of_run, lines(&run.trace));
+    }
+
+    #[test]
+    fn a_fault_shrinks_to_a_few_ops((program, kind, culprits) in faulty()) {
+        let small = minimize(&program.trace(), &CheckOptions::default()).expect("there is a finding");
+        let job = Job::of(&small.trace);
+        let first = diagnose(&job).findings.remove(0);
+        prop_assert_eq!((first.kind, first.culprits), (kind, culprits));
+        prop_assert!(small.ops_after <= 4 * program.ranks.len(), "{} ops are left", small.ops_after);
+    }
+
+    #[test]
+    fn an_interrupted_program_is_no_error_and_ends_once_cut(mut program in healthy(), stops in any::<[Index; 8]>()) {
+        for (rank, stop) in program.ranks.iter_mut().zip(stops) {
+            rank.calls.truncate(stop.index(rank.calls.len() + 1));
+            rank.end = End { signal: Some(15), ..End::new(EndState::Died) };
+        }
+        let mut job = Job::of(&program.trace());
+        let diagnosis = diagnose(&job);
+        let kinds: Vec<_> = diagnosis.findings.iter().map(|finding| finding.kind).collect();
+        prop_assert_eq!(kinds, [Kind::Interrupted], "{:#?}", diagnosis);
+
+        let (dropped, run) = (job.cut_to_last_whole_point(), replay(&job));
+        prop_assert_eq!((run.ending, run.ops_completed as usize + dropped), (Ending::Completed, diagnosis.ops));
+        // Every event before the first that some rank missed is whole.
+        let reached = |rank: &program::RankProgram| rank.calls.last().map_or(0, |call| call.event + 1);
+        let whole = program.ranks.iter().map(reached).min().unwrap_or(0);
+        let safe = program.ranks.iter().flat_map(|rank| &rank.calls).filter(|call| call.event < whole).count();
+        prop_assert!(run.ops_completed as usize >= safe);
+    }
+}

@@ -1,0 +1,3 @@
+//! Other formats that a trace can be written in, one module each.
+
+pub mod pytorch;

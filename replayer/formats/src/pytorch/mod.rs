@@ -1,0 +1,140 @@
+//! A job as a script that needs only torch, for a bug report.
+//!
+//! Ranks that make the same calls share a branch. The script ends in a barrier on a group of its own, so that a rank
+//! which is done, or which stalled or died in the job, stays away from the others' ops without closing a connection.
+
+mod calls;
+mod op;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use commtrace_plan::{Action, Call, History, Job};
+use commtrace_schemas::{Group, Init, PgId, Rank};
+
+pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
+    out.write_all(script(job).as_bytes())
+}
+
+fn script(job: &Job) -> String {
+    let creations = |history: &History| -> Vec<PgId> {
+        let creation = |action: &Action| if let Action::NewGroup(pg_id) = action { Some(*pg_id) } else { None };
+        history.calls.iter().filter_map(|call| creation(&call.action)).collect()
+    };
+    // If ranks create different groups, that may be the bug, and each has to make its own calls.
+    let longest = job.ranks.iter().map(creations).max_by_key(Vec::len).unwrap_or_default();
+    let in_branches = job.ranks.iter().any(|history| !longest.starts_with(&creations(history)));
+    let created: Vec<_> = job.ranks.iter().flat_map(creations).filter(|_| in_branches).collect();
+    let groups = job.groups.values().filter(|group| !created.contains(&group.pg_id) || is_default(job, group));
+    let groups: String = groups.map(|group| creation(job, group) + "\n").collect();
+
+    let mut branches = BTreeMap::<_, Vec<Rank>>::new();
+    for history in &job.ranks {
+        branches.entry(calls::lines(job, history, in_branches)).or_default().push(history.rank);
+    }
+    let mut branches: Vec<_> = branches.into_iter().filter(|(lines, _)| !lines.is_empty()).collect();
+    branches.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
+    let body = body(job.ranks.len(), &branches);
+
+    let on_gloo = job.groups.values().all(Group::runs_on_host);
+    let backend = if on_gloo { "\"gloo\"" } else { "\"nccl\" if torch.cuda.is_available() else \"gloo\"" };
+    let eager = job.groups.values().any(|group| !group.runs_on_host() && group.init == Init::Eager);
+    let device_id = if eager { ", device_id=device if backend == \"nccl\" else None" } else { "" };
+    let (ranks, limits) = (job.ranks.len(), limits(job));
+    format!(
+        r#""""The collectives of a job, written by commtrace.{limits}
+
+torchrun --nproc-per-node {ranks} THIS_FILE [gloo|nccl]
+"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+rank, device = int(os.environ["RANK"]), torch.device("cpu")
+backend = sys.argv[1] if sys.argv[1:] else {backend}
+if backend == "nccl":
+    if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():  # ranks on one GPU must pass for two hosts
+        os.environ.update(NCCL_HOSTID=f"rank{{rank}}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+dist.init_process_group(backend{device_id})
+assert dist.get_world_size() == {ranks}, "this script needs {ranks} ranks"
+finish = dist.new_group(backend="gloo")
+{groups}
+
+def ones(count, dtype=torch.float32):
+    return torch.ones(count, device=device).to(dtype)
+
+
+def sync():
+    if backend == "nccl":
+        torch.cuda.synchronize()
+
+
+print(f"rank {{rank}} started", flush=True)
+{body}sync()
+dist.barrier(finish)
+print(f"rank {{rank}} finished", flush=True)
+dist.destroy_process_group()
+"#
+    )
+}
+
+fn body(world: usize, branches: &[(Vec<String>, Vec<Rank>)]) -> String {
+    let covered = branches.iter().map(|(_, ranks)| ranks.len()).sum::<usize>() == world;
+    let mut text = String::new();
+    for (index, (lines, ranks)) in branches.iter().enumerate() {
+        let (keyword, is_rest) = (if index == 0 { "if" } else { "elif" }, covered && index + 1 == branches.len());
+        text += &match ranks[..] {
+            _ if is_rest && index == 0 => String::new(),
+            _ if is_rest => "else:\n".to_owned(),
+            [rank] => format!("{keyword} rank == {rank}:\n"),
+            _ => format!("{keyword} rank in {}:\n", list(ranks)),
+        };
+        let indent = if is_rest && index == 0 { "" } else { "    " };
+        text.extend(lines.iter().map(|line| format!("{indent}{line}\n")));
+    }
+    text
+}
+
+/// What the script does otherwise than the job did.
+fn limits(job: &Job) -> &'static str {
+    let calls = || job.ranks.iter().flat_map(|history| &history.calls);
+    let on_side_stream = |call: &Call| call.issue().is_some_and(|issue| issue.stream.index() != 0);
+    if calls().any(|call| call.graph_run.is_some() || call.lane.index() != 0 || on_side_stream(call)) {
+        "\n\nThe job used graphs, threads or side streams. Here each rank makes its calls eagerly, in one order."
+    } else {
+        ""
+    }
+}
+
+/// Whether it is the group that `init_process_group` makes.
+fn is_default(job: &Job, group: &Group) -> bool {
+    let is_world = group.ranks.iter().map(|rank| rank.index()).eq(0..job.ranks.len());
+    let on_gloo = job.groups.values().all(Group::runs_on_host);
+    is_world && group.pg_id == PgId(0) && group.runs_on_host() == on_gloo
+}
+
+fn creation(job: &Job, group: &Group) -> String {
+    let beside_nccl = group.runs_on_host() && !job.groups.values().all(Group::runs_on_host);
+    let backend = if beside_nccl { ", backend=\"gloo\"" } else { "" };
+    if is_default(job, group) {
+        format!("group{} = dist.group.WORLD", group.pg_id)
+    } else {
+        format!("group{} = dist.new_group({}{backend})", group.pg_id, list(&group.ranks))
+    }
+}
+
+fn list(numbers: &[impl ToString]) -> String {
+    format!("[{}]", numbers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+}
+
+/// Text from a trace, as the end of a line. Whatever could end the comment or steer a terminal is escaped.
+fn comment(text: &str) -> String {
+    let escape =
+        |c: char| if c == ' ' || c.is_ascii_graphic() { c.to_string() } else { c.escape_default().to_string() };
+    format!("  # {}", text.chars().map(escape).collect::<String>())
+}
