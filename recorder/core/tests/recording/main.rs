@@ -1,0 +1,5 @@
+//! The recorder without torch: calls go in, and the shard is read back.
+
+mod device;
+mod keys;
+mod rig;

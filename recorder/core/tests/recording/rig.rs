@@ -1,0 +1,138 @@
+//! A recorder for rank 0 of four, with a GPU that completes work only when it is told to.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use commtrace_recorder::device::{Driver, Event, Stream};
+use commtrace_recorder::{Caller, OsThread, Recorder, Settings, StackSource, SyncTarget, Ticket, WorldId, lock};
+use commtrace_schemas::shard::{Header, StatusView, now_ns};
+use commtrace_schemas::{Frame, Group, Op, OpKind, PgId, Process, Rank, Record, Run, Trace, folder};
+use tempfile::TempDir;
+
+const STALL_AFTER: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct GpuState {
+    /// The stream on which each event was last recorded, or `None` once it has been reached.
+    pub events: Vec<Option<usize>>,
+    pub captures: HashMap<usize, u64>,
+}
+
+#[derive(Clone, Default)]
+pub struct Gpu(pub Arc<Mutex<GpuState>>);
+
+impl Gpu {
+    pub fn complete(&self, stream: usize) {
+        lock(&self.0).events.iter_mut().filter(|on| **on == Some(stream)).for_each(|on| *on = None);
+    }
+}
+
+impl Driver for Gpu {
+    fn identify(&self, _: u32) -> Option<(String, String)> {
+        None
+    }
+
+    fn priority(&self, _: usize) -> Option<i32> {
+        None
+    }
+
+    fn capture(&self, stream: usize) -> Option<u64> {
+        lock(&self.0).captures.get(&stream).copied()
+    }
+
+    fn mark(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
+        assert_eq!(self.capture(stream.handle), None, "a marker would become part of the job's graph");
+        let events = &mut lock(&self.0).events;
+        let event = spare.unwrap_or(Event(events.len()));
+        events.resize(events.len().max(event.0 + 1), None);
+        events[event.0] = Some(stream.handle);
+        Some(event)
+    }
+
+    fn reached(&self, _: u32, event: Event) -> Option<bool> {
+        Some(lock(&self.0).events[event.0].is_none())
+    }
+
+    fn synchronize(&self, _: SyncTarget) -> bool {
+        until(|| lock(&self.0).events.iter().all(Option::is_none));
+        true
+    }
+}
+
+struct NoStacks;
+
+impl StackSource for NoStacks {
+    fn all_threads(&self) -> Vec<(OsThread, Vec<Frame>)> {
+        Vec::new()
+    }
+}
+
+pub struct Rig {
+    pub recorder: Arc<Recorder>,
+    pub gpu: Gpu,
+    world: WorldId,
+    folder: TempDir,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        let (folder, gpu) = (TempDir::new().unwrap(), Gpu::default());
+        let driver: Option<Box<dyn Driver>> = Some(Box::new(gpu.clone()));
+        let settings =
+            Settings { folder: folder.path().into(), stall_after: STALL_AFTER, main_thread: OsThread(1), driver };
+        let recorder = Recorder::start(settings, Box::new(NoStacks));
+        let run = Run { world_size: 4, world: "test".into(), ..Run::default() };
+        let world = recorder.open_world(&run, Rank(0), Process::default()).unwrap();
+        recorder.use_device("cuda", 0, true);
+        Self { recorder, gpu, world, folder }
+    }
+
+    pub fn group(&self, backend: &str, ranks: &[u32]) -> PgId {
+        let ranks = ranks.iter().copied().map(Rank).collect();
+        self.recorder.define_group(self.world, Group { ranks, backend: Some(backend.into()), ..Group::default() })
+    }
+
+    /// Issues an op, which is async if it runs on another stream than the caller's, or on none.
+    pub fn issue(&self, pg_id: PgId, kind: OpKind, caller: Caller, ran_on: Option<usize>) -> Ticket {
+        let is_async = ran_on.is_none() || ran_on != caller.stream.map(|stream| stream.handle);
+        let op = Op { kind, is_async, peer: kind.is_p2p().then_some(Rank(1)), ..Op::default() };
+        let mut ticket = self.recorder.enter_op(pg_id, caller, &mut vec![op]).unwrap();
+        self.recorder.leave_op(caller.thread, &mut ticket, ran_on, false);
+        ticket
+    }
+
+    pub fn records<T>(&self, pick: impl Fn(Record) -> Option<T>) -> Vec<T> {
+        let entries = Trace::open(self.folder.path(), None).unwrap().read_rank(Rank(0));
+        entries.into_iter().filter_map(|entry| pick(entry.record)).collect()
+    }
+
+    pub fn status(&self) -> StatusView {
+        Header::read(&folder::shard_paths(self.folder.path()).unwrap()[0]).unwrap().status
+    }
+
+    /// What the monitor says once it has had time to see how things stand.
+    pub fn is_stuck(&self) -> bool {
+        let settled_ns = now_ns() + 4 * STALL_AFTER.as_nanos() as u64;
+        until(|| self.status().heartbeat_ns > settled_ns);
+        self.status().stuck_since_ns.is_some()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        self.recorder.exit(0);
+    }
+}
+
+pub fn on(handle: usize) -> Caller {
+    Caller { stream: Some(Stream { device: 0, handle }), ..Caller::default() }
+}
+
+pub fn until(holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
