@@ -100,3 +100,19 @@ fn bus_factor(kind: OpKind, ranks: usize) -> f64 {
         _ => 1.0,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bandwidths_follow_nccl_tests_and_leave_out_the_first_use() {
+        let samples = [(9_000_000, true), (1_000, false), (2_000, false), (4_000, false)];
+        let samples = samples.map(|(ns, first_use)| Sample { bytes: 8_000, time_ns: Some(ns), first_use });
+        for (kind, busbw) in [(OpKind::AllReduce, 6.0), (OpKind::AllGather, 3.0), (OpKind::Broadcast, 4.0)] {
+            let row = row(kind, PgId(0), 4, &samples);
+            assert_eq!((row.count, row.median_us, row.algbw, row.busbw), (4, Some(2.0), Some(4.0), Some(busbw)));
+            assert!((3.9..4.0).contains(&row.p99_us.unwrap()));
+        }
+    }
+}

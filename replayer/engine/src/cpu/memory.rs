@@ -105,3 +105,36 @@ pub(super) fn free_bytes() -> u64 {
     let limit = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(u64::MAX);
     free_kib.map_or(u64::MAX, |kib| kib << 10).min(limit)
 }
+
+#[cfg(test)]
+mod tests {
+    use commtrace_plan::{Job, LaunchId, Options, Plan};
+    use commtrace_schemas::{Dtype, Entry, Group, Op, OpKind, Rank, Run};
+
+    use super::*;
+    use crate::script::Scripts;
+
+    /// On one rank, every op's right output is its input.
+    #[test]
+    fn an_unwritten_stale_or_damaged_output_is_found() {
+        for kind in [OpKind::AllReduce, OpKind::AllToAll] {
+            let op = Op { kind, dtype: Dtype::Float32, in_count: Some(9000), out_count: Some(9000), ..Op::default() };
+            let group = Group { ranks: vec![Rank(0)], ..Group::default() };
+            let job = Job::new(Run::default(), vec![group], std::iter::once(vec![Entry::untimed(op)]));
+            let (plan, options) = (Plan::new(&job, &Options::default()), Options::default());
+            let script = Scripts::new(&job, &plan, &options, "cpu").iter().next().unwrap();
+            let memory = Memory::new(&script, Pool::new(&script, false), Some(7)).unwrap();
+            let (item, place) = (&script.launches[0].items[0], memory.pool.places(LaunchId(0))[0]);
+            // SAFETY: there is one thread, and the input and output do not overlap.
+            unsafe {
+                let wrong = |round| memory.first_wrong_byte(item, place, round).map(|offset| offset - place.output);
+                memory.fill(item, place, 0);
+                assert_eq!(wrong(0), Some(0));
+                memory.write(place.output, 36_000).copy_from_slice(memory.read(place.input, 36_000));
+                assert_eq!((wrong(0), wrong(1)), (None, Some(0)));
+                memory.write(place.output + 35_001, 1)[0] ^= 1;
+                assert_eq!(wrong(0), Some(35_000));
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Stored traces keep opening, whole. The files in `golden/` are never regenerated: a new version adds its own.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use commtrace_schemas::{Trace, jsonl};
+use serde_json::Value;
+
+fn golden(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
+}
+
+fn lines_of(name: &str) -> Vec<String> {
+    let (trace, mut text) = (Trace::open(&golden(name), None).unwrap(), Vec::new());
+    assert_eq!((trace.format_version, &trace.warnings[..]), (1, &[][..]));
+    jsonl::write(&trace, &mut text).unwrap();
+    String::from_utf8(text).unwrap().lines().map(str::to_owned).collect()
+}
+
+fn expected() -> Vec<String> {
+    std::fs::read_to_string(golden("v1.jsonl")).unwrap().lines().map(str::to_owned).collect()
+}
+
+#[test]
+fn the_trace_file_and_the_text_hold_the_same_records() {
+    assert_eq!(lines_of("v1.msgpack"), expected());
+    assert_eq!(lines_of("v1.jsonl"), expected());
+}
+
+#[test]
+fn the_writer_gives_the_same_bytes() {
+    let mut bytes = Vec::new();
+    Trace::open(&golden("v1.jsonl"), None).unwrap().write(&mut bytes).unwrap();
+    assert_eq!(bytes, std::fs::read(golden("v1.msgpack")).unwrap());
+}
+
+#[test]
+fn fields_and_types_from_a_later_release_are_skipped_and_noted() {
+    let (notes, rest): (Vec<_>, Vec<_>) =
+        lines_of("v1-future.msgpack").into_iter().partition(|line| line.contains("later commtrace"));
+    assert_eq!(rest, expected());
+    assert_eq!(notes.len(), 2);
+}
+
+#[test]
+fn stored_shards_open() {
+    let lines = lines_of("v1-shards");
+    let count = |text: &str| lines.iter().filter(|line| line.contains(text)).count();
+    assert_eq!(
+        (count(r#""kind":"all_reduce""#), count(r#""event":"wait""#), count(r#""state":"finished""#)),
+        (2, 2, 1)
+    );
+}
+
+#[test]
+fn the_golden_trace_has_every_record_type() {
+    let event = |line: &String| serde_json::from_str::<Value>(line).unwrap()["event"].to_string();
+    let schema = jsonl::schema();
+    let defined =
+        schema["oneOf"].as_array().unwrap().iter().map(|line| line["properties"]["event"]["const"].to_string());
+    assert_eq!(expected().iter().map(event).collect::<BTreeSet<_>>(), defined.collect());
+}

@@ -1,0 +1,61 @@
+//! JSON Lines as people and their editors write them.
+
+use commtrace_schemas::{Rank, Trace, jsonl};
+
+const GROUP: &str = r#"{"event": "group", "pg_id": 0, "ranks": [0, 1]}"#;
+const OP: &str = r#"{"event": "op", "rank": 0, "key": [1, false, 0], "kind": "barrier", "site": "a b.py:7"}"#;
+
+fn open(bytes: impl AsRef<[u8]>) -> Result<Trace, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    Trace::open(file.path(), None).map_err(|error| error.to_string())
+}
+
+fn exported(bytes: impl AsRef<[u8]>) -> String {
+    let mut text = Vec::new();
+    jsonl::write(&open(bytes).unwrap(), &mut text).unwrap();
+    String::from_utf8(text).unwrap()
+}
+
+#[test]
+fn a_short_file_is_completed() {
+    let text = exported(format!("{GROUP}\n{OP}\n"));
+    assert!(text.starts_with(r#"{"event":"run","world_size":2"#));
+    assert!(text.contains(r#""site":"a b.py:7""#));
+    assert_eq!(text.matches(r#""state":"finished""#).count(), 2);
+    assert_eq!(exported(&text), text);
+}
+
+#[test]
+fn encodings_line_endings_and_blank_lines_change_nothing() {
+    let plain = exported(format!("{GROUP}\n{OP}\n"));
+    let windows = format!("\u{feff}\r\n{GROUP}\r\n \r\n\t{OP}");
+    assert_eq!(exported(&windows), plain);
+    assert_eq!(exported(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), plain);
+    assert_eq!(exported(format!("{OP}\r{GROUP}\r")), plain);
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    for (line, words) in [
+        (OP.replace("barrier", "allreduce"), "\"kind\": unknown variant `allreduce`, expected one of"),
+        (OP.replace(r#""rank": 0, "#, ""), "needs a \"rank\""),
+        (OP.replace(r#""key": [1, false, 0], "#, ""), "missing field `key`"),
+        (OP.replace("false", "0"), "\"key[1]\": invalid type"),
+        (OP.replace("\"op\"", "\"collective\""), "unknown variant `collective`"),
+        (OP.replace(r#""rank": 0"#, r#""rank": 4000000000"#), "out of range"),
+        (OP[..40].to_owned(), "one whole JSON object"),
+        (GROUP.replace("[0, 1]", "[1, 0]"), "defined differently"),
+        (GROUP.replace("[0, 1]", "[1, 1]"), "twice"),
+    ] {
+        let error = open(format!("{GROUP}\n\n{line}\n")).err().unwrap();
+        assert!(error.contains("line 3: ") && error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn a_misspelt_field_is_a_warning() {
+    let trace = open(format!("{GROUP}\n{}", OP.replace("\"site\"", "\"asnyc\""))).unwrap();
+    assert_eq!(trace.warnings, [r#"line 2: the unknown field "asnyc" of "op" was ignored"#]);
+    assert_eq!(trace.read_rank(Rank(0)).len(), 2);
+}

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Sets up all that the tests need under .venvs/, and runs them. It needs Rust and Python 3.10 or later.
+# With arguments, it runs only pytest, on the oldest torch: scripts/test.sh tests/replay -k key
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+OLDEST_TORCH=2.11.0
+export UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=300
+uv=.venvs/tools/bin/uv
+
+[ -x $uv ] || { python3 -m venv .venvs/tools && .venvs/tools/bin/pip install --quiet uv; }
+$uv pip install --quiet --python .venvs/tools --group lint
+
+rm -rf dist
+PATH=$PWD/.venvs/tools/bin:$PATH pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+
+prepare() {
+    local venv=.venvs/$1
+    [ -d "$venv" ] || $uv venv --quiet --python .venvs/tools/bin/python "$venv"
+    $uv pip install --quiet --python "$venv" --group test --upgrade-package torch "$2" --reinstall-package commtrace dist/*.whl
+    "$venv/bin/python" -c 'import importlib.metadata as m; print("testing on torch", m.version("torch"))'
+}
+
+prepare oldest "torch==$OLDEST_TORCH"
+if [ $# -gt 0 ]; then
+    exec .venvs/oldest/bin/pytest "$@"
+fi
+cargo test --quiet --workspace --locked
+.venvs/oldest/bin/pytest --quiet
+
+prepare newest torch
+.venvs/newest/bin/pytest --quiet tests/recorder tests/replay/test_workloads.py

@@ -1,0 +1,44 @@
+"""What the README tells a newcomer to type works, from outside the checkout."""
+
+import os
+import site
+import sys
+from pathlib import Path
+
+import pytest
+
+from programs import replay
+from support import run
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def record_and_replay(scripts, folder):
+    launcher = [scripts / "python", "-m", "torch.distributed.run", "--nproc-per-node=8", "--local-addr=127.0.0.1"]
+    job = [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", REPOSITORY / "examples/train.py"]
+    assert "step 9" in run([scripts / "commtrace", "record", "-o", "trace.msgpack", "--", *job], cwd=folder).stdout
+    printed = run([scripts / "replay", "trace.msgpack", "--ranks", 8], cwd=folder).stdout
+    assert "completed: 1040 ops replayed, 0 skipped" in printed
+
+
+def test_the_wheel(tmp_path):
+    record_and_replay(Path(sys.executable).parent, tmp_path)
+
+
+@pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="needs a git checkout")
+def test_an_install_from_git(tmp_path):
+    venv = tmp_path / "venv"
+    run([sys.executable, "-m", "venv", venv])
+    shared_build = {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")}
+    run([venv / "bin/pip", "install", f"git+file://{REPOSITORY}"], shared_build, cwd=tmp_path, timeout=1800)
+    # Borrow torch. The new environment's own packages come first, so commtrace is the one just built.
+    (packages,) = venv.glob("lib/python*/site-packages")
+    (packages / "borrowed-torch.pth").write_text("\n".join(site.getsitepackages()))
+    where = run([venv / "bin/python", "-c", "import commtrace; print(commtrace.__file__)"], cwd=tmp_path).stdout
+    assert where.startswith(str(packages))
+    record_and_replay(venv / "bin", tmp_path)
+
+
+def test_the_example_trace():
+    result = replay(REPOSITORY / "examples/fsdp-8-ranks.msgpack", "auto", "--ranks", 8, "--verify")
+    assert (result["status"], result["verified"], result["ops_replayed"]) == ("completed", True, 1040)
