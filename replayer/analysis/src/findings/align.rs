@@ -66,7 +66,10 @@ pub(super) fn align(reference: &Stream, suspect: &Stream, clash: usize) -> Optio
     best.filter(|&(score, ..)| score > unshifted + margin).map(|(.., edit)| edit).or_else(|| {
         let (ours, theirs) = pair.filter(|(a, b)| a.is_other_call(**b))?;
         let cut_off = |stream: &Stream| !stream.ended && stream.symbols.len() == clash + 1;
-        (cut_off(reference) || cut_off(suspect)).then(|| by_habit(&reference.symbols[..clash], *ours, *theirs))?
+        // The suspect may make the same op from a line of its own.
+        let last_time = reference.symbols[..clash].iter().rposition(|symbol| symbol == ours)?;
+        let past = &suspect.symbols[..clash];
+        (cut_off(reference) || cut_off(suspect)).then(|| by_habit(past, past[last_time], *theirs))?
     })
 }
 

@@ -1,5 +1,7 @@
 //! The ranks' ops side by side, around the point that a finding is about.
 
+use std::collections::BTreeSet;
+
 use commtrace_plan::{Action, CallId};
 use commtrace_schemas::Rank;
 use rustc_hash::FxHashMap;
@@ -22,10 +24,22 @@ pub(super) fn of(case: Case<'_>, finding: &Finding) -> Vec<Column> {
     }
     let mut alike: Vec<_> = alike.into_iter().collect();
     alike.sort_by_key(|((innocent, _), ranks)| (*innocent, usize::MAX - ranks.len(), ranks[0]));
-    alike.into_iter().map(|((_, (before, after, then)), ranks)| Column { ranks, before, after, then }).collect()
+    let column = |((_, (before, after, goes_on)), ranks): ((bool, Window), Vec<Rank>)| {
+        let endings: BTreeSet<_> = ranks.iter().map(|&rank| words::ending(case.job.rank(rank))).collect();
+        let ending = if endings.len() > 1 && endings.iter().all(|ending| ending.starts_with("died")) {
+            "died".to_owned()
+        } else {
+            Vec::from_iter(endings).join(" or ")
+        };
+        Column { ranks, before, after, then: if goes_on { format!("more, then {ending}") } else { ending } }
+    };
+    alike.into_iter().map(column).collect()
 }
 
-fn around(case: Case<'_>, (rank, anchor): Spot) -> (Vec<Cell>, Vec<Cell>, String) {
+/// The calls before a point, those from it on, and whether more follow.
+type Window = (Vec<Cell>, Vec<Cell>, bool);
+
+fn around(case: Case<'_>, (rank, anchor): Spot) -> Window {
     let history = case.job.rank(rank);
     let shown = |&index: &usize| matches!(history.calls[index].action, Action::Issue(_) | Action::NewGroup(_));
     let cell = |index| {
@@ -37,6 +51,5 @@ fn around(case: Case<'_>, (rank, anchor): Spot) -> (Vec<Cell>, Vec<Cell>, String
     before.reverse();
     let mut later = (anchor.index()..history.calls.len()).filter(shown);
     let after = later.by_ref().take(AFTER).map(cell).collect();
-    let more = if later.next().is_some() { "more, then " } else { "" };
-    (before, after, format!("{more}{}", words::ending(history)))
+    (before, after, later.next().is_some())
 }

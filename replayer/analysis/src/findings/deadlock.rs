@@ -4,9 +4,9 @@
 //! hosts run ahead, the counts of their ops tell which. Where they stop at the first op, the call sites have to.
 
 use commtrace_plan::{Obstacle, Standstill};
-use commtrace_schemas::{OpKind, PgId, Rank};
+use commtrace_schemas::{OpKind, PgId};
 
-use super::align::{Edit, by_habit};
+use super::align::Edit;
 use super::case::{Case, Spot};
 use super::disagreement::{Basis, Sequence, shortfall};
 use super::group_order::{self, Sides};
@@ -38,14 +38,8 @@ pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -
 fn judge(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) -> Option<Finding> {
     let links = || cycle.iter().copied().zip(cycle.iter().copied().cycle().skip(1));
     if cycle.iter().any(|standstill| waits.is_message(standstill)) {
-        // A rank that is in a collective, and has no part in the message that waits for it, went past that message.
-        let (message, _) = links().find(|(message, next)| waits.is_message(message) && !waits.is_message(next))?;
-        let ((waiter, _), lacker) = (message.present[0], message.absent.first()?.rank);
-        let op = case.first_op(*waiting(message).first()?)?;
-        let pair = if op.kind == OpKind::Send { [waiter, lacker] } else { [lacker, waiter] };
-        let pair = message.obstacle.meeting().map_or(Some(pair), |id| case.plan.meeting(id).message);
-        let sequence = Sequence::of(case, message.obstacle.comm(case.plan), pair)?;
-        return shortfall(&sequence, [&[waiter], &[lacker]], true, Basis::Majority);
+        let (message, collective) = links().find(|(this, next)| waits.is_message(this) && !waits.is_message(next))?;
+        return of_message_and_collective(case, waits, message, collective);
     }
     let &[x, y] = cycle else {
         return group_order::of_ring(case, links().flat_map(|(before, place)| waits.torn(place, before)).collect());
@@ -65,6 +59,28 @@ fn judge(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) -> Option<Fin
         shortfall(&sequence, [&ranks(holders), &ranks(lackers)], is_skip, sides.basis)
     });
     skip.or_else(|| Some(sides.finding(case)))
+}
+
+/// One rank waits in a message, and its peer in a collective. Either has gone past the op that the other is in.
+fn of_message_and_collective(
+    case: Case<'_>,
+    waits: &Waits<'_>,
+    message: &Standstill,
+    collective: &Standstill,
+) -> Option<Finding> {
+    let (waiter, peer) = (*waiting(message).first()?, *waits.torn(collective, message).first()?);
+    let by_habit = Symbols::new(case).by_habit(peer, waiter);
+    if let Some(Edit::Missing(_)) = by_habit.filter(|_| collective.absent_ranks().contains(&waiter.0)) {
+        let holders: Vec<_> = collective.present.iter().map(|&(rank, _)| rank).collect();
+        let sequence = Sequence::of(case, collective.obstacle.comm(case.plan), None)?;
+        return shortfall(&sequence, [&holders, &[waiter.0]], true, Basis::Majority);
+    }
+    let pair = if case.first_op(waiter)?.kind == OpKind::Send { [waiter.0, peer.0] } else { [peer.0, waiter.0] };
+    let pair = message.obstacle.meeting().map_or(Some(pair), |id| case.plan.meeting(id).message);
+    let sequence = Sequence::of(case, message.obstacle.comm(case.plan), pair)?;
+    let mut finding = shortfall(&sequence, [&[waiter.0], &[peer.0]], true, Basis::Majority)?;
+    finding.details.push(format!("or else rank {} skipped {}", waiter.0, case.what_and_where(peer)));
+    Some(finding)
 }
 
 /// What the odd side did, if it did not swap two ops.
@@ -93,16 +109,12 @@ fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
     if usual_place == odd_place {
         return None;
     }
-    let mut places = |rank: Rank| -> Vec<_> {
-        case.job.rank(rank).issues().filter_map(|(call, _)| Some((call, symbols.place((rank, call))?))).collect()
-    };
-    let past: Vec<_> =
-        places(usual.0).into_iter().filter(|&(call, _)| call < usual.1).map(|(_, place)| place).collect();
-    match by_habit(&past, usual_place, odd_place) {
+    match symbols.by_habit(usual, odd) {
         Some(Edit::Missing(_)) => return Some(Reading::Skipped),
         Some(Edit::Extra(_)) => return Some(Reading::Added),
         None => {}
     }
+    let past = symbols.past(usual);
     let in_loop = |place| past.iter().filter(|&&earlier| earlier == place).count() >= 2;
     if in_loop(odd_place) && !past.contains(&usual_place) {
         return Some(Reading::Added);
@@ -110,7 +122,7 @@ fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
     // The odd side's op is one that the program has for everybody, so they got to it too early.
     let is_odd = |rank| sides.odd.iter().any(|spot| spot.0 == rank);
     let mut others = case.job.ranks.iter().map(|history| history.rank).filter(|&rank| !is_odd(rank));
-    if others.any(|rank| places(rank).iter().any(|&(_, place)| place == odd_place)) {
+    if others.any(|rank| symbols.past(case.end_of(rank)).contains(&odd_place)) {
         return Some(Reading::Skipped);
     }
     let alike = |op: &&_| Shape::of(op) == Shape::of(odd_op) && op.key.pg_id == odd_op.key.pg_id;

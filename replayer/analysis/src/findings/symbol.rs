@@ -6,7 +6,7 @@ use commtrace_plan::{Difference, Seat};
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp, StackId};
 use rustc_hash::FxHashMap;
 
-use super::align::Symbol;
+use super::align::{Edit, Symbol, by_habit};
 use super::case::{Case, Spot};
 
 /// What the ranks of an op have to agree on. The splits of an all-to-all are agreed on in pairs, and are not here.
@@ -79,6 +79,27 @@ impl<'a> Symbols<'a> {
         let case = self.case;
         let lines = || digest(case.frames(spot).iter().map(|frame| frame.site()).collect::<Vec<_>>());
         Some(*self.places.entry((spot.0, case.call(spot).stack?)).or_insert_with(lines))
+    }
+
+    /// The places of the ops that a rank issued before a call.
+    pub fn past(&mut self, (rank, call): Spot) -> Vec<u64> {
+        let earlier = self.case.job.rank(rank).issues().take_while(|&(other, _)| other < call);
+        earlier.filter_map(|(other, _)| self.place((rank, other))).collect()
+    }
+
+    /// What the job's earlier rounds say of a rank that is at `odd`, while others are in the collective at `usual`.
+    pub fn by_habit(&mut self, usual: Spot, odd: Spot) -> Option<Edit> {
+        // The rank may make that collective from a line of its own, so it is found by the number that it had last time.
+        let (case, place) = (self.case, self.place(usual)?);
+        let issues = |(rank, before): Spot| {
+            let earlier = case.job.rank(rank).issues().take_while(move |&(call, _)| call < before);
+            earlier.map(move |(call, issue)| ((rank, call), issue.key))
+        };
+        let pg_id = case.key(usual)?.pg_id;
+        let (_, key) =
+            issues(usual).filter(|&(spot, key)| key.pg_id == pg_id && self.place(spot) == Some(place)).last()?;
+        let (own, _) = issues(odd).filter(|&(_, other)| other == key).last()?;
+        by_habit(&self.past(odd), self.place(own)?, self.place(odd)?)
     }
 
     /// A send and its receive come from different lines, so a message's symbol has no place.

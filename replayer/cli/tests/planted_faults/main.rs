@@ -73,15 +73,30 @@ proptest! {
     }
 
     #[test]
-    fn check_and_the_cpu_backend_agree_on_whether_it_ends((program, _, culprits) in faulty()) {
+    fn check_and_the_cpu_backend_agree_on_whether_it_ends((program, kind, culprits) in faulty()) {
         let job = Job::of(&program.trace());
         let (has_error, run) = (diagnose(&job).has_error(), replay(&job));
         prop_assert_eq!(&run.ending, if has_error { &Ending::Hung } else { &Ending::Completed });
-        // A hung run's own trace stops where its ranks did. That can hide the kind of fault, but not the fault.
+        // A hung run's own trace stops where its ranks did. That can hide who left the common path, but not that one did.
         let of_run = diagnose(&Job::of(&run.trace));
         prop_assert_eq!(of_run.has_error(), has_error, "{:?}\n{}", of_run, lines(&run.trace));
-        let blamed = &of_run.findings[0].culprits;
-        prop_assert!(culprits.iter().all(|culprit| blamed.contains(culprit)), "{:?}\n{}", of_run, lines(&run.trace));
+        if !matches!(kind, Kind::MissingOp | Kind::ExtraOp | Kind::GroupOrder) {
+            prop_assert_eq!(&of_run.findings[0].culprits, &culprits, "{:?}\n{}", of_run, lines(&run.trace));
+        }
+    }
+
+    #[test]
+    fn an_op_skipped_in_a_loop_is_found_in_the_hung_run(mut program in healthy(), [rank, call] in any::<[Index; 2]>()) {
+        let culprit = rank.index(program.ranks.len());
+        let calls = &mut program.ranks[culprit].calls;
+        let is_repeat = |&at: &usize| calls[..at].iter().filter(|call| call.line == calls[at].line).count() >= 2;
+        let in_crowd = |&at: &usize| !calls[at].op.key.is_p2p && program.groups[calls[at].op.key.pg_id.index()].ranks.len() > 2;
+        let repeats: Vec<_> = (0..calls.len()).filter(is_repeat).filter(in_crowd).collect();
+        prop_assume!(!repeats.is_empty());
+        calls.remove(*call.get(&repeats));
+        let run = replay(&Job::of(&program.trace()));
+        let first = diagnose(&Job::of(&run.trace)).findings.remove(0);
+        prop_assert_eq!(&first.culprits, &[Rank(culprit as u32)], "{:?}\n{}", first, lines(&run.trace));
     }
 
     #[test]
