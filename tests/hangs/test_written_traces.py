@@ -96,7 +96,7 @@ class TestDisagreement:
         program = Program(1024)
         for rank in program.ranks:
             program.op(rank, "all_reduce", 5 if rank == 7 else 4)
-        assert "rank 7 ranks 0-6, 8-1023 > #1 all_reduce(5 float32)" in text(program, tmp_path)
+        assert "rank 7 ranks 0-6, 8-1023 > all_reduce(5 float32)" in text(program, tmp_path)
 
 
 class TestDeadlock:

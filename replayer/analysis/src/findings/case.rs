@@ -1,8 +1,11 @@
 //! What every verdict is given.
 
+use std::cell::OnceCell;
+
 use commtrace_plan::{Action, Call, CallId, Job, Meeting, Plan, Seat};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank};
 
+use super::jury::Jury;
 use super::{Evidence, Finding, Placement};
 
 /// A call of a rank.
@@ -13,6 +16,8 @@ pub(super) struct Case<'a> {
     pub job: &'a Job,
     pub plan: &'a Plan,
     pub evidence: &'a Evidence<'a>,
+    /// Assembled at the first tie.
+    pub jury: &'a OnceCell<Jury>,
 }
 
 pub(super) fn spot(seat: Seat) -> Spot {
@@ -20,6 +25,10 @@ pub(super) fn spot(seat: Seat) -> Spot {
 }
 
 impl<'a> Case<'a> {
+    pub fn jury(self) -> &'a Jury {
+        self.jury.get_or_init(|| Jury::of(self.job))
+    }
+
     pub fn call(self, (rank, call): Spot) -> &'a Call {
         self.job.rank(rank).call(call)
     }

@@ -44,8 +44,7 @@ fn around(case: Case<'_>, (rank, anchor): Spot) -> Window {
     let shown = |&index: &usize| matches!(history.calls[index].action, Action::Issue(_) | Action::NewGroup(_));
     let cell = |index| {
         let spot = (rank, CallId::new(index));
-        let number = case.key(spot).map_or_else(String::new, |key| format!("#{} ", key.seq));
-        Cell { call: number + &case.what(spot), site: case.site(spot) }
+        Cell { call: case.ops(spot).unwrap_or_else(|| case.what(spot)), key: case.key(spot), site: case.site(spot) }
     };
     let mut before: Vec<_> = (0..anchor.index()).rev().filter(shown).take(BEFORE).map(cell).collect();
     before.reverse();

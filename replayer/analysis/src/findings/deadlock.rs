@@ -8,7 +8,7 @@ use commtrace_schemas::{OpKind, PgId};
 
 use super::align::Edit;
 use super::case::{Case, Spot};
-use super::disagreement::{Basis, Sequence, shortfall};
+use super::disagreement::{Basis, Sequence, passed_by, shortfall};
 use super::group_order::{self, Sides};
 use super::symbol::{Shape, Symbols};
 use super::waits::{Waits, waiting};
@@ -50,15 +50,22 @@ fn judge(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) -> Option<Fin
         std::mem::swap(&mut sides.usual, &mut sides.odd);
         reading = read(case, &sides).filter(|&reading| reading == Reading::Skipped);
     }
+    let ranks = |spots: &[Spot]| spots.iter().map(|spot| spot.0).collect::<Vec<_>>();
     let skip = reading.and_then(|reading| {
         let is_skip = reading == Reading::Skipped;
         let (holders, lackers) = if is_skip { (&sides.usual, &sides.odd) } else { (&sides.odd, &sides.usual) };
         let place = if waiting(x).contains(&holders[0]) { x } else { y };
-        let ranks = |spots: &[Spot]| spots.iter().map(|spot| spot.0).collect::<Vec<_>>();
         let sequence = Sequence::of(case, place.obstacle.comm(case.plan), None)?;
         shortfall(&sequence, [&ranks(holders), &ranks(lackers)], is_skip, sides.basis)
     });
-    skip.or_else(|| Some(sides.finding(case)))
+    let passed = || {
+        let (usual, odd) = (sides.usual[0], sides.odd[0]);
+        let place = if waiting(x).contains(&usual) { x } else { y };
+        let swapped = case.frames(usual) == case.frames(odd) || makes_up(case, usual, odd);
+        let meeting = place.obstacle.meeting().filter(|_| !swapped && went_past(case, usual, odd))?;
+        passed_by(case, case.plan.meeting(meeting), [&ranks(&sides.usual), &ranks(&sides.odd)], sides.basis)
+    };
+    skip.or_else(passed).or_else(|| Some(sides.finding(case)))
 }
 
 /// One rank waits in a message, and its peer in a collective. Either has gone past the op that the other is in.
@@ -69,11 +76,18 @@ fn of_message_and_collective(
     collective: &Standstill,
 ) -> Option<Finding> {
     let (waiter, peer) = (*waiting(message).first()?, *waits.torn(collective, message).first()?);
-    let by_habit = Symbols::new(case).by_habit(peer, waiter);
-    if let Some(Edit::Missing(_)) = by_habit.filter(|_| collective.absent_ranks().contains(&waiter.0)) {
-        let holders: Vec<_> = collective.present.iter().map(|&(rank, _)| rank).collect();
-        let sequence = Sequence::of(case, collective.obstacle.comm(case.plan), None)?;
-        return shortfall(&sequence, [&holders, &[waiter.0]], true, Basis::Majority);
+    let is_whole = |id| case.plan.meeting(id).seats.iter().all(Option::is_some);
+    let peer_has_its_part = message.obstacle.meeting().is_some_and(is_whole);
+    let holders: Vec<_> = collective.present.iter().map(|&(rank, _)| rank).collect();
+    let ranks = [&holders[..], &[waiter.0]];
+    let sequence = Sequence::of(case, collective.obstacle.comm(case.plan), None);
+    let swapped = peer_has_its_part && makes_up(case, peer, waiter);
+    let (by_habit, basis) = (!swapped && went_past(case, peer, waiter), Basis::Majority);
+    let skipped =
+        sequence.filter(|_| peer_has_its_part || by_habit).and_then(|all| shortfall(&all, ranks, true, basis));
+    let meeting = collective.obstacle.meeting().filter(|_| by_habit);
+    if let Some(finding) = skipped.or_else(|| passed_by(case, case.plan.meeting(meeting?), ranks, basis)) {
+        return Some(finding);
     }
     let pair = if case.first_op(waiter)?.kind == OpKind::Send { [waiter.0, peer.0] } else { [peer.0, waiter.0] };
     let pair = message.obstacle.meeting().map_or(Some(pair), |id| case.plan.meeting(id).message);
@@ -81,6 +95,17 @@ fn of_message_and_collective(
     let mut finding = shortfall(&sequence, [&[waiter.0], &[peer.0]], true, Basis::Majority)?;
     finding.details.push(format!("or else rank {} skipped {}", waiter.0, case.what_and_where(peer)));
     Some(finding)
+}
+
+/// Whether a rank's op at `odd` usually comes after the collective at `usual`.
+fn went_past(case: Case<'_>, usual: Spot, odd: Spot) -> bool {
+    matches!(Symbols::new(case).by_habit(usual, odd), Some(Edit::Missing(_)))
+}
+
+/// Whether that collective is the rank's next op, as it is if the rank has merely swapped the two.
+fn makes_up(case: Case<'_>, usual: Spot, odd: Spot) -> bool {
+    let next = case.job.rank(odd.0).issues().map(|(call, _)| (odd.0, call)).find(|&next| next > odd);
+    next.is_some_and(|next| case.key(next) == case.key(usual) && case.site(next) == case.site(usual))
 }
 
 /// What the odd side did, if it did not swap two ops.

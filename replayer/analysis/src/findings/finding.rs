@@ -86,6 +86,7 @@ pub struct Column {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Cell {
     pub call: String,
+    pub key: Option<OpKey>,
     pub site: Option<String>,
 }
 

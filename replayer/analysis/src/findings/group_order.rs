@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::case::{Case, Spot};
 use super::disagreement::Basis;
-use super::{Finding, Kind, jury, words};
+use super::{Finding, Kind, words};
 
 /// Two sets of ranks, each with the call that it makes first. Neither is empty.
 pub(super) struct Sides {
@@ -17,7 +17,7 @@ impl Sides {
     pub fn judge(case: Case<'_>, a: Vec<Spot>, b: Vec<Spot>) -> Option<Self> {
         let (&(ours, _), &(theirs, _)) = (a.first()?, b.first()?);
         let (order, basis) = match a.len().cmp(&b.len()) {
-            Ordering::Equal => (jury::ask(case.job, ours, theirs), Basis::Jury),
+            Ordering::Equal => (case.jury().ask(ours, theirs), Basis::Jury),
             order => (order, Basis::Majority),
         };
         Some(match order {

@@ -5,7 +5,7 @@
 
 use std::cmp::Ordering;
 
-use commtrace_plan::Job;
+use commtrace_plan::{History, Job};
 use commtrace_schemas::{EndState, OpKind, PgId, Rank};
 use rustc_hash::FxHashMap;
 
@@ -26,29 +26,42 @@ impl Roles {
     pub fn role(&self, pg_id: PgId, rank: Rank) -> Option<u32> {
         self.0.get(&(pg_id, rank)).copied()
     }
-
-    /// A rank's collectives by role and kind, and then `None` if it finished.
-    fn program<'a>(&'a self, job: &'a Job, rank: Rank) -> impl Iterator<Item = Option<(Option<u32>, OpKind)>> + 'a {
-        let history = job.rank(rank);
-        let collectives = history.issued_ops().filter(|op| !op.kind.is_p2p());
-        let end = (history.end.state == EndState::Finished).then_some(None);
-        collectives.map(move |op| Some((self.role(op.key.pg_id, rank), op.kind))).chain(end)
-    }
 }
 
-/// `Greater` if more of the ranks that did as both did, up to where the two part, went on as `a` did than as `b` did.
-pub(super) fn ask(job: &Job, a: Rank, b: Rank) -> Ordering {
-    let roles = Roles::of(job);
-    let ours: Vec<_> = roles.program(job, a).collect();
-    let Some((parting, (_, theirs))) = ours.iter().zip(roles.program(job, b)).enumerate().find(|(_, (a, b))| *a != b)
-    else {
-        return Ordering::Equal;
-    };
-    let vote = |rank| {
-        let mut program = roles.program(job, rank);
-        program.by_ref().take(parting).eq(ours[..parting].iter().copied()).then(|| program.next())?
-    };
-    let votes: Vec<_> = job.ranks.iter().filter_map(|history| vote(history.rank)).collect();
-    let count = |choice| votes.iter().filter(|&&vote| vote == choice).count();
-    count(ours[parting]).cmp(&count(theirs))
+/// A rank's collectives by role and kind, and then `None` if it finished.
+type Program = Vec<Option<(Option<u32>, OpKind)>>;
+
+pub(super) struct Jury {
+    /// Each different program, and how many ranks have it.
+    programs: Vec<(Program, usize)>,
+    /// For each rank, the place of its program.
+    places: Vec<usize>,
+}
+
+impl Jury {
+    pub fn of(job: &Job) -> Self {
+        let (roles, mut known) = (Roles::of(job), FxHashMap::<Program, usize>::default());
+        let place = |history: &History| {
+            let collectives = history.issued_ops().filter(|op| !op.kind.is_p2p());
+            let program = collectives.map(|op| Some((roles.role(op.key.pg_id, history.rank), op.kind)));
+            let (end, next) = ((history.end.state == EndState::Finished).then_some(None), known.len());
+            *known.entry(program.chain(end).collect()).or_insert(next)
+        };
+        let places: Vec<_> = job.ranks.iter().map(place).collect();
+        let mut programs = vec![(Program::new(), 0); known.len()];
+        known.into_iter().for_each(|(program, place)| programs[place].0 = program);
+        places.iter().for_each(|&place| programs[place].1 += 1);
+        Self { programs, places }
+    }
+
+    /// `Greater` if more of the ranks that did as both did, up to where the two part, went on as `a` than as `b`.
+    pub fn ask(&self, a: Rank, b: Rank) -> Ordering {
+        let [ours, theirs] = [a, b].map(|rank| &self.programs[self.places[rank.index()]].0);
+        let Some(parting) = ours.iter().zip(theirs).position(|(a, b)| a != b) else { return Ordering::Equal };
+        let votes = |side: &Program| -> usize {
+            let followers = self.programs.iter().filter(|(program, _)| program.starts_with(&side[..=parting]));
+            followers.map(|&(_, ranks)| ranks).sum()
+        };
+        votes(ours).cmp(&votes(theirs))
+    }
 }

@@ -29,6 +29,7 @@ mod symbol;
 mod waits;
 mod words;
 
+use std::cell::OnceCell;
 use std::collections::hash_map::Entry;
 
 use case::Case;
@@ -81,7 +82,7 @@ impl Diagnosis {
 
 pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
     let (plan, evidence) = (Plan::new(job, &Options::default()), Evidence::of(job));
-    let case = Case { job, plan: &plan, evidence: &evidence };
+    let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceCell::new() };
     let outcome = simulate_past(&plan, &evidence);
     let waits = Waits::new(case, &outcome.standstills);
 

@@ -6,7 +6,7 @@ use commtrace_plan::{Difference, Seat};
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp, StackId};
 use rustc_hash::FxHashMap;
 
-use super::align::{Edit, Symbol, by_habit};
+use super::align::{Edit, Skip, Symbol, by_habit};
 use super::case::{Case, Spot};
 
 /// What the ranks of an op have to agree on. The splits of an all-to-all are agreed on in pairs, and are not here.
@@ -99,7 +99,14 @@ impl<'a> Symbols<'a> {
         let (_, key) =
             issues(usual).filter(|&(spot, key)| key.pg_id == pg_id && self.place(spot) == Some(place)).last()?;
         let (own, _) = issues(odd).filter(|&(_, other)| other == key).last()?;
-        by_habit(&self.past(odd), self.place(own)?, self.place(odd)?)
+        let (past, own, current) = (self.past(odd), self.place(own)?, self.place(odd)?);
+        by_habit(&past, own, current).or_else(|| {
+            // The skip may lie some ops back. Then this round has the collective less often than the round before.
+            let mut rounds =
+                past.rsplit(|&place| place == current).map(|round| round.iter().filter(|&&p| p == own).count());
+            let count = rounds.next().zip(rounds.next()).and_then(|(now, before)| before.checked_sub(now))?;
+            (count > 0).then_some(Edit::Missing(Skip { at: past.len()..past.len() + 1, count }))
+        })
     }
 
     /// A send and its receive come from different lines, so a message's symbol has no place.

@@ -83,16 +83,21 @@ impl Case<'_> {
         }
     }
 
+    /// The op or the batch that a call issues.
+    pub fn ops(self, spot: Spot) -> Option<String> {
+        let ids = &self.call(spot).issue()?.ops;
+        let mut ops: Vec<_> = ids.iter().take(2).map(|&id| op(self.job.rank(spot.0).op(id))).collect();
+        ops.extend((ids.len() > 2).then(|| format!("{} more", ids.len() - 2)));
+        Some(if ops.len() > 1 { format!("batch[{}]", ops.join(", ")) } else { ops.concat() })
+    }
+
     /// `all_reduce(1024 float32) on group 0`.
     pub fn what(self, spot: Spot) -> String {
-        let (history, call) = (self.job.rank(spot.0), self.call(spot));
+        let call = self.call(spot);
         match &call.action {
             Action::Issue(issue) => {
-                let mut ops: Vec<_> = issue.ops.iter().take(2).map(|&id| op(history.op(id))).collect();
-                ops.extend((issue.ops.len() > 2).then(|| format!("{} more", issue.ops.len() - 2)));
-                let ops = if ops.len() > 1 { format!("batch[{}]", ops.join(", ")) } else { ops.concat() };
                 let mode = if call.graph_run.is_some() { " in a graph" } else { "" };
-                format!("{ops} on {}{mode}", self.group_name(issue.key.pg_id))
+                format!("{} on {}{mode}", self.ops(spot).unwrap_or_default(), self.group_name(issue.key.pg_id))
             }
             Action::Wait(wait) => {
                 wait.target.map_or("a wait".to_owned(), |target| format!("a wait for {}", self.what((spot.0, target))))

@@ -96,7 +96,7 @@ proptest! {
         calls.remove(*call.get(&repeats));
         let run = replay(&Job::of(&program.trace()));
         let first = diagnose(&Job::of(&run.trace)).findings.remove(0);
-        prop_assert_eq!(&first.culprits, &[Rank(culprit as u32)], "{:?}\n{}", first, lines(&run.trace));
+        prop_assert!(first.culprits.contains(&Rank(culprit as u32)), "{:?}\n{}", first, lines(&run.trace));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use crate::plain;
 use crate::units::count;
 
 /// The most findings, and the most culprits of one finding, that are spelled out.
-const SHOWN: usize = 8;
+const SHOWN: usize = 6;
 const WIDTH: usize = 100;
 
 pub fn text(job: &Job, diagnosis: &Diagnosis) -> String {

@@ -77,7 +77,8 @@ fn lap(sequence: &Sequence<'_>, at: usize, camps: &[Camp]) -> Option<String> {
 /// For ranks that agree on the op, and may still disagree on how much each pair of them exchanges.
 pub(super) fn of_shares(sequence: &Sequence<'_>, at: usize) -> Option<Finding> {
     let (case, meeting) = (sequence.case, sequence.meetings[at]);
-    if meeting.difference.is_none() && !meeting.skipped {
+    let has_splits = |seat: &Seat| !case.op(*seat).in_splits.is_empty();
+    if meeting.difference.is_none() && !(meeting.skipped && meeting.seats.iter().flatten().any(has_splits)) {
         return None;
     }
     let seats: Vec<_> = meeting.seats.iter().enumerate().filter_map(|(at, seat)| Some((at, (*seat)?))).collect();

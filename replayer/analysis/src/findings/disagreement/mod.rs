@@ -16,7 +16,7 @@ use skipped::Split;
 
 use super::align::{Edit, Skip, align};
 use super::case::{Case, spot};
-use super::{Explained, Finding, Kind, jury};
+use super::{Explained, Finding, Kind};
 
 /// The most different disagreements that are reported for one group.
 const MAX_PER_SEQUENCE: usize = 8;
@@ -98,7 +98,7 @@ fn examine(sequence: &Sequence<'_>, at: usize, mut camps: Vec<Camp>) -> Option<F
     let of_program = skip.is_some() || difference == Some(Difference::Kind);
     if basis == Basis::Tie && of_program && camps.len() == 2 && !sequence.is_of_messages() {
         let [a, b] = [0, 1].map(|camp| sequence.rank(camps[camp].positions[0]));
-        let verdict = jury::ask(sequence.case.job, a, b);
+        let verdict = sequence.case.jury().ask(a, b);
         if verdict == Ordering::Less {
             camps.swap(0, 1);
             holder = 1 - holder;
@@ -125,19 +125,26 @@ fn is_idle_listener(sequence: &Sequence<'_>, at: usize) -> bool {
 /// The finding for ranks of which some have issued more of a sequence than the others, who went elsewhere instead.
 pub(super) fn shortfall(
     sequence: &Sequence<'_>,
-    [holders, lackers]: [&[Rank]; 2],
+    ranks: [&[Rank]; 2],
     holders_are_right: bool,
     basis: Basis,
 ) -> Option<Finding> {
-    let (holders, lackers) = (&sequence.positions(holders), &sequence.positions(lackers));
-    if holders.is_empty() || lackers.is_empty() {
-        return None;
-    }
-    let (long, mut short) = (sequence.stream(sequence.spokesman(holders)), sequence.stream(lackers[0]));
+    let [holders, lackers] = &ranks.map(|ranks| sequence.positions(ranks));
+    let lacker = lackers.first().filter(|_| !holders.is_empty())?;
+    let (long, mut short) = (sequence.stream(sequence.spokesman(holders)), sequence.stream(*lacker));
     let at = short.symbols.len();
     let count = long.symbols.len().checked_sub(at).filter(|&count| count > 0)?;
     short.ended = true;
     let skip =
         if let Some(Edit::Missing(skip)) = align(&long, &short, at) { skip } else { Skip { at: at..at + 1, count } };
     Some(skipped::finding(sequence, &Split { holders, lackers, holders_are_right, basis }, &skip))
+}
+
+/// The finding for ranks that are known to have gone past a collective, although their hosts have run so far ahead
+/// since that they have issued as many as the others.
+pub(super) fn passed_by(case: Case<'_>, meeting: &Meeting, ranks: [&[Rank]; 2], basis: Basis) -> Option<Finding> {
+    let (sequence, at) = (Sequence::of(case, meeting.comm, None)?, meeting.ordinal as usize);
+    let [holders, lackers] = &ranks.map(|ranks| sequence.positions(ranks));
+    let (split, skip) = (Split { holders, lackers, holders_are_right: true, basis }, Skip { at: at..at + 1, count: 1 });
+    (!holders.is_empty() && !lackers.is_empty()).then(|| skipped::finding(&sequence, &split, &skip))
 }
