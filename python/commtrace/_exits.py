@@ -62,9 +62,11 @@ def _before_shutdown() -> None:
     _native.wind_down(uncaught is not None)
 
 
+# As early as can be, so that it runs after the job's own handlers, which may still communicate.
+atexit.register(_before_shutdown)
+
+
 def install(patches: Patches) -> None:
-    atexit.register(_before_shutdown)
-    patches.on_undo(lambda: atexit.unregister(_before_shutdown))
     report, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
     print_exception, set_handler = traceback.print_exc, signal.signal
 

@@ -41,8 +41,20 @@ class Group:
     idle: bool = False
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Call:
+    """Where and when a call was made."""
+
+    graph: int | None = None
+    stream: int = 0
+    thread: int = 0
+    t_ns: int | None = None
+    site: str | None = None
+    stack: tuple[Frame, ...] = field(default=(), repr=False)
+
+
 @dataclass(frozen=True, slots=True)
-class Op:
+class Op(_Call):
     """A collective, a send or a receive. Counts are in elements, and ranks are global."""
 
     rank: int
@@ -65,16 +77,10 @@ class Op:
     in_addr: int | None = None
     out_addr: int | None = None
     name: str | None = None
-    graph: int | None = None
-    stream: int = 0
-    thread: int = 0
-    t_ns: int | None = None
-    site: str | None = None
-    stack: tuple[Frame, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
+class Wait(_Call):
     """A wait for the op or batch with the same key on the same rank."""
 
     rank: int
@@ -82,12 +88,6 @@ class Wait:
     member: int | None = None
     blocks: bool = False
     by_future: bool = False
-    graph: int | None = None
-    stream: int = 0
-    thread: int = 0
-    t_ns: int | None = None
-    site: str | None = None
-    stack: tuple[Frame, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
