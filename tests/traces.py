@@ -3,6 +3,7 @@
 import contextlib
 import struct
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import commtrace
@@ -74,3 +75,10 @@ def header(folder: Path, rank: int) -> dict[str, int]:
     with shard.open("rb") as file:
         words = struct.unpack("<23Q", file.read(23 * 8))
     return {"heartbeat_ns": words[16], "stuck_since_ns": words[17], "progress": words[18], "gone_ns": words[22]}
+
+
+def calls(rank: RankTrace) -> str:
+    """The rank's ops, waits and steps, with the returns that follow them: "op return wait return"."""
+    events = [it["event"] for it in rank.records if it["event"] in (*CALLS, "return", "step")]
+    kept = ("op", "wait", "step")
+    return " ".join(it for before, it in pairwise(["", *events]) if it in kept or (it == "return" and before in kept))

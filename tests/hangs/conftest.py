@@ -30,7 +30,9 @@ def record(tmp_path_factory):
     @functools.cache
     def record(job, name, backend, *flags, ranks=4):
         trace = tmp_path_factory.mktemp(name) / "trace.msgpack"
-        command = (torchrun if name in BY_TORCHRUN and not flags else forked)(job, name, "--backend", backend, *flags, ranks=ranks)
+        command = (torchrun if name in BY_TORCHRUN and not flags else forked)(
+            job, name, "--backend", backend, *flags, ranks=ranks
+        )
         # A job that is expected to finish must not be taken for hung on a busy machine.
         timeout = 120 if "--fixed" in flags or job == "workloads.py" else HANG_TIMEOUT_S[backend]
         result = run(["commtrace", "record", "-o", trace, "--hang-timeout", timeout, "--", *command], status=None)

@@ -8,7 +8,7 @@ import pytest
 import commtrace
 from commtrace import Op, RankTrace
 from support import run, torchrun
-from traces import assert_sound, never_waited, site_of
+from traces import assert_sound, calls, never_waited, site_of
 
 Recorded = Callable[..., RankTrace]
 NCCL = pytest.param("nccl", marks=pytest.mark.gpu)
@@ -51,10 +51,6 @@ def ops(rank: RankTrace) -> list[tuple[object, ...]]:
         return {name: getattr(of, name) for name in SHOWN.split() if getattr(of, name) != getattr(DEFAULTS, name)}
 
     return [(each.kind, each.in_count, each.out_count, fields(each)) for each in rank.ops]
-
-
-def calls(rank: RankTrace) -> str:
-    return " ".join(it["event"] for it in rank.records if it["event"] in ("op", "wait", "return", "step"))
 
 
 @on_both

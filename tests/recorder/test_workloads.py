@@ -9,7 +9,7 @@ import pytest
 
 import commtrace
 from support import WORKLOADS, run, torchrun
-from traces import assert_sound, site_of
+from traces import assert_sound, calls, site_of
 
 STEPS = 3
 
@@ -57,8 +57,7 @@ class TestSurvey:
             assert {call.site for call in buckets + waits} == {site_of("workloads.py", "loss.backward()")}
             assert {wait.blocks for wait in waits} == {survey.backend == "gloo"}
 
-            calls = " ".join(it["event"] for it in rank.records if it["event"] in ("op", "wait", "return", "step"))
-            assert re.fullmatch(r" return( wait){2,} return step( return)*", calls.rpartition("op")[2])
+            assert re.fullmatch(r" return( wait){2,} return step", calls(rank).rpartition("op")[2])
             assert [step["source"] for step in rank.events("step")] == ["optimizer"] * STEPS
 
     def test_keys_tell_apart_ops_of_equal_seq(self, survey: Survey, hook: str) -> None:

@@ -195,6 +195,7 @@ def _define_split(
         eager=True,
         options=opts,
         parent=parent,
+        meets_by_name=False,
     )
 
 

@@ -15,6 +15,8 @@ from commtrace._torch.worlds import World, Worlds
 
 ProcessGroup = Any
 
+HASHED_NAME_LENGTH = 40
+
 
 @dataclass(frozen=True)
 class Route:
@@ -59,8 +61,13 @@ class Groups:
         eager: bool,
         options: object = None,
         parent: Route | None = None,
+        meets_by_name: bool = True,
     ) -> Route | None:
-        """Write a group for each backend."""
+        """Write a group for each backend.
+
+        The members of a split group meet through its parent, and torch may give each another name for it. Such a name
+        is left out, since the merge would take the members for strangers.
+        """
         if world is None:
             return None
         pg_ids = {}
@@ -69,7 +76,7 @@ class Groups:
             group = as_json(
                 pg_id=0,
                 ranks=ranks,
-                name=name or None,
+                name=name if name and meets_by_name else None,
                 backend=backend,
                 init="eager" if eager or on_host else "lazy",
                 description=description if description not in ("", "undefined") else None,
@@ -141,7 +148,17 @@ class Groups:
             world, ranks = self.worlds.place(group.get_group_store(), group.rank(), group.size())
         options = next((getattr(it, "options", None) for device, it in libraries.items() if device != "cpu"), None)
         name, description, eager = group.group_name, group.group_desc, group.bound_device_id is not None
-        return self.define(world, ranks, backends, name=name, description=description, eager=eager, options=options)
+        may_be_split = len(name) == HASHED_NAME_LENGTH
+        return self.define(
+            world,
+            ranks,
+            backends,
+            name=name,
+            description=description,
+            eager=eager,
+            options=options,
+            meets_by_name=not may_be_split,
+        )
 
 
 def _library_options(options: object) -> dict[str, str]:
@@ -151,4 +168,5 @@ def _library_options(options: object) -> dict[str, str]:
         return {}
     default = type(config)()
     names = [name for name, field in vars(type(config)).items() if isinstance(field, property)]
-    return {name: str(getattr(config, name)) for name in names if getattr(config, name) != getattr(default, name)}
+    found = {name: str(getattr(config, name)) for name in names if getattr(config, name) != getattr(default, name)}
+    return {name: value for name, value in found.items() if (name, value) != ("blocking", "1")}  # torch fills this in
