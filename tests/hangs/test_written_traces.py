@@ -45,6 +45,15 @@ class TestDisagreement:
                 program.add("step", rank=rank)
         assert first(program, tmp_path)["key"] == [5, False, 0]
 
+    def test_ranks_that_skip_in_different_steps_are_both_found(self, tmp_path):
+        program = Program(6)
+        for step in range(6):
+            for rank in program.ranks:
+                program.op(rank, "all_reduce", 4, site="train.py:1")
+                if (rank, step) not in ((1, 1), (4, 3)):
+                    program.op(rank, "all_gather", 4, 24, site="train.py:2")
+        assert verdicts(program.save(tmp_path)) == [("missing_op", "error", [1, 4])]
+
     def test_the_site_is_where_the_stacks_part(self, tmp_path):
         program = Program(3)
         for rank in program.ranks:
@@ -107,6 +116,12 @@ class TestDeadlock:
         program.everywhere("barrier")
         assert verdicts(program.save(tmp_path)) == [("p2p_cycle", "error", [0, 1, 2])]
         assert "rank 0 -> rank 1 -> rank 2 -> rank 0" in text(program, tmp_path)
+
+    def test_two_receives_and_no_send_are_a_cycle(self, tmp_path):
+        program = Program(2)
+        for rank in program.ranks:
+            exchange(program, rank, ("recv", 1 - rank))
+        assert verdicts(program.save(tmp_path)) == [("p2p_cycle", "error", [0, 1])]
 
     def test_groups_ordered_in_a_ring(self, tmp_path):
         program = Program(3)
@@ -171,6 +186,11 @@ class TestEndings:
         ended(program, "died", signal=signal, t_ns=seconds * SECOND)
         assert verdicts(program.save(tmp_path)) == [expected]
 
+    @pytest.mark.parametrize(("state", "kind"), [("stalled", "rank_stalled"), ("died", "rank_died")])
+    def test_a_trace_that_gives_only_the_culprits_end(self, program, tmp_path, state, kind):
+        ended(program, state, [2], signal=15)
+        assert verdicts(program.save(tmp_path)) == [(kind, "error", [2])]
+
     def test_an_unknown_rank_is_never_taken_for_dead(self, program, tmp_path):
         ended(program, "stalled", [0, 1])
         ended(program, "unknown", [2], reason="its shard is missing")
@@ -183,6 +203,12 @@ class TestEndings:
         ended(program, "stalled", [0, 1], t_ns=60 * SECOND)
         ended(program, "running", [2], t_ns=60 * SECOND)
         assert verdicts(program.save(tmp_path)) == [("missing_op", "error", [2])]
+
+    def test_a_short_wait_in_a_live_job_is_no_hang(self, program, tmp_path):
+        program.add("run", world_size=3, origin="recorded")
+        ended(program, "stalled", [0, 1], t_ns=3 * SECOND)
+        ended(program, "running", [2], t_ns=3 * SECOND)
+        assert verdicts(program.save(tmp_path)) == [("interrupted", "warning", [])]
 
     def test_waiting_on_an_idle_group_is_no_hang(self, program, tmp_path):
         program.lines[0]["idle"] = True

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use commtrace_plan::{Action, Call, CallId, Job, Meeting, Plan, Seat};
+use commtrace_plan::{Action, Call, CallId, Job, Meeting, MeetingId, Plan, Seat};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank};
 
 use super::jury::Jury;
@@ -52,6 +52,13 @@ impl<'a> Case<'a> {
 
     pub fn group_of(self, meeting: &Meeting) -> PgId {
         self.plan.comm(meeting.comm).pg_id
+    }
+
+    /// The meetings that a call's ops are in.
+    pub fn meetings(self, (rank, call): Spot) -> impl Iterator<Item = MeetingId> + use<'a> {
+        let launches = &self.plan.program(rank).launches;
+        let of_call = launches[launches.partition_point(|launch| launch.call < call)..].iter();
+        of_call.take_while(move |launch| launch.call == call).flat_map(|launch| &launch.parts).map(|part| part.meeting)
     }
 
     /// The place after a rank's last call.

@@ -108,7 +108,10 @@ pub(super) fn victims(case: Case<'_>, is_stuck: impl Fn(Rank) -> bool) -> Vec<Ra
         Some(second) => {
             second.t_ns > first.t_ns.saturating_add(SIGNAL_LOOP_NS) && !deaths.iter().any(|d| is_stuck(d.rank))
         }
-        None => with(Fate::Casualty).any(|death| end(death).exception.is_some()),
+        None => {
+            let spared = |history: &History| history.end.state == EndState::Finished && !was_stopped(&history.end);
+            with(Fate::Casualty).any(|death| end(death).exception.is_some()) || ranks.iter().any(spared)
+        }
     };
     if alone { vec![first.rank] } else { Vec::new() }
 }

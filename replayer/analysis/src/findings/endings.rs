@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use commtrace_plan::{History, MeetingId, Standstill};
+use commtrace_plan::{Absence, History, MeetingId, Standstill};
 use commtrace_schemas::{EndState, Rank};
 use rustc_hash::FxHashSet;
 
@@ -60,7 +60,9 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_c
 fn follow_chains<'a>(case: Case<'_>, waits: &Waits<'a>) -> (Vec<&'a Standstill>, BTreeMap<Rank, &'a Standstill>) {
     let is_stuck = |standstill: &Standstill| {
         let stuck = |&(rank, call): &(Rank, Option<_>)| case.evidence.is_stuck(rank, call.unwrap_or_default());
-        !case.job.groups[&waits.group(standstill)].idle && standstill.present.iter().any(stuck)
+        let stalled = |absence: &Absence| case.evidence.has_stalled(absence.rank);
+        let for_good = standstill.present.iter().any(stuck) || standstill.absent.iter().any(stalled);
+        for_good && !case.job.groups[&waits.group(standstill)].idle
     };
     let mut queue: VecDeque<_> = waits.standstills.iter().filter(|standstill| is_stuck(standstill)).collect();
     let mut seen: FxHashSet<_> = queue.iter().map(|standstill| standstill.obstacle).collect();
@@ -87,7 +89,7 @@ fn unawaited(case: Case<'_>, waits: &Waits<'_>) -> Vec<Finding> {
     if waits.standstills.iter().any(|standstill| case.job.groups[&waits.group(standstill)].idle) {
         return Vec::new();
     }
-    let stalled = case.job.ranks.iter().filter(|history| history.end.state == EndState::Stalled);
+    let stalled = case.job.ranks.iter().filter(|history| case.evidence.has_stalled(history.rank));
     // Without returns or a stack, the trace does not say that a rank ever came out of its last op.
     let last_op = |history: &History| {
         let silent = !case.evidence.has_returns(history.rank) && history.stall.is_none();

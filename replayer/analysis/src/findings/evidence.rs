@@ -3,12 +3,14 @@
 //! Sources differ in what they record. Where one has no returns or times, nothing is taken as proved.
 
 use commtrace_plan::{Action, CallId, History, Job, Return, Witness};
-use commtrace_schemas::{EndState, PgId, Rank};
+use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rustc_hash::FxHashMap;
 
 pub(super) const SECOND_NS: u64 = 1_000_000_000;
 /// A rank that never found itself stalled is taken as stuck only after this long.
 const PATIENCE_NS: u64 = 10 * SECOND_NS;
+/// One that stands still in one thread, while another keeps it from saving its stacks, is after this long.
+const BRIEF_NS: u64 = 3 * SECOND_NS;
 
 pub(super) struct Evidence<'a> {
     job: &'a Job,
@@ -83,13 +85,26 @@ impl<'a> Evidence<'a> {
         Some(end_ns.saturating_sub(history.calls.get(call.index())?.t_ns?))
     }
 
+    /// Whether the rank had stopped for good. A recorded rank counts as stalled after a second in one call, which a
+    /// healthy one can spend too; it saves its stacks only later.
+    pub fn has_stalled(&self, rank: Rank) -> bool {
+        let history = self.job.rank(rank);
+        let may_be_brief =
+            self.job.run.origin == Origin::Recorded && history.stall.is_none() && history.end_ns.is_some();
+        history.end.state == EndState::Stalled && !may_be_brief
+    }
+
     /// Whether a rank that never got through a call was stuck there, and not just caught on its way.
     pub fn is_stuck(&self, rank: Rank, call: CallId) -> bool {
         let history = self.job.rank(rank);
         let timed_out = history.end.exception.as_deref().is_some_and(speaks_of_timeout);
-        let patience_ns = if history.stall.is_some() { 0 } else { PATIENCE_NS };
+        let patience_ns = match (&history.stall, history.end.state) {
+            (Some(_), _) => 0,
+            (None, EndState::Stalled) => BRIEF_NS,
+            (None, _) => PATIENCE_NS,
+        };
         let usual_ns = patience_ns.max(self.ranks[rank.index()].longest_gap_ns.saturating_mul(2));
-        history.end.state == EndState::Stalled || timed_out || self.age_ns(rank, call).is_some_and(|age| age > usual_ns)
+        self.has_stalled(rank) || timed_out || self.age_ns(rank, call).is_some_and(|age| age > usual_ns)
     }
 }
 

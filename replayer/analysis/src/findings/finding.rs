@@ -169,8 +169,8 @@ impl Kind {
             }
             Self::GroupOrder => "Use the groups in the same order on every rank.",
             Self::P2pCycle => {
-                "Put these sends and receives into one batch_isend_irecv, or order them so that one rank receives while \
-                 its peer sends."
+                "Put these sends and receives into one batch_isend_irecv, or order them so that one rank receives \
+                 while its peer sends."
             }
             Self::LazyInit => {
                 "Pass device_id to init_process_group, or run a collective such as a barrier on the group before its \
@@ -182,8 +182,8 @@ impl Kind {
                  merely slow, raise the timeout."
             }
             Self::UnexplainedHang => {
-                "Suspect the library, a device or the network. Read dmesg on these hosts, run with NCCL_DEBUG=WARN, and \
-                 replay the trace on the same hosts."
+                "Suspect the library, a device or the network. Read dmesg on these hosts, run with NCCL_DEBUG=WARN, \
+                 and replay the trace on the same hosts."
             }
             Self::UnorderedGroups => "Wait for the first op before the second one uses its buffer.",
             Self::ChainedGraphGroups => "Capture each group's ops in a graph of its own, or run one of them eagerly.",

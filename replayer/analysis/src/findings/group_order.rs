@@ -41,14 +41,15 @@ impl Sides {
             Basis::Jury => " The groups have no majority; the job's other ranks decide it.",
             Basis::Majority => "",
         };
+        let kind = if case.key(odd).or(case.key(usual)).is_some() { Kind::GroupOrder } else { Kind::GroupMismatch };
         let anchors: Vec<_> = self.odd.iter().chain(&self.usual).copied().collect();
         let culprits = if self.basis == Basis::Tie { &anchors } else { &self.odd };
-        let finding = Finding::new(Kind::GroupOrder, culprits.iter().map(|spot| spot.0), message);
+        let finding = Finding::new(kind, culprits.iter().map(|spot| spot.0), message);
         Finding { key: case.key(odd), site: case.parting_site(odd, usual), anchors, ..finding }
     }
 }
 
-/// For groups that are ordered in a ring, so that no two ranks contradict each other and none is more wrong than another.
+/// For groups that are ordered in a ring, so that no two ranks contradict each other.
 pub(super) fn of_ring(case: Case<'_>, spots: Vec<Spot>) -> Option<Finding> {
     let message = format!(
         "{} use their groups in orders that form a cycle. There is no majority, so all are named.",

@@ -4,8 +4,8 @@
 //!
 //! 1. Do the ranks disagree on their groups (`creation`), or on an op (`disagreement`)? This needs only the plan's
 //!    meetings, so it is answered for a job that finished too. `align` finds where an op was skipped.
-//! 2. Do ranks wait for each other (`lazy_init`, `deadlock`)? The plan runs without data, past whatever the trace proves to have
-//!    completed (`evidence`), and the ranks that are left waiting form a graph (`waits`).
+//! 2. Do ranks wait for each other (`lazy_init`, `deadlock`)? The plan runs without data, past whatever the trace
+//!    proves to have completed (`evidence`), and the ranks that are left waiting form a graph (`waits`).
 //! 3. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots.
 //! 4. What passed here and can fail elsewhere (`hazards`)?
 
@@ -89,6 +89,7 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
     let mut explained = Explained::default();
     let mut findings = creation::find(case, &waits, &mut explained);
     let mut faults = lazy_init::find(case, &waits, &mut explained);
+    faults.extend(deadlock::of_lone_messages(case, &waits, &mut explained));
     faults.extend(disagreement::find(case, &mut explained));
     faults.extend(deadlock::cycles(case, &waits, &explained));
     faults.sort_by_cached_key(|finding| case.moment(&finding.anchors));
@@ -114,8 +115,9 @@ type Explained = FxHashSet<PgId>;
 fn fold(findings: Vec<Finding>) -> Vec<Finding> {
     let (mut folded, mut places) = (Vec::<(Finding, Vec<Rank>)>::new(), FxHashMap::default());
     for finding in findings {
-        // Without a line to go by, findings are the same only if they are about the same op of their groups.
-        let op = finding.key.filter(|_| finding.site.is_none() && finding.is_error()).map(|OpKey { seq, .. }| seq);
+        // Without a line to go by, errors are the same only if they are about the same collective of their groups.
+        let op = |key: OpKey| (key.seq, key.is_p2p.then_some(folded.len()));
+        let op = finding.key.filter(|_| finding.site.is_none() && finding.is_error()).map(op);
         match places.entry((finding.kind, finding.severity, finding.site.clone(), op)) {
             Entry::Occupied(place) => {
                 let (_, others): &mut (_, Vec<_>) = &mut folded[*place.get()];

@@ -68,10 +68,7 @@ pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[Meeting
                 return Some((0, (rank, call)));
             }
             let turns = turns.get_or_insert_with(|| order.iter().zip(1..).collect::<FxHashMap<_, usize>>());
-            let launches = &case.plan.program(rank).launches;
-            let of_call = launches[launches.partition_point(|launch| launch.call < call)..].iter();
-            let parts = of_call.take_while(|launch| launch.call == call).flat_map(|launch| &launch.parts);
-            let turn = parts.map(|part| turns.get(&part.meeting).copied()).collect::<Option<Vec<_>>>()?;
+            let turn = case.meetings((rank, call)).map(|id| turns.get(&id).copied()).collect::<Option<Vec<_>>>()?;
             Some((turn.into_iter().max()?, (rank, call)))
         })
     };

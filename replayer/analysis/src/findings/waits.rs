@@ -63,7 +63,7 @@ impl<'a> Waits<'a> {
         waiting(place).into_iter().filter(|(rank, _)| held.contains(rank)).collect()
     }
 
-    /// For each knot of standstills that wait for each other: all of them, and its cycles of two or else one longer one.
+    /// Each set of standstills that wait for each other, with its cycles of two, or else with one longer cycle.
     pub fn knots(&self) -> Vec<Knot<'a>> {
         let at = |indices: &[usize]| indices.iter().map(|&index| &self.standstills[index]).collect::<Vec<_>>();
         let mut components = kosaraju_scc(&self.graph);

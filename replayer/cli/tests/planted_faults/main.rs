@@ -11,7 +11,7 @@ use commtrace_analysis::findings::{CheckOptions, Diagnosis, Kind, check};
 use commtrace_analysis::minimize::minimize;
 use commtrace_engine::{Backend, Ending, Replay, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan};
-use commtrace_schemas::{End, EndState, Rank, Trace, jsonl};
+use commtrace_schemas::{End, EndState, OpKey, Rank, Trace, jsonl};
 use program::{Program, healthy};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -77,7 +77,7 @@ proptest! {
         let job = Job::of(&program.trace());
         let (has_error, run) = (diagnose(&job).has_error(), replay(&job));
         prop_assert_eq!(&run.ending, if has_error { &Ending::Hung } else { &Ending::Completed });
-        // A hung run's own trace stops where its ranks did. That can hide who left the common path, but not that one did.
+        // A hung run's own trace stops where its ranks did. That can hide which side left the common path.
         let of_run = diagnose(&Job::of(&run.trace));
         prop_assert_eq!(of_run.has_error(), has_error, "{:?}\n{}", of_run, lines(&run.trace));
         if !matches!(kind, Kind::MissingOp | Kind::ExtraOp | Kind::GroupOrder) {
@@ -90,7 +90,8 @@ proptest! {
         let culprit = rank.index(program.ranks.len());
         let calls = &mut program.ranks[culprit].calls;
         let is_repeat = |&at: &usize| calls[..at].iter().filter(|call| call.line == calls[at].line).count() >= 2;
-        let in_crowd = |&at: &usize| !calls[at].op.key.is_p2p && program.groups[calls[at].op.key.pg_id.index()].ranks.len() > 2;
+        let size = |key: OpKey| if key.is_p2p { 2 } else { program.groups[key.pg_id.index()].ranks.len() };
+        let in_crowd = |&at: &usize| size(calls[at].op.key) > 2;
         let repeats: Vec<_> = (0..calls.len()).filter(is_repeat).filter(in_crowd).collect();
         prop_assume!(!repeats.is_empty());
         calls.remove(*call.get(&repeats));

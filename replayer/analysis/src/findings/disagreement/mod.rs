@@ -38,9 +38,10 @@ pub(super) fn find(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
     sequences.into_values().flat_map(|meetings| scan(&Sequence { case, meetings }, explained)).collect()
 }
 
-/// Each different disagreement, up to the first that puts the ranks out of step.
+/// Each different disagreement, among the ranks that no earlier one has put out of step.
 fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
     let (case, mut findings, mut seen) = (sequence.case, Vec::new(), FxHashSet::default());
+    let mut astray = FxHashSet::default();
     for (at, meeting) in sequence.meetings.iter().enumerate() {
         if meeting.difference.is_none() && !meeting.skipped && meeting.seats.iter().all(Option::is_some) {
             continue;
@@ -50,7 +51,10 @@ fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
         if seats().any(|seat| case.evidence.failure(seat.rank).is_some_and(|failure| failure < seat.call)) {
             break;
         }
-        let camps = sequence.camps(at);
+        let camps = sequence.camps(at, &astray);
+        if camps.len() < 2 && !astray.is_empty() {
+            continue;
+        }
         let dissent: Vec<_> = camps.iter().skip(1).map(|camp| camp.positions.clone()).collect();
         let site = seats().next().and_then(|&seat| case.site(spot(seat)));
         let key = (site, meeting.difference, dissent);
@@ -62,9 +66,10 @@ fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
         if out_of_step || !seats().all(|seat| case.evidence.completed(seat.rank, seat.call)) {
             explained.insert(case.group_of(meeting));
         }
+        astray.extend(finding.culprits.iter().copied().filter(|_| out_of_step));
         findings.push(finding);
         seen.insert(key);
-        if out_of_step || findings.len() == MAX_PER_SEQUENCE {
+        if 2 * astray.len() >= meeting.seats.len() || findings.len() == MAX_PER_SEQUENCE {
             break;
         }
     }

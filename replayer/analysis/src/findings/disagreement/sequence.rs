@@ -73,10 +73,10 @@ impl<'a> Sequence<'a> {
     }
 
     /// The camps at one op, the largest first. A rank that might still have come to the op is in none.
-    pub(super) fn camps(&self, at: usize) -> Vec<Camp> {
+    pub(super) fn camps(&self, at: usize, ignored: &FxHashSet<Rank>) -> Vec<Camp> {
         let mut by_shape = FxHashMap::<_, Vec<usize>>::default();
         for (position, seat) in self.meetings[at].seats.iter().enumerate() {
-            if seat.is_some() || self.has_left(position) {
+            if (seat.is_some() || self.has_left(position)) && !ignored.contains(&self.rank(position)) {
                 by_shape.entry(seat.map(|seat| Shape::of(self.case.op(seat)))).or_default().push(position);
             }
         }
