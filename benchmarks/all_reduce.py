@@ -2,7 +2,7 @@
 
     python benchmarks/all_reduce.py [--ranks 2] [--ops 40] [--rounds 5]
 
-It needs a GPU, nvcc, torch and commtrace. All three arms load torch's NCCL and do the same at each size: two ops to
+It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to
 warm up, a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, and each figure is
 the median over the rounds, on rank 0. The exit code is 1 if the replay is more than 5% or 2 µs behind the bare loop.
 """
@@ -22,13 +22,15 @@ from pathlib import Path
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
 WARM_UP = 2
+# The time to enqueue is the median of the means over this many ops, so that work done only every few ops counts too.
+WINDOW = 8
 
 # For each size, in µs: the time an op takes, and the host's time to enqueue one.
 Times = dict[int, tuple[float, float]]
 
 
 def times_from(starts_us: list[float], end_us: float) -> tuple[float, float]:
-    gaps = [after - before for before, after in itertools.pairwise(starts_us)]
+    gaps = [(after - before) / WINDOW for before, after in zip(starts_us, starts_us[WINDOW:], strict=False)]
     return (end_us - starts_us[0]) / len(starts_us), statistics.median(gaps)
 
 
@@ -73,9 +75,9 @@ class Arms:
     def torch(self) -> Times:
         return self._spawn([sys.executable, __file__, "--torch-rank"], [])
 
-    def replay(self) -> Times:
+    def replay(self, *options: str) -> Times:
         run = self.folder / "run.msgpack"
-        replay = ["replay", self.folder / "trace.jsonl", "--nccl", self.library, "-o", run, "--force"]
+        replay = ["replay", self.folder / "trace.jsonl", "--nccl", self.library, "-o", run, "--force", *options]
         subprocess.run(replay, check=True, stdout=subprocess.DEVNULL)
         text = subprocess.check_output(["commtrace", "export", run, "--format", "jsonl", "-o", "-"])
         calls = [line for line in map(json.loads, text.splitlines()) if line.get("rank") == 0 and "t_ns" in line]
@@ -85,7 +87,8 @@ class Arms:
                 starts.append((line["t_ns"] - calls[0]["t_ns"]) / 1e3)
                 size = line["in_count"] * 4
             elif line["event"] == "host_sync" and starts:
-                times[size] = times_from(starts, (following["t_ns"] - calls[0]["t_ns"]) / 1e3)
+                if len(starts) > WARM_UP:
+                    times[size] = times_from(starts, (following["t_ns"] - calls[0]["t_ns"]) / 1e3)
                 starts = []
         return times
 
@@ -128,15 +131,16 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         arms = Arms(Path(folder), args.ranks, args.ops)
-        runs: list[Callable[[], Times]] = [arms.bare, arms.replay, arms.torch]
+        runs: list[Callable[[], Times]] = [arms.bare, arms.replay, arms.torch, lambda: arms.replay("--time-every-op")]
         rounds = [[run() for run in runs] for _ in range(args.rounds)]
 
     print(f"{args.ranks} ranks on {len(arms.gpus)} x {arms.gpus[0]}, {args.rounds} rounds of {args.ops} ops\n")
-    print("| Bytes | Bare, µs | Its range | Replay / bare | torch / bare | Enqueue, µs: bare | replay | torch |")
-    print("|--:" * 8 + "|")
+    print("| Bytes | Bare, µs | Its range | Replay / bare | torch / bare | Every op timed / bare ", end="")
+    print("| Enqueue, µs: bare | Replay | torch | Every op timed |")
+    print("|--:" * 10 + "|")
     within = True
     for size in SIZES:
-        total, host = ([statistics.median(r[arm][size][part] for r in rounds) for arm in range(3)] for part in (0, 1))
+        total, host = ([statistics.median(r[arm][size][part] for r in rounds) for arm in range(4)] for part in (0, 1))
         bare = [r[0][size][0] for r in rounds]
         cells = [f"{size:,}", f"{total[0]:,.0f}", f"{(max(bare) - min(bare)) / total[0]:.1%}"]
         cells += [f"{other / total[0]:.3f}" for other in total[1:]] + [f"{us:.1f}" for us in host]

@@ -18,6 +18,9 @@
         exit(1);                                  \
     }
 
+// As in all_reduce.py.
+constexpr int WARM_UP = 2, WINDOW = 8;
+
 static double now_us() {
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -51,18 +54,18 @@ int main(int argc, char** argv) {
     CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     CHECK(ncclCommInitRank(&comm, ranks, share_id(rank, argv[3]), rank));
 
-    std::vector<double> starts(ops), gaps(ops - 1);
+    std::vector<double> starts(ops), gaps(ops - WINDOW);
     for (int arg = 5; arg < argc; arg++) {
         const size_t count = atol(argv[arg]) / sizeof(float);
         for (int timed = 0; timed < 2; timed++) {
-            for (int op = 0; op < (timed ? ops : 2); op++) {
+            for (int op = 0; op < (timed ? ops : WARM_UP); op++) {
                 starts[op] = now_us();
                 CHECK(ncclAllReduce(buffer, buffer, count, ncclFloat, ncclSum, comm, stream));
             }
             CHECK(cudaStreamSynchronize(stream));
         }
         const double total = now_us() - starts[0];
-        for (int op = 1; op < ops; op++) gaps[op - 1] = starts[op] - starts[op - 1];
+        for (int op = WINDOW; op < ops; op++) gaps[op - WINDOW] = (starts[op] - starts[op - WINDOW]) / WINDOW;
         std::sort(gaps.begin(), gaps.end());
         printf("%s %f %f\n", argv[arg], total / ops, gaps[gaps.size() / 2]);
     }

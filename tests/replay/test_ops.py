@@ -135,6 +135,18 @@ def test_a_graph_runs_at_each_launch_and_not_at_capture(tmp_path, backend):
     assert (result["status"], result["ops_replayed"], result["waits_matched"]) == ("completed", 10, 10)
 
 
+@pytest.mark.parametrize("options", [(), ("--time-every-op",)])
+def test_every_op_in_a_run_of_equal_ones_gets_a_time(tmp_path, backend, options):
+    program, saved = Program(2), tmp_path / "run.msgpack"
+    for _ in range(20):
+        program.everywhere("all_reduce", 64)
+    assert replay(program.save(tmp_path), backend, "--repeat", 2, "-o", saved, *options)["ops_replayed"] == 80
+    done = [record for record in records(saved, "done") if record["rank"] == 0]
+    assert [record["key"][0] for record in done] == list(range(1, 41))
+    assert all(record["duration_ns"] > 0 for record in done)
+    assert [record["done_ns"] for record in done] == sorted(record["done_ns"] for record in done)
+
+
 def test_the_run_is_saved_as_a_trace_that_replays(tmp_path, backend):
     program = Program(2)
     for _ in range(3):

@@ -35,6 +35,8 @@ pub struct Settings {
     pub rounds: u32,
     /// The seed of the data, if every output is to be checked.
     pub verify: Option<u64>,
+    /// Whether a GPU times each op of a run of equal ones, rather than several together.
+    pub time_every_op: bool,
     /// How long nothing may complete before the run counts as hung.
     pub hang_timeout: Duration,
 }

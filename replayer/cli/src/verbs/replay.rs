@@ -9,7 +9,7 @@ use anyhow::{anyhow, bail};
 use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_analysis::replay::{Report, Status, skip_reasons};
 use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
-use commtrace_plan::{Job, Options, Plan};
+use commtrace_plan::{Job, Options, Plan, simulate};
 use commtrace_report::units::count;
 use commtrace_schemas::{End, EndState, Init};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -48,6 +48,9 @@ pub struct Args {
     /// The seed of --verify's data
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// On a GPU, time each op in a run of equal ones, rather than eight together; it costs microseconds an op
+    #[arg(long)]
+    time_every_op: bool,
     /// Give up, with exit code 3, when no rank has completed anything for this long
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = input::seconds)]
     hang_timeout: Duration,
@@ -107,7 +110,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         warn("the job did not finish, so it is replayed once");
     }
 
-    let settings = Settings { rounds, verify: args.verify.then_some(args.seed), hang_timeout: args.hang_timeout };
+    // Where a hang is to be expected, it matters which op was the last to complete.
+    let time_every_op = args.time_every_op || !job.finished() || !simulate(&plan).completed;
+    let settings =
+        Settings { rounds, verify: args.verify.then_some(args.seed), time_every_op, hang_timeout: args.hang_timeout };
     let cancelled = Arc::new(AtomicBool::new(false));
     for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
         signal_hook::flag::register(signal, Arc::clone(&cancelled))?;

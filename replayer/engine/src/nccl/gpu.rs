@@ -12,13 +12,14 @@ use parking_lot::{Condvar, Mutex};
 use super::calls::Communicator;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::protocol::Ids;
+use super::stretches::{Stretch, stretches};
 use super::timeline::Timeline;
 use super::verifier::Verifier;
 use crate::data::{Pool, Wire};
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
 use crate::script::Script;
-use crate::{Ending, Error};
+use crate::{Ending, Error, Settings};
 
 /// The value of `last_queue` when the host's last act was no launch.
 const NO_QUEUE: u32 = u32::MAX;
@@ -36,6 +37,7 @@ pub(super) struct Gpu<'a> {
     /// For the replayer's own work, which no op waits for.
     side_stream: Stream,
     queues: Vec<Timeline>,
+    stretches: Vec<Stretch>,
     marks: Vec<Event>,
     verifier: Option<Verifier<'a>>,
     last_queue: AtomicU32,
@@ -51,7 +53,7 @@ impl<'a> Gpu<'a> {
         nccl: &'a Nccl,
         script: &'a Script,
         journal: &'a Journal<'a>,
-        seed: Option<u64>,
+        settings: Settings,
     ) -> Result<Self> {
         let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new()?);
         let memory = Buffer::zeroed(pool.bytes as usize, side_stream).or_else(|_| {
@@ -72,8 +74,9 @@ impl<'a> Gpu<'a> {
             scratch: Buffer::zeroed(1, side_stream)?,
             side_stream,
             queues: launches.into_iter().map(Timeline::new).collect::<Result<_>>()?,
+            stretches: stretches(script, !settings.time_every_op && settings.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
-            verifier: seed.map(|seed| Verifier::new(context, script, seed, side_stream)).transpose()?,
+            verifier: settings.verify.map(|seed| Verifier::new(context, script, seed, side_stream)).transpose()?,
             last_queue: AtomicU32::new(NO_QUEUE),
             round: AtomicU32::new(0),
             lines: Mutex::new(vec![0; program.lanes.len()]),
@@ -136,10 +139,15 @@ impl<'a> Gpu<'a> {
             self.round.store(round, Relaxed);
             verifier.fill(id, round, &self.pool, base, queue.stream)?;
         }
+        let stretch = self.stretches[id.index()];
+        if id == stretch.first {
+            queue.begin(back_to_back)?;
+        }
         // SAFETY: `base` is the pool's address.
-        queue.time(id, round, back_to_back, || unsafe {
-            comm.launch(&batch.items, self.pool.places(id), base, queue.stream)
-        })?;
+        unsafe { comm.launch(&batch.items, self.pool.places(id), base, queue.stream) }?;
+        if Some(id) == stretch.launches().next_back() {
+            queue.end(stretch, round)?;
+        }
         self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.check(id, round, &self.pool, base, queue.stream))
     }
 }

@@ -4,6 +4,7 @@ mod calls;
 mod cuda;
 mod gpu;
 mod protocol;
+mod stretches;
 mod supervisor;
 mod timeline;
 mod verifier;

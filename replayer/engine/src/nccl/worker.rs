@@ -64,7 +64,7 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
     };
     let journal = Journal::create(&order.folder, script, process, device);
     let journal = journal.map_err(|error| Error::records(&order.folder)(error).to_string())?;
-    let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings.verify)?;
+    let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings)?;
     let ids = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&nccl)?)));
     report(Report::Ready(ids.collect::<Result<_>>()?));
     let Ok(ids) = orders.recv() else { exit(0) };

@@ -1,0 +1,49 @@
+//! Chooses which launches are timed together.
+//!
+//! An event between two ops costs the host and the device microseconds, which is a good part of a small op. Where the
+//! same op comes many times with nothing between, one event after every few tells nearly as much: each gets their mean.
+
+use commtrace_plan::{Instr, LaunchId};
+
+use crate::script::Script;
+
+/// How many launches share an event.
+const LEN: usize = 8;
+
+/// Consecutive launches that are timed as one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Stretch {
+    pub first: LaunchId,
+    pub len: usize,
+}
+
+impl Stretch {
+    pub fn launches(self) -> impl DoubleEndedIterator<Item = LaunchId> {
+        (self.first.index()..self.first.index() + self.len).map(LaunchId::new)
+    }
+}
+
+/// The stretch of each launch. Unless `shared`, every launch is one of its own.
+pub(super) fn stretches(script: &Script, shared: bool) -> Vec<Stretch> {
+    let program = &script.program;
+    let mut stretches: Vec<_> =
+        (0..program.launches.len()).map(|id| Stretch { first: LaunchId::new(id), len: 1 }).collect();
+    let repeats = |before: &Instr, after: &Instr| {
+        let (&Instr::Launch(before), &Instr::Launch(after)) = (before, after) else { return false };
+        let place = |id| (program.launch(id).queue, program.launch(id).comm);
+        let moves = |id| script.batch(id).items.iter().map(|item| (&item.transfer, item.peer));
+        after.0 == before.0 + 1
+            && place(before) == place(after)
+            && moves(before).eq(moves(after))
+            && !script.batch(before).sets_up
+    };
+    for lane in program.lanes.iter().filter(|_| shared) {
+        let instrs: Vec<_> = lane.iter().map(|line| line.instr).filter(|&instr| instr != Instr::Pass).collect();
+        for chunk in instrs.chunk_by(repeats).flat_map(|run| run.chunks_exact(LEN)) {
+            if let Instr::Launch(first) = chunk[0] {
+                stretches[first.index()..][..LEN].fill(Stretch { first, len: LEN });
+            }
+        }
+    }
+    stretches
+}
