@@ -149,6 +149,11 @@ def gloo_only(job: Job) -> None:
     dist.all_reduce(job.ones(4).to_sparse(), group=job.trio)
 
 
+@form("gloo")
+def from_a_later_torch(job: Job) -> None:
+    torch.ops.c10d.exchange_(job.ones(5), job.trio.boxed())
+
+
 @form()
 def futures(job: Job) -> None:
     def issue() -> dist.Work:
@@ -311,6 +316,9 @@ def main() -> None:
     parser.add_argument("forms", nargs="*")
     args = parser.parse_intermixed_args()
     rank, _, device = start(args.backend, args.eager)
+    later = torch.library.Library("c10d", "FRAGMENT")
+    later.define("exchange_(Tensor tensor, __torch__.torch.classes.c10d.ProcessGroup process_group) -> ()")
+    later.impl("exchange_", lambda tensor, process_group: None, "CompositeExplicitAutograd")
     job = Job(rank, device, dist.new_group([1, 2, 3]))
     for name in args.forms or FORMS:
         program, backends, everyone = FORMS[name]

@@ -164,6 +164,12 @@ def test_forms_that_only_gloo_has(recorded: Recorded) -> None:
     assert [barrier, sparse] == [op("barrier", 0, 0, dtype="unknown"), op("all_reduce", 4, 4)]
 
 
+@on_gloo
+def test_an_unknown_op_is_custom(recorded: Recorded) -> None:
+    rank = recorded("from_a_later_torch")
+    assert (ops(rank), rank.ops[0].name) == ([("custom", 5, None, {})], "exchange_")
+
+
 @on_both
 def test_consuming_a_future_or_polling_is_one_wait(recorded: Recorded) -> None:
     waits = recorded("futures").waits

@@ -32,6 +32,8 @@ def install(patches: Patches) -> None:
     kinds = re.compile(r"(Quantized|Sparse|SparseCsr|NestedTensor)?(CPU|CUDA|HIP|XPU|HPU|MTIA|PrivateUse\d|Meta)")
     keys = [key for name, key in torch._C.DispatchKey.__members__.items() if kinds.fullmatch(name)]
     backends = [(torch._C.DispatchKeySet(key).raw_repr(), int(key)) for key in sorted(keys, key=int, reverse=True)]
+    composites = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    backends += [(0, int(getattr(torch._C.DispatchKey, name))) for name in composites]
     schemas = [(name, argument_names(op)) for name, op in c10d_ops().items()]
     patches.on_undo(_native.NativeKernels(schemas, backends).remove)
 

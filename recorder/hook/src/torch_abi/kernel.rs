@@ -34,7 +34,8 @@ struct Api {
     new_function: unsafe extern "C-unwind" fn(*mut Opaque, kernel: *mut Opaque, usize, usize, schema: *mut usize),
     drop_function: unsafe extern "C-unwind" fn(*mut Opaque),
     register: unsafe extern "C-unwind" fn(library: usize, name: *const c_char, *mut Opaque, mode: i32) -> usize,
-    /// The backends' dispatch keys, most urgent first, each after its bits in a key set.
+    /// The backends' dispatch keys, most urgent first, each after its bits in a key set. Last come the keys of kernels
+    /// that serve every backend, which have no bits.
     backends: Vec<(u64, u16)>,
     forms: Vec<Form>,
 }
@@ -130,9 +131,10 @@ unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vecto
     let key = api.backends.iter().find(|&&(bits, _)| keys & bits == bits).map_or(0, |&(_, key)| key);
     // SAFETY: the stack ends with the op's arguments before the backend's kernel runs, and with its results after.
     unsafe {
-        if !(api.has_kernel)(*op, key) {
-            (api.report_no_kernel)(*op, key);
-        }
+        let for_any_backend = api.backends.iter().filter(|&&(bits, _)| bits == 0).map(|&(_, key)| key);
+        let Some(key) = std::iter::once(key).chain(for_any_backend).find(|&key| (api.has_kernel)(*op, key)) else {
+            (api.report_no_kernel)(*op, key)
+        };
         let backend = &*(api.kernel_for)(*op, key);
         let (form, values) = (&api.forms[index], (*stack).as_slice());
         let below = values.len().saturating_sub(form.arity);
