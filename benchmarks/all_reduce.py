@@ -1,6 +1,6 @@
 """What the replayer adds to an op: back-to-back all-reduces beside a bare NCCL loop and a torch.distributed loop.
 
-    python benchmarks/all_reduce.py [--ranks 2] [--ops 40] [--rounds 5]
+    python benchmarks/all_reduce.py [--ranks 2] [--ops 32] [--rounds 5]
 
 It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to
 warm up, a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, and each figure is
@@ -120,7 +120,7 @@ class Arms:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--ops", type=int, default=40, help="timed ops at each size")
+    parser.add_argument("--ops", type=int, default=32, help="timed ops at each size")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--torch-rank", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
