@@ -27,11 +27,12 @@ fn a_short_file_is_completed() {
 }
 
 #[test]
-fn encodings_line_endings_and_blank_lines_change_nothing() {
+fn encodings_line_endings_blank_lines_and_whole_floats_change_nothing() {
     let plain = exported(format!("{GROUP}\n{OP}\n"));
     let windows = format!("\u{feff}\r\n{GROUP}\r\n \r\n\t{OP}");
     assert_eq!(exported(&windows), plain);
     assert_eq!(exported(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), plain);
+    assert_eq!(exported(format!("{GROUP}\n{}", OP.replace("[1,", "[1.0,"))), plain);
     assert_eq!(exported(format!("{OP}\r{GROUP}\r")), plain);
 }
 

@@ -71,6 +71,7 @@ impl Reader {
                 error.column()
             )
         })?;
+        fields.values_mut().for_each(make_whole);
         let event: String = take(&mut fields, "event")?.ok_or("the line has no \"event\" field")?;
         let rank: Option<Rank> = take(&mut fields, "rank")?;
         let (t_ns, site) = (take(&mut fields, "t_ns")?, take(&mut fields, "site")?);
@@ -157,6 +158,16 @@ fn complete(lines: Vec<(Entry, Option<String>)>) -> Vec<Entry> {
         entries.push(Entry::untimed(End::new(EndState::Finished)));
     }
     entries
+}
+
+/// Turns `1024.0`, as a script's division writes it, into `1024`. No field has a fraction.
+fn make_whole(value: &mut Value) {
+    const EXACT_BELOW: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    if let Value::Array(items) = value {
+        items.iter_mut().for_each(make_whole);
+    } else if let Some(number) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < EXACT_BELOW) {
+        *value = (number as i64).into();
+    }
 }
 
 fn take<T: DeserializeOwned>(fields: &mut Map<String, Value>, name: &str) -> std::result::Result<Option<T>, String> {
