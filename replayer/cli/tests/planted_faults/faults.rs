@@ -2,6 +2,7 @@
 
 use commtrace_analysis::findings::Kind;
 use commtrace_schemas::{Dtype, End, EndState, Op, OpKind, Rank, ReduceOp};
+use proptest::sample::Index;
 
 use crate::program::{Program, TWIN, WORLD, op};
 
@@ -67,4 +68,21 @@ pub fn plant(program: &mut Program, kind: Kind, culprit: Rank, event: usize) -> 
         planted.for_each(|call| call.wait_after = None);
     }
     vec![culprit]
+}
+
+/// Drops, repeats, moves or batches one call of one rank, or ends the rank there. That may or may not be a fault.
+pub fn scramble(program: &mut Program, [how, rank, from, to]: [Index; 4]) {
+    let calls = &mut rank.get_mut(&mut program.ranks).calls;
+    if calls.is_empty() {
+        return;
+    }
+    let (from, to) = (from.index(calls.len()), to.index(calls.len()));
+    match how.index(6) {
+        0 => drop(calls.remove(from)),
+        1 => calls.insert(to, calls[from].clone()),
+        2 => calls.truncate(from),
+        3 => calls[from].op.member = Some(0),
+        4 => calls.swap(from, from.saturating_sub(1)),
+        _ => calls.swap(from, to),
+    }
 }

@@ -13,6 +13,7 @@ use commtrace_engine::{Backend, Ending, Replay, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan};
 use commtrace_schemas::{End, EndState, OpKey, Rank, Trace, jsonl};
 use program::{Program, healthy};
+use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -83,6 +84,17 @@ proptest! {
         if !matches!(kind, Kind::MissingOp | Kind::ExtraOp | Kind::GroupOrder) {
             prop_assert_eq!(&of_run.findings[0].culprits, &culprits, "{:?}\n{}", of_run, lines(&run.trace));
         }
+    }
+
+    #[test]
+    fn they_agree_on_a_scrambled_program_too(mut program in healthy(), edits in vec(any::<[Index; 4]>(), 1..6)) {
+        edits.into_iter().for_each(|edit| faults::scramble(&mut program, edit));
+        let job = Job::of(&program.trace());
+        let (diagnosis, run) = (diagnose(&job), replay(&job));
+        let expected = if diagnosis.has_error() { Ending::Hung } else { Ending::Completed };
+        prop_assert_eq!(&run.ending, &expected, "{:?}\n{}", diagnosis, lines(&program.trace()));
+        let of_run = diagnose(&Job::of(&run.trace));
+        prop_assert_eq!(of_run.has_error(), diagnosis.has_error(), "{:?}\n{}", of_run, lines(&run.trace));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use commtrace_schemas::{Op, OpKind, Rank};
 
 use super::sequence::Camp;
 use super::{Basis, Sequence};
+use crate::findings::align::{Edit, by_habit};
 use crate::findings::case::{Case, spot};
 use crate::findings::{Finding, Kind, words};
 
@@ -54,7 +55,7 @@ pub(super) fn of_camps(
     {
         finding.details.push(format!("the elements in and out are {a} and {b}, against {c} and {d}"));
     }
-    finding.details.extend(lap(sequence, at, camps));
+    finding.details.extend(lap(sequence, at, camps).or_else(|| leap(sequence, at, camps)));
     conclude(sequence, at, finding)
 }
 
@@ -72,6 +73,14 @@ fn lap(sequence: &Sequence<'_>, at: usize, camps: &[Camp]) -> Option<String> {
     };
     let [looping, gone] = [looping, gone].map(|camp| words::ranks(&sequence.ranks(&camp.positions)));
     Some(format!("{looping} went on with a loop that had made this call {rounds} times; {gone} came to a new line"))
+}
+
+/// Says so if the dissenters' op came soon after the others' op in an earlier round, as the next layer's does.
+fn leap(sequence: &Sequence<'_>, at: usize, camps: &[Camp]) -> Option<String> {
+    let [usual, odd] = [0, 1].map(|camp| sequence.stream(camps[camp].positions[0]).symbols);
+    let Edit::Missing(skip) = by_habit(&odd[..at], usual[at], odd[at])? else { return None };
+    let who = words::ranks(&sequence.ranks(&camps[1].positions));
+    Some(format!("in an earlier round this op came {} op(s) later, so {who} may have skipped as many", skip.count))
 }
 
 /// For ranks that agree on the op, and may still disagree on how much each pair of them exchanges.
