@@ -1,11 +1,12 @@
 //! `commtrace export`.
 
+use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_formats::pytorch;
 use commtrace_schemas::jsonl;
 
 use crate::Exit;
 use crate::input::{TraceArgs, read_job};
-use crate::output::OutputArgs;
+use crate::output::{OutputArgs, warn};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  commtrace export trace.msgpack --format jsonl -o - | grep all_reduce")]
@@ -30,7 +31,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let (destination, trace) = (args.output.destination()?, args.input.open()?);
     match args.format {
         Format::Jsonl => destination.write(|out| jsonl::write(&trace, out))?,
-        Format::Pytorch => destination.write(|out| pytorch::write(&read_job(&trace), out))?,
+        Format::Pytorch => {
+            let mut job = read_job(&trace);
+            if check(&job, &CheckOptions::default()).is_interrupted() {
+                let dropped = job.cut_to_last_whole_point();
+                warn(format_args!("the job was cut short; {dropped} op(s) after its last whole point are left out"));
+            }
+            destination.write(|out| pytorch::write(&job, out))?;
+        }
     }
     Ok(Exit::Fine)
 }

@@ -1,16 +1,16 @@
 //! A job as a script that needs only torch, for a bug report.
 //!
 //! Ranks that make the same calls share a branch. The script ends in a barrier on a group of its own, so that a rank
-//! which is done, or which stalled or died in the job, stays away from the others' ops without closing a connection.
+//! which is done closes no connection under the others. A rank that stalled or died while others waited for it sleeps.
 
 mod calls;
 mod op;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use commtrace_plan::{Action, Call, History, Job};
-use commtrace_schemas::{Group, Init, PgId, Rank};
+use commtrace_plan::{Action, Call, History, Job, Options, Plan, simulate};
+use commtrace_schemas::{EndState, Group, Init, PgId, Rank};
 
 pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
     out.write_all(script(job).as_bytes())
@@ -29,9 +29,15 @@ fn script(job: &Job) -> String {
     let groups: String = groups.map(|group| creation(job, group) + "\n").collect();
 
     let mut branches = BTreeMap::<_, Vec<Rank>>::new();
+    let stopped = stopped_ranks(job);
     for history in &job.ranks {
-        branches.entry(calls::lines(job, history, in_branches)).or_default().push(history.rank);
+        let mut lines = calls::lines(job, history, in_branches);
+        if stopped.contains(&history.rank) {
+            lines.push(format!("time.sleep(1e6)  # here the job's rank stopped; its end: {}", history.end.state));
+        }
+        branches.entry(lines).or_default().push(history.rank);
     }
+    let import_time = if stopped.is_empty() { "" } else { "import time\n" };
     let mut branches: Vec<_> = branches.into_iter().filter(|(lines, _)| !lines.is_empty()).collect();
     branches.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
     let body = body(job.ranks.len(), &branches);
@@ -49,7 +55,7 @@ torchrun --nproc-per-node {ranks} THIS_FILE [gloo|nccl]
 
 import os
 import sys
-
+{import_time}
 import torch
 import torch.distributed as dist
 
@@ -81,6 +87,14 @@ print(f"rank {{rank}} finished", flush=True)
 dist.destroy_process_group()
 "#
     )
+}
+
+/// The ranks that did not finish, and that others wait for although nothing holds them.
+fn stopped_ranks(job: &Job) -> BTreeSet<Rank> {
+    let standstills = simulate(&Plan::new(job, &Options::default())).standstills;
+    let free =
+        standstills.iter().flat_map(|standstill| &standstill.absent).filter(|absence| absence.held_by.is_empty());
+    free.map(|absence| absence.rank).filter(|&rank| job.rank(rank).end.state != EndState::Finished).collect()
 }
 
 fn body(world: usize, branches: &[(Vec<String>, Vec<Rank>)]) -> String {
