@@ -57,3 +57,7 @@ def test_another_fault_is_diagnosed(record, backend, name, ranks, kind, culprits
     assert verdicts(trace) == [(kind, "error", culprits)]
     if site := marked_site("more_faults.py", name):
         assert check(trace)["findings"][0]["site"] == site
+
+
+def test_uneven_batches_under_join_have_no_finding(record, backend):
+    assert verdicts(record("more_faults.py", "joined", backend, "--fixed", ranks=3).trace) == []

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import torch.distributed as dist
+from torch import nn
 
 from common import drain
 from faults import Job, main
@@ -66,6 +67,15 @@ def terminated(job: Job) -> None:
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(60)
         job.warm(None)
+
+
+@fault
+def joined(job: Job) -> None:
+    """A healthy job: the cure for uneven batches, in which torch itself drops handles."""
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1024, 8).to(job.device))
+    with model.join():
+        for _ in range(2 + job.rank):
+            model(job.ones()).sum().backward()
 
 
 @fault

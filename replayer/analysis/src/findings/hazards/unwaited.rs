@@ -7,6 +7,9 @@ use rustc_hash::FxHashMap;
 use crate::findings::case::Case;
 use crate::findings::{Finding, Kind};
 
+/// Parts of torch that drop handles by design, as DDP's `join()` does. The job could not wait for those if it tried.
+const BY_DESIGN: [&str; 2] = ["torch/distributed/algorithms/join.py", "torch/nn/parallel/distributed.py"];
+
 /// One finding for each line that issues such ops.
 pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     // A rank that was cut short might have waited later, and a wait without a key might be for any op.
@@ -28,6 +31,10 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
             by_stack.entry(history.call(id).stack).or_insert((id, 0)).1 += 1;
         }
     }
+    by_stack.retain(|stack, _| {
+        let frames = stack.and_then(|id| history.stacks.get(&id)).into_iter().flat_map(|stack| &stack.frames);
+        !frames.take_while(|frame| frame.internal).any(|frame| BY_DESIGN.iter().any(|file| frame.file.ends_with(file)))
+    });
     let mut firsts: Vec<_> = by_stack.into_values().collect();
     firsts.sort_unstable();
     let finding = |(call, count): (CallId, usize)| {
