@@ -204,6 +204,15 @@ class TestEndings:
         ended(program, "running", [2], t_ns=60 * SECOND)
         assert verdicts(program.save(tmp_path)) == [("missing_op", "error", [2])]
 
+    def test_a_rank_that_is_frozen_inside_an_op(self, program, tmp_path):
+        program.add("run", world_size=3, origin="recorded")
+        program.op(2, "all_reduce", 4, t_ns=SECOND)
+        for rank in program.ranks:
+            program.add("device", rank=rank, kind="cuda", tracks_completion=True)
+        ended(program, "stalled", [0, 1], t_ns=60 * SECOND, heartbeat_ns=60 * SECOND)
+        ended(program, "running", [2], t_ns=60 * SECOND, heartbeat_ns=SECOND)
+        assert verdicts(program.save(tmp_path)) == [("rank_stalled", "error", [2])]
+
     def test_a_short_wait_in_a_live_job_is_no_hang(self, program, tmp_path):
         program.add("run", world_size=3, origin="recorded")
         ended(program, "stalled", [0, 1], t_ns=3 * SECOND)

@@ -23,7 +23,12 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_c
     // Libraries abort on a mismatch, and people kill the ranks of a job that hangs.
     victims.retain(|&rank| !has_cause || case.evidence.unfinished(rank).is_empty());
 
-    let mut findings = Vec::new();
+    // A frozen rank explains every wait, unless all are frozen, as in a suspended job.
+    let awake_and_stuck = stuck.iter().any(|&rank| case.evidence.frozen_ns(rank).is_none());
+    let suspects = case.job.ranks.iter().filter(|_| awake_and_stuck);
+    let mut findings: Vec<_> = suspects.filter_map(|history| stalls::frozen(case, history.rank)).collect();
+    let has_cause = has_cause || !findings.is_empty();
+    roots.retain(|&rank, _| findings.iter().all(|finding| finding.culprits != [rank]));
     let (unknown, known): (Vec<_>, Vec<_>) = roots.into_iter().partition(|&(rank, _)| {
         let history = case.job.rank(rank);
         history.end.state == EndState::Unknown && history.stall.is_none()

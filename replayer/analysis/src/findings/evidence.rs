@@ -94,6 +94,14 @@ impl<'a> Evidence<'a> {
         history.end.state == EndState::Stalled && !may_be_brief
     }
 
+    /// For how long a live process has had no heartbeat, if that is long: then none of its threads runs.
+    pub fn frozen_ns(&self, rank: Rank) -> Option<u64> {
+        let history = self.job.rank(rank);
+        let is_alive = matches!(history.end.state, EndState::Running | EndState::Stalled);
+        let silent_ns = history.end_ns?.checked_sub(history.end.heartbeat_ns?)?;
+        (is_alive && self.job.run.origin == Origin::Recorded && silent_ns > BRIEF_NS).then_some(silent_ns)
+    }
+
     /// Whether a rank that never got through a call was stuck there, and not just caught on its way.
     pub fn is_stuck(&self, rank: Rank, call: CallId) -> bool {
         let history = self.job.rank(rank);

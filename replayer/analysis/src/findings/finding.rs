@@ -142,7 +142,7 @@ impl Kind {
         }
     }
 
-    fn advice(self) -> &'static str {
+    pub(super) fn advice(self) -> &'static str {
         match self {
             Self::MissingOp => {
                 "Look for a condition, an early return or a caught exception around this call that depends on the rank \

@@ -30,6 +30,16 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) 
     finding
 }
 
+/// `rank_stalled`, for a rank whose whole process is stopped, in an op or outside one.
+pub(super) fn frozen(case: Case<'_>, rank: Rank) -> Option<Finding> {
+    let time = words::duration(case.evidence.frozen_ns(rank)?);
+    let message = format!("Rank {rank}'s process exists, and none of its threads has run for {time}.");
+    let advice = "Look for a SIGSTOP, a debugger, a frozen cgroup or a host that is swapping.";
+    let finding = Finding { advice, ..Finding::new(Kind::RankStalled, [rank], message) };
+    let last = case.job.rank(rank).issues().last();
+    Some(last.iter().fold(finding, |finding, &(call, _)| case.about((rank, call), finding)))
+}
+
 /// `missing_op`, for a rank that is busy on other groups and never comes to this one.
 pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, standstill: &Standstill) -> Option<Finding> {
     let (history, &op) = (case.job.rank(rank), waiting(standstill).first()?);

@@ -43,6 +43,10 @@ pub(super) fn of_camps(
     // Of a message's two ends, the sender's line is the one that sets its size.
     let (shown, other) = if sequence.is_of_messages() { (usual, odd) } else { (odd, usual) };
     (finding.key, finding.site) = (case.key(shown), case.parting_site(shown, other));
+    // Calls from different lines were most likely never meant to meet, whatever they differ in.
+    if !sequence.is_of_messages() && case.site(odd) != case.site(usual) {
+        finding.advice = Kind::OpMismatch.advice();
+    }
 
     for camp in camps.iter().skip(2).take(SHOWN) {
         let call = sequence.seat(at, camp.positions[0]).map_or("nothing".to_owned(), |s| case.what_and_where(spot(s)));
