@@ -38,6 +38,12 @@ def install(patches: Patches, groups: Groups, is_native: bool) -> None:
             first = p2p_op_list[0]
             if (pg_id := _pg_id(groups, first.group or dist.group.WORLD, first.tensor.device)) is not None:
                 _native.open_batch(pg_id, len(p2p_op_list))
+                _native.announce_batch(pg_id, map(_member, p2p_op_list))
+
+
+def _member(p2p_op: Any) -> tuple[bool, object, int, int]:
+    tensor = torch.view_as_real(p2p_op.tensor) if p2p_op.tensor.is_complex() else p2p_op.tensor
+    return p2p_op.op.__name__ == "isend", tensor, p2p_op.group_peer, p2p_op.tag
 
 
 @contained

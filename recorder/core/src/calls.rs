@@ -70,7 +70,8 @@ impl Recorder {
         if let Some(graph) = graph {
             state.graphs.add_group(graph, pg_id);
         }
-        let now = state.log.tick();
+        let (now, of_this_call) = (state.log.tick(), ops.len() as u32);
+        group.write_ahead(&slot, ops);
         for (index, op) in (0..).zip(ops.drain(..)) {
             let op = Op {
                 key: slot.key,
@@ -80,7 +81,7 @@ impl Recorder {
                 peer: op.peer.and_then(|peer| group.global(peer)),
                 root: op.root.and_then(|root| group.global(root)),
                 member: first_member.map(|first| first + index),
-                same_call: index > 0,
+                same_call: (1..of_this_call).contains(&index),
                 graph,
                 ..op
             };

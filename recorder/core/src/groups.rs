@@ -1,6 +1,6 @@
 //! Groups: their creation, their two counters, and batches.
 
-use commtrace_schemas::{DestroyGroup, Group, NewGroup, OpKey, PgId, Rank, Record, ThreadId};
+use commtrace_schemas::{DestroyGroup, Group, NewGroup, Op, OpKey, PgId, Rank, Record, ThreadId};
 
 use crate::threads::Blocker;
 use crate::{Caller, Recorder, Ticket, WorldId};
@@ -14,6 +14,17 @@ pub(crate) struct GroupState {
     /// The last seq of a collective, and of a p2p op.
     counters: [u64; 2],
     batch: Option<Batch>,
+    first_batch: FirstBatch,
+}
+
+/// A group's first batch of p2p ops. NCCL may create the communicator inside its first member and never come back, so
+/// all its members are written with that one.
+#[derive(Default)]
+enum FirstBatch {
+    #[default]
+    ToCome,
+    Announced(Vec<Op>),
+    Written(OpKey),
 }
 
 /// How a batch ends.
@@ -64,6 +75,21 @@ impl GroupState {
         Slot { key, batch }
     }
 
+    /// Adds to a call's `ops` the later members of a first batch, or takes away those that were written in that way.
+    pub fn write_ahead(&mut self, slot: &Slot, ops: &mut Vec<Op>) {
+        let alike =
+            |a: &Op, b: &Op| (a.kind, a.peer, a.in_count, a.out_count) == (b.kind, b.peer, b.in_count, b.out_count);
+        match (&mut self.first_batch, slot.batch, &ops[..]) {
+            (FirstBatch::Written(key), ..) if *key == slot.key => ops.clear(),
+            (FirstBatch::Announced(members), Some((_, 0)), [op]) if alike(op, &members[0]) => {
+                ops.extend(members.drain(1..));
+                self.first_batch = FirstBatch::Written(slot.key);
+            }
+            (FirstBatch::Announced(_), ..) => self.first_batch = FirstBatch::ToCome,
+            _ => {}
+        }
+    }
+
     /// Makes the next member of the open batch share this ticket's key.
     pub fn join_batch(&mut self, ticket: Ticket) {
         if let Some(batch) = &mut self.batch {
@@ -91,7 +117,15 @@ impl Recorder {
         let record = Group { pg_id, ..group };
         state.log.write(world, None, &record.clone().into());
         let on_host = record.runs_on_host();
-        state.groups.push(GroupState { world, record, on_host, progress_ns: 0, counters: [0; 2], batch: None });
+        state.groups.push(GroupState {
+            world,
+            record,
+            on_host,
+            progress_ns: 0,
+            counters: [0; 2],
+            batch: None,
+            first_batch: FirstBatch::ToCome,
+        });
         pg_id
     }
 
@@ -115,6 +149,14 @@ impl Recorder {
     /// Makes the next ops that `thread` issues on a group one batch.
     pub fn open_batch(&self, pg_id: PgId, thread: ThreadId, kind: BatchKind) {
         self.state().groups[pg_id.index()].batch = Some(Batch { kind, thread, members: 0, ticket: None });
+    }
+
+    /// Tells the members of the batch that has just been opened. They are asked for only if it is the group's first.
+    pub fn announce_batch(&self, pg_id: PgId, members: impl FnOnce() -> Option<Vec<Op>>) {
+        let is_first = !matches!(self.state().groups[pg_id.index()].first_batch, FirstBatch::Written(_));
+        if let Some(members) = is_first.then(members).flatten().filter(|members| !members.is_empty()) {
+            self.state().groups[pg_id.index()].first_batch = FirstBatch::Announced(members);
+        }
     }
 
     /// Ends a coalescing block just before it is launched. The launch is then left with [`Self::leave_op`].

@@ -17,7 +17,7 @@ mod _native {
     use crate::api::abi::{NativeKernels, address_of, locate_torch, probe_gpu_trace, trace_gpu};
     #[pymodule_export]
     use crate::api::calls::{
-        Call, Form, Handle, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
+        Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
         enter_destruction, enter_launch, enter_op, enter_wait, launch_block, leave_backward, leave_bracket, open_batch,
         step, take_last_op,
     };

@@ -33,6 +33,21 @@ fn a_counted_batch_takes_only_its_own_threads_ops_and_only_so_many() {
 }
 
 #[test]
+fn a_groups_first_batch_is_whole_in_the_shard_before_its_first_member_is_entered() {
+    let rig = Rig::new();
+    let (group, caller) = (rig.group("nccl", &[0, 1]), Caller::default());
+    let member = |kind| Op { kind, peer: Some(Rank(1)), ..Op::default() };
+    let whole = [(Send, Some(0), false), (Recv, Some(1), false)];
+    rig.recorder.announce_batch(group, || Some(vec![member(Send), member(Recv)]));
+    rig.recorder.open_batch(group, caller.thread, BatchKind::Block);
+    for kind in [Send, Recv] {
+        rig.recorder.enter_op(group, caller, &mut vec![member(kind)]).unwrap();
+        assert_eq!(ops(&rig, |op| (op.kind, op.member, op.same_call)), whole);
+    }
+    rig.recorder.announce_batch(group, || panic!("only the first batch is asked for its members"));
+}
+
+#[test]
 fn a_failed_member_ends_its_block() {
     let rig = Rig::new();
     let (group, caller) = (rig.group("nccl", &[0, 1]), Caller::default());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_recorder::{BatchKind, Caller, WaitMode, lock};
-use commtrace_schemas::{GraphId, PgId, Rank, StepSource};
+use commtrace_schemas::{GraphId, Op, OpKind, PgId, Rank, StepSource};
 use pyo3::prelude::*;
 
 use super::record;
@@ -162,6 +162,22 @@ pub fn enter_destruction(pg_ids: Vec<u32>) -> Call {
 pub fn open_batch(pg_id: u32, count: Option<u32>) {
     let kind = count.map_or(BatchKind::Block, BatchKind::Counted);
     record(|session| session.recorder.open_batch(PgId(pg_id), session.thread().id, kind));
+}
+
+/// `members` gives, for each op of the batch: whether it sends, its tensor, its peer within the group, and its tag.
+#[pyfunction]
+pub fn announce_batch(pg_id: u32, members: &Bound<'_, PyAny>) {
+    let op = |member: PyResult<Bound<'_, PyAny>>| {
+        let (sends, tensor, peer, tag): (bool, Bound<'_, PyAny>, u32, i64) = member.ok()?.extract().ok()?;
+        let forms::Tensor { dtype, count, address } = forms::Value::tensor(&tensor)?;
+        let (peer, empty) = (Some(Rank(peer)), Some(0));
+        let op = Op { dtype, is_async: true, peer, tag, in_count: empty, out_count: empty, ..Op::default() };
+        Some(match sends {
+            true => Op { kind: OpKind::Send, in_count: Some(count), in_addr: address, ..op },
+            false => Op { kind: OpKind::Recv, out_count: Some(count), out_addr: address, ..op },
+        })
+    };
+    record(|session| session.recorder.announce_batch(PgId(pg_id), || members.try_iter().ok()?.map(op).collect()));
 }
 
 #[pyfunction]
