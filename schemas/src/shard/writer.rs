@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -105,6 +105,8 @@ struct Segment {
 impl Segment {
     fn allocate(file: &File, offset: u64, size: usize, ordinal: u64) -> io::Result<Self> {
         let mapping = Mapping::allocate(file, offset, size)?;
+        // One call now saves a page fault in every hundredth op. An older kernel refuses it, which does no harm.
+        let _ = mapping.0.advise(Advice::PopulateWrite);
         mapping.word(segment::SIZE).store(size as u64, Relaxed);
         mapping.word(segment::ORDINAL).store(ordinal, Relaxed);
         mapping.word(segment::MAGIC).store(segment::MAGIC_VALUE, Release);
