@@ -32,7 +32,17 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
         text.push(*symbols.entry(symbol).or_insert(next));
         calls.push(id.index());
     }
-    let Some((run, period)) = longest_repeat(&text) else { return Vec::new() };
+    let Some((mut run, period)) = longest_repeat(&text) else { return Vec::new() };
+    // A first step may take another way through torch, as when it compiles, to the same lines of the job.
+    let line = |at: usize| {
+        let call = &history.calls[calls[at]];
+        Some((history.site(call.stack)?, history.op(call.issue()?.ops[0]).kind, call.graph_run.is_some()))
+    };
+    let same_lines =
+        |start: usize| (start..start + period).all(|at| line(at).is_some() && line(at) == line(at + period));
+    if run.len().is_multiple_of(period) && run.start.checked_sub(period).is_some_and(same_lines) {
+        run.start -= period;
+    }
     // Count back from the end of the run: what comes before the loop often looks like a step's tail.
     let mut ends: Vec<_> = (run.start + 1..=run.end).rev().step_by(period).collect();
     ends.reverse();
