@@ -87,7 +87,9 @@ impl Context {
         // SAFETY: each call writes one value.
         unsafe {
             driver!(cuDeviceGet(&mut device, index as i32))?;
-            driver!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
+            driver!(cuDevicePrimaryCtxRetain(&mut handle, device)).map_err(|error| {
+                format!("cannot open GPU {index}: {error}. It may be full, or have too many processes; see nvidia-smi")
+            })?;
         }
         let context = Self { handle: Handle(handle), device, index };
         context.bind().map(|()| context)

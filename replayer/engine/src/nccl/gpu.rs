@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::calls::Communicator;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
-use super::protocol::Ids;
+use super::protocol::{Ids, Report};
 use super::stretches::{Stretch, stretches};
 use super::timeline::Timeline;
 use super::verifier::Verifier;
@@ -28,6 +28,7 @@ pub(super) struct Gpu<'a> {
     nccl: &'a Nccl,
     script: &'a Script,
     journal: &'a Journal<'a>,
+    tell: &'a (dyn Fn(Report) + Sync),
     /// Set before the run starts.
     pub ids: OnceLock<Ids>,
     comms: BTreeMap<CommId, OnceLock<Communicator<'a>>>,
@@ -54,6 +55,7 @@ impl<'a> Gpu<'a> {
         script: &'a Script,
         journal: &'a Journal<'a>,
         settings: Settings,
+        tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
         let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new()?);
         let memory = Buffer::zeroed(pool.bytes as usize, side_stream).or_else(|_| {
@@ -67,6 +69,7 @@ impl<'a> Gpu<'a> {
             nccl,
             script,
             journal,
+            tell,
             ids: OnceLock::new(),
             comms: script.comms.keys().map(|&id| (id, OnceLock::new())).collect(),
             pool,
@@ -120,11 +123,13 @@ impl<'a> Gpu<'a> {
             comm.ranks.iter().position(|&rank| rank == script.program.rank).ok_or("the rank is no member")?;
         let batches = script.program.launches.iter().zip(&script.launches).filter(|(launch, _)| launch.comm == id);
         let wires = batches.flat_map(|(_, batch)| &batch.items).map(|item| Wire::of(&item.transfer));
+        (self.tell)(Report::Connecting(id, comm.ranks.len()));
         let created = Communicator::create(self.nccl, unique_id, comm.ranks.len(), position, wires)?;
         if comm.kind == CommKind::Channel && comm.ranks.len() == 2 {
             // SAFETY: the scratch byte is for this alone.
             unsafe { created.open_channel(position == 0, self.scratch.address, self.side_stream) }?;
         }
+        (self.tell)(Report::Connected(id));
         self.comms[&id].get_or_init(|| created);
         Ok(())
     }

@@ -33,6 +33,9 @@ pub(super) struct Order {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
     Ready(Ids),
+    /// The rank has begun to create a communicator of this many ranks.
+    Connecting(CommId, usize),
+    Connected(CommId),
     Ended(Ending),
 }
 

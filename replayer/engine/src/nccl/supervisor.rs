@@ -1,6 +1,6 @@
 //! Starts a worker for each rank, watches their shards for progress, and takes them all down again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufReader};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -127,14 +127,21 @@ impl Crew {
         Ok(ids)
     }
 
-    /// Waits for the run to end. It is hung when no rank has completed anything for `timeout`.
+    /// Waits for the run to end. It is hung when no rank has completed anything for `timeout`. Creating a communicator
+    /// is slow on a large or busy machine, so once all its ranks have come, that gets as long as a worker's start does.
     fn watch(&mut self, folder: &Path, timeout: Duration, watcher: &Watcher<'_>) -> Result<Ending, Error> {
         let (shards, mut running) = (shard_paths(folder)?, self.workers.len());
         let (mut last_move, mut last_seen) = (None, Instant::now());
+        // For each communicator, how many of its ranks have yet to begin creating it, and how many to finish.
+        let mut creating = BTreeMap::new();
         while running > 0 {
             match self.next_report() {
                 Some((_, Report::Ended(Ending::Completed))) => running -= 1,
                 Some((_, Report::Ended(ending))) => return Ok(ending),
+                Some((_, Report::Connecting(comm, ranks))) => creating.entry(comm).or_insert((ranks, ranks)).0 -= 1,
+                Some((_, Report::Connected(comm))) => {
+                    _ = creating.entry(comm).and_modify(|(_, unfinished)| *unfinished -= 1)
+                }
                 _ if watcher.cancelled.load(Relaxed) => return Ok(Ending::Cancelled),
                 _ => {}
             }
@@ -143,6 +150,8 @@ impl Crew {
             (watcher.on_progress)(statuses.iter().map(|status| status.progress).sum());
             let moves =
                 Some(statuses.iter().fold(0u64, |sum, status| sum.wrapping_add(status.stuck_since_ns.unwrap_or(0))));
+            let is_creating = creating.values().any(|&(absent, unfinished)| absent == 0 && unfinished > 0);
+            let timeout = if is_creating { timeout.max(START_TIMEOUT) } else { timeout };
             if moves != last_move {
                 (last_move, last_seen) = (moves, Instant::now());
             } else if running > 0 && last_seen.elapsed() > timeout {

@@ -64,7 +64,7 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
     };
     let journal = Journal::create(&order.folder, script, process, device);
     let journal = journal.map_err(|error| Error::records(&order.folder)(error).to_string())?;
-    let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings)?;
+    let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings, report)?;
     let ids = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&nccl)?)));
     report(Report::Ready(ids.collect::<Result<_>>()?));
     let Ok(ids) = orders.recv() else { exit(0) };
@@ -81,11 +81,15 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
                 Err(ending) => report(Report::Ended(ending)),
             });
         }
+        // NCCL's threads may give up on an op on which the ranks disagree. It then never completes, as in the job.
+        let is_disputed = script.launches.iter().flat_map(|batch| &batch.items).any(|item| item.room > 0);
         let mut watching = Ok(());
         while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
             journal.status.beat();
             watching = watching.and_then(|()| {
-                gpu.report().and_then(|()| gpu.health()).map_err(|error| report(Report::Ended(Ending::Failed(error))))
+                gpu.report()
+                    .and_then(|()| if is_disputed { Ok(()) } else { gpu.health() })
+                    .map_err(|error| report(Report::Ended(Ending::Failed(error))))
             });
         }
         journal.interrupt();
