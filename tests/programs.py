@@ -55,7 +55,9 @@ class Program:
 
 
 def replay(trace, backend, *options, status=0):
-    return json.loads(run(["replay", trace, "--backend", backend, "--json", *options], status=status).stdout)
+    result = run(["replay", trace, "--backend", backend, "--json", *options], status=status)
+    assert result.stdout, result.stderr
+    return json.loads(result.stdout)
 
 
 def show(trace, *options):

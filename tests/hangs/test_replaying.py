@@ -10,6 +10,7 @@ TIMEOUT = ("--hang-timeout", 10)
 
 def status_of(recording, backend, *options):
     result = replay(recording.trace, backend, *TIMEOUT, *options, status=None)
+    assert result["error"] is None
     assert bool(result["stuck"]) == bool(result["findings"]) == (result["status"] == "hung"), result
     return result["status"]
 

@@ -53,6 +53,24 @@ def test_a_batch_of_some_ranks_cannot_create_the_communicator(tmp_path, backend,
     assert replay(program.save(tmp_path), backend, "--init", init, *TIMEOUT, status=None)["status"] == status
 
 
+@pytest.mark.parametrize(
+    ("init", "stalls", "status"), [("lazy", False, "hung"), ("eager", False, "completed"), ("eager", True, "hung")]
+)
+def test_a_hung_trace_shows_whether_eager_init_would_mend_it(tmp_path, init, stalls, status):
+    # Ranks 0 and 1 never came back from their batch, so their traces lack the barrier in which rank 2 waits.
+    program = Program(4 if stalls else 3)
+    program.everywhere("all_reduce", 8)
+    group = program.group(program.ranks)
+    for rank in (0, 1):
+        program.op(
+            rank, "recv", 8, peer=1 - rank, group=group, key=program.op(rank, "send", 8, peer=1 - rank, group=group)
+        )
+    program.op(2, "barrier")
+    for rank in program.ranks:
+        program.add("end", rank=rank, state="stalled")
+    assert replay(program.save(tmp_path), "cpu", "--init", init, status=None)["status"] == status
+
+
 @pytest.mark.parametrize(("options", "status"), [((), "completed"), (("--serialize-groups",), "hung")])
 def test_serializing_groups_waits_for_one_before_the_next(tmp_path, options, status):
     program = Program(2)

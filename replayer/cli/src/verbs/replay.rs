@@ -98,10 +98,11 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if trace_to_stdout && args.json {
         bail!("--json and `-o -` both need standard output; give -o a file");
     }
-    let job = load(&args)?;
+    let mut job = load(&args)?;
     let backend = backend(&args)?;
     let init = args.init.map(|init| if matches!(init, InitChoice::Lazy) { Init::Lazy } else { Init::Eager });
     let options = Options { init, serialize_groups: args.serialize_groups, refuses: Some(backend.refuses()) };
+    trim(&mut job, &options);
     let plan = Plan::new(&job, &options);
     let ops = announce(&job, &plan)?;
     // A rank that stops short never gets to a second round.
@@ -158,7 +159,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 fn load(args: &Args) -> anyhow::Result<Job> {
-    let mut job = read_job(&args.input.open()?);
+    let job = read_job(&args.input.open()?);
     let (path, size) = (args.input.trace.display(), job.run.world_size);
     if job.ranks.iter().all(|history| history.calls.is_empty()) {
         bail!("{path} is empty: it holds no ops, so there is nothing to replay");
@@ -166,12 +167,23 @@ fn load(args: &Args) -> anyhow::Result<Job> {
     if let Some(ranks) = args.ranks.filter(|&ranks| ranks != size) {
         bail!("--ranks {ranks} was asked for, and {path} has {}; pass --ranks {size}", count(size as usize, "rank"));
     }
-    if !job.finished() && check(&job, &CheckOptions::default()).is_interrupted() {
-        let dropped = count(job.cut_to_last_whole_point(), "op");
-        warn(format_args!("the job was cut short, so it is replayed up to its last whole point, without {dropped}"));
-        job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
-    }
     Ok(job)
+}
+
+/// Drops the ragged end of a job that did not finish, unless that end is a hang to reproduce.
+fn trim(job: &mut Job, options: &Options) {
+    if job.finished() {
+        return;
+    }
+    let (why, dropped) = if check(job, &CheckOptions::default()).is_interrupted() {
+        ("the job was cut short", job.cut_to_last_whole_point())
+    } else if let Some(dropped) = job.cut_past_mended_hang(options) {
+        ("with these options the job gets past the point at which its trace ends", dropped)
+    } else {
+        return;
+    };
+    warn(format_args!("{why}, so it is replayed up to its last whole point, without {}", count(dropped, "op")));
+    job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
 }
 
 fn backend(args: &Args) -> anyhow::Result<Backend> {

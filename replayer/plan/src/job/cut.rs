@@ -1,8 +1,10 @@
-//! Cuts a job that was interrupted back to the last point at which no op is half done.
+//! Cuts a job that did not finish back to the last point at which no op is half done.
 
-use commtrace_schemas::Rank;
+use commtrace_schemas::{EndState, Rank};
+use rustc_hash::FxHashSet;
 
 use super::{History, Job};
+use crate::model::{Absence, Standstill};
 use crate::{CallId, Options, Plan, simulate};
 
 impl Job {
@@ -10,11 +12,39 @@ impl Job {
     ///
     /// The plan of what is left runs to its end. How each rank ended is left as it was.
     pub fn cut_to_last_whole_point(&mut self) -> usize {
+        self.cut(&Options::default())
+    }
+
+    /// Where `options` free the ranks that hung, their traces end there, and other ranks are left waiting for ops that
+    /// they never got to issue. Drops those waiting ops, and returns how many they are. Any other hang is kept: `None`.
+    pub fn cut_past_mended_hang(&mut self, options: &Options) -> Option<usize> {
+        let waiting = |standstills: &[Standstill]| -> FxHashSet<Rank> {
+            standstills.iter().flat_map(|standstill| &standstill.present).map(|&(rank, _)| rank).collect()
+        };
+        let [before, mut left] =
+            [&Options::default(), options].map(|options| simulate(&Plan::new(self, options)).standstills);
+        let mut freed = &waiting(&before) - &waiting(&left);
+        freed.retain(|&rank| self.rank(rank).end.state != EndState::Finished);
+        let mut explained = FxHashSet::default();
+        loop {
+            let past_the_trace = |absence: &Absence| match &absence.held_by[..] {
+                [] => freed.contains(&absence.rank),
+                obstacles => obstacles.iter().all(|obstacle| explained.contains(obstacle)),
+            };
+            let next = left.iter().position(|at| !at.absent.is_empty() && at.absent.iter().all(past_the_trace));
+            match next {
+                Some(index) => explained.insert(left.swap_remove(index).obstacle),
+                None => return (left.is_empty() && !freed.is_empty()).then(|| self.cut(options)),
+            };
+        }
+    }
+
+    fn cut(&mut self, options: &Options) -> usize {
         let count = |job: &Self| job.ranks.iter().map(|history| history.issued_ops().count()).sum::<usize>();
         let before = count(self);
         // Dropping a rank's first use of a communicator can leave another rank alone in creating it.
         loop {
-            let kept = whole_calls(self);
+            let kept = whole_calls(self, options);
             if self.ranks.iter().zip(&kept).all(|(history, &calls)| history.calls.len() == calls) {
                 return before - count(self);
             }
@@ -24,8 +54,8 @@ impl Job {
 }
 
 /// For each rank, how many of its calls can stay.
-fn whole_calls(job: &Job) -> Vec<usize> {
-    let plan = Plan::new(job, &Options::default());
+fn whole_calls(job: &Job, options: &Options) -> Vec<usize> {
+    let plan = Plan::new(job, options);
     let mut kept: Vec<_> = job.ranks.iter().map(|history| history.calls.len()).collect();
     let standstills = simulate(&plan).standstills;
     let waiting = standstills.iter().flat_map(|standstill| &standstill.present);
