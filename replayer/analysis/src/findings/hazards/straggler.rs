@@ -117,7 +117,8 @@ fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Findi
         let mut totals: Vec<_> = peers.iter().map(|rank| (total(rank), *rank)).collect();
         totals.sort_unstable();
         let delay_ns = (totals[1].0 - totals[0].0) as f64;
-        if delay_ns > noise_ns.max(SHARE_OF_A_STEP * step_ns) {
+        // Nobody waits for longer than a step lasts. Such a lead is between hosts that run ahead of their devices.
+        if delay_ns > noise_ns.max(SHARE_OF_A_STEP * step_ns) && delay_ns < 1.5 * step_ns {
             delays.entry(totals[0].1).or_default().push(delay_ns);
         }
     }
