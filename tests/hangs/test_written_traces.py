@@ -276,7 +276,9 @@ class TestHazards:
                 program.wait(rank, key)
         assert verdicts(program.save(tmp_path)) == [("p2p_cycle", "warning", [0, 1])]
 
-    @pytest.mark.parametrize(("percent", "steps", "warns"), [(30, 20, True), (10, 20, False), (30, 15, False), (500, 20, False)])
+    @pytest.mark.parametrize(
+        ("percent", "steps", "warns"), [(30, 20, True), (10, 20, False), (30, 15, False), (500, 20, False)]
+    )
     def test_a_straggler_is_late_by_enough_and_often_enough(self, tmp_path, percent, steps, warns):
         program = Program(4)
         for step in range(20):
