@@ -25,8 +25,16 @@ prepare oldest "torch==$OLDEST_TORCH"
 if [ $# -gt 0 ]; then
     exec .venvs/oldest/bin/pytest "$@"
 fi
-cargo test --quiet --workspace --locked
-.venvs/oldest/bin/pytest --quiet
-
 prepare newest torch
-.venvs/newest/bin/pytest --quiet tests/recorder tests/replay/test_workloads.py
+cargo test --quiet --workspace --locked
+
+# The tests of hangs spend most of their time waiting, so the rest run beside them.
+log=$(mktemp) status=0
+trap 'rm -f "$log"' EXIT
+.venvs/oldest/bin/pytest --quiet tests/hangs tests/test_install.py > "$log" 2>&1 &
+hangs=$!
+.venvs/oldest/bin/pytest --quiet --ignore tests/hangs --ignore tests/test_install.py || status=1
+.venvs/newest/bin/pytest --quiet tests/recorder tests/replay/test_workloads.py || status=1
+wait $hangs || status=1
+cat "$log"
+exit $status
