@@ -81,7 +81,7 @@ impl GroupState {
             |a: &Op, b: &Op| (a.kind, a.peer, a.in_count, a.out_count) == (b.kind, b.peer, b.in_count, b.out_count);
         match (&mut self.first_batch, slot.batch, &ops[..]) {
             (FirstBatch::Written(key), ..) if *key == slot.key => ops.clear(),
-            (FirstBatch::Announced(members), Some((_, 0)), [op]) if alike(op, &members[0]) => {
+            (FirstBatch::Announced(members), Some((BatchKind::Block, 0)), [op]) if alike(op, &members[0]) => {
                 ops.extend(members.drain(1..));
                 self.first_batch = FirstBatch::Written(slot.key);
             }
@@ -151,9 +151,10 @@ impl Recorder {
         self.state().groups[pg_id.index()].batch = Some(Batch { kind, thread, members: 0, ticket: None });
     }
 
-    /// Tells the members of the batch that has just been opened. They are asked for only if it is the group's first.
+    /// Tells the members of the batch that has just been opened. They are asked for only for a GPU group's first.
     pub fn announce_batch(&self, pg_id: PgId, members: impl FnOnce() -> Option<Vec<Op>>) {
-        let is_first = !matches!(self.state().groups[pg_id.index()].first_batch, FirstBatch::Written(_));
+        let can_hang = |group: &GroupState| !group.on_host && !matches!(group.first_batch, FirstBatch::Written(_));
+        let is_first = can_hang(&self.state().groups[pg_id.index()]);
         if let Some(members) = is_first.then(members).flatten().filter(|members| !members.is_empty()) {
             self.state().groups[pg_id.index()].first_batch = FirstBatch::Announced(members);
         }
