@@ -118,6 +118,16 @@ def run(
     return result
 
 
+def processes_using(folder: Path) -> list[Path]:
+    """The processes that have `folder` as their TMPDIR, as a replay's workers inherit it."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if f"TMPDIR={folder}".encode() in path.read_bytes().split(b"\0"):
+                found.append(path.parent)
+    return found
+
+
 def _report(result: "subprocess.CompletedProcess[str]") -> str:
     return f"{' '.join(result.args)}\nstatus {result.returncode}\n{result.stdout[-2000:]}\n{result.stderr[-6000:]}"
 

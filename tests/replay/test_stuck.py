@@ -1,12 +1,11 @@
 """A replay that cannot finish says who is stuck where, exits with 3, and leaves nothing behind."""
 
 import signal
-from pathlib import Path
 
 import pytest
 
 from programs import BACKENDS, Program, replay, show
-from support import run, started
+from support import processes_using, run, started
 
 TIMEOUT = ("--hang-timeout", 5)
 
@@ -17,18 +16,6 @@ def skipped_op():
     for rank in (0, 2):
         program.op(rank, "all_reduce", 1 << 20, site="train.py:41")
     return program
-
-
-def processes_using(folder):
-    """The processes that have `folder` as their TMPDIR, as a replay's workers inherit it."""
-
-    def environment(path):
-        try:
-            return path.read_bytes().split(b"\0")
-        except OSError:
-            return []
-
-    return [path for path in Path("/proc").glob("[0-9]*/environ") if f"TMPDIR={folder}".encode() in environment(path)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -45,6 +45,8 @@ pub struct Settings {
 pub struct Watcher<'a> {
     /// Called now and then with the number of ops that have completed.
     pub on_progress: &'a dyn Fn(u64),
+    /// Called with what the user should know, and does not end the run.
+    pub on_warning: &'a dyn Fn(&str),
     /// Ends the run when it is set.
     pub cancelled: &'a AtomicBool,
 }

@@ -74,6 +74,12 @@ impl Script {
         &self.launches[id.index()]
     }
 
+    /// The communicator of each launch with an op on which the ranks disagree.
+    pub fn disputed_comms(&self) -> impl Iterator<Item = CommId> {
+        let launches = self.program.launches.iter().zip(&self.launches);
+        launches.filter(|(_, batch)| batch.items.iter().any(|item| item.room > 0)).map(|(launch, _)| launch.comm)
+    }
+
     pub fn key_of(&self, launch: LaunchId, round: u32) -> Option<OpKey> {
         self.calls[self.program.launch(launch).call.index()].key_in(round)
     }

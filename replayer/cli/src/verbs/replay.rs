@@ -124,7 +124,11 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         "replaying on {msg} {wide_bar} {human_pos}/{human_len} ops, {elapsed}",
     )?);
     bar.tick();
-    let watcher = Watcher { on_progress: &|done| bar.set_position(done), cancelled: &cancelled };
+    let watcher = Watcher {
+        on_progress: &|done| bar.set_position(done),
+        on_warning: &|text| bar.suspend(|| warn(text)),
+        cancelled: &cancelled,
+    };
     let replay = backend.replay(&job, &plan, &options, settings, &watcher);
     bar.finish_and_clear();
     let replay = replay?;

@@ -1,9 +1,9 @@
 //! One rank's GPU as a backend. Everything that the loop needs is allocated before it starts.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Once, OnceLock};
 
 use commtrace_nccl_sys::Nccl;
 use commtrace_plan::{CommId, CommKind, LaneId, LaunchId, MarkId, QueueId};
@@ -32,6 +32,8 @@ pub(super) struct Gpu<'a> {
     /// Set before the run starts.
     pub ids: OnceLock<Ids>,
     comms: BTreeMap<CommId, OnceLock<Communicator<'a>>>,
+    /// The communicators with an op on which the ranks disagree. Each warns of NCCL's error once.
+    disputed: BTreeMap<CommId, Once>,
     pool: Pool,
     memory: Buffer,
     scratch: Buffer,
@@ -72,6 +74,7 @@ impl<'a> Gpu<'a> {
             tell,
             ids: OnceLock::new(),
             comms: script.comms.keys().map(|&id| (id, OnceLock::new())).collect(),
+            disputed: script.disputed_comms().map(|id| (id, Once::new())).collect(),
             pool,
             memory,
             scratch: Buffer::zeroed(1, side_stream)?,
@@ -95,7 +98,17 @@ impl<'a> Gpu<'a> {
     }
 
     pub fn health(&self) -> Result<()> {
-        self.comms.values().filter_map(OnceLock::get).try_for_each(Communicator::health)
+        self.comms.keys().try_for_each(|&id| self.has_given_up(id).map(drop))
+    }
+
+    /// Whether NCCL's threads have stopped over an op on which the ranks disagree, as when a message is longer than its
+    /// receiver expects. That op never completes: the trace's own hang. On other communicators, an error is a failure.
+    fn has_given_up(&self, id: CommId) -> Result<bool> {
+        let Some(Err(error)) = self.comms[&id].get().map(Communicator::health) else { return Ok(false) };
+        let Some(warning) = self.disputed.get(&id) else { return Err(error) };
+        let pg_id = self.script.comms[&id].pg_id;
+        warning.call_once(|| (self.tell)(Report::Warning(format!("group {pg_id} can go no further: {error}"))));
+        Ok(true)
     }
 
     /// Ends whatever is running, and frees the communicators. Nothing but the lanes may use this value afterwards.
@@ -165,6 +178,10 @@ impl Backend for Gpu<'_> {
 
     fn launch(&self, launch: LaunchId, round: u32) -> Flow {
         self.enqueue(launch, round).map_err(|error| {
+            // NCCL refuses every call on such a communicator, and whether the host got there first is chance.
+            if !self.aborted.load(Relaxed) && self.has_given_up(self.script.program.launch(launch).comm) == Ok(true) {
+                return Ending::Hung;
+            }
             let (kind, key) = (self.script.batch(launch).items[0].transfer.kind, self.script.key_of(launch, round));
             Ending::Failed(format!("{kind} {}: {error}", key.unwrap_or_default()))
         })

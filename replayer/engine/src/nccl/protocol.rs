@@ -36,6 +36,7 @@ pub(super) enum Report {
     /// The rank has begun to create a communicator of this many ranks.
     Connecting(CommId, usize),
     Connected(CommId),
+    Warning(String),
     Ended(Ending),
 }
 

@@ -142,6 +142,7 @@ impl Crew {
                 Some((_, Report::Connected(comm))) => {
                     _ = creating.entry(comm).and_modify(|(_, unfinished)| *unfinished -= 1)
                 }
+                Some((rank, Report::Warning(text))) => (watcher.on_warning)(&format!("rank {rank}: {text}")),
                 _ if watcher.cancelled.load(Relaxed) => return Ok(Ending::Cancelled),
                 _ => {}
             }

@@ -78,18 +78,16 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
             scope.spawn(move || match context.bind().map_err(Ending::Failed).and_then(|()| executor.run_lane(lane)) {
                 Ok(()) if lane != LaneId(0) => {}
                 Ok(()) => report(Report::Ended(Ending::Completed)),
+                // Other ranks may still be moving, so the supervisor says when the run is hung.
+                Err(Ending::Hung) => {}
                 Err(ending) => report(Report::Ended(ending)),
             });
         }
-        // NCCL's threads may give up on an op on which the ranks disagree. It then never completes, as in the job.
-        let is_disputed = script.launches.iter().flat_map(|batch| &batch.items).any(|item| item.room > 0);
         let mut watching = Ok(());
         while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
             journal.status.beat();
             watching = watching.and_then(|()| {
-                gpu.report()
-                    .and_then(|()| if is_disputed { Ok(()) } else { gpu.health() })
-                    .map_err(|error| report(Report::Ended(Ending::Failed(error))))
+                gpu.report().and_then(|()| gpu.health()).map_err(|error| report(Report::Ended(Ending::Failed(error))))
             });
         }
         journal.interrupt();
