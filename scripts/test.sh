@@ -6,6 +6,8 @@ cd "$(dirname "$0")/.."
 
 OLDEST_TORCH=2.11.0
 export UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=300
+# Where Python may not cache bytecode, each of the tests' hundreds of processes would compile torch anew.
+export UV_COMPILE_BYTECODE=1
 uv=.venvs/tools/bin/uv
 
 [ -x $uv ] || { python3 -m venv .venvs/tools && .venvs/tools/bin/pip install --quiet uv; }
