@@ -1,9 +1,9 @@
 """A small FSDP job to try commtrace on. It uses GPUs if there are any, and shares them if there are too few.
 
-commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 examples/train.py
-"""
+commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 examples/train.py"""
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -51,3 +51,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # gloo's threads outlive a group that a mesh holds, and abort if they free a tensor while Python shuts down.
+    time.sleep(0.5)

@@ -10,7 +10,8 @@ from programs import show
 from support import run, started
 
 ONE_RANK = """
-import sys, time, torch, torch.distributed as dist
+import atexit, sys, time, torch, torch.distributed as dist
+atexit.register(time.sleep, 0.2)  # for gloo to free its last tensor before Python shuts down
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 for _ in range(int(sys.argv[1])):
     dist.all_reduce(torch.ones(4))
