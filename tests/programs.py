@@ -60,6 +60,11 @@ def replay(trace, backend, *options, status=0):
     return json.loads(result.stdout)
 
 
+def has_issued(kind, scratch):
+    """Whether the replay that is running with `scratch` as its TMPDIR has issued an op of this kind."""
+    return any(kind in run(["commtrace", "show", folder], status=None).stdout for folder in scratch.iterdir())
+
+
 def show(trace, *options):
     return json.loads(run(["commtrace", "show", trace, "--json", *options]).stdout)
 

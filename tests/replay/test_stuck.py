@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from programs import BACKENDS, Program, replay, show
+from programs import BACKENDS, Program, has_issued, replay, show
 from support import processes_using, run, started
 
 TIMEOUT = ("--hang-timeout", 5)
@@ -19,9 +19,8 @@ def skipped_op():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_hang_is_named_and_cleaned_up(tmp_path, backend):
-    scratch, saved = tmp_path / "scratch", tmp_path / "run.msgpack"
-    scratch.mkdir()
+def test_a_hang_is_named_and_cleaned_up(tmp_path, scratch, backend):
+    saved = tmp_path / "run.msgpack"
     command = ["replay", skipped_op().save(tmp_path), "--backend", backend, *TIMEOUT, "-o", saved]
     result = run(command, {"TMPDIR": scratch}, status=3)
     assert "ranks 0, 2 are stuck in all_reduce (2, false, 0) at train.py:41" in result.stdout
@@ -89,18 +88,12 @@ def test_verify_catches_what_nccl_lets_through(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_ctrl_c_saves_the_run_so_far(tmp_path, backend):
-    program, saved, scratch = Program(2), tmp_path / "run.msgpack", tmp_path / "scratch"
+def test_ctrl_c_saves_the_run_so_far(tmp_path, scratch, backend):
+    program, saved = Program(2), tmp_path / "run.msgpack"
     program.everywhere("all_reduce", 1 << 22)
-    scratch.mkdir()
     command = ["replay", program.save(tmp_path), "--backend", backend, "--repeat", 10**9, "-o", saved]
     with started(command, {"TMPDIR": scratch}) as running:
-
-        def has_run_ops():
-            shown = [run(["commtrace", "show", folder], status=None).stdout for folder in scratch.iterdir()]
-            return any("all_reduce" in text for text in shown)
-
-        running.until(has_run_ops)
+        running.until(lambda: has_issued("all_reduce", scratch))
         running.process.send_signal(signal.SIGINT)
         assert running.process.wait(60) == 130
     assert any(rank["ops"] for rank in show(saved)["ranks"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from programs import Program, records
+from programs import Program, has_issued, records
 from support import processes_using, run, started
 
 # An all-reduce of so many elements gets this fault from the stand-in.
@@ -19,12 +19,6 @@ def stand_in(tmp_path_factory):
     run(["cc", "-shared", "-fPIC", Path(__file__).with_name("stand_in.c"), "-o", folder / "libnccl.so.2"])
     (folder / "libcuda.so").symlink_to("libnccl.so.2")
     return {"LD_LIBRARY_PATH": folder, "COMMTRACE_NCCL": folder}
-
-
-@pytest.fixture
-def scratch(tmp_path):
-    (tmp_path / "scratch").mkdir()
-    return tmp_path / "scratch"
 
 
 @pytest.fixture
@@ -105,12 +99,7 @@ def test_a_creation_that_lacks_a_rank_gets_no_more_time(replay):
 def test_stuck_ranks_do_not_outlive_a_killed_replay(stand_in, scratch, tmp_path):
     trace = all_reduces((NEVER_ENDS, NEVER_ENDS)).save(tmp_path)
     with started(["replay", trace, "--backend", "nccl"], stand_in | {"TMPDIR": scratch}) as running:
-
-        def are_stuck():
-            shown = [run(["commtrace", "show", folder], status=None).stdout for folder in scratch.iterdir()]
-            return any("all_reduce" in text for text in shown)
-
-        running.until(are_stuck)
+        running.until(lambda: has_issued("all_reduce", scratch))
         assert len(processes_using(scratch)) == 3
         running.process.kill()
         deadline = time.monotonic() + 60
