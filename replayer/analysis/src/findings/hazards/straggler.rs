@@ -19,6 +19,8 @@ use crate::steps::step_ends_ns;
 const MIN_STEPS: usize = 4;
 const SHARE_OF_STEPS: f64 = 0.9;
 const SHARE_OF_A_STEP: f64 = 0.2;
+/// Nobody waits for much longer than a step lasts. Such a lead is between hosts that run ahead of their devices.
+const MAX_DELAY_IN_STEPS: f64 = 1.5;
 /// On a real host, less than this is the operating system's scheduling.
 const NOISE_NS: f64 = 5e6;
 
@@ -117,8 +119,7 @@ fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Findi
         let mut totals: Vec<_> = peers.iter().map(|rank| (total(rank), *rank)).collect();
         totals.sort_unstable();
         let delay_ns = (totals[1].0 - totals[0].0) as f64;
-        // Nobody waits for longer than a step lasts. Such a lead is between hosts that run ahead of their devices.
-        if delay_ns > noise_ns.max(SHARE_OF_A_STEP * step_ns) && delay_ns < 1.5 * step_ns {
+        if delay_ns > noise_ns.max(SHARE_OF_A_STEP * step_ns) && delay_ns < MAX_DELAY_IN_STEPS * step_ns {
             delays.entry(totals[0].1).or_default().push(delay_ns);
         }
     }
