@@ -1,10 +1,11 @@
 """What the replayer adds to an op: back-to-back all-reduces beside a bare NCCL loop and a torch.distributed loop.
 
-    python benchmarks/all_reduce.py [--ranks 2] [--ops 32] [--rounds 5]
+    python benchmarks/all_reduce.py [--ranks 2] [--ops 32] [--rounds 9]
 
 It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to
 warm up, a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, and each figure is
 the median over the rounds, on rank 0. The exit code is 1 if the replay is more than 5% or 2 µs behind the bare loop.
+The two arms that this does not judge, torch and --time-every-op, run in every third round.
 """
 
 import argparse
@@ -121,7 +122,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--ops", type=int, default=32, help="timed ops at each size")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--torch-rank", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.torch_rank:
@@ -132,7 +133,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         arms = Arms(Path(folder), args.ranks, args.ops)
         runs: list[Callable[[], Times]] = [arms.bare, arms.replay, arms.torch, lambda: arms.replay("--time-every-op")]
-        rounds = [[run() for run in runs] for _ in range(args.rounds)]
+        results: list[list[Times]] = [[] for _ in runs]
+        for number in range(args.rounds):
+            for run, times in zip(runs[: 2 if number % 3 else None], results, strict=False):
+                times.append(run())
 
     print(f"{args.ranks} ranks on {len(arms.gpus)} x {arms.gpus[0]}, {args.rounds} rounds of {args.ops} ops\n")
     print("| Bytes | Bare, µs | Its range | Replay / bare | torch / bare | Every op timed / bare ", end="")
@@ -140,8 +144,8 @@ def main() -> int:
     print("|--:" * 10 + "|")
     within = True
     for size in SIZES:
-        total, host = ([statistics.median(r[arm][size][part] for r in rounds) for arm in range(4)] for part in (0, 1))
-        bare = [r[0][size][0] for r in rounds]
+        total, host = ([statistics.median(times[size][part] for times in arm) for arm in results] for part in (0, 1))
+        bare = [times[size][0] for times in results[0]]
         cells = [f"{size:,}", f"{total[0]:,.0f}", f"{(max(bare) - min(bare)) / total[0]:.1%}"]
         cells += [f"{other / total[0]:.3f}" for other in total[1:]] + [f"{us:.1f}" for us in host]
         print("|", " | ".join(cells), "|")

@@ -85,6 +85,7 @@ impl<B: Backend> Executor<'_, B> {
 
     /// Does something whose time counts as start-up.
     fn start_up(&self, comm: CommId, action: impl FnOnce() -> Flow) -> Flow {
+        self.journal.flush(); // if the library is going to crash, it is most likely here
         let start_ns = now_ns();
         action()?;
         self.journal.connected(&self.script.comms[&comm], start_ns);

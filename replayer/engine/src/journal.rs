@@ -1,4 +1,7 @@
 //! Writes what one rank of a replay does to its shard, through the same writer as the recorder.
+//!
+//! Encoding a call costs a tenth of what NCCL takes to enqueue it. So a lane may only note the time in a backlog, which
+//! is written ahead of any other record, or when someone calls [`Journal::flush`].
 
 use std::io;
 use std::path::Path;
@@ -6,7 +9,7 @@ use std::path::Path;
 use commtrace_plan::{CallId, Comm, CommKind, LaneId, LaunchId};
 use commtrace_schemas::shard::{ShardWriter, Status, now_ns};
 use commtrace_schemas::{Communicator, Device, Done, End, EndState, Process, Record, Return, ThreadId};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::script::{Logged, Script};
 
@@ -14,6 +17,14 @@ pub(crate) struct Journal<'a> {
     script: &'a Script,
     pub status: Status,
     state: Mutex<State>,
+    /// Never grows past the capacity that it starts with.
+    backlog: Mutex<Vec<(u64, Note)>>,
+}
+
+#[derive(Clone, Copy)]
+enum Note {
+    Enter(CallId, u32),
+    Leave(LaneId),
 }
 
 struct State {
@@ -21,6 +32,8 @@ struct State {
     writer: io::Result<ShardWriter>,
     /// A copy of the script's, whose keys are rewritten in place so that no round allocates.
     calls: Vec<Logged>,
+    /// Trades places with the backlog while that is written.
+    spare: Vec<(u64, Note)>,
     has_ended: bool,
 }
 
@@ -30,10 +43,36 @@ impl State {
             *writer = Err(error);
         }
     }
+
+    fn write_note(&mut self, t_ns: u64, note: Note) {
+        let (call, round) = match note {
+            Note::Enter(call, round) => (&mut self.calls[call.index()], round),
+            Note::Leave(lane) => {
+                let record = Return { thread: ThreadId(lane.0), failed: false };
+                return Self::write(&mut self.writer, Some(t_ns), &record.into());
+            }
+        };
+        let key = call.key_in(round);
+        for entry in &mut call.entries {
+            match (&mut entry.record, key) {
+                (Record::Op(op), Some(key)) => op.key = key,
+                (Record::Wait(wait), _) => wait.key = key,
+                _ => {}
+            }
+            Self::write(&mut self.writer, Some(t_ns), &entry.record);
+        }
+    }
 }
 
 impl<'a> Journal<'a> {
-    pub fn create(folder: &Path, script: &'a Script, mut process: Process, device: Device) -> io::Result<Self> {
+    /// `backlog` is how many notes may wait to be written. With 0, a call is in the shard before it is made.
+    pub fn create(
+        folder: &Path,
+        script: &'a Script,
+        mut process: Process,
+        device: Device,
+        backlog: usize,
+    ) -> io::Result<Self> {
         let mut writer = ShardWriter::create(folder, &script.run, script.program.rank)?;
         process.host = std::fs::read_to_string("/proc/sys/kernel/hostname").ok().map(|name| name.trim().to_owned());
         process.pid = Some(std::process::id());
@@ -41,45 +80,41 @@ impl<'a> Journal<'a> {
         writer.append(None, &Device { tracks_completion: true, ..device }.into())?;
         script.preamble.iter().try_for_each(|entry| writer.append(None, &entry.record))?;
         let status = writer.status().clone();
-        Ok(Self {
-            script,
-            status,
-            state: Mutex::new(State { writer: Ok(writer), calls: script.calls.clone(), has_ended: false }),
-        })
+        // Filled once, so that their pages are there when the run begins.
+        let [backlog, spare] = [(); 2].map(|()| {
+            let mut notes = std::hint::black_box(vec![(u64::MAX, Note::Leave(LaneId(0))); backlog]);
+            notes.clear();
+            notes
+        });
+        let state = State { writer: Ok(writer), calls: script.calls.clone(), spare, has_ended: false };
+        Ok(Self { script, status, state: Mutex::new(state), backlog: Mutex::new(backlog) })
     }
 
     pub fn write(&self, record: impl Into<Record>) {
-        let (record, mut state) = (record.into(), self.state.lock());
+        let (record, mut state) = (record.into(), self.caught_up());
         state.has_ended |= matches!(record, Record::End(_));
         State::write(&mut state.writer, Some(now_ns()), &record);
     }
 
+    pub fn flush(&self) {
+        drop(self.caught_up());
+    }
+
     /// Ends a rank that is still running as Ctrl-C would, so that it is not taken for a stalled one.
     pub fn interrupt(&self) {
-        if !self.state.lock().has_ended {
+        if !self.caught_up().has_ended {
             self.write(End { signal: Some(libc::SIGINT), ..End::new(EndState::Died) });
         }
     }
 
-    /// Writes a call's records, and says whether it has any that need a return.
+    /// Notes that a call begins, and says whether it has a record that needs a return.
     pub fn enter(&self, call: CallId, round: u32) -> bool {
-        let State { writer, calls, .. } = &mut *self.state.lock();
-        let (key, now) = (calls[call.index()].key_in(round), Some(now_ns()));
-        let mut returns = false;
-        for entry in &mut calls[call.index()].entries {
-            match (&mut entry.record, key) {
-                (Record::Op(op), Some(key)) => op.key = key,
-                (Record::Wait(wait), _) => wait.key = key,
-                _ => {}
-            }
-            returns = !matches!(entry.record, Record::EventRecord(_) | Record::StreamWait(_));
-            State::write(writer, now, &entry.record);
-        }
-        returns
+        self.note(Note::Enter(call, round));
+        self.script.calls[call.index()].returns
     }
 
     pub fn leave(&self, lane: LaneId) {
-        self.write(Return { thread: ThreadId(lane.0), failed: false });
+        self.note(Note::Leave(lane));
     }
 
     /// Notes that a communicator has been created or connected, which began at `start_ns`.
@@ -94,7 +129,7 @@ impl<'a> Journal<'a> {
         let batch = self.script.batch(launch);
         let (key, done_ns, duration_ns) = (self.script.key_of(launch, round), Some(done_ns), Some(duration_ns));
         let record = Done { key, done_ns, duration_ns, member: batch.member, ..Done::default() };
-        State::write(&mut self.state.lock().writer, None, &record.into());
+        State::write(&mut self.caught_up().writer, None, &record.into());
         self.status.add_progress(batch.items.len() as u64);
         self.moved();
     }
@@ -102,5 +137,24 @@ impl<'a> Journal<'a> {
     /// Tells the watchdog that the rank has moved: it is stuck, if at all, only from now.
     pub fn moved(&self) {
         self.status.set_stuck_since(Some(now_ns()));
+    }
+
+    fn note(&self, note: Note) {
+        let (t_ns, mut backlog) = (now_ns(), self.backlog.lock());
+        if backlog.len() < backlog.capacity() {
+            return backlog.push((t_ns, note));
+        }
+        drop(backlog);
+        self.caught_up().write_note(t_ns, note);
+    }
+
+    /// The state, with the backlog written.
+    fn caught_up(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        let mut notes = std::mem::take(&mut state.spare);
+        std::mem::swap(&mut notes, &mut self.backlog.lock());
+        notes.drain(..).for_each(|(t_ns, note)| state.write_note(t_ns, note));
+        state.spare = notes;
+        state
     }
 }

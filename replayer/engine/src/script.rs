@@ -55,6 +55,8 @@ pub(crate) struct Logged {
     pub key: Option<OpKey>,
     /// How much the key's `seq` grows from one round to the next.
     pub stride: u64,
+    /// Whether a `return` follows them.
+    pub returns: bool,
 }
 
 impl Item {
@@ -199,7 +201,8 @@ fn log(history: &History, program: &Program) -> Vec<Logged> {
             Action::StreamWait { event, stream } => vec![StreamWait { event, stream, thread, graph: None }.into()],
             Action::HostSync { stream, event } => vec![HostSync { stack, stream, thread, event }.into()],
         };
-        calls.push(Logged { entries: records.into_iter().map(Entry::untimed).collect(), key, stride: 0 });
+        let returns = records.iter().any(|record| !matches!(record, Record::EventRecord(_) | Record::StreamWait(_)));
+        calls.push(Logged { entries: records.into_iter().map(Entry::untimed).collect(), key, stride: 0, returns });
     }
     for logged in &mut calls {
         logged.stride = logged.key.map_or(0, |key| last_seq[&(key.pg_id, key.is_p2p)]);

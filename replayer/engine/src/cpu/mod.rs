@@ -55,7 +55,7 @@ pub(crate) fn run(
     let mut ranks = Vec::new();
     for (script, pool) in scripts.iter().zip(pools) {
         let journal =
-            Journal::create(folder, script, Process::default(), device.clone()).map_err(Error::records(folder))?;
+            Journal::create(folder, script, Process::default(), device.clone(), 0).map_err(Error::records(folder))?;
         ranks.push(RankState {
             script,
             journal,

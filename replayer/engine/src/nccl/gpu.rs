@@ -9,7 +9,8 @@ use commtrace_nccl_sys::Nccl;
 use commtrace_plan::{CommId, CommKind, LaneId, LaunchId, MarkId, QueueId};
 use parking_lot::{Condvar, Mutex};
 
-use super::calls::Communicator;
+use super::calls::Calls;
+use super::communicator::Communicator;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::protocol::{Ids, Report};
 use super::stretches::{Stretch, stretches};
@@ -36,6 +37,7 @@ pub(super) struct Gpu<'a> {
     disputed: BTreeMap<CommId, Once>,
     pool: Pool,
     memory: Buffer,
+    calls: Calls,
     scratch: Buffer,
     /// For the replayer's own work, which no op waits for.
     side_stream: Stream,
@@ -75,6 +77,7 @@ impl<'a> Gpu<'a> {
             ids: OnceLock::new(),
             comms: script.comms.keys().map(|&id| (id, OnceLock::new())).collect(),
             disputed: script.disputed_comms().map(|id| (id, Once::new())).collect(),
+            calls: Calls::new(script, &pool, memory.address)?,
             pool,
             memory,
             scratch: Buffer::zeroed(1, side_stream)?,
@@ -148,7 +151,7 @@ impl<'a> Gpu<'a> {
     }
 
     fn enqueue(&self, id: LaunchId, round: u32) -> Result<()> {
-        let (launch, batch, base) = (self.script.program.launch(id), self.script.batch(id), self.memory.address);
+        let (launch, base) = (self.script.program.launch(id), self.memory.address);
         let comm =
             self.comms[&launch.comm].get().filter(|_| !self.aborted.load(Relaxed)).ok_or("it has no communicator")?;
         let queue = &self.queues[launch.queue.index()];
@@ -161,8 +164,8 @@ impl<'a> Gpu<'a> {
         if id == stretch.first {
             queue.begin(back_to_back)?;
         }
-        // SAFETY: `base` is the pool's address.
-        unsafe { comm.launch(&batch.items, self.pool.places(id), base, queue.stream) }?;
+        // SAFETY: the calls were laid out in the pool.
+        unsafe { comm.launch(self.calls.of(id), queue.stream) }?;
         if Some(id) == stretch.launches().next_back() {
             queue.end(stretch, round)?;
         }

@@ -1,6 +1,7 @@
 //! The `nccl` backend: a process for each rank, started and watched by the process that was asked for the replay.
 
 mod calls;
+mod communicator;
 mod cuda;
 mod gpu;
 mod protocol;

@@ -13,7 +13,7 @@ use commtrace_plan::LaneId;
 use commtrace_schemas::Process;
 use parking_lot::Mutex;
 
-use super::calls::Communicator;
+use super::communicator::Communicator;
 use super::cuda::{Context, Result};
 use super::gpu::Gpu;
 use super::protocol::{self, Ids, Order, Report};
@@ -24,8 +24,10 @@ use crate::{Ending, Error};
 /// An executable that uses the `nccl` backend must call [`run_worker`] when this is its first argument.
 pub const WORKER_FLAG: &str = "--replay-worker";
 
-/// How often completions are read from the device.
+/// How often completions are read from the device, and calls are written.
 const POLL: Duration = Duration::from_millis(10);
+/// Room for the calls and returns of that long, at the rate that NCCL takes them.
+const BACKLOG: usize = 8192;
 /// How long aborting the communicators may take. Exiting frees the GPU in any case.
 pub(super) const ABORT_GRACE: Duration = Duration::from_secs(3);
 
@@ -62,7 +64,7 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
         library: Some(order.library.display().to_string()),
         ..Process::default()
     };
-    let journal = Journal::create(&order.folder, script, process, device);
+    let journal = Journal::create(&order.folder, script, process, device, BACKLOG);
     let journal = journal.map_err(|error| Error::records(&order.folder)(error).to_string())?;
     let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings, report)?;
     let ids = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&nccl)?)));
@@ -72,23 +74,27 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
     journal.moved();
 
     let executor = Executor { script, journal: &journal, backend: &gpu, rounds: order.settings.rounds };
+    let end = |ending| {
+        journal.flush();
+        report(Report::Ended(ending));
+    };
     thread::scope(|scope| {
         for lane in (0..script.program.lanes.len()).map(LaneId::new) {
             let executor = &executor;
             scope.spawn(move || match context.bind().map_err(Ending::Failed).and_then(|()| executor.run_lane(lane)) {
                 Ok(()) if lane != LaneId(0) => {}
-                Ok(()) => report(Report::Ended(Ending::Completed)),
+                Ok(()) => end(Ending::Completed),
                 // Other ranks may still be moving, so the supervisor says when the run is hung.
                 Err(Ending::Hung) => {}
-                Err(ending) => report(Report::Ended(ending)),
+                Err(ending) => end(ending),
             });
         }
         let mut watching = Ok(());
         while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+            journal.flush();
             journal.status.beat();
-            watching = watching.and_then(|()| {
-                gpu.report().and_then(|()| gpu.health()).map_err(|error| report(Report::Ended(Ending::Failed(error))))
-            });
+            watching = watching
+                .and_then(|()| gpu.report().and_then(|()| gpu.health()).map_err(|error| end(Ending::Failed(error))));
         }
         journal.interrupt();
         gpu.abort();

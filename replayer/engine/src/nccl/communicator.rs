@@ -1,0 +1,141 @@
+//! One NCCL communicator, from its creation to its abort.
+
+use std::ffi::{c_int, c_void};
+
+use commtrace_nccl_sys::{Comm, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, UniqueId};
+use commtrace_schemas::ReduceOp;
+
+use super::calls::{Call, Function, data_type};
+use super::cuda::{Result, Stream};
+use crate::data::{PREMUL_FACTOR, Wire};
+
+pub(super) struct Communicator<'a> {
+    nccl: &'a Nccl,
+    handle: Comm,
+    /// NCCL makes a `premul_sum` for one communicator and type.
+    premul_sums: Vec<(DataType, RedOp)>,
+}
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which a program's order ensures. Asking for its
+// errors and aborting it are allowed at any time.
+unsafe impl Send for Communicator<'_> {}
+// SAFETY: likewise.
+unsafe impl Sync for Communicator<'_> {}
+
+impl<'a> Communicator<'a> {
+    pub fn new_id(nccl: &Nccl) -> Result<Vec<u8>> {
+        let mut id = UniqueId([0; 128]);
+        // SAFETY: it fills the id.
+        nccl.check(unsafe { (nccl.get_unique_id)(&mut id) }).map(|()| id.0.to_vec())
+    }
+
+    /// Returns when all `size` ranks have called it with this id. `wires` are those of the ops that will run on it.
+    pub fn create(
+        nccl: &'a Nccl,
+        id: &[u8],
+        size: usize,
+        position: usize,
+        wires: impl Iterator<Item = Wire>,
+    ) -> Result<Self> {
+        let id = UniqueId(id.try_into().map_err(|_| "a communicator's id is damaged")?);
+        let mut this = Self { nccl, handle: std::ptr::null_mut(), premul_sums: Vec::new() };
+        // SAFETY: it writes one handle.
+        nccl.check(unsafe { (nccl.comm_init_rank)(&mut this.handle, size as c_int, id, position as c_int) })?;
+        for wire in wires.filter(|wire| wire.reduction == Some(ReduceOp::PremulSum)) {
+            if let Some(data_type) = data_type(wire.element).filter(|&dtype| this.premul_sum(dtype).is_none()) {
+                let (mut op, factor) = (RedOp::SUM, u64::from_le_bytes(wire.element.encode(PREMUL_FACTOR.into())));
+                let scalar = std::ptr::from_ref(&factor).cast();
+                // SAFETY: the scalar is of that type, and is read during the call.
+                nccl.check(unsafe {
+                    (nccl.red_op_create_pre_mul_sum)(&mut op, scalar, data_type, SCALAR_HOST_IMMEDIATE, this.handle)
+                })?;
+                this.premul_sums.push((data_type, op));
+            }
+        }
+        Ok(this)
+    }
+
+    /// Makes `calls` together.
+    ///
+    /// # Safety
+    /// Their addresses must be those of device buffers with room for their counts, which are never freed.
+    pub unsafe fn launch(&self, calls: &[Call], stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the buffers.
+        let make = |call| unsafe { self.call(call, stream) };
+        if let [only] = calls { make(only) } else { self.grouped(|| calls.iter().try_for_each(make)) }
+    }
+
+    /// Sets up the connection from the first rank to the last, as gloo does when it creates a group.
+    ///
+    /// # Safety
+    /// `scratch` must be the address of a byte that nothing else uses.
+    pub unsafe fn open_channel(&self, sends: bool, scratch: u64, stream: Stream) -> Result<()> {
+        let (nccl, at) = (self.nccl, scratch as *mut c_void);
+        // SAFETY: one byte moves.
+        nccl.check(unsafe {
+            if sends {
+                (nccl.send)(at, 1, DataType::Uint8, 1, self.handle, stream.raw())
+            } else {
+                (nccl.recv)(at, 1, DataType::Uint8, 0, self.handle, stream.raw())
+            }
+        })?;
+        stream.synchronize()
+    }
+
+    /// An error that NCCL's own threads have met, such as a lost connection.
+    pub fn health(&self) -> Result<()> {
+        let mut status = commtrace_nccl_sys::Status::SUCCESS;
+        // SAFETY: it writes one status.
+        self.nccl.check(unsafe { (self.nccl.comm_get_async_error)(self.handle, &mut status) })?;
+        if status == commtrace_nccl_sys::Status::IN_PROGRESS { Ok(()) } else { self.nccl.check(status) }
+    }
+
+    /// Ends its kernels and frees it.
+    ///
+    /// # Safety
+    /// No call on it may begin afterwards.
+    pub unsafe fn abort(&self) {
+        // SAFETY: the caller vouches for it. There is nothing to do about a failure: the process is about to exit.
+        let _ = unsafe { (self.nccl.comm_abort)(self.handle) };
+    }
+
+    fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the group is ended below, on this thread, whatever the calls return.
+        self.nccl.check(unsafe { (self.nccl.group_start)() })?;
+        let result = calls();
+        // SAFETY: as above.
+        result.and(self.nccl.check(unsafe { (self.nccl.group_end)() }))
+    }
+
+    fn premul_sum(&self, dtype: DataType) -> Option<RedOp> {
+        self.premul_sums.iter().find(|(made_for, _)| *made_for == dtype).map(|&(_, op)| op)
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn call(&self, call: &Call, stream: Stream) -> Result<()> {
+        let (nccl, comm, stream) = (self.nccl, self.handle, stream.raw());
+        let &Call { function, count, dtype, peer, .. } = call;
+        let (from, to) = (call.source as *const c_void, call.target as *mut c_void);
+        let op = match call.reduction {
+            ReduceOp::Avg => RedOp::AVG,
+            ReduceOp::Product => RedOp::PROD,
+            ReduceOp::Min => RedOp::MIN,
+            ReduceOp::Max => RedOp::MAX,
+            ReduceOp::PremulSum => self.premul_sum(dtype).ok_or("premul_sum was not prepared")?,
+            _ => RedOp::SUM,
+        };
+        // SAFETY: the caller vouches for the buffers.
+        nccl.check(unsafe {
+            match function {
+                Function::AllReduce => (nccl.all_reduce)(from, to, count, dtype, op, comm, stream),
+                Function::AllGather => (nccl.all_gather)(from, to, count, dtype, comm, stream),
+                Function::ReduceScatter => (nccl.reduce_scatter)(from, to, count, dtype, op, comm, stream),
+                Function::Broadcast => (nccl.broadcast)(from, to, count, dtype, peer, comm, stream),
+                Function::Reduce => (nccl.reduce)(from, to, count, dtype, op, peer, comm, stream),
+                Function::Send => (nccl.send)(from, count, dtype, peer, comm, stream),
+                Function::Recv => (nccl.recv)(to, count, dtype, peer, comm, stream),
+            }
+        })
+    }
+}
