@@ -66,6 +66,7 @@ def record(
     hook: Literal["auto", "native", "portable"] | None = None,
     hang_timeout: float | None = None,
     idle_groups: Iterable[str] | None = None,
+    timing: Literal["on", "off"] | None = None,
 ) -> Iterator[None]:
     """Record this process's communication into a shard in `folder`, until the block is left.
 
@@ -76,6 +77,7 @@ def record(
     given: dict[str, Any] = {
         "labels": None if labels is None else {str(key): str(value) for key, value in labels.items()},
         "hook": hook,
+        "timing": timing,
         "hang_timeout": hang_timeout,
         "idle_groups": None if idle_groups is None else frozenset(idle_groups),
     }

@@ -11,6 +11,7 @@ from typing import Any
 from commtrace._guard import warn
 
 HOOKS = ("auto", "native", "portable")
+TIMINGS = ("on", "off")
 LONGEST_PAUSE_S = 10.0
 
 
@@ -21,10 +22,13 @@ class Settings:
     hook: str = "auto"
     hang_timeout: float | None = None
     idle_groups: frozenset[str] = frozenset()
+    timing: str = "on"
 
     def __post_init__(self) -> None:
         if self.hook not in HOOKS:
             raise ValueError(f"the hook must be one of {', '.join(HOOKS)}, not {self.hook!r}")
+        if self.timing not in TIMINGS:
+            raise ValueError(f"the timing must be one of {', '.join(TIMINGS)}, not {self.timing!r}")
         if self.hang_timeout is not None and not 0 < self.hang_timeout < math.inf:
             raise ValueError(f"the hang timeout must be a positive number of seconds, not {self.hang_timeout!r}")
 
@@ -62,6 +66,7 @@ def _labels(text: str) -> dict[str, str]:
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "labels": _labels,
     "hook": str,
+    "timing": str,
     "hang_timeout": float,
     "idle_groups": lambda text: frozenset(_items(text)),
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
@@ -77,6 +78,9 @@ class Op(_Call):
     in_addr: int | None = None
     out_addr: int | None = None
     name: str | None = None
+    ready_ns: int | None = None
+    """When all that was ahead of it on its rank's device had completed."""
+    done_ns: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +92,8 @@ class Wait(_Call):
     member: int | None = None
     blocks: bool = False
     by_future: bool = False
+    stalled_ns: int | None = None
+    """How long it held up its stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,8 +169,20 @@ def _rank_trace(rank: int, records: list[Record]) -> RankTrace:
         key, stack = record["key"] and Key(*record["key"]), stacks.get(record.get("stack"), ())
         return record | {"key": key, "stack": stack, "is_async": record.get("async")}
 
-    ops = [_build(Op, call(record)) for record in records if record["event"] == "op"]
-    waits = [_build(Wait, call(record)) for record in records if record["event"] == "wait"]
+    times, stalls = {}, defaultdict[Key, deque[int]](deque)
+    for record in records:
+        if record["event"] == "done" and record["key"] and "done_ns" in record and "launch" not in record:
+            ready_ns = record["done_ns"] - record["duration_ns"] if "duration_ns" in record else None
+            times[Key(*record["key"])] = {"ready_ns": ready_ns, "done_ns": record["done_ns"]}
+        elif record["event"] == "waited" and record["key"]:
+            stalls[Key(*record["key"])].append(record["stalled_ns"])
+
+    def stall(wait: Record) -> Record:
+        unclaimed = stalls.get(wait["key"]) if "graph" not in wait else None
+        return wait | {"stalled_ns": unclaimed.popleft() if unclaimed else None}
+
+    ops = [_build(Op, call(it) | times.get(Key(*it["key"]), {})) for it in records if it["event"] == "op"]
+    waits = [_build(Wait, stall(call(record))) for record in records if record["event"] == "wait"]
     end = _build(End, records[-1] | {"traceback": _frames(records[-1].get("traceback", []))})
     return RankTrace(rank, ops, waits, end, records)
 

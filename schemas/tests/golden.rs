@@ -1,4 +1,5 @@
-//! Stored traces keep opening, whole. The files in `golden/` are never regenerated: a new version adds its own.
+//! Stored traces keep opening, whole. The files in `golden/` are never regenerated: a new version, or a new
+//! record type, adds its own.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -17,28 +18,35 @@ fn lines_of(name: &str) -> Vec<String> {
     String::from_utf8(text).unwrap().lines().map(str::to_owned).collect()
 }
 
-fn expected() -> Vec<String> {
-    std::fs::read_to_string(golden("v1.jsonl")).unwrap().lines().map(str::to_owned).collect()
+/// Each is stored as text and as a trace file.
+const TRACES: [&str; 2] = ["v1", "v1-timed"];
+
+fn expected(trace: &str) -> Vec<String> {
+    std::fs::read_to_string(golden(&format!("{trace}.jsonl"))).unwrap().lines().map(str::to_owned).collect()
 }
 
 #[test]
 fn the_trace_file_and_the_text_hold_the_same_records() {
-    assert_eq!(lines_of("v1.msgpack"), expected());
-    assert_eq!(lines_of("v1.jsonl"), expected());
+    for trace in TRACES {
+        assert_eq!(lines_of(&format!("{trace}.msgpack")), expected(trace));
+        assert_eq!(lines_of(&format!("{trace}.jsonl")), expected(trace));
+    }
 }
 
 #[test]
 fn the_writer_gives_the_same_bytes() {
-    let mut bytes = Vec::new();
-    Trace::open(&golden("v1.jsonl"), None).unwrap().write(&mut bytes).unwrap();
-    assert_eq!(bytes, std::fs::read(golden("v1.msgpack")).unwrap());
+    for trace in TRACES {
+        let mut bytes = Vec::new();
+        Trace::open(&golden(&format!("{trace}.jsonl")), None).unwrap().write(&mut bytes).unwrap();
+        assert_eq!(bytes, std::fs::read(golden(&format!("{trace}.msgpack"))).unwrap());
+    }
 }
 
 #[test]
 fn fields_and_types_from_a_later_release_are_skipped_and_noted() {
     let (notes, rest): (Vec<_>, Vec<_>) =
         lines_of("v1-future.msgpack").into_iter().partition(|line| line.contains("later commtrace"));
-    assert_eq!(rest, expected());
+    assert_eq!(rest, expected("v1"));
     assert_eq!(notes.len(), 2);
 }
 
@@ -53,10 +61,10 @@ fn stored_shards_open() {
 }
 
 #[test]
-fn the_golden_trace_has_every_record_type() {
+fn the_golden_traces_have_every_record_type() {
     let event = |line: &String| serde_json::from_str::<Value>(line).unwrap()["event"].to_string();
     let schema = jsonl::schema();
     let defined =
         schema["oneOf"].as_array().unwrap().iter().map(|line| line["properties"]["event"]["const"].to_string());
-    assert_eq!(expected().iter().map(event).collect::<BTreeSet<_>>(), defined.collect());
+    assert_eq!(TRACES.map(expected).iter().flatten().map(event).collect::<BTreeSet<_>>(), defined.collect());
 }

@@ -19,7 +19,7 @@ from commtrace import _exits, _native
 from commtrace._guard import contained, printable, warn
 from commtrace._patches import Patches
 from commtrace._settings import Settings
-from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps
+from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams
 from commtrace._torch.groups import Groups
 from commtrace._torch.verdict import Verdict, verdict
 from commtrace._torch.worlds import Worlds
@@ -40,6 +40,7 @@ class Options:
     main_thread: int
     device_kind: str
     blocking_wait: bool
+    times_device: bool
     sources: Sources
 
 
@@ -106,7 +107,7 @@ class Session:
             if self._settings.hook == "native":
                 warn(f"the portable hook is used, because {allowed.reason}")
         batches.install(patches, self.groups, is_native)
-        for part in (futures, backward, graphs, steps, _exits):
+        for part in (futures, backward, graphs, steps, streams, _exits):
             part.install(patches)
         start_thread = threading.Thread.start
 
@@ -151,5 +152,6 @@ def _options(settings: Settings) -> Options:
         main_thread=threading.main_thread().ident or 0,
         device_kind="rocm" if torch.version.hip else getattr(accelerator, "type", "cuda"),
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
+        times_device=settings.timing == "on",
         sources=Sources(list(map(printable, internal)), printable(f"{sysconfig.get_path('stdlib')}/")),
     )

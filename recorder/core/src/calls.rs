@@ -4,7 +4,7 @@ use commtrace_schemas::{
     Op, OpKey, OpKind, PgId, Rank, Record, Return, Source, StackId, Step, StepSource, ThreadId, Wait,
 };
 
-use crate::device::Stream;
+use crate::device::{Purpose, Stamp, Stream};
 use crate::groups::BatchKind;
 use crate::progress::Subject;
 use crate::recorder::{Recorder, State};
@@ -34,6 +34,8 @@ pub struct Ticket {
     pub(crate) in_block: bool,
     /// Whether it runs on a device, where no marker follows it yet.
     pub(crate) needs_marker: bool,
+    /// Stands before it on the caller's stream, until that marker takes it over.
+    pub(crate) start: Option<Stamp>,
 }
 
 /// How the job waits.
@@ -42,6 +44,8 @@ pub struct WaitMode {
     /// Whether the host stops even where the library would let it run ahead.
     pub blocks: bool,
     pub by_future: bool,
+    /// Whether it comes straight after another wait, with no work in between.
+    pub follows_wait: bool,
 }
 
 impl Recorder {
@@ -49,12 +53,13 @@ impl Recorder {
     pub fn enter_op(&self, pg_id: PgId, caller: Caller, ops: &mut Vec<Op>) -> Option<Ticket> {
         let &Op { kind, is_async, peer, .. } = ops.first()?;
         let place = self.place(caller.stream);
-        let state = &mut *self.state();
+        let mut guard = self.state();
+        let state = &mut *guard;
         let group = &mut state.groups[pg_id.index()];
         let slot = group.take_slot(caller.thread, kind.is_p2p(), ops.len() as u32);
         let first_member = slot.batch.map(|(_, first)| first).or((ops.len() > 1).then_some(0));
         let graph = place.graph.filter(|_| !group.on_host);
-        let ticket = Ticket {
+        let mut ticket = Ticket {
             key: slot.key,
             stream: caller.stream,
             from_any_source: kind == OpKind::Recv && peer.is_none() && group.on_host,
@@ -63,6 +68,7 @@ impl Recorder {
             is_barrier: kind == OpKind::Barrier,
             in_block: matches!(slot.batch, Some((BatchKind::Block, _))),
             needs_marker: caller.stream.is_some() && !group.on_host && graph.is_none(),
+            start: None,
         };
         if slot.batch.is_some() {
             group.join_batch(ticket);
@@ -71,6 +77,7 @@ impl Recorder {
             state.graphs.add_group(graph, pg_id);
         }
         let (now, of_this_call) = (state.log.tick(), ops.len() as u32);
+        let first_use = group.first_use(peer.filter(|_| kind.is_p2p()), slot.batch.is_some());
         group.write_ahead(&slot, ops);
         for (index, op) in (0..).zip(ops.drain(..)) {
             let op = Op {
@@ -88,7 +95,19 @@ impl Recorder {
             state.log.write(group.world, Some(now), &op.into());
         }
         state.threads.calls(caller.thread).push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
+        drop(guard);
+        if let Some(peer) = first_use {
+            let device = caller.stream.filter(|_| graph.is_none()).map(|stream| stream.device);
+            self.begin_connecting(caller.thread, pg_id, peer, device);
+        }
+        if !ticket.in_block {
+            self.stamp_start(&mut ticket);
+        }
         Some(ticket)
+    }
+
+    pub(crate) fn stamp_start(&self, ticket: &mut Ticket) {
+        ticket.start = ticket.stream.filter(|_| ticket.needs_marker).and_then(|stream| self.stamp(stream));
     }
 
     /// Leaves an op or a block's launch. `ran_on` is the stream that the library put it on, if the hook saw that.
@@ -103,14 +122,18 @@ impl Recorder {
             && let Some(handle) = if ticket.is_async { ran_on } else { Some(called_on.handle) }
         {
             ticket.needs_marker = false;
-            self.watch(Subject::Op(ticket.key), Stream { handle, ..called_on }, !ticket.is_async);
+            self.watch(Subject::Op(ticket.key), ticket.start.take(), Stream { handle, ..called_on }, !ticket.is_async);
+        }
+        if let Some(stream) = ticket.stream {
+            self.discard(stream, ticket.start.take());
         }
         self.leave(thread, failed);
     }
 
     pub fn enter_wait(&self, ticket: &Ticket, caller: Caller, mode: WaitMode) {
         let place = self.place(caller.stream);
-        let state = &mut *self.state();
+        let mut guard = self.state();
+        let state = &mut *guard;
         let on_host = state.groups[ticket.key.pg_id.index()].on_host;
         let wait = Wait {
             key: Some(ticket.key),
@@ -126,13 +149,20 @@ impl Recorder {
         state.enter(caller.thread, on, &wait.into());
         state.flights.need(Subject::Op(ticket.key), state.log.moved_ns);
         state.passes.iter_mut().for_each(|pass| pass.forget(ticket));
+        drop(guard);
+        // Without a marker on the op's own stream, nothing would tell when the wait was over.
+        match caller.stream.filter(|_| !on_host && place.graph.is_none() && !ticket.needs_marker) {
+            Some(stream) if mode.follows_wait => self.time_next_wait(stream, ticket.key),
+            Some(stream) => self.time_call(stream, Purpose::Wait(ticket.key)),
+            None => {}
+        }
     }
 
     /// Takes note that `stream` has been made to wait for an op. If the op's own stream was not seen, this one tells
     /// when the op has completed.
     pub fn waited(&self, ticket: &Ticket, stream: Option<Stream>) {
         if let Some(stream) = stream.filter(|_| ticket.needs_marker && self.place(stream).graph.is_none()) {
-            self.watch(Subject::Op(ticket.key), stream, true);
+            self.watch(Subject::Op(ticket.key), None, stream, true);
         }
     }
 
@@ -147,14 +177,20 @@ impl Recorder {
 
     /// Leaves every call that `thread` is in.
     pub fn leave(&self, thread: ThreadId, failed: bool) {
-        self.state().leave(thread, failed);
+        let mut state = self.state();
+        state.leave(thread, failed);
+        if !state.connecting.is_empty() {
+            drop(state);
+            self.end_connecting(thread, failed);
+        }
     }
 
     pub fn step(&self, source: StepSource, Caller { thread, stream, .. }: Caller) {
-        let stream = self.place(stream).stream;
-        let log = &mut self.state().log;
-        let now = log.tick();
-        log.write_everywhere(Some(now), &Step { source, thread, stream }.into());
+        let place = self.place(stream);
+        let now = self.state().log.write_call(&Step { source, thread, stream: place.stream }.into());
+        if let Some(stream) = stream.filter(|_| place.graph.is_none()) {
+            self.time_call(stream, Purpose::Call { call_ns: now, passed: false });
+        }
     }
 }
 

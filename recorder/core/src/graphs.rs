@@ -3,7 +3,7 @@
 use commtrace_schemas::{GraphCapture, GraphId, GraphLaunch, PgId, ThreadId};
 use rustc_hash::FxHashMap;
 
-use crate::device::Stream;
+use crate::device::{Stamp, Stream};
 use crate::progress::Subject;
 use crate::recorder::State;
 use crate::threads::Blocker;
@@ -22,7 +22,7 @@ pub(crate) struct Graphs {
 pub struct Launch {
     stream: Option<Stream>,
     /// One for each world in which the graph has ops.
-    subjects: Vec<Subject>,
+    subjects: Vec<(Subject, Option<Stamp>)>,
 }
 
 impl Graphs {
@@ -69,9 +69,7 @@ impl Recorder {
         let capture = self.settings.driver.as_ref().zip(stream).and_then(|(driver, on)| driver.capture(on.handle));
         let graph = self.state().graphs.begin(capture);
         let stream = self.place(stream).stream;
-        let log = &mut self.state().log;
-        let now = log.tick();
-        log.write_everywhere(Some(now), &GraphCapture { graph, stream, stack, thread }.into());
+        self.state().log.write_call(&GraphCapture { graph, stream, stack, thread }.into());
         graph
     }
 
@@ -83,8 +81,11 @@ impl Recorder {
     }
 
     pub fn enter_launch(&self, graph: GraphId, Caller { thread, stack, stream }: Caller) -> Launch {
-        let record = GraphLaunch { graph, stack, stream: self.place(stream).stream, thread }.into();
-        let state = &mut *self.state();
+        let place = self.place(stream);
+        let record = GraphLaunch { graph, stack, stream: place.stream, thread }.into();
+        let stream = stream.filter(|_| place.graph.is_none());
+        let mut guard = self.state();
+        let state = &mut *guard;
         let mut subjects = Vec::new();
         for world in state.log.worlds() {
             let groups = &state.graphs.groups[graph.index()];
@@ -95,12 +96,18 @@ impl Recorder {
                 subjects.push(Subject::Launch { graph, world, number: *number });
             }
         }
-        Launch { stream, subjects }
+        drop(guard);
+        let stamped = |subject| (subject, stream.and_then(|stream| self.stamp(stream)));
+        Launch { stream, subjects: subjects.into_iter().map(stamped).collect() }
     }
 
     pub fn leave_launch(&self, thread: ThreadId, launch: &Launch, failed: bool) {
-        if let Some(stream) = launch.stream.filter(|_| !failed) {
-            launch.subjects.iter().for_each(|&subject| self.watch(subject, stream, true));
+        for &(subject, start) in &launch.subjects {
+            match launch.stream {
+                Some(stream) if failed => self.discard(stream, start),
+                Some(stream) => self.watch(subject, start, stream, true),
+                None => {}
+            }
         }
         self.leave(thread, failed);
     }

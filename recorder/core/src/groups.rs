@@ -1,7 +1,8 @@
 //! Groups: their creation, their two counters, and batches.
 
-use commtrace_schemas::{DestroyGroup, Group, NewGroup, Op, OpKey, PgId, Rank, Record, ThreadId};
+use commtrace_schemas::{DestroyGroup, Group, Init, NewGroup, Op, OpKey, PgId, Rank, Record, ThreadId};
 
+use crate::start_up::Used;
 use crate::threads::Blocker;
 use crate::{Caller, Recorder, Ticket, WorldId};
 
@@ -11,6 +12,7 @@ pub(crate) struct GroupState {
     pub on_host: bool,
     /// When an op on it last completed.
     pub progress_ns: u64,
+    pub used: Used,
     /// The last seq of a collective, and of a p2p op.
     counters: [u64; 2],
     batch: Option<Batch>,
@@ -122,6 +124,7 @@ impl Recorder {
             record,
             on_host,
             progress_ns: 0,
+            used: Used::default(),
             counters: [0; 2],
             batch: None,
             first_batch: FirstBatch::ToCome,
@@ -139,7 +142,15 @@ impl Recorder {
     }
 
     pub fn enter_creation(&self, pg_id: PgId, Caller { thread, stack, .. }: Caller) {
-        self.state().enter(thread, Blocker::Meeting(pg_id), &Record::from(NewGroup { pg_id, stack, thread }));
+        let mut state = self.state();
+        state.enter(thread, Blocker::Meeting(pg_id), &Record::from(NewGroup { pg_id, stack, thread }));
+        let group = &state.groups[pg_id.index()];
+        let connects = group.record.init == Init::Eager && group.record.ranks.contains(&state.log.rank(group.world));
+        let device = state.streams.device.filter(|_| !group.on_host);
+        drop(state);
+        if connects {
+            self.begin_connecting(thread, pg_id, None, device);
+        }
     }
 
     pub fn enter_destruction(&self, pg_id: PgId, Caller { thread, stack, .. }: Caller) {
@@ -162,6 +173,8 @@ impl Recorder {
 
     /// Ends a coalescing block just before it is launched. The launch is then left with [`Self::leave_op`].
     pub fn close_block(&self, pg_id: PgId, thread: ThreadId) -> Option<Ticket> {
-        self.state().groups[pg_id.index()].end_batch(thread)
+        let mut ticket = self.state().groups[pg_id.index()].end_batch(thread)?;
+        self.stamp_start(&mut ticket);
+        Some(ticket)
     }
 }

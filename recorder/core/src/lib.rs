@@ -2,11 +2,11 @@
 //!
 //! A hook tells a [`Recorder`] of each call before the job enters it, and again when the job has left it. The recorder
 //! gives ops their keys, appends to one shard for each world that the process is in, and watches from threads of its
-//! own whether the rank still moves and which ops have completed on the device.
+//! own whether the rank still moves and when ops complete on the device.
 //!
 //! Three rules keep it from harming the job. No method fails: after an error the recorder warns once and stops. Its
 //! one lock is never held across a call into the job or the device's driver, either of which may hang. And nothing on
-//! the way of an op or a wait makes a system call, except to start the shard's next segment.
+//! the way of an op or a wait makes a system call, except to start the shard's next segment, and at a first use.
 
 mod backward;
 mod calls;
@@ -20,6 +20,7 @@ mod neighbour;
 mod progress;
 mod recorder;
 pub mod signals;
+mod start_up;
 mod streams;
 mod threads;
 

@@ -16,6 +16,7 @@ pub struct WorldId(pub usize);
 pub(crate) struct Log {
     /// Indexed by `WorldId`. A closed shard leaves a hole.
     shards: Vec<Option<ShardWriter>>,
+    ranks: Vec<Rank>,
     /// What every shard must define, also one that is opened later.
     definitions: Vec<Record>,
     active: Arc<AtomicBool>,
@@ -25,7 +26,7 @@ pub(crate) struct Log {
 
 impl Log {
     pub fn new(active: Arc<AtomicBool>) -> Self {
-        Self { shards: Vec::new(), definitions: Vec::new(), active, moved_ns: now_ns() }
+        Self { shards: Vec::new(), ranks: Vec::new(), definitions: Vec::new(), active, moved_ns: now_ns() }
     }
 
     pub fn open(&mut self, folder: &Path, run: &Run, rank: Rank, process: Process) -> Option<(WorldId, Status)> {
@@ -35,6 +36,7 @@ impl Log {
         let shard = ShardWriter::create(folder, run, rank).map_err(|error| self.fail(folder, &error)).ok()?;
         let opened = (WorldId(self.shards.len()), shard.status().clone());
         self.shards.push(Some(shard));
+        self.ranks.push(rank);
         for record in std::iter::once(process.into()).chain(self.definitions.clone()) {
             self.write(opened.0, None, &record);
         }
@@ -42,10 +44,21 @@ impl Log {
         Some(opened)
     }
 
-    /// The time of a call that the job enters or leaves now.
+    /// The time of a call that the job enters or leaves now. No two are the same.
     pub fn tick(&mut self) -> u64 {
-        self.moved_ns = now_ns();
+        self.moved_ns = now_ns().max(self.moved_ns + 1);
         self.moved_ns
+    }
+
+    /// Writes a call that belongs to no one world and never blocks, and returns its time.
+    pub fn write_call(&mut self, record: &Record) -> u64 {
+        let now = self.tick();
+        self.write_everywhere(Some(now), record);
+        now
+    }
+
+    pub fn rank(&self, world: WorldId) -> Rank {
+        self.ranks[world.0]
     }
 
     pub fn write(&mut self, world: WorldId, t_ns: Option<u64>, record: &Record) {

@@ -32,8 +32,8 @@ impl Flights {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn has(&self, subject: Subject) -> bool {
+        self.0.contains_key(&subject)
     }
 }
 
@@ -47,15 +47,13 @@ impl GroupState {
 }
 
 impl State {
-    /// Stops following `subject`, which has completed, or of which the driver can say no more.
-    pub fn land(&mut self, subject: Subject, completed: bool) {
-        if self.flights.0.remove(&subject).is_none() || !completed {
-            return;
-        }
+    /// Stops following `subject`, which has completed with these times, or of which the driver can say no more.
+    pub fn land(&mut self, subject: Subject, times: Option<Done>) {
+        let Some(times) = self.flights.0.remove(&subject).and(times) else { return };
         let now = now_ns();
         let (world, done) = match subject {
-            Subject::Op(key) => (self.groups[key.pg_id.index()].world, Done { key: Some(key), ..Done::default() }),
-            Subject::Launch { world, number, .. } => (world, Done { launch: Some(number), ..Done::default() }),
+            Subject::Op(key) => (self.groups[key.pg_id.index()].world, Done { key: Some(key), ..times }),
+            Subject::Launch { world, number, .. } => (world, Done { launch: Some(number), ..times }),
         };
         self.log.write(world, Some(now), &done.into());
         for pg_id in self.graphs.groups_of(&subject) {

@@ -17,6 +17,7 @@ use crate::log::{Log, WorldId};
 use crate::monitor::{self, StackSource};
 use crate::progress::Flights;
 use crate::signals::Statuses;
+use crate::start_up::Connecting;
 use crate::streams::Streams;
 use crate::threads::{OsThread, Threads};
 
@@ -29,6 +30,8 @@ pub struct Settings {
     pub main_thread: OsThread,
     /// The GPU's driver. Without one, nothing is known of what happens on the device.
     pub driver: Option<Box<dyn Driver>>,
+    /// Whether to keep when things happen on the device, or only that ops have completed.
+    pub times_device: bool,
 }
 
 /// Records one process. A forked child must not use its parent's.
@@ -51,6 +54,7 @@ pub(crate) struct State {
     pub streams: Streams,
     pub graphs: Graphs,
     pub flights: Flights,
+    pub connecting: Vec<Connecting>,
     /// What to blame if the process goes on to exit with a failing status.
     pub cause: Option<End>,
     stacks: FxHashMap<Vec<Frame>, StackId>,
@@ -75,6 +79,7 @@ impl Recorder {
             streams: Streams::default(),
             graphs: Graphs::default(),
             flights: Flights::default(),
+            connecting: Vec::new(),
             cause: None,
             stacks: FxHashMap::default(),
             notes: FxHashSet::default(),

@@ -7,12 +7,14 @@ use commtrace_schemas::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::device::Stream;
+use crate::device::{Purpose, Stamp, Stream};
 use crate::threads::Blocker;
 use crate::{Caller, Recorder};
 
 #[derive(Default)]
 pub(crate) struct Streams {
+    /// The device that the rank uses. torch does not say on which one an event is.
+    pub device: Option<u32>,
     ids: FxHashMap<usize, StreamId>,
     /// By the driver's handle: each live event that has been recorded, and the graph in which that was.
     events: FxHashMap<usize, (EventId, Option<GraphId>)>,
@@ -68,29 +70,54 @@ impl Recorder {
         let (name, uuid) = driver.and_then(|driver| driver.identify(index)).unzip();
         let tracks_completion = driver.is_some() && sees_streams;
         self.markers.in_use.store(true, Relaxed);
-        self.state().log.define(Device { kind: kind.to_owned(), index: Some(index), name, uuid, tracks_completion });
+        let mut state = self.state();
+        state.streams.device = Some(index);
+        state.log.define(Device { kind: kind.to_owned(), index: Some(index), name, uuid, tracks_completion });
     }
 
-    pub fn record_event(&self, event: usize, stream: usize, thread: ThreadId) {
-        let Place { stream, graph } = self.place_of(stream);
-        let state = &mut *self.state();
+    pub fn record_event(&self, event: usize, handle: usize, thread: ThreadId) {
+        let Place { stream, graph } = self.place_of(handle);
+        let mut state = self.state();
         let Streams { events, free_events, .. } = &mut state.streams;
         let known = events.get(&event).map(|&(id, _)| id);
         let id = known.or_else(|| free_events.pop()).unwrap_or(EventId(events.len() as u32));
         events.insert(event, (id, graph));
-        let now = state.log.tick();
-        state.log.write_everywhere(Some(now), &EventRecord { event: id, stream, thread, graph }.into());
+        let call_ns = state.log.write_call(&EventRecord { event: id, stream, thread, graph }.into());
+        drop(state);
+        if let Some(stream) = self.stream_of(handle).filter(|_| graph.is_none()) {
+            self.time_call(stream, Purpose::Call { call_ns, passed: false });
+        }
     }
 
-    /// Writes a stream's wait. One for an event that was not recorded here, such as a library's own, is left out.
-    pub fn wait_event(&self, event: usize, stream: usize, thread: ThreadId) {
+    /// Marks the point at which a stream is about to wait for an event. The result goes to [`Self::wait_event`], or to
+    /// [`Self::forgo`] if no wait comes of it.
+    pub fn before_stream_wait(&self, handle: usize) -> Option<Stamp> {
+        self.stamp(self.stream_of(handle).filter(|_| self.place_of(handle).graph.is_none())?)
+    }
+
+    pub fn forgo(&self, before: Stamp) {
+        if let Some(stream) = self.stream_of(0) {
+            self.discard(stream, Some(before));
+        }
+    }
+
+    /// Writes a wait that a stream has just been given, and takes `before` if it has a use for it. A wait for an event
+    /// that was not recorded here, such as a library's own, is left out.
+    pub fn wait_event(&self, event: usize, handle: usize, thread: ThreadId, before: &mut Option<Stamp>) {
         let Some((event, recorded_in)) = self.state().streams.events.get(&event).copied() else { return };
-        let Place { stream, graph } = self.place_of(stream);
+        let Place { stream, graph } = self.place_of(handle);
         // It is by such a wait that a stream joins a capture.
         let graph = graph.or(recorded_in);
-        let log = &mut self.state().log;
-        let now = log.tick();
-        log.write_everywhere(Some(now), &StreamWait { event, stream, thread, graph }.into());
+        let call_ns = self.state().log.write_call(&StreamWait { event, stream, thread, graph }.into());
+        let Some(stream) = self.stream_of(handle).filter(|_| graph.is_none()) else { return };
+        match before.take() {
+            Some(stamp) => self.markers.push(stream, Some(stamp), Purpose::Call { call_ns, passed: false }),
+            None => self.time_call(stream, Purpose::Call { call_ns, passed: true }),
+        }
+    }
+
+    fn stream_of(&self, handle: usize) -> Option<Stream> {
+        Some(Stream { device: self.state().streams.device?, handle })
     }
 
     /// Frees an event's id for the next new event.

@@ -63,7 +63,7 @@ impl Handle {
     /// Writes a wait for an op that the job has found complete, unless it has had one.
     pub fn found_complete(&self) {
         if !self.awaited.load(Relaxed) {
-            self.session.enter_wait([self], WaitMode { blocks: true, by_future: false }).leave(false);
+            self.session.enter_wait([self], WaitMode { blocks: true, ..WaitMode::default() }).leave(false);
         }
     }
 }

@@ -18,8 +18,8 @@ mod _native {
     #[pymodule_export]
     use crate::api::calls::{
         Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
-        enter_destruction, enter_launch, enter_op, enter_wait, launch_block, leave_backward, leave_bracket, open_batch,
-        step, take_last_op,
+        enter_destruction, enter_launch, enter_op, enter_stream_wait, enter_wait, launch_block, leave_backward,
+        leave_bracket, leave_stream_wait, open_batch, step, take_last_op,
     };
     #[pymodule_export]
     use crate::api::endings::{dying, exit, finish, intercept_signal, suspect, wind_down};

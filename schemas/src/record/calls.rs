@@ -173,6 +173,17 @@ records! {
         graph: Option<GraphId>,
     }
 
+    /// A stream is given work that is no communication. It is for sources that know that work, as a replay does.
+    Compute {
+        /// How long it takes.
+        duration_ns: u64,
+        ..
+        /// The stream.
+        stream: StreamId,
+        /// The calling thread.
+        thread: ThreadId,
+    }
+
     /// The host waits for a stream, for an event or, if neither is named, for the whole device.
     HostSync {
         ..

@@ -90,6 +90,7 @@ record_types! {
     28 "event_record" EventRecord,
     29 "stream_wait" StreamWait,
     30 "host_sync" HostSync,
+    31 "compute" Compute,
 
     40 "done" Done,
     41 "waited" Waited,
@@ -100,6 +101,7 @@ record_types! {
     46 "stall" Stall,
     47 "lost" Lost,
     48 "end" End,
+    49 "reached" Reached,
 }
 
 fn write_array<S: Serializer>(code: u8, dt: Option<i64>, fields: &impl Fields, to: S) -> Result<S::Ok, S::Error> {

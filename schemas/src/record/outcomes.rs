@@ -20,6 +20,19 @@ records! {
         algorithm: Option<String>,
         /// The library's protocol, such as `LL128`.
         protocol: Option<String>,
+        /// How long before it became ready the caller's stream had reached the call.
+        queued_ns: Option<u64>,
+    }
+
+    /// A stream has reached an `event_record`, a `stream_wait` or a `step`: all that it held before has completed.
+    Reached {
+        /// The time of that record, which no other call of the rank has.
+        call_ns: u64,
+        /// How much later the stream got there.
+        lag_ns: u64,
+        ..
+        /// Whether that is rather when it got past the call, which for a `stream_wait` may be later.
+        passed: bool,
     }
 
     /// How long a wait held up its stream. It speaks of the earliest wait for that key that has no such record yet.
@@ -51,7 +64,7 @@ records! {
         ..
         /// How long it took.
         duration_ns: Option<u64>,
-        /// The device memory that it took.
+        /// How much the GPU's used memory grew meanwhile, by whatever process.
         memory_bytes: Option<u64>,
         /// The other rank, if it is a two-rank communicator for sends and receives.
         peer: Option<Rank>,

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
-use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
+use cudarc::driver::sys::{self, CUcontext, CUevent_flags, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
 use rustc_hash::FxHashMap;
 
 use super::{Driver, Event, Stream};
@@ -64,6 +64,16 @@ impl Cuda {
     }
 }
 
+/// Runs `body` in relaxed capture mode. In any other, a query is an error that ends another thread's capture.
+fn relaxed(body: impl FnOnce() -> CUresult) -> Option<CUresult> {
+    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the pointer is to a local.
+    let mut exchange = || ok(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) });
+    exchange()?;
+    let result = body();
+    exchange().map(|()| result)
+}
+
 impl Driver for Cuda {
     fn identify(&self, index: u32) -> Option<(String, String)> {
         let (device, mut name, mut uuid) = (Self::device(index)?, [0u8; 256], sys::CUuuid { bytes: [0; 16] });
@@ -92,13 +102,14 @@ impl Driver for Cuda {
         (status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE).then_some(id)
     }
 
-    fn mark(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
+    fn mark(&self, stream: Stream, spare: Option<Event>, timed: bool) -> Option<Event> {
+        let flags = if timed { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
         self.on_device(stream.device, || {
             let mut event = spare.map_or(null_mut(), |event| event.0 as sys::CUevent);
             // SAFETY: the stream is live, as `load` requires, and the event was created here and is never destroyed.
             unsafe {
                 if event.is_null() {
-                    ok(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+                    ok(sys::cuEventCreate(&mut event, flags as u32))?;
                 }
                 ok(sys::cuEventRecord(event, stream.handle as _))?;
             }
@@ -107,18 +118,27 @@ impl Driver for Cuda {
     }
 
     fn reached(&self, device: u32, event: Event) -> Option<bool> {
-        self.on_device(device, || {
-            // In any other mode, a query is an error that ends whatever capture another thread is in.
-            let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            // SAFETY: the pointer is to a local, and the event came from `mark`.
-            let result = unsafe {
-                ok(sys::cuThreadExchangeStreamCaptureMode(&mut mode))?;
-                let result = sys::cuEventQuery(event.0 as _);
-                let _ = sys::cuThreadExchangeStreamCaptureMode(&mut mode);
-                result
-            };
-            if result == CUresult::CUDA_ERROR_NOT_READY { Some(false) } else { ok(result).map(|()| true) }
-        })
+        // SAFETY: the event came from `mark`.
+        let result = self.on_device(device, || relaxed(|| unsafe { sys::cuEventQuery(event.0 as _) }))?;
+        if result == CUresult::CUDA_ERROR_NOT_READY { Some(false) } else { ok(result).map(|()| true) }
+    }
+
+    fn elapsed_ns(&self, device: u32, from: Event, to: Event) -> Option<i64> {
+        let mut ms = 0.0;
+        // SAFETY: the events came from `mark`, and the pointer is to a local.
+        let elapsed = || unsafe { sys::cuEventElapsedTime(&mut ms, from.0 as _, to.0 as _) };
+        ok(self.on_device(device, || relaxed(elapsed))?).map(|()| (f64::from(ms) * 1e6).round() as i64)
+    }
+
+    fn used_memory(&self, device: u32) -> Option<u64> {
+        let (mut flags, mut is_open, mut free, mut total) = (0, 0, 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            ok(sys::cuDevicePrimaryCtxGetState(Self::device(device)?, &mut flags, &mut is_open))?;
+            (is_open != 0).then_some(())?;
+            ok(self.on_device(device, || relaxed(|| sys::cuMemGetInfo_v2(&mut free, &mut total)))?)?;
+        }
+        Some(total.saturating_sub(free) as u64)
     }
 
     fn synchronize(&self, target: SyncTarget) -> bool {

@@ -1,10 +1,13 @@
-//! What the recorder asks of a GPU's driver, and how it learns that work has completed there.
+//! What the recorder asks of a GPU's driver, and how it learns when work has completed there.
 
+mod clock;
 mod cuda;
 mod markers;
+mod readings;
 
 pub use cuda::Cuda;
-pub(crate) use markers::Markers;
+pub use markers::Stamp;
+pub(crate) use markers::{Markers, Purpose};
 
 use crate::SyncTarget;
 
@@ -26,10 +29,14 @@ pub trait Driver: Send + Sync {
     fn priority(&self, stream: usize) -> Option<i32>;
     /// The id of the capture that a stream is in.
     fn capture(&self, stream: usize) -> Option<u64>;
-    /// Sets an event to the end of a stream's queue: `spare` if there is one, else a new one.
-    fn mark(&self, stream: Stream, spare: Option<Event>) -> Option<Event>;
+    /// Sets an event to the end of a stream's queue: `spare` if there is one, else a new one, which is `timed` or not.
+    fn mark(&self, stream: Stream, spare: Option<Event>, timed: bool) -> Option<Event>;
     /// Whether the stream has reached the event. It must not disturb a capture on another thread.
     fn reached(&self, device: u32, event: Event) -> Option<bool>;
+    /// The time from one timed event that has been reached to another, which may be the earlier. Likewise.
+    fn elapsed_ns(&self, device: u32, from: Event, to: Event) -> Option<i64>;
+    /// The bytes in use on a device that the job has opened, by all processes. Likewise.
+    fn used_memory(&self, device: u32) -> Option<u64>;
     /// Blocks until `target` has completed, and says whether it did so without an error.
     fn synchronize(&self, target: SyncTarget) -> bool;
 }

@@ -1,6 +1,6 @@
 use commtrace_recorder::{BatchKind, Caller, SyncTarget, Ticket, WaitMode, lock};
 use commtrace_schemas::OpKind::{AllReduce, Recv, Send};
-use commtrace_schemas::{OpKey, Record, ThreadId};
+use commtrace_schemas::{OpKey, Record, StepSource, ThreadId};
 
 use crate::rig::{Rig, on, until};
 
@@ -75,12 +75,15 @@ fn a_block_has_one_marker_and_markers_are_reused() {
 
 #[test]
 fn a_captured_op_completes_with_its_graphs_launches() {
-    let rig = Rig::new();
+    let rig = Rig::timed();
     let group = rig.group("nccl", &[0, 1]);
     lock(&rig.gpu.0).captures.insert(SIDE, 77);
     let graph = rig.recorder.begin_capture(on(SIDE));
     let captured = rig.issue(group, AllReduce, on(SIDE), Some(SIDE));
     wait(&rig, &captured, on(SIDE));
+    rig.recorder.record_event(100, SIDE, ThreadId(0));
+    rig.recorder.wait_event(100, SIDE, ThreadId(0), &mut rig.recorder.before_stream_wait(SIDE));
+    rig.recorder.step(StepSource::User, on(SIDE));
     let eager = rig.issue(group, AllReduce, on(DEFAULT), Some(DEFAULT));
     lock(&rig.gpu.0).captures.clear();
     assert!(rig.recorder.end_capture(graph));
@@ -102,10 +105,10 @@ fn an_events_id_is_reused_once_the_event_is_gone() {
     recorder.record_event(100, DEFAULT, thread);
     recorder.record_event(200, DEFAULT, thread);
     recorder.forget_event(100);
-    recorder.wait_event(100, SIDE, thread);
+    recorder.wait_event(100, SIDE, thread, &mut None);
     recorder.record_event(300, DEFAULT, thread);
     recorder.record_event(400, DEFAULT, thread);
-    recorder.wait_event(200, SIDE, thread);
+    recorder.wait_event(200, SIDE, thread, &mut None);
     let ids = rig.records(|record| match record {
         Record::EventRecord(record) => Some(("record", record.event.0)),
         Record::StreamWait(wait) => Some(("wait", wait.event.0)),

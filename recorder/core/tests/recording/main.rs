@@ -3,3 +3,4 @@
 mod device;
 mod keys;
 mod rig;
+mod timing;

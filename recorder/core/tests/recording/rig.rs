@@ -11,12 +11,16 @@ use commtrace_schemas::{Frame, Group, Op, OpKind, PgId, Process, Rank, Record, R
 use tempfile::TempDir;
 
 const STALL_AFTER: Duration = Duration::from_millis(50);
+const SKEW_NS: i64 = 123_456_789_000;
 
 #[derive(Default)]
 pub struct GpuState {
     /// The stream on which each event was last recorded, or `None` once it has been reached.
     pub events: Vec<Option<usize>>,
+    /// When each event was last reached, on a clock that is `SKEW_NS` ahead of the host's.
+    times: HashMap<usize, i64>,
     pub captures: HashMap<usize, u64>,
+    pub used_memory: u64,
 }
 
 #[derive(Clone, Default)]
@@ -24,7 +28,16 @@ pub struct Gpu(pub Arc<Mutex<GpuState>>);
 
 impl Gpu {
     pub fn complete(&self, stream: usize) {
-        lock(&self.0).events.iter_mut().filter(|on| **on == Some(stream)).for_each(|on| *on = None);
+        self.complete_at(stream, now_ns());
+    }
+
+    /// Lets a stream reach all the events that it holds, at a time of the host's.
+    pub fn complete_at(&self, stream: usize, t_ns: u64) {
+        let GpuState { events, times, .. } = &mut *lock(&self.0);
+        for (event, on) in events.iter_mut().enumerate().filter(|(_, on)| **on == Some(stream)) {
+            *on = None;
+            times.insert(event, t_ns as i64 + SKEW_NS);
+        }
     }
 }
 
@@ -41,7 +54,7 @@ impl Driver for Gpu {
         lock(&self.0).captures.get(&stream).copied()
     }
 
-    fn mark(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
+    fn mark(&self, stream: Stream, spare: Option<Event>, _: bool) -> Option<Event> {
         assert_eq!(self.capture(stream.handle), None, "a marker would become part of the job's graph");
         let events = &mut lock(&self.0).events;
         let event = spare.unwrap_or(Event(events.len()));
@@ -52,6 +65,16 @@ impl Driver for Gpu {
 
     fn reached(&self, _: u32, event: Event) -> Option<bool> {
         Some(lock(&self.0).events[event.0].is_none())
+    }
+
+    fn elapsed_ns(&self, _: u32, from: Event, to: Event) -> Option<i64> {
+        let gpu = lock(&self.0);
+        assert_eq!([gpu.events[from.0], gpu.events[to.0]], [None; 2], "only an event that was reached has a time");
+        Some(gpu.times[&to.0] - gpu.times[&from.0])
+    }
+
+    fn used_memory(&self, _: u32) -> Option<u64> {
+        Some(lock(&self.0).used_memory)
     }
 
     fn synchronize(&self, _: SyncTarget) -> bool {
@@ -76,11 +99,25 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// As under `--timing off`.
     pub fn new() -> Self {
+        Self::start(false)
+    }
+
+    pub fn timed() -> Self {
+        Self::start(true)
+    }
+
+    fn start(times_device: bool) -> Self {
         let (folder, gpu) = (TempDir::new().unwrap(), Gpu::default());
         let driver: Option<Box<dyn Driver>> = Some(Box::new(gpu.clone()));
-        let settings =
-            Settings { folder: folder.path().into(), stall_after: STALL_AFTER, main_thread: OsThread(1), driver };
+        let settings = Settings {
+            folder: folder.path().into(),
+            stall_after: STALL_AFTER,
+            main_thread: OsThread(1),
+            driver,
+            times_device,
+        };
         let recorder = Recorder::start(settings, Box::new(NoStacks));
         let run = Run { world_size: 4, world: "test".into(), ..Run::default() };
         let world = recorder.open_world(&run, Rank(0), Process::default()).unwrap();

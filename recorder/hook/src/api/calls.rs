@@ -11,7 +11,7 @@ use super::record;
 use crate::call::{self, What};
 use crate::forms;
 use crate::session::{JobThread, Session, current_stream};
-use crate::torch_abi::{self, address_of};
+use crate::torch_abi::{self, address_of, gpu};
 
 /// The portable hook is not told when a `Work` is destroyed. Past this many, it forgets those that have had a wait.
 const MAX_WORKS: usize = 1 << 16;
@@ -137,7 +137,9 @@ pub fn enter_op(form: &Form, group: usize, arguments: Vec<Bound<'_, PyAny>>) -> 
 #[pyo3(signature = (handles, *, blocks = false, by_future = false))]
 pub fn enter_wait(handles: Vec<Bound<'_, Handle>>, blocks: bool, by_future: bool) -> Call {
     let (is_empty, handles) = (handles.is_empty(), handles.iter().map(|handle| &*handle.get().0));
-    enter(|session| (!is_empty).then(|| session.enter_wait(handles, WaitMode { blocks, by_future })))
+    enter(|session| {
+        (!is_empty).then(|| session.enter_wait(handles, WaitMode { blocks, by_future, follows_wait: false }))
+    })
 }
 
 fn enter_for_groups(pg_ids: Vec<u32>, write: impl Fn(&Session, PgId, Caller)) -> Call {
@@ -208,8 +210,10 @@ pub fn enter_bracket() -> bool {
         let JobThread { id, is_worker } = session.thread();
         let tickets = session.recorder.bracket(id, is_worker);
         let caller = session.caller(tickets.first()?.stream.map(|stream| stream.device));
-        let mode = WaitMode { blocks: false, by_future: true };
-        tickets.iter().for_each(|ticket| session.recorder.enter_wait(ticket, caller, mode));
+        for (index, ticket) in tickets.iter().enumerate() {
+            let mode = WaitMode { blocks: false, by_future: true, follows_wait: index > 0 };
+            session.recorder.enter_wait(ticket, caller, mode);
+        }
         Some(())
     });
     entered.is_some()
@@ -240,6 +244,18 @@ pub fn enter_launch(graph: u32, device: u32) -> Call {
             What::Launch(session.recorder.enter_launch(GraphId(graph), caller)),
         ))
     })
+}
+
+#[pyfunction]
+pub fn enter_stream_wait(stream: usize) {
+    record(|session| gpu::BEFORE_WAIT.set(session.recorder.before_stream_wait(stream)));
+}
+
+#[pyfunction]
+pub fn leave_stream_wait() {
+    if let Some(unused) = gpu::BEFORE_WAIT.take() {
+        record(|session| session.recorder.forgo(unused));
+    }
 }
 
 #[pyfunction]

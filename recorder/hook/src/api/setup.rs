@@ -22,6 +22,7 @@ pub struct Options {
     main_thread: u64,
     device_kind: String,
     blocking_wait: bool,
+    times_device: bool,
     sources: Sources,
 }
 
@@ -47,6 +48,7 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
         stall_after: Duration::try_from_secs_f64(options.stall_after_s).unwrap_or_default(),
         main_thread: OsThread(options.main_thread),
         driver: (options.device_kind == "cuda").then(cuda).flatten().map(|cuda| Box::new(cuda) as Box<dyn Driver>),
+        times_device: options.times_device,
     };
     let recorder = Recorder::start(settings, Box::new(stacks.reader.clone()));
     if stacks.needs_gil() {

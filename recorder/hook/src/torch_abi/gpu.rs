@@ -4,11 +4,13 @@
 //! and calls Python. Ours is a table of plain functions, laid out by the order of the declarations in the header that
 //! came with this torch. Both hooks use it: it needs nothing that differs between processors.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use commtrace_recorder::SyncTarget;
+use commtrace_recorder::device::Stamp;
 
 use super::symbol;
 use crate::call;
@@ -29,6 +31,11 @@ const CALLBACKS: [(&str, Callback); 6] = [
 
 /// The address of our `PyInterpreter`.
 static INTERPRETER: OnceLock<usize> = OnceLock::new();
+
+thread_local! {
+    /// torch reports a stream's wait only afterwards. Where Python has told of one beforehand, this is its marker.
+    pub static BEFORE_WAIT: Cell<Option<Stamp>> = const { Cell::new(None) };
+}
 
 /// The calling thread's current stream on a device, through torch's stable C interface.
 pub fn current_stream(device: u32) -> Option<usize> {
@@ -103,7 +110,11 @@ extern "C-unwind" fn event_recorded(_: usize, device_type: i8, event: usize, str
 
 extern "C-unwind" fn event_awaited(_: usize, device_type: i8, event: usize, stream: usize) {
     if !call::is_inside() {
-        with_session(device_type, |session| session.recorder.wait_event(event, stream, session.thread_in_lane()));
+        with_session(device_type, |session| {
+            let (mut before, thread) = (BEFORE_WAIT.take(), session.thread_in_lane());
+            session.recorder.wait_event(event, stream, thread, &mut before);
+            BEFORE_WAIT.set(before);
+        });
     }
 }
 

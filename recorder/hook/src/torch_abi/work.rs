@@ -115,7 +115,7 @@ fn with_handle<T>(work: usize, body: impl FnOnce(Arc<Handle>) -> T) -> Option<T>
 }
 
 unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
-    let mode = WaitMode { blocks: timeout_ms != 0, by_future: false };
+    let mode = WaitMode { blocks: timeout_ms != 0, ..WaitMode::default() };
     let entered = with_handle(work, |handle| {
         let is_first = !handle.awaited.load(Relaxed);
         (handle.session.enter_wait([&*handle], mode), is_first && handle.ticket.from_any_source, handle)

@@ -46,6 +46,9 @@ pub struct Args {
     /// How to catch torch's calls
     #[arg(long, env = "COMMTRACE_HOOK", value_parser = ["auto", "native", "portable"], default_value = "auto")]
     hook: String,
+    /// Whether to time ops and waits on the GPU; off keeps the host's times only
+    #[arg(long, env = "COMMTRACE_TIMING", value_parser = ["on", "off"], default_value = "on")]
+    timing: String,
     /// Keep the shards in this folder, rather than in one beside the trace that is removed afterwards
     #[arg(long, value_name = "FOLDER", env = "COMMTRACE_DIR")]
     dir: Option<PathBuf>,
@@ -109,6 +112,7 @@ fn shard_folder(args: &Args, destination: &Destination) -> anyhow::Result<PathBu
 fn command(args: &Args, folder: &Path) -> Command {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).env("COMMTRACE_DIR", folder).env("COMMTRACE_HOOK", &args.hook);
+    command.env("COMMTRACE_TIMING", &args.timing);
     command.envs(args.hang_timeout.map(|timeout| ("COMMTRACE_HANG_TIMEOUT", timeout.as_secs_f64().to_string())));
     if !args.idle_group.is_empty() {
         command.env("COMMTRACE_IDLE_GROUPS", args.idle_group.join(","));
