@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Job, Meeting, Plan};
+use commtrace_plan::{Job, Plan};
 use commtrace_schemas::{OpKind, PgId};
 use serde::Serialize;
 
 use crate::quantile::{median, quantile};
+use crate::time::{Split, Times};
 
 /// A kind with more sizes than this on one group gets a row for each power of four instead.
 const MAX_SIZES: usize = 8;
@@ -22,6 +23,8 @@ pub struct Row {
     pub count: usize,
     pub median_us: Option<f64>,
     pub p99_us: Option<f64>,
+    /// The median of how long the mean rank waited for the last, before that time began.
+    pub waiting_us: Option<f64>,
     /// In GB/s.
     pub algbw: Option<f64>,
     pub busbw: Option<f64>,
@@ -30,17 +33,22 @@ pub struct Row {
 struct Sample {
     bytes: u64,
     time_ns: Option<u64>,
+    waiting_ns: Option<f64>,
     first_use: bool,
 }
 
-pub fn rows(job: &Job, plan: &Plan) -> Vec<Row> {
+pub fn rows(job: &Job, plan: &Plan, times: &Times<'_>) -> Vec<Row> {
     let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
-    for meeting in &plan.meetings {
+    for meeting in plan.meetings.iter().filter(|meeting| meeting.is_chosen) {
         let ops = || meeting.seats.iter().flatten().map(|seat| job.rank(seat.rank).op(seat.op));
         let Some(first) = ops().next() else { continue };
         let kind = if first.kind.is_p2p() { OpKind::Send } else { first.kind };
         let bytes = ops().map(|op| op.in_bytes().max(op.out_bytes())).max().unwrap_or(0);
-        let sample = Sample { bytes, time_ns: time_ns(job, meeting, kind), first_use: meeting.ordinal == 0 };
+        let splits = times.splits(meeting);
+        let time_ns = splits.as_deref().and_then(|splits| time_ns(splits, kind));
+        let waiting_ns =
+            splits.map(|all| all.iter().map(|split| split.waiting_ns as f64).sum::<f64>() / all.len() as f64);
+        let sample = Sample { bytes, time_ns, waiting_ns, first_use: meeting.ordinal == 0 };
         by_kind.entry((first.key.pg_id, kind, meeting.seats.len())).or_default().push(sample);
     }
     let mut rows = Vec::new();
@@ -64,6 +72,7 @@ fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
     let mut rates: Vec<_> =
         timed().filter(|&(bytes, ns)| bytes > 0 && ns > 0).map(|(b, ns)| b as f64 / ns as f64).collect();
     let algbw = median(&mut rates);
+    let waits = samples.iter().filter(|s| !(warm && s.first_use)).filter_map(|s| Some(s.waiting_ns? / 1e3));
     Row {
         kind,
         pg_id,
@@ -72,23 +81,19 @@ fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
         count: samples.len(),
         median_us: median(&mut times),
         p99_us: quantile(&mut times, 0.99),
+        waiting_us: median(&mut Vec::from_iter(waits)),
         algbw,
         busbw: algbw.map(|algbw| algbw * bus_factor(kind, ranks)),
     }
 }
 
 /// How long an op took once its last rank was ready.
-fn time_ns(job: &Job, meeting: &Meeting, kind: OpKind) -> Option<u64> {
-    let (mut shortest, mut last_ready, mut last_done) = (u64::MAX, 0, 0);
-    for seat in &meeting.seats {
-        let done = seat.and_then(|seat| job.rank(seat.rank).call(seat.call).issue()?.done)?;
-        shortest = shortest.min(done.duration_ns?);
-        last_ready = last_ready.max(done.done_ns?.saturating_sub(done.duration_ns?));
-        last_done = last_done.max(done.done_ns?);
-    }
+fn time_ns(splits: &[Split], kind: OpKind) -> Option<u64> {
+    let whole = |split: &Split| Some(split.waiting_ns + split.transfer_ns?);
+    let shortest = splits.iter().map(whole).min()??;
     // Where no rank can finish before all have begun, the last to begin has the answer, and no clocks are compared.
     let one_sided = kind.has_root() || kind.is_p2p();
-    Some(if one_sided { shortest.max(last_done - last_ready) } else { shortest })
+    Some(splits.iter().filter(|_| one_sided).filter_map(|split| split.transfer_ns).fold(shortest, u64::max))
 }
 
 /// What turns algbw into the rate on the busiest link.
@@ -108,7 +113,8 @@ mod tests {
     #[test]
     fn bandwidths_follow_nccl_tests_and_leave_out_the_first_use() {
         let samples = [(9_000_000, true), (1_000, false), (2_000, false), (4_000, false)];
-        let samples = samples.map(|(ns, first_use)| Sample { bytes: 8_000, time_ns: Some(ns), first_use });
+        let samples =
+            samples.map(|(ns, first_use)| Sample { bytes: 8_000, time_ns: Some(ns), waiting_ns: None, first_use });
         for (kind, busbw) in [(OpKind::AllReduce, 6.0), (OpKind::AllGather, 3.0), (OpKind::Broadcast, 4.0)] {
             let row = row(kind, PgId(0), 4, &samples);
             assert_eq!((row.count, row.median_us, row.algbw, row.busbw), (4, Some(2.0), Some(4.0), Some(busbw)));

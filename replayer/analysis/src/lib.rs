@@ -1,12 +1,16 @@
 //! Findings and statistics about a job. Everything here is a pure function of the job and its plan.
 
 pub mod bandwidth;
+pub mod conditions;
 pub mod findings;
+mod intervals;
 pub mod minimize;
 mod quantile;
 mod ranks;
 pub mod replay;
+pub mod start_up;
 pub mod steps;
 pub mod summary;
+pub mod time;
 
 pub use ranks::fold_ranks;

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Action, History, Job, Options, Plan, Return};
+use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StepRange};
 use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
 use serde::Serialize;
 
+use crate::conditions::{self, Difference};
 use crate::findings::{Diagnosis, Finding};
-use crate::{bandwidth, fold_ranks, steps};
+use crate::time::Times;
+use crate::{bandwidth, fold_ranks, start_up, steps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -44,6 +46,13 @@ pub struct Report {
     pub start_up_s: f64,
     pub step_ms: Option<f64>,
     pub recorded_step_ms: Option<f64>,
+    /// `recorded` or `none`.
+    pub pace: &'static str,
+    /// What was not as in the job.
+    pub differences: Vec<Difference>,
+    /// What each group's communicators cost here, and in the job.
+    pub start_up: Vec<start_up::Row>,
+    pub recorded_start_up: Vec<start_up::Row>,
     /// Where the ranks of a hung replay were seen to be.
     pub stuck: Vec<Stuck>,
     /// The diagnosis of a hung replay's own trace.
@@ -62,14 +71,30 @@ pub struct Stuck {
     pub site: Option<String>,
 }
 
+/// What was to be replayed, and how.
+pub struct Setup<'a> {
+    pub job: &'a Job,
+    pub plan: &'a Plan,
+    pub options: &'a Options,
+    pub rounds: u32,
+    /// How many steps are run before any is measured.
+    pub warm_up: usize,
+}
+
 impl Report {
-    /// `run` is the replay of `job` by `plan`. [`Self::conclude`] says how it ended.
-    pub fn new(job: &Job, plan: &Plan, run: &Job, rounds: u32, ops_replayed: u64) -> Self {
+    /// [`Self::conclude`] says how the run ended.
+    pub fn new(&Setup { job, plan, options, rounds, warm_up }: &Setup<'_>, run: &Job, ops_replayed: u64) -> Self {
+        let measured = StepRange { start: warm_up, end: None };
+        let run_plan = Plan::new(run, &Options { steps: measured, ..Options::default() });
+        // When the steps are run again, those that warmed up are measured too.
+        let left_out = if rounds > 1 { 0 } else { warm_up };
+        let recorded = StepRange { start: options.steps.start + left_out, ..options.steps };
         let devices = || run.ranks.iter().filter_map(|history| history.device.as_ref());
         let gpus = devices().filter_map(|device| device.uuid.as_ref()).collect::<BTreeSet<_>>().len();
         let process = run.ranks.first().map(|history| &history.process);
-        let waits = |job: &Job, matched| {
-            job.ranks.iter().flat_map(History::waits).filter(|w| w.target.is_some() == matched).count() as u64
+        let waits = |job: &Job, steps, matched| {
+            let calls = job.ranks.iter().flat_map(|history| &history.calls[history.window(steps).0]);
+            calls.filter(|call| call.wait().is_some_and(|wait| wait.target.is_some() == matched)).count() as u64
         };
         Self {
             status: Status::Completed,
@@ -84,15 +109,19 @@ impl Report {
             verified: false,
             ops_replayed,
             ops_skipped: plan.skips.len() as u64 * u64::from(rounds),
-            waits_matched: waits(run, true),
-            waits_unmatched: waits(job, false) * u64::from(rounds),
-            wall_s: steps::wall_s(run),
-            start_up_s: steps::start_up_s(run),
-            step_ms: steps::step_ms(run),
-            recorded_step_ms: steps::step_ms(job),
+            waits_matched: waits(run, StepRange::default(), true),
+            waits_unmatched: waits(job, options.steps, false) * u64::from(rounds),
+            wall_s: steps::wall_s(run, warm_up),
+            start_up_s: start_up::seconds(run),
+            step_ms: steps::step_ms(run, measured),
+            recorded_step_ms: steps::step_ms(job, recorded),
+            pace: if options.pace.is_some() { "recorded" } else { "none" },
+            differences: conditions::differences(job, run),
+            start_up: start_up::rows(run),
+            recorded_start_up: start_up::rows(job),
             stuck: stuck(run),
             findings: Vec::new(),
-            op_table: bandwidth::rows(run, &Plan::new(run, &Options::default())),
+            op_table: bandwidth::rows(run, &run_plan, &Times::new(run, &run_plan)),
         }
     }
 
@@ -149,4 +178,18 @@ pub fn skip_reasons(job: &Job, plan: &Plan) -> Vec<String> {
         )
     });
     sentences.collect()
+}
+
+/// What a replay at the recorded pace should say of time that the trace does not hold.
+pub fn missing_gaps(job: &Job) -> Option<&'static str> {
+    let calls = || job.ranks.iter().flat_map(|history| &history.calls);
+    let on_device = calls().filter(|call| call.graph_run.is_none() && !job.is_on_host(call)).filter_map(Call::issue);
+    let mut completions = on_device.filter_map(|issue| issue.done).peekable();
+    if completions.peek().is_some() && completions.all(|done| done.done_ns.is_none()) {
+        Some("the trace has no times from the GPU, so compute that the host waited for is not replayed")
+    } else if calls().any(|call| call.graph_run.is_some()) {
+        Some("a graph launch is timed as a whole, so compute inside a graph is not replayed")
+    } else {
+        None
+    }
 }

@@ -1,63 +1,80 @@
 //! How long steps take.
 
-use commtrace_plan::{History, Job};
+use std::ops::Range;
+
+use commtrace_plan::{History, Job, Moment, StepRange, passages};
 
 use crate::quantile::median;
+use crate::start_up;
 
-/// When each of a rank's steps ended. A host that runs ahead of its device marks a step before its ops are complete,
-/// so where the ops were timed, a step ends no earlier than they do.
-pub fn step_ends_ns(history: &History) -> Vec<Option<u64>> {
-    let (mut start, mut latest) = (0, None);
-    let ends = history.steps.iter().map(|step| {
-        let completions = history.calls[start..step.calls].iter().filter_map(|call| call.issue()?.done);
-        latest =
-            completions.filter(|done| done.duration_ns.is_some()).map(|done| done.done_ns).fold(latest, Option::max);
-        start = step.calls;
-        step.t_ns.max(latest)
+/// When each of a rank's step marks was passed. A host that runs ahead of its device marks a step before it is over, so
+/// a step ends no earlier than its stream gets to the mark, or than its timed ops complete.
+pub fn step_ends_ns(job: &Job, history: &History) -> Vec<Option<u64>> {
+    let mut latest = None;
+    let ends = passages(job, history).filter_map(|(moment, passage)| match moment {
+        Moment::Call(call) => {
+            let done = history.call(call).issue()?.done.filter(|done| done.duration_ns.is_some())?;
+            latest = latest.max(done.done_ns);
+            None
+        }
+        Moment::Step(index) => {
+            let reached = passage.and_then(|passage| passage.reached_ns).filter(|&at| at > 0);
+            Some(history.steps[index].t_ns.max(latest).max(reached))
+        }
     });
     ends.collect()
 }
 
-/// The median time from the end of one step to the end of the next, over all ranks.
-pub fn step_ms(job: &Job) -> Option<f64> {
+/// Each of a rank's steps that has times, with its number. Unless a mark begins step 0, that has no start.
+pub fn step_spans(job: &Job, history: &History) -> Vec<(usize, Option<u64>, u64)> {
+    let ends = step_ends_ns(job, history);
+    let span = |(number, mark): (usize, usize)| {
+        let (start, end) = (mark.checked_sub(1).map_or(Some(None), |before| ends[before].map(Some))?, ends[mark]?);
+        (start <= Some(end)).then_some((number, start, end))
+    };
+    (history.first_step()..ends.len()).enumerate().filter_map(span).collect()
+}
+
+/// The median time from the end of one step to the end of the next, over all ranks, less any start-up in it.
+pub fn step_ms(job: &Job, steps: StepRange) -> Option<f64> {
     let mut times = Vec::new();
-    for ends in job.ranks.iter().map(step_ends_ns) {
-        times.extend(ends.windows(2).filter_map(|pair| Some(pair[1]?.checked_sub(pair[0]?)? as f64 / 1e6)));
+    for history in &job.ranks {
+        let start_up = start_up::spans([history]);
+        let spans = step_spans(job, history).into_iter().filter(|&(number, ..)| steps.contains(number));
+        let spans = spans.filter_map(|(_, start, end)| Some(start?..end));
+        times.extend(spans.map(|span| (span.end - span.start - start_up.length_within(&span)) as f64 / 1e6));
     }
     median(&mut times)
 }
 
 /// How many steps the typical rank has, of those that have any.
 pub fn step_count(job: &Job) -> usize {
-    let mut counts: Vec<_> = job.ranks.iter().map(|history| history.steps.len()).filter(|&count| count > 0).collect();
+    typical(job.ranks.iter().map(|history| history.steps.len()))
+}
+
+/// The same without a mark that only begins the first step: the steps that have a number.
+pub fn numbered_steps(job: &Job) -> usize {
+    typical(job.ranks.iter().map(|history| history.steps.len() - history.first_step()))
+}
+
+fn typical(counts: impl Iterator<Item = usize>) -> usize {
+    let mut counts: Vec<_> = counts.filter(|&count| count > 0).collect();
     counts.sort_unstable();
     counts.get(counts.len() / 2).copied().unwrap_or(0)
 }
 
-/// The time from the first call of any rank to the last completion, less the time in which any rank was creating or
-/// connecting a communicator.
-pub fn wall_s(job: &Job) -> Option<f64> {
-    let calls = || job.ranks.iter().flat_map(|history| &history.calls).filter(|call| call.issue().is_some());
-    let start = calls().filter_map(|call| call.t_ns).min()?;
-    let end = calls().filter_map(|call| call.issue()?.done.and_then(|done| done.done_ns).or(call.t_ns)).max()?;
-    Some((end.saturating_sub(start) - start_up_ns(job, start..end)) as f64 / 1e9)
-}
-
-/// The time in which any rank was creating or connecting a communicator.
-pub fn start_up_s(job: &Job) -> f64 {
-    start_up_ns(job, 0..u64::MAX) as f64 / 1e9
-}
-
-fn start_up_ns(job: &Job, within: std::ops::Range<u64>) -> u64 {
-    let communicators = job.ranks.iter().flat_map(|history| &history.communicators);
-    let spans = communicators.filter_map(|(end, made)| Some(((*end)?.saturating_sub(made.duration_ns?), (*end)?)));
-    let mut spans: Vec<_> = spans.collect();
-    spans.sort_unstable();
-    let (mut total, mut covered) = (0, within.start);
-    for (start, end) in spans {
-        let end = end.min(within.end);
-        total += end.saturating_sub(start.max(covered));
-        covered = covered.max(end);
-    }
-    total
+/// The time from the first call of any rank in step `first` to the last completion or step mark, less the time in which
+/// any rank was creating or connecting a communicator.
+pub fn wall_s(job: &Job, first: usize) -> Option<f64> {
+    let span_of = |history: &History| {
+        let calls = &history.calls[history.window(StepRange { start: first, end: None }).0];
+        let ends = step_ends_ns(job, history);
+        let opening = (first + history.first_step()).checked_sub(1).and_then(|mark| *ends.get(mark)?);
+        let start = opening.or_else(|| calls.iter().find_map(|call| call.t_ns))?;
+        let done = calls.iter().filter_map(|call| call.issue()?.done.and_then(|done| done.done_ns).or(call.t_ns));
+        Some(start..done.chain(ends.into_iter().flatten()).max()?)
+    };
+    let whole = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);
+    let span = job.ranks.iter().filter_map(span_of).reduce(whole)?;
+    Some((span.end.saturating_sub(span.start) - start_up::spans(&job.ranks).length_within(&span)) as f64 / 1e9)
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{History, Job, Options, Plan};
-use commtrace_schemas::{End, Group, Origin, Rank, StepSource};
+use commtrace_plan::{History, Job, Options, Plan, StepRange};
+use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
 use serde::Serialize;
 
-use crate::{bandwidth, fold_ranks, steps};
+use crate::time::{Costs, OpTime, StepShares, Times};
+use crate::{bandwidth, fold_ranks, start_up, steps};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
@@ -21,6 +22,13 @@ pub struct Summary {
     pub groups: Vec<Group>,
     pub ranks: Vec<RankSummary>,
     pub op_table: Vec<bandwidth::Row>,
+    #[serde(flatten)]
+    pub costs: Costs,
+    pub start_up: Vec<start_up::Row>,
+    pub unused_groups: Vec<PgId>,
+    /// Only if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub op_times: Option<Vec<OpTime>>,
 }
 
 #[derive(Debug, Serialize)]
@@ -37,9 +45,14 @@ pub struct RankSummary {
     pub library: Option<String>,
     pub versions: BTreeMap<String, String>,
     pub end: End,
+    pub clock_offset_ns: Option<i64>,
+    pub step_times: Vec<StepShares>,
 }
 
-pub fn summarize(job: &Job, format_version: u32) -> Summary {
+/// Counts are of the whole job, and times of the `chosen` steps.
+pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: bool) -> Summary {
+    let plan = Plan::new(job, &Options { steps: chosen, ..Options::default() });
+    let (times, start_up) = (Times::new(job, &plan), start_up::rows(job));
     let with_steps = job.ranks.iter().find(|history| !history.steps.is_empty());
     Summary {
         format_version,
@@ -48,15 +61,19 @@ pub fn summarize(job: &Job, format_version: u32) -> Summary {
         labels: job.run.labels.clone(),
         world_size: job.run.world_size,
         steps: steps::step_count(job),
-        step_ms: steps::step_ms(job),
+        step_ms: steps::step_ms(job, chosen),
         step_source: with_steps.map(|history| history.step_source),
         groups: job.groups.values().cloned().collect(),
-        ranks: job.ranks.iter().map(summarize_rank).collect(),
-        op_table: bandwidth::rows(job, &Plan::new(job, &Options::default())),
+        ranks: job.ranks.iter().map(|history| summarize_rank(history, &times, chosen)).collect(),
+        op_table: bandwidth::rows(job, &plan, &times),
+        costs: times.costs(),
+        unused_groups: start_up.iter().filter(|row| !row.used).map(|row| row.pg_id).collect(),
+        start_up,
+        op_times: each_op.then(|| times.ops()),
     }
 }
 
-fn summarize_rank(history: &History) -> RankSummary {
+fn summarize_rank(history: &History, times: &Times<'_>, chosen: StepRange) -> RankSummary {
     let (mut ops, mut input_bytes) = (BTreeMap::new(), 0u64);
     for op in history.issued_ops() {
         *ops.entry(op.kind.name()).or_default() += 1;
@@ -74,6 +91,8 @@ fn summarize_rank(history: &History) -> RankSummary {
         library: history.process.library.clone(),
         versions: history.process.versions.clone(),
         end: history.end.clone(),
+        clock_offset_ns: times.clock_offset_ns(history.rank),
+        step_times: times.shares(history.rank).into_iter().filter(|shares| chosen.contains(shares.step)).collect(),
     }
 }
 

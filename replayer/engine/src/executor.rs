@@ -2,10 +2,11 @@
 
 use commtrace_plan::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::shard::now_ns;
-use commtrace_schemas::{End, EndState, HostSync, Step, ThreadId};
+use commtrace_schemas::{End, EndState, GraphId, HostSync};
 
 use crate::Ending;
 use crate::journal::Journal;
+use crate::pause::Pacer;
 use crate::script::Script;
 
 /// An error is the ending that stops the lane.
@@ -19,6 +20,20 @@ pub(crate) trait Backend: Sync {
     fn mark(&self, mark: MarkId, queue: QueueId) -> Flow;
     fn hold(&self, mark: MarkId, queue: QueueId) -> Flow;
     fn block(&self, mark: MarkId) -> Flow;
+    fn compute(&self, queue: QueueId, ns: u64) -> Flow;
+    /// Runs lines that never stop the host, as one graph if it has such a thing.
+    fn graph(&self, _graph: GraphId, _origin: QueueId, body: &[Line], round: u32) -> Flow {
+        body.iter().try_for_each(|line| match line.instr {
+            Instr::Launch(id) => self.launch(id, round),
+            Instr::Mark(mark, queue) => self.mark(mark, queue),
+            Instr::Await(mark, queue) => self.hold(mark, queue),
+            _ => Ok(()),
+        })
+    }
+    /// Comes now and then while the host pauses.
+    fn pulse(&self) -> Flow;
+    /// The bytes in use on the rank's device.
+    fn used_memory(&self) -> Option<u64>;
     /// Stops the host until all the rank's queues are empty and reported.
     fn drain(&self) -> Flow;
     /// Says how many lines a lane has run, over all rounds.
@@ -37,20 +52,27 @@ pub(crate) struct Executor<'a, B> {
 impl<B: Backend> Executor<'_, B> {
     /// Runs one lane through all rounds. Lane 0 ends each round, once the others have run out.
     pub fn run_lane(&self, lane: LaneId) -> Flow {
-        let lanes = &self.script.program.lanes;
+        let (lanes, mut pacer) = (&self.script.program.lanes, Pacer::default());
         for round in 0..self.rounds {
             if lane != LaneId(0) {
                 self.backend.after(LaneId(0), self.count(LaneId(0), round, 0))?;
             }
-            let mut run = 0;
-            for lines in lanes[lane.index()].chunk_by(|a, b| a.call == b.call) {
-                let returns = lines[0].call.is_some_and(|call| self.journal.enter(call, round));
-                for line in lines {
-                    self.run_line(lane, line, round)?;
+            pacer.resume();
+            let (lines, mut run) = (&lanes[lane.index()], 0);
+            let publish = |run| (lanes.len() > 1).then(|| self.backend.publish(lane, self.count(lane, round, run)));
+            while let Some(first) = lines.get(run) {
+                if let Some(count) = self.run_graph(lane, &lines[run..], round)? {
+                    run += count;
+                    publish(run);
+                    continue;
+                }
+                let returns = first.call.is_some_and(|call| self.journal.enter(call, round));
+                let count =
+                    first.call.map_or(1, |_| lines[run..].iter().take_while(|it| it.call == first.call).count());
+                for line in &lines[run..run + count] {
+                    self.run_line(lane, line, round, &mut pacer)?;
                     run += 1;
-                    if lanes.len() > 1 {
-                        self.backend.publish(lane, self.count(lane, round, run));
-                    }
+                    publish(run);
                 }
                 if returns {
                     self.journal.leave(lane);
@@ -64,31 +86,60 @@ impl<B: Backend> Executor<'_, B> {
         Ok(())
     }
 
-    fn run_line(&self, lane: LaneId, line: &Line, round: u32) -> Flow {
-        match line.instr {
+    /// If `lines` begin with a graph launch, runs it whole and returns how many they were. One that could stop the
+    /// host, as a communicator's first use does, is left to be run line by line.
+    fn run_graph(&self, lane: LaneId, lines: &[Line], round: u32) -> Result<Option<usize>, Ending> {
+        let Instr::Graph(graph, origin, count) = lines[0].instr else { return Ok(None) };
+        let body = &lines[1..=count as usize];
+        let stops = |line: &Line| match line.instr {
+            Instr::Launch(id) => round == 0 && self.script.batch(id).sets_up,
+            other => matches!(other, Instr::Connect(_) | Instr::Block(_) | Instr::After(..)),
+        };
+        if body.iter().any(stops) {
+            return Ok(None);
+        }
+        for call in body.chunk_by(|a, b| a.call == b.call).filter_map(|lines| lines[0].call) {
+            self.journal.enter(call, round);
+        }
+        self.backend.graph(graph, origin, body, round)?;
+        self.journal.leave(lane);
+        Ok(Some(1 + body.len()))
+    }
+
+    fn run_line(&self, lane: LaneId, line: &Line, round: u32, pacer: &mut Pacer) -> Flow {
+        let stop = match line.instr {
             Instr::Connect(comm) if round == 0 => self.start_up(comm, || self.backend.connect(comm)),
             Instr::Launch(id) if round == 0 && self.script.batch(id).sets_up => {
                 self.start_up(self.script.program.launch(id).comm, || self.backend.launch(id, round))
             }
-            Instr::Launch(id) => self.backend.launch(id, round),
-            Instr::Mark(mark, queue) => self.backend.mark(mark, queue),
-            Instr::Await(mark, queue) => self.backend.hold(mark, queue),
             Instr::Block(mark) => self.backend.block(mark),
             Instr::After(other, lines) => self.backend.after(other, self.count(other, round, lines as usize)),
-            Instr::Step => {
-                self.journal.write(Step { thread: ThreadId(lane.0), ..Step::default() });
-                Ok(())
+            Instr::Launch(id) => return self.backend.launch(id, round),
+            Instr::Mark(mark, queue) => return self.backend.mark(mark, queue),
+            Instr::Await(mark, queue) => return self.backend.hold(mark, queue),
+            Instr::Pause(ns) => return pacer.pause(ns, || self.backend.pulse()),
+            Instr::Compute(queue, stream, ns) => {
+                self.journal.compute(lane, stream, ns);
+                return self.backend.compute(queue, ns);
             }
-            Instr::Connect(_) | Instr::Pass => Ok(()),
-        }
+            Instr::FirstStep(_) if round > 0 => return Ok(()),
+            Instr::Step(stream) | Instr::FirstStep(stream) => {
+                self.journal.step(lane, stream);
+                return Ok(());
+            }
+            Instr::Connect(_) | Instr::Graph(..) | Instr::Pass => return Ok(()),
+        };
+        pacer.resume();
+        stop
     }
 
-    /// Does something whose time counts as start-up.
+    /// Does something whose time and memory count as start-up.
     fn start_up(&self, comm: CommId, action: impl FnOnce() -> Flow) -> Flow {
         self.journal.flush(); // if the library is going to crash, it is most likely here
-        let start_ns = now_ns();
+        let (start_ns, before) = (now_ns(), self.backend.used_memory());
         action()?;
-        self.journal.connected(&self.script.comms[&comm], start_ns);
+        let grown = before.zip(self.backend.used_memory()).map(|(before, after)| after.saturating_sub(before));
+        self.journal.connected(&self.script.comms[&comm], start_ns, grown);
         Ok(())
     }
 

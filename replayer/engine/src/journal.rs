@@ -8,7 +8,9 @@ use std::path::Path;
 
 use commtrace_plan::{CallId, Comm, CommKind, LaneId, LaunchId};
 use commtrace_schemas::shard::{ShardWriter, Status, now_ns};
-use commtrace_schemas::{Communicator, Device, Done, End, EndState, Process, Record, Return, ThreadId};
+use commtrace_schemas::{
+    Communicator, Compute, Device, Done, End, EndState, Process, Record, Return, Step, StreamId, ThreadId,
+};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::script::{Logged, Script};
@@ -25,6 +27,8 @@ pub(crate) struct Journal<'a> {
 enum Note {
     Enter(CallId, u32),
     Leave(LaneId),
+    Step(LaneId, StreamId),
+    Compute(LaneId, StreamId, u64),
 }
 
 struct State {
@@ -45,13 +49,19 @@ impl State {
     }
 
     fn write_note(&mut self, t_ns: u64, note: Note) {
-        let (call, round) = match note {
-            Note::Enter(call, round) => (&mut self.calls[call.index()], round),
-            Note::Leave(lane) => {
-                let record = Return { thread: ThreadId(lane.0), failed: false };
-                return Self::write(&mut self.writer, Some(t_ns), &record.into());
+        let record = match note {
+            Note::Enter(call, round) => return self.write_call(t_ns, call, round),
+            Note::Leave(lane) => Return { thread: ThreadId(lane.0), failed: false }.into(),
+            Note::Step(lane, stream) => Step { thread: ThreadId(lane.0), stream, ..Step::default() }.into(),
+            Note::Compute(lane, stream, duration_ns) => {
+                Compute { duration_ns, stream, thread: ThreadId(lane.0) }.into()
             }
         };
+        Self::write(&mut self.writer, Some(t_ns), &record);
+    }
+
+    fn write_call(&mut self, t_ns: u64, call: CallId, round: u32) {
+        let call = &mut self.calls[call.index()];
         let key = call.key_in(round);
         for entry in &mut call.entries {
             match (&mut entry.record, key) {
@@ -117,17 +127,25 @@ impl<'a> Journal<'a> {
         self.note(Note::Leave(lane));
     }
 
+    pub fn step(&self, lane: LaneId, stream: StreamId) {
+        self.note(Note::Step(lane, stream));
+    }
+
+    pub fn compute(&self, lane: LaneId, stream: StreamId, ns: u64) {
+        self.note(Note::Compute(lane, stream, ns));
+    }
+
     /// Notes that a communicator has been created or connected, which began at `start_ns`.
-    pub fn connected(&self, comm: &Comm, start_ns: u64) {
+    pub fn connected(&self, comm: &Comm, start_ns: u64, memory_bytes: Option<u64>) {
         let other = comm.ranks.iter().copied().find(|&rank| rank != self.script.program.rank);
         let (peer, duration_ns) = (other.filter(|_| comm.kind != CommKind::Group), Some(now_ns() - start_ns));
-        self.write(Communicator { pg_id: comm.pg_id, duration_ns, peer, ..Communicator::default() });
+        self.write(Communicator { pg_id: comm.pg_id, duration_ns, memory_bytes, peer });
         self.moved();
     }
 
-    pub fn done(&self, launch: LaunchId, round: u32, done_ns: u64, duration_ns: u64) {
+    pub fn done(&self, launch: LaunchId, round: u32, done_ns: u64, duration_ns: Option<u64>) {
         let batch = self.script.batch(launch);
-        let (key, done_ns, duration_ns) = (self.script.key_of(launch, round), Some(done_ns), Some(duration_ns));
+        let (key, done_ns) = (self.script.key_of(launch, round), Some(done_ns));
         let record = Done { key, done_ns, duration_ns, member: batch.member, ..Done::default() };
         State::write(&mut self.caught_up().writer, None, &record.into());
         self.status.add_progress(batch.items.len() as u64);

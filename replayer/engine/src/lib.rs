@@ -9,6 +9,7 @@ mod data;
 mod executor;
 mod journal;
 mod nccl;
+mod pause;
 mod script;
 
 use std::path::{Path, PathBuf};
@@ -26,6 +27,8 @@ pub enum Backend {
         gpus: Gpus,
         /// The NCCL to load, if the user chose one.
         library: Option<PathBuf>,
+        /// Whether to apply the job's tuning variables and its groups' options.
+        tuned: bool,
     },
 }
 
@@ -130,10 +133,11 @@ impl Backend {
             .prefix("commtrace-replay-")
             .tempdir()
             .map_err(Error::records(&std::env::temp_dir()))?;
-        let scripts = script::Scripts::new(job, plan, options, self.name());
+        let scripts =
+            script::Scripts::new(job, plan, options, self.name(), matches!(self, Self::Nccl { tuned: true, .. }));
         let snapshot = match self {
             Self::Cpu => cpu::run(plan, &scripts, settings, folder.path(), watcher)?,
-            Self::Nccl { gpus, library } => {
+            Self::Nccl { gpus, library, .. } => {
                 nccl::run(gpus, library.as_deref(), &scripts, settings, folder.path(), watcher)?
             }
         };

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use commtrace_plan::{
-    Action, CallId, Comm, CommId, History, Instr, Job, LaunchId, MeetingId, Options, Plan, Program, Transfer,
+    Action, CallId, Comm, CommId, History, Instr, Job, LaunchId, Line, MeetingId, Options, Plan, Program, Transfer,
+    tuning,
 };
 use commtrace_schemas::{
-    DestroyGroup, EndState, Entry, EventRecord, Group, HostSync, NewGroup, Op, OpKey, Origin, Rank, Record, Run,
+    DestroyGroup, EndState, Entry, EventRecord, Group, HostSync, NewGroup, Op, OpKey, Origin, PgId, Rank, Record, Run,
     StreamWait, ThreadId, Wait, shard,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -18,6 +19,8 @@ pub(crate) struct Script {
     pub program: Program,
     /// The communicators that the rank creates.
     pub comms: BTreeMap<CommId, Comm>,
+    /// The library's options for those groups that have any.
+    pub options: BTreeMap<PgId, BTreeMap<String, String>>,
     /// By launch.
     pub launches: Vec<Batch>,
     /// By call.
@@ -82,6 +85,14 @@ impl Script {
         launches.filter(|(_, batch)| batch.items.iter().any(|item| item.room > 0)).map(|(launch, _)| launch.comm)
     }
 
+    /// The most compute that the rank is given between two launches: for that long, a healthy device may be silent.
+    pub fn longest_compute_ns(&self) -> u64 {
+        let stretches =
+            self.program.lanes.iter().flat_map(|lines| lines.split(|line| matches!(line.instr, Instr::Launch(_))));
+        let ns = |line: &Line| if let Instr::Compute(_, _, ns) = line.instr { ns } else { 0 };
+        stretches.map(|lines| lines.iter().map(ns).fold(0, u64::saturating_add)).max().unwrap_or(0)
+    }
+
     pub fn key_of(&self, launch: LaunchId, round: u32) -> Option<OpKey> {
         self.calls[self.program.launch(launch).call.index()].key_in(round)
     }
@@ -93,10 +104,11 @@ pub(crate) struct Scripts<'a> {
     plan: &'a Plan,
     options: &'a Options,
     run: Run,
+    tuned: bool,
 }
 
 impl<'a> Scripts<'a> {
-    pub fn new(job: &'a Job, plan: &'a Plan, options: &'a Options, backend: &str) -> Self {
+    pub fn new(job: &'a Job, plan: &'a Plan, options: &'a Options, backend: &str, tuned: bool) -> Self {
         let now = shard::now_ns();
         let run = Run {
             world: format!("{now:x}{:x}", std::process::id()),
@@ -108,7 +120,12 @@ impl<'a> Scripts<'a> {
             labels: job.run.labels.clone(),
             ..Run::default()
         };
-        Self { job, plan, options, run }
+        Self { job, plan, options, run, tuned }
+    }
+
+    /// The variables that a rank's process had in the job, and is to have again.
+    pub fn tuning(&self, rank: usize) -> BTreeMap<String, String> {
+        if self.tuned { tuning::of(&self.job.ranks[rank].process.settings) } else { BTreeMap::new() }
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Script> {
@@ -125,10 +142,12 @@ impl<'a> Scripts<'a> {
         let mut stacks: Vec<_> = history.stacks.values().cloned().collect();
         stacks.sort_by_key(|stack| stack.id);
         let groups = self.job.groups.values().map(|group| Entry::untimed(self.group_as_run(group)));
+        let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);
         Script {
             run: self.run.clone(),
             comms: connects.map(|id| (id, self.plan.comm(id).clone())).collect(),
+            options: with_options.map(|group| (group.pg_id, group.options.clone())).collect(),
             launches: self.batches(history, &program),
             calls: log(history, &program),
             preamble: groups.chain(stacks.into_iter().map(Entry::untimed)).collect(),
@@ -140,7 +159,8 @@ impl<'a> Scripts<'a> {
     fn group_as_run(&self, group: &Group) -> Group {
         let as_nccl = self.options.init.is_some() && group.runs_on_host();
         let backend = if as_nccl { Some("nccl".to_owned()) } else { group.backend.clone() };
-        Group { backend, init: self.options.init.unwrap_or(group.init), ..group.clone() }
+        let options = if self.tuned { group.options.clone() } else { BTreeMap::new() };
+        Group { backend, init: self.options.init.unwrap_or(group.init), options, ..group.clone() }
     }
 
     fn batches(&self, history: &History, program: &Program) -> Vec<Batch> {
@@ -199,6 +219,8 @@ fn log(history: &History, program: &Program) -> Vec<Logged> {
             Action::DestroyGroup(pg_id) => vec![DestroyGroup { pg_id, stack, thread }.into()],
             Action::EventRecord { event, stream } => vec![EventRecord { event, stream, thread, graph: None }.into()],
             Action::StreamWait { event, stream } => vec![StreamWait { event, stream, thread, graph: None }.into()],
+            // It is written when its time is spent, if it is.
+            Action::Compute { .. } => Vec::new(),
             Action::HostSync { stream, event } => vec![HostSync { stack, stream, thread, event }.into()],
         };
         let returns = records.iter().any(|record| !matches!(record, Record::EventRecord(_) | Record::StreamWait(_)));

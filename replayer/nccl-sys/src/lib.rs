@@ -1,12 +1,14 @@
 //! The NCCL calls that the replayer uses. The library is loaded at run time, so building needs no NCCL, and a user
 //! can choose which one to measure.
 
+mod config;
 mod locate;
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+pub use config::Config;
 pub use locate::locate;
 
 /// The oldest NCCL that has every call below: 2.13.
@@ -81,6 +83,8 @@ macro_rules! calls {
         /// A loaded NCCL. It stays loaded for the life of the process, since it runs threads of its own.
         pub struct Nccl {
             $(#[doc = concat!("`", stringify!($symbol), "`.")] pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
+            /// `ncclCommInitRankConfig`, which NCCL has from 2.14.
+            pub comm_init_rank_config: Option<unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status>,
         }
 
         impl Nccl {
@@ -88,7 +92,10 @@ macro_rules! calls {
             /// `library` must be NCCL.
             unsafe fn bind(library: &libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each type is the one that nccl.h declares for the symbol.
-                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol))?,)* }) }
+                unsafe {
+                    let comm_init_rank_config = library.get("ncclCommInitRankConfig").ok().map(|symbol| *symbol);
+                    Ok(Self { $($field: *library.get(stringify!($symbol))?,)* comm_init_rank_config })
+                }
             }
         }
     };

@@ -2,6 +2,7 @@
 //!
 //! 1. A [`Job`] is what each rank did: batches joined, graph launches expanded, each wait matched to its op by key.
 //! 2. A [`Plan`] matches the ranks' ops into [`Meeting`]s, and lowers each rank's calls to a few [`Instr`]uctions.
+//!    With a [`Pace`], the gaps between the calls become instructions too.
 //! 3. The [`model`] says when an instruction can go ahead. [`simulate`] runs it without data.
 
 mod ids;
@@ -10,10 +11,15 @@ mod lower;
 mod matching;
 pub mod model;
 mod program;
+mod time;
 mod transfer;
+pub mod tuning;
 
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
-pub use job::{Action, Call, Completion, GraphRun, History, Issue, Job, Return, StepMark, WaitCall};
+pub use job::{
+    Action, Call, Completion, GraphRun, History, Issue, Job, Moment, Return, Seen, StepMark, StepRange, WaitCall,
+};
 pub use model::{Absence, Blocked, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
+pub use time::{Pace, Passage, passages};
 pub use transfer::{Difference, Transfer};

@@ -71,6 +71,7 @@ impl Matching {
                             seats,
                             difference: None,
                             skipped: false,
+                            is_chosen: true,
                         });
                     }
                     matching.meetings[sequence[ordinal].index()].seats[position] = Some(seat);
@@ -79,8 +80,15 @@ impl Matching {
             }
             matching.places.push(places);
         }
+        let windows: Vec<_> = job.ranks.iter().map(|history| history.window(options.steps).0).collect();
+        let is_chosen = |seat: &Seat| windows[seat.rank.index()].contains(&seat.call.index());
+        matching.skips.retain(|skip| is_chosen(&skip.seat));
         for meeting in &mut matching.meetings {
-            judge(job, options, meeting, &mut matching.skips);
+            meeting.is_chosen = meeting.seats.iter().flatten().all(is_chosen);
+            meeting.skipped = !meeting.is_chosen;
+            if meeting.is_chosen {
+                judge(job, options, meeting, &mut matching.skips);
+            }
         }
         matching
     }

@@ -1,15 +1,16 @@
 //! A plan: the communicators, the meetings of the ranks' ops on them, and each rank's program.
 
-use commtrace_schemas::{Group, Init, PgId, Rank};
+use commtrace_schemas::{GraphId, Group, Init, PgId, Rank, StreamId};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId, Transfer, lower, matching,
+    CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, Pace, QueueId, StepRange, Transfer,
+    lower, matching, time,
 };
 
 /// How a job is to be run, where that differs from how it ran.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Runs every group, a gloo one too, as an NCCL group that is created in this way.
     pub init: Option<Init>,
@@ -17,6 +18,12 @@ pub struct Options {
     pub serialize_groups: bool,
     /// Says why the backend cannot run an op, if it cannot.
     pub refuses: Option<fn(&Transfer) -> Option<String>>,
+    /// Without one, each call follows the last at once.
+    pub pace: Option<Pace>,
+    /// An op is left out unless it lies in these steps on all its ranks.
+    pub steps: StepRange,
+    /// Whether each graph launch is kept together, as a [`Instr::Graph`].
+    pub graphs: bool,
 }
 
 impl Options {
@@ -69,8 +76,10 @@ pub struct Meeting {
     pub seats: Vec<Option<Seat>>,
     /// Ranks that disagree on an op never complete it.
     pub difference: Option<Difference>,
-    /// Whether it is left out of the programs, because one of its ops cannot be replayed.
+    /// Whether it is left out of the programs: one of its ops cannot be replayed, or is not in the chosen steps.
     pub skipped: bool,
+    /// Whether it lies in the chosen steps on all its ranks.
+    pub is_chosen: bool,
 }
 
 /// One rank's op in a meeting.
@@ -96,6 +105,8 @@ pub struct Program {
     pub queues: usize,
     /// The queues that are streams of the job, and not a communicator's.
     pub job_streams: Vec<QueueId>,
+    /// By queue. Lower is more urgent.
+    pub priorities: Vec<i32>,
     pub marks: usize,
 }
 
@@ -120,8 +131,17 @@ pub enum Instr {
     Block(MarkId),
     /// Stops the host until another lane has run this many of its lines.
     After(LaneId, u32),
-    /// Ends a step.
-    Step,
+    /// Keeps the host busy for this many ns.
+    Pause(u64),
+    /// Keeps the queue of one of the job's streams busy for this many ns, once it has come this far.
+    Compute(QueueId, StreamId, u64),
+    /// Says that this many of the next lines are a launch of a graph on a queue. They start from that queue and end in
+    /// it, and share no mark with other lines. A backend may run them one by one all the same.
+    Graph(GraphId, QueueId, u32),
+    /// Ends a step, on a stream.
+    Step(StreamId),
+    /// Begins the first step. In later rounds, the last step's end does that.
+    FirstStep(StreamId),
     /// Stands for a call that needs nothing done.
     Pass,
 }
@@ -150,7 +170,9 @@ pub struct Part {
 impl Plan {
     pub fn new(job: &Job, options: &Options) -> Self {
         let matching = matching::Matching::new(job, options);
-        let programs = job.ranks.iter().map(|history| lower::lower(job, history, &matching, options)).collect();
+        let arrivals = time::last_arrivals(job, if options.pace.is_some() { &matching.meetings } else { &[] });
+        let lower = |(history, arrivals)| lower::lower(job, history, &matching, arrivals, options);
+        let programs = job.ranks.iter().zip(&arrivals).map(lower).collect();
         Self { comms: matching.comms, meetings: matching.meetings, programs, skips: matching.skips }
     }
 

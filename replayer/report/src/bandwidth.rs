@@ -2,7 +2,7 @@
 
 use commtrace_analysis::bandwidth::Row;
 
-use crate::table::table;
+use crate::table::{or_dash, table};
 use crate::units;
 
 /// A terminal gets this many rows, those that took the most time or moved the most data. JSON has them all.
@@ -16,7 +16,7 @@ pub fn text(rows: &[Row]) -> String {
     shown.truncate(MAX_ROWS);
     shown.sort_unstable();
 
-    let header = ["op", "group", "size", "count", "median", "p99", "algbw GB/s", "busbw GB/s"];
+    let header = ["op", "group", "size", "count", "median", "p99", "waiting", "algbw GB/s", "busbw GB/s"];
     let columns = if timed { header.len() } else { 4 };
     let mut text = table(&header[..columns], 1, shown.iter().map(|&index| cells(&rows[index])[..columns].to_vec()));
     if rows.len() > MAX_ROWS {
@@ -25,8 +25,7 @@ pub fn text(rows: &[Row]) -> String {
     text
 }
 
-fn cells(row: &Row) -> [String; 8] {
-    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".to_owned());
+fn cells(row: &Row) -> [String; 9] {
     let time = |us: Option<f64>| or_dash(us.map(|us| units::seconds(us / 1e6)));
     let size = if row.min_bytes == row.max_bytes {
         units::bytes(row.max_bytes)
@@ -40,6 +39,7 @@ fn cells(row: &Row) -> [String; 8] {
         row.count.to_string(),
         time(row.median_us),
         time(row.p99_us),
+        time(row.waiting_us),
         or_dash(row.algbw.map(units::number)),
         or_dash(row.busbw.map(units::number)),
     ]

@@ -3,8 +3,10 @@
 pub mod bandwidth;
 pub mod findings;
 pub mod replay;
+mod start_up;
 pub mod summary;
 mod table;
+pub mod time;
 pub mod units;
 
 pub use commtrace_analysis::fold_ranks as ranks;

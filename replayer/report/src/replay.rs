@@ -1,9 +1,10 @@
 //! The text of `replay`.
 
+use commtrace_analysis::conditions::Difference;
 use commtrace_analysis::replay::{Report, Status, Stuck};
 
 use crate::units::{count, seconds};
-use crate::{bandwidth, plain, ranks};
+use crate::{bandwidth, plain, ranks, start_up};
 
 pub fn text(report: &Report) -> String {
     let mut lines = vec![hardware(report)];
@@ -14,11 +15,20 @@ pub fn text(report: &Report) -> String {
             .zip(&report.nccl_library)
             .map(|(version, path)| format!("NCCL {version} from {path}")),
     );
+    lines.extend(report.differences.iter().map(difference));
     lines.extend(times(report));
     lines.push(outcome(report));
     lines.extend(report.stuck.iter().map(stuck));
-    let table = if report.ops_replayed > 0 { bandwidth::text(&report.op_table) + "\n" } else { String::new() };
-    lines.iter().fold(table, |text, line| text + &plain(line) + "\n")
+    let ops = (report.ops_replayed > 0).then(|| bandwidth::text(&report.op_table));
+    // The `cpu` backend has no communicators to speak of.
+    let start_up = start_up::text(&report.start_up, &report.recorded_start_up).filter(|_| report.gpus > 0);
+    let tables = [ops, start_up].into_iter().flatten().map(|table| table + "\n").collect();
+    lines.iter().fold(tables, |text: String, line| text + &plain(line) + "\n")
+}
+
+fn difference(Difference { what, recorded, replayed }: &Difference) -> String {
+    let [recorded, replayed] = [recorded, replayed].map(|value| value.as_deref().unwrap_or("not set"));
+    format!("{what}: {replayed} here, {recorded} in the job")
 }
 
 fn hardware(report: &Report) -> String {
@@ -36,8 +46,12 @@ fn times(report: &Report) -> Option<String> {
     let wall = report.wall_s.filter(|_| report.status == Status::Completed)?;
     let mut line = format!("{} after {} of start-up", seconds(wall), seconds(report.start_up_s));
     if let Some(ms) = report.step_ms {
-        line += &format!("; a step took {} without compute", seconds(ms / 1e3));
-        line.extend(report.recorded_step_ms.map(|ms| format!(", and {} in the trace", seconds(ms / 1e3))));
+        let gaps = if report.pace == "none" { " without compute" } else { "" };
+        line += &format!("; a step took {}{gaps}", seconds(ms / 1e3));
+        if let Some(recorded) = report.recorded_step_ms.filter(|&recorded| recorded > 0.0) {
+            let change = (ms / recorded - 1.0) * 100.0;
+            line += &format!(", and {} in the job ({change:+.1}%)", seconds(recorded / 1e3));
+        }
     }
     Some(line)
 }

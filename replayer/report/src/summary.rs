@@ -6,7 +6,7 @@ use commtrace_analysis::summary::{RankSummary, Summary};
 use commtrace_schemas::{Group, Origin, Rank, StepSource};
 
 use crate::table::table;
-use crate::{bandwidth, plain, ranks, units};
+use crate::{bandwidth, plain, ranks, start_up, time, units};
 
 const MAX_GROUPS: usize = 32;
 
@@ -19,6 +19,10 @@ pub fn text(summary: &Summary) -> String {
     if !summary.op_table.is_empty() {
         sections.push(bandwidth::text(&summary.op_table));
     }
+    sections.extend(time::by_rank(summary));
+    sections.extend(time::costs(&summary.costs));
+    sections.extend(start_up::text(&summary.start_up, &[]));
+    sections.extend(start_up::unused(&summary.start_up));
     sections.join("\n")
 }
 

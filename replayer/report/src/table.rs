@@ -17,3 +17,20 @@ pub(crate) fn table(header: &[&str], text_columns: usize, rows: impl IntoIterato
     }
     table.trim_fmt() + "\n"
 }
+
+/// The cell for a value that may be missing.
+pub(crate) fn or_dash(cell: Option<String>) -> String {
+    cell.unwrap_or_else(|| "-".to_owned())
+}
+
+/// A table of the first `max` rows, and a line that counts the rest.
+pub(crate) fn short_table(
+    header: &[&str],
+    text_columns: usize,
+    rows: impl ExactSizeIterator<Item = Vec<String>>,
+    max: usize,
+) -> String {
+    let rest = rows.len().saturating_sub(max);
+    let more = if rest > 0 { format!("and {rest} more, which --json lists\n") } else { String::new() };
+    table(header, text_columns, rows.take(max)) + &more
+}

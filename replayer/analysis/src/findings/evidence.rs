@@ -136,7 +136,8 @@ impl RankEvidence {
         let (mut has_returns, mut failure, mut destroyed) = (false, None, Vec::new());
         let (mut completed, mut members_waited) = (vec![false; history.calls.len()], FxHashMap::<_, usize>::default());
         for (index, call) in history.calls.iter().enumerate() {
-            let instant = matches!(call.action, Action::EventRecord { .. } | Action::StreamWait { .. });
+            let instant =
+                matches!(call.action, Action::EventRecord { .. } | Action::StreamWait { .. } | Action::Compute { .. });
             has_returns |= !instant && call.returned != Return::Open;
             if let Return::Failed(_) = call.returned {
                 failure.get_or_insert(CallId::new(index));

@@ -107,6 +107,7 @@ impl Case<'_> {
                 format!("new_group({members})")
             }
             Action::DestroyGroup(_) => "destroy_process_group".to_owned(),
+            Action::Compute { .. } => "compute".to_owned(),
             Action::HostSync { .. } => "a device sync".to_owned(),
             Action::EventRecord { .. } | Action::StreamWait { .. } => "a wait between streams".to_owned(),
         }

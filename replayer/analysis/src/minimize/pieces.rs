@@ -42,9 +42,11 @@ pub(super) fn of_context(source: &Source) -> Vec<Piece> {
             let number = match record {
                 Record::NewGroup(call) => call.pg_id.index(),
                 Record::DestroyGroup(call) => call.pg_id.index(),
-                Record::Step(_) | Record::HostSync(_) | Record::EventRecord(_) | Record::StreamWait(_) => {
-                    *counts.entry(record.event()).and_modify(|count| *count += 1).or_default()
-                }
+                Record::Step(_)
+                | Record::Compute(_)
+                | Record::HostSync(_)
+                | Record::EventRecord(_)
+                | Record::StreamWait(_) => *counts.entry(record.event()).and_modify(|count| *count += 1).or_default(),
                 _ => continue,
             };
             pieces.entry((record.event(), number)).or_default().push((rank, index));

@@ -89,7 +89,7 @@ impl Sieve {
             }
             Record::Source(Sender { key, .. }) => !self.dropped_keys.contains(key),
             Record::Return(back) => self.inside.remove(&back.thread),
-            Record::Counts(_) | Record::Communicator(_) => false,
+            Record::Counts(_) | Record::Communicator(_) | Record::Reached(_) => false,
             _ => true,
         };
         let mut entry = (wanted && follows).then(|| entry.clone())?;

@@ -23,7 +23,7 @@ use crate::script::{Script, Scripts};
 use crate::{Ending, Error, Settings, Snapshot, Watcher};
 
 /// One rank's share of a run.
-struct RankState<'a> {
+pub(crate) struct RankState<'a> {
     script: &'a Script,
     journal: Journal<'a>,
     memory: Memory,
@@ -87,6 +87,7 @@ fn start_threads<'scope>(
     for _ in 0..movers {
         thread::Builder::new().spawn_scoped(scope, || machine.move_data())?;
     }
+    thread::Builder::new().spawn_scoped(scope, || machine.keep_time())?;
     for RankState { script, journal, .. } in ranks {
         journal.moved();
         for lane in (0..script.program.lanes.len()).map(LaneId::new) {

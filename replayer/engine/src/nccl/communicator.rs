@@ -1,8 +1,9 @@
 //! One NCCL communicator, from its creation to its abort.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 
-use commtrace_nccl_sys::{Comm, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, UniqueId};
+use commtrace_nccl_sys::{Comm, Config, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, UniqueId};
 use commtrace_schemas::ReduceOp;
 
 use super::calls::{Call, Function, data_type};
@@ -35,12 +36,19 @@ impl<'a> Communicator<'a> {
         id: &[u8],
         size: usize,
         position: usize,
+        options: Option<&BTreeMap<String, String>>,
         wires: impl Iterator<Item = Wire>,
     ) -> Result<Self> {
         let id = UniqueId(id.try_into().map_err(|_| "a communicator's id is damaged")?);
         let mut this = Self { nccl, handle: std::ptr::null_mut(), premul_sums: Vec::new() };
-        // SAFETY: it writes one handle.
-        nccl.check(unsafe { (nccl.comm_init_rank)(&mut this.handle, size as c_int, id, position as c_int) })?;
+        let (handle, size, position) = (&mut this.handle, size as c_int, position as c_int);
+        // SAFETY: each writes one handle, and reads the configuration during the call.
+        nccl.check(unsafe {
+            match options.and_then(Config::of).zip(nccl.comm_init_rank_config) {
+                Some((mut config, init)) => init(handle, size, id, position, &mut config),
+                None => (nccl.comm_init_rank)(handle, size, id, position),
+            }
+        })?;
         for wire in wires.filter(|wire| wire.reduction == Some(ReduceOp::PremulSum)) {
             if let Some(data_type) = data_type(wire.element).filter(|&dtype| this.premul_sum(dtype).is_none()) {
                 let (mut op, factor) = (RedOp::SUM, u64::from_le_bytes(wire.element.encode(PREMUL_FACTOR.into())));

@@ -9,6 +9,8 @@ use std::ptr::null_mut;
 use commtrace_schemas::Device;
 use cudarc::driver::sys::{self, CUresult};
 
+use super::Gpus;
+
 pub(super) type Result<T> = std::result::Result<T, String>;
 
 /// Calls the driver. Its error becomes a message that names the call.
@@ -18,53 +20,23 @@ macro_rules! driver {
     };
 }
 
-fn check(call: &str, result: CUresult) -> Result<()> {
+pub(super) use driver;
+
+pub(super) fn check(call: &str, result: CUresult) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(format!("{call} failed with {result:?}")) }
 }
 
-/// The GPUs that this process may use.
-#[derive(Clone, Debug)]
-pub struct Gpus {
-    pub count: usize,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum NoGpu {
-    #[error("found no NVIDIA driver (libcuda.so.1)")]
-    NoDriver,
-    #[error("found an NVIDIA driver but no GPU that this process may use")]
-    NoDevice,
-    #[error("found an NVIDIA driver that does not work: {0}")]
-    Broken(String),
-}
-
-impl Gpus {
-    pub fn find() -> std::result::Result<Self, NoGpu> {
-        let (mut count, mut version) = (0, 0);
-        // SAFETY: cudarc panics without the library, so that is looked for first. The calls write one int each.
-        unsafe {
-            if !sys::is_culib_present() {
-                return Err(NoGpu::NoDriver);
-            }
-            match sys::cuInit(0) {
-                CUresult::CUDA_ERROR_STUB_LIBRARY => return Err(NoGpu::NoDriver),
-                CUresult::CUDA_ERROR_NO_DEVICE => return Err(NoGpu::NoDevice),
-                other => check("cuInit", other).map_err(NoGpu::Broken)?,
-            }
-            driver!(cuDeviceGetCount(&mut count))
-                .and(driver!(cuDriverGetVersion(&mut version)))
-                .map_err(NoGpu::Broken)?;
-        }
-        if version < 12000 {
-            return Err(NoGpu::Broken(format!("it supports CUDA {}, and CUDA 12 is needed", version / 1000)));
-        }
-        if count > 0 { Ok(Self { count: count as usize }) } else { Err(NoGpu::NoDevice) }
+/// A kernel's source, which must end in a NUL.
+pub(super) const fn ptx(text: &'static str) -> &'static CStr {
+    match CStr::from_bytes_with_nul(text.as_bytes()) {
+        Ok(text) => text,
+        Err(_) => panic!("the PTX holds a NUL, or does not end in one"),
     }
 }
 
 /// A handle of the driver's.
 #[derive(Clone, Copy)]
-struct Handle<T>(*mut T);
+pub(super) struct Handle<T>(pub *mut T);
 
 // SAFETY: the driver lets any thread use its handles.
 unsafe impl<T> Send for Handle<T> {}
@@ -121,10 +93,11 @@ impl Context {
         Ok((device, format!("{}.{}", version / 1000, version % 1000 / 10)))
     }
 
-    pub fn free_bytes(&self) -> Result<u64> {
+    /// The device's free bytes, and those in use by any process.
+    pub fn memory(&self) -> Result<(u64, u64)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes the two values.
-        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free as u64)
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free as u64, (total - free) as u64))
     }
 
     /// Loads PTX, and returns the kernels of these names.
@@ -178,11 +151,19 @@ impl Buffer {
 pub(super) struct Stream(Handle<sys::CUstream_st>);
 
 impl Stream {
-    pub fn new() -> Result<Self> {
-        let mut handle = null_mut();
+    pub fn new(priority: i32) -> Result<Self> {
+        let (mut handle, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: it writes one handle.
-        unsafe { driver!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        unsafe { driver!(cuStreamCreateWithPriority(&mut handle, flags, priority)) }?;
         Ok(Self(Handle(handle)))
+    }
+
+    pub fn is_idle(self) -> Result<bool> {
+        // SAFETY: no handle is ever destroyed.
+        match unsafe { sys::cuStreamQuery(self.0.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            other => check("cuStreamQuery", other).map(|()| true),
+        }
     }
 
     pub fn raw(self) -> *mut c_void {
@@ -247,7 +228,8 @@ impl Kernel {
     /// The kernel must take these 64-bit arguments, and stay within memory that it may touch.
     pub unsafe fn launch<const N: usize>(self, count: u64, mut arguments: [u64; N], stream: Stream) -> Result<()> {
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
-        let (blocks, threads) = (count.div_ceil(Self::THREADS).clamp(1, Self::MAX_BLOCKS) as u32, Self::THREADS as u32);
+        let (blocks, threads) =
+            (count.div_ceil(Self::THREADS).clamp(1, Self::MAX_BLOCKS) as u32, count.clamp(1, Self::THREADS) as u32);
         // SAFETY: the caller vouches for the arguments, which the driver copies during the call.
         unsafe {
             driver!(cuLaunchKernel(

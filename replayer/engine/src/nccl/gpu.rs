@@ -6,12 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Once, OnceLock};
 
 use commtrace_nccl_sys::Nccl;
-use commtrace_plan::{CommId, CommKind, LaneId, LaunchId, MarkId, QueueId};
+use commtrace_plan::{CommId, CommKind, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
+use commtrace_schemas::GraphId;
 use parking_lot::{Condvar, Mutex};
 
 use super::calls::Calls;
 use super::communicator::Communicator;
+use super::compute::Computer;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
+use super::graphs::Graphs;
 use super::protocol::{Ids, Report};
 use super::stretches::{Stretch, stretches};
 use super::timeline::Timeline;
@@ -26,6 +29,7 @@ use crate::{Ending, Error, Settings};
 const NO_QUEUE: u32 = u32::MAX;
 
 pub(super) struct Gpu<'a> {
+    context: Context,
     nccl: &'a Nccl,
     script: &'a Script,
     journal: &'a Journal<'a>,
@@ -45,6 +49,9 @@ pub(super) struct Gpu<'a> {
     stretches: Vec<Stretch>,
     marks: Vec<Event>,
     verifier: Option<Verifier<'a>>,
+    /// If the program has any compute.
+    computer: Option<Computer>,
+    graphs: Graphs,
     last_queue: AtomicU32,
     round: AtomicU32,
     lines: Mutex<Vec<u64>>,
@@ -61,15 +68,25 @@ impl<'a> Gpu<'a> {
         settings: Settings,
         tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
-        let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new()?);
+        let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new(0)?);
         let memory = Buffer::zeroed(pool.bytes as usize, side_stream).or_else(|_| {
-            let (needed, free, place) = (pool.bytes, context.free_bytes()?, format!("GPU {}", context.index));
+            let (needed, free, place) = (pool.bytes, context.memory()?.0, format!("GPU {}", context.index));
             Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or use --backend cpu" }
                 .to_string())
         })?;
         let mut launches = vec![0; program.queues];
         program.launches.iter().for_each(|launch| launches[launch.queue.index()] += 1);
+        let mut computes = false;
+        for line in program.lanes.iter().flatten() {
+            match line.instr {
+                Instr::Graph(_, origin, _) => launches[origin.index()] += 1,
+                other => computes |= matches!(other, Instr::Compute(..)),
+            }
+        }
+        let queues =
+            launches.into_iter().zip(&program.priorities).map(|(count, &priority)| Timeline::new(count, priority));
         let gpu = Self {
+            context: *context,
             nccl,
             script,
             journal,
@@ -82,10 +99,12 @@ impl<'a> Gpu<'a> {
             memory,
             scratch: Buffer::zeroed(1, side_stream)?,
             side_stream,
-            queues: launches.into_iter().map(Timeline::new).collect::<Result<_>>()?,
+            queues: queues.collect::<Result<_>>()?,
             stretches: stretches(script, !settings.time_every_op && settings.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
             verifier: settings.verify.map(|seed| Verifier::new(context, script, seed, side_stream)).transpose()?,
+            computer: computes.then(|| Computer::new(context, side_stream)).transpose()?,
+            graphs: Graphs::default(),
             last_queue: AtomicU32::new(NO_QUEUE),
             round: AtomicU32::new(0),
             lines: Mutex::new(vec![0; program.lanes.len()]),
@@ -119,6 +138,7 @@ impl<'a> Gpu<'a> {
         self.aborted.store(true, Relaxed);
         // All at once: an abort waits for the device, where another communicator's kernel may be spinning.
         std::thread::scope(|scope| {
+            scope.spawn(|| self.context.bind().map(|()| self.graphs.destroy()));
             for comm in self.comms.values().filter_map(OnceLock::get) {
                 // SAFETY: the lanes look at `aborted` before each call. One that is inside a call is let out by this.
                 scope.spawn(|| unsafe { comm.abort() });
@@ -140,7 +160,14 @@ impl<'a> Gpu<'a> {
         let batches = script.program.launches.iter().zip(&script.launches).filter(|(launch, _)| launch.comm == id);
         let wires = batches.flat_map(|(_, batch)| &batch.items).map(|item| Wire::of(&item.transfer));
         (self.tell)(Report::Connecting(id, comm.ranks.len()));
-        let created = Communicator::create(self.nccl, unique_id, comm.ranks.len(), position, wires)?;
+        let created = Communicator::create(
+            self.nccl,
+            unique_id,
+            comm.ranks.len(),
+            position,
+            script.options.get(&comm.pg_id),
+            wires,
+        )?;
         if comm.kind == CommKind::Channel && comm.ranks.len() == 2 {
             // SAFETY: the scratch byte is for this alone.
             unsafe { created.open_channel(position == 0, self.scratch.address, self.side_stream) }?;
@@ -150,10 +177,44 @@ impl<'a> Gpu<'a> {
         Ok(())
     }
 
+    fn call(&self, id: LaunchId) -> Result<()> {
+        let launch = self.script.program.launch(id);
+        let comm = self.comms[&launch.comm].get().filter(|_| !self.aborted.load(Relaxed));
+        // SAFETY: the calls were laid out in the pool.
+        unsafe { comm.ok_or("it has no communicator")?.launch(self.calls.of(id), self.stream(launch.queue)) }
+    }
+
+    fn stream(&self, queue: QueueId) -> Stream {
+        self.queues[queue.index()].stream
+    }
+
+    fn launch_graph(&self, graph: GraphId, origin: QueueId, body: &[Line], stretch: Stretch, round: u32) -> Result<()> {
+        let (queue, shape) = (&self.queues[origin.index()], (graph, origin, stretch.len));
+        let capture = |line: &Line| match line.instr {
+            Instr::Launch(id) => self.call(id),
+            Instr::Mark(mark, queue) => self.marks[mark.index()].record(self.stream(queue)),
+            Instr::Await(mark, queue) => self.stream(queue).wait(self.marks[mark.index()]),
+            _ => Ok(()),
+        };
+        self.graphs.prepare(shape, queue.stream, || body.iter().try_for_each(capture))?;
+        self.last_queue.store(NO_QUEUE, Relaxed);
+        queue.begin(false)?;
+        self.graphs.launch(shape, queue.stream)?;
+        queue.end(stretch, round)
+    }
+
+    /// What an error in a launch comes to.
+    fn failure(&self, launch: LaunchId, round: u32, error: &str) -> Ending {
+        // NCCL refuses every call on a communicator that it has given up, and whether the host got there first is chance.
+        if !self.aborted.load(Relaxed) && self.has_given_up(self.script.program.launch(launch).comm) == Ok(true) {
+            return Ending::Hung;
+        }
+        let (kind, key) = (self.script.batch(launch).items[0].transfer.kind, self.script.key_of(launch, round));
+        Ending::Failed(format!("{kind} {}: {error}", key.unwrap_or_default()))
+    }
+
     fn enqueue(&self, id: LaunchId, round: u32) -> Result<()> {
         let (launch, base) = (self.script.program.launch(id), self.memory.address);
-        let comm =
-            self.comms[&launch.comm].get().filter(|_| !self.aborted.load(Relaxed)).ok_or("it has no communicator")?;
         let queue = &self.queues[launch.queue.index()];
         let back_to_back = self.last_queue.swap(launch.queue.0, Relaxed) == launch.queue.0 && self.verifier.is_none();
         if let Some(verifier) = &self.verifier {
@@ -164,8 +225,7 @@ impl<'a> Gpu<'a> {
         if id == stretch.first {
             queue.begin(back_to_back)?;
         }
-        // SAFETY: the calls were laid out in the pool.
-        unsafe { comm.launch(self.calls.of(id), queue.stream) }?;
+        self.call(id)?;
         if Some(id) == stretch.launches().next_back() {
             queue.end(stretch, round)?;
         }
@@ -180,22 +240,39 @@ impl Backend for Gpu<'_> {
     }
 
     fn launch(&self, launch: LaunchId, round: u32) -> Flow {
-        self.enqueue(launch, round).map_err(|error| {
-            // NCCL refuses every call on such a communicator, and whether the host got there first is chance.
-            if !self.aborted.load(Relaxed) && self.has_given_up(self.script.program.launch(launch).comm) == Ok(true) {
-                return Ending::Hung;
-            }
-            let (kind, key) = (self.script.batch(launch).items[0].transfer.kind, self.script.key_of(launch, round));
-            Ending::Failed(format!("{kind} {}: {error}", key.unwrap_or_default()))
+        self.enqueue(launch, round).map_err(|error| self.failure(launch, round, &error))
+    }
+
+    fn graph(&self, graph: GraphId, origin: QueueId, body: &[Line], round: u32) -> Flow {
+        let mut launches =
+            body.iter().filter_map(|line| if let Instr::Launch(id) = line.instr { Some(id) } else { None });
+        let Some(first) = launches.next() else { return Ok(()) };
+        let len = 1 + launches.count();
+        let launched = self.launch_graph(graph, origin, body, Stretch { first, len, are_alike: len == 1 }, round);
+        launched.map_err(|error| {
+            self.failure(first, round, &format!("in a CUDA graph, which --graphs off avoids: {error}"))
         })
     }
 
+    fn compute(&self, queue: QueueId, ns: u64) -> Flow {
+        self.act(|| self.computer.iter().try_for_each(|computer| computer.launch(ns, self.stream(queue))))
+    }
+
+    fn pulse(&self) -> Flow {
+        self.journal.moved();
+        self.act(|| Ok(()))
+    }
+
+    fn used_memory(&self) -> Option<u64> {
+        self.context.memory().ok().map(|(_, used)| used)
+    }
+
     fn mark(&self, mark: MarkId, queue: QueueId) -> Flow {
-        self.marks[mark.index()].record(self.queues[queue.index()].stream).map_err(Ending::Failed)
+        self.marks[mark.index()].record(self.stream(queue)).map_err(Ending::Failed)
     }
 
     fn hold(&self, mark: MarkId, queue: QueueId) -> Flow {
-        self.act(|| self.queues[queue.index()].stream.wait(self.marks[mark.index()]))
+        self.act(|| self.stream(queue).wait(self.marks[mark.index()]))
     }
 
     fn block(&self, mark: MarkId) -> Flow {

@@ -2,8 +2,12 @@
 
 mod calls;
 mod communicator;
+mod compute;
 mod cuda;
+mod environment;
 mod gpu;
+mod gpus;
+mod graphs;
 mod protocol;
 mod stretches;
 mod supervisor;
@@ -12,6 +16,6 @@ mod verifier;
 mod worker;
 
 pub(crate) use calls::refuses;
-pub use cuda::{Gpus, NoGpu};
+pub use gpus::{Gpus, NoGpu};
 pub(crate) use supervisor::run;
 pub use worker::{WORKER_FLAG, run_worker};

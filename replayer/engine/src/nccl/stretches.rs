@@ -15,6 +15,8 @@ const LEN: usize = 8;
 pub(super) struct Stretch {
     pub first: LaunchId,
     pub len: usize,
+    /// If not, as in a graph, none of them gets a duration.
+    pub are_alike: bool,
 }
 
 impl Stretch {
@@ -27,7 +29,7 @@ impl Stretch {
 pub(super) fn stretches(script: &Script, shared: bool) -> Vec<Stretch> {
     let program = &script.program;
     let mut stretches: Vec<_> =
-        (0..program.launches.len()).map(|id| Stretch { first: LaunchId::new(id), len: 1 }).collect();
+        (0..program.launches.len()).map(|id| Stretch { first: LaunchId::new(id), len: 1, are_alike: true }).collect();
     let repeats = |before: &Instr, after: &Instr| {
         let (&Instr::Launch(before), &Instr::Launch(after)) = (before, after) else { return false };
         let place = |id| (program.launch(id).queue, program.launch(id).comm);
@@ -41,7 +43,7 @@ pub(super) fn stretches(script: &Script, shared: bool) -> Vec<Stretch> {
         let instrs: Vec<_> = lane.iter().map(|line| line.instr).filter(|&instr| instr != Instr::Pass).collect();
         for chunk in instrs.chunk_by(repeats).flat_map(|run| run.chunks_exact(LEN)) {
             if let Instr::Launch(first) = chunk[0] {
-                stretches[first.index()..][..LEN].fill(Stretch { first, len: LEN });
+                stretches[first.index()..][..LEN].fill(Stretch { first, len: LEN, are_alike: true });
             }
         }
     }

@@ -16,9 +16,9 @@ use std::{env, thread};
 use commtrace_schemas::folder::shard_paths;
 use commtrace_schemas::shard::Header;
 
-use super::cuda::Gpus;
 use super::protocol::{self, Ids, Order, Report};
 use super::worker::{ABORT_GRACE, WORKER_FLAG};
+use super::{Gpus, environment};
 use crate::script::Scripts;
 use crate::{Ending, Error, Settings, Snapshot, Watcher};
 
@@ -43,9 +43,12 @@ pub(crate) fn run(
     let cannot_start =
         |rank: usize| move |error| Error::Start(format!("cannot start a process for rank {rank}: {error}"));
     for rank in 0..scripts.iter().len() {
-        crew.workers.push(Worker::start(rank, shared, sender.clone()).map_err(cannot_start(rank))?);
+        crew.workers
+            .push(Worker::start(rank, shared, scripts.tuning(rank), sender.clone()).map_err(cannot_start(rank))?);
     }
+    let mut silence_ns = 0;
     for (rank, script) in scripts.iter().enumerate() {
+        silence_ns = script.longest_compute_ns().max(silence_ns);
         let leads = script.comms.keys().copied().filter(|&comm| led.insert(comm)).collect();
         let order = Order {
             script,
@@ -61,7 +64,7 @@ pub(crate) fn run(
     for (rank, worker) in crew.workers.iter().enumerate() {
         protocol::send(&worker.socket, &ids).map_err(cannot_start(rank))?;
     }
-    let ending = crew.watch(folder, settings.hang_timeout, watcher)?;
+    let ending = crew.watch(folder, settings.hang_timeout.saturating_add(Duration::from_nanos(silence_ns)), watcher)?;
     if ending == Ending::Cancelled {
         drop(crew); // each worker notes that it was interrupted
     }
@@ -75,18 +78,17 @@ struct Worker {
 
 impl Worker {
     /// Each of its reports goes to `reports`, and then `None` when it has gone.
-    fn start(rank: usize, shared: bool, reports: Sender<(usize, Option<Report>)>) -> io::Result<Self> {
+    fn start(
+        rank: usize,
+        shared: bool,
+        tuning: BTreeMap<String, String>,
+        reports: Sender<(usize, Option<Report>)>,
+    ) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let mut command = Command::new(env::current_exe()?);
         // NCCL logs to standard output, which is for results. Ctrl-C is for the supervisor, which then ends the rest.
         command.arg(WORKER_FLAG).stdin(OwnedFd::from(theirs)).stdout(io::stderr()).process_group(0);
-        let mut defaults = vec![("NCCL_SOCKET_IFNAME", "lo"), ("CUDA_DEVICE_MAX_CONNECTIONS", "32")];
-        if shared {
-            // NCCL takes two ranks on one GPU only if it believes that they are on different hosts.
-            command.env("NCCL_HOSTID", format!("commtrace-rank{rank}"));
-            defaults.push(("NCCL_IB_DISABLE", "1"));
-        }
-        command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+        environment::set(&mut command, rank, shared, tuning);
         let mut input = BufReader::new(socket.try_clone()?);
         thread::Builder::new().spawn(move || {
             while let Some(report) = protocol::receive(&mut input) {

@@ -36,12 +36,13 @@ struct Timed {
 }
 
 impl Timeline {
-    pub fn new(launches: usize) -> Result<Self> {
-        let (stream, capacity) = (Stream::new()?, launches.min(MAX_IN_FLIGHT));
+    pub fn new(launches: usize, priority: i32) -> Result<Self> {
+        let (stream, capacity) = (Stream::new(priority)?, launches.min(MAX_IN_FLIGHT));
         let ring = (0..2 * capacity + 1).map(|_| Event::new(true)).collect::<Result<Vec<_>>>()?;
         // The driver sets an event up at its first use. Event 0 goes last, and ties the device's clock to the host's.
         ring.iter().rev().try_for_each(|event| event.record(stream))?;
         ring[0].synchronize()?;
+        ring[0].record(stream).and_then(|()| ring[0].synchronize())?;
         let (in_flight, last_read) = (Mutex::new(VecDeque::with_capacity(capacity)), Mutex::new((0, now_ns())));
         Ok(Self { stream, ring, last_recorded: AtomicUsize::new(0), in_flight, last_read })
     }
@@ -75,7 +76,10 @@ impl Timeline {
             *last_read = (start + 1, before_ns + since.round() as u64);
             let each_ns = (duration / stretch.len as f64).round() as u64;
             for (launch, later) in stretch.launches().zip((0..stretch.len as u64).rev()) {
-                journal.done(launch, round, last_read.1 - later * each_ns, each_ns);
+                match stretch.are_alike {
+                    true => journal.done(launch, round, last_read.1 - later * each_ns, Some(each_ns)),
+                    false => journal.done(launch, round, last_read.1, None),
+                }
             }
             self.in_flight.lock().pop_front();
         }

@@ -4,15 +4,12 @@ use std::ffi::CStr;
 
 use commtrace_plan::LaunchId;
 
-use super::cuda::{Buffer, Context, Kernel, Result, Stream};
+use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};
 use crate::WrongData;
 use crate::data::{PERIOD, Patterns, Pool, Span};
 use crate::script::Script;
 
-const PTX: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("verify.ptx"), "\0").as_bytes()) {
-    Ok(text) => text,
-    Err(_) => panic!("the PTX holds a NUL"),
-};
+const PTX: &CStr = ptx(concat!(include_str!("verify.ptx"), "\0"));
 
 /// The verdict while no element has been wrong.
 const CLEAN: u64 = u64::MAX;

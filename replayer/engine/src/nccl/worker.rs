@@ -47,7 +47,7 @@ pub fn run_worker() -> ! {
             thread::sleep(ABORT_GRACE);
             exit(1)
         });
-        if let Err(error) = run(&order, &orders, &report) {
+        if let Err(error) = run(&order, orders, &report) {
             report(Report::Ended(Ending::Failed(error)));
         }
         exit(1)
@@ -55,13 +55,14 @@ pub fn run_worker() -> ! {
 }
 
 /// Returns only if the rank cannot start. `orders` brings the ids, and closes when the rank is to stop.
-fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) -> Result<()> {
+fn run(order: &Order, orders: Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) -> Result<()> {
     let (script, context) = (&order.script, Context::open(order.gpu)?);
     let nccl = Nccl::load(&order.library).map_err(|error| error.to_string())?;
     let (device, cuda) = context.describe()?;
     let process = Process {
         versions: BTreeMap::from([("nccl".to_owned(), nccl.version()), ("cuda".to_owned(), cuda)]),
         library: Some(order.library.display().to_string()),
+        settings: super::environment::in_effect(),
         ..Process::default()
     };
     let journal = Journal::create(&order.folder, script, process, device, BACKLOG);
@@ -78,28 +79,33 @@ fn run(order: &Order, orders: &Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) 
         journal.flush();
         report(Report::Ended(ending));
     };
+    let run_lane = |lane| match context.bind().map_err(Ending::Failed).and_then(|()| executor.run_lane(lane)) {
+        Ok(()) if lane != LaneId(0) => {}
+        Ok(()) => end(Ending::Completed),
+        // Other ranks may still be moving, so the supervisor says when the run is hung.
+        Err(Ending::Hung) => {}
+        Err(ending) => end(ending),
+    };
+    let (journal, gpu, end) = (&journal, &gpu, &end);
     thread::scope(|scope| {
-        for lane in (0..script.program.lanes.len()).map(LaneId::new) {
-            let executor = &executor;
-            scope.spawn(move || match context.bind().map_err(Ending::Failed).and_then(|()| executor.run_lane(lane)) {
-                Ok(()) if lane != LaneId(0) => {}
-                Ok(()) => end(Ending::Completed),
-                // Other ranks may still be moving, so the supervisor says when the run is hung.
-                Err(Ending::Hung) => {}
-                Err(ending) => end(ending),
-            });
+        scope.spawn(move || {
+            let fail = |error| end(Ending::Failed(error));
+            let mut watching = context.bind().map_err(fail);
+            while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+                journal.flush();
+                journal.status.beat();
+                watching = watching.and_then(|()| gpu.report().and_then(|()| gpu.health()).map_err(fail));
+            }
+            journal.interrupt();
+            gpu.abort();
+            exit(0)
+        });
+        for lane in (1..script.program.lanes.len()).map(LaneId::new) {
+            scope.spawn(move || run_lane(lane));
         }
-        let mut watching = Ok(());
-        while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-            journal.flush();
-            journal.status.beat();
-            watching = watching
-                .and_then(|()| gpu.report().and_then(|()| gpu.health()).map_err(|error| end(Ending::Failed(error))));
-        }
-        journal.interrupt();
-        gpu.abort();
-        exit(0)
-    })
+        run_lane(LaneId(0));
+    });
+    Ok(())
 }
 
 /// Exits without running CUDA's and NCCL's exit handlers, which may wait for threads that never return.

@@ -1,7 +1,7 @@
 //! What one rank did.
 
 use commtrace_schemas::{
-    Communicator, Device, End, EventId, Frame, GraphId, Op, OpKey, PgId, Process, Rank, Stack, StackId, Stall,
+    Clock, Communicator, Device, End, EventId, Frame, GraphId, Op, OpKey, PgId, Process, Rank, Stack, StackId, Stall,
     StepSource, StreamId,
 };
 use rustc_hash::FxHashMap;
@@ -25,6 +25,12 @@ pub struct History {
     pub step_source: StepSource,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
+    /// Each graph launch's completion, by its number less one.
+    pub graph_runs: Vec<Option<Completion>>,
+    /// The streams whose priority is not 0.
+    pub priorities: FxHashMap<StreamId, i32>,
+    /// What the trace says of the rank's clock, each with its time.
+    pub clocks: Vec<(Option<u64>, Clock)>,
     /// Where its threads were when it stalled, if it made no call afterwards.
     pub stall: Option<Stall>,
     /// A history stops at the first hole in the records, and its end is then unknown.
@@ -43,6 +49,17 @@ pub struct Call {
     /// For a call in a graph, where it was captured.
     pub stack: Option<StackId>,
     pub graph_run: Option<GraphRun>,
+    /// For a wait or a call about an event, what was measured on its stream.
+    pub seen: Seen,
+}
+
+/// When a stream was seen at a call.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Seen {
+    #[default]
+    Never,
+    Reaching(u64),
+    Past(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +75,10 @@ pub enum Action {
     StreamWait {
         event: EventId,
         stream: StreamId,
+    },
+    Compute {
+        stream: StreamId,
+        duration_ns: u64,
     },
     /// The host waits for a stream, for an event, or else for the whole device.
     HostSync {
@@ -81,6 +102,8 @@ pub struct Completion {
     pub done_ns: Option<u64>,
     /// From ready to done.
     pub duration_ns: Option<u64>,
+    /// From the caller's stream reaching the call to ready.
+    pub queued_ns: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -112,6 +135,7 @@ pub struct GraphRun {
     pub number: u64,
     /// Where the graph was launched.
     pub stack: Option<StackId>,
+    pub stream: StreamId,
 }
 
 /// The end of a step.
@@ -121,6 +145,36 @@ pub struct StepMark {
     pub calls: usize,
     pub lane: LaneId,
     pub t_ns: Option<u64>,
+    pub stream: StreamId,
+    pub seen: Seen,
+}
+
+/// A call, or the step mark with this index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Moment {
+    Call(CallId),
+    Step(usize),
+}
+
+impl Completion {
+    pub fn ready_ns(self) -> Option<u64> {
+        Some(self.done_ns?.saturating_sub(self.duration_ns?))
+    }
+}
+
+impl Action {
+    /// The stream that it is given to, or waits for.
+    pub fn stream(&self) -> Option<StreamId> {
+        match *self {
+            Self::Issue(Issue { stream, .. })
+            | Self::Wait(WaitCall { stream, .. })
+            | Self::EventRecord { stream, .. }
+            | Self::StreamWait { stream, .. }
+            | Self::Compute { stream, .. } => Some(stream),
+            Self::HostSync { stream, .. } => stream,
+            Self::NewGroup(_) | Self::DestroyGroup(_) => None,
+        }
+    }
 }
 
 impl Return {
@@ -153,6 +207,33 @@ impl History {
 
     pub fn issues(&self) -> impl Iterator<Item = (CallId, &Issue)> {
         self.calls.iter().enumerate().filter_map(|(index, call)| Some((CallId::new(index), call.issue()?)))
+    }
+
+    /// The calls and step marks, in the rank's order.
+    pub fn moments(&self) -> impl Iterator<Item = Moment> {
+        let (mut calls, mut steps) = (0, 0);
+        std::iter::from_fn(move || {
+            if self.steps.get(steps).is_some_and(|step| step.calls <= calls) {
+                steps += 1;
+                return Some(Moment::Step(steps - 1));
+            }
+            calls += 1;
+            (calls <= self.calls.len()).then(|| Moment::Call(CallId::new(calls - 1)))
+        })
+    }
+
+    /// The lane and the time of a call or a step mark.
+    pub fn place_of(&self, moment: Moment) -> (LaneId, Option<u64>) {
+        match moment {
+            Moment::Call(id) => (self.call(id).lane, self.call(id).t_ns),
+            Moment::Step(index) => (self.steps[index].lane, self.steps[index].t_ns),
+        }
+    }
+
+    /// Whether a call belongs to the same graph launch as the one before it.
+    pub fn continues_graph(&self, id: CallId) -> bool {
+        let run = self.call(id).graph_run;
+        run.is_some() && id.index().checked_sub(1).is_some_and(|before| self.calls[before].graph_run == run)
     }
 
     /// Every op that ran, in order: one in a graph as often as the graph was launched.

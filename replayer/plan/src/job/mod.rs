@@ -8,9 +8,10 @@ mod steps;
 
 use std::collections::BTreeMap;
 
-use commtrace_schemas::{EndState, Entry, Group, PgId, Rank, Run, Trace};
-pub use history::{Action, Call, Completion, GraphRun, History, Issue, Return, StepMark, WaitCall};
+use commtrace_schemas::{EndState, Entry, Group, OpKind, PgId, Rank, Run, Trace};
+pub use history::{Action, Call, Completion, GraphRun, History, Issue, Moment, Return, Seen, StepMark, WaitCall};
 use rustc_hash::FxHashMap;
+pub use steps::StepRange;
 
 /// A whole trace, digested.
 #[derive(Clone, Debug)]
@@ -53,6 +54,24 @@ impl Job {
     /// The place of `rank` within a group, if the group exists and has it.
     pub fn position(&self, pg_id: PgId, rank: Rank) -> Option<usize> {
         self.positions.get(&(pg_id, rank)).copied()
+    }
+
+    /// Whether a call is an op, or a wait for one, on a group whose ops ran on the host.
+    pub fn is_on_host(&self, call: &Call) -> bool {
+        let key = call.issue().map(|issue| issue.key).or_else(|| call.wait()?.key);
+        key.and_then(|key| self.groups.get(&key.pg_id)).is_some_and(Group::runs_on_host)
+    }
+
+    /// Whether a call stopped the host, as the job ran, until some communication was over.
+    pub fn blocks_on_ops(&self, history: &History, call: &Call) -> bool {
+        match &call.action {
+            Action::Issue(issue) => {
+                let op = history.op(issue.ops[0]);
+                !op.is_async && (op.kind == OpKind::Barrier || self.is_on_host(call))
+            }
+            Action::Wait(wait) => wait.blocks || self.is_on_host(call),
+            _ => false,
+        }
     }
 
     /// Whether every rank ran to its end.

@@ -1,12 +1,13 @@
 //! Reads one rank's records into its history. This is where a wait finds its op.
 
 use commtrace_schemas::{
-    Done, End, EndState, Entry, GraphId, GraphLaunch, Op, OpKey, Rank, Record, StackId, StepSource, StreamId, ThreadId,
+    Done, End, EndState, Entry, GraphId, GraphLaunch, Op, OpKey, Rank, Reached, Record, StackId, StepSource, StreamId,
+    ThreadId, Waited,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
-use super::{Action, Call, Completion, GraphRun, History, Issue, Return, StepMark, WaitCall, steps};
+use super::{Action, Call, Completion, GraphRun, History, Issue, Return, Seen, StepMark, WaitCall, steps};
 use crate::{CallId, LaneId, OpId};
 
 pub(super) fn read(rank: Rank, entries: Vec<Entry>) -> History {
@@ -41,6 +42,8 @@ struct Reader {
     /// Each thread's last call, if more members of a batch may join it.
     batches: FxHashMap<ThreadId, usize>,
     marks: Vec<(StepSource, StepMark)>,
+    /// The waits that a `waited` record may yet speak of.
+    untimed_waits: FxHashMap<OpKey, SmallVec<[CallId; 2]>>,
 }
 
 #[derive(Default)]
@@ -66,6 +69,9 @@ impl Reader {
             }
             Record::StreamWait(call) => {
                 (Action::StreamWait { event: call.event, stream: call.stream }, call.thread, None, call.graph)
+            }
+            Record::Compute(call) => {
+                (Action::Compute { stream: call.stream, duration_ns: call.duration_ns }, call.thread, None, None)
             }
             Record::HostSync(call) => {
                 (Action::HostSync { stream: call.stream, event: call.event }, call.thread, call.stack, None)
@@ -97,10 +103,15 @@ impl Reader {
                 }
             }
             Record::Step(step) => {
-                let mark = StepMark { calls: history.calls.len(), lane: self.lane(step.thread), t_ns };
+                let (calls, lane) = (history.calls.len(), self.lane(step.thread));
+                let mark = StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never };
                 self.marks.push((step.source, mark));
             }
             Record::Done(done) => self.complete(&done),
+            Record::Waited(waited) => drop(self.time_wait(&waited)),
+            Record::Reached(reached) => self.time_call(&reached),
+            Record::Stream(stream) if stream.priority != 0 => _ = history.priorities.insert(stream.id, stream.priority),
+            Record::Clock(clock) => history.clocks.push((t_ns, clock)),
             Record::Source(source) => {
                 let issue = self.by_key.get(&source.key).and_then(|&call| history.call(call).issue());
                 if let Some(&op) = issue.and_then(|issue| issue.ops.get(source.member.unwrap_or(0) as usize)) {
@@ -143,11 +154,11 @@ impl Reader {
     }
 
     fn launch_graph(&mut self, t_ns: Option<u64>, launch: GraphLaunch) {
-        let run = GraphRun { graph: launch.graph, number: self.launches.len() as u64 + 1, stack: launch.stack };
+        let number = self.launches.len() as u64 + 1;
+        let run = GraphRun { graph: launch.graph, number, stack: launch.stack, stream: launch.stream };
         let start = self.history.calls.len();
         if let Some(graph) = self.graphs.remove(&launch.graph) {
-            let captured_on =
-                graph.stream.or_else(|| graph.body.first().and_then(|(a, _)| stream_of(&mut a.clone()).copied()));
+            let captured_on = graph.stream.or_else(|| graph.body.first()?.0.stream());
             for (mut action, stack) in graph.body.iter().cloned() {
                 if let Some(stream) = stream_of(&mut action).filter(|stream| Some(**stream) == captured_on) {
                     *stream = launch.stream;
@@ -160,6 +171,7 @@ impl Reader {
             self.add_fact(t_ns, commtrace_schemas::Note { text }.into());
         }
         self.launches.push(start..self.history.calls.len());
+        self.history.graph_runs.push(None);
     }
 
     fn push(
@@ -179,32 +191,58 @@ impl Reader {
                 if wait.target.is_none() && wait.key.is_some_and(|key| self.captured_keys.contains(&key)) {
                     return;
                 }
+                if let Some(key) = wait.key.filter(|_| run.is_none()) {
+                    self.untimed_waits.entry(key).or_default().push(CallId::new(index));
+                }
             }
             _ => {}
         }
-        // These two never block, so they have no `return` record.
-        let instant = matches!(action, Action::EventRecord { .. } | Action::StreamWait { .. }) && run.is_none();
+        // These never block, so they have no `return` record.
+        let instant = matches!(action, Action::EventRecord { .. } | Action::StreamWait { .. } | Action::Compute { .. })
+            && run.is_none();
         if !instant {
             self.open.entry(thread).or_default().push(index);
             self.batches.remove(&thread);
         }
         let (lane, returned) = (self.lane(thread), if instant { Return::Returned(t_ns) } else { Return::Open });
         self.history.stall = None;
-        self.history.calls.push(Call { action, lane, t_ns, returned, stack, graph_run: run });
+        self.history.calls.push(Call { action, lane, t_ns, returned, stack, graph_run: run, seen: Seen::Never });
     }
 
     fn complete(&mut self, done: &Done) {
-        let launch = done.launch.and_then(|number| self.launches.get(usize::try_from(number.checked_sub(1)?).ok()?));
+        let number = done.launch.and_then(|number| usize::try_from(number.checked_sub(1)?).ok());
+        let whole = Completion { done_ns: done.done_ns, duration_ns: done.duration_ns, queued_ns: done.queued_ns };
+        if let Some(run) = number.filter(|_| done.key.is_none()).and_then(|at| self.history.graph_runs.get_mut(at)) {
+            *run = Some(whole);
+        }
+        // A whole launch's duration is not that of any op in it.
+        let this =
+            if done.key.is_some() { whole } else { Completion { done_ns: done.done_ns, ..Completion::default() } };
+        let launch = number.and_then(|at| self.launches.get(at));
         let by_key = || done.key.and_then(|key| self.by_key.get(&key)).map(|call| call.index()..call.index() + 1);
         for call in &mut self.history.calls[launch.cloned().or_else(by_key).unwrap_or_default()] {
             if let Action::Issue(issue) = &mut call.action
                 && done.key.is_none_or(|key| key == issue.key)
             {
-                // A whole launch's duration is not that of any op in it.
-                let this = Completion { done_ns: done.done_ns, duration_ns: done.key.and(done.duration_ns) };
                 issue.done =
                     Some(issue.done.map_or(this, |other| if done.key.is_some() { other.joined(this) } else { other }));
             }
+        }
+    }
+
+    fn time_wait(&mut self, waited: &Waited) -> Option<()> {
+        let (key, mut waits) = self.untimed_waits.remove_entry(&waited.key?)?;
+        self.history.calls[waits.remove(0).index()].seen = waited.reached_ns.map_or(Seen::Never, Seen::Reaching);
+        self.untimed_waits.extend((!waits.is_empty()).then_some((key, waits)));
+        Some(())
+    }
+
+    fn time_call(&mut self, &Reached { call_ns, lag_ns, passed }: &Reached) {
+        let seen = if passed { Seen::Past } else { Seen::Reaching }(call_ns.saturating_add(lag_ns));
+        if let Ok(at) = self.history.calls.binary_search_by_key(&Some(call_ns), |call| call.t_ns) {
+            self.history.calls[at].seen = seen;
+        } else if let Ok(at) = self.marks.binary_search_by_key(&Some(call_ns), |(_, mark)| mark.t_ns) {
+            self.marks[at].1.seen = seen;
         }
     }
 

@@ -1,9 +1,43 @@
 //! Where a rank's steps end: by its marks, or else by the repeating pattern of its ops.
 
+use std::ops::Range;
+
 use commtrace_schemas::StepSource;
 use rustc_hash::FxHashMap;
 
-use super::{History, StepMark};
+use super::{History, Seen, StepMark};
+
+/// Steps by their numbers, which count from 0. The last is the one before `end`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct StepRange {
+    pub start: usize,
+    /// Without one, what follows the last step is included.
+    pub end: Option<usize>,
+}
+
+impl StepRange {
+    pub fn contains(self, step: usize) -> bool {
+        step >= self.start && self.end.is_none_or(|end| step < end)
+    }
+}
+
+impl History {
+    /// The index of the mark that ends step 0. One that comes before any op ends no step: it begins the first.
+    pub fn first_step(&self) -> usize {
+        let leads = |step: &StepMark| self.calls[..step.calls].iter().all(|call| call.issue().is_none());
+        usize::from(self.steps.len() > 1 && leads(&self.steps[0]))
+    }
+
+    /// The calls of some steps, and the marks from the one before them to their last.
+    pub fn window(&self, steps: StepRange) -> (Range<usize>, Range<usize>) {
+        let marks_before = |step: usize| step.saturating_add(self.first_step()).min(self.steps.len());
+        let calls_before = |marks: usize| marks.checked_sub(1).map_or(0, |last| self.steps[last].calls);
+        let start = if steps.start == 0 { 0 } else { marks_before(steps.start) };
+        let end = steps.end.filter(|_| !self.steps.is_empty()).map(marks_before);
+        let calls = calls_before(start)..end.map_or(self.calls.len(), calls_before);
+        (calls, start.saturating_sub(1)..end.unwrap_or(self.steps.len()))
+    }
+}
 
 /// Keeps the marks of the best source that the rank has.
 pub(super) fn settle(history: &mut History, marks: Vec<(StepSource, StepMark)>) {
@@ -23,8 +57,13 @@ pub(super) fn settle(history: &mut History, marks: Vec<(StepSource, StepMark)>) 
 
 fn from_pattern(history: &History) -> Vec<StepMark> {
     let (mut symbols, mut text, mut calls) = (FxHashMap::default(), Vec::new(), Vec::new());
+    let mut last_run = None;
     for (id, issue) in history.issues() {
         let (call, op) = (history.call(id), history.op(issue.ops[0]));
+        // No step ends inside a graph, so its first op stands for all of it.
+        if call.graph_run.is_some() && std::mem::replace(&mut last_run, call.graph_run) == call.graph_run {
+            continue;
+        }
         // Sizes may change from step to step, so they tell ops apart only where nothing better does.
         let size = (call.stack.is_none() && op.in_splits.is_empty()).then_some((op.in_count, op.out_count));
         let symbol = (call.lane, issue.key.pg_id, op.kind, call.stack, call.graph_run.map(|run| run.stack), size);
@@ -48,19 +87,26 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
     ends.reverse();
     let mark = |end: usize| {
         // The waits and syncs that follow a step's last op are part of it.
+        let run = history.calls[calls[end - 1]].graph_run;
         let trailing = history.calls[calls[end - 1] + 1..].iter().take_while(|call| {
             use super::Action::{HostSync, StreamWait, Wait};
-            matches!(call.action, Wait(_) | StreamWait { .. } | HostSync { .. })
+            let waits = matches!(call.action, Wait(_) | StreamWait { .. } | HostSync { .. });
+            if call.graph_run.is_some() { call.graph_run == run } else { waits }
         });
         let calls = calls[end - 1] + 1 + trailing.count();
         let last = &history.calls[calls - 1];
-        StepMark { calls, lane: last.lane, t_ns: last.returned.t_ns().or(last.t_ns) }
+        let stream = history.calls[..calls]
+            .iter()
+            .rev()
+            .find_map(|call| call.graph_run.map(|run| run.stream).or(call.action.stream()))
+            .unwrap_or_default();
+        StepMark { calls, lane: last.lane, t_ns: last.returned.t_ns().or(last.t_ns), stream, seen: Seen::Never }
     };
     ends.into_iter().map(mark).collect()
 }
 
 /// The longest stretch through the middle of `text` that repeats at least twice, and its shortest period.
-fn longest_repeat(text: &[usize]) -> Option<(std::ops::Range<usize>, usize)> {
+fn longest_repeat(text: &[usize]) -> Option<(Range<usize>, usize)> {
     let middle = text.len() / 2;
     let reversed: Vec<_> = text.iter().rev().copied().collect();
     let ahead = common_prefixes(&text[middle..], &text[middle..]);

@@ -1,6 +1,6 @@
 //! Collects a program's lines. It leaves out marks and waits that would change nothing, and packs marks into few slots.
 
-use commtrace_schemas::{Rank, StreamId};
+use commtrace_schemas::{GraphId, Rank, StreamId};
 use rustc_hash::FxHashMap;
 
 use crate::{CallId, CommId, Instr, LaneId, Launch, LaunchId, Line, MarkId, Program, QueueId};
@@ -33,13 +33,25 @@ pub(super) struct Builder {
     launches: Vec<Launch>,
     lane: LaneId,
     call: Option<CallId>,
-    queue_ids: FxHashMap<(LaneId, Queue), QueueId>,
+    /// The flag is set for a graph's branches, which are queues apart from the streams that they were captured on.
+    queue_ids: FxHashMap<(LaneId, Queue, bool), QueueId>,
+    graph: Option<OpenGraph>,
     /// For each queue, how much it has been given, and its latest point.
     queues: Vec<(u64, Option<Point>)>,
     /// How far into a queue each waiter has already waited: a lane's host, or one of its queues.
     waited: FxHashMap<(LaneId, Option<QueueId>, QueueId), u64>,
     /// For each mark: whether another lane waits for it, and else the last line that does.
     uses: Vec<Use>,
+}
+
+struct OpenGraph {
+    id: GraphId,
+    origin: Queue,
+    /// The line of its [`Instr::Graph`].
+    line: usize,
+    /// Its first mark, from which each branch starts.
+    start: Point,
+    branches: Vec<Queue>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +101,44 @@ impl Builder {
         id
     }
 
+    pub fn compute(&mut self, stream: StreamId, ns: u64) {
+        let queue = self.queue_id(Queue::Stream(stream));
+        self.queues[queue.index()].0 += 1;
+        self.emit(Instr::Compute(queue, stream, ns));
+    }
+
+    /// Makes this lane wait until another has run all the lines that it has so far.
+    pub fn follow(&mut self, lane: LaneId) {
+        self.after(lane, self.lanes[lane.index()].len() as u32);
+    }
+
+    pub fn begin_graph(&mut self, id: GraphId, stream: StreamId) {
+        let (origin, line) = (Queue::Stream(stream), self.lines() as usize);
+        self.emit(Instr::Pass);
+        let start = self.fresh_mark(origin);
+        self.graph = Some(OpenGraph { id, origin, line, start, branches: Vec::new() });
+    }
+
+    /// Joins the graph's branches. Returns the point that later lines must use for any point within it.
+    pub fn end_graph(&mut self) -> Option<Point> {
+        let graph = self.graph.as_ref()?;
+        let (id, origin, line) = (graph.id, graph.origin, graph.line);
+        for branch in graph.branches.clone() {
+            let end = self.mark(branch);
+            self.hold(origin, end);
+        }
+        self.graph = None;
+        let instr = Instr::Graph(id, self.queue_id(origin), self.lines() - line as u32 - 1);
+        self.lanes[self.lane.index()][line].instr = instr;
+        Some(self.fresh_mark(origin))
+    }
+
+    fn fresh_mark(&mut self, queue: Queue) -> Point {
+        let id = self.queue_id(queue);
+        self.queues[id.index()].0 += 1;
+        self.mark(queue)
+    }
+
     /// The point that a queue has been filled to.
     pub fn mark(&mut self, queue: Queue) -> Point {
         let queue = self.queue_id(queue);
@@ -105,7 +155,9 @@ impl Builder {
     /// Makes a queue wait for a point.
     pub fn hold(&mut self, queue: Queue, point: Point) {
         let queue = self.queue_id(queue);
-        if queue != point.queue && self.wait(Some(queue), point, Instr::Await(point.mark, queue)) {
+        // A graph cannot wait for what was queued outside it.
+        let is_outside = self.graph.as_ref().is_some_and(|graph| point.mark < graph.start.mark);
+        if queue != point.queue && !is_outside && self.wait(Some(queue), point, Instr::Await(point.mark, queue)) {
             self.queues[queue.index()].0 += 1;
         }
     }
@@ -117,14 +169,16 @@ impl Builder {
 
     /// This lane's queues on the device.
     pub fn device_queues(&self) -> Vec<Queue> {
-        let mine =
-            self.queue_ids.iter().filter(|((lane, queue), _)| *lane == self.lane && !matches!(queue, Queue::Host(_)));
-        let mut queues: Vec<_> = mine.map(|(&(_, queue), &id)| (id, queue)).collect();
+        let is_mine = |&(lane, queue, is_branch): &(LaneId, Queue, bool)| {
+            lane == self.lane && !is_branch && !matches!(queue, Queue::Host(_))
+        };
+        let mine = self.queue_ids.iter().filter(|(key, _)| is_mine(key));
+        let mut queues: Vec<_> = mine.map(|(&(_, queue, _), &id)| (id, queue)).collect();
         queues.sort_by_key(|&(id, _)| id);
         queues.into_iter().map(|(_, queue)| queue).collect()
     }
 
-    pub fn finish(mut self, rank: Rank) -> Program {
+    pub fn finish(mut self, rank: Rank, priority: impl Fn(Queue) -> i32) -> Program {
         let (mut slots, mut count) = (vec![MarkId(0); self.uses.len()], 0);
         for lane in &mut self.lanes {
             let mut free = Vec::new();
@@ -150,15 +204,18 @@ impl Builder {
                 *mark = slots[mark.index()];
             }
         }
-        let streams = self.queue_ids.iter().filter(|((_, queue), _)| matches!(queue, Queue::Stream(_)));
+        let streams = self.queue_ids.iter().filter(|((_, queue, _), _)| matches!(queue, Queue::Stream(_)));
         let mut job_streams: Vec<_> = streams.map(|(_, &id)| id).collect();
         job_streams.sort_unstable();
+        let mut priorities = vec![0; self.queues.len()];
+        self.queue_ids.iter().for_each(|(&(_, queue, _), id)| priorities[id.index()] = priority(queue));
         Program {
             rank,
             lanes: self.lanes,
             launches: self.launches,
             queues: self.queues.len(),
             job_streams,
+            priorities,
             marks: count,
         }
     }
@@ -178,9 +235,16 @@ impl Builder {
     }
 
     fn queue_id(&mut self, queue: Queue) -> QueueId {
-        *self.queue_ids.entry((self.lane, queue)).or_insert_with(|| {
+        let is_branch = self.graph.as_ref().is_some_and(|graph| graph.origin != queue);
+        let id = *self.queue_ids.entry((self.lane, queue, is_branch)).or_insert_with(|| {
             self.queues.push((0, None));
             QueueId::new(self.queues.len() - 1)
-        })
+        });
+        if let Some(graph) = self.graph.as_mut().filter(|graph| is_branch && !graph.branches.contains(&queue)) {
+            graph.branches.push(queue);
+            let start = graph.start;
+            self.hold(queue, start);
+        }
+        id
     }
 }

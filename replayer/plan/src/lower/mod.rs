@@ -7,18 +7,29 @@
 //! - Lanes are independent, except that they use a communicator in the recorded order and may wait for each other's ops.
 
 mod builder;
+mod pacing;
 
 use builder::{Builder, Point, Queue};
 use commtrace_schemas::{EventId, OpKind, PgId, StreamId};
 use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::matching::Matching;
 use crate::{
-    Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, Options, Part, Program, WaitCall,
+    Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, Moment, Options, Part, Program,
+    WaitCall,
 };
 
-pub(crate) fn lower(job: &Job, history: &History, matching: &Matching, options: &Options) -> Program {
+/// The most urgent that a stream can be. A driver takes it for the most that it has.
+const HIGH_PRIORITY: i32 = -100;
+
+pub(crate) fn lower(
+    job: &Job,
+    history: &History,
+    matching: &Matching,
+    arrivals: &FxHashMap<CallId, u64>,
+    options: &Options,
+) -> Program {
     let mut lowering = Lowering {
         job,
         history,
@@ -30,19 +41,35 @@ pub(crate) fn lower(job: &Job, history: &History, matching: &Matching, options: 
         completions: FxHashMap::default(),
         events: FxHashMap::default(),
         in_flight: FxHashMap::default(),
+        graph_start: None,
     };
     lowering.create_older_groups();
-    let mut steps = history.steps.iter().peekable();
-    for index in 0..=history.calls.len() {
-        while let Some(step) = steps.next_if(|step| step.calls <= index) {
-            lowering.out.begin(step.lane, None);
-            lowering.out.emit(Instr::Step);
+    let mut gaps =
+        options.pace.as_ref().map(|pace| crate::time::gaps(job, history, arrivals).map(move |gap| (gap, pace)));
+    let (calls, marks) = history.window(options.steps);
+    let opens = |index| index == marks.start && (options.steps.start > 0 || history.first_step() > 0);
+    for moment in history.moments() {
+        let is_chosen = match moment {
+            Moment::Call(id) => calls.contains(&id.index()),
+            Moment::Step(index) => marks.contains(&index) && !opens(index),
+        };
+        lowering.out.begin(history.place_of(moment).0, None);
+        if let Some((gap, pace)) = gaps.as_mut().and_then(Iterator::next).filter(|_| is_chosen) {
+            lowering.spend(gap, pace);
         }
-        if index < history.calls.len() {
-            lowering.lower_call(CallId::new(index));
+        match moment {
+            Moment::Call(id) if is_chosen => lowering.lower_call(id),
+            Moment::Call(id) => lowering.pass_over(id, id.index() < calls.start),
+            Moment::Step(index) if is_chosen => lowering.out.emit(Instr::Step(history.steps[index].stream)),
+            Moment::Step(index) if opens(index) => lowering.out.emit(Instr::FirstStep(history.steps[index].stream)),
+            Moment::Step(_) => {}
         }
     }
-    lowering.out.finish(history.rank)
+    lowering.out.finish(history.rank, |queue| match queue {
+        Queue::Stream(stream) => history.priorities.get(&stream).copied().unwrap_or(0),
+        Queue::Comm(comm) if job.groups[&matching.comms[comm.index()].pg_id].high_priority => HIGH_PRIORITY,
+        Queue::Comm(_) | Queue::Host(_) => 0,
+    })
 }
 
 struct Lowering<'a> {
@@ -55,33 +82,64 @@ struct Lowering<'a> {
     next_op: usize,
     /// For each communicator that exists: the lane that used it last, how many lines that had then, and the launch.
     comms: FxHashMap<CommId, (LaneId, u32, Option<LaunchId>)>,
-    /// The point at which each op of an issue is complete.
+    /// The point at which each op of an issue is complete, or the one that a stream waited for.
     completions: FxHashMap<CallId, SmallVec<[Option<Point>; 1]>>,
     events: FxHashMap<EventId, Point>,
     /// For each lane, the group that it launched on last, and those launches.
     in_flight: FxHashMap<LaneId, (PgId, Vec<Point>)>,
+    /// The first call of the graph launch that is being lowered.
+    graph_start: Option<CallId>,
 }
 
 impl Lowering<'_> {
     fn lower_call(&mut self, id: CallId) {
         let call = self.history.call(id);
+        let run = call.graph_run.filter(|_| self.options.graphs);
+        if let Some(run) = run.filter(|_| self.graph_start.is_none()) {
+            self.out.begin_graph(run.graph, run.stream);
+            self.graph_start = Some(id);
+        }
         self.out.begin(call.lane, Some(id));
         match call.action {
             Action::Issue(ref issue) => self.issue(id, issue),
             Action::Wait(ref wait) => self.wait(wait),
             Action::NewGroup(pg_id) => self.create_if_eager(pg_id),
-            Action::DestroyGroup(_) => {}
+            Action::DestroyGroup(_) | Action::Compute { .. } => {}
             Action::EventRecord { event, stream } => {
                 self.events.insert(event, self.out.mark(Queue::Stream(stream)));
             }
             Action::StreamWait { event, stream } => {
                 if let Some(&point) = self.events.get(&event) {
                     self.out.hold(Queue::Stream(stream), point);
+                    self.completions.insert(id, smallvec![Some(point)]);
                 }
             }
             Action::HostSync { stream, event } => self.sync(stream, event),
         }
         self.out.end();
+        if run.is_some() && self.history.calls.get(id.index() + 1).is_none_or(|next| next.graph_run != run) {
+            self.end_graph(id);
+        }
+    }
+
+    fn end_graph(&mut self, last: CallId) {
+        self.out.begin(self.out.lane(), None);
+        let Some((first, end)) = self.graph_start.take().zip(self.out.end_graph()) else { return };
+        for id in (first.0..=last.0).map(CallId) {
+            self.completions.entry(id).and_modify(|points| points.iter_mut().flatten().for_each(|point| *point = end));
+            if let Action::EventRecord { event, .. } = self.history.call(id).action {
+                self.events.insert(event, end);
+            }
+        }
+    }
+
+    /// Leaves out a call that is not in the chosen steps. A group that was created before them is needed all the same.
+    fn pass_over(&mut self, id: CallId, is_before: bool) {
+        match &self.history.call(id).action {
+            Action::Issue(issue) => self.next_op += issue.ops.len(),
+            Action::NewGroup(_) if is_before => self.lower_call(id),
+            _ => {}
+        }
     }
 
     /// Creates the eager groups whose creation came before the trace began.

@@ -37,6 +37,8 @@ pub enum Notice {
     Ready(Rank, LaunchId),
     /// A rank's launch is complete.
     Done(Rank, LaunchId),
+    /// A rank's queue has begun this many ns of compute. The driver calls [`Fabric::end_compute`] when they are over.
+    Computing(Rank, QueueId, u64),
     /// What a rank's host waits for may have happened.
     Wake(Rank),
 }
@@ -62,6 +64,8 @@ struct QueueState {
 enum Item {
     Launch(LaunchId),
     Await(QueueId, u64),
+    /// The time that it has yet to take.
+    Compute(u64),
 }
 
 #[derive(Clone, Default)]
@@ -120,6 +124,16 @@ impl<'a> Fabric<'a> {
     pub fn hold(&mut self, rank: Rank, mark: MarkId, queue: QueueId) {
         let (other, point) = self.ranks[rank.index()].marks[mark.index()];
         self.push(rank, queue, Item::Await(other, point));
+    }
+
+    pub fn compute(&mut self, rank: Rank, queue: QueueId, ns: u64) {
+        self.push(rank, queue, Item::Compute(ns));
+    }
+
+    pub fn end_compute(&mut self, rank: Rank, queue: QueueId) {
+        self.ranks[rank.index()].queues[queue.index()].items[0] = Item::Compute(0);
+        self.advance(rank);
+        self.notices.push_back(Notice::Wake(rank));
     }
 
     pub fn holds(&self, rank: Rank, until: Until) -> bool {
@@ -190,6 +204,7 @@ impl<'a> Fabric<'a> {
         for _ in 0..queues.len() {
             queue = match *queues[queue.index()].items.front()? {
                 Item::Await(other, _) => other,
+                Item::Compute(_) => return None,
                 Item::Launch(id) if queues[queue.index()].head_is_ready => return Some(id),
                 Item::Launch(id) => program.launch(program.launch(id).previous?).queue,
             };
@@ -218,6 +233,12 @@ impl<'a> Fabric<'a> {
         let over = match queues[queue].items.front() {
             None => false,
             Some(&Item::Await(other, point)) => queues[other.index()].passed >= point,
+            Some(&Item::Compute(ns)) => {
+                if ns > 0 && !std::mem::replace(&mut queues[queue].head_is_ready, true) {
+                    self.notices.push_back(Notice::Computing(rank, QueueId::new(queue), ns));
+                }
+                ns == 0
+            }
             Some(&Item::Launch(id)) => {
                 let launch = self.plan.program(rank).launch(id);
                 if !queues[queue].head_is_ready && launch.previous.is_none_or(|before| parts_left[before.index()] == 0)

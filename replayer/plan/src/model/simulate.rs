@@ -73,7 +73,7 @@ pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
                 Notice::Ready(rank, launch) if witness.completed(rank, plan.program(rank).launch(launch).call) => {
                     fabric.release(rank, launch);
                 }
-                Notice::Ready(..) | Notice::Done(..) => {}
+                Notice::Ready(..) | Notice::Done(..) | Notice::Computing(..) => {}
             }
         }
     }
@@ -102,7 +102,9 @@ fn run_lane(
             Instr::Await(mark, queue) => fabric.hold(rank, mark, queue),
             Instr::Block(mark) => until = Some(Until::Passed(mark)),
             Instr::After(other, lines) if hosts[other.index()].line < lines as usize => break,
-            Instr::After(..) | Instr::Step | Instr::Pass => {}
+            // Time changes nothing about what can move.
+            Instr::Pause(_) | Instr::Compute(..) | Instr::Step(_) | Instr::FirstStep(_) => {}
+            Instr::After(..) | Instr::Graph(..) | Instr::Pass => {}
         }
         // A line without a call creates a group that the rank must have had before its first call.
         let returned = || witness.returned(rank, line.call.unwrap_or_default());

@@ -110,7 +110,7 @@ fn arrivals(case: Case<'_>, peers: &[Seat]) -> Option<Vec<i64>> {
 
 fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Finding> {
     let steps = peers.iter().map(|rank| waited[rank.index()].len()).min().filter(|&steps| steps >= MIN_STEPS)?;
-    let step_ns = step_ns(case.job.rank(peers[0]))?;
+    let step_ns = step_ns(case.job, case.job.rank(peers[0]))?;
     let noise_ns = if matches!(case.job.run.origin, Origin::Recorded | Origin::Replayed) { NOISE_NS } else { 0.0 };
     let mut delays = FxHashMap::<Rank, Vec<f64>>::default();
     // The first step has the start-up in it.
@@ -139,9 +139,9 @@ fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Findi
 }
 
 /// The median length of a step, by its marks, or by its last calls where the marks have no times.
-fn step_ns(history: &History) -> Option<f64> {
+fn step_ns(job: &Job, history: &History) -> Option<f64> {
     let last_call = |calls: usize| history.calls[..calls].iter().rev().take(64).find_map(|call| call.t_ns);
-    let ends = step_ends_ns(history).into_iter().zip(&history.steps);
+    let ends = step_ends_ns(job, history).into_iter().zip(&history.steps);
     let ends: Vec<_> = ends.map(|(end, step)| end.or_else(|| last_call(step.calls))).collect();
     median(&mut ends.windows(2).filter_map(|pair| Some(pair[1]?.checked_sub(pair[0]?)? as f64)).collect::<Vec<_>>())
 }

@@ -1,29 +1,34 @@
 //! Drives the model from many threads: who sleeps, who is woken, and when nobody can move.
 
-use std::collections::VecDeque;
+mod host;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use commtrace_plan::model::{Fabric, Notice, Until};
-use commtrace_plan::{CommId, LaneId, LaunchId, MarkId, MeetingId, Plan, QueueId};
+use commtrace_plan::{LaneId, MeetingId, Plan, QueueId};
 use commtrace_schemas::Rank;
 use commtrace_schemas::shard::now_ns;
+pub(super) use host::Host;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::RankState;
 use super::exchange::{Exchange, Task};
-use crate::executor::{Backend, Flow};
+use crate::pause::may_sleep;
 use crate::{Ending, Watcher};
 
-pub(super) struct Machine<'a> {
+pub(crate) struct Machine<'a> {
     plan: &'a Plan,
     ranks: &'a [RankState<'a>],
     movers: usize,
     state: Mutex<State<'a>>,
-    /// For each rank's hosts, for the movers, and for the watcher.
+    /// For each rank's hosts, for the movers, for the timer, and for the watcher.
     host_wakers: Vec<Condvar>,
     mover_waker: Condvar,
+    timer_waker: Condvar,
     ended: Condvar,
 }
 
@@ -31,9 +36,11 @@ struct State<'a> {
     fabric: Fabric<'a>,
     ranks: Vec<HostState>,
     tasks: VecDeque<(Arc<Exchange<'a>>, Task)>,
+    /// When each queue that is computing will be done.
+    computing: BinaryHeap<Reverse<(u64, Rank, QueueId)>>,
     /// The hosts that have not reached their end.
     hosts: usize,
-    /// The hosts that are awake, and the meetings that are running. At 0, nothing will ever move again.
+    /// The hosts that are awake, the queues that compute and the meetings that run. At 0, nothing will ever move again.
     moving: usize,
     completed: u64,
     ending: Option<Ending>,
@@ -63,9 +70,17 @@ impl<'a> Machine<'a> {
             lines: vec![0; program.lanes.len()],
             asleep: Vec::new(),
         });
-        let (fabric, tasks) = (Fabric::new(plan), VecDeque::new());
-        let state =
-            State { fabric, ranks: host_states.collect(), tasks, hosts, moving: hosts, completed: 0, ending: None };
+        let (fabric, tasks, computing) = (Fabric::new(plan), VecDeque::new(), BinaryHeap::new());
+        let state = State {
+            fabric,
+            ranks: host_states.collect(),
+            tasks,
+            computing,
+            hosts,
+            moving: hosts,
+            completed: 0,
+            ending: None,
+        };
         let host_wakers = ranks.iter().map(|_| Condvar::new()).collect();
         Self {
             plan,
@@ -74,6 +89,7 @@ impl<'a> Machine<'a> {
             state: Mutex::new(state),
             host_wakers,
             mover_waker: Condvar::new(),
+            timer_waker: Condvar::new(),
             ended: Condvar::new(),
         }
     }
@@ -125,6 +141,27 @@ impl<'a> Machine<'a> {
         }
     }
 
+    /// The life of the thread that ends each queue's compute on time.
+    pub fn keep_time(&self) {
+        let mut state = self.state.lock();
+        while state.ending.is_none() {
+            let Some(&Reverse((due_ns, rank, queue))) = state.computing.peek() else {
+                self.timer_waker.wait(&mut state);
+                continue;
+            };
+            if let Some(rest) = may_sleep(due_ns) {
+                self.timer_waker.wait_for(&mut state, rest);
+            } else if now_ns() < due_ns {
+                MutexGuard::unlocked(&mut state, std::thread::yield_now);
+            } else {
+                state.computing.pop();
+                state.fabric.end_compute(rank, queue);
+                self.act_on_notices(&mut state);
+                self.one_stops(&mut state);
+            }
+        }
+    }
+
     /// Queues the tasks of the phase after that of `last`, and says whether there is one.
     fn schedule(&self, state: &mut State<'a>, exchange: &Arc<Exchange<'a>>, last: Option<Task>) -> bool {
         let before = state.tasks.len();
@@ -150,9 +187,14 @@ impl<'a> Machine<'a> {
                         id,
                         host.round,
                         now,
-                        now - host.ready_ns[launch.queue.index()],
+                        Some(now - host.ready_ns[launch.queue.index()]),
                     );
                     state.completed += launch.parts.len() as u64;
+                }
+                Notice::Computing(rank, queue, ns) => {
+                    state.moving += 1;
+                    state.computing.push(Reverse((now_ns() + ns, rank, queue)));
+                    self.timer_waker.notify_one();
                 }
                 Notice::Wake(rank) => self.wake(state, rank),
             }
@@ -190,7 +232,7 @@ impl<'a> Machine<'a> {
     fn finish(&self, state: &mut State<'a>, ending: Ending) {
         if state.ending.is_none() {
             state.ending = Some(ending);
-            for waker in self.host_wakers.iter().chain([&self.mover_waker, &self.ended]) {
+            for waker in self.host_wakers.iter().chain([&self.mover_waker, &self.timer_waker, &self.ended]) {
                 waker.notify_all();
             }
         }
@@ -203,72 +245,5 @@ impl State<'_> {
             Condition::Model(until) => self.fabric.holds(rank, until),
             Condition::Lines(lane, lines) => self.ranks[rank.index()].lines[lane.index()] >= lines,
         }
-    }
-}
-
-/// The machine as one rank sees it.
-pub(super) struct Host<'m, 'a> {
-    pub machine: &'m Machine<'a>,
-    pub rank: Rank,
-}
-
-impl<'a> Host<'_, 'a> {
-    /// Changes the state, and then sleeps until the condition that the change returns holds.
-    fn act(&self, change: impl FnOnce(&mut State<'a>) -> Option<Condition>) -> Flow {
-        let (machine, index) = (self.machine, self.rank.index());
-        let mut state = machine.state.lock();
-        let condition = change(&mut state);
-        machine.act_on_notices(&mut state);
-        if let Some(condition) = condition.filter(|&condition| !state.holds(self.rank, condition)) {
-            state.ranks[index].asleep.push(condition);
-            machine.one_stops(&mut state);
-            while state.ending.is_none() && state.ranks[index].asleep.contains(&condition) {
-                machine.host_wakers[index].wait(&mut state);
-            }
-        }
-        state.ending.clone().map_or(Ok(()), Err)
-    }
-}
-
-impl Backend for Host<'_, '_> {
-    fn connect(&self, comm: CommId) -> Flow {
-        self.act(|state| Some(Condition::Model(state.fabric.connect(self.rank, comm))))
-    }
-
-    fn launch(&self, launch: LaunchId, round: u32) -> Flow {
-        self.act(|state| {
-            state.ranks[self.rank.index()].round = round;
-            Some(Condition::Model(state.fabric.launch(self.rank, launch)))
-        })
-    }
-
-    fn mark(&self, mark: MarkId, queue: QueueId) -> Flow {
-        self.machine.state.lock().fabric.mark(self.rank, mark, queue);
-        Ok(())
-    }
-
-    fn hold(&self, mark: MarkId, queue: QueueId) -> Flow {
-        self.act(|state| {
-            state.fabric.hold(self.rank, mark, queue);
-            None
-        })
-    }
-
-    fn block(&self, mark: MarkId) -> Flow {
-        self.act(|_| Some(Condition::Model(Until::Passed(mark))))
-    }
-
-    fn drain(&self) -> Flow {
-        self.act(|_| Some(Condition::Model(Until::Drained)))
-    }
-
-    fn publish(&self, lane: LaneId, lines: u64) {
-        let mut state = self.machine.state.lock();
-        state.ranks[self.rank.index()].lines[lane.index()] = lines;
-        self.machine.wake(&mut state, self.rank);
-    }
-
-    fn after(&self, lane: LaneId, lines: u64) -> Flow {
-        self.act(|_| Some(Condition::Lines(lane, lines)))
     }
 }

@@ -1,5 +1,7 @@
 //! `commtrace replay`.
 
+mod timing;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -7,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use commtrace_analysis::findings::{CheckOptions, check};
-use commtrace_analysis::replay::{Report, Status, skip_reasons};
+use commtrace_analysis::replay::{Report, Setup, Status, missing_gaps, skip_reasons};
 use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
-use commtrace_plan::{Job, Options, Plan, simulate};
+use commtrace_plan::{Job, Options, Plan, StepRange, simulate};
 use commtrace_report::units::count;
 use commtrace_schemas::{End, EndState, Init};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -21,6 +23,7 @@ use crate::output::{self, Destination, tell, warn};
 const EXAMPLES: &str = "Examples:
   replay trace.msgpack --ranks 8
   replay trace.msgpack --verify --repeat 10 -o run.msgpack
+  NCCL_ALGO=Tree replay trace.msgpack --steps 10..20 --warmup --compute-scale 0.5
   replay hung.msgpack --hang-timeout 10 --init eager";
 
 #[derive(clap::Args)]
@@ -36,9 +39,12 @@ pub struct Args {
     /// The libnccl.so.2 to load, or its folder [default: pip's, and else the system's]
     #[arg(long, value_name = "PATH", env = "COMMTRACE_NCCL")]
     nccl: Option<PathBuf>,
-    /// The time to leave between ops: none, so that each goes as soon as it can
-    #[arg(long, value_parser = ["none"], default_value = "none")]
-    pace: String,
+    /// Leave out the job's NCCL tuning variables and its groups' NCCL options, which apply by default
+    #[arg(long)]
+    default_settings: bool,
+    /// On a GPU, whether the job's CUDA graphs are captured and launched as graphs, or their ops run one by one
+    #[arg(long, value_parser = ["on", "off"], default_value = "on")]
+    graphs: String,
     /// Run the trace this many times, on the same communicators
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
@@ -72,6 +78,8 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    timing: timing::Args,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -101,15 +109,29 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let mut job = load(&args)?;
     let backend = backend(&args)?;
     let init = args.init.map(|init| if matches!(init, InitChoice::Lazy) { Init::Lazy } else { Init::Eager });
-    let options = Options { init, serialize_groups: args.serialize_groups, refuses: Some(backend.refuses()) };
-    trim(&mut job, &options);
-    let plan = Plan::new(&job, &options);
-    let ops = announce(&job, &plan)?;
+    let options = Options {
+        init,
+        serialize_groups: args.serialize_groups,
+        refuses: Some(backend.refuses()),
+        ..Options::default()
+    };
+    trim(&mut job, &options, args.timing.steps());
+    // A graph's kernels are fixed at capture, and those of --verify differ from launch to launch.
+    let graphs =
+        args.graphs == "on" && matches!(backend, Backend::Nccl { .. }) && !args.verify && !args.serialize_groups;
+    let options = Options { pace: args.timing.pace(&job)?, steps: args.timing.steps(), graphs, ..options };
     // A rank that stops short never gets to a second round.
     let rounds = if job.finished() { args.repeat } else { 1 };
     if rounds < args.repeat {
         warn("the job did not finish, so it is replayed once");
     }
+    args.timing.check_steps(&job, rounds)?;
+    let plan = Plan::new(&job, &options);
+    let ops = announce(&job, &plan)?;
+    missing_gaps(&job)
+        .filter(|_| options.pace.is_some())
+        .into_iter()
+        .for_each(|text| tell(format_args!("note: {text}")));
 
     // Where a hang is to be expected, it matters which op was the last to complete.
     let time_every_op = args.time_every_op || !job.finished() || !simulate(&plan).completed;
@@ -134,7 +156,11 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let replay = replay?;
 
     let run = Job::of(&replay.trace);
-    let mut report = Report::new(&job, &plan, &run, rounds, replay.ops_completed);
+    let mut report = Report::new(
+        &Setup { job: &job, plan: &plan, options: &options, rounds, warm_up: args.timing.warmup },
+        &run,
+        replay.ops_completed,
+    );
     let incomplete = !args.allow_skips && (report.ops_skipped > 0 || report.waits_unmatched > 0);
     let (status, exit, problem) = match replay.ending {
         Ending::Completed if incomplete => {
@@ -175,9 +201,12 @@ fn load(args: &Args) -> anyhow::Result<Job> {
 }
 
 /// Drops the ragged end of a job that did not finish, unless that end is a hang to reproduce.
-fn trim(job: &mut Job, options: &Options) {
+fn trim(job: &mut Job, options: &Options, steps: StepRange) {
+    let finish = |job: &mut Job| job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
     if job.finished() {
         return;
+    } else if steps.end.is_some_and(|end| job.ranks.iter().all(|it| it.steps.len() - it.first_step() >= end)) {
+        return finish(job);
     }
     let (why, dropped) = if check(job, &CheckOptions::default()).is_interrupted() {
         ("the job was cut short", job.cut_to_last_whole_point())
@@ -187,7 +216,7 @@ fn trim(job: &mut Job, options: &Options) {
         return;
     };
     warn(format_args!("{why}, so it is replayed up to its last whole point, without {}", count(dropped, "op")));
-    job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
+    finish(job);
 }
 
 fn backend(args: &Args) -> anyhow::Result<Backend> {
@@ -195,7 +224,7 @@ fn backend(args: &Args) -> anyhow::Result<Backend> {
         return Ok(Backend::Cpu);
     }
     match Gpus::find() {
-        Ok(gpus) => Ok(Backend::Nccl { gpus, library: args.nccl.clone() }),
+        Ok(gpus) => Ok(Backend::Nccl { gpus, library: args.nccl.clone(), tuned: !args.default_settings }),
         Err(why @ (NoGpu::NoDriver | NoGpu::NoDevice))
             if args.backend == BackendChoice::Auto && args.nccl.is_none() =>
         {

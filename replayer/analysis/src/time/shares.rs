@@ -1,0 +1,67 @@
+//! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
+
+use commtrace_plan::{History, Job, LaneId, Moment, passages};
+use serde::Serialize;
+
+use super::Span;
+use crate::intervals::Intervals;
+use crate::{start_up, steps};
+
+/// `compute_ms`, `exposed_ms` and `graphs_ms` add up to `step_ms`, which leaves out start-up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct StepShares {
+    pub step: usize,
+    pub step_ms: f64,
+    /// All the time in which the job's own work, on the host or the device, was not held up.
+    pub compute_ms: f64,
+    /// The part of that in which an op was in flight.
+    pub hidden_ms: f64,
+    /// When an op was in flight and the stream on which steps end, or the main thread, stood still.
+    pub exposed_ms: f64,
+    /// In graph launches, within which compute and communication cannot be told apart.
+    pub graphs_ms: f64,
+}
+
+pub(super) struct Occupancy {
+    in_flight: Intervals,
+    pub exposed: Intervals,
+    graphs: Intervals,
+}
+
+impl Occupancy {
+    pub fn of(job: &Job, history: &History, spans: &[Option<Span>]) -> Option<Self> {
+        let main = history.steps.last().map(|step| step.stream).unwrap_or_default();
+        let (mut still, mut graphs) = (Vec::new(), Vec::new());
+        for (moment, passage) in passages(job, history) {
+            let Moment::Call(id) = moment else { continue };
+            let call = history.call(id);
+            let passage = passage.filter(|passage| passage.stream == main);
+            let stall = passage.and_then(|passage| Some(passage.reached_ns?..passage.passed_ns?));
+            let is_untimed = call.graph_run.is_some()
+                || call.issue().is_some_and(|issue| issue.done.is_some() && spans[id.index()].is_none());
+            if is_untimed { &mut graphs } else { &mut still }.extend(stall);
+            if call.lane == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {
+                still.extend(call.t_ns.zip(call.returned.t_ns()).map(|(entered, left)| entered..left));
+            }
+        }
+        let in_flight: Intervals = spans.iter().flatten().filter_map(|it| Some(it.ready_ns..it.done_ns?)).collect();
+        let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
+        (spans.iter().any(Option::is_some) || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs })
+    }
+
+    pub fn by_step(&self, job: &Job, history: &History) -> Vec<StepShares> {
+        let start_up = start_up::spans([history]);
+        let sets = [&self.in_flight, &self.exposed, &self.graphs].map(|set| (set, set.intersection(&start_up)));
+        let first_ns = history.issues().find_map(|(call, _)| history.call(call).t_ns);
+        let shares = steps::step_spans(job, history).into_iter().filter_map(|(step, start, end)| {
+            let span = start.or(first_ns).filter(|&start| start <= end)?..end;
+            let ms = |whole: u64, start_up: &Intervals| (whole - start_up.length_within(&span)) as f64 / 1e6;
+            let [in_flight, exposed_ms, graphs_ms] =
+                sets.each_ref().map(|(set, less)| ms(set.length_within(&span), less));
+            let step_ms = ms(span.end - span.start, &start_up);
+            let compute_ms = (step_ms - exposed_ms - graphs_ms).max(0.0);
+            Some(StepShares { step, step_ms, compute_ms, hidden_ms: in_flight - exposed_ms, exposed_ms, graphs_ms })
+        });
+        shares.collect()
+    }
+}

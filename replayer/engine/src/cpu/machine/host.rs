@@ -1,0 +1,89 @@
+//! The machine as one rank's lanes see it.
+
+use commtrace_plan::model::Until;
+use commtrace_plan::{CommId, LaneId, LaunchId, MarkId, QueueId};
+use commtrace_schemas::Rank;
+
+use super::{Condition, Machine, State};
+use crate::executor::{Backend, Flow};
+
+pub(crate) struct Host<'m, 'a> {
+    pub machine: &'m Machine<'a>,
+    pub rank: Rank,
+}
+
+impl<'a> Host<'_, 'a> {
+    /// Changes the state, and then sleeps until the condition that the change returns holds.
+    fn act(&self, change: impl FnOnce(&mut State<'a>) -> Option<Condition>) -> Flow {
+        let (machine, index) = (self.machine, self.rank.index());
+        let mut state = machine.state.lock();
+        let condition = change(&mut state);
+        machine.act_on_notices(&mut state);
+        if let Some(condition) = condition.filter(|&condition| !state.holds(self.rank, condition)) {
+            state.ranks[index].asleep.push(condition);
+            machine.one_stops(&mut state);
+            while state.ending.is_none() && state.ranks[index].asleep.contains(&condition) {
+                machine.host_wakers[index].wait(&mut state);
+            }
+        }
+        state.ending.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Backend for Host<'_, '_> {
+    fn connect(&self, comm: CommId) -> Flow {
+        self.act(|state| Some(Condition::Model(state.fabric.connect(self.rank, comm))))
+    }
+
+    fn launch(&self, launch: LaunchId, round: u32) -> Flow {
+        self.act(|state| {
+            state.ranks[self.rank.index()].round = round;
+            Some(Condition::Model(state.fabric.launch(self.rank, launch)))
+        })
+    }
+
+    fn mark(&self, mark: MarkId, queue: QueueId) -> Flow {
+        self.machine.state.lock().fabric.mark(self.rank, mark, queue);
+        Ok(())
+    }
+
+    fn hold(&self, mark: MarkId, queue: QueueId) -> Flow {
+        self.act(|state| {
+            state.fabric.hold(self.rank, mark, queue);
+            None
+        })
+    }
+
+    fn block(&self, mark: MarkId) -> Flow {
+        self.act(|_| Some(Condition::Model(Until::Passed(mark))))
+    }
+
+    fn compute(&self, queue: QueueId, ns: u64) -> Flow {
+        self.act(|state| {
+            state.fabric.compute(self.rank, queue, ns);
+            None
+        })
+    }
+
+    fn pulse(&self) -> Flow {
+        self.act(|_| None)
+    }
+
+    fn used_memory(&self) -> Option<u64> {
+        None
+    }
+
+    fn drain(&self) -> Flow {
+        self.act(|_| Some(Condition::Model(Until::Drained)))
+    }
+
+    fn publish(&self, lane: LaneId, lines: u64) {
+        let mut state = self.machine.state.lock();
+        state.ranks[self.rank.index()].lines[lane.index()] = lines;
+        self.machine.wake(&mut state, self.rank);
+    }
+
+    fn after(&self, lane: LaneId, lines: u64) -> Flow {
+        self.act(|_| Some(Condition::Lines(lane, lines)))
+    }
+}

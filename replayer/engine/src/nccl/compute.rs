@@ -1,0 +1,41 @@
+//! Stands in for the job's kernels, with one that watches the device's clock.
+//!
+//! On a busy stream, a gap begins when the kernel does. On an idle one it begins when the host launches it, as it was
+//! measured: where processes share a GPU, a kernel may wait milliseconds for its turn, and the gap holds that wait
+//! already. So the kernel is told the host's time. It keeps the least difference that it has seen between the two
+//! clocks, which it lets rise a little faster than clocks drift.
+
+use std::ffi::CStr;
+
+use commtrace_schemas::shard::now_ns;
+
+use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};
+
+const PTX: &CStr = ptx(concat!(include_str!("compute.ptx"), "\0"));
+
+/// What a kernel takes to start and to end.
+const OVERHEAD_NS: u64 = 3_000;
+
+pub(super) struct Computer {
+    kernel: Kernel,
+    clock: Buffer,
+}
+
+impl Computer {
+    pub fn new(context: &Context, stream: Stream) -> Result<Self> {
+        let [kernel] = context.load(PTX, [c"compute"])?;
+        let this = Self { kernel, clock: Buffer::zeroed(16, stream)? };
+        // The first launch loads the kernel, which waits for the whole device. The rest set the clock.
+        for _ in 0..4 {
+            stream.synchronize()?;
+            this.launch(0, stream)?;
+        }
+        Ok(this)
+    }
+
+    pub fn launch(&self, ns: u64, stream: Stream) -> Result<()> {
+        let given_ns = if stream.is_idle()? { now_ns() } else { 0 };
+        // SAFETY: these are the kernel's arguments, and it touches the clock's 16 bytes only.
+        unsafe { self.kernel.launch(1, [ns.saturating_sub(OVERHEAD_NS), given_ns, self.clock.address], stream) }
+    }
+}

@@ -1,0 +1,33 @@
+//! Lowers the gap before a call.
+
+use commtrace_schemas::StreamId;
+
+use super::Lowering;
+use crate::time::Gap;
+use crate::{Instr, LaneId, Pace};
+
+/// Less than this passes anyway.
+const LEAST_NS: u64 = 1_000;
+
+impl Lowering<'_> {
+    pub(super) fn spend(&mut self, gap: Gap, pace: &Pace) {
+        let rank = self.history.rank;
+        let paced = |ns| Some(pace.apply(rank, ns)).filter(|&ns| ns >= LEAST_NS);
+        let pause = |this: &mut Self, ns| paced(ns).into_iter().for_each(|ns| this.out.emit(Instr::Pause(ns)));
+        let compute = |this: &mut Self, work: Option<(StreamId, u64)>| {
+            if let Some((stream, Some(ns))) = work.map(|(stream, ns)| (stream, paced(ns))) {
+                this.out.compute(stream, ns);
+            }
+        };
+        if gap.follows_main {
+            self.out.follow(LaneId(0));
+        }
+        compute(self, gap.queued);
+        if let Some((before_ns, call)) = gap.stop {
+            pause(self, before_ns);
+            self.completions.get(&call).into_iter().flatten().flatten().for_each(|&point| self.out.block(point));
+        }
+        pause(self, gap.host_ns);
+        compute(self, gap.left);
+    }
+}

@@ -1,0 +1,184 @@
+//! What a rank's host and streams spend before each call.
+
+use std::collections::VecDeque;
+
+use commtrace_schemas::StreamId;
+use rustc_hash::FxHashMap;
+
+use super::passages::{Passage, WAKE_UP_NS, passages};
+use crate::{Action, Call, CallId, History, Job, LaneId, Meeting, Moment, Return};
+
+/// A launch that takes longer than this has stopped the host, as it does to create a communicator.
+const LONGEST_LAUNCH_NS: u64 = 5_000_000;
+/// A driver stops a host that is about a thousand launches ahead, and those take at least this long.
+const FULL_QUEUE_NS: u64 = 4_000_000;
+/// Less than this on a stream is the cost of timing it, or of starting an idle one.
+const LEAST_COMPUTE_NS: u64 = 5_000;
+
+/// In the order in which it is spent.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Gap {
+    /// Whether this thread was waiting its turn, so that its time counts from where the main one has got to.
+    pub follows_main: bool,
+    /// Work that the stream had been given by the time that it came free.
+    pub queued: Option<(StreamId, u64)>,
+    /// The host's time up to a stop that no record shows, and the call whose op or event ended that stop.
+    pub stop: Option<(u64, CallId)>,
+    pub host_ns: u64,
+    /// Work that was left when the host made the call, on a stream that had kept up until shortly before.
+    pub left: Option<(StreamId, u64)>,
+}
+
+#[derive(Default)]
+struct Lane {
+    /// From when the host has been running the job's own code.
+    running_ns: Option<u64>,
+    /// Whether it is known to have come out of its last call.
+    is_out: bool,
+    /// When its streams stood still, and at which calls.
+    stalls: VecDeque<(u64, u64, CallId)>,
+    /// A call that may have stopped the host unseen, and the earliest that it can have let it go.
+    suspect: Option<(u64, CallId)>,
+    /// How many steps had ended at its last call.
+    steps: Option<usize>,
+}
+
+/// For each rank and op whose source shows no stops of the host, when the last of its partners issued it.
+pub(crate) fn last_arrivals(job: &Job, meetings: &[Meeting]) -> Vec<FxHashMap<CallId, u64>> {
+    let mut arrivals = vec![FxHashMap::default(); job.ranks.len()];
+    for meeting in meetings {
+        let seats = || meeting.seats.iter().flatten().map(|seat| (seat, job.rank(seat.rank)));
+        let one_clock = seats().zip(seats().skip(1)).all(|((_, a), (_, b))| a.process.host == b.process.host);
+        let last = seats().filter_map(|(seat, history)| history.call(seat.call).t_ns).max().filter(|_| one_clock);
+        for (seat, history) in seats().filter(|(seat, history)| is_blind(job, history, history.call(seat.call))) {
+            let done_ns = history.call(seat.call).issue().and_then(|issue| issue.done?.done_ns);
+            if let Some(at) = done_ns.or(last) {
+                let known = arrivals[seat.rank.index()].entry(seat.call).or_insert(at);
+                *known = at.max(*known);
+            }
+        }
+    }
+    arrivals
+}
+
+fn is_blind(job: &Job, history: &History, call: &Call) -> bool {
+    let sees_syncs = history.device.as_ref().is_some_and(|device| device.tracks_completion);
+    call.returned == Return::Open || !(sees_syncs || job.is_on_host(call))
+}
+
+/// The gap before each of a rank's moments. `arrivals` is its share of [`last_arrivals`].
+pub(crate) fn gaps<'a>(
+    job: &'a Job,
+    history: &'a History,
+    arrivals: &'a FxHashMap<CallId, u64>,
+) -> impl Iterator<Item = Gap> + 'a {
+    let (mut lanes, mut steps) = (FxHashMap::<LaneId, Lane>::default(), 0);
+    passages(job, history).map(move |(moment, passage)| {
+        let ((id, t_ns), mut gap) = (history.place_of(moment), Gap::default());
+        let call = match moment {
+            Moment::Call(call) if history.continues_graph(call) => return gap,
+            Moment::Call(call) => Some((call, history.call(call))),
+            Moment::Step(_) => None,
+        };
+        let (made_ns, resumed_ns) = call.map_or((t_ns, t_ns), |(_, call)| host_times(job, history, call, passage));
+        let main_ns = lanes
+            .get(&LaneId(0))
+            .and_then(|main| main.running_ns.filter(|_| main.is_out))
+            .filter(|&at| Some(at) <= made_ns);
+        let lane = lanes.entry(id).or_default();
+        if id != LaneId(0) && lane.steps != Some(steps) && main_ns > lane.running_ns {
+            (gap.follows_main, lane.running_ns) = (true, main_ns);
+        }
+        // A future's callback runs when its op is over, on a thread that was idle until then.
+        let is_callback = id != LaneId(0) && call.is_some_and(|(_, call)| call.wait().is_some_and(|it| it.by_future));
+        if let Some((from, to)) = lane.running_ns.zip(made_ns).filter(|_| !is_callback) {
+            let lag_ns = passage.and_then(|passage| passage.reached_ns).unwrap_or(0).saturating_sub(to);
+            (gap.stop, gap.host_ns) = lane.host_gap(from, to.max(from), lag_ns);
+        }
+        steps += usize::from(call.is_none() && id == LaneId(0));
+        (lane.running_ns, lane.steps) = (lane.running_ns.max(resumed_ns), Some(steps));
+        lane.is_out = call.is_none_or(|(_, call)| call.returned != Return::Open);
+        if let Some((id, call)) = call {
+            lane.watch(id, call, history, passage, arrivals);
+        }
+        match (call.map(|(_, call)| &call.action), passage) {
+            (Some(&Action::Compute { stream, duration_ns }), _) => gap.left = Some((stream, duration_ns)),
+            (_, Some(Passage { stream, free_ns: Some(free), reached_ns: Some(reached), .. })) => {
+                let made = made_ns.unwrap_or(0);
+                let work = Some((stream, reached.saturating_sub(free.max(made))));
+                *if free >= made { &mut gap.queued } else { &mut gap.left } =
+                    work.filter(|it| it.1 >= LEAST_COMPUTE_NS);
+            }
+            _ => {}
+        }
+        gap
+    })
+}
+
+/// When a call took effect, and from when the host was running the job's own code again.
+fn host_times(job: &Job, history: &History, call: &Call, passage: Option<Passage>) -> (Option<u64>, Option<u64>) {
+    let Some((entered, left)) = call.t_ns.zip(call.returned.t_ns()) else { return (call.t_ns, call.t_ns) };
+    let inside = left.saturating_sub(entered);
+    let (made, resumed) = match call.action {
+        // The time that it takes to come back from a sync is the host's own.
+        Action::HostSync { .. } => {
+            let idle_ns = passage.and_then(|passage| passage.reached_ns).unwrap_or(entered);
+            (
+                entered,
+                if left.saturating_sub(idle_ns) <= WAKE_UP_NS {
+                    idle_ns.clamp(entered, entered + inside)
+                } else {
+                    left
+                },
+            )
+        }
+        Action::NewGroup(_) | Action::DestroyGroup(_) => (entered, left),
+        _ if job.blocks_on_ops(history, call) => (entered, left),
+        _ if call.issue().is_none() && call.graph_run.is_none() => (entered, entered),
+        _ if inside > LONGEST_LAUNCH_NS => (entered, left),
+        // Most of a launch is the framework's own work, on both sides of the library's.
+        _ => (entered + inside / 2, entered + inside / 2),
+    };
+    (Some(made), Some(resumed))
+}
+
+impl Lane {
+    /// Splits the host's time at a stop that no record shows, if the trace points to one.
+    fn host_gap(&mut self, from: u64, to: u64, lag_ns: u64) -> (Option<(u64, CallId)>, u64) {
+        if let Some((freed, call)) = self.suspect.take_if(|&mut (freed, _)| freed <= to).filter(|it| it.0 > from) {
+            return (Some((0, call)), to - freed);
+        }
+        // A host that is far ahead, and is silent while its stream stands still, has been stopped by the driver.
+        let (mut stopped_ns, mut last) = (0, None);
+        while let Some(&(start, end, call)) = self.stalls.front().filter(|stall| stall.1 <= to) {
+            self.stalls.pop_front();
+            let overlap = end.saturating_sub(start.max(from));
+            if lag_ns >= FULL_QUEUE_NS && overlap > (end - start) / 2 {
+                (stopped_ns, last) = (overlap.saturating_add(stopped_ns), Some((end, call)));
+            }
+        }
+        last.map_or((None, to - from), |(end, call)| (Some(((end - from).saturating_sub(stopped_ns), call)), to - end))
+    }
+
+    /// Keeps what may stop the host after a call.
+    fn watch(
+        &mut self,
+        id: CallId,
+        call: &Call,
+        history: &History,
+        passage: Option<Passage>,
+        arrivals: &FxHashMap<CallId, u64>,
+    ) {
+        let awaited = match &call.action {
+            _ if call.graph_run.is_some() => return,
+            Action::Issue(issue) if !history.op(issue.ops[0]).is_async => id,
+            Action::Wait(wait) => wait.target.unwrap_or(id),
+            Action::StreamWait { .. } => id,
+            _ => return,
+        };
+        self.suspect = self.suspect.max(arrivals.get(&awaited).map(|&freed| (freed, awaited)));
+        let stall = passage.and_then(|passage| passage.reached_ns.zip(passage.passed_ns));
+        self.stalls
+            .extend(stall.filter(|(start, end)| end - start > WAKE_UP_NS).map(|(start, end)| (start, end, awaited)));
+    }
+}
