@@ -4,8 +4,8 @@
 
 It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to
 warm up, a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, and each figure is
-the median over the rounds, on rank 0. The exit code is 1 if the replay is more than 5% or 2 µs behind the bare loop.
-The two arms that this does not judge, torch and --time-every-op, run in every third round.
+the median of two samples a round, on rank 0. The exit code is 1 if the replay is more than 5% or 2 µs behind the bare
+loop. The two arms that this does not judge, torch and --time-every-op, run in the first round only.
 """
 
 import argparse
@@ -22,12 +22,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
+# The timed ops are enqueued in a third of a millisecond, so one sample says little. Each process takes several.
+PASSES = 2
 WARM_UP = 2
 # The time to enqueue is the median of the means over this many ops, so that work done only every few ops counts too.
 WINDOW = 8
 
-# For each size, in µs: the time an op takes, and the host's time to enqueue one.
-Times = dict[int, tuple[float, float]]
+# Samples: a size and, in µs, the time an op takes and the host's time to enqueue one.
+Times = list[tuple[int, float, float]]
 
 
 def times_from(starts_us: list[float], end_us: float) -> tuple[float, float]:
@@ -41,7 +43,7 @@ def torch_rank(rank: int, ranks: int, store: str, ops: int) -> None:
 
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("nccl", init_method=f"file://{store}", rank=rank, world_size=ranks)
-    for size in SIZES:
+    for size in SIZES * PASSES:
         tensor = torch.zeros(size // 4, device="cuda")
         for count in (WARM_UP, ops):
             starts = []
@@ -71,7 +73,7 @@ class Arms:
         self._write_trace()
 
     def bare(self) -> Times:
-        return self._spawn([str(self.folder / "bare")], [str(size) for size in SIZES])
+        return self._spawn([str(self.folder / "bare")], [str(size) for size in SIZES * PASSES])
 
     def torch(self) -> Times:
         return self._spawn([sys.executable, __file__, "--torch-rank"], [])
@@ -82,14 +84,14 @@ class Arms:
         subprocess.run(replay, check=True, stdout=subprocess.DEVNULL)
         text = subprocess.check_output(["commtrace", "export", run, "--format", "jsonl", "-o", "-"])
         calls = [line for line in map(json.loads, text.splitlines()) if line.get("rank") == 0 and "t_ns" in line]
-        times, starts, size = {}, [], 0
+        times, starts, size = [], [], 0
         for line, following in itertools.pairwise(calls):
             if line["event"] == "op":
                 starts.append((line["t_ns"] - calls[0]["t_ns"]) / 1e3)
                 size = line["in_count"] * 4
             elif line["event"] == "host_sync" and starts:
                 if len(starts) > WARM_UP:
-                    times[size] = times_from(starts, (following["t_ns"] - calls[0]["t_ns"]) / 1e3)
+                    times.append((size, *times_from(starts, (following["t_ns"] - calls[0]["t_ns"]) / 1e3)))
                 starts = []
         return times
 
@@ -97,7 +99,7 @@ class Arms:
         lines: list[dict[str, object]] = [{"event": "group", "pg_id": 0, "ranks": list(range(self.ranks))}]
         for rank in range(self.ranks):
             seq = itertools.count(1)
-            for size, count in itertools.product(SIZES, (WARM_UP, self.ops)):
+            for size, count in itertools.product(SIZES * PASSES, (WARM_UP, self.ops)):
                 op = {"event": "op", "rank": rank, "kind": "all_reduce", "dtype": "float32", "in_place": True}
                 lines += [op | {"key": [next(seq), False, 0], "in_count": size // 4} for _ in range(count)]
                 lines.append({"event": "host_sync", "rank": rank})
@@ -115,7 +117,7 @@ class Arms:
         if any(process.returncode for process in processes):
             sys.exit(f"{command[0]} failed")
         rows = (line.split() for line in outputs[0].splitlines() if line[:1].isdigit())
-        return {int(size): (float(total), float(host)) for size, total, host in rows}
+        return [(int(size), float(total), float(host)) for size, total, host in rows]
 
 
 def main() -> int:
@@ -123,6 +125,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--ops", type=int, default=32, help="timed ops at each size")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--samples", type=Path, help="save every sample in this file, as JSON")
     parser.add_argument("--torch-rank", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.torch_rank:
@@ -133,19 +136,21 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         arms = Arms(Path(folder), args.ranks, args.ops)
         runs: list[Callable[[], Times]] = [arms.bare, arms.replay, arms.torch, lambda: arms.replay("--time-every-op")]
-        results: list[list[Times]] = [[] for _ in runs]
+        results: list[Times] = [[] for _ in runs]
         for number in range(args.rounds):
-            for run, times in zip(runs[: 2 if number % 3 else None], results, strict=False):
-                times.append(run())
+            for run, times in zip(runs[: 2 if number else None], results, strict=False):
+                times += run()
 
+    if args.samples:
+        args.samples.write_text(json.dumps(dict(zip(("bare", "replay", "torch", "every_op"), results, strict=True))))
     print(f"{args.ranks} ranks on {len(arms.gpus)} x {arms.gpus[0]}, {args.rounds} rounds of {args.ops} ops\n")
     print("| Bytes | Bare, µs | Its range | Replay / bare | torch / bare | Every op timed / bare ", end="")
     print("| Enqueue, µs: bare | Replay | torch | Every op timed |")
     print("|--:" * 10 + "|")
     within = True
     for size in SIZES:
-        total, host = ([statistics.median(times[size][part] for times in arm) for arm in results] for part in (0, 1))
-        bare = [times[size][0] for times in results[0]]
+        totals, hosts = ([[it[part] for it in arm if it[0] == size] for arm in results] for part in (1, 2))
+        total, host, bare = list(map(statistics.median, totals)), list(map(statistics.median, hosts)), totals[0]
         cells = [f"{size:,}", f"{total[0]:,.0f}", f"{(max(bare) - min(bare)) / total[0]:.1%}"]
         cells += [f"{other / total[0]:.3f}" for other in total[1:]] + [f"{us:.1f}" for us in host]
         print("|", " | ".join(cells), "|")

@@ -12,7 +12,7 @@ def install(patches: Patches) -> None:
     original = torch.cuda.Stream.wait_event
 
     @patches.replace(torch.cuda.Stream)
-    def wait_event(self: Any, event: Any) -> None:
+    def wait_event(self: Any, event: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return original(self, event)
         _native.enter_stream_wait(self.cuda_stream)
