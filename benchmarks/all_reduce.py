@@ -2,10 +2,13 @@
 
     python benchmarks/all_reduce.py [--ranks 2] [--ops 32] [--rounds 9]
 
-It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to
-warm up, a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, and each figure is
-the median of two samples a round, on rank 0. The exit code is 1 if the replay is more than 5% or 2 µs behind the bare
-loop. The two arms that this does not judge, torch and --time-every-op, run in the first round only.
+It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to warm up,
+a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, each of which gives two
+samples a size on rank 0. The two arms that are not judged, torch and --time-every-op, run in the first round only.
+
+An op's time is the median of the samples. The time to enqueue one is their least, because a shared host runs each
+burst at one of two speeds, some 40% apart, and a median falls on either. The median is printed too.
+The exit code is 1 if the replay is more than 5% or 2 µs behind the bare loop.
 """
 
 import argparse
@@ -145,14 +148,15 @@ def main() -> int:
         args.samples.write_text(json.dumps(dict(zip(("bare", "replay", "torch", "every_op"), results, strict=True))))
     print(f"{args.ranks} ranks on {len(arms.gpus)} x {arms.gpus[0]}, {args.rounds} rounds of {args.ops} ops\n")
     print("| Bytes | Bare, µs | Its range | Replay / bare | torch / bare | Every op timed / bare ", end="")
-    print("| Enqueue, µs: bare | Replay | torch | Every op timed |")
-    print("|--:" * 10 + "|")
+    print("| Enqueue, µs: bare | Replay | torch | Every op timed | Median: bare | Replay |")
+    print("|--:" * 12 + "|")
     within = True
     for size in SIZES:
         totals, hosts = ([[it[part] for it in arm if it[0] == size] for arm in results] for part in (1, 2))
-        total, host, bare = list(map(statistics.median, totals)), list(map(statistics.median, hosts)), totals[0]
+        total, host, bare = list(map(statistics.median, totals)), list(map(min, hosts)), totals[0]
         cells = [f"{size:,}", f"{total[0]:,.0f}", f"{(max(bare) - min(bare)) / total[0]:.1%}"]
         cells += [f"{other / total[0]:.3f}" for other in total[1:]] + [f"{us:.1f}" for us in host]
+        cells += [f"{statistics.median(samples):.1f}" for samples in hosts[:2]]
         print("|", " | ".join(cells), "|")
         within &= total[1] <= 1.05 * total[0] and host[1] <= host[0] + 2
     print("\nThe replay is", "within" if within else "NOT within", "5% and 2 µs of the bare loop at every size.")

@@ -1,4 +1,4 @@
-"""Runs the jobs of tests/jobs/workloads.py, and one more, in ranks forked from a process that has torch loaded."""
+"""Runs the jobs of tests/jobs/workloads.py, and a few more, in ranks forked from a process that has torch loaded."""
 
 import contextlib
 import io
@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import sys
+import time
 from collections.abc import Mapping
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
@@ -30,6 +31,23 @@ def overlapped(job: workloads.Job) -> workloads.Step:
     return workloads.trainer(model, torch.randn(40 * job.width, job.width, device=job.device))
 
 
+def sleeper(job: workloads.Job, seconds: float = 0.02) -> workloads.Step:
+    """Sleeps, and then sums a few numbers."""
+    numbers = torch.zeros(256, device=job.device)
+
+    def step() -> torch.Tensor:
+        time.sleep(seconds)
+        torch.distributed.all_reduce(numbers)
+        return numbers[0]
+
+    return step
+
+
+def straggler(job: workloads.Job) -> workloads.Step:
+    """The same, with rank 1 three times as slow."""
+    return sleeper(job, 0.06 if job.rank == 1 else 0.02)
+
+
 def run_job(name: str, options: list[str], ranks: int, settings: Mapping[str, str], shards: Path | None) -> float:
     """The job's own median step time in ms. It is recorded if there is a folder for the shards."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -45,8 +63,11 @@ def _run_rank(
     rank: int, argv: list[str], environment: Mapping[str, str], shards: Path | None, printed: "SimpleQueue[str]"
 ) -> None:
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    if "gloo" in argv:
+        # With few cores, gloo's polling thread preempts the one that holds its lock, and spins for a whole tick.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.argv[1:] = argv
-    workloads.WORKLOADS["overlapped"] = overlapped
+    workloads.WORKLOADS.update({job.__name__: job for job in (overlapped, sleeper, straggler)})
     recording = commtrace.record(shards) if shards else contextlib.nullcontext()
     with recording, contextlib.redirect_stdout(io.StringIO()) as output:
         workloads.main()

@@ -1,10 +1,10 @@
 """How close a replay's step time comes to the job's: as recorded, and under NCCL settings that the trace never saw.
 
-    python benchmarks/step_time.py [--pairs 5] [--part fidelity|prediction] [--jobs ddp,fsdp] [--keep FOLDER]
+    python benchmarks/step_time.py [--pairs 5] [--part cpu|fidelity|prediction] [--jobs ddp,fsdp] [--keep FOLDER]
 
-It needs a GPU, torch and commtrace. Each job is recorded once, under NCCL's defaults. Then the job, unrecorded, and the
-replay of that trace take turns. An error is the replays' mean over the jobs' mean, less one, and it passes if it is
-within the bar plus the jobs' own standard error. The exit code is 1 if the median or the worst error does not pass.
+It needs torch and commtrace, and a GPU for all but the cpu part. Each job is recorded once, under NCCL's defaults. Then
+the job, unrecorded, and the replay of that trace take turns. An error is the replays' mean over the jobs' mean, less
+one, and it passes if it is within the bar plus the jobs' own standard error. The exit code is 1 if a part fails.
 """
 
 import argparse
@@ -18,10 +18,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from jobs import run_job
 
 # Enough steps for a steady median in a few seconds.
-STEPS = {"ddp": 14, "fsdp": 12, "pipeline": 60, "experts": 60, "decode": 100, "overlapped": 10}
+GPU_JOBS = {"ddp": 14, "fsdp": 12, "pipeline": 60, "experts": 60, "decode": 100, "overlapped": 10}
+STEPS = GPU_JOBS | {"sleeper": 50, "straggler": 20}
 # The job's first steps allocate, and DDP rebuilds its buckets.
 FIRST_STEP = 2
 
@@ -35,11 +38,18 @@ class Part:
 
 
 PARTS = {
-    "fidelity": Part(tuple(STEPS), ({},), 0.03, 0.08),
+    "cpu": Part(("sleeper",), ({},), 0.05, 0.05),
+    "fidelity": Part(tuple(GPU_JOBS), ({},), 0.03, 0.08),
     "prediction": Part(
         ("ddp", "fsdp", "overlapped"), ({"NCCL_MAX_NCHANNELS": "1"}, {"NCCL_BUFFSIZE": "1048576"}), 0.05, 0.12
     ),
 }
+
+
+def show(trace: Path, *options: str) -> list[list[dict[str, float]]]:
+    """Each rank's steps."""
+    summary = json.loads(subprocess.check_output(["commtrace", "show", trace, "--json", *options]))
+    return [rank["step_times"] for rank in summary["ranks"]]
 
 
 class Bench:
@@ -47,7 +57,8 @@ class Bench:
         self.folder, self.args = folder, args
 
     def job(self, name: str, settings: Mapping[str, str], shards: Path | None = None) -> float:
-        options = ["--backend", self.args.backend, "--width", str(self.args.width), "--steps", str(STEPS[name])]
+        backend = "nccl" if name in GPU_JOBS else "gloo"
+        options = ["--backend", backend, "--width", str(self.args.width), "--steps", str(STEPS[name])]
         return run_job(name, options, self.args.ranks, settings, shards)
 
     def trace(self, name: str) -> Path:
@@ -58,18 +69,19 @@ class Bench:
                 subprocess.run(["commtrace", "merge", shards, "-o", trace], check=True, capture_output=True)
         return trace
 
-    def replay(self, name: str, settings: Mapping[str, str], pace: str) -> float:
-        saved = self.folder / ("-".join([name, *settings, pace]) + ".run.msgpack")
-        command = ["replay", self.trace(name), "--steps", f"{FIRST_STEP}..", "--pace", pace, "--json"]
-        result = subprocess.run([*command, "-o", saved, "--force"], env={**os.environ, **settings}, capture_output=True)
+    def replay(self, name: str, settings: Mapping[str, str], *options: str) -> tuple[float, Path]:
+        """Its step time in ms, and its trace."""
+        saved = self.folder / ("_".join([name, *settings, *options]) + ".run.msgpack")
+        command = ["replay", self.trace(name), "--backend", "nccl" if name in GPU_JOBS else "cpu", *options]
+        command += ["--steps", f"{FIRST_STEP}..", "--json", "-o", saved, "--force"]
+        result = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True)
         if result.returncode:
-            sys.exit(f"the replay of {name} failed:\n{result.stderr.decode()}{result.stdout.decode()}")
-        return float(json.loads(result.stdout)["step_ms"])
+            sys.exit(f"the replay of {name} failed:\n{result.stderr}{result.stdout}")
+        return float(json.loads(result.stdout)["step_ms"]), saved
 
     def shares(self, name: str) -> list[str]:
         """The share of the recorded steps that is compute, and the share of their communication that it hides."""
-        command = ["commtrace", "show", self.trace(name), "--steps", f"{FIRST_STEP}..", "--json"]
-        steps = [step for rank in json.loads(subprocess.check_output(command))["ranks"] for step in rank["step_times"]]
+        steps = [step for rank in show(self.trace(name), "--steps", f"{FIRST_STEP}..") for step in rank]
         whole, compute, hidden, exposed = (
             sum(step[f"{part}_ms"] for step in steps) for part in ("step", "compute", "hidden", "exposed")
         )
@@ -78,14 +90,27 @@ class Bench:
     def measure(self, name: str, settings: Mapping[str, str]) -> float:
         """Print one row, and return how far its error goes beyond the job's standard error."""
         shares = self.shares(name)
-        pairs = [(self.job(name, settings), self.replay(name, settings, "recorded")) for _ in range(self.args.pairs)]
+        pairs = [(self.job(name, settings), self.replay(name, settings)[0]) for _ in range(self.args.pairs)]
         jobs, replays = zip(*pairs, strict=True)
-        job, replay, gapless = statistics.mean(jobs), statistics.mean(replays), self.replay(name, settings, "none")
+        job, replay = statistics.mean(jobs), statistics.mean(replays)
+        gapless, _ = self.replay(name, settings, "--pace", "none")
         noise = statistics.stdev(jobs) / len(jobs) ** 0.5 / job if len(jobs) > 1 else 0.0
         words = [name, " ".join(f"`{key}={value}`" for key, value in settings.items()) or "defaults", *shares]
-        times = [f"{job:.2f}", f"{noise:.1%}", f"{replay:.2f}", f"{replay / job - 1:+.1%}", f"{gapless / job - 1:+.1%}"]
+        times = [f"{job:.2f}", f"{noise:.1%}" if len(jobs) > 1 else "-", f"{replay:.2f}"]
+        times += [f"{other / job - 1:+.1%}" for other in (replay, gapless)]
         print("|", " | ".join(words + times), "|", flush=True)
         return max(0.0, abs(replay / job - 1) - noise)
+
+    def mend_straggler(self) -> bool:
+        """Whether every rank's step gets shorter when only the straggler's gaps do."""
+        print("\n| Rank | Step as recorded, ms | With `--compute-scale 1=0.33` |\n|--:|--:|--:|")
+        runs = (show(self.replay("straggler", {}, *options)[1]) for options in ([], ["--compute-scale", "1=0.33"]))
+        before, after = ([statistics.median(step["step_ms"] for step in rank) for rank in run] for run in runs)
+        for rank, times in enumerate(zip(before, after, strict=True)):
+            print("| {} | {:.1f} | {:.1f} |".format(rank, *times))
+        mended = all(new < 0.9 * old for old, new in zip(before, after, strict=True))
+        print("\nEvery" if mended else "\nNOT every", "rank's step is shorter with the straggler mended.")
+        return mended
 
 
 def main() -> int:
@@ -95,7 +120,6 @@ def main() -> int:
     parser.add_argument("--jobs", type=lambda text: text.split(","), default=list(STEPS), help="run these only")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--width", type=int, default=1024)
-    parser.add_argument("--backend", choices=("nccl", "gloo"), default="nccl", help="gloo only tries the script out")
     parser.add_argument("--keep", type=Path, help="keep the traces in this folder, and use those that it has")
     args = parser.parse_args()
     if unknown := set(args.jobs) - set(STEPS):
@@ -109,7 +133,11 @@ def main() -> int:
             cases = [(name, settings) for name in part.jobs if name in args.jobs for settings in part.settings]
             if args.part not in (None, title) or not cases:
                 continue
-            print(f"\n{title.capitalize()}: {args.ranks} ranks, width {args.width}, {args.pairs} pairs\n")
+            if title != "cpu" and not torch.cuda.is_available():
+                print(f"\nThe {title} part was NOT run: it needs a GPU.")
+                passed = False
+                continue
+            print(f"\nPart {title}: {args.ranks} ranks, width {args.width}, {args.pairs} pairs\n")
             print("| Job | Setting | Compute | Hidden | Job, ms | Its standard error | Replay, ms | Error ", end="")
             print("| With `--pace none` |\n|---|---" + "|--:" * 7 + "|")
             errors = [bench.measure(name, settings) for name, settings in cases]
@@ -118,6 +146,8 @@ def main() -> int:
             print(f"\nBeyond the standard error: {median:.1%} at the median, {worst:.1%} at worst. That is", end=" ")
             print("within" if within else "NOT within", f"{part.median_bar:.0%} and {part.worst_bar:.0%}.")
             passed &= within
+            if title == "cpu":
+                passed &= bench.mend_straggler()
     return 0 if passed else 1
 
 

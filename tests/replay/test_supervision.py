@@ -1,37 +1,14 @@
 """How the nccl backend ends when the library misbehaves. stand_in.c plays CUDA and NCCL, so no GPU is needed."""
 
-import json
 import time
-from pathlib import Path
 
 import pytest
 
 from programs import Program, has_issued, records
-from support import processes_using, run, started
+from support import processes_using, started
 
 # An all-reduce of so many elements gets this fault from the stand-in.
 NEVER_ENDS, GIVEN_UP, KILLS = 1001, 1002, 1003
-
-
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stand_in")
-    run(["cc", "-shared", "-fPIC", Path(__file__).with_name("stand_in.c"), "-o", folder / "libnccl.so.2"])
-    (folder / "libcuda.so").symlink_to("libnccl.so.2")
-    return {"LD_LIBRARY_PATH": folder, "COMMTRACE_NCCL": folder}
-
-
-@pytest.fixture
-def replay(stand_in, scratch, tmp_path):
-    """Give a replay's result and standard error, once it is seen to leave nothing behind."""
-
-    def replay(program, *options, status, **env):
-        command = ["replay", program.save(tmp_path), "--backend", "nccl", "--json", *options]
-        result = run(command, stand_in | env | {"TMPDIR": scratch}, status=status)
-        assert (processes_using(scratch), list(scratch.iterdir())) == ([], [])
-        return json.loads(result.stdout), result.stderr
-
-    return replay
 
 
 def all_reduces(*counts):
@@ -43,56 +20,56 @@ def all_reduces(*counts):
     return program
 
 
-def test_every_op_of_a_long_run_is_reported_once(replay, tmp_path):
+def test_every_op_of_a_long_run_is_reported_once(on_stand_in, tmp_path):
     # A stream's ring of events wraps round several times, and the last three ops fill no stretch of eight.
     saved, ops = tmp_path / "run.msgpack", 8 * 40 + 4
-    result, _ = replay(all_reduces(*[(8, 8)] * ops), "--repeat", 20, "-o", saved, status=0)
+    result, _ = on_stand_in(all_reduces(*[(8, 8)] * ops), "--repeat", 20, "-o", saved, status=0)
     assert (result["status"], result["ops_replayed"]) == ("completed", 2 * 20 * ops)
     done = [record["key"][0] for record in records(saved, "done") if record["rank"] == 1]
     assert done == list(range(1, 20 * ops + 1))
 
 
-def test_a_hang_that_the_trace_does_not_explain_is_seen(replay):
-    result, _ = replay(all_reduces((8, 8), (NEVER_ENDS, NEVER_ENDS)), "--hang-timeout", 2, status=3)
+def test_a_hang_that_the_trace_does_not_explain_is_seen(on_stand_in):
+    result, _ = on_stand_in(all_reduces((8, 8), (NEVER_ENDS, NEVER_ENDS)), "--hang-timeout", 2, status=3)
     assert (result["status"], result["findings"][0]["kind"]) == ("hung", "unexplained_hang")
 
 
 @pytest.mark.parametrize("later_ops", [0, 3])
-def test_a_disputed_op_that_nccl_gives_up_on_hangs(replay, later_ops):
+def test_a_disputed_op_that_nccl_gives_up_on_hangs(on_stand_in, later_ops):
     program = all_reduces((8, 8), (NEVER_ENDS, GIVEN_UP), *[(8, 8)] * later_ops)
-    result, stderr = replay(program, "--hang-timeout", 2, status=3)
+    result, stderr = on_stand_in(program, "--hang-timeout", 2, status=3)
     assert (result["status"], result["error"], result["findings"][0]["kind"]) == ("hung", None, "size_mismatch")
     (warning,) = [line for line in stderr.splitlines() if "message truncated" in line]
     assert warning.startswith("warning: rank 1: ")
 
 
 @pytest.mark.parametrize("dispute_elsewhere", [False, True])
-def test_an_error_where_the_ranks_agree_is_a_failure(replay, dispute_elsewhere):
+def test_an_error_where_the_ranks_agree_is_a_failure(on_stand_in, dispute_elsewhere):
     program = all_reduces((8, 8))
     other = program.group(program.ranks)
     for rank in program.ranks:
         program.op(rank, "all_reduce", 8 + rank * dispute_elsewhere, group=other)
     program.everywhere("all_reduce", GIVEN_UP)
-    result, _ = replay(program, "--hang-timeout", 20, status=1)
+    result, _ = on_stand_in(program, "--hang-timeout", 20, status=1)
     assert result["status"] == "failed"
     assert "NCCL: invalid usage: message truncated" in result["error"]
 
 
-def test_a_rank_that_is_killed_is_named(replay):
-    result, _ = replay(all_reduces((8, 8), (NEVER_ENDS, KILLS)), status=1)
+def test_a_rank_that_is_killed_is_named(on_stand_in):
+    result, _ = on_stand_in(all_reduces((8, 8), (NEVER_ENDS, KILLS)), status=1)
     assert result["error"].startswith("rank 1: its process ended")
 
 
-def test_a_slow_creation_to_which_all_have_come_is_no_hang(replay):
-    result, _ = replay(all_reduces((8, 8)), "--hang-timeout", 2, status=0, STAND_IN_CREATION_S=4)
+def test_a_slow_creation_to_which_all_have_come_is_no_hang(on_stand_in):
+    result, _ = on_stand_in(all_reduces((8, 8)), "--hang-timeout", 2, status=0, STAND_IN_CREATION_S=4)
     assert result["status"] == "completed"
 
 
-def test_a_creation_that_lacks_a_rank_gets_no_more_time(replay):
+def test_a_creation_that_lacks_a_rank_gets_no_more_time(on_stand_in):
     program = Program(2)
     program.op(0, "all_reduce", 8)
     program.add("end", rank=1, state="finished")
-    result, _ = replay(program, "--hang-timeout", 2, status=3, STAND_IN_CREATION_S=60)
+    result, _ = on_stand_in(program, "--hang-timeout", 2, status=3, STAND_IN_CREATION_S=60)
     assert result["status"] == "hung"
 
 

@@ -93,7 +93,8 @@ impl<B: Backend> Executor<'_, B> {
         let body = &lines[1..=count as usize];
         let stops = |line: &Line| match line.instr {
             Instr::Launch(id) => round == 0 && self.script.batch(id).sets_up,
-            other => matches!(other, Instr::Connect(_) | Instr::Block(_) | Instr::After(..)),
+            Instr::Connect(_) => round == 0,
+            other => matches!(other, Instr::Block(_) | Instr::After(..)),
         };
         if body.iter().any(stops) {
             return Ok(None);

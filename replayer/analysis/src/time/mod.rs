@@ -7,7 +7,7 @@ mod shares;
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
 pub use shares::StepShares;
 
-use commtrace_plan::{Action, History, Job, Meeting, Plan, Seat};
+use commtrace_plan::{Action, CallId, History, Job, Meeting, Plan, Seat};
 use commtrace_schemas::Rank;
 
 use clocks::Clocks;
@@ -86,7 +86,7 @@ impl<'a> Times<'a> {
 fn spans(job: &Job, history: &History) -> Vec<Option<Span>> {
     let mut spans = vec![None::<Span>; history.calls.len()];
     for (index, call) in history.calls.iter().enumerate() {
-        let left_ns = call.returned.t_ns().filter(|_| job.blocks_on_ops(history, call));
+        let left_ns = call.returned.t_ns().filter(|_| job.blocks_on_ops(history, CallId::new(index)));
         match &call.action {
             Action::Issue(issue) => {
                 let measured = issue.done.and_then(|it| Some(Span { ready_ns: it.ready_ns()?, done_ns: it.done_ns }));
@@ -94,7 +94,9 @@ fn spans(job: &Job, history: &History) -> Vec<Option<Span>> {
                 spans[index] = measured.or(on_host.map(|ready_ns| Span { ready_ns, done_ns: left_ns }));
             }
             Action::Wait(wait) => {
-                let held_until = left_ns.filter(|&left| call.t_ns.is_some_and(|t| left.saturating_sub(t) > PROMPT_NS));
+                let at_once = wait.target.is_some_and(|target| target.index() + 1 == index);
+                let was_held = |left: u64| call.t_ns.is_some_and(|entered| left.saturating_sub(entered) > PROMPT_NS);
+                let held_until = left_ns.filter(|&left| at_once || was_held(left));
                 if let Some(span) = wait.target.and_then(|target| spans[target.index()].as_mut()) {
                     span.done_ns = span.done_ns.or(held_until);
                 }

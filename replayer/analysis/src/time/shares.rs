@@ -40,7 +40,7 @@ impl Occupancy {
             let is_untimed = call.graph_run.is_some()
                 || call.issue().is_some_and(|issue| issue.done.is_some() && spans[id.index()].is_none());
             if is_untimed { &mut graphs } else { &mut still }.extend(stall);
-            if call.lane == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {
+            if call.lane == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, id) {
                 still.extend(call.t_ns.zip(call.returned.t_ns()).map(|(entered, left)| entered..left));
             }
         }

@@ -13,6 +13,8 @@ pub use history::{Action, Call, Completion, GraphRun, History, Issue, Moment, Re
 use rustc_hash::FxHashMap;
 pub use steps::StepRange;
 
+use crate::CallId;
+
 /// A whole trace, digested.
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -63,11 +65,16 @@ impl Job {
     }
 
     /// Whether a call stopped the host, as the job ran, until some communication was over.
-    pub fn blocks_on_ops(&self, history: &History, call: &Call) -> bool {
+    pub fn blocks_on_ops(&self, history: &History, id: CallId) -> bool {
+        let call = history.call(id);
         match &call.action {
             Action::Issue(issue) => {
+                // torch may make a sync op as a launch and a wait.
+                let next = history.calls.get(id.index() + 1).and_then(Call::wait);
                 let op = history.op(issue.ops[0]);
-                !op.is_async && (op.kind == OpKind::Barrier || self.is_on_host(call))
+                !op.is_async
+                    && (op.kind == OpKind::Barrier || self.is_on_host(call))
+                    && next.is_none_or(|wait| wait.target != Some(id))
             }
             Action::Wait(wait) => wait.blocks || self.is_on_host(call),
             _ => false,

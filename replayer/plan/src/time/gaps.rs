@@ -80,7 +80,7 @@ pub(crate) fn gaps<'a>(
             Moment::Call(call) => Some((call, history.call(call))),
             Moment::Step(_) => None,
         };
-        let (made_ns, resumed_ns) = call.map_or((t_ns, t_ns), |(_, call)| host_times(job, history, call, passage));
+        let (made_ns, resumed_ns) = call.map_or((t_ns, t_ns), |(id, _)| host_times(job, history, id, passage));
         let main_ns = lanes
             .get(&LaneId(0))
             .and_then(|main| main.running_ns.filter(|_| main.is_out))
@@ -116,7 +116,8 @@ pub(crate) fn gaps<'a>(
 }
 
 /// When a call took effect, and from when the host was running the job's own code again.
-fn host_times(job: &Job, history: &History, call: &Call, passage: Option<Passage>) -> (Option<u64>, Option<u64>) {
+fn host_times(job: &Job, history: &History, id: CallId, passage: Option<Passage>) -> (Option<u64>, Option<u64>) {
+    let call = history.call(id);
     let Some((entered, left)) = call.t_ns.zip(call.returned.t_ns()) else { return (call.t_ns, call.t_ns) };
     let inside = left.saturating_sub(entered);
     let (made, resumed) = match call.action {
@@ -133,7 +134,7 @@ fn host_times(job: &Job, history: &History, call: &Call, passage: Option<Passage
             )
         }
         Action::NewGroup(_) | Action::DestroyGroup(_) => (entered, left),
-        _ if job.blocks_on_ops(history, call) => (entered, left),
+        _ if job.blocks_on_ops(history, id) => (entered, left),
         _ if call.issue().is_none() && call.graph_run.is_none() => (entered, entered),
         _ if inside > LONGEST_LAUNCH_NS => (entered, left),
         // Most of a launch is the framework's own work, on both sides of the library's.

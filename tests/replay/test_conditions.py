@@ -1,0 +1,103 @@
+"""What the nccl backend asks of CUDA and NCCL so that a replay runs as the job did. stand_in.c plays both."""
+
+import pytest
+
+from programs import Program
+
+SETTINGS = {
+    "NCCL_ALGO": "^Tree",
+    "NCCL_BUFFSIZE": "1048576",
+    "NCCL_PROTO": "/tmp/not a word",
+    "NCCL_SOCKET_IFNAME": "eth7",
+    "NCCL_IB_HCA": "mlx5_0",
+    "NCCL_NET_PLUGIN": "theirs",
+    "NCCL_DEBUG_FILE": "log",
+    "NCCL_COMM_ID": "elsewhere:1",
+}
+
+
+def told(stderr):
+    return [line.removeprefix("stand-in: ") for line in stderr.splitlines() if line.startswith("stand-in: ")]
+
+
+def tuned_job():
+    program = Program(1, options={"max_ctas": "4", "net_name": "IB"}, high_priority=True)
+    program.add("process", rank=0, host="node7", settings=SETTINGS, versions={"nccl": "2.21.5"})
+    program.wait(0, program.op(0, "all_reduce", 8, is_async=True))
+    return program
+
+
+def test_the_jobs_tuning_applies_and_nothing_that_names_a_host_a_device_or_a_file(on_stand_in):
+    result, stderr = on_stand_in(tuned_job(), status=0)
+    variables = {"NCCL_ALGO=^Tree", "NCCL_BUFFSIZE=1048576", "NCCL_SOCKET_IFNAME=lo"}
+    assert set(told(stderr)) == {*variables, "max_ctas 4", "priority -100"}
+    differences = {it["what"]: (it["recorded"], it["replayed"]) for it in result["differences"]}
+    assert differences == {
+        "placement": ("1 rank on 1 host with no GPU", "1 rank on 1 host with 1 × stand-in"),  # noqa: RUF001
+        "nccl": ("2.21.5", "2.28.9"),
+        "NCCL_PROTO": ("/tmp/not a word", None),
+    }
+
+
+def test_the_users_settings_come_first(on_stand_in):
+    result, stderr = on_stand_in(tuned_job(), status=0, NCCL_BUFFSIZE=4096, NCCL_ALGO="")
+    assert {line for line in told(stderr) if "NCCL" in line} == {"NCCL_BUFFSIZE=4096", "NCCL_SOCKET_IFNAME=lo"}
+    assert {"what": "NCCL_BUFFSIZE", "recorded": "1048576", "replayed": "4096"} in result["differences"]
+
+
+def test_default_settings_leave_out_the_jobs(on_stand_in):
+    result, stderr = on_stand_in(tuned_job(), "--default-settings", status=0)
+    assert set(told(stderr)) == {"NCCL_SOCKET_IFNAME=lo", "priority -100"}
+    assert {"NCCL_ALGO", "options"} <= {it["what"] for it in result["differences"]}
+
+
+@pytest.mark.parametrize(("init", "idle_bytes"), [("lazy", None), ("eager", 16 << 20)])
+def test_start_up_is_measured_both_ways(on_stand_in, init, idle_bytes):
+    program = Program(2)
+    program.group([0, 1])
+    program.everywhere("all_reduce", 8)
+    result, _ = on_stand_in(program, "--init", init, status=0)
+    rows = [(row["used"], row["memory_bytes"], row["time_s"] is not None) for row in result["start_up"]]
+    assert rows == [(True, 16 << 20, True), (False, idle_bytes, init == "eager")]
+
+
+def graph_job(warm):
+    """A graph with a branch on a side stream and one on the communicator's, launched four times among eager ops."""
+    program = Program(1)
+    if warm:
+        program.wait(0, program.op(0, "all_reduce", 8, is_async=True))
+    program.add("graph_capture", rank=0, graph=0, stream=1)
+    program.add("event_record", rank=0, id=0, stream=1, graph=0)
+    program.add("stream_wait", rank=0, id=0, stream=2, graph=0)
+    program.op(0, "all_reduce", 8, stream=2, graph=0)
+    unwaited = program.op(0, "all_reduce", 16, is_async=True, stream=1, graph=0)
+    program.op(0, "all_reduce", 32, stream=1, graph=0)
+    for _ in range(4):
+        program.add("graph_launch", rank=0, graph=0)
+        program.wait(0, unwaited, stream=3)
+        program.add("stream_wait", rank=0, id=0, stream=2)
+        program.op(0, "all_reduce", 8, is_async=True)
+        program.add("host_sync", rank=0)
+    return program
+
+
+@pytest.mark.parametrize(("warm", "launches"), [(True, 8), (False, 7)])
+def test_a_graph_is_captured_once_and_never_in_a_first_use(on_stand_in, warm, launches):
+    result, stderr = on_stand_in(graph_job(warm), "--repeat", 2, status=0)
+    assert [line for line in told(stderr) if "ops" in line] == ["captured 3 ops"] + ["launched 3 ops"] * launches
+    assert result["ops_replayed"] == 2 * (16 + warm)
+    assert "compute inside a graph is not replayed" in stderr
+
+
+def test_graphs_off_runs_their_ops_one_by_one(on_stand_in):
+    result, stderr = on_stand_in(graph_job(True), "--graphs", "off", status=0)
+    assert (result["ops_replayed"], [line for line in told(stderr) if "ops" in line]) == (17, [])
+
+
+def test_long_gaps_are_no_hang(on_stand_in):
+    program = Program(1)
+    program.op(0, "all_reduce", 8, t_ns=0)
+    program.add("compute", rank=0, duration_ns=1_500_000_000, t_ns=1_500_000_000)
+    program.op(0, "all_reduce", 8, t_ns=1_500_000_000)
+    result, _ = on_stand_in(program, "--hang-timeout", 0.7, status=0)
+    assert result["wall_s"] > 2.9
