@@ -1,4 +1,4 @@
-"""Four steps whose host runs far ahead of the GPU, on a group with options, beside one that is never used."""
+"""Four steps whose host runs far ahead of the GPU, on a group with options, beside two that are never used."""
 
 import torch
 import torch.distributed as dist

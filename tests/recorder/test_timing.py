@@ -24,7 +24,7 @@ def test_ops_waits_and_start_up_are_timed_on_the_device(tmp_path):
         assert all(wait.stalled_ns > 0 for wait in rank.waits[1:])
         assert [it.get("passed", False) for it in rank.events("reached")] == [False] * 3 * 4
     summary = show(trace)
-    assert summary["unused_groups"] == [1]
+    assert summary["unused_groups"] == [0, 1]
     assert summary["groups"][2]["options"] == {"max_ctas": "1"}
     assert summary["start_up"][2]["memory_bytes"] > 0
 

@@ -1,9 +1,11 @@
 """The time between ops. A replay is held only to what it cannot beat; plan's own tests have the exact gaps."""
 
+import signal
+
 import pytest
 
 from programs import BACKENDS, Program, records, replay, show
-from support import run
+from support import run, started
 
 MS = 1_000_000
 
@@ -46,6 +48,22 @@ def test_a_streams_gaps_hold_up_its_ops_and_are_kept_in_the_run(tmp_path, backen
 @pytest.mark.parametrize("options", [["--pace", "none"], ["--max-gap", "0.01"], ["--compute-scale", "1=0"]])
 def test_time_blocked_on_a_straggler_is_no_gap_and_its_own_can_be_cut(tmp_path, options):
     assert replay(stepping([1, 600_000]).save(tmp_path), "cpu", *options)["ops_replayed"] == 12
+
+
+def test_a_long_gap_is_announced_and_can_be_interrupted(tmp_path):
+    with started(["replay", stepping([600_000]).save(tmp_path), "--backend", "cpu"]) as running:
+        running.until(lambda: "the longest gap is 600 s" in running.result().stderr)
+        running.process.send_signal(signal.SIGTERM)
+        assert running.process.wait(60) in (130, -signal.SIGTERM)
+
+
+def test_what_minimize_drops_does_not_become_a_gap(tmp_path):
+    program, small = stepping([600_000, 600_000]), tmp_path / "small.msgpack"
+    for rank in program.ranks:
+        program.op(rank, "all_reduce", 8 + rank, t_ns=4_000_000 * MS)
+    run(["commtrace", "minimize", program.save(tmp_path), "-o", small])
+    result = replay(small, "cpu", status=3)
+    assert (result["status"], result["pace"]) == ("hung", "none")
 
 
 @pytest.mark.parametrize(("steps", "chosen"), [("2..5", [2, 3, 4]), ("4..", [4, 5]), ("..2", [0, 1]), ("3", [3])])

@@ -70,3 +70,14 @@ fn main(run: impl FnOnce() -> anyhow::Result<Exit>) -> ExitCode {
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_options_are_consistent() {
+        super::Commtrace::command().debug_assert();
+        super::Replay::command().debug_assert();
+    }
+}

@@ -27,6 +27,8 @@ records! {
         labels: BTreeMap<String, String>,
         /// For a replay, the backend that ran it.
         replay_backend: Option<String>,
+        /// Whether calls have been dropped, so that the time between those that are left is not compute.
+        thinned: bool,
     }
 
     /// A process group with one backend. Ranks that only took part in creating it define it too.

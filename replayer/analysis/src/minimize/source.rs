@@ -25,7 +25,13 @@ impl Source {
             |entries: &[Entry], event| (0..entries.len()).filter(|&at| entries[at].record.event() == event).collect();
         let places =
             entries.iter().map(|entries| ["op", "graph_launch"].map(|event| places_of(entries, event))).collect();
-        Self { job: Job::of(trace), entries, run: trace.run.clone(), groups: trace.groups.clone(), places }
+        Self {
+            job: Job::of(trace),
+            entries,
+            run: Run { thinned: true, ..trace.run.clone() },
+            groups: trace.groups.clone(),
+            places,
+        }
     }
 
     /// The records that make a call which issues ops: those ops, and the launch of their graph if they are in one.

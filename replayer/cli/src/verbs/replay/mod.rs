@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use commtrace_analysis::findings::{CheckOptions, check};
-use commtrace_analysis::replay::{Report, Setup, Status, missing_gaps, skip_reasons};
+use commtrace_analysis::replay::{Report, Setup, Status, skip_reasons};
 use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan, StepRange, simulate};
 use commtrace_report::units::count;
@@ -128,10 +128,9 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     args.timing.check_steps(&job, rounds)?;
     let plan = Plan::new(&job, &options);
     let ops = announce(&job, &plan)?;
-    missing_gaps(&job)
-        .filter(|_| options.pace.is_some())
-        .into_iter()
-        .for_each(|text| tell(format_args!("note: {text}")));
+    if options.pace.is_some() {
+        timing::announce(&job, &plan);
+    }
 
     // Where a hang is to be expected, it matters which op was the last to complete.
     let time_every_op = args.time_every_op || !job.finished() || !simulate(&plan).completed;

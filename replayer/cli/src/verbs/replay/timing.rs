@@ -4,13 +4,19 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::bail;
-use commtrace_plan::{Job, Pace, StepRange};
-use commtrace_report::units::count;
+use commtrace_analysis::replay::missing_gaps;
+use commtrace_plan::{Instr, Job, Pace, Plan, StepRange};
+use commtrace_report::units::{count, seconds};
 
 use crate::input;
+use crate::output::tell;
+
+/// A replay that stands still for longer than this says why.
+const LONG_GAP: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Time")]
+#[group(skip)]
 pub struct Args {
     /// The time to leave between ops
     #[arg(long, value_enum, default_value = "recorded")]
@@ -64,6 +70,10 @@ impl Args {
             }
             return Ok(None);
         }
+        if job.run.thinned {
+            tell("note: the trace was minimized, so it is replayed without gaps");
+            return Ok(None);
+        }
         let mut scales = vec![1.0; job.ranks.len()];
         for Scale { ranks, factor } in &self.compute_scale {
             if let Some(last) = ranks.iter().map(|range| *range.end()).find(|&last| last >= scales.len()) {
@@ -88,5 +98,20 @@ impl Args {
             bail!("--warmup {} leaves nothing to measure: the replay has {}", self.warmup, count(run, "step"));
         }
         Ok(())
+    }
+}
+
+/// Says what a user should know of the gaps in a plan that has some.
+pub fn announce(job: &Job, plan: &Plan) {
+    if let Some(text) = missing_gaps(job) {
+        tell(format_args!("note: {text}"));
+    }
+    let lines = plan.programs.iter().flat_map(|program| program.lanes.iter().flatten());
+    let gaps = lines.filter_map(|line| match line.instr {
+        Instr::Pause(ns) | Instr::Compute(_, _, ns) => Some(Duration::from_nanos(ns)),
+        _ => None,
+    });
+    if let Some(longest) = gaps.max().filter(|&longest| longest > LONG_GAP) {
+        tell(format_args!("note: the longest gap is {}; --max-gap cuts it down", seconds(longest.as_secs_f64())));
     }
 }
