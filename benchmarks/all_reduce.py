@@ -1,6 +1,6 @@
 """What the replayer adds to an op: back-to-back all-reduces beside a bare NCCL loop and a torch.distributed loop.
 
-    python benchmarks/all_reduce.py [--ranks 2] [--ops 32] [--rounds 9]
+    python benchmarks/all_reduce.py [--ranks 2] [--ops 32] [--rounds 9] [--samples FILE]
 
 It needs a GPU, nvcc, torch and commtrace. All arms load torch's NCCL and do the same at each size: two ops to warm up,
 a sync, the timed ops in place on one stream, and a sync. They take turns for some rounds, each of which gives two
