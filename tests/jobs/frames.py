@@ -40,7 +40,13 @@ async def awaited() -> None:
 def main() -> None:
     folder = Path(sys.argv[1])
     sources = SimpleNamespace(internal=[], standard_library="/nowhere")
-    options = {"stall_after_s": 0.2, "main_thread": threading.get_ident(), "device_kind": "", "blocking_wait": False}
+    options = {
+        "stall_after_s": 0.2,
+        "main_thread": threading.get_ident(),
+        "device_kind": "",
+        "blocking_wait": False,
+        "times_device": True,
+    }
     _native.start(SimpleNamespace(folder=folder, sources=sources, **options), None)
     _native.define_group(_native.open_world('{"world_size": 1}', 0, "{}"), '{"pg_id": 0, "ranks": [0]}')
     for _ in range(100):  # often enough for the interpreter to specialize
