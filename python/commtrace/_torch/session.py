@@ -107,8 +107,10 @@ class Session:
             if self._settings.hook == "native":
                 warn(f"the portable hook is used, because {allowed.reason}")
         batches.install(patches, self.groups, is_native)
-        for part in (futures, backward, graphs, steps, streams, _exits):
+        for part in (futures, backward, graphs, steps, _exits):
             part.install(patches)
+        if self._settings.timing == "on":
+            streams.install(patches)
         start_thread = threading.Thread.start
 
         @patches.replace(threading.Thread)

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Job, Plan};
+use commtrace_plan::Job;
 use commtrace_schemas::{OpKind, PgId};
 use serde::Serialize;
 
@@ -37,9 +37,9 @@ struct Sample {
     first_use: bool,
 }
 
-pub fn rows(job: &Job, plan: &Plan, times: &Times<'_>) -> Vec<Row> {
+pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
     let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
-    for meeting in plan.meetings.iter().filter(|meeting| meeting.is_chosen) {
+    for meeting in times.chosen() {
         let ops = || meeting.seats.iter().flatten().map(|seat| job.rank(seat.rank).op(seat.op));
         let Some(first) = ops().next() else { continue };
         let kind = if first.kind.is_p2p() { OpKind::Send } else { first.kind };
@@ -67,12 +67,13 @@ pub fn rows(job: &Job, plan: &Plan, times: &Times<'_>) -> Vec<Row> {
 fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
     // A first use includes setting up connections, so it is timed only where there is nothing else.
     let warm = samples.iter().any(|sample| !sample.first_use && sample.time_ns.is_some());
-    let timed = || samples.iter().filter(|s| !(warm && s.first_use)).filter_map(|s| Some((s.bytes, s.time_ns?)));
+    let counted = || samples.iter().filter(|s| !(warm && s.first_use));
+    let timed = || counted().filter_map(|s| Some((s.bytes, s.time_ns?)));
     let mut times: Vec<_> = timed().map(|(_, ns)| ns as f64 / 1e3).collect();
     let mut rates: Vec<_> =
         timed().filter(|&(bytes, ns)| bytes > 0 && ns > 0).map(|(b, ns)| b as f64 / ns as f64).collect();
     let algbw = median(&mut rates);
-    let waits = samples.iter().filter(|s| !(warm && s.first_use)).filter_map(|s| Some(s.waiting_ns? / 1e3));
+    let waits = counted().filter_map(|s| Some(s.waiting_ns? / 1e3));
     Row {
         kind,
         pg_id,

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::tuning::{MAX_CONNECTIONS, is_tuning};
-use commtrace_plan::{History, Job};
-use commtrace_schemas::{Group, Init};
+use commtrace_plan::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
+use commtrace_plan::{History, Job, Options};
+use commtrace_schemas::Group;
 use serde::Serialize;
+
+use crate::count;
 
 /// One side is null where that run did not have the thing.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -36,15 +38,13 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     let names = [job, run].into_iter().flat_map(|job| &job.ranks).flat_map(|history| history.process.settings.keys());
     for name in names.filter(|name| on_nccl && is_tuning(name)).collect::<BTreeSet<_>>() {
         let [recorded, replayed] = [job, run].map(|job| over_ranks(job, |it| it.process.settings.get(name).cloned()));
-        // The replayer raises this one by itself, since it has a stream for each of the job's that communicates.
-        if name != MAX_CONNECTIONS || recorded.is_some() || replayed.as_deref() != Some("32") {
+        if name != MAX_CONNECTIONS || recorded.is_some() || replayed.as_deref() != Some(DEFAULT_CONNECTIONS) {
             compare(name, recorded, replayed);
         }
     }
     let of_groups =
         |job: &Job, describe: fn(&Group) -> Option<String>| joined(job.groups.values().filter_map(describe));
-    let init =
-        |group: &Group| Some(if group.init == Init::Eager || group.runs_on_host() { "eager" } else { "lazy" }.into());
+    let init = |group: &Group| Some(if Options::default().is_eager(group) { "eager" } else { "lazy" }.into());
     compare("init", of_groups(job, init), of_groups(run, init));
     let options = |group: &Group| joined(group.options.iter().map(|(name, value)| format!("{name}={value}")));
     if on_nccl {
@@ -66,9 +66,8 @@ fn placement(job: &Job) -> Option<String> {
         models.entry(name).or_default().insert(uuid);
     }
     let gpus = joined(models.iter().map(|(name, uuids)| format!("{} × {name}", uuids.len())));
-    let plural = |count: usize, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let (ranks, gpus) = (plural(job.ranks.len(), "rank"), gpus.unwrap_or_else(|| "no GPU".to_owned()));
-    (!hosts.is_empty()).then(|| format!("{ranks} on {} with {gpus}", plural(hosts.len(), "host")))
+    let (ranks, gpus) = (count(job.ranks.len(), "rank"), gpus.unwrap_or_else(|| "no GPU".to_owned()));
+    (!hosts.is_empty()).then(|| format!("{ranks} on {} with {gpus}", count(hosts.len(), "host")))
 }
 
 fn over_ranks(job: &Job, value: impl Fn(&History) -> Option<String>) -> Option<String> {

@@ -2,6 +2,7 @@
 
 pub mod bandwidth;
 pub mod conditions;
+mod count;
 pub mod findings;
 mod intervals;
 pub mod minimize;
@@ -13,4 +14,5 @@ pub mod steps;
 pub mod summary;
 pub mod time;
 
+pub use count::count;
 pub use ranks::fold_ranks;

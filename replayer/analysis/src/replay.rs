@@ -121,7 +121,7 @@ impl Report {
             recorded_start_up: start_up::rows(job),
             stuck: stuck(run),
             findings: Vec::new(),
-            op_table: bandwidth::rows(run, &run_plan, &Times::new(run, &run_plan)),
+            op_table: bandwidth::rows(run, &Times::new(run, &run_plan)),
         }
     }
 

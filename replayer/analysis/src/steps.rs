@@ -54,7 +54,7 @@ pub fn step_count(job: &Job) -> usize {
 
 /// The same without a mark that only begins the first step: the steps that have a number.
 pub fn numbered_steps(job: &Job) -> usize {
-    typical(job.ranks.iter().map(|history| history.steps.len() - history.first_step()))
+    typical(job.ranks.iter().map(History::numbered_steps))
 }
 
 fn typical(counts: impl Iterator<Item = usize>) -> usize {

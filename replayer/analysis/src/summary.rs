@@ -65,7 +65,7 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         step_source: with_steps.map(|history| history.step_source),
         groups: job.groups.values().cloned().collect(),
         ranks: job.ranks.iter().map(|history| summarize_rank(history, &times, chosen)).collect(),
-        op_table: bandwidth::rows(job, &plan, &times),
+        op_table: bandwidth::rows(job, &times),
         costs: times.costs(),
         unused_groups: start_up.iter().filter(|row| !row.used).map(|row| row.pg_id).collect(),
         start_up,

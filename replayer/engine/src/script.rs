@@ -223,7 +223,7 @@ fn log(history: &History, program: &Program) -> Vec<Logged> {
             Action::Compute { .. } => Vec::new(),
             Action::HostSync { stream, event } => vec![HostSync { stack, stream, thread, event }.into()],
         };
-        let returns = records.iter().any(|record| !matches!(record, Record::EventRecord(_) | Record::StreamWait(_)));
+        let returns = !records.is_empty() && !call.action.is_instant();
         calls.push(Logged { entries: records.into_iter().map(Entry::untimed).collect(), key, stride: 0, returns });
     }
     for logged in &mut calls {

@@ -19,6 +19,8 @@ const NCCL: &str = "ALGO PROTO BUFFSIZE LL_BUFFSIZE LL128_BUFFSIZE NTHREADS LL12
     IB_USE_INLINE";
 
 pub const MAX_CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+/// What a replay sets that to by itself, since it has a stream for each of the job's that communicates.
+pub const DEFAULT_CONNECTIONS: &str = "32";
 
 pub fn is_tuning(name: &str) -> bool {
     name == MAX_CONNECTIONS || name.strip_prefix("NCCL_").is_some_and(|rest| NCCL.split(' ').any(|known| known == rest))

@@ -2,7 +2,7 @@
 
 use commtrace_analysis::bandwidth::Row;
 
-use crate::table::{or_dash, table};
+use crate::table::{or_dash, short_table};
 use crate::units;
 
 /// A terminal gets this many rows, those that took the most time or moved the most data. JSON has them all.
@@ -13,16 +13,12 @@ pub fn text(rows: &[Row]) -> String {
     let weight = |row: &Row| row.count as f64 * if timed { row.median_us.unwrap_or(0.0) } else { row.max_bytes as f64 };
     let mut shown: Vec<_> = (0..rows.len()).collect();
     shown.sort_by(|&a, &b| weight(&rows[b]).total_cmp(&weight(&rows[a])));
-    shown.truncate(MAX_ROWS);
-    shown.sort_unstable();
+    shown[..rows.len().min(MAX_ROWS)].sort_unstable();
 
     let header = ["op", "group", "size", "count", "median", "p99", "waiting", "algbw GB/s", "busbw GB/s"];
     let columns = if timed { header.len() } else { 4 };
-    let mut text = table(&header[..columns], 1, shown.iter().map(|&index| cells(&rows[index])[..columns].to_vec()));
-    if rows.len() > MAX_ROWS {
-        text += &format!("and {} lesser rows, which --json lists\n", rows.len() - MAX_ROWS);
-    }
-    text
+    let shown = shown.iter().map(|&index| cells(&rows[index])[..columns].to_vec());
+    short_table(&header[..columns], 1, shown, MAX_ROWS, "lesser rows")
 }
 
 fn cells(row: &Row) -> [String; 9] {

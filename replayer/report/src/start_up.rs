@@ -35,10 +35,10 @@ pub(crate) fn text(rows: &[Row], recorded: &[Row]) -> Option<String> {
             .take(columns)
             .collect()
     };
-    (!rows.is_empty()).then(|| short_table(&header[..columns], 3, rows.iter().map(cells), MAX_ROWS))
+    (!rows.is_empty()).then(|| short_table(&header[..columns], 3, rows.iter().map(cells), MAX_ROWS, "more"))
 }
 
-/// `2 groups were made and never used: 3, 4. They took 1.20 s, and 102 MiB of GPU memory`.
+/// `2 groups made and never used, for 102 MiB of GPU memory: 3, 4`.
 pub(crate) fn unused(rows: &[Row]) -> Option<String> {
     let unused = Vec::from_iter(rows.iter().filter(|row| !row.used));
     let mut ids = Vec::from_iter(unused.iter().take(MAX_ROWS).map(|row| row.pg_id.to_string()));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commtrace_analysis::summary::{RankSummary, Summary};
 use commtrace_schemas::{Group, Origin, Rank, StepSource};
 
-use crate::table::table;
+use crate::table::{short_table, table};
 use crate::{bandwidth, plain, ranks, start_up, time, units};
 
 const MAX_GROUPS: usize = 32;
@@ -58,11 +58,7 @@ fn groups(groups: &[Group]) -> String {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         vec![group.pg_id.to_string(), ranks(&group.ranks), text(&group.backend), text(&group.description)]
     };
-    let mut text = table(&["group", "ranks", "backend", "description"], 4, groups.iter().take(MAX_GROUPS).map(row));
-    if groups.len() > MAX_GROUPS {
-        text += &format!("and {} more groups, which --json lists\n", groups.len() - MAX_GROUPS);
-    }
-    text
+    short_table(&["group", "ranks", "backend", "description"], 4, groups.iter().map(row), MAX_GROUPS, "more groups")
 }
 
 /// Ranks with the same numbers share a row.

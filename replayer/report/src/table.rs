@@ -23,14 +23,15 @@ pub(crate) fn or_dash(cell: Option<String>) -> String {
     cell.unwrap_or_else(|| "-".to_owned())
 }
 
-/// A table of the first `max` rows, and a line that counts the rest.
+/// A table of the first `max` rows, and a line that counts the rest, with `rest_are` after the number.
 pub(crate) fn short_table(
     header: &[&str],
     text_columns: usize,
     rows: impl ExactSizeIterator<Item = Vec<String>>,
     max: usize,
+    rest_are: &str,
 ) -> String {
     let rest = rows.len().saturating_sub(max);
-    let more = if rest > 0 { format!("and {rest} more, which --json lists\n") } else { String::new() };
+    let more = if rest > 0 { format!("and {rest} {rest_are}, which --json lists\n") } else { String::new() };
     table(header, text_columns, rows.take(max)) + &more
 }

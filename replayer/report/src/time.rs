@@ -46,7 +46,7 @@ pub(crate) fn by_rank(summary: &Summary) -> Option<String> {
         ranks.sort_by(|(_, a), (_, b)| b.compute_ms.total_cmp(&a.compute_ms));
     }
     let rows = ranks.iter().map(|(rank, step)| columns.row([rank.to_string()], values(step)));
-    (!ranks.is_empty()).then(|| short_table(&columns.header(&["rank"]), 1, rows, MAX_ROWS))
+    (!ranks.is_empty()).then(|| short_table(&columns.header(&["rank"]), 1, rows, MAX_ROWS, "more"))
 }
 
 /// Every step of every rank.
@@ -76,7 +76,8 @@ pub(crate) fn costs(Costs { sites, late_ranks }: &Costs) -> impl Iterator<Item =
     let late_rows =
         late_rows.map(|it| vec![it.rank.to_string(), format!("{} of {}", it.last_in, it.of), ms(it.delay_ms)]);
     let site_header = ["call site", "op", "ops", "transfer", "waiting", "exposed"];
-    let sites = (!sites.is_empty()).then(|| short_table(&site_header, 2, site_rows, MAX_ROWS));
-    let late = (!late_ranks.is_empty()).then(|| short_table(&["rank", "arrived last", "by"], 1, late_rows, MAX_ROWS));
+    let sites = (!sites.is_empty()).then(|| short_table(&site_header, 2, site_rows, MAX_ROWS, "more"));
+    let late =
+        (!late_ranks.is_empty()).then(|| short_table(&["rank", "arrived last", "by"], 1, late_rows, MAX_ROWS, "more"));
     sites.into_iter().chain(late)
 }

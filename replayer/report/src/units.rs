@@ -1,5 +1,7 @@
 //! Sizes, times and counts, to about three digits.
 
+pub use commtrace_analysis::count;
+
 pub fn bytes(bytes: u64) -> String {
     let power = bytes.checked_ilog(1024).unwrap_or(0);
     let (unit, value) = (["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize], 1024u64.pow(power));
@@ -26,9 +28,4 @@ pub fn number(value: f64) -> String {
         _ => 3,
     };
     format!("{value:.decimals$}")
-}
-
-/// `1 rank`, `8 ranks`.
-pub fn count(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,12 +1,8 @@
-use commtrace_recorder::{BatchKind, Caller, SyncTarget, Ticket, WaitMode, lock};
+use commtrace_recorder::{Caller, SyncTarget, Ticket, WaitMode, lock};
 use commtrace_schemas::OpKind::{AllReduce, Recv, Send};
 use commtrace_schemas::{OpKey, Record, StepSource, ThreadId};
 
-use crate::rig::{Rig, on, until};
-
-const DEFAULT: usize = 0;
-const SIDE: usize = 10;
-const LIBRARY: usize = 20;
+use crate::rig::{DEFAULT, LIBRARY, Rig, SIDE, on, until};
 
 fn done(rig: &Rig) -> Vec<(Option<OpKey>, Option<u64>)> {
     rig.records(|record| if let Record::Done(done) = record { Some((done.key, done.launch)) } else { None })
@@ -62,11 +58,7 @@ fn a_block_has_one_marker_and_markers_are_reused() {
     let rig = Rig::new();
     let group = rig.group("nccl", &[0, 1]);
     for round in 1..=3 {
-        rig.recorder.open_batch(group, ThreadId(0), BatchKind::Block);
-        rig.issue(group, Send, on(DEFAULT), None);
-        rig.issue(group, Recv, on(DEFAULT), None);
-        let mut block = rig.recorder.close_block(group, ThreadId(0)).unwrap();
-        rig.recorder.leave_op(ThreadId(0), &mut block, Some(LIBRARY), false);
+        rig.issue_block(group);
         rig.gpu.complete(LIBRARY);
         until(|| done(&rig).len() == round);
     }

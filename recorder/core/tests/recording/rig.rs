@@ -5,10 +5,17 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use commtrace_recorder::device::{Driver, Event, Stream};
-use commtrace_recorder::{Caller, OsThread, Recorder, Settings, StackSource, SyncTarget, Ticket, WorldId, lock};
+use commtrace_recorder::{
+    BatchKind, Caller, OsThread, Recorder, Settings, StackSource, SyncTarget, Ticket, WorldId, lock,
+};
 use commtrace_schemas::shard::{Header, StatusView, now_ns};
-use commtrace_schemas::{Frame, Group, Op, OpKind, PgId, Process, Rank, Record, Run, Trace, folder};
+use commtrace_schemas::{Frame, Group, Op, OpKind, PgId, Process, Rank, Record, Run, ThreadId, Trace, folder};
 use tempfile::TempDir;
+
+/// Streams.
+pub const DEFAULT: usize = 0;
+pub const SIDE: usize = 10;
+pub const LIBRARY: usize = 20;
 
 const STALL_AFTER: Duration = Duration::from_millis(50);
 const SKEW_NS: i64 = 123_456_789_000;
@@ -137,6 +144,15 @@ impl Rig {
         let mut ticket = self.recorder.enter_op(pg_id, caller, &mut vec![op]).unwrap();
         self.recorder.leave_op(caller.thread, &mut ticket, ran_on, false);
         ticket
+    }
+
+    /// Issues a send and a receive as one coalescing block.
+    pub fn issue_block(&self, pg_id: PgId) {
+        self.recorder.open_batch(pg_id, ThreadId(0), BatchKind::Block);
+        self.issue(pg_id, OpKind::Send, on(DEFAULT), None);
+        self.issue(pg_id, OpKind::Recv, on(DEFAULT), None);
+        let mut block = self.recorder.close_block(pg_id, ThreadId(0)).unwrap();
+        self.recorder.leave_op(ThreadId(0), &mut block, Some(LIBRARY), false);
     }
 
     pub fn records<T>(&self, pick: impl Fn(Record) -> Option<T>) -> Vec<T> {

@@ -1,13 +1,9 @@
-use commtrace_recorder::{BatchKind, Caller, WaitMode, lock};
+use commtrace_recorder::{Caller, WaitMode, lock};
 use commtrace_schemas::OpKind::{AllReduce, Recv, Send};
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{Done, Op, OpKind, PgId, Rank, Reached, Record, StepSource, ThreadId, Waited};
 
-use crate::rig::{Rig, on, until};
-
-const DEFAULT: usize = 0;
-const SIDE: usize = 10;
-const LIBRARY: usize = 20;
+use crate::rig::{DEFAULT, LIBRARY, Rig, SIDE, on, until};
 
 fn done(rig: &Rig) -> Vec<Done> {
     rig.records(|record| if let Record::Done(done) = record { Some(done) } else { None })
@@ -80,11 +76,7 @@ fn events_go_back_to_the_pool() {
     let rig = Rig::timed();
     let group = rig.group("nccl", &[0, 1]);
     for round in 1..=5 {
-        rig.recorder.open_batch(group, ThreadId(0), BatchKind::Block);
-        rig.issue(group, Send, on(DEFAULT), None);
-        rig.issue(group, Recv, on(DEFAULT), None);
-        let mut block = rig.recorder.close_block(group, ThreadId(0)).unwrap();
-        rig.recorder.leave_op(ThreadId(0), &mut block, Some(LIBRARY), false);
+        rig.issue_block(group);
         rig.recorder.forgo(rig.recorder.before_stream_wait(DEFAULT).unwrap());
         complete(&rig, DEFAULT);
         complete(&rig, LIBRARY);

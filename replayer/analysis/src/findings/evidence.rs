@@ -136,9 +136,7 @@ impl RankEvidence {
         let (mut has_returns, mut failure, mut destroyed) = (false, None, Vec::new());
         let (mut completed, mut members_waited) = (vec![false; history.calls.len()], FxHashMap::<_, usize>::default());
         for (index, call) in history.calls.iter().enumerate() {
-            let instant =
-                matches!(call.action, Action::EventRecord { .. } | Action::StreamWait { .. } | Action::Compute { .. });
-            has_returns |= !instant && call.returned != Return::Open;
+            has_returns |= !call.action.is_instant() && call.returned != Return::Open;
             if let Return::Failed(_) = call.returned {
                 failure.get_or_insert(CallId::new(index));
             }
@@ -150,7 +148,7 @@ impl RankEvidence {
                     let Some((id, issue)) = wait.target.and_then(|id| Some((id, history.call(id).issue()?))) else {
                         continue;
                     };
-                    if wait.blocks || job.groups.get(&issue.key.pg_id).is_some_and(|group| group.runs_on_host()) {
+                    if wait.blocks || job.runs_on_host(issue.key.pg_id) {
                         let waited =
                             wait.member.map(|_| *members_waited.entry(id).and_modify(|n| *n += 1).or_insert(1));
                         completed[id.index()] |= waited.is_none_or(|members| members >= issue.ops.len());

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::Meeting;
 use commtrace_schemas::{OpKey, OpKind, Rank};
 use serde::Serialize;
 
@@ -73,7 +72,6 @@ impl Times<'_> {
 
     /// Ops that met start-up are left out.
     pub fn costs(&self) -> Costs {
-        let exposed: Vec<_> = self.job.ranks.iter().map(|it| self.occupancy(it.rank).map(|it| it.exposed)).collect();
         let start_up: Vec<_> = self.job.ranks.iter().map(|history| start_up::spans([history])).collect();
         let span_of = |split: &Split| {
             let span = self.spans[split.seat.rank.index()][split.seat.call.index()]?;
@@ -90,7 +88,7 @@ impl Times<'_> {
             for split in &splits {
                 let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
                 let stood_ns =
-                    span_of(split).zip(exposed[rank.index()].as_ref()).map(|(span, it)| it.length_within(&span));
+                    span_of(split).zip(self.occupancy(rank)).map(|(span, it)| it.exposed.length_within(&span));
                 // The members of a batch share its time.
                 let members = history.call(split.seat.call).issue().map_or(1, |issue| issue.ops.len()) as f64;
                 let (ranks, ops, sums) = sites.entry((self.site(split), history.op(split.seat.op).kind)).or_default();
@@ -117,10 +115,6 @@ impl Times<'_> {
         costs.sites.sort_by(|a, b| b.exposed_ms.total_cmp(&a.exposed_ms).then(whole(b).total_cmp(&whole(a))));
         costs.late_ranks.sort_by(|a, b| b.delay_ms.total_cmp(&a.delay_ms));
         costs
-    }
-
-    fn chosen(&self) -> impl Iterator<Item = &Meeting> {
-        self.plan.meetings.iter().filter(|meeting| meeting.is_chosen)
     }
 
     fn site(&self, split: &Split) -> Option<String> {

@@ -7,6 +7,8 @@ mod shares;
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
 pub use shares::StepShares;
 
+use std::cell::OnceCell;
+
 use commtrace_plan::{Action, CallId, History, Job, Meeting, Plan, Seat};
 use commtrace_schemas::Rank;
 
@@ -30,6 +32,8 @@ pub struct Times<'a> {
     /// By rank and call, each on its rank's own clock.
     spans: Vec<Vec<Option<Span>>>,
     clocks: Clocks,
+    /// By rank, worked out when first asked for.
+    occupancies: Vec<OnceCell<Option<Occupancy>>>,
 }
 
 /// One rank's time in an op, in two parts.
@@ -47,7 +51,8 @@ pub(crate) struct Split {
 impl<'a> Times<'a> {
     pub fn new(job: &'a Job, plan: &'a Plan) -> Self {
         let spans: Vec<_> = job.ranks.iter().map(|history| spans(job, history)).collect();
-        Self { job, plan, clocks: Clocks::new(job, plan, &spans), spans }
+        let occupancies = job.ranks.iter().map(|_| OnceCell::new()).collect();
+        Self { job, plan, clocks: Clocks::new(job, plan, &spans), spans, occupancies }
     }
 
     /// Each step of a rank, if its ops have times.
@@ -77,8 +82,14 @@ impl<'a> Times<'a> {
         Some(seats.into_iter().map(split).collect())
     }
 
-    fn occupancy(&self, rank: Rank) -> Option<Occupancy> {
-        Occupancy::of(self.job, self.job.rank(rank), &self.spans[rank.index()])
+    /// The meetings in the plan's steps.
+    pub(crate) fn chosen(&self) -> impl Iterator<Item = &Meeting> {
+        self.plan.meetings.iter().filter(|meeting| meeting.is_chosen)
+    }
+
+    fn occupancy(&self, rank: Rank) -> Option<&Occupancy> {
+        let work_out = || Occupancy::of(self.job, self.job.rank(rank), &self.spans[rank.index()]);
+        self.occupancies[rank.index()].get_or_init(work_out).as_ref()
     }
 }
 

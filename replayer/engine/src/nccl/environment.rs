@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::env;
 use std::process::Command;
 
-use commtrace_plan::tuning::{MAX_CONNECTIONS, is_tuning};
+use commtrace_plan::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
 
 /// The user's own variables come first, then `tuning`, which is the job's, and then the replayer's defaults. One that
 /// the user has set to nothing is taken away.
 pub(super) fn set(command: &mut Command, rank: usize, shared: bool, tuning: BTreeMap<String, String>) {
-    let mut defaults = vec![("NCCL_SOCKET_IFNAME", "lo"), (MAX_CONNECTIONS, "32")];
+    let mut defaults = vec![("NCCL_SOCKET_IFNAME", "lo"), (MAX_CONNECTIONS, DEFAULT_CONNECTIONS)];
     defaults.extend(tuning.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     if shared {
         // NCCL takes two ranks on one GPU only if it believes that they are on different hosts.

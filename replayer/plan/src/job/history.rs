@@ -163,6 +163,11 @@ impl Completion {
 }
 
 impl Action {
+    /// Whether it never blocks, and so has no `return` record.
+    pub fn is_instant(&self) -> bool {
+        matches!(self, Self::EventRecord { .. } | Self::StreamWait { .. } | Self::Compute { .. })
+    }
+
     /// The stream that it is given to, or waits for.
     pub fn stream(&self) -> Option<StreamId> {
         match *self {

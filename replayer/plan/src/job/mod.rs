@@ -58,10 +58,15 @@ impl Job {
         self.positions.get(&(pg_id, rank)).copied()
     }
 
+    /// Whether a group exists, and ran its ops on the host.
+    pub fn runs_on_host(&self, pg_id: PgId) -> bool {
+        self.groups.get(&pg_id).is_some_and(Group::runs_on_host)
+    }
+
     /// Whether a call is an op, or a wait for one, on a group whose ops ran on the host.
     pub fn is_on_host(&self, call: &Call) -> bool {
         let key = call.issue().map(|issue| issue.key).or_else(|| call.wait()?.key);
-        key.and_then(|key| self.groups.get(&key.pg_id)).is_some_and(Group::runs_on_host)
+        key.is_some_and(|key| self.runs_on_host(key.pg_id))
     }
 
     /// Whether a call stopped the host, as the job ran, until some communication was over.

@@ -197,9 +197,7 @@ impl Reader {
             }
             _ => {}
         }
-        // These never block, so they have no `return` record.
-        let instant = matches!(action, Action::EventRecord { .. } | Action::StreamWait { .. } | Action::Compute { .. })
-            && run.is_none();
+        let instant = action.is_instant() && run.is_none();
         if !instant {
             self.open.entry(thread).or_default().push(index);
             self.batches.remove(&thread);

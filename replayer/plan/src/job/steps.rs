@@ -28,6 +28,11 @@ impl History {
         usize::from(self.steps.len() > 1 && leads(&self.steps[0]))
     }
 
+    /// How many steps have a number: its marks, less one that only begins the first step.
+    pub fn numbered_steps(&self) -> usize {
+        self.steps.len() - self.first_step()
+    }
+
     /// The calls of some steps, and the marks from the one before them to their last.
     pub fn window(&self, steps: StepRange) -> (Range<usize>, Range<usize>) {
         let marks_before = |step: usize| step.saturating_add(self.first_step()).min(self.steps.len());

@@ -48,9 +48,13 @@ pub(crate) fn last_arrivals(job: &Job, meetings: &[Meeting]) -> Vec<FxHashMap<Ca
     let mut arrivals = vec![FxHashMap::default(); job.ranks.len()];
     for meeting in meetings {
         let seats = || meeting.seats.iter().flatten().map(|seat| (seat, job.rank(seat.rank)));
+        let mut blind = seats().filter(|(seat, history)| is_blind(job, history, history.call(seat.call))).peekable();
+        if blind.peek().is_none() {
+            continue;
+        }
         let one_clock = seats().zip(seats().skip(1)).all(|((_, a), (_, b))| a.process.host == b.process.host);
         let last = seats().filter_map(|(seat, history)| history.call(seat.call).t_ns).max().filter(|_| one_clock);
-        for (seat, history) in seats().filter(|(seat, history)| is_blind(job, history, history.call(seat.call))) {
+        for (seat, history) in blind {
             let done_ns = history.call(seat.call).issue().and_then(|issue| issue.done?.done_ns);
             if let Some(at) = done_ns.or(last) {
                 let known = arrivals[seat.rank.index()].entry(seat.call).or_insert(at);

@@ -36,7 +36,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
         let id = CallId::new(index);
         match &call.action {
             Action::Wait(wait) => in_flight.retain(|op| Some(op.call) != wait.target),
-            Action::HostSync { stream: None, event: None } => in_flight.retain(|op| super::is_on_host(case, op.pg_id)),
+            Action::HostSync { stream: None, event: None } => in_flight.retain(|op| case.job.runs_on_host(op.pg_id)),
             Action::Issue(issue) => {
                 let stays = history.op(issue.ops[0]).is_async && by_future.get(&id) != Some(&true);
                 if !stays && in_flight.is_empty() {

@@ -7,8 +7,6 @@ mod portability;
 mod straggler;
 mod unwaited;
 
-use commtrace_schemas::PgId;
-
 use super::case::Case;
 use super::{CheckOptions, Finding, Severity};
 
@@ -35,8 +33,4 @@ pub(super) fn find(case: Case<'_>, options: &CheckOptions, after_error: bool) ->
 /// NCCL groups, gloo ones are gloo on the cluster too.
 fn is_trial(case: Case<'_>) -> bool {
     case.job.groups.values().all(|group| group.runs_on_host())
-}
-
-fn is_on_host(case: Case<'_>, pg_id: PgId) -> bool {
-    case.job.groups.get(&pg_id).is_some_and(|group| group.runs_on_host())
 }

@@ -21,7 +21,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     for program in &case.plan.programs {
         let mut latest = vec![None; program.lanes.len()];
         for launch in &program.launches {
-            if is_trial || !super::is_on_host(case, case.plan.comm(launch.comm).pg_id) {
+            if is_trial || !case.job.runs_on_host(case.plan.comm(launch.comm).pg_id) {
                 let latest = &mut latest[case.call((program.rank, launch.call)).lane.index()];
                 for part in launch.parts.iter().filter(|part| case.plan.meeting(part.meeting).message.is_none()) {
                     if let Some(before) = latest.replace(part.meeting) {

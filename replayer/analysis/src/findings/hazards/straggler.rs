@@ -82,7 +82,7 @@ fn tally(case: Case<'_>, peers: &[Seat], waited: &mut [Vec<Waited>]) {
         let step = case.job.rank(seat.rank).steps.partition_point(|step| step.calls <= seat.call.index());
         let Some(waited) = waited[seat.rank.index()].get_mut(step) else { continue };
         let timed_on_device = case.call(spot(seat)).issue().and_then(|issue| issue.done?.duration_ns).is_some();
-        if !case.op(seat).is_async && (timed_on_device || super::is_on_host(case, case.op(seat).key.pg_id)) {
+        if !case.op(seat).is_async && (timed_on_device || case.job.runs_on_host(case.op(seat).key.pg_id)) {
             waited.blocked_ns = waited.blocked_ns.saturating_add(last.saturating_sub(arrival));
         }
         waited.longest_ns = waited.longest_ns.max(last.saturating_sub(arrival));
@@ -101,7 +101,7 @@ fn arrivals(case: Case<'_>, peers: &[Seat]) -> Option<Vec<i64>> {
     let on_host = |&seat: &Seat| {
         let calls = &case.job.rank(seat.rank).calls[seat.call.index()..];
         let wait = || calls.iter().take(64).find(|call| call.wait().is_some_and(|wait| wait.target == Some(seat.call)));
-        let blocking = super::is_on_host(case, case.op(seat).key.pg_id);
+        let blocking = case.job.runs_on_host(case.op(seat).key.pg_id);
         let end_ns = if one_clock { 0 } else { wait().filter(|_| blocking)?.returned.t_ns()? };
         Some(calls[0].t_ns?.wrapping_sub(end_ns) as i64)
     };

@@ -204,7 +204,7 @@ fn trim(job: &mut Job, options: &Options, steps: StepRange) {
     let finish = |job: &mut Job| job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
     if job.finished() {
         return;
-    } else if steps.end.is_some_and(|end| job.ranks.iter().all(|it| it.steps.len() - it.first_step() >= end)) {
+    } else if steps.end.is_some_and(|end| job.ranks.iter().all(|it| it.numbered_steps() >= end)) {
         return finish(job);
     }
     let (why, dropped) = if check(job, &CheckOptions::default()).is_interrupted() {
