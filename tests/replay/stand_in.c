@@ -66,6 +66,7 @@ int cuDeviceGetName(char* name) {
 }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    if (getenv("STAND_IN_CREATION_S")) usleep(300 * 1000);  // so a rank is quiet for a moment after its creation
     *total = 1L << 36;
     *free = *total - used_bytes;
     return OK;

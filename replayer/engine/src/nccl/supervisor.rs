@@ -142,7 +142,8 @@ impl Crew {
                 Some((_, Report::Ended(ending))) => return Ok(ending),
                 Some((_, Report::Connecting(comm, ranks))) => creating.entry(comm).or_insert((ranks, ranks)).0 -= 1,
                 Some((_, Report::Connected(comm))) => {
-                    _ = creating.entry(comm).and_modify(|(_, unfinished)| *unfinished -= 1)
+                    creating.entry(comm).and_modify(|(_, unfinished)| *unfinished -= 1);
+                    last_seen = Instant::now(); // the longer limit ends here, and the rank's shard has yet to move
                 }
                 Some((rank, Report::Warning(text))) => (watcher.on_warning)(&format!("rank {rank}: {text}")),
                 _ if watcher.cancelled.load(Relaxed) => return Ok(Ending::Cancelled),
