@@ -14,6 +14,7 @@ pub mod jsonl;
 mod record;
 pub mod shard;
 mod stream;
+pub mod tally;
 mod trace;
 mod vocabulary;
 

@@ -50,6 +50,8 @@ pub struct Report {
     pub pace: &'static str,
     /// What was not as in the job.
     pub differences: Vec<Difference>,
+    /// What was assumed in changing the number of ranks, or the sizes.
+    pub assumptions: Vec<String>,
     /// What each group's communicators cost here, and in the job.
     pub start_up: Vec<start_up::Row>,
     pub recorded_start_up: Vec<start_up::Row>,
@@ -117,6 +119,7 @@ impl Report {
             recorded_step_ms: steps::step_ms(job, recorded),
             pace: if options.pace.is_some() { "recorded" } else { "none" },
             differences: conditions::differences(job, run),
+            assumptions: Vec::new(),
             start_up: start_up::rows(run),
             recorded_start_up: start_up::rows(job),
             stuck: stuck(run),

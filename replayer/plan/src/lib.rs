@@ -11,6 +11,7 @@ mod lower;
 mod matching;
 pub mod model;
 mod program;
+pub mod rescale;
 mod time;
 mod transfer;
 pub mod tuning;

@@ -1,5 +1,6 @@
 //! `commtrace replay`.
 
+mod size;
 mod timing;
 
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_analysis::replay::{Report, Setup, Status, skip_reasons};
 use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan, StepRange, simulate};
+use commtrace_report::plain;
 use commtrace_report::units::count;
 use commtrace_schemas::{End, EndState, Init};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -31,9 +33,8 @@ const EXAMPLES: &str = "Examples:
 pub struct Args {
     #[command(flatten)]
     input: TraceArgs,
-    /// How many ranks to run; it must be the trace's own number
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    ranks: Option<u32>,
+    #[command(flatten)]
+    size: size::Args,
     #[arg(long, value_enum, default_value = "auto")]
     backend: BackendChoice,
     /// The libnccl.so.2 to load, or its folder [default: pip's, and else the system's]
@@ -106,7 +107,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if trace_to_stdout && args.json {
         bail!("--json and `-o -` both need standard output; give -o a file");
     }
-    let mut job = load(&args)?;
+    let (mut job, assumptions) = load(&args)?;
     let backend = backend(&args)?;
     let init = args.init.map(|init| if matches!(init, InitChoice::Lazy) { Init::Lazy } else { Init::Eager });
     let options = Options {
@@ -160,6 +161,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         &run,
         replay.ops_completed,
     );
+    report.assumptions = assumptions;
     let incomplete = !args.allow_skips && (report.ops_skipped > 0 || report.waits_unmatched > 0);
     let (status, exit, problem) = match replay.ending {
         Ending::Completed if incomplete => {
@@ -187,16 +189,15 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     Ok(exit)
 }
 
-fn load(args: &Args) -> anyhow::Result<Job> {
-    let job = read_job(&args.input.open()?);
-    let (path, size) = (args.input.trace.display(), job.run.world_size);
+/// The job to replay, and what was assumed in giving it its size.
+fn load(args: &Args) -> anyhow::Result<(Job, Vec<String>)> {
+    let (trace, assumptions) = args.size.apply(args.input.open()?)?;
+    assumptions.iter().for_each(|assumption| tell(format_args!("assumed: {}", plain(assumption))));
+    let job = read_job(&trace);
     if job.ranks.iter().all(|history| history.calls.is_empty()) {
-        bail!("{path} is empty: it holds no ops, so there is nothing to replay");
+        bail!("{} is empty: it holds no ops, so there is nothing to replay", args.input.trace.display());
     }
-    if let Some(ranks) = args.ranks.filter(|&ranks| ranks != size) {
-        bail!("--ranks {ranks} was asked for, and {path} has {}; pass --ranks {size}", count(size as usize, "rank"));
-    }
-    Ok(job)
+    Ok((job, assumptions))
 }
 
 /// Drops the ragged end of a job that did not finish, unless that end is a hang to reproduce.

@@ -1,0 +1,1 @@
+//! Makes a trace of another size from a recorded one.
