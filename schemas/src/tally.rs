@@ -1,1 +1,189 @@
 //! Counts what a rank has issued, so that a reader can start in the middle of its records.
+
+use std::collections::BTreeMap;
+
+use crate::{ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, StepSource, ThreadId};
+
+/// How many records later a batch or a receive is no longer expected to go on. A thread may never call again.
+const PATIENCE: u64 = 1024;
+/// How many receives from any source can await their `source` record. A job that never waits for them gets none.
+const MOST_UNRESOLVED: usize = 4096;
+
+/// The tag under which a message is counted. A job may never use a tag twice, and its counts must stay small.
+pub fn counted_tag(tag: i64) -> i64 {
+    tag.rem_euclid(256)
+}
+
+/// The totals of one rank's records, which it must be shown in their order.
+///
+/// To start in the middle, show it the lasting records before that point, and then the `counts` record there.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    groups: BTreeMap<PgId, GroupTally>,
+    launches: u64,
+    /// The steps of the last `counts` record, and the marks since: the user's, the optimizer's and a pattern's.
+    steps: (u64, [Option<u64>; 3]),
+    /// The ops that each launch of a graph runs.
+    bodies: BTreeMap<GraphId, Vec<(PgId, Traffic)>>,
+    /// Receives from any source whose sender is not known yet: their keys, members and tags.
+    unresolved: Vec<(OpKey, u32, i64)>,
+    /// The threads whose last call was a member of a batch, and when that was.
+    batches: Vec<(ThreadId, OpKey, u64)>,
+    /// The tally's clock, which counts records.
+    observed: u64,
+    last_unresolved_at: u64,
+    has_issued: bool,
+    was_reset: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+struct GroupTally {
+    collectives: u64,
+    /// By peer and tag: sends and receives.
+    channels: BTreeMap<(Rank, i64), [u64; 2]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Traffic {
+    Collective,
+    Message { peer: Rank, tag: i64, received: bool },
+}
+
+impl Traffic {
+    fn of(op: &Op) -> Option<Self> {
+        if !op.kind.is_p2p() {
+            return Some(Self::Collective);
+        }
+        Some(Self::Message { peer: op.peer?, tag: op.tag, received: op.kind == OpKind::Recv })
+    }
+
+    fn add_to(self, group: &mut GroupTally) {
+        let count = match self {
+            Self::Collective => &mut group.collectives,
+            Self::Message { peer, tag, received } => {
+                &mut group.channels.entry((peer, counted_tag(tag))).or_default()[usize::from(received)]
+            }
+        };
+        *count = count.saturating_add(1);
+    }
+}
+
+impl Tally {
+    /// Takes in the rank's next record. A `counts` record replaces the totals.
+    #[inline]
+    pub fn observe(&mut self, record: &Record) {
+        self.observed += 1;
+        if !self.batches.is_empty() {
+            let (ended, now) = (ends_batch_of(record), self.observed);
+            self.batches.retain(|&(thread, _, at)| Some(thread) != ended && now - at < PATIENCE);
+        }
+        match record {
+            Record::Op(op) => self.add_op(op),
+            Record::Wait(_) | Record::Return(_) => {}
+            other => self.add_other(other),
+        }
+    }
+
+    fn add_op(&mut self, op: &Op) {
+        let traffic = Traffic::of(op);
+        if let Some(graph) = op.graph {
+            return self.bodies.entry(graph).or_default().extend(traffic.map(|traffic| (op.key.pg_id, traffic)));
+        }
+        self.has_issued = true;
+        if op.member.is_some() {
+            self.batches.push((op.thread, op.key, self.observed));
+        }
+        match traffic {
+            Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default()),
+            None if op.kind == OpKind::Recv => {
+                if self.unresolved.len() == MOST_UNRESOLVED {
+                    self.unresolved.drain(..MOST_UNRESOLVED / 2);
+                }
+                self.unresolved.push((op.key, op.member.unwrap_or(0), op.tag));
+                self.last_unresolved_at = self.observed;
+            }
+            None => {}
+        }
+    }
+
+    fn add_other(&mut self, record: &Record) {
+        match record {
+            Record::GraphCapture(capture) => drop(self.bodies.remove(&capture.graph)),
+            Record::GraphLaunch(launch) => {
+                self.launches = self.launches.saturating_add(1);
+                for &(pg_id, traffic) in self.bodies.get(&launch.graph).into_iter().flatten() {
+                    traffic.add_to(self.groups.entry(pg_id).or_default());
+                    self.has_issued = true;
+                }
+            }
+            Record::Source(source) => {
+                let wanted = (source.key, source.member.unwrap_or(0));
+                let at = self.unresolved.iter().position(|&(key, member, _)| (key, member) == wanted);
+                // A receive from before the point at which reading started has most likely the default tag.
+                if let Some(tag) = at.map(|at| self.unresolved.remove(at).2).or(self.was_reset.then_some(0)) {
+                    let message = Traffic::Message { peer: source.peer, tag, received: true };
+                    message.add_to(self.groups.entry(source.key.pg_id).or_default());
+                }
+            }
+            Record::Step(step) => {
+                let marks = &mut self.steps.1[step.source.max(StepSource::User) as usize - StepSource::User as usize];
+                *marks = Some(marks.map_or(u64::from(self.has_issued), |marks| marks + 1));
+            }
+            Record::Counts(counts) => self.reset(counts),
+            _ => {}
+        }
+    }
+
+    fn reset(&mut self, counts: &Counts) {
+        let tally_of = |group: &GroupCounts| {
+            let channels = group.channels.iter().map(|it| ((it.peer, it.tag), [it.sent, it.received])).collect();
+            (group.pg_id, GroupTally { collectives: group.collectives, channels })
+        };
+        self.groups = counts.groups.iter().map(tally_of).collect();
+        self.launches = counts.launches;
+        self.steps = (counts.steps, self.steps.1.map(|marks| marks.map(|_| 0)));
+        self.has_issued |= !counts.groups.is_empty() || counts.steps > 0;
+        self.was_reset = true;
+    }
+
+    /// The totals, with groups in the order of their ids, and channels in that of their peers and tags.
+    ///
+    /// A receive from any source counts from its `source` record on.
+    pub fn counts(&self) -> Counts {
+        let counts_of = |(&pg_id, group): (&PgId, &GroupTally)| {
+            let channels = group.channels.iter();
+            let channels =
+                channels.map(|(&(peer, tag), &[sent, received])| ChannelCounts { peer, sent, received, tag });
+            GroupCounts { pg_id, collectives: group.collectives, channels: channels.collect() }
+        };
+        Counts { groups: self.groups.iter().map(counts_of).collect(), steps: self.steps(), launches: self.launches }
+    }
+
+    /// The number of the step under way: the marks of the best source so far, less a first one before any op.
+    pub fn steps(&self) -> u64 {
+        let (before, marks) = self.steps;
+        before.saturating_add(marks.into_iter().flatten().next().unwrap_or(0))
+    }
+
+    /// Whether reading could start with `next`, the record that is to be observed next: the point before it is neither
+    /// inside a batch, nor between a receive from any source and its `source` record.
+    pub fn is_clean_before(&self, next: &Record) -> bool {
+        let is_over = |&(thread, key, _): &(ThreadId, OpKey, u64)| {
+            ends_batch_of(next) == Some(thread) && !matches!(next, Record::Op(op) if op.key == key)
+        };
+        let awaits_source = !self.unresolved.is_empty() && self.observed - self.last_unresolved_at < PATIENCE;
+        self.batches.iter().all(is_over) && !awaits_source
+    }
+}
+
+/// The thread whose batch a record ends, unless it is a further member.
+fn ends_batch_of(record: &Record) -> Option<ThreadId> {
+    match record {
+        Record::Op(op) => Some(op.thread),
+        Record::Wait(wait) => Some(wait.thread),
+        Record::Step(step) => Some(step.thread),
+        Record::GraphLaunch(launch) => Some(launch.thread),
+        Record::HostSync(sync) => Some(sync.thread),
+        _ => None,
+    }
+}

@@ -1,0 +1,68 @@
+//! What a tally counts, and where it lets a reader start.
+
+use commtrace_schemas::tally::Tally;
+use commtrace_schemas::*;
+
+fn op(seq: u64, kind: OpKind) -> Op {
+    Op { key: OpKey { seq, is_p2p: kind.is_p2p(), pg_id: PgId(3) }, kind, ..Op::default() }
+}
+
+fn tally(records: impl IntoIterator<Item = Record>) -> Tally {
+    let mut tally = Tally::default();
+    records.into_iter().for_each(|record| tally.observe(&record));
+    tally
+}
+
+fn mark(source: StepSource) -> Record {
+    Step { source, ..Step::default() }.into()
+}
+
+#[test]
+fn a_graph_counts_at_each_launch_also_for_a_reader_that_starts_later() {
+    let graph = Some(GraphId(0));
+    let lasting: [Record; 3] = [
+        GraphCapture::default().into(),
+        Op { graph, ..op(1, OpKind::AllReduce) }.into(),
+        Op { graph, peer: Some(Rank(1)), tag: 263, ..op(1, OpKind::Send) }.into(),
+    ];
+    assert_eq!(tally(lasting.clone()).counts(), Counts::default());
+    let launch = || Record::from(GraphLaunch::default());
+    let middle = tally(lasting.clone().into_iter().chain([launch()])).counts();
+    let channels = vec![ChannelCounts { peer: Rank(1), sent: 2, received: 0, tag: 7 }];
+    let groups = vec![GroupCounts { pg_id: PgId(3), collectives: 2, channels }];
+    assert_eq!(
+        tally(lasting.into_iter().chain([middle.into(), launch()])).counts(),
+        Counts { groups, steps: 0, launches: 2 }
+    );
+}
+
+#[test]
+fn no_point_inside_a_batch_is_clean() {
+    let member = |seq, member| Record::from(Op { member: Some(member), ..op(seq, OpKind::AllReduce) });
+    let inside = tally([member(1, 0), Return::default().into()]);
+    assert!(!inside.is_clean_before(&member(1, 1)) && !inside.is_clean_before(&Stack::default().into()));
+    assert!(inside.is_clean_before(&member(2, 0)) && inside.is_clean_before(&Wait::default().into()));
+    assert_eq!(tally([member(1, 0), member(1, 1)]).counts().groups[0].collectives, 2);
+}
+
+#[test]
+fn a_receive_from_any_source_counts_once_its_sender_is_known() {
+    let receive = Op { tag: 5, ..op(1, OpKind::Recv) };
+    let source = Record::from(Source { key: receive.key, peer: Rank(2), member: None });
+    let mut tally = tally([receive.into()]);
+    assert!(tally.counts().groups.is_empty() && !tally.is_clean_before(&source));
+    tally.observe(&source);
+    assert_eq!(tally.counts().groups[0].channels, [ChannelCounts { peer: Rank(2), sent: 0, received: 1, tag: 5 }]);
+    assert!(tally.is_clean_before(&mark(StepSource::User)));
+}
+
+#[test]
+fn steps_are_the_best_sources_marks_less_one_that_leads() {
+    use StepSource::{Optimizer, User};
+    let work = || Record::from(op(1, OpKind::Barrier));
+    assert_eq!(tally([work(), mark(Optimizer), mark(Optimizer)]).steps(), 2);
+    assert_eq!(tally([work(), mark(Optimizer), mark(Optimizer), mark(User)]).steps(), 1);
+    assert_eq!(tally([mark(User), work(), mark(Optimizer), mark(User)]).steps(), 1);
+    let counts = Counts { steps: 40, ..Counts::default() };
+    assert_eq!(tally([counts.into(), mark(Optimizer), mark(Optimizer), mark(User)]).steps(), 41);
+}
