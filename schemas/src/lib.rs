@@ -6,6 +6,7 @@
 #[macro_use]
 mod positional;
 
+pub mod digest;
 mod error;
 mod file;
 pub mod folder;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::ops::Deref;
 use std::path::Path;
 
 use crate::file::{FileWriter, SIGNATURE, TraceFile};
@@ -36,13 +35,23 @@ impl Trace {
         let trace = if path.is_dir() {
             folder::choose(path, folder::worlds(path)?, world)?.into()
         } else {
-            let bytes = load(path).map_err(Error::reading(path))?;
+            let mut file = File::open(path).map_err(Error::reading(path))?;
+            // SAFETY: commtrace replaces trace files by renaming and never changes one in place. Of a shard, which
+            // does change, only the constant first bytes are looked at.
+            let map = unsafe { memmap2::Mmap::map(&file) }.ok().filter(|map| !map.is_empty());
+            let mut piped = Vec::new();
+            if map.is_none() {
+                file.read_to_end(&mut piped).map_err(Error::reading(path))?;
+            }
+            let bytes = map.as_deref().unwrap_or(&piped);
             if bytes.starts_with(SIGNATURE) {
-                Self::from_file(path, bytes)?
+                let format_version = version_of(path, bytes)?;
+                let file = map.map_or_else(|| TraceFile::in_memory(piped), |map| TraceFile::mapped(file, &map));
+                Self { format_version, ..Self::from_file(path, file)? }
             } else if bytes.starts_with(shard::MAGIC) {
                 folder::choose(path, folder::worlds_of(&[path.to_owned()])?, world)?.into()
             } else {
-                jsonl::read(path, &bytes)?
+                jsonl::read(path, bytes)?
             }
         };
         if trace.run.world_size > MAX_RANKS {
@@ -61,48 +70,45 @@ impl Trace {
         Self { format_version: FORMAT_VERSION, run, groups, warnings, store }
     }
 
-    fn from_file(path: &Path, bytes: Box<dyn Deref<Target = [u8]> + Send + Sync>) -> Result<Self> {
-        let format_version = match rmp_serde::from_slice(&bytes[SIGNATURE.len()..]) {
-            Ok(found) if found > FORMAT_VERSION => return Err(Error::NewerFormat { path: path.to_owned(), found }),
-            Ok(version @ 1..) => version,
-            _ => return Err(Error::not_a_trace(path, "a signature without a version")),
-        };
-        let file = TraceFile::new(bytes);
+    fn from_file(path: &Path, file: TraceFile) -> Result<Self> {
         let (mut run, mut groups, mut warnings) = (None, Vec::new(), Vec::new());
         if !file.has_index {
             warnings
                 .push("the file is cut short or its index is damaged; the chunks that are whole were read".to_owned());
         }
-        for entry in file.read(None) {
-            match entry.record {
-                Record::Run(found) => run = Some(found),
-                Record::Group(group) => groups.push(group),
-                Record::Lost(lost) => {
-                    warnings.push(format!("the run's description or groups are lost: {}", lost.reason))
-                }
-                Record::Note(note) => warnings.push(note.text),
-                _ => {}
-            }
-        }
+        file.read(None, |entry| match entry.record {
+            Record::Run(found) => run = Some(found),
+            Record::Group(group) => groups.push(group),
+            Record::Lost(lost) => warnings.push(format!("the run's description or groups are lost: {}", lost.reason)),
+            Record::Note(note) => warnings.push(note.text),
+            _ => {}
+        });
         let run = run
             .or_else(|| Some(Run { world_size: file.last_rank()?.0.saturating_add(1), ..Run::default() }))
             .ok_or_else(|| Error::not_a_trace(path, "a trace's signature, but not one whole chunk after it"))?;
-        Ok(Self { format_version, ..Self::new(run, groups, warnings, Store::File(file)) })
+        Ok(Self::new(run, groups, warnings, Store::File(file)))
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
         (0..self.run.world_size).map(Rank)
     }
 
-    /// One rank's records in its own order: a `lost` record stands for each hole, and an `end` record is last.
+    /// Gives one rank's records in its own order: a `lost` record stands for each hole, and an `end` record is last.
+    pub fn for_each_record(&self, rank: Rank, mut visit: impl FnMut(Entry)) {
+        let mut end = None;
+        let take = |entry: Entry| if matches!(entry.record, Record::End(_)) { end = Some(entry) } else { visit(entry) };
+        match &self.store {
+            Store::File(file) => file.read(Some(rank), take),
+            Store::Shards(world) => world.read(rank).into_iter().for_each(take),
+            Store::Memory(ranks) => ranks.get(&rank).into_iter().flatten().cloned().for_each(take),
+        }
+        visit(end.unwrap_or_else(|| Entry::untimed(End::unknown("the end of its records is missing"))));
+    }
+
+    /// All that [`Self::for_each_record`] gives, at once.
     pub fn read_rank(&self, rank: Rank) -> Vec<Entry> {
-        let mut entries = match &self.store {
-            Store::File(file) => file.read(Some(rank)),
-            Store::Shards(world) => world.read(rank),
-            Store::Memory(ranks) => ranks.get(&rank).cloned().unwrap_or_default(),
-        };
-        let end = entries.extract_if(.., |entry| matches!(entry.record, Record::End(_))).last();
-        entries.push(end.unwrap_or_else(|| Entry::untimed(End::unknown("the end of its records is missing"))));
+        let mut entries = Vec::new();
+        self.for_each_record(rank, |entry| entries.push(entry));
         entries
     }
 
@@ -129,17 +135,10 @@ impl From<World> for Trace {
     }
 }
 
-/// Maps a file, or reads it if it cannot be mapped, as a pipe cannot.
-fn load(path: &Path) -> io::Result<Box<dyn Deref<Target = [u8]> + Send + Sync>> {
-    let mut file = File::open(path)?;
-    // SAFETY: commtrace replaces trace files by renaming and never changes one in place. Of a shard, which does
-    // change, only the constant first bytes are looked at.
-    if let Ok(map) = unsafe { memmap2::Mmap::map(&file) }
-        && !map.is_empty()
-    {
-        return Ok(Box::new(map));
+fn version_of(path: &Path, bytes: &[u8]) -> Result<u32> {
+    match rmp_serde::from_slice(&bytes[SIGNATURE.len()..]) {
+        Ok(found) if found > FORMAT_VERSION => Err(Error::NewerFormat { path: path.to_owned(), found }),
+        Ok(version @ 1..) => Ok(version),
+        _ => Err(Error::not_a_trace(path, "a signature without a version")),
     }
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes)?;
-    Ok(Box::new(bytes))
 }

@@ -18,7 +18,7 @@ const ARRAY32: u8 = 0xdd;
 const FIELD_LEN: usize = 5;
 /// The checksum covers this much of the head, and the body.
 const CHECKED_HEAD_LEN: usize = CHUNK.len() + 3 * FIELD_LEN;
-const HEAD_LEN: usize = CHECKED_HEAD_LEN + FIELD_LEN;
+pub(super) const HEAD_LEN: usize = CHECKED_HEAD_LEN + FIELD_LEN;
 
 /// A chunk or the index.
 pub(super) struct Frame<'a> {
@@ -44,6 +44,12 @@ impl<'a> Frame<'a> {
             ordinal,
             elements,
         })
+    }
+
+    /// The size that a frame's head claims for it.
+    pub fn size_of(head: &[u8; HEAD_LEN]) -> usize {
+        let length = head[..CHECKED_HEAD_LEN].last_chunk().copied().map_or(0, u32::from_be_bytes);
+        HEAD_LEN + length as usize
     }
 
     /// Its size in the file.

@@ -127,6 +127,7 @@ impl Record {
                 true
             }
             Self::Stream(_) | Self::Note(_) | Self::NewGroup(_) | Self::GraphCapture(_) | Self::Communicator(_) => true,
+            Self::DestroyGroup(_) => true,
             Self::Op(Op { graph, .. })
             | Self::Wait(Wait { graph, .. })
             | Self::EventRecord(EventRecord { graph, .. })

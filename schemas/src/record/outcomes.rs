@@ -166,6 +166,11 @@ impl End {
         Self { state, ..Self::default() }
     }
 
+    /// Whether the recording was limited to a range of steps and ends for that reason, while the job went on.
+    pub fn is_end_of_range(&self) -> bool {
+        self.reason.as_ref().is_some_and(|reason| reason.starts_with("recording was limited to steps"))
+    }
+
     pub fn unknown(reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..Self::default() }
     }
