@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::digest::{fold, shape};
 use crate::{ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, StepSource, ThreadId};
 
 /// How many records later a batch or a receive is no longer expected to go on. A thread may never call again.
@@ -24,24 +25,30 @@ pub struct Tally {
     /// The steps of the last `counts` record, and the marks since: the user's, the optimizer's and a pattern's.
     steps: (u64, [Option<u64>; 3]),
     /// The ops that each launch of a graph runs.
-    bodies: BTreeMap<GraphId, Vec<(PgId, Traffic)>>,
-    /// Receives from any source whose sender is not known yet: their keys, members and tags.
-    unresolved: Vec<(OpKey, u32, i64)>,
+    bodies: BTreeMap<GraphId, Vec<(PgId, Traffic, u32)>>,
+    /// Receives from any source whose sender is not known yet: their keys, members, tags and shapes.
+    unresolved: Vec<(OpKey, u32, (i64, u32))>,
     /// The threads whose last call was a member of a batch, and when that was.
     batches: Vec<(ThreadId, OpKey, u64)>,
     /// The tally's clock, which counts records.
     observed: u64,
     last_unresolved_at: u64,
+    /// The time of the last op or launch, and whether there was one before it.
+    last_issue: Option<(u64, bool)>,
+    longest_gap_ns: u64,
     has_issued: bool,
     was_reset: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 struct GroupTally {
-    collectives: u64,
+    collectives: Sequence,
     /// By peer and tag: sends and receives.
-    channels: BTreeMap<(Rank, i64), [u64; 2]>,
+    channels: BTreeMap<(Rank, i64), [Sequence; 2]>,
 }
+
+/// How many ops, and their digest.
+type Sequence = (u64, u32);
 
 #[derive(Clone, Copy, Debug)]
 enum Traffic {
@@ -57,18 +64,29 @@ impl Traffic {
         Some(Self::Message { peer: op.peer?, tag: op.tag, received: op.kind == OpKind::Recv })
     }
 
-    fn add_to(self, group: &mut GroupTally) {
-        let count = match self {
+    fn add_to(self, group: &mut GroupTally, shape: u32) {
+        let (count, digest) = match self {
             Self::Collective => &mut group.collectives,
             Self::Message { peer, tag, received } => {
                 &mut group.channels.entry((peer, counted_tag(tag))).or_default()[usize::from(received)]
             }
         };
-        *count = count.saturating_add(1);
+        (*count, *digest) = (count.saturating_add(1), fold(*digest, shape));
     }
 }
 
 impl Tally {
+    /// [`Self::observe`], for a caller who knows the record's time.
+    #[inline]
+    pub fn observe_at(&mut self, t_ns: Option<u64>, record: &Record) {
+        if let (Some(t_ns), Record::Op(Op { graph: None, .. }) | Record::GraphLaunch(_)) = (t_ns, record)
+            && let Some((last_ns, true)) = self.last_issue.replace((t_ns, self.last_issue.is_some()))
+        {
+            self.longest_gap_ns = self.longest_gap_ns.max(t_ns.saturating_sub(last_ns));
+        }
+        self.observe(record);
+    }
+
     /// Takes in the rank's next record. A `counts` record replaces the totals.
     #[inline]
     pub fn observe(&mut self, record: &Record) {
@@ -85,21 +103,21 @@ impl Tally {
     }
 
     fn add_op(&mut self, op: &Op) {
-        let traffic = Traffic::of(op);
+        let (traffic, shape) = (Traffic::of(op), shape(op));
         if let Some(graph) = op.graph {
-            return self.bodies.entry(graph).or_default().extend(traffic.map(|traffic| (op.key.pg_id, traffic)));
+            return self.bodies.entry(graph).or_default().extend(traffic.map(|it| (op.key.pg_id, it, shape)));
         }
         self.has_issued = true;
         if op.member.is_some() {
             self.batches.push((op.thread, op.key, self.observed));
         }
         match traffic {
-            Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default()),
+            Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default(), shape),
             None if op.kind == OpKind::Recv => {
                 if self.unresolved.len() == MOST_UNRESOLVED {
                     self.unresolved.drain(..MOST_UNRESOLVED / 2);
                 }
-                self.unresolved.push((op.key, op.member.unwrap_or(0), op.tag));
+                self.unresolved.push((op.key, op.member.unwrap_or(0), (op.tag, shape)));
                 self.last_unresolved_at = self.observed;
             }
             None => {}
@@ -111,8 +129,8 @@ impl Tally {
             Record::GraphCapture(capture) => drop(self.bodies.remove(&capture.graph)),
             Record::GraphLaunch(launch) => {
                 self.launches = self.launches.saturating_add(1);
-                for &(pg_id, traffic) in self.bodies.get(&launch.graph).into_iter().flatten() {
-                    traffic.add_to(self.groups.entry(pg_id).or_default());
+                for &(pg_id, traffic, shape) in self.bodies.get(&launch.graph).into_iter().flatten() {
+                    traffic.add_to(self.groups.entry(pg_id).or_default(), shape);
                     self.has_issued = true;
                 }
             }
@@ -120,9 +138,10 @@ impl Tally {
                 let wanted = (source.key, source.member.unwrap_or(0));
                 let at = self.unresolved.iter().position(|&(key, member, _)| (key, member) == wanted);
                 // A receive from before the point at which reading started has most likely the default tag.
-                if let Some(tag) = at.map(|at| self.unresolved.remove(at).2).or(self.was_reset.then_some(0)) {
+                let found = at.map(|at| self.unresolved.remove(at).2);
+                if let Some((tag, shape)) = found.or(self.was_reset.then_some((0, 0))) {
                     let message = Traffic::Message { peer: source.peer, tag, received: true };
-                    message.add_to(self.groups.entry(source.key.pg_id).or_default());
+                    message.add_to(self.groups.entry(source.key.pg_id).or_default(), shape);
                 }
             }
             Record::Step(step) => {
@@ -136,11 +155,12 @@ impl Tally {
 
     fn reset(&mut self, counts: &Counts) {
         let tally_of = |group: &GroupCounts| {
-            let channels = group.channels.iter().map(|it| ((it.peer, it.tag), [it.sent, it.received])).collect();
-            (group.pg_id, GroupTally { collectives: group.collectives, channels })
+            let ends = |it: &ChannelCounts| [(it.sent, it.sent_digest), (it.received, it.received_digest)];
+            let channels = group.channels.iter().map(|it| ((it.peer, it.tag), ends(it))).collect();
+            (group.pg_id, GroupTally { collectives: (group.collectives, group.digest), channels })
         };
         self.groups = counts.groups.iter().map(tally_of).collect();
-        self.launches = counts.launches;
+        (self.launches, self.longest_gap_ns) = (counts.launches, counts.longest_gap_ns);
         self.steps = (counts.steps, self.steps.1.map(|marks| marks.map(|_| 0)));
         self.has_issued |= !counts.groups.is_empty() || counts.steps > 0;
         self.was_reset = true;
@@ -152,11 +172,14 @@ impl Tally {
     pub fn counts(&self) -> Counts {
         let counts_of = |(&pg_id, group): (&PgId, &GroupTally)| {
             let channels = group.channels.iter();
-            let channels =
-                channels.map(|(&(peer, tag), &[sent, received])| ChannelCounts { peer, sent, received, tag });
-            GroupCounts { pg_id, collectives: group.collectives, channels: channels.collect() }
+            let channels = channels.map(|(&(peer, tag), &[(sent, sent_digest), (received, received_digest)])| {
+                ChannelCounts { peer, sent, received, tag, sent_digest, received_digest }
+            });
+            let (collectives, digest) = group.collectives;
+            GroupCounts { pg_id, collectives, channels: channels.collect(), digest }
         };
-        Counts { groups: self.groups.iter().map(counts_of).collect(), steps: self.steps(), launches: self.launches }
+        let groups = self.groups.iter().map(counts_of).collect();
+        Counts { groups, steps: self.steps(), launches: self.launches, longest_gap_ns: self.longest_gap_ns }
     }
 
     /// The number of the step under way: the marks of the best source so far, less a first one before any op.

@@ -28,11 +28,13 @@ fn a_graph_counts_at_each_launch_also_for_a_reader_that_starts_later() {
     assert_eq!(tally(lasting.clone()).counts(), Counts::default());
     let launch = || Record::from(GraphLaunch::default());
     let middle = tally(lasting.clone().into_iter().chain([launch()])).counts();
-    let channels = vec![ChannelCounts { peer: Rank(1), sent: 2, received: 0, tag: 7 }];
-    let groups = vec![GroupCounts { pg_id: PgId(3), collectives: 2, channels }];
+    let twice = |kind| [digest::shape(&op(1, kind)); 2].into_iter().fold(0, digest::fold);
+    let sent_digest = twice(OpKind::Send);
+    let channels = vec![ChannelCounts { peer: Rank(1), sent: 2, received: 0, tag: 7, sent_digest, received_digest: 0 }];
+    let groups = vec![GroupCounts { pg_id: PgId(3), collectives: 2, channels, digest: twice(OpKind::AllReduce) }];
     assert_eq!(
         tally(lasting.into_iter().chain([middle.into(), launch()])).counts(),
-        Counts { groups, steps: 0, launches: 2 }
+        Counts { groups, steps: 0, launches: 2, longest_gap_ns: 0 }
     );
 }
 
@@ -52,7 +54,9 @@ fn a_receive_from_any_source_counts_once_its_sender_is_known() {
     let mut tally = tally([receive.into()]);
     assert!(tally.counts().groups.is_empty() && !tally.is_clean_before(&source));
     tally.observe(&source);
-    assert_eq!(tally.counts().groups[0].channels, [ChannelCounts { peer: Rank(2), sent: 0, received: 1, tag: 5 }]);
+    let received_digest = digest::shape(&op(1, OpKind::Send));
+    let channel = ChannelCounts { peer: Rank(2), sent: 0, received: 1, tag: 5, sent_digest: 0, received_digest };
+    assert_eq!(tally.counts().groups[0].channels, [channel]);
     assert!(tally.is_clean_before(&mark(StepSource::User)));
 }
 

@@ -88,6 +88,8 @@ records! {
         steps: u64,
         /// Graph launches.
         launches: u64,
+        /// The longest time between two ops or launches, but for that after the first.
+        longest_gap_ns: u64,
     }
 
     /// How much a rank has issued on one group.
@@ -99,6 +101,8 @@ records! {
         ..
         /// Sends and receives.
         channels: Vec<ChannelCounts>,
+        /// The digest of those collectives, or 0 if it is not known.
+        digest: u32,
     }
 
     /// How much a rank has exchanged with one peer under one tag.
@@ -112,6 +116,10 @@ records! {
         ..
         /// The tag.
         tag: i64,
+        /// The digest of those sends, or 0 if it is not known.
+        sent_digest: u32,
+        /// The digest of those receives, or 0 if it is not known.
+        received_digest: u32,
     }
 
     /// The rank has stopped moving, and this is where its threads are. It holds until the rank's next call.
