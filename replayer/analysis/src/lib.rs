@@ -12,6 +12,7 @@ pub mod replay;
 pub mod start_up;
 pub mod steps;
 pub mod summary;
+pub mod tails;
 pub mod time;
 
 pub use count::count;

@@ -1,0 +1,1 @@
+//! Checks the end of a long trace first.
