@@ -6,6 +6,7 @@
 #[macro_use]
 mod positional;
 
+mod decode;
 pub mod digest;
 mod error;
 mod file;

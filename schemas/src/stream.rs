@@ -1,14 +1,14 @@
 //! A run of records as bytes: what a shard's segment and a trace's chunk both hold.
 
-use std::fmt;
-use std::io::Cursor;
+use rustc_hash::FxHashMap;
 
-use serde::de::{DeserializeSeed, Error as _, SeqAccess, Visitor};
+pub(crate) use crate::decode::decode;
+use crate::{Done, Lost, Op, Record, Wait};
 
-use crate::{Lost, Note, Record};
-
-/// No record nests deeper than this, in this release or a later one.
-const MAX_DEPTH: usize = 32;
+/// The record type of a repeat.
+pub(crate) const REPEAT: u64 = 0;
+/// It bounds what a few bytes can be read into.
+const MOST_REPEATED_SPLITS: usize = 64;
 
 /// A record and its time, in ns on the rank's clock.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,70 +39,95 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     pub fn encode(&mut self, t_ns: Option<u64>, record: &Record, bytes: &mut Vec<u8>) {
-        let dt = t_ns.map(|t_ns| t_ns.wrapping_sub(std::mem::replace(&mut self.last_ns, t_ns)) as i64);
+        let dt = self.advance(t_ns);
         record.write_array(dt, &mut rmp_serde::Serializer::new(bytes)).expect("writing to a Vec cannot fail");
     }
+
+    fn advance(&mut self, t_ns: Option<u64>) -> Option<i64> {
+        t_ns.map(|t_ns| t_ns.wrapping_sub(std::mem::replace(&mut self.last_ns, t_ns)) as i64)
+    }
 }
 
-/// Appends the records of one run to `entries`, and says in a record of its own what it could not read.
-pub(crate) fn decode(bytes: &[u8], entries: &mut Vec<Entry>) {
-    let mut deserializer = rmp_serde::Deserializer::new(Cursor::new(bytes));
-    deserializer.set_max_depth(MAX_DEPTH);
-    let (start, mut last_ns, mut skipped) = (entries.len(), 0, false);
-    while deserializer.position() < bytes.len() as u64 {
-        match (NextEntry { last_ns: &mut last_ns }).deserialize(&mut deserializer) {
-            Ok(Some(entry)) => entries.push(entry),
-            Ok(None) => skipped = true,
-            Err(error) => {
-                entries.push(Entry::lost(format!("a record is malformed ({error})")));
-                break;
+/// Encodes one run, and writes an op, a wait or a `done` that differs from an earlier one only in its time and its `seq`
+/// as a repeat: `[0, dt, n, dseq]`. That is the n-th of the run's records that are no repeats, from 0, with a `seq` that
+/// is `dseq` more than it was last time. A training loop is little else.
+#[derive(Default)]
+pub(crate) struct RepeatEncoder {
+    plain: Encoder,
+    /// By a record's type and the fields after its `seq`: its place, and its last `seq`.
+    known: FxHashMap<Box<[u8]>, (u32, u64)>,
+    literals: u32,
+    untimed: Vec<u8>,
+}
+
+impl RepeatEncoder {
+    /// Begins another run.
+    pub fn reset(&mut self) {
+        (self.plain, self.literals) = Default::default();
+        self.known.clear();
+    }
+
+    /// Replaces `bytes` with the record's.
+    #[inline]
+    pub fn encode(&mut self, t_ns: Option<u64>, record: &Record, bytes: &mut Vec<u8>) {
+        bytes.clear();
+        if let Some(seq) = repeatable_seq(record) {
+            self.untimed.clear();
+            self.plain.encode(None, record, &mut self.untimed);
+            let shape = without_seq(&mut self.untimed);
+            match self.known.get_mut(shape) {
+                Some((place, last)) => {
+                    let dseq = seq.wrapping_sub(std::mem::replace(last, seq)) as i64;
+                    let repeat = (REPEAT, self.plain.advance(t_ns), *place, dseq);
+                    return rmp_serde::encode::write(bytes, &repeat).expect("writing to a Vec cannot fail");
+                }
+                None => drop(self.known.insert(shape.into(), (self.literals, seq))),
             }
         }
-    }
-    if skipped {
-        let text = "records of a type from a later commtrace were skipped".to_owned();
-        entries.insert(start, Entry::untimed(Note { text }));
+        self.literals += 1;
+        self.plain.encode(t_ns, record, bytes);
     }
 }
 
-struct NextEntry<'a> {
-    last_ns: &'a mut u64,
-}
-
-impl<'de> DeserializeSeed<'de> for NextEntry<'_> {
-    type Value = Option<Entry>;
-
-    fn deserialize<D: serde::Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
-        deserializer.deserialize_seq(self)
+/// The `seq` of a record that is likely to come again.
+fn repeatable_seq(record: &Record) -> Option<u64> {
+    match record {
+        Record::Op(op @ Op { graph: None, name: None, .. }) => {
+            (op.in_splits.len() + op.out_splits.len() <= MOST_REPEATED_SPLITS).then_some(op.key.seq)
+        }
+        Record::Wait(Wait { key: Some(key), graph: None, .. })
+        | Record::Done(Done { key: Some(key), done_ns: None, algorithm: None, protocol: None, .. }) => Some(key.seq),
+        _ => None,
     }
 }
 
-impl<'de> Visitor<'de> for NextEntry<'_> {
-    type Value = Option<Entry>;
+/// Of the bytes of `[type, nil, [seq, …], …]`, makes those of the type and of all that follows `seq`.
+fn without_seq(bytes: &mut [u8]) -> &[u8] {
+    const ARRAY_16: u8 = 0xdc;
+    const UINT_8: u8 = 0xcc;
+    let at_type = if bytes[0] == ARRAY_16 { 3 } else { 1 };
+    let at_seq = at_type + 3;
+    let last_of_seq = at_seq + bytes[at_seq].checked_sub(UINT_8).map_or(0, |width| 1 << width);
+    bytes[last_of_seq] = bytes[at_type];
+    &bytes[last_of_seq..]
+}
 
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a record")
+/// What a repeat of `earlier` stands for, if there can be one.
+pub(crate) fn repeated(earlier: &Record, dseq: i64) -> Option<Record> {
+    let seq = repeatable_seq(earlier)?.wrapping_add_signed(dseq);
+    let mut record = earlier.clone();
+    if let Record::Op(Op { key, .. })
+    | Record::Wait(Wait { key: Some(key), .. })
+    | Record::Done(Done { key: Some(key), .. }) = &mut record
+    {
+        key.seq = seq;
     }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Self::Value, A::Error> {
-        let code = array.next_element()?.ok_or_else(|| A::Error::missing_field("type"))?;
-        let t_ns = array.next_element::<Option<i64>>()?.flatten().map(|dt| {
-            *self.last_ns = self.last_ns.wrapping_add_signed(dt);
-            *self.last_ns
-        });
-        Ok(Record::read_array(code, &mut array)?.map(|record| Entry { t_ns, record }))
-    }
+    Some(record)
 }
 
 /// An entry on its own is a run of one, so that it can travel between processes.
 impl serde::Serialize for Entry {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.record.write_array(self.t_ns.map(u64::cast_signed), serializer)
-    }
-}
-
-impl<'de> serde::Deserialize<'de> for Entry {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        NextEntry { last_ns: &mut 0 }.deserialize(deserializer)?.ok_or_else(|| D::Error::custom("unknown record type"))
     }
 }

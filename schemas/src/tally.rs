@@ -145,8 +145,7 @@ impl Tally {
                 }
             }
             Record::Step(step) => {
-                let marks = &mut self.steps.1[step.source.max(StepSource::User) as usize - StepSource::User as usize];
-                *marks = Some(marks.map_or(u64::from(self.has_issued), |marks| marks + 1));
+                self.steps.1 = self.marks_after(step.source);
             }
             Record::Counts(counts) => self.reset(counts),
             _ => {}
@@ -188,6 +187,19 @@ impl Tally {
         before.saturating_add(marks.into_iter().flatten().next().unwrap_or(0))
     }
 
+    /// What [`Self::steps`] would be after a mark from `source`, unless a better source has made marks.
+    pub fn steps_after(&self, source: StepSource) -> Option<u64> {
+        let (rating, marks) = (rating(source), self.marks_after(source));
+        let is_best = marks[..rating].iter().all(Option::is_none);
+        marks[rating].filter(|_| is_best).map(|marks| self.steps.0.saturating_add(marks))
+    }
+
+    fn marks_after(&self, source: StepSource) -> [Option<u64>; 3] {
+        let mut marks = self.steps.1;
+        marks[rating(source)] = Some(marks[rating(source)].map_or(u64::from(self.has_issued), |marks| marks + 1));
+        marks
+    }
+
     /// Whether reading could start with `next`, the record that is to be observed next: the point before it is neither
     /// inside a batch, nor between a receive from any source and its `source` record.
     pub fn is_clean_before(&self, next: &Record) -> bool {
@@ -209,4 +221,9 @@ fn ends_batch_of(record: &Record) -> Option<ThreadId> {
         Record::HostSync(sync) => Some(sync.thread),
         _ => None,
     }
+}
+
+/// 0 for the best source of step marks.
+fn rating(source: StepSource) -> usize {
+    source.max(StepSource::User) as usize - StepSource::User as usize
 }

@@ -94,7 +94,8 @@ fn a_record_may_be_larger_than_a_segment() {
     for record in [&group(0, "0"), &large, &op(2, 0)] {
         writer.append(None, record).unwrap();
     }
-    let entries = Trace::open(folder.path(), None).unwrap().read_rank(Rank(0));
+    let mut entries = Trace::open(folder.path(), None).unwrap().read_rank(Rank(0));
+    entries.retain(|entry| !matches!(entry.record, Record::Counts(_)));
     assert_eq!([&entries[0].record, &entries[1].record], [&large, &op(2, 0)]);
 }
 

@@ -1,6 +1,8 @@
 //! Where things are in a shard. Every field is a little-endian 64-bit word, named here by its index.
-// The reader takes these up next.
-#![allow(dead_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 
 pub(crate) const MAGIC: &[u8; 16] = b"commtrace shard\n";
 /// The size of the header, and the unit of every segment's size. It is a multiple of every common page size.
@@ -50,4 +52,12 @@ pub(super) mod segment {
     pub const LASTING: u64 = 1;
     /// The flag of a segment that begins with a `counts` record.
     pub const COUNTED: u64 = 2;
+    /// The flag of a segment before which records were left out, so that all earlier ones are dropped.
+    pub const DETACHED: u64 = 4;
+}
+
+pub(super) fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {
+    let mut bytes = [[0; 8]; N];
+    file.read_exact_at(bytes.as_flattened_mut(), offset)?;
+    Ok(bytes.map(u64::from_le_bytes))
 }

@@ -25,6 +25,9 @@ pub(super) enum Liveness {
 }
 
 impl Writer {
+    /// How many of its words name the process. The rest name the file.
+    pub const PROCESS_WORDS: usize = 4;
+
     /// This process, as the writer of `file`. What the system does not tell is 0.
     pub fn this(file: &File) -> io::Result<Self> {
         let (metadata, pid) = (file.metadata()?, std::process::id().into());

@@ -9,19 +9,30 @@
 //! record, the writer stores the segment's new length and checksum in one atomic word. A record counts from that store
 //! on, so a kill at any point leaves no half record, and another process can read while the rank writes.
 //!
+//! A shard with a [`Bound`] is a ring: its oldest segments make way for new ones. So that reading can start at any
+//! segment, each begins with the rank's counts, and whatever later records lean on is written a second time, to
+//! segments that are never dropped. Links from the header lead through both kinds, newest first.
+//!
 //! The header holds the [`Status`]: the few words that are overwritten rather than appended. They can be set from a
 //! signal handler, and when the disk is full.
 
+mod copy;
 mod layout;
 mod liveness;
 mod reader;
+mod segment;
+mod space;
 mod status;
+mod store;
 mod writer;
 
+pub use copy::ShardCopy;
 pub(crate) use layout::MAGIC;
 pub use reader::{Header, Shard, seal_if_gone};
+pub use space::Bound;
 pub use status::{Status, StatusView};
-pub use writer::ShardWriter;
+pub use store::Store;
+pub use writer::{ShardWriter, errno_of};
 
 /// The extension by which shards are found in a folder.
 pub const EXTENSION: &str = "shard";

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::layout::header;
 use super::now_ns;
-use super::writer::Mapping;
+use super::segment::Mapping;
 
 /// The writer's handle on its status. No method locks or allocates, so a signal handler may call any of them.
 #[derive(Clone)]

@@ -2,57 +2,83 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use super::layout::{BLOCK, MAGIC, header, segment};
 use super::liveness::Writer;
-use super::{EXTENSION, Status};
-use crate::stream::Encoder;
-use crate::{FORMAT_VERSION, Rank, Record, Run};
+use super::segment::{Mapping, Segment};
+use super::{Bound, EXTENSION, Status, Store};
+use crate::stream::{Encoder, RepeatEncoder};
+use crate::tally::Tally;
+use crate::{Counts, FORMAT_VERSION, Rank, Record, Run};
 
-/// The size of a segment, unless one record needs more.
-const SEGMENT_BYTES: usize = 4 * BLOCK;
+/// With less room than this, a segment ends at the next point from which a reader could start.
+const SLACK: usize = 4 << 10;
 
 /// One rank's open shard. It belongs to the process that created it: a forked child must not append to it.
+///
+/// After an error the shard is marked as stopped and keeps all that it had. The caller must not append again.
 pub struct ShardWriter {
-    file: File,
-    path: PathBuf,
-    file_len: u64,
+    segment: Segment,
+    encoder: RepeatEncoder,
+    scratch: Vec<u8>,
+    tally: Tally,
+    lasting: Lasting,
     status: Status,
+    store: Store,
+    path: PathBuf,
+}
+
+/// The second copies of lasting records.
+struct Lasting {
     segment: Segment,
     encoder: Encoder,
-    scratch: Vec<u8>,
+    count: u64,
 }
 
 impl ShardWriter {
-    /// Creates the shard of `rank` in `folder`, with `run` as its first record. It never replaces a file.
+    /// Creates the shard of `rank` in `folder`, with `run` as its first record and no bound. It never replaces a file.
     pub fn create(folder: &Path, run: &Run, rank: Rank) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        let world: String = run.world.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
-        let path = folder.join(format!("{world}-rank{rank}-pid{}.{EXTENSION}", std::process::id()));
-        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
-        Self::start(file, path.clone(), run, rank).inspect_err(|_| drop(fs::remove_file(&path)))
+        Self::create_at(folder.join(Self::file_name(run, rank)), run, rank, Bound::NONE)
     }
 
-    fn start(file: File, path: PathBuf, run: &Run, rank: Rank) -> io::Result<Self> {
+    /// The name of this process's shard in a world.
+    pub fn file_name(run: &Run, rank: Rank) -> String {
+        let world: String = run.world.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
+        format!("{world}-rank{rank}-pid{}.{EXTENSION}", std::process::id())
+    }
+
+    /// Creates a shard that keeps within `bound` by dropping its oldest records.
+    pub fn create_at(path: PathBuf, run: &Run, rank: Rank, bound: Bound) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+        Self::start(file, path.clone(), run, rank, bound).inspect_err(|_| drop(fs::remove_file(&path)))
+    }
+
+    fn start(file: File, path: PathBuf, run: &Run, rank: Rank, bound: Bound) -> io::Result<Self> {
         let status = Status(Arc::new(Mapping::allocate(&file, 0, BLOCK)?));
         let fields = [(header::VERSION, FORMAT_VERSION.into()), (header::RANK, rank.0.into())];
         for (index, word) in fields.into_iter().chain((header::WRITER..).zip(Writer::this(&file)?.to_words())) {
             status.0.word(index).store(word, Relaxed);
         }
         status.beat();
-        let segment = Segment::allocate(&file, BLOCK as u64, SEGMENT_BYTES, 0)?;
-        let file_len = (BLOCK + SEGMENT_BYTES) as u64;
-        let mut writer =
-            Self { file, path, file_len, status, segment, encoder: Encoder::default(), scratch: Vec::new() };
+        let store = Store::new(file, status.clone(), bound);
+        let first = |magic, newest| {
+            let (offset, mapping) = store.take(BLOCK)?;
+            let segment = Segment::after(None, offset, mapping);
+            segment.publish(magic, status.0.word(newest));
+            io::Result::Ok(segment)
+        };
+        let segment = first(segment::MAGIC_VALUE, header::NEWEST)?;
+        store.turn(segment.extent, None);
+        let lasting = first(segment::LASTING_MAGIC_VALUE, header::NEWEST_LASTING)?;
+        let lasting = Lasting { segment: lasting, encoder: Encoder::default(), count: 0 };
+        let (encoder, scratch, tally) = Default::default();
+        let mut writer = Self { segment, encoder, scratch, tally, lasting, status, store, path };
         writer.append(None, &run.clone().into())?;
         // Last, so that a reader never finds a shard that does not yet say whose it is.
         for (index, &bytes) in MAGIC.as_chunks().0.iter().enumerate() {
@@ -62,101 +88,100 @@ impl ShardWriter {
     }
 
     /// Adds a record, which survives the process from the moment that this returns.
-    ///
-    /// After an error the shard is marked as stopped and keeps all that it had. The caller must not append again.
     pub fn append(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
-        self.scratch.clear();
         self.encoder.encode(t_ns, record, &mut self.scratch);
-        if self.scratch.len() > self.segment.room() {
-            self.encoder = Encoder::default();
-            self.scratch.clear();
-            self.encoder.encode(t_ns, record, &mut self.scratch);
-            self.next_segment().inspect_err(|error| {
-                self.status.set_stopped(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()));
-            })?;
+        let (len, room) = (self.scratch.len(), self.segment.room());
+        if len > room || (room < SLACK && self.tally.is_clean_before(record)) {
+            self.turn_for(t_ns, record).inspect_err(|error| self.stop(error))?;
         }
-        self.segment.commit(&self.scratch, record.is_lasting());
+        if record.is_lasting() {
+            self.keep(t_ns, record).inspect_err(|error| self.stop(error))?;
+        }
+        self.segment.commit(&self.scratch);
+        self.tally.observe_at(t_ns, record);
         Ok(())
+    }
+
+    /// Counts a record that is left out. What is appended after it can be read only after a [`Self::restart`].
+    pub fn skip(&mut self, t_ns: Option<u64>, record: &Record) {
+        self.tally.observe_at(t_ns, record);
+    }
+
+    /// Drops all but the lasting records. What follows begins in the step with the number `step`.
+    pub fn restart(&mut self, step: u64) -> io::Result<()> {
+        let counts = Counts { steps: step, ..self.tally.counts() };
+        let turned = self.turn(counts, 0, segment::DETACHED);
+        turned.and_then(|()| self.store.drop_before(self.segment.extent.ordinal)).inspect_err(|error| self.stop(error))
+    }
+
+    /// The totals of all that was appended or skipped.
+    pub fn tally(&self) -> &Tally {
+        &self.tally
     }
 
     pub fn status(&self) -> &Status {
         &self.status
     }
 
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    fn next_segment(&mut self) -> io::Result<()> {
-        let size = (segment::HEAD_BYTES + self.scratch.len()).next_multiple_of(SEGMENT_BYTES);
-        let ordinal = self.segment.mapping.word(segment::ORDINAL).load(Relaxed) + 1;
-        self.segment = Segment::allocate(&self.file, self.file_len, size, ordinal)?;
-        self.file_len += size as u64;
+    /// Starts a segment with room for a record, and encodes the record for it.
+    #[cold]
+    fn turn_for(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
+        self.scratch.clear();
+        Encoder::default().encode(t_ns, record, &mut self.scratch);
+        self.turn(self.tally.counts(), self.scratch.len(), 0)?;
+        self.encoder.encode(t_ns, record, &mut self.scratch);
         Ok(())
     }
+
+    fn turn(&mut self, counts: Counts, room: usize, flags: u64) -> io::Result<()> {
+        self.encoder.reset();
+        self.encoder.encode(None, &counts.into(), &mut self.scratch);
+        // A rank with very many groups or peers would otherwise write little but counts.
+        let size = (segment::HEAD_BYTES + 4 * self.scratch.len() + room).next_multiple_of(BLOCK);
+        let (offset, mapping) = self.store.take(size)?;
+        let mut next = Segment::after(Some(self.segment.extent), offset, mapping);
+        next.mapping.word(segment::LASTING_BEFORE).store(self.lasting.count, Relaxed);
+        next.flag(segment::COUNTED | flags);
+        next.commit(&self.scratch);
+        next.publish(segment::MAGIC_VALUE, self.status.0.word(header::NEWEST));
+        let full = std::mem::replace(&mut self.segment, next);
+        self.store.turn(self.segment.extent, Some(full.mapping));
+        Ok(())
+    }
+
+    /// Writes the second copy of a lasting record.
+    #[cold]
+    fn keep(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
+        let (Lasting { segment, encoder, count }, mut bytes) = (&mut self.lasting, Vec::new());
+        encoder.encode(t_ns, record, &mut bytes);
+        if bytes.len() > segment.room() {
+            (*encoder, bytes) = Default::default();
+            encoder.encode(t_ns, record, &mut bytes);
+            let (offset, mapping) = self.store.take((segment::HEAD_BYTES + bytes.len()).next_multiple_of(BLOCK))?;
+            *segment = Segment::after(Some(segment.extent), offset, mapping);
+            segment.publish(segment::LASTING_MAGIC_VALUE, self.status.0.word(header::NEWEST_LASTING));
+        }
+        segment.commit(&bytes);
+        *count += 1;
+        self.segment.flag(segment::LASTING);
+        Ok(())
+    }
+
+    fn stop(&self, error: &io::Error) {
+        self.status.set_stopped(errno_of(error));
+    }
 }
 
-struct Segment {
-    mapping: Mapping,
-    len: usize,
-    crc: crc32fast::Hasher,
-}
-
-impl Segment {
-    fn allocate(file: &File, offset: u64, size: usize, ordinal: u64) -> io::Result<Self> {
-        let mapping = Mapping::allocate(file, offset, size)?;
-        // One call now saves a page fault in every hundredth op. An older kernel refuses it, which does no harm.
-        let _ = mapping.0.advise(Advice::PopulateWrite);
-        mapping.word(segment::SIZE).store(size as u64, Relaxed);
-        mapping.word(segment::ORDINAL).store(ordinal, Relaxed);
-        mapping.word(segment::MAGIC).store(segment::MAGIC_VALUE, Release);
-        Ok(Self { mapping, len: 0, crc: crc32fast::Hasher::new() })
-    }
-
-    fn room(&self) -> usize {
-        self.mapping.0.len() - segment::HEAD_BYTES - self.len
-    }
-
-    fn commit(&mut self, bytes: &[u8], lasting: bool) {
-        assert!(bytes.len() <= self.room());
-        // SAFETY: the range is inside the mapping, as just asserted, and no reference to it exists.
-        unsafe {
-            self.mapping.0.as_mut_ptr().add(segment::HEAD_BYTES + self.len).copy_from(bytes.as_ptr(), bytes.len())
-        };
-        self.len += bytes.len();
-        self.crc.update(bytes);
-        if lasting {
-            self.mapping.word(segment::FLAGS).store(segment::LASTING, Relaxed);
-        }
-        let commit = u64::from(self.crc.clone().finalize()) << 32 | self.len as u64;
-        self.mapping.word(segment::COMMIT).store(commit, Release);
-    }
-}
-
-/// A part of the shard that has its disk space, mapped for writing.
-pub(super) struct Mapping(MmapRaw);
-
-impl Mapping {
-    fn allocate(file: &File, offset: u64, size: usize) -> io::Result<Self> {
-        // Past this limit the kernel sends SIGXFSZ, which would end the job.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| offset + size as u64 > limit) {
-            return Err(Errno::FBIG.into());
-        }
-        let allocate = || rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), offset, size as u64);
-        match rustix::io::retry_on_intr(allocate) {
-            Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
-                file.write_all_at(&vec![0; size], offset)?;
-                file.sync_data()?; // a network file system reports a full disk only here
-            }
-            other => other?,
-        }
-        MmapOptions::new().offset(offset).len(size).map_raw(file).map(Self)
-    }
-
-    pub fn word(&self, index: usize) -> &AtomicU64 {
-        assert!(index < self.0.len() / 8);
-        // SAFETY: the word is inside the mapping, which is page-aligned and lives as long as `self`, and this process
-        // reaches it through atomics only.
-        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().cast::<u64>().add(index)) }
-    }
+/// The `errno` that stands for an error in a shard's header.
+pub fn errno_of(error: &io::Error) -> i32 {
+    let fallback = if error.kind() == io::ErrorKind::FileTooLarge { Errno::FBIG } else { Errno::IO };
+    error.raw_os_error().unwrap_or(fallback.raw_os_error())
 }
