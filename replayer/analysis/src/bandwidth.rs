@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::Job;
-use commtrace_schemas::{OpKind, PgId};
+use commtrace_plan::{Job, Meeting, StepRange};
+use commtrace_schemas::{Op, OpKind, PgId};
+use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::quantile::{median, quantile};
@@ -32,35 +33,68 @@ pub struct Row {
 
 struct Sample {
     bytes: u64,
+    /// It is 1 unless it has no times.
+    count: usize,
     time_ns: Option<u64>,
     waiting_ns: Option<f64>,
     first_use: bool,
 }
 
+/// By group, kind and number of ranks.
+pub(crate) struct Samples(BTreeMap<(PgId, OpKind, usize), Vec<Sample>>);
+
 pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
-    let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
-    for meeting in times.chosen() {
-        let ops = || meeting.seats.iter().flatten().map(|seat| job.rank(seat.rank).op(seat.op));
-        let Some(first) = ops().next() else { continue };
+    samples(job, times).rows()
+}
+
+pub(crate) fn samples(job: &Job, times: &Times<'_>) -> Samples {
+    let sample = |meeting: &Meeting| {
+        let ops = || meeting.seats.iter().flatten().map(|seat| job.rank(seat.rank).form(seat.op));
+        let first = ops().next()?;
         let kind = if first.kind.is_p2p() { OpKind::Send } else { first.kind };
-        let bytes = ops().map(|op| op.in_bytes().max(op.out_bytes())).max().unwrap_or(0);
+        let bytes = ops().map(bytes).max().unwrap_or(0);
         let splits = times.splits(meeting);
         let time_ns = splits.as_deref().and_then(|splits| time_ns(splits, kind));
         let waiting_ns =
             splits.map(|all| all.iter().map(|split| split.waiting_ns as f64).sum::<f64>() / all.len() as f64);
-        let sample = Sample { bytes, time_ns, waiting_ns, first_use: meeting.ordinal == 0 };
-        by_kind.entry((first.key.pg_id, kind, meeting.seats.len())).or_default().push(sample);
+        let sample = Sample { bytes, count: 1, time_ns, waiting_ns, first_use: meeting.is_first };
+        Some(((first.key.pg_id, kind, meeting.seats.len()), sample))
+    };
+    let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
+    times.map_chosen(sample).for_each(|(kind, sample)| by_kind.entry(kind).or_default().push(sample));
+    Samples(by_kind)
+}
+
+fn bytes(op: &Op) -> u64 {
+    op.in_bytes().max(op.out_bytes())
+}
+
+impl Samples {
+    /// Adds the ops that an abridged job only counts. They are equal on all ranks, so each group's first stands for all.
+    pub fn add_left_out(&mut self, job: &Job, chosen: StepRange) {
+        for history in &job.ranks {
+            for (id, count) in history.left_out.ops(history.window(chosen).0) {
+                let op = history.form(id);
+                if job.position(op.key.pg_id, history.rank) == Some(0) {
+                    let sample = Sample { bytes: bytes(op), count, time_ns: None, waiting_ns: None, first_use: false };
+                    let ranks = job.groups[&op.key.pg_id].ranks.len();
+                    self.0.entry((op.key.pg_id, op.kind, ranks)).or_default().push(sample);
+                }
+            }
+        }
     }
-    let mut rows = Vec::new();
-    for ((pg_id, kind, ranks), mut samples) in by_kind {
-        let exact = samples.iter().map(|sample| sample.bytes).collect::<BTreeSet<_>>().len() <= MAX_SIZES;
-        let class = |sample: &Sample| {
-            if exact { sample.bytes } else { sample.bytes.checked_ilog(4).map_or(0, |n| u64::from(n) + 1) }
-        };
-        samples.sort_by_key(|sample| sample.bytes);
-        rows.extend(samples.chunk_by(|a, b| class(a) == class(b)).map(|alike| row(kind, pg_id, ranks, alike)));
+
+    pub fn rows(self) -> Vec<Row> {
+        let rows = self.0.into_par_iter().flat_map_iter(|((pg_id, kind, ranks), mut samples)| {
+            let exact = samples.iter().map(|sample| sample.bytes).collect::<BTreeSet<_>>().len() <= MAX_SIZES;
+            let class = |sample: &Sample| {
+                if exact { sample.bytes } else { sample.bytes.checked_ilog(4).map_or(0, |n| u64::from(n) + 1) }
+            };
+            samples.sort_by_key(|sample| sample.bytes);
+            Vec::from_iter(samples.chunk_by(|a, b| class(a) == class(b)).map(|alike| row(kind, pg_id, ranks, alike)))
+        });
+        rows.collect()
     }
-    rows
 }
 
 /// `samples` is sorted by size and not empty.
@@ -79,7 +113,7 @@ fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
         pg_id,
         min_bytes: samples[0].bytes,
         max_bytes: samples[samples.len() - 1].bytes,
-        count: samples.len(),
+        count: samples.iter().map(|sample| sample.count).sum(),
         median_us: median(&mut times),
         p99_us: quantile(&mut times, 0.99),
         waiting_us: median(&mut Vec::from_iter(waits)),
@@ -114,8 +148,13 @@ mod tests {
     #[test]
     fn bandwidths_follow_nccl_tests_and_leave_out_the_first_use() {
         let samples = [(9_000_000, true), (1_000, false), (2_000, false), (4_000, false)];
-        let samples =
-            samples.map(|(ns, first_use)| Sample { bytes: 8_000, time_ns: Some(ns), waiting_ns: None, first_use });
+        let samples = samples.map(|(ns, first_use)| Sample {
+            bytes: 8_000,
+            count: 1,
+            time_ns: Some(ns),
+            waiting_ns: None,
+            first_use,
+        });
         for (kind, busbw) in [(OpKind::AllReduce, 6.0), (OpKind::AllGather, 3.0), (OpKind::Broadcast, 4.0)] {
             let row = row(kind, PgId(0), 4, &samples);
             assert_eq!((row.count, row.median_us, row.algbw, row.busbw), (4, Some(2.0), Some(4.0), Some(busbw)));

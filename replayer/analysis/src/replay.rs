@@ -186,8 +186,12 @@ pub fn skip_reasons(job: &Job, plan: &Plan) -> Vec<String> {
 /// What a replay at the recorded pace should say of time that the trace does not hold.
 pub fn missing_gaps(job: &Job) -> Option<&'static str> {
     let calls = || job.ranks.iter().flat_map(|history| &history.calls);
-    let on_device = calls().filter(|call| call.graph_run.is_none() && !job.is_on_host(call)).filter_map(Call::issue);
-    let mut completions = on_device.filter_map(|issue| issue.done).peekable();
+    let on_device = |call: &&Call| call.graph_run.is_none() && !job.is_on_host(call);
+    let completions = job
+        .ranks
+        .iter()
+        .flat_map(|history| history.calls.iter().filter(on_device).filter_map(|call| history.done(call.issue()?)));
+    let mut completions = completions.peekable();
     if completions.peek().is_some() && completions.all(|done| done.done_ns.is_none()) {
         Some("the trace has no times from the GPU, so compute that the host waited for is not replayed")
     } else if calls().any(|call| call.graph_run.is_some()) {

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_plan::{History, Job};
 use commtrace_schemas::{Init, PgId};
+use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use crate::intervals::Intervals;
@@ -33,7 +35,11 @@ pub fn seconds(job: &Job) -> f64 {
 }
 
 pub fn rows(job: &Job) -> Vec<Row> {
-    let used: BTreeSet<_> = job.ranks.iter().flat_map(|history| &history.ops).map(|op| op.key.pg_id).collect();
+    let used_by = |history: &History| -> FxHashSet<_> {
+        let earlier = history.before.groups.iter().map(|group| group.pg_id);
+        history.ops.forms().map(|op| op.key.pg_id).chain(earlier).collect()
+    };
+    let used: BTreeSet<_> = job.ranks.par_iter().flat_map_iter(used_by).collect();
     let add = |sum: Option<u64>, more: Option<u64>| more.map(|more| more.saturating_add(sum.unwrap_or(0))).or(sum);
     let mut costs = BTreeMap::<_, BTreeMap<_, (Option<u64>, Option<u64>)>>::new();
     for history in &job.ranks {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use commtrace_plan::{History, Job, Moment, StepRange, passages};
+use rayon::prelude::*;
 
 use crate::quantile::median;
 use crate::start_up;
@@ -13,7 +14,7 @@ pub fn step_ends_ns(job: &Job, history: &History) -> Vec<Option<u64>> {
     let mut latest = None;
     let ends = passages(job, history).filter_map(|(moment, passage)| match moment {
         Moment::Call(call) => {
-            let done = history.call(call).issue()?.done.filter(|done| done.duration_ns.is_some())?;
+            let done = history.done(history.call(call).issue()?).filter(|done| done.duration_ns.is_some())?;
             latest = latest.max(done.done_ns);
             None
         }
@@ -32,19 +33,18 @@ pub fn step_spans(job: &Job, history: &History) -> Vec<(usize, Option<u64>, u64)
         let (start, end) = (mark.checked_sub(1).map_or(Some(None), |before| ends[before].map(Some))?, ends[mark]?);
         (start <= Some(end)).then_some((number, start, end))
     };
-    (history.first_step()..ends.len()).enumerate().filter_map(span).collect()
+    (history.steps_before()..).zip(history.first_step()..ends.len()).filter_map(span).collect()
 }
 
 /// The median time from the end of one step to the end of the next, over all ranks, less any start-up in it.
 pub fn step_ms(job: &Job, steps: StepRange) -> Option<f64> {
-    let mut times = Vec::new();
-    for history in &job.ranks {
+    let times = job.ranks.par_iter().flat_map_iter(|history| {
         let start_up = start_up::spans([history]);
         let spans = step_spans(job, history).into_iter().filter(|&(number, ..)| steps.contains(number));
         let spans = spans.filter_map(|(_, start, end)| Some(start?..end));
-        times.extend(spans.map(|span| (span.end - span.start - start_up.length_within(&span)) as f64 / 1e6));
-    }
-    median(&mut times)
+        spans.map(move |span| (span.end - span.start - start_up.length_within(&span)) as f64 / 1e6)
+    });
+    median(&mut times.collect::<Vec<_>>())
 }
 
 /// How many steps the typical rank has, of those that have any.
@@ -52,9 +52,16 @@ pub fn step_count(job: &Job) -> usize {
     typical(job.ranks.iter().map(|history| history.steps.len()))
 }
 
-/// The same without a mark that only begins the first step: the steps that have a number.
+/// How many steps the typical rank had ended at its last mark, also before the trace begins.
 pub fn numbered_steps(job: &Job) -> usize {
     typical(job.ranks.iter().map(History::numbered_steps))
+}
+
+/// The numbers of the typical rank's steps. They begin above 0 where the trace begins in the middle of its job.
+pub fn step_numbers(job: &Job) -> Range<usize> {
+    let with_steps = job.ranks.iter().filter(|history| history.numbered_steps() > 0);
+    let end = numbered_steps(job);
+    with_steps.map(History::steps_before).max().unwrap_or(0).min(end)..end
 }
 
 fn typical(counts: impl Iterator<Item = usize>) -> usize {
@@ -70,8 +77,9 @@ pub fn wall_s(job: &Job, first: usize) -> Option<f64> {
         let calls = &history.calls[history.window(StepRange { start: first, end: None }).0];
         let ends = step_ends_ns(job, history);
         let opening = (first + history.first_step()).checked_sub(1).and_then(|mark| *ends.get(mark)?);
-        let start = opening.or_else(|| calls.iter().find_map(|call| call.t_ns))?;
-        let done = calls.iter().filter_map(|call| call.issue()?.done.and_then(|done| done.done_ns).or(call.t_ns));
+        let start = opening.or_else(|| calls.iter().find_map(|call| call.t_ns()))?;
+        let done =
+            calls.iter().filter_map(|call| history.done(call.issue()?).and_then(|done| done.done_ns).or(call.t_ns()));
         Some(start..done.chain(ends.into_iter().flatten()).max()?)
     };
     let whole = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);

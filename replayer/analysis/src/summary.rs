@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use commtrace_plan::{History, Job, Options, Plan, StepRange};
 use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
+use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::time::{Costs, OpTime, StepShares, Times};
@@ -51,8 +52,10 @@ pub struct RankSummary {
 
 /// Counts are of the whole job, and times of the `chosen` steps.
 pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: bool) -> Summary {
-    let plan = Plan::new(job, &Options { steps: chosen, ..Options::default() });
+    let plan = Plan::of_meetings(job, &Options { steps: chosen, ..Options::default() });
     let (times, start_up) = (Times::new(job, &plan), start_up::rows(job));
+    let (costs, mut op_table) = rayon::join(|| times.costs(), || bandwidth::samples(job, &times));
+    op_table.add_left_out(job, chosen);
     let with_steps = job.ranks.iter().find(|history| !history.steps.is_empty());
     Summary {
         format_version,
@@ -64,9 +67,9 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         step_ms: steps::step_ms(job, chosen),
         step_source: with_steps.map(|history| history.step_source),
         groups: job.groups.values().cloned().collect(),
-        ranks: job.ranks.iter().map(|history| summarize_rank(history, &times, chosen)).collect(),
-        op_table: bandwidth::rows(job, &times),
-        costs: times.costs(),
+        ranks: job.ranks.par_iter().map(|history| summarize_rank(history, &times, chosen)).collect(),
+        op_table: op_table.rows(),
+        costs,
         unused_groups: start_up.iter().filter(|row| !row.used).map(|row| row.pg_id).collect(),
         start_up,
         op_times: each_op.then(|| times.ops()),
@@ -75,14 +78,15 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
 
 fn summarize_rank(history: &History, times: &Times<'_>, chosen: StepRange) -> RankSummary {
     let (mut ops, mut input_bytes) = (BTreeMap::new(), 0u64);
-    for op in history.issued_ops() {
-        *ops.entry(op.kind.name()).or_default() += 1;
-        input_bytes = input_bytes.saturating_add(op.in_bytes());
+    let left_out = history.left_out.ops(0..usize::MAX).into_iter().map(|(op, times)| (history.form(op), times as u64));
+    for (op, times) in history.issued_ops().map(|op| (op, 1)).chain(left_out) {
+        *ops.entry(op.kind.name()).or_default() += times;
+        input_bytes = input_bytes.saturating_add(op.in_bytes().saturating_mul(times));
     }
     RankSummary {
         rank: history.rank,
         ops,
-        waits: history.waits().count(),
+        waits: history.waits().count() + history.left_out.waits(),
         unmatched_waits: history.waits().filter(|wait| wait.target.is_none()).count(),
         input_bytes,
         host: history.process.host.clone(),

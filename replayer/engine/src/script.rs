@@ -8,7 +8,7 @@ use commtrace_plan::{
 };
 use commtrace_schemas::{
     DestroyGroup, EndState, Entry, EventRecord, Group, HostSync, NewGroup, Op, OpKey, Origin, PgId, Rank, Record, Run,
-    StreamWait, ThreadId, Wait, shard,
+    Stack, StreamWait, ThreadId, Wait, shard,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
@@ -139,7 +139,7 @@ impl<'a> Scripts<'a> {
             .iter()
             .flatten()
             .filter_map(|line| if let Instr::Connect(id) = line.instr { Some(id) } else { None });
-        let mut stacks: Vec<_> = history.stacks.values().cloned().collect();
+        let mut stacks: Vec<_> = history.stacks.values().map(|stack| Stack::clone(stack)).collect();
         stacks.sort_by_key(|stack| stack.id);
         let groups = self.job.groups.values().map(|group| Entry::untimed(self.group_as_run(group)));
         let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
@@ -170,9 +170,9 @@ impl<'a> Scripts<'a> {
             let place = |peer: Rank| comm.ranks.iter().position(|&rank| rank == peer);
             let mut sets_up = false;
             let items = launch.parts.iter().map(|part| {
-                let (op, meeting) = (history.op(part.op), self.plan.meeting(part.meeting));
+                let (op, meeting) = (history.form(part.op), self.plan.meeting(part.meeting));
                 let views = meeting.seats.iter().flatten().take_while(|_| meeting.difference.is_some());
-                let views = views.map(|seat| self.job.rank(seat.rank).op(seat.op));
+                let views = views.map(|seat| self.job.rank(seat.rank).form(seat.op));
                 sets_up |= seen.insert((launch.comm, op.kind, meeting.message));
                 Item {
                     transfer: Transfer::of(self.job, history.rank, op)
@@ -205,7 +205,7 @@ fn log(history: &History, program: &Program) -> Vec<Logged> {
                 *seq = issue.key.seq.max(seq.saturating_add(1));
                 let (own, stream) = (OpKey { seq: *seq, ..issue.key }, issue.stream);
                 key = ops.clone().next().map(|_| own);
-                let ops = ops.map(|&op| history.op(op).clone());
+                let ops = ops.map(|&op| history.op(op));
                 ops.map(|op| Op { key: own, stream, thread, graph: None, ..op }.into()).collect()
             }
             Action::Wait(ref wait) => {

@@ -5,6 +5,7 @@
 //!    With a [`Pace`], the gaps between the calls become instructions too.
 //! 3. The [`model`] says when an instruction can go ahead. [`simulate`] runs it without data.
 
+mod earlier;
 mod ids;
 mod job;
 mod lower;
@@ -18,9 +19,10 @@ pub mod tuning;
 
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
 pub use job::{
-    Action, Call, Completion, GraphRun, History, Issue, Job, Moment, Return, Seen, StepMark, StepRange, WaitCall,
+    Action, Call, Completion, Creations, GraphRun, History, Issue, Job, LeftOut, Members, Moment, Ops, Return, Row,
+    Seen, StepMark, StepRange, Time, WaitCall, distinct_creations,
 };
-pub use model::{Absence, Blocked, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
+pub use model::{Absence, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
 pub use time::{Pace, Passage, passages};
 pub use transfer::{Difference, Transfer};

@@ -4,9 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_schemas::{Group, Op, OpKind, PgId, Rank};
+use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Action, Comm, CommId, CommKind, Job, Meeting, MeetingId, Options, Seat, Skip, Transfer};
+use crate::earlier::Earlier;
+use crate::{
+    Comm, CommId, CommKind, History, Job, Meeting, MeetingId, Options, Seat, Skip, Transfer, distinct_creations,
+};
 
 /// A group, a sender and a receiver.
 type Direction = (PgId, [Rank; 2]);
@@ -19,10 +23,25 @@ pub(crate) struct Matching {
     pub meetings: Vec<Meeting>,
     pub skips: Vec<Skip>,
     /// For each rank and each op that it issued, in order: its meeting and its position there.
-    pub places: Vec<Vec<Option<(MeetingId, usize)>>>,
+    pub places: Vec<Vec<Option<(MeetingId, u32)>>>,
     /// The groups for which any rank's trace has a creation.
     pub created: FxHashSet<PgId>,
+    /// By rank, the communicators in use that it had before its records begin, in an order that all ranks share.
+    pub older: Vec<Vec<CommId>>,
     by_key: BTreeMap<CommKey, CommId>,
+    sequences: FxHashMap<(CommId, Option<[Rank; 2]>), usize>,
+    /// The meetings of each sequence: a communicator's collectives, or its messages in one direction.
+    orders: Vec<Vec<MeetingId>>,
+}
+
+/// Where a rank's ops of one form go.
+#[derive(Clone, Copy)]
+struct Route {
+    comm: CommId,
+    message: Option<[Rank; 2]>,
+    position: usize,
+    /// In [`Matching::orders`].
+    sequence: usize,
 }
 
 impl Matching {
@@ -32,65 +51,82 @@ impl Matching {
             matching.comm(group, CommKind::Group, (group.pg_id, None, None));
         }
         let out_of_order = out_of_order(job, options);
-        let mut sequences = FxHashMap::<_, Vec<MeetingId>>::default();
-        for history in &job.ranks {
-            let (rank, mut places, mut counts) = (history.rank, Vec::new(), FxHashMap::<_, usize>::default());
-            let created =
-                history.calls.iter().filter_map(|c| if let Action::NewGroup(id) = c.action { Some(id) } else { None });
-            matching.created.extend(created);
-            for (call, issue) in history.issues() {
-                for &id in &issue.ops {
-                    let (op, seat) = (history.op(id), Seat { rank, call, op: id });
-                    let Some((message, position)) = role(job, rank, op) else {
-                        matching.skips.extend(seat.transfer(job).err().map(|reason| Skip { seat, reason }));
-                        places.push(None);
-                        continue;
-                    };
-                    let (group, batched) = (&job.groups[&op.key.pg_id], op.member.is_some() || issue.ops.len() > 1);
-                    let (kind, ranks, tag) = match message {
-                        Some(pair) if options.runs_on_host(group) => (
-                            CommKind::Channel,
-                            Some(pair),
-                            out_of_order.contains(&(group.pg_id, pair)).then_some(op.tag),
-                        ),
-                        Some([a, b]) if !batched && !options.is_eager(group) => {
-                            (CommKind::Pair, Some([a.min(b), a.max(b)]), None)
-                        }
-                        _ => (CommKind::Group, None, None),
-                    };
-                    let comm = matching.comm(group, kind, (group.pg_id, ranks, tag));
-                    let ordinal = *counts.entry((comm, message, position)).and_modify(|count| *count += 1).or_default();
-                    let sequence = sequences.entry((comm, message)).or_default();
-                    if ordinal == sequence.len() {
-                        sequence.push(MeetingId::new(matching.meetings.len()));
-                        let (ordinal, seats) = (ordinal as u64, vec![None; message.map_or(group.ranks.len(), |_| 2)]);
-                        matching.meetings.push(Meeting {
-                            comm,
-                            message,
-                            ordinal,
-                            seats,
-                            difference: None,
-                            skipped: false,
-                            is_chosen: true,
-                        });
-                    }
-                    matching.meetings[sequence[ordinal].index()].seats[position] = Some(seat);
-                    places.push(Some((sequence[ordinal], position)));
-                }
-            }
-            matching.places.push(places);
-        }
+        matching.created.extend(distinct_creations(&job.ranks).flatten());
+        job.ranks.iter().for_each(|history| matching.seat(job, history, options, &out_of_order));
+        matching.older = Earlier::of(job).settle(job, &matching.comms, &mut matching.meetings);
+
         let windows: Vec<_> = job.ranks.iter().map(|history| history.window(options.steps).0).collect();
         let is_chosen = |seat: &Seat| windows[seat.rank.index()].contains(&seat.call.index());
         matching.skips.retain(|skip| is_chosen(&skip.seat));
-        for meeting in &mut matching.meetings {
+        matching.skips.par_extend(matching.meetings.par_iter_mut().flat_map_iter(|meeting| {
             meeting.is_chosen = meeting.seats.iter().flatten().all(is_chosen);
             meeting.skipped = !meeting.is_chosen;
-            if meeting.is_chosen {
-                judge(job, options, meeting, &mut matching.skips);
+            if meeting.is_chosen { judge(job, options, meeting) } else { Vec::new() }
+        }));
+        matching
+    }
+
+    /// Gives each of a rank's ops its seat.
+    fn seat(&mut self, job: &Job, history: &History, options: &Options, out_of_order: &BTreeSet<Direction>) {
+        let (rank, mut places) = (history.rank, Vec::with_capacity(history.ops.len()));
+        let (mut routes, mut counts) = (FxHashMap::default(), FxHashMap::<_, usize>::default());
+        for (call, issue) in history.issues() {
+            for &id in &issue.ops {
+                let (seat, in_batch) = (Seat { rank, call, op: id }, issue.ops.len() > 1);
+                let route = *routes
+                    .entry((history.ops.form_number(id), in_batch))
+                    .or_insert_with(|| self.route(job, rank, history.form(id), in_batch, options, out_of_order));
+                let Some(Route { comm, message, position, sequence }) = route else {
+                    self.skips.extend(seat.transfer(job).err().map(|reason| Skip { seat, reason }));
+                    places.push(None);
+                    continue;
+                };
+                let ordinal = *counts.entry((sequence, position)).and_modify(|count| *count += 1).or_default();
+                let order = &mut self.orders[sequence];
+                if ordinal == order.len() {
+                    order.push(MeetingId::new(self.meetings.len()));
+                    self.meetings.push(Meeting {
+                        comm,
+                        message,
+                        ordinal: ordinal as u64,
+                        is_first: ordinal == 0,
+                        seats: vec![None; message.map_or(self.comms[comm.index()].ranks.len(), |_| 2)],
+                        difference: None,
+                        skipped: false,
+                        is_chosen: true,
+                    });
+                }
+                self.meetings[order[ordinal].index()].seats[position] = Some(seat);
+                places.push(Some((order[ordinal], position as u32)));
             }
         }
-        matching
+        self.places.push(places);
+    }
+
+    fn route(
+        &mut self,
+        job: &Job,
+        rank: Rank,
+        op: &Op,
+        in_batch: bool,
+        options: &Options,
+        out_of_order: &BTreeSet<Direction>,
+    ) -> Option<Route> {
+        let (message, position) = role(job, rank, op)?;
+        let (group, batched) = (&job.groups[&op.key.pg_id], op.member.is_some() || in_batch);
+        let (kind, ranks, tag) = match message {
+            Some(pair) if options.runs_on_host(group) => {
+                (CommKind::Channel, Some(pair), out_of_order.contains(&(group.pg_id, pair)).then_some(op.tag))
+            }
+            Some([a, b]) if !batched && !options.is_eager(group) => (CommKind::Pair, Some([a.min(b), a.max(b)]), None),
+            _ => (CommKind::Group, None, None),
+        };
+        let comm = self.comm(group, kind, (group.pg_id, ranks, tag));
+        let sequence = *self.sequences.entry((comm, message)).or_insert_with(|| {
+            self.orders.push(Vec::new());
+            self.orders.len() - 1
+        });
+        Some(Route { comm, message, position, sequence })
     }
 
     /// A group's communicators, its own first, in an order that all ranks share.
@@ -123,7 +159,8 @@ fn role(job: &Job, rank: Rank, op: &Op) -> Option<(Option<[Rank; 2]>, usize)> {
 /// a channel for each tag; elsewhere matching by order alone comes to the same.
 fn out_of_order(job: &Job, options: &Options) -> BTreeSet<Direction> {
     let mut tags = FxHashMap::<Direction, [Vec<i64>; 2]>::default();
-    for history in &job.ranks {
+    let on_host = |history: &&History| job.groups_of(history.rank).any(|id| options.runs_on_host(&job.groups[&id]));
+    for history in job.ranks.iter().filter(on_host) {
         for op in history.issued_ops().filter(|op| op.kind.is_p2p()) {
             if let Some((Some(pair), position)) = role(job, history.rank, op)
                 && options.runs_on_host(&job.groups[&op.key.pg_id])
@@ -137,18 +174,21 @@ fn out_of_order(job: &Job, options: &Options) -> BTreeSet<Direction> {
 }
 
 /// Notes whether a meeting's ranks agree. If one of its ops cannot be replayed, none is: the rest would only hang.
-fn judge(job: &Job, options: &Options, meeting: &mut Meeting, skips: &mut Vec<Skip>) {
+fn judge(job: &Job, options: &Options, meeting: &mut Meeting) -> Vec<Skip> {
     let view = |seat: &Seat| {
         let transfer = seat.transfer(job)?;
         options.refuses.and_then(|refuses| refuses(&transfer)).map_or(Ok(transfer), Err)
     };
     match meeting.seats.iter().flatten().map(view).collect::<Result<Vec<_>, String>>() {
-        Ok(views) => meeting.difference = Transfer::difference_among(&views),
+        Ok(views) => {
+            meeting.difference = Transfer::difference_among(&views);
+            Vec::new()
+        }
         Err(reason) => {
             meeting.skipped = true;
             let partner = || format!("a partner cannot be replayed: {reason}");
             let skip = |&seat: &Seat| Skip { seat, reason: view(&seat).err().unwrap_or_else(partner) };
-            skips.extend(meeting.seats.iter().flatten().map(skip));
+            meeting.seats.iter().flatten().map(skip).collect()
         }
     }
 }

@@ -1,9 +1,11 @@
 //! A plan: the communicators, the meetings of the ranks' ops on them, and each rank's program.
 
 use commtrace_schemas::{GraphId, Group, Init, PgId, Rank, StreamId};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::model::Move;
 use crate::{
     CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, Pace, QueueId, StepRange, Transfer,
     lower, matching, time,
@@ -44,6 +46,8 @@ pub struct Plan {
     pub programs: Vec<Program>,
     /// The ops that are in no program.
     pub skips: Vec<Skip>,
+    /// By rank and lane.
+    pub(crate) moves: Vec<Vec<Vec<Move>>>,
 }
 
 /// A communicator. On each rank, its launches run one after another in the order in which they were made.
@@ -70,8 +74,10 @@ pub struct Meeting {
     pub comm: CommId,
     /// The sender and the receiver, if it is a message.
     pub message: Option<[Rank; 2]>,
-    /// How many came before it: collectives on its communicator, or messages between its two ranks.
+    /// How many come before it in the trace: collectives on its communicator, or messages between its two ranks.
     pub ordinal: u64,
+    /// Whether none came before it in the job, also before the trace begins.
+    pub is_first: bool,
     /// By position. A rank that never issues its op leaves its seat empty.
     pub seats: Vec<Option<Seat>>,
     /// Ranks that disagree on an op never complete it.
@@ -169,11 +175,34 @@ pub struct Part {
 
 impl Plan {
     pub fn new(job: &Job, options: &Options) -> Self {
+        Self::lowered(job, options, |_| {})
+    }
+
+    /// A plan that only [`crate::simulate`] can run: its lanes have no lines, which are most of a plan's size.
+    pub fn for_simulation(job: &Job, options: &Options) -> Self {
+        Self::lowered(job, options, |program| program.lanes.fill_with(Vec::new))
+    }
+
+    /// A plan without programs.
+    pub fn of_meetings(job: &Job, options: &Options) -> Self {
+        Self::from_parts(matching::Matching::new(job, options), Default::default())
+    }
+
+    fn lowered(job: &Job, options: &Options, trim: fn(&mut Program)) -> Self {
         let matching = matching::Matching::new(job, options);
         let arrivals = time::last_arrivals(job, if options.pace.is_some() { &matching.meetings } else { &[] });
-        let lower = |(history, arrivals)| lower::lower(job, history, &matching, arrivals, options);
-        let programs = job.ranks.iter().zip(&arrivals).map(lower).collect();
-        Self { comms: matching.comms, meetings: matching.meetings, programs, skips: matching.skips }
+        let lower = |(history, arrivals)| {
+            let mut program = lower::lower(job, history, &matching, arrivals, options);
+            let moves = Move::of(&program.lanes);
+            trim(&mut program);
+            (program, moves)
+        };
+        let programs = job.ranks.par_iter().zip(&arrivals).map(lower).unzip();
+        Self::from_parts(matching, programs)
+    }
+
+    fn from_parts(matching: matching::Matching, (programs, moves): (Vec<Program>, Vec<Vec<Vec<Move>>>)) -> Self {
+        Self { comms: matching.comms, meetings: matching.meetings, programs, skips: matching.skips, moves }
     }
 
     pub fn comm(&self, id: CommId) -> &Comm {
@@ -203,6 +232,6 @@ impl Program {
 impl Seat {
     /// What the op moves, or else why it cannot be replayed.
     pub fn transfer(&self, job: &Job) -> Result<Transfer, String> {
-        Transfer::of(job, self.rank, job.rank(self.rank).op(self.op))
+        Transfer::of(job, self.rank, job.rank(self.rank).form(self.op))
     }
 }

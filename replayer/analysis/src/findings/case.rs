@@ -1,8 +1,8 @@
 //! What every verdict is given.
 
-use std::cell::OnceCell;
+use std::sync::OnceLock;
 
-use commtrace_plan::{Action, Call, CallId, Job, Meeting, MeetingId, Plan, Seat};
+use commtrace_plan::{Action, Call, CallId, Completion, Job, Meeting, MeetingId, Plan, Seat};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank};
 
 use super::jury::Jury;
@@ -17,7 +17,7 @@ pub(super) struct Case<'a> {
     pub plan: &'a Plan,
     pub evidence: &'a Evidence<'a>,
     /// Assembled at the first tie.
-    pub jury: &'a OnceCell<Jury>,
+    pub jury: &'a OnceLock<Jury>,
 }
 
 pub(super) fn spot(seat: Seat) -> Spot {
@@ -33,13 +33,18 @@ impl<'a> Case<'a> {
         self.job.rank(rank).call(call)
     }
 
+    /// The form of a seat's op.
     pub fn op(self, seat: Seat) -> &'a Op {
-        self.job.rank(seat.rank).op(seat.op)
+        self.job.rank(seat.rank).form(seat.op)
     }
 
     /// The op that a call issues, or the first of its batch.
     pub fn first_op(self, spot: Spot) -> Option<&'a Op> {
-        Some(self.job.rank(spot.0).op(self.call(spot).issue()?.ops[0]))
+        Some(self.job.rank(spot.0).form(self.call(spot).issue()?.ops[0]))
+    }
+
+    pub fn done(self, spot: Spot) -> Option<Completion> {
+        self.job.rank(spot.0).done(self.call(spot).issue()?)
     }
 
     pub fn key(self, spot: Spot) -> Option<OpKey> {
@@ -92,7 +97,7 @@ impl<'a> Case<'a> {
 
     /// When the last of these calls was made, for telling which of two findings came first.
     pub fn moment(self, spots: &[Spot]) -> Option<(Option<u64>, CallId)> {
-        let time = |&(rank, call): &Spot| Some((self.job.rank(rank).calls.get(call.index())?.t_ns, call));
+        let time = |&(rank, call): &Spot| Some((self.job.rank(rank).calls.get(call.index())?.t_ns(), call));
         spots.iter().filter_map(time).max()
     }
 

@@ -3,9 +3,10 @@
 //! torch names a group by counting calls of `new_group`, and members meet under that name. Ranks may make different
 //! calls and be fine, as with `use_local_synchronization`, so a difference is reported only where it did harm.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Action, CallId};
+use commtrace_plan::{Action, distinct_creations};
 use commtrace_schemas::{Group, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -13,25 +14,21 @@ use super::case::{Case, Spot};
 use super::waits::Waits;
 use super::{Explained, Finding, Kind, words};
 
-type Creations = Vec<(PgId, CallId)>;
-
 pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Vec<Finding> {
     let mut findings = outsiders(case, explained);
     if waits.standstills.is_empty() && case.job.finished() {
         return findings;
     }
-    let creation = |(index, action): (usize, &Action)| match action {
-        Action::NewGroup(pg_id) if case.job.groups.contains_key(pg_id) => Some((*pg_id, CallId::new(index))),
-        _ => None,
-    };
-    let actions = case.job.ranks.iter().map(|history| history.calls.iter().map(|call| &call.action).enumerate());
-    let creations: Vec<Creations> = actions.map(|actions| actions.filter_map(creation).collect()).collect();
-    if let Some((a, b)) = strangers(case, waits, &creations).or_else(|| namesakes(case, &creations)) {
-        let parting = creations[a.index()].iter().zip(&creations[b.index()]).take_while(|(a, b)| a.0 == b.0).count();
-        explained.extend(creations.iter().flat_map(|all| all.iter().skip(parting)).map(|&(pg_id, _)| pg_id));
-        findings.extend(compare(case, &creations, [a, b], parting));
+    if let Some((a, b)) = strangers(case, waits).or_else(|| namesakes(case)) {
+        let parting = created(case, a).iter().zip(created(case, b)).take_while(|(a, b)| a == b).count();
+        explained.extend(distinct_creations(&case.job.ranks).flat_map(|groups| groups.iter().skip(parting)));
+        findings.extend(compare(case, [a, b], parting));
     }
     findings
+}
+
+fn created<'a>(case: Case<'a>, rank: Rank) -> &'a [PgId] {
+    &case.job.rank(rank).creations.groups
 }
 
 /// Ranks that issue ops on a group which they are not in.
@@ -54,30 +51,29 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
 }
 
 /// A rank that waits on a group, and a member which never created that group and never will.
-fn strangers(case: Case<'_>, waits: &Waits<'_>, creations: &[Creations]) -> Option<(Rank, Rank)> {
-    let has = |rank: Rank, pg_id| creations[rank.index()].iter().any(|&(created, _)| created == pg_id);
+fn strangers(case: Case<'_>, waits: &Waits<'_>) -> Option<(Rank, Rank)> {
+    let has = |rank: Rank, pg_id| created(case, rank).contains(&pg_id);
     let knotted: FxHashSet<_> = waits.knots().iter().flat_map(|knot| &knot.standstills).map(|s| s.obstacle).collect();
     waits.standstills.iter().find_map(|standstill| {
         let (group, waiter) = (&case.job.groups[&waits.group(standstill)], standstill.present[0].0);
-        let is_twin = |&(pg_id, _): &(PgId, CallId)| {
-            let other = &case.job.groups[&pg_id];
-            (other.ranks == group.ranks || share_a_name(group, other)) && !has(waiter, pg_id)
-        };
+        let is_twin =
+            |other: &&Group| (other.ranks == group.ranks || share_a_name(group, other)) && !has(waiter, other.pg_id);
+        let twins = LazyCell::new(|| Vec::from_iter(case.job.groups.values().filter(is_twin)));
         let deadlocked =
             |held_by: &[_]| knotted.contains(&standstill.obstacle) && held_by.iter().any(|o| knotted.contains(o));
         let stranger = standstill.absent.iter().find(|absence| {
             let gone = case.evidence.has_left(absence.rank, group.pg_id) || deadlocked(&absence.held_by);
-            !has(absence.rank, group.pg_id) && (gone || creations[absence.rank.index()].iter().any(is_twin))
+            !has(absence.rank, group.pg_id) && (gone || twins.iter().any(|twin| has(absence.rank, twin.pg_id)))
         })?;
         has(waiter, group.pg_id).then_some((waiter, stranger.rank))
     })
 }
 
 /// Members of two groups that took one name, one of them stuck there. Such groups cross each other's rendezvous.
-fn namesakes(case: Case<'_>, creations: &[Creations]) -> Option<(Rank, Rank)> {
+fn namesakes(case: Case<'_>) -> Option<(Rank, Rank)> {
     let mut by_name = FxHashMap::<_, Vec<&Group>>::default();
     case.job.groups.values().for_each(|group| by_name.entry(&group.name).or_default().push(group));
-    creations.iter().zip(&case.job.ranks).find_map(|(created, history)| {
+    case.job.ranks.iter().find_map(|history| {
         let (rank, call) = (history.rank, *case.evidence.unfinished(history.rank).first()?);
         let pg_id = match &history.call(call).action {
             Action::NewGroup(pg_id) => *pg_id,
@@ -85,9 +81,9 @@ fn namesakes(case: Case<'_>, creations: &[Creations]) -> Option<(Rank, Rank)> {
             _ => return None,
         };
         let group = case.job.groups.get(&pg_id)?;
-        let unknown_here = |other: &Group| created.iter().all(|&(pg_id, _)| pg_id != other.pg_id);
+        let unknown_here = |other: &Group| !created(case, rank).contains(&other.pg_id);
         let other = by_name[&group.name].iter().find(|other| share_a_name(group, other) && unknown_here(other))?;
-        let made_it = |rank: &&Rank| creations[rank.index()].iter().any(|&(pg_id, _)| pg_id == other.pg_id);
+        let made_it = |rank: &&Rank| created(case, **rank).contains(&other.pg_id);
         let failed = case.evidence.is_stuck(rank, call) || case.evidence.failure(rank).is_some();
         Some((rank, *other.ranks.iter().find(made_it).filter(|_| failed && !unknown_here(group))?))
     })
@@ -99,12 +95,14 @@ fn share_a_name(a: &Group, b: &Group) -> bool {
 }
 
 /// Judges the first call of `new_group` on which two ranks differ, with all ranks that got there as they did.
-fn compare(case: Case<'_>, creations: &[Creations], pair: [Rank; 2], parting: usize) -> Option<Finding> {
-    let groups = |rank: Rank| creations[rank.index()].iter().map(|&(pg_id, _)| pg_id);
+fn compare(case: Case<'_>, pair: [Rank; 2], parting: usize) -> Option<Finding> {
+    let groups = |rank: Rank| created(case, rank).iter().copied();
     let mut by_group = BTreeMap::<_, Vec<Rank>>::new();
     for rank in case.job.ranks.iter().map(|history| history.rank) {
         let choice = groups(rank).nth(parting);
-        if groups(rank).take(parting).eq(groups(pair[0]).take(parting)) && (choice.is_some() || pair.contains(&rank)) {
+        if created(case, rank).starts_with(&created(case, pair[0])[..parting])
+            && (choice.is_some() || pair.contains(&rank))
+        {
             by_group.entry(choice).or_default().push(rank);
         }
     }
@@ -124,7 +122,7 @@ fn compare(case: Case<'_>, creations: &[Creations], pair: [Rank; 2], parting: us
     }
     let undecided = tied && a_skips == b_skips;
 
-    let spot = |rank: Rank| creations[rank.index()].get(parting).map(|&(_, call)| (rank, call));
+    let spot = |rank: Rank| case.job.rank(rank).creations.call(parting).map(|call| (rank, call));
     let [usual, odd] = [0, 1].map(|camp| spot(camps[camp][0]));
     let told = |call: Option<Spot>, other: Option<Spot>| match (call, other) {
         (Some(call), other) => format!("called {}", case.told_from(call, other.unwrap_or(call))),

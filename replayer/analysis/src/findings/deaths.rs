@@ -127,11 +127,11 @@ pub(super) fn finding(case: Case<'_>, victims: &[Rank]) -> Finding {
         (None, None, None) => end.reason.as_ref().map_or("died".to_owned(), |reason| format!("died: {reason}")),
     };
     let traceback = own_frames(&end.traceback);
-    let last = history.issues().last().map(|(call, _)| (history.rank, call));
+    let last = history.issues().next_back().map(|(call, _)| (history.rank, call));
     let place = match (traceback.first(), last) {
         (Some(frame), _) => format!(" It was raised at {}.", frame.site()),
         (None, Some(last)) => format!(" Its last op was {}.", case.what_and_where(last)),
-        (None, None) => " It had issued no op.".to_owned(),
+        (None, None) => words::no_op(history),
     };
     let also = if victims.len() > 1 { format!(" So did {}.", words::ranks(&victims[1..])) } else { String::new() };
     let message = format!("Rank {} {}.{place}{also}", history.rank, cause.trim_end_matches('.'));

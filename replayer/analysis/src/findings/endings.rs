@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use commtrace_plan::{Absence, History, MeetingId, Standstill};
-use commtrace_schemas::{EndState, Rank};
+use commtrace_schemas::{End, EndState, Rank};
 use rustc_hash::FxHashSet;
 
 use super::case::{Case, Spot};
@@ -123,6 +123,8 @@ fn interrupted(case: Case<'_>) -> Option<Finding> {
         return None;
     } else if let Some(end) = ends().find(|end| deaths::was_stopped(end)) {
         format!("The job was stopped by {}.", end.signal.map_or("Ctrl-C".to_owned(), words::signal))
+    } else if ends().any(End::is_end_of_range) {
+        "The recording ended with its range of steps.".to_owned()
     } else if ends().any(|end| end.state == EndState::Died) {
         "The job's ranks were killed all at once.".to_owned()
     } else if ends().any(|end| matches!(end.state, EndState::Running | EndState::Stalled)) {

@@ -4,6 +4,7 @@
 
 use commtrace_plan::{Action, CallId, History, Job, Return, Witness};
 use commtrace_schemas::{EndState, Origin, PgId, Rank};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 pub(super) const SECOND_NS: u64 = 1_000_000_000;
@@ -34,7 +35,11 @@ struct RankEvidence {
 impl<'a> Evidence<'a> {
     pub fn of(job: &'a Job) -> Self {
         let has_completions = job.ranks.iter().flat_map(History::issues).any(|(_, issue)| issue.done.is_some());
-        Self { job, ranks: job.ranks.iter().map(|history| RankEvidence::of(job, history)).collect(), has_completions }
+        Self {
+            job,
+            ranks: job.ranks.par_iter().map(|history| RankEvidence::of(job, history)).collect(),
+            has_completions,
+        }
     }
 
     /// Whether the rank's trace says when calls return, so that a call without a return was never left.
@@ -50,7 +55,7 @@ impl<'a> Evidence<'a> {
     pub fn has_left(&self, rank: Rank, pg_id: PgId) -> bool {
         let (end, evidence) = (&self.job.rank(rank).end, &self.ranks[rank.index()]);
         match end.state {
-            EndState::Finished => end.signal.is_none(),
+            EndState::Finished => end.signal.is_none() && !end.is_end_of_range(),
             EndState::Stalled => evidence.failure.is_none() && evidence.destroyed.contains(&pg_id),
             _ => false,
         }
@@ -82,7 +87,7 @@ impl<'a> Evidence<'a> {
         let history = self.job.rank(rank);
         let failed_ns = self.failure(rank).and_then(|failure| history.call(failure).returned.t_ns());
         let end_ns = failed_ns.or(history.end_ns).or(history.end.heartbeat_ns)?;
-        Some(end_ns.saturating_sub(history.calls.get(call.index())?.t_ns?))
+        Some(end_ns.saturating_sub(history.calls.get(call.index())?.t_ns()?))
     }
 
     /// Whether the rank had stopped for good. A recorded rank counts as stalled after a second in one call, which a
@@ -161,8 +166,10 @@ impl RankEvidence {
             completed.iter_mut().for_each(|completed| *completed |= has_returns);
             failure = None;
         }
-        let times: Vec<_> = history.issues().filter_map(|(id, _)| history.call(id).t_ns).collect();
-        let longest_gap_ns = times.windows(2).skip(1).map(|pair| pair[1].saturating_sub(pair[0])).max().unwrap_or(0);
+        let times: Vec<_> = history.issues().filter_map(|(id, _)| history.call(id).t_ns()).collect();
+        let gaps =
+            times.windows(2).skip(usize::from(!history.is_resumed())).map(|pair| pair[1].saturating_sub(pair[0]));
+        let longest_gap_ns = gaps.fold(history.before.longest_gap_ns, u64::max);
         Self { has_returns, completed, failure, destroyed, longest_gap_ns }
     }
 }

@@ -6,27 +6,8 @@
 use std::cmp::Ordering;
 
 use commtrace_plan::{History, Job};
-use commtrace_schemas::{EndState, OpKind, PgId, Rank};
+use commtrace_schemas::{EndState, OpKind, Rank};
 use rustc_hash::FxHashMap;
-
-pub(super) struct Roles(FxHashMap<(PgId, Rank), u32>);
-
-impl Roles {
-    pub fn of(job: &Job) -> Self {
-        let (mut roles, mut counts) = (FxHashMap::default(), vec![0; job.ranks.len()]);
-        for group in job.groups.values() {
-            for &rank in &group.ranks {
-                roles.insert((group.pg_id, rank), counts[rank.index()]);
-                counts[rank.index()] += 1;
-            }
-        }
-        Self(roles)
-    }
-
-    pub fn role(&self, pg_id: PgId, rank: Rank) -> Option<u32> {
-        self.0.get(&(pg_id, rank)).copied()
-    }
-}
 
 /// A rank's collectives by role and kind, and then `None` if it finished.
 type Program = Vec<Option<(Option<u32>, OpKind)>>;
@@ -40,10 +21,11 @@ pub(super) struct Jury {
 
 impl Jury {
     pub fn of(job: &Job) -> Self {
-        let (roles, mut known) = (Roles::of(job), FxHashMap::<Program, usize>::default());
+        let mut known = FxHashMap::<Program, usize>::default();
         let place = |history: &History| {
             let collectives = history.issued_ops().filter(|op| !op.kind.is_p2p());
-            let program = collectives.map(|op| Some((roles.role(op.key.pg_id, history.rank), op.kind)));
+            let program =
+                collectives.map(|op| Some((job.role(op.key.pg_id, history.rank).map(|it| it as u32), op.kind)));
             let (end, next) = ((history.end.state == EndState::Finished).then_some(None), known.len());
             *known.entry(program.chain(end).collect()).or_insert(next)
         };

@@ -29,8 +29,8 @@ mod symbol;
 mod waits;
 mod words;
 
-use std::cell::OnceCell;
 use std::collections::hash_map::Entry;
+use std::sync::OnceLock;
 
 use case::Case;
 use commtrace_plan::{Job, Options, Plan, simulate_past};
@@ -81,8 +81,8 @@ impl Diagnosis {
 }
 
 pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
-    let (plan, evidence) = (Plan::new(job, &Options::default()), Evidence::of(job));
-    let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceCell::new() };
+    let (plan, evidence) = (Plan::for_simulation(job, &Options::default()), Evidence::of(job));
+    let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceLock::new() };
     let outcome = simulate_past(&plan, &evidence);
     let waits = Waits::new(case, &outcome.standstills);
 
@@ -103,7 +103,7 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
         finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
         finding.columns = columns::of(case, finding);
     }
-    let ops = job.ranks.iter().map(|history| history.issued_ops().count()).sum();
+    let ops = job.op_count();
     let (notes, unknown_ranks) = (notes::of(case, ops), notes::unknown_ranks(job));
     Diagnosis { findings, notes, unknown_ranks, ops, finished: job.finished() }
 }

@@ -14,14 +14,14 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) 
     let threads = history.stall.iter().flat_map(|stall| &stall.threads);
     let main = threads.min_by_key(|thread| (thread.thread != Some(ThreadId(0)), thread.thread.is_none()));
     let frames = main.map_or_else(Vec::new, |thread| own_frames(&thread.frames));
-    let last = history.issues().last().map(|(call, _)| (rank, call));
+    let last = history.issues().next_back().map(|(call, _)| (rank, call));
     let still_ns = history.stall.as_ref().and_then(|stall| history.end_ns?.checked_sub(stall.since_ns));
 
     let place = frames.first().map_or_else(String::new, |frame| format!(" at {}", frame.site()));
     let time = still_ns.map_or_else(String::new, |ns| format!(" for {}", words::duration(ns)));
     let mut message = format!("Rank {rank} stood still outside communication{place}{time}.");
     message +=
-        &last.map_or(" It had issued no op.".to_owned(), |op| format!(" Its last op was {}.", case.what_and_where(op)));
+        &last.map_or_else(|| words::no_op(history), |op| format!(" Its last op was {}.", case.what_and_where(op)));
     let awaited = awaited.and_then(|standstill| waiting(standstill).first().copied());
     let mut finding = Finding::new(Kind::RankStalled, [rank], message);
     finding.key = awaited.or(last).and_then(|spot| case.key(spot));
@@ -36,14 +36,14 @@ pub(super) fn frozen(case: Case<'_>, rank: Rank) -> Option<Finding> {
     let message = format!("Rank {rank}'s process exists, and none of its threads has run for {time}.");
     let advice = "Look for a SIGSTOP, a debugger, a frozen cgroup or a host that is swapping.";
     let finding = Finding { advice, ..Finding::new(Kind::RankStalled, [rank], message) };
-    let last = case.job.rank(rank).issues().last();
+    let last = case.job.rank(rank).issues().next_back();
     Some(last.iter().fold(finding, |finding, &(call, _)| case.about((rank, call), finding)))
 }
 
 /// `missing_op`, for a rank that is busy on other groups and never comes to this one.
 pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, standstill: &Standstill) -> Option<Finding> {
     let (history, &op) = (case.job.rank(rank), waiting(standstill).first()?);
-    let (last, _) = history.issues().last().filter(|_| history.end.state == EndState::Running)?;
+    let (last, _) = history.issues().next_back().filter(|_| history.end.state == EndState::Running)?;
     // It has issued an op in the later half of the wait.
     if case.evidence.age_ns(rank, last)? >= case.evidence.age_ns(op.0, op.1)? / 2 {
         return None;
@@ -89,7 +89,7 @@ pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[Meeting
 /// `unexplained_hang`, for the op that stuck first. Calls with the same turn are parts of one op.
 pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Finding> {
     // Ranks that complete an op leave it before those that do not, so the earliest is the one that was issued first.
-    let issued = |turn| stuck.iter().filter(|other| other.0 == turn).map(|&(_, spot)| case.call(spot).t_ns).max();
+    let issued = |turn| stuck.iter().filter(|other| other.0 == turn).map(|&(_, spot)| case.call(spot).t_ns()).max();
     let mut turns: Vec<_> = stuck.iter().map(|&(turn, _)| turn).collect();
     turns.sort_unstable();
     turns.dedup();

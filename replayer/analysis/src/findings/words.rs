@@ -73,6 +73,16 @@ pub(super) fn ending(history: &History) -> String {
     }
 }
 
+/// The sentence for a rank that has no op in the trace.
+pub(super) fn no_op(history: &History) -> String {
+    if history.before.groups.is_empty() {
+        " It had issued no op."
+    } else {
+        " Its last op came before the trace begins."
+    }
+    .to_owned()
+}
+
 impl Case<'_> {
     /// `group 2`, with what it is for where the job says so.
     pub fn group_name(self, pg_id: PgId) -> String {
@@ -86,7 +96,7 @@ impl Case<'_> {
     /// The op or the batch that a call issues.
     pub fn ops(self, spot: Spot) -> Option<String> {
         let ids = &self.call(spot).issue()?.ops;
-        let mut ops: Vec<_> = ids.iter().take(2).map(|&id| op(self.job.rank(spot.0).op(id))).collect();
+        let mut ops: Vec<_> = ids.iter().take(2).map(|&id| op(self.job.rank(spot.0).form(id))).collect();
         ops.extend((ids.len() > 2).then(|| format!("{} more", ids.len() - 2)));
         Some(if ops.len() > 1 { format!("batch[{}]", ops.join(", ")) } else { ops.concat() })
     }

@@ -60,7 +60,13 @@ pub fn minimize(trace: &Trace, options: &CheckOptions) -> Option<Minimized> {
 
 fn symptom(job: &Job, finding: &Finding) -> Symptom {
     let Finding { kind, severity, culprits, site, .. } = finding.clone();
-    Symptom { kind, severity, culprits, site, completes: simulate(&Plan::new(job, &Options::default())).completed }
+    Symptom {
+        kind,
+        severity,
+        culprits,
+        site,
+        completes: simulate(&Plan::for_simulation(job, &Options::default())).completed,
+    }
 }
 
 fn shrink(trace: &Trace, cut: fn(&Source) -> Vec<Piece>, still_shows: &impl Fn(&Trace) -> bool) -> Trace {

@@ -2,7 +2,8 @@
 
 use commtrace_plan::{CallId, Job};
 use commtrace_schemas::{
-    Done, Entry, Group, OpKey, PgId, Rank, Record, Run, Source as Sender, StackId, ThreadId, Trace, Wait, Waited,
+    Counts, Done, Entry, Group, OpKey, PgId, Rank, Record, Run, Source as Sender, StackId, ThreadId, Trace, Wait,
+    Waited,
 };
 use rustc_hash::FxHashSet;
 
@@ -37,7 +38,7 @@ impl Source {
     /// The records that make a call which issues ops: those ops, and the launch of their graph if they are in one.
     pub fn records_of(&self, rank: Rank, call: CallId) -> impl Iterator<Item = usize> + use<'_> {
         let (call, [ops, launches]) = (self.job.rank(rank).call(call), &self.places[rank.index()]);
-        let launch = call.graph_run.map(|run| launches[run.number as usize - 1]);
+        let launch = call.graph_run.map(|run| launches[run.index()]);
         call.issue().into_iter().flat_map(|issue| &issue.ops).map(|op| ops[op.index()]).chain(launch)
     }
 
@@ -49,7 +50,7 @@ impl Source {
 
         let mut used = FxHashSet::default();
         let ranks = self.job.ranks.iter().zip(&self.entries).zip(wanted).map(|((history, entries), wanted)| {
-            let mut sieve = Sieve::default();
+            let mut sieve = Sieve::new(&history.before);
             let last_stall = entries.iter().rposition(|entry| matches!(entry.record, Record::Stall(_)));
             // An earlier stall ended with the next call, which may be gone now.
             let is_over = |at, record: &Record| {
@@ -69,16 +70,26 @@ impl Source {
 
 /// Follows one rank's records, and lets through those whose calls are still there.
 #[derive(Default)]
-struct Sieve {
+struct Sieve<'a> {
     dropped_keys: FxHashSet<OpKey>,
     /// The threads that are in a call which was kept.
     inside: FxHashSet<ThreadId>,
     /// For each graph launch, its new number.
     launches: Vec<Option<u64>>,
+    /// The launches before the records begin, and those with the ones that were kept since.
+    launches_before: u64,
     launches_kept: u64,
+    /// The counts at which the records begin, until they have passed.
+    before: Option<&'a Counts>,
 }
 
-impl Sieve {
+impl<'a> Sieve<'a> {
+    fn new(before: &'a Counts) -> Self {
+        let (launches_before, launches_kept) = (before.launches, before.launches);
+        let before = Some(before).filter(|&before| *before != Counts::default());
+        Self { launches_before, launches_kept, before, ..Self::default() }
+    }
+
     fn pass(&mut self, entry: &Entry, wanted: bool) -> Option<Entry> {
         let follows = match &entry.record {
             Record::Op(op) => {
@@ -86,7 +97,7 @@ impl Sieve {
                 true
             }
             Record::GraphLaunch(_) => {
-                self.launches_kept += u64::from(wanted);
+                self.launches_kept = self.launches_kept.saturating_add(wanted.into());
                 self.launches.push(wanted.then_some(self.launches_kept));
                 true
             }
@@ -95,12 +106,15 @@ impl Sieve {
             }
             Record::Source(Sender { key, .. }) => !self.dropped_keys.contains(key),
             Record::Return(back) => self.inside.remove(&back.thread),
-            Record::Counts(_) | Record::Communicator(_) | Record::Reached(_) => false,
+            Record::Counts(counts) => self.before.take_if(|before| *before == counts).is_some(),
+            Record::Communicator(_) | Record::Reached(_) => false,
             _ => true,
         };
         let mut entry = (wanted && follows).then(|| entry.clone())?;
         if let Record::Done(Done { launch: Some(number), .. }) = &mut entry.record {
-            *number = (*self.launches.get(usize::try_from(number.checked_sub(1)?).ok()?)?)?;
+            *number = (*self
+                .launches
+                .get(usize::try_from(number.checked_sub(self.launches_before)?.checked_sub(1)?).ok()?)?)?;
         }
         self.inside.extend(caller(&entry.record).map(|(thread, _)| thread));
         Some(entry)

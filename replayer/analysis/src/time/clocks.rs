@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use commtrace_plan::{Job, Meeting, Plan, Seat};
 use commtrace_schemas::{OpKind, Rank};
 
-use super::Span;
+use super::Spans;
 
 /// How many ops an offset is taken from.
 const RUN: usize = 64;
@@ -33,7 +33,7 @@ struct Sample {
 }
 
 impl Clocks {
-    pub fn new(job: &Job, plan: &Plan, spans: &[Vec<Option<Span>>]) -> Self {
+    pub fn new(job: &Job, plan: &Plan, spans: &[Spans]) -> Self {
         let mut hosts = BTreeMap::new();
         let mut index_of = |host| {
             let next = hosts.len();
@@ -94,15 +94,10 @@ fn track(samples: &[Sample]) -> impl Iterator<Item = (u64, i64)> {
 }
 
 /// By the host whose clock is the base, and the one whose clock is put on it.
-fn samples(
-    job: &Job,
-    plan: &Plan,
-    spans: &[Vec<Option<Span>>],
-    host_of: &[usize],
-) -> BTreeMap<(usize, usize), Vec<Sample>> {
+fn samples(job: &Job, plan: &Plan, spans: &[Spans], host_of: &[usize]) -> BTreeMap<(usize, usize), Vec<Sample>> {
     let timed = |seat: &Seat| {
-        let span = spans[seat.rank.index()][seat.call.index()]?;
-        let needs_all = match job.rank(seat.rank).op(seat.op).kind {
+        let span = spans[seat.rank.index()].get(seat.call)?;
+        let needs_all = match job.rank(seat.rank).form(seat.op).kind {
             OpKind::AllReduce | OpKind::AllGather | OpKind::ReduceScatter | OpKind::Barrier | OpKind::Recv => true,
             OpKind::Send => false,
             _ => return None,

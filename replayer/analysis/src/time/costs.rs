@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_schemas::{OpKey, OpKind, Rank};
+use commtrace_plan::Meeting;
+use commtrace_schemas::{Frame, Op, OpKey, OpKind, Rank};
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::{Split, Times};
@@ -55,17 +57,20 @@ pub struct OpTime {
 impl Times<'_> {
     /// In the order in which they became ready.
     pub fn ops(&self) -> Vec<OpTime> {
-        let mut ops = Vec::new();
-        for splits in self.chosen().filter_map(|meeting| self.splits(meeting)) {
-            let last = splits.iter().max_by_key(|split| split.ready_ns).map(|split| split.seat.rank);
-            ops.extend(splits.iter().map(|split| {
-                let (rank, op) = (split.seat.rank, self.job.rank(split.seat.rank).op(split.seat.op));
+        let of_meeting = |meeting: &Meeting| {
+            let splits = self.splits(meeting)?;
+            let last_rank = splits.iter().max_by_key(|split| split.ready_ns)?.seat.rank;
+            let ops = splits.iter().map(|split| {
+                let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
                 let (waiting_us, transfer_us) =
                     (split.waiting_ns as f64 / 1e3, split.transfer_ns.map(|ns| ns as f64 / 1e3));
-                let (site, last_rank) = (self.site(split), last.unwrap_or(rank));
-                (split.ready_ns, OpTime { rank, key: op.key, kind: op.kind, site, last_rank, waiting_us, transfer_us })
-            }));
-        }
+                let Op { key, kind, .. } = history.op(split.seat.op);
+                let site = history.site(history.call(split.seat.call).stack).map(Frame::site);
+                (split.ready_ns, OpTime { rank, key, kind, site, last_rank, waiting_us, transfer_us })
+            });
+            Some(Vec::from_iter(ops))
+        };
+        let mut ops: Vec<_> = self.map_chosen(of_meeting).flatten().collect();
         ops.sort_by_key(|&(ready_ns, _)| ready_ns);
         ops.into_iter().map(|(_, op)| op).collect()
     }
@@ -74,51 +79,61 @@ impl Times<'_> {
     pub fn costs(&self) -> Costs {
         let start_up: Vec<_> = self.job.ranks.iter().map(|history| start_up::spans([history])).collect();
         let span_of = |split: &Split| {
-            let span = self.spans[split.seat.rank.index()][split.seat.call.index()]?;
+            let span = self.spans[split.seat.rank.index()].get(split.seat.call)?;
             Some(span.ready_ns..span.done_ns?)
         };
         let starts_up =
             |it: &Split| span_of(it).is_some_and(|span| start_up[it.seat.rank.index()].length_within(&span) > 0);
-        let (mut sites, mut late) =
-            (BTreeMap::<_, (BTreeSet<_>, u64, [f64; 3])>::new(), BTreeMap::<_, (u64, u64, f64)>::new());
-        for meeting in self.chosen() {
-            let Some(mut splits) = self.splits(meeting).filter(|splits| !splits.iter().any(starts_up)) else {
-                continue;
-            };
-            for split in &splits {
-                let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
-                let stood_ns =
-                    span_of(split).zip(self.occupancy(rank)).map(|(span, it)| it.exposed.length_within(&span));
-                // The members of a batch share its time.
-                let members = history.call(split.seat.call).issue().map_or(1, |issue| issue.ops.len()) as f64;
-                let (ranks, ops, sums) = sites.entry((self.site(split), history.op(split.seat.op).kind)).or_default();
-                let times = [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns.unwrap_or(0)];
-                sums.iter_mut().zip(times).for_each(|(sum, ns)| *sum += ns as f64 / 1e6 / members);
-                ranks.insert(rank);
-                *ops += 1;
-            }
+        let share = |split: &Split| {
+            let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
+            let stood_ns = span_of(split).zip(self.occupancy(rank)).map(|(span, it)| it.exposed.length_within(&span));
+            // The members of a batch share its time.
+            let call = history.call(split.seat.call);
+            let members = call.issue().map_or(1, |issue| issue.ops.len()) as f64;
+            let times = [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns.unwrap_or(0)];
+            ((rank, call.stack, history.form(split.seat.op).kind), times.map(|ns| ns as f64 / 1e6 / members))
+        };
+        let of_meeting = |meeting: &Meeting| {
+            let mut splits = self.splits(meeting).filter(|splits| !splits.iter().any(starts_up))?;
+            let shares = Vec::from_iter(splits.iter().map(share));
             splits.sort_by_key(|split| split.ready_ns);
-            if let (None, [.., before, last]) = (meeting.message, &splits[..]) {
-                splits.iter().for_each(|split| late.entry(split.seat.rank).or_default().1 += 1);
-                let (last_in, _, delay_ms) = late.entry(last.seat.rank).or_default();
-                *last_in += u64::from(last.ready_ns > before.ready_ns);
-                *delay_ms += (last.ready_ns - before.ready_ns) as f64 / 1e6;
+            let last = splits.last_chunk().filter(|_| meeting.message.is_none());
+            Some((shares, last.map(|[before, last]| (last.seat.rank, last.ready_ns - before.ready_ns))))
+        };
+        // For each site and kind its row, and for each row its ranks, its ops and its sums.
+        let (mut sites, mut rows) = (BTreeMap::new(), Vec::<(BTreeSet<Rank>, u64, [f64; 3])>::new());
+        let (mut known, mut late) = (FxHashMap::default(), vec![(0, 0, 0.0); self.job.ranks.len()]);
+        for (shares, last) in self.map_chosen(of_meeting) {
+            for ((rank, stack, kind), times) in shares {
+                let row = *known.entry((rank, stack, kind)).or_insert_with(|| {
+                    let row =
+                        *sites.entry((self.job.rank(rank).site(stack).map(Frame::site), kind)).or_insert(rows.len());
+                    rows.resize_with(sites.len(), Default::default);
+                    rows[row].0.insert(rank);
+                    row
+                });
+                let (_, ops, sums) = &mut rows[row];
+                sums.iter_mut().zip(times).for_each(|(sum, ms)| *sum += ms);
+                *ops += 1;
+                late[rank.index()].1 += u64::from(last.is_some());
+            }
+            if let Some((rank, lag_ns)) = last {
+                let (last_in, _, delay_ms) = &mut late[rank.index()];
+                *last_in += u64::from(lag_ns > 0);
+                *delay_ms += lag_ns as f64 / 1e6;
             }
         }
-        let sites = sites.into_iter().map(|((site, kind), (ranks, ops, sums))| {
+        let sites = sites.into_iter().map(|((site, kind), row)| {
+            let (ranks, ops, sums) = &rows[row];
             let [transfer_ms, waiting_ms, exposed_ms] = sums.map(|sum| sum / ranks.len() as f64);
-            SiteCost { site, kind, ranks: ranks.len(), ops, transfer_ms, waiting_ms, exposed_ms }
+            SiteCost { site, kind, ranks: ranks.len(), ops: *ops, transfer_ms, waiting_ms, exposed_ms }
         });
-        let late = late.into_iter().map(|(rank, (last_in, of, delay_ms))| Lateness { rank, last_in, of, delay_ms });
+        let late =
+            (0..).map(Rank).zip(late).map(|(rank, (last_in, of, delay_ms))| Lateness { rank, last_in, of, delay_ms });
         let mut costs = Costs { sites: sites.collect(), late_ranks: late.filter(|it| it.last_in > 0).collect() };
         let whole = |cost: &SiteCost| cost.transfer_ms + cost.waiting_ms;
         costs.sites.sort_by(|a, b| b.exposed_ms.total_cmp(&a.exposed_ms).then(whole(b).total_cmp(&whole(a))));
         costs.late_ranks.sort_by(|a, b| b.delay_ms.total_cmp(&a.delay_ms));
         costs
-    }
-
-    fn site(&self, split: &Split) -> Option<String> {
-        let history = self.job.rank(split.seat.rank);
-        history.site(history.call(split.seat.call).stack).map(|frame| frame.site())
     }
 }

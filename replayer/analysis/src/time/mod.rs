@@ -7,16 +7,19 @@ mod shares;
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
 pub use shares::StepShares;
 
-use std::cell::OnceCell;
+use std::sync::OnceLock;
 
-use commtrace_plan::{Action, CallId, History, Job, Meeting, Plan, Seat};
+use commtrace_plan::{Action, CallId, History, Job, Meeting, Plan, Seat, Time};
 use commtrace_schemas::Rank;
+use rayon::prelude::*;
 
 use clocks::Clocks;
 use shares::Occupancy;
 
 /// A wait on the host that is over sooner than this found its op complete already.
 const PROMPT_NS: u64 = 50_000;
+/// How many seats' results are held at a time.
+const BATCH_SEATS: usize = 1 << 16;
 
 /// When an op became ready on its rank, and when it completed.
 #[derive(Clone, Copy, Debug)]
@@ -30,10 +33,10 @@ pub struct Times<'a> {
     job: &'a Job,
     plan: &'a Plan,
     /// By rank and call, each on its rank's own clock.
-    spans: Vec<Vec<Option<Span>>>,
+    spans: Vec<Spans>,
     clocks: Clocks,
     /// By rank, worked out when first asked for.
-    occupancies: Vec<OnceCell<Option<Occupancy>>>,
+    occupancies: Vec<OnceLock<Option<Occupancy>>>,
 }
 
 /// One rank's time in an op, in two parts.
@@ -50,8 +53,8 @@ pub(crate) struct Split {
 
 impl<'a> Times<'a> {
     pub fn new(job: &'a Job, plan: &'a Plan) -> Self {
-        let spans: Vec<_> = job.ranks.iter().map(|history| spans(job, history)).collect();
-        let occupancies = job.ranks.iter().map(|_| OnceCell::new()).collect();
+        let spans: Vec<_> = job.ranks.par_iter().map(|history| Spans::of(job, history)).collect();
+        let occupancies = job.ranks.iter().map(|_| OnceLock::new()).collect();
         Self { job, plan, clocks: Clocks::new(job, plan, &spans), spans, occupancies }
     }
 
@@ -68,7 +71,7 @@ impl<'a> Times<'a> {
     /// Nothing, unless it is known when each rank was ready.
     pub(crate) fn splits(&self, meeting: &Meeting) -> Option<Vec<Split>> {
         let timed = |seat: &Option<Seat>| {
-            let (seat, span) = seat.and_then(|seat| Some((seat, self.spans[seat.rank.index()][seat.call.index()]?)))?;
+            let (seat, span) = seat.and_then(|seat| Some((seat, self.spans[seat.rank.index()].get(seat.call)?)))?;
             Some((seat, span, i128::from(span.ready_ns) + i128::from(self.clocks.offset(seat.rank, span.ready_ns))))
         };
         let seats = meeting.seats.iter().map(timed).collect::<Option<Vec<_>>>()?;
@@ -82,14 +85,43 @@ impl<'a> Times<'a> {
         Some(seats.into_iter().map(split).collect())
     }
 
-    /// The meetings in the plan's steps.
-    pub(crate) fn chosen(&self) -> impl Iterator<Item = &Meeting> {
-        self.plan.meetings.iter().filter(|meeting| meeting.is_chosen)
+    /// What `work` makes of the meetings in the plan's steps, in their order. It runs on all cores, a batch at a time.
+    pub(crate) fn map_chosen<T: Send>(&self, work: impl Fn(&Meeting) -> Option<T> + Sync) -> impl Iterator<Item = T> {
+        let mut rest = &self.plan.meetings[..];
+        let batches = std::iter::from_fn(move || {
+            let mut seats = 0;
+            let fits = |meeting: &&Meeting| {
+                let has_room = seats < BATCH_SEATS;
+                seats += meeting.seats.len();
+                has_room
+            };
+            rest.split_off(..rest.iter().take_while(fits).count()).filter(|batch| !batch.is_empty())
+        });
+        batches.flat_map(move |batch| batch.par_iter().filter(|it| it.is_chosen).filter_map(&work).collect::<Vec<_>>())
     }
 
     fn occupancy(&self, rank: Rank) -> Option<&Occupancy> {
         let work_out = || Occupancy::of(self.job, self.job.rank(rank), &self.spans[rank.index()]);
         self.occupancies[rank.index()].get_or_init(work_out).as_ref()
+    }
+}
+
+/// A rank's spans, by call.
+struct Spans(Vec<[Time; 2]>);
+
+impl Spans {
+    fn of(job: &Job, history: &History) -> Self {
+        let pack = |span: &Option<Span>| [span.map(|it| it.ready_ns), span.and_then(|it| it.done_ns)].map(Time::from);
+        Self(spans(job, history).iter().map(pack).collect())
+    }
+
+    fn get(&self, call: CallId) -> Option<Span> {
+        let [ready, done] = self.0[call.index()];
+        Some(Span { ready_ns: ready.get()?, done_ns: done.get() })
+    }
+
+    fn iter(&self) -> impl Iterator<Item = Span> {
+        (0..self.0.len()).filter_map(|call| self.get(CallId::new(call)))
     }
 }
 
@@ -100,13 +132,14 @@ fn spans(job: &Job, history: &History) -> Vec<Option<Span>> {
         let left_ns = call.returned.t_ns().filter(|_| job.blocks_on_ops(history, CallId::new(index)));
         match &call.action {
             Action::Issue(issue) => {
-                let measured = issue.done.and_then(|it| Some(Span { ready_ns: it.ready_ns()?, done_ns: it.done_ns }));
-                let on_host = call.t_ns.filter(|_| job.is_on_host(call));
+                let measured =
+                    history.done(issue).and_then(|it| Some(Span { ready_ns: it.ready_ns()?, done_ns: it.done_ns }));
+                let on_host = call.t_ns().filter(|_| job.is_on_host(call));
                 spans[index] = measured.or(on_host.map(|ready_ns| Span { ready_ns, done_ns: left_ns }));
             }
             Action::Wait(wait) => {
                 let at_once = wait.target.is_some_and(|target| target.index() + 1 == index);
-                let was_held = |left: u64| call.t_ns.is_some_and(|entered| left.saturating_sub(entered) > PROMPT_NS);
+                let was_held = |left: u64| call.t_ns().is_some_and(|entered| left.saturating_sub(entered) > PROMPT_NS);
                 let held_until = left_ns.filter(|&left| at_once || was_held(left));
                 if let Some(span) = wait.target.and_then(|target| spans[target.index()].as_mut()) {
                     span.done_ns = span.done_ns.or(held_until);

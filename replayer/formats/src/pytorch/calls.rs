@@ -44,9 +44,9 @@ enum Handle {
 }
 
 fn issue_line(job: &Job, history: &History, id: CallId, issue: &Issue, name: &str) -> (String, Option<Handle>) {
-    let first = history.op(issue.ops[0]);
+    let first = history.form(issue.ops[0]);
     let calls: Result<Vec<_>, _> =
-        issue.ops.iter().map(|&op| op::Call::of(job, history.rank, history.op(op))).collect();
+        issue.ops.iter().map(|&op| op::Call::of(job, history.rank, history.form(op))).collect();
     let calls = match calls {
         Ok(calls) => calls,
         Err(reason) => return (format!("pass{}", comment(&format!("left out {}: {reason}", first.kind))), None),

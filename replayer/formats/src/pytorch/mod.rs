@@ -91,7 +91,7 @@ dist.destroy_process_group()
 
 /// The ranks that did not finish, and that others wait for although nothing holds them.
 fn stopped_ranks(job: &Job) -> BTreeSet<Rank> {
-    let standstills = simulate(&Plan::new(job, &Options::default())).standstills;
+    let standstills = simulate(&Plan::for_simulation(job, &Options::default())).standstills;
     let free =
         standstills.iter().flat_map(|standstill| &standstill.absent).filter(|absence| absence.held_by.is_empty());
     free.map(|absence| absence.rank).filter(|&rank| job.rank(rank).end.state != EndState::Finished).collect()

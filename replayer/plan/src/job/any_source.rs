@@ -5,21 +5,20 @@ use std::collections::{BTreeMap, VecDeque};
 use commtrace_schemas::{OpKind, Rank};
 
 use super::Job;
-use crate::OpId;
 
 /// Gives each such receive the earliest send that no other receive claims. If none is left, the receive gets a
 /// stand-in that never sends, so that it waits for ever, as it did in the job.
 pub(super) fn resolve(job: &mut Job) {
     let open = |op: &commtrace_schemas::Op| op.kind == OpKind::Recv && op.peer.is_none();
-    if !job.ranks.iter().flat_map(|history| &history.ops).any(open) {
+    if !job.ranks.iter().flat_map(|history| history.ops.forms()).any(open) {
         return;
     }
     let mut unclaimed = BTreeMap::<_, BTreeMap<Rank, VecDeque<Option<u64>>>>::new();
     for history in &job.ranks {
         for (call, issue) in history.issues() {
-            for op in issue.ops.iter().map(|&op| history.op(op)).filter(|op| op.kind == OpKind::Send) {
+            for op in issue.ops.iter().map(|&op| history.form(op)).filter(|op| op.kind == OpKind::Send) {
                 let senders = unclaimed.entry((op.key.pg_id, op.peer, op.tag)).or_default();
-                senders.entry(history.rank).or_default().push_back(history.call(call).t_ns);
+                senders.entry(history.rank).or_default().push_back(history.call(call).t_ns());
             }
         }
     }
@@ -29,13 +28,14 @@ pub(super) fn resolve(job: &mut Job) {
             let senders = unclaimed.get_mut(&(op.key.pg_id, Some(rank), op.tag));
             senders.and_then(|senders| senders.get_mut(&op.peer?)).and_then(VecDeque::pop_back);
         }
-        for (index, op) in history.ops.iter_mut().enumerate().filter(|(_, op)| open(op)) {
+        for id in Vec::from_iter(history.ops.ids().filter(|&id| open(history.form(id)))) {
+            let op = history.form(id);
             let senders = unclaimed.entry((op.key.pg_id, Some(rank), op.tag)).or_default();
             let earliest = senders.iter_mut().filter(|(_, sends)| !sends.is_empty()).min_by_key(|(_, sends)| sends[0]);
             let sender = earliest.and_then(|(&sender, sends)| sends.pop_front().map(|_| sender));
             let stand_in = || job.groups.get(&op.key.pg_id)?.ranks.iter().copied().find(|&other| other != rank);
-            op.peer = sender.or_else(stand_in);
-            history.guessed_sources.push(OpId::new(index));
+            history.ops.set_peer(id, sender.or_else(stand_in));
+            history.guessed_sources.push(id);
         }
     }
 }

@@ -22,7 +22,7 @@ impl Job {
             standstills.iter().flat_map(|standstill| &standstill.present).map(|&(rank, _)| rank).collect()
         };
         let [before, mut left] =
-            [&Options::default(), options].map(|options| simulate(&Plan::new(self, options)).standstills);
+            [&Options::default(), options].map(|options| simulate(&Plan::for_simulation(self, options)).standstills);
         let mut freed = &waiting(&before) - &waiting(&left);
         freed.retain(|&rank| self.rank(rank).end.state != EndState::Finished);
         let mut explained = FxHashSet::default();
@@ -40,13 +40,12 @@ impl Job {
     }
 
     fn cut(&mut self, options: &Options) -> usize {
-        let count = |job: &Self| job.ranks.iter().map(|history| history.issued_ops().count()).sum::<usize>();
-        let before = count(self);
+        let before = self.op_count();
         // Dropping a rank's first use of a communicator can leave another rank alone in creating it.
         loop {
             let kept = whole_calls(self, options);
             if self.ranks.iter().zip(&kept).all(|(history, &calls)| history.calls.len() == calls) {
-                return before - count(self);
+                return before - self.op_count();
             }
             self.ranks.iter_mut().zip(kept).for_each(|(history, calls)| history.truncate(calls));
         }
@@ -55,7 +54,7 @@ impl Job {
 
 /// For each rank, how many of its calls can stay.
 fn whole_calls(job: &Job, options: &Options) -> Vec<usize> {
-    let plan = Plan::new(job, options);
+    let plan = Plan::for_simulation(job, options);
     let mut kept: Vec<_> = job.ranks.iter().map(|history| history.calls.len()).collect();
     let standstills = simulate(&plan).standstills;
     let waiting = standstills.iter().flat_map(|standstill| &standstill.present);
@@ -77,6 +76,7 @@ fn whole_calls(job: &Job, options: &Options) -> Vec<usize> {
 impl History {
     fn truncate(&mut self, calls: usize) {
         self.calls.truncate(calls);
+        self.creations.truncate(calls);
         self.steps.retain(|step| step.calls <= calls);
         let ops = self.issues().flat_map(|(_, issue)| &issue.ops).map(|op| op.index() + 1).max().unwrap_or(0);
         self.ops.truncate(ops);

@@ -1,12 +1,13 @@
 //! What one rank did.
 
+use std::sync::Arc;
+
 use commtrace_schemas::{
-    Clock, Communicator, Device, End, EventId, Frame, GraphId, Op, OpKey, PgId, Process, Rank, Stack, StackId, Stall,
-    StepSource, StreamId,
+    Clock, Communicator, Counts, Device, End, Frame, Op, Process, Rank, Stack, StackId, Stall, StepSource, StreamId,
 };
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
+use super::{Call, Completion, Creations, GraphRun, Issue, LeftOut, Moment, Ops, Row, StepMark, Time, WaitCall};
 use crate::{CallId, LaneId, OpId};
 
 #[derive(Clone, Debug, Default)]
@@ -14,19 +15,27 @@ pub struct History {
     pub rank: Rank,
     pub process: Process,
     pub device: Option<Device>,
-    pub stacks: FxHashMap<StackId, Stack>,
+    /// What it had issued before its records begin. All is 0 unless they begin in the middle of the job.
+    pub before: Counts,
+    /// Ranks share equal stacks.
+    pub stacks: FxHashMap<StackId, Arc<Stack>>,
     /// Each op once, also one that a graph runs many times. A receive from any source has its `peer` filled in.
-    pub ops: Vec<Op>,
+    pub ops: Ops,
     /// The receives from any source whose `peer` is a guess, because the trace does not say.
     pub guessed_sources: Vec<OpId>,
     /// In the rank's order. Each graph launch is replaced by the graph's body.
     pub calls: Vec<Call>,
+    pub creations: Creations,
+    /// What an abridged job lacks of the graphs' bodies.
+    pub left_out: LeftOut,
     pub steps: Vec<StepMark>,
     pub step_source: StepSource,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
-    /// Each graph launch's completion, by its number less one.
-    pub graph_runs: Vec<Option<Completion>>,
+    /// In the rank's order.
+    pub graph_runs: Vec<GraphRun>,
+    /// The three times of each [`Completion`].
+    pub(super) completions: Vec<[Time; 3]>,
     /// The streams whose priority is not 0.
     pub priorities: FxHashMap<StreamId, i32>,
     /// What the trace says of the rank's clock, each with its time.
@@ -40,177 +49,36 @@ pub struct History {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub action: Action,
-    pub lane: LaneId,
-    pub t_ns: Option<u64>,
-    pub returned: Return,
-    /// For a call in a graph, where it was captured.
-    pub stack: Option<StackId>,
-    pub graph_run: Option<GraphRun>,
-    /// For a wait or a call about an event, what was measured on its stream.
-    pub seen: Seen,
-}
-
-/// When a stream was seen at a call.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Seen {
-    #[default]
-    Never,
-    Reaching(u64),
-    Past(u64),
-}
-
-#[derive(Clone, Debug)]
-pub enum Action {
-    Issue(Issue),
-    Wait(WaitCall),
-    NewGroup(PgId),
-    DestroyGroup(PgId),
-    EventRecord {
-        event: EventId,
-        stream: StreamId,
-    },
-    StreamWait {
-        event: EventId,
-        stream: StreamId,
-    },
-    Compute {
-        stream: StreamId,
-        duration_ns: u64,
-    },
-    /// The host waits for a stream, for an event, or else for the whole device.
-    HostSync {
-        stream: Option<StreamId>,
-        event: Option<EventId>,
-    },
-}
-
-/// An op, or a batch of ops.
-#[derive(Clone, Debug)]
-pub struct Issue {
-    pub key: OpKey,
-    pub ops: SmallVec<[OpId; 4]>,
-    pub stream: StreamId,
-    /// Set if the trace says that it completed on the device.
-    pub done: Option<Completion>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Completion {
-    pub done_ns: Option<u64>,
-    /// From ready to done.
-    pub duration_ns: Option<u64>,
-    /// From the caller's stream reaching the call to ready.
-    pub queued_ns: Option<u64>,
-}
-
-#[derive(Clone, Debug)]
-pub struct WaitCall {
-    pub key: Option<OpKey>,
-    /// The latest [`Issue`] with that key. A wait that has none is unmatched.
-    pub target: Option<CallId>,
-    pub member: Option<u32>,
-    pub stream: StreamId,
-    pub blocks: bool,
-    /// Whether the job took the op's future. Its callbacks then run after the op and before this wait.
-    pub by_future: bool,
-}
-
-/// Whether the host came back from a call, and when.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Return {
-    /// The trace does not say that it did. A source that has no `return` records leaves every call so.
-    Open,
-    Returned(Option<u64>),
-    Failed(Option<u64>),
-}
-
-/// The graph launch that a call is part of.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct GraphRun {
-    pub graph: GraphId,
-    /// Among the rank's launches, from 1.
-    pub number: u64,
-    /// Where the graph was launched.
-    pub stack: Option<StackId>,
-    pub stream: StreamId,
-}
-
-/// The end of a step.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct StepMark {
-    /// How many calls come before it.
-    pub calls: usize,
-    pub lane: LaneId,
-    pub t_ns: Option<u64>,
-    pub stream: StreamId,
-    pub seen: Seen,
-}
-
-/// A call, or the step mark with this index.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Moment {
-    Call(CallId),
-    Step(usize),
-}
-
-impl Completion {
-    pub fn ready_ns(self) -> Option<u64> {
-        Some(self.done_ns?.saturating_sub(self.duration_ns?))
-    }
-}
-
-impl Action {
-    /// Whether it never blocks, and so has no `return` record.
-    pub fn is_instant(&self) -> bool {
-        matches!(self, Self::EventRecord { .. } | Self::StreamWait { .. } | Self::Compute { .. })
-    }
-
-    /// The stream that it is given to, or waits for.
-    pub fn stream(&self) -> Option<StreamId> {
-        match *self {
-            Self::Issue(Issue { stream, .. })
-            | Self::Wait(WaitCall { stream, .. })
-            | Self::EventRecord { stream, .. }
-            | Self::StreamWait { stream, .. }
-            | Self::Compute { stream, .. } => Some(stream),
-            Self::HostSync { stream, .. } => stream,
-            Self::NewGroup(_) | Self::DestroyGroup(_) => None,
-        }
-    }
-}
-
-impl Return {
-    pub fn t_ns(self) -> Option<u64> {
-        match self {
-            Self::Open => None,
-            Self::Returned(t_ns) | Self::Failed(t_ns) => t_ns,
-        }
-    }
-}
-
-impl Call {
-    pub fn issue(&self) -> Option<&Issue> {
-        if let Action::Issue(issue) = &self.action { Some(issue) } else { None }
-    }
-
-    pub fn wait(&self) -> Option<&WaitCall> {
-        if let Action::Wait(wait) = &self.action { Some(wait) } else { None }
-    }
-}
-
 impl History {
-    pub fn op(&self, id: OpId) -> &Op {
-        &self.ops[id.index()]
+    /// An op's whole record. It is made anew, so [`Self::form`] is quicker.
+    pub fn op(&self, id: OpId) -> Op {
+        self.ops.record(id)
+    }
+
+    /// An op's record, with 0 for its key's `seq` and for its addresses.
+    pub fn form(&self, id: OpId) -> &Op {
+        self.ops.form(id)
+    }
+
+    pub fn done(&self, issue: &Issue) -> Option<Completion> {
+        issue.done.map(|row| self.completion(row))
+    }
+
+    pub fn completion(&self, row: Row) -> Completion {
+        let [done_ns, duration_ns, queued_ns] = self.completions[row.index()].map(Time::get);
+        Completion { done_ns, duration_ns, queued_ns }
+    }
+
+    /// The graph launch that a call is part of.
+    pub fn graph_run(&self, call: &Call) -> Option<GraphRun> {
+        call.graph_run.map(|row| self.graph_runs[row.index()])
     }
 
     pub fn call(&self, id: CallId) -> &Call {
         &self.calls[id.index()]
     }
 
-    pub fn issues(&self) -> impl Iterator<Item = (CallId, &Issue)> {
+    pub fn issues(&self) -> impl DoubleEndedIterator<Item = (CallId, &Issue)> {
         self.calls.iter().enumerate().filter_map(|(index, call)| Some((CallId::new(index), call.issue()?)))
     }
 
@@ -230,7 +98,7 @@ impl History {
     /// The lane and the time of a call or a step mark.
     pub fn place_of(&self, moment: Moment) -> (LaneId, Option<u64>) {
         match moment {
-            Moment::Call(id) => (self.call(id).lane, self.call(id).t_ns),
+            Moment::Call(id) => (self.call(id).lane, self.call(id).t_ns()),
             Moment::Step(index) => (self.steps[index].lane, self.steps[index].t_ns),
         }
     }
@@ -241,9 +109,15 @@ impl History {
         run.is_some() && id.index().checked_sub(1).is_some_and(|before| self.calls[before].graph_run == run)
     }
 
-    /// Every op that ran, in order: one in a graph as often as the graph was launched.
+    /// The form of every op among its calls, in order: one in a graph as often as the graph was launched.
     pub fn issued_ops(&self) -> impl Iterator<Item = &Op> {
-        self.issues().flat_map(|(_, issue)| &issue.ops).map(|&id| self.op(id))
+        self.issues().flat_map(|(_, issue)| &issue.ops).map(|&id| self.form(id))
+    }
+
+    /// How many ops ran, with those that an abridged job leaves out.
+    pub fn op_count(&self) -> usize {
+        let left_out = self.left_out.ops(0..usize::MAX).into_iter().map(|(_, times)| times);
+        self.issues().map(|(_, issue)| issue.ops.len()).chain(left_out).sum()
     }
 
     pub fn waits(&self) -> impl Iterator<Item = &WaitCall> {

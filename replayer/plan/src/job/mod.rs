@@ -1,16 +1,32 @@
 //! What the ranks did, as tables.
 
+mod abridge;
 mod any_source;
+mod call;
+mod creations;
 mod cut;
 mod history;
+mod ops;
+mod outline;
+mod packed;
 mod reading;
+mod shared;
 mod steps;
 
 use std::collections::BTreeMap;
 
+use abridge::Brevity;
+pub use call::{Action, Call, Completion, GraphRun, Issue, Moment, Return, Seen, StepMark, WaitCall};
 use commtrace_schemas::{EndState, Entry, Group, OpKind, PgId, Rank, Run, Trace};
-pub use history::{Action, Call, Completion, GraphRun, History, Issue, Moment, Return, Seen, StepMark, WaitCall};
-use rustc_hash::FxHashMap;
+pub use creations::Creations;
+pub use history::History;
+pub use ops::Ops;
+pub use outline::LeftOut;
+pub use packed::{Members, Row, Time};
+use rayon::prelude::*;
+use rustc_hash::FxHashSet;
+pub use shared::distinct_creations;
+use shared::{Memberships, Shared};
 pub use steps::StepRange;
 
 use crate::CallId;
@@ -22,31 +38,43 @@ pub struct Job {
     pub groups: BTreeMap<PgId, Group>,
     /// By rank.
     pub ranks: Vec<History>,
-    positions: FxHashMap<(PgId, Rank), usize>,
+    members: Memberships,
 }
 
 impl Job {
-    /// `ranks` gives each rank's records in turn, so that only one rank's are in memory at a time.
+    /// `ranks` gives each rank's records in turn.
     pub fn new(run: Run, groups: Vec<Group>, ranks: impl Iterator<Item = Vec<Entry>>) -> Self {
-        let ranks: Vec<_> = (0..).map(Rank).zip(ranks).map(|(rank, entries)| reading::read(rank, entries)).collect();
-        let (mut defined, mut positions) = (BTreeMap::new(), FxHashMap::default());
-        // A group that cannot be is left undefined, and its ops are then reported as skipped.
-        for group in groups {
-            let members: FxHashMap<_, _> =
-                group.ranks.iter().enumerate().map(|(at, &r)| ((group.pg_id, r), at)).collect();
-            let sound = members.len() == group.ranks.len() && group.ranks.iter().all(|rank| rank.index() < ranks.len());
-            if sound && !defined.contains_key(&group.pg_id) {
-                positions.extend(members);
-                defined.insert(group.pg_id, group);
-            }
-        }
-        let mut job = Self { run, groups: defined, ranks, positions };
-        any_source::resolve(&mut job);
-        job
+        let (ranks, whole) = (Vec::from_iter(ranks), Brevity::default());
+        Self::read(run, groups, ranks.len(), |shared| {
+            let read = |(rank, entries): (usize, Vec<Entry>)| {
+                let mut reader = reading::Reader::new(shared, Rank(rank as u32), &whole);
+                entries.into_iter().for_each(|entry| reader.take(entry));
+                reader.finish().0
+            };
+            ranks.into_iter().enumerate().map(read).collect()
+        })
     }
 
     pub fn of(trace: &Trace) -> Self {
-        Self::new(trace.run.clone(), trace.groups.clone(), trace.ranks().map(|rank| trace.read_rank(rank)))
+        let (ranks, whole) = ((0..trace.run.world_size).into_par_iter().map(Rank), Brevity::default());
+        Self::read(trace.run.clone(), trace.groups.clone(), ranks.len(), |shared| {
+            ranks.map(|rank| shared.read(trace, rank, &whole).0).collect()
+        })
+    }
+
+    fn read(run: Run, defined: Vec<Group>, world_size: usize, ranks: impl FnOnce(&Shared) -> Vec<History>) -> Self {
+        let mut groups = BTreeMap::new();
+        // A group that cannot be is left undefined, and its ops are then reported as skipped.
+        for group in defined {
+            let mut seen = FxHashSet::default();
+            if group.ranks.iter().all(|&rank| rank.index() < world_size && seen.insert(rank)) {
+                groups.entry(group.pg_id).or_insert(group);
+            }
+        }
+        let members = Memberships::new(&groups, world_size);
+        let mut job = Self { run, ranks: ranks(&Shared::new(&groups, &members)), groups, members };
+        any_source::resolve(&mut job);
+        job
     }
 
     pub fn rank(&self, rank: Rank) -> &History {
@@ -55,7 +83,22 @@ impl Job {
 
     /// The place of `rank` within a group, if the group exists and has it.
     pub fn position(&self, pg_id: PgId, rank: Rank) -> Option<usize> {
-        self.positions.get(&(pg_id, rank)).copied()
+        self.members.position(pg_id, rank)
+    }
+
+    /// The groups that a rank is in, in the order of their ids.
+    pub fn groups_of(&self, rank: Rank) -> impl Iterator<Item = PgId> {
+        self.members.of(rank).iter().map(|&(pg_id, _)| pg_id)
+    }
+
+    /// The place of a group among those. In a mesh, "my tensor-parallel group" has the same role on every rank.
+    pub fn role(&self, pg_id: PgId, rank: Rank) -> Option<usize> {
+        self.members.role(pg_id, rank)
+    }
+
+    /// How many ops ran, over all ranks.
+    pub fn op_count(&self) -> usize {
+        self.ranks.par_iter().map(History::op_count).sum()
     }
 
     /// Whether a group exists, and ran its ops on the host.
@@ -76,7 +119,7 @@ impl Job {
             Action::Issue(issue) => {
                 // torch may make a sync op as a launch and a wait.
                 let next = history.calls.get(id.index() + 1).and_then(Call::wait);
-                let op = history.op(issue.ops[0]);
+                let op = history.form(issue.ops[0]);
                 !op.is_async
                     && (op.kind == OpKind::Barrier || self.is_on_host(call))
                     && next.is_none_or(|wait| wait.target != Some(id))

@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::{History, Seen, StepMark};
 
-/// Steps by their numbers, which count from 0. The last is the one before `end`.
+/// Steps by their numbers, which count from 0 at the job's start, wherever its records begin. The last is the one before
+/// `end`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct StepRange {
     pub start: usize,
@@ -22,22 +23,35 @@ impl StepRange {
 }
 
 impl History {
-    /// The index of the mark that ends step 0. One that comes before any op ends no step: it begins the first.
+    /// The index of the mark that ends the first step. One that comes before any op ends no step: it begins the first.
     pub fn first_step(&self) -> usize {
         let leads = |step: &StepMark| self.calls[..step.calls].iter().all(|call| call.issue().is_none());
-        usize::from(self.steps.len() > 1 && leads(&self.steps[0]))
+        usize::from(self.steps.len() > usize::from(!self.is_resumed()) && leads(&self.steps[0]))
     }
 
-    /// How many steps have a number: its marks, less one that only begins the first step.
+    /// Whether its records begin after its first op.
+    pub fn is_resumed(&self) -> bool {
+        self.before.steps > 0 || !self.before.groups.is_empty()
+    }
+
+    /// The number of the first step that has an op in its records.
+    pub fn steps_before(&self) -> usize {
+        let under_way = usize::try_from(self.before.steps).unwrap_or(usize::MAX).min(usize::MAX / 2);
+        under_way + if self.is_resumed() { self.first_step() } else { 0 }
+    }
+
+    /// How many steps it had ended at its last mark. A mark that only begins the first step does not count.
     pub fn numbered_steps(&self) -> usize {
-        self.steps.len() - self.first_step()
+        self.steps_before() + self.steps.len() - self.first_step()
     }
 
     /// The calls of some steps, and the marks from the one before them to their last.
     pub fn window(&self, steps: StepRange) -> (Range<usize>, Range<usize>) {
-        let marks_before = |step: usize| step.saturating_add(self.first_step()).min(self.steps.len());
+        let marks_before = |step: usize| {
+            step.saturating_sub(self.steps_before()).saturating_add(self.first_step()).min(self.steps.len())
+        };
         let calls_before = |marks: usize| marks.checked_sub(1).map_or(0, |last| self.steps[last].calls);
-        let start = if steps.start == 0 { 0 } else { marks_before(steps.start) };
+        let start = if steps.start <= self.steps_before() { 0 } else { marks_before(steps.start) };
         let end = steps.end.filter(|_| !self.steps.is_empty()).map(marks_before);
         let calls = calls_before(start)..end.map_or(self.calls.len(), calls_before);
         (calls, start.saturating_sub(1)..end.unwrap_or(self.steps.len()))
@@ -64,14 +78,15 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
     let (mut symbols, mut text, mut calls) = (FxHashMap::default(), Vec::new(), Vec::new());
     let mut last_run = None;
     for (id, issue) in history.issues() {
-        let (call, op) = (history.call(id), history.op(issue.ops[0]));
+        let (call, op) = (history.call(id), history.form(issue.ops[0]));
         // No step ends inside a graph, so its first op stands for all of it.
         if call.graph_run.is_some() && std::mem::replace(&mut last_run, call.graph_run) == call.graph_run {
             continue;
         }
         // Sizes may change from step to step, so they tell ops apart only where nothing better does.
         let size = (call.stack.is_none() && op.in_splits.is_empty()).then_some((op.in_count, op.out_count));
-        let symbol = (call.lane, issue.key.pg_id, op.kind, call.stack, call.graph_run.map(|run| run.stack), size);
+        let symbol =
+            (call.lane, issue.key.pg_id, op.kind, call.stack, history.graph_run(call).map(|run| run.stack), size);
         let next = symbols.len();
         text.push(*symbols.entry(symbol).or_insert(next));
         calls.push(id.index());
@@ -80,7 +95,7 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
     // A first step may take another way through torch, as when it compiles, to the same lines of the job.
     let line = |at: usize| {
         let call = &history.calls[calls[at]];
-        Some((history.site(call.stack)?, history.op(call.issue()?.ops[0]).kind, call.graph_run.is_some()))
+        Some((history.site(call.stack)?, history.form(call.issue()?.ops[0]).kind, call.graph_run.is_some()))
     };
     let same_lines =
         |start: usize| (start..start + period).all(|at| line(at).is_some() && line(at) == line(at + period));
@@ -103,9 +118,9 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
         let stream = history.calls[..calls]
             .iter()
             .rev()
-            .find_map(|call| call.graph_run.map(|run| run.stream).or(call.action.stream()))
+            .find_map(|call| history.graph_run(call).map(|run| run.stream).or(call.action.stream()))
             .unwrap_or_default();
-        StepMark { calls, lane: last.lane, t_ns: last.returned.t_ns().or(last.t_ns), stream, seen: Seen::Never }
+        StepMark { calls, lane: last.lane, t_ns: last.returned.t_ns().or(last.t_ns()), stream, seen: Seen::Never }
     };
     ends.into_iter().map(mark).collect()
 }

@@ -209,6 +209,7 @@ impl Builder {
         job_streams.sort_unstable();
         let mut priorities = vec![0; self.queues.len()];
         self.queue_ids.iter().for_each(|(&(_, queue, _), id)| priorities[id.index()] = priority(queue));
+        self.launches.shrink_to_fit();
         Program {
             rank,
             lanes: self.lanes,

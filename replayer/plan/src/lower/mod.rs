@@ -11,7 +11,7 @@ mod pacing;
 
 use builder::{Builder, Point, Queue};
 use commtrace_schemas::{EventId, OpKind, PgId, StreamId};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use crate::matching::Matching;
@@ -47,7 +47,8 @@ pub(crate) fn lower(
     let mut gaps =
         options.pace.as_ref().map(|pace| crate::time::gaps(job, history, arrivals).map(move |gap| (gap, pace)));
     let (calls, marks) = history.window(options.steps);
-    let opens = |index| index == marks.start && (options.steps.start > 0 || history.first_step() > 0);
+    let opens =
+        |index| index == marks.start && (options.steps.start > history.steps_before() || history.first_step() > 0);
     for moment in history.moments() {
         let is_chosen = match moment {
             Moment::Call(id) => calls.contains(&id.index()),
@@ -95,7 +96,7 @@ impl Lowering<'_> {
     fn lower_call(&mut self, id: CallId) {
         let call = self.history.call(id);
         let run = call.graph_run.filter(|_| self.options.graphs);
-        if let Some(run) = run.filter(|_| self.graph_start.is_none()) {
+        if let Some(run) = run.and(self.history.graph_run(call)).filter(|_| self.graph_start.is_none()) {
             self.out.begin_graph(run.graph, run.stream);
             self.graph_start = Some(id);
         }
@@ -142,15 +143,13 @@ impl Lowering<'_> {
         }
     }
 
-    /// Creates the eager groups whose creation came before the trace began.
+    /// Creates the communicators whose creation came before the trace began.
     fn create_older_groups(&mut self) {
-        let created =
-            self.history.calls.iter().filter_map(|c| if let Action::NewGroup(id) = c.action { Some(id) } else { None });
-        let created: FxHashSet<_> = created.collect();
-        let used: FxHashSet<_> = self.history.ops.iter().map(|op| op.key.pg_id).collect();
+        let (history, matching) = (self.history, self.matching);
         self.out.begin(LaneId(0), None);
-        for &pg_id in self.job.groups.keys().filter(|pg_id| !created.contains(pg_id)) {
-            if used.contains(&pg_id) || !self.matching.created.contains(&pg_id) {
+        matching.older[history.rank.index()].iter().for_each(|&comm| _ = self.take_turn(comm));
+        for pg_id in self.job.groups_of(history.rank).filter(|pg_id| !history.creations.groups.contains(pg_id)) {
+            if !matching.created.contains(&pg_id) || history.ops.forms().any(|op| op.key.pg_id == pg_id) {
                 self.create_if_eager(pg_id);
             }
         }
@@ -185,7 +184,7 @@ impl Lowering<'_> {
         let mut launches = Vec::<(CommId, SmallVec<[Part; 1]>)>::new();
         let mut launch_of = SmallVec::<[Option<usize>; 4]>::new();
         for (&op, place) in issue.ops.iter().zip(places) {
-            let place = place.map(|(id, position)| (id, position as u32, &self.matching.meetings[id.index()]));
+            let place = place.map(|(id, position)| (id, position, &self.matching.meetings[id.index()]));
             launch_of.push(place.filter(|(_, _, meeting)| !meeting.skipped).map(|(id, position, meeting)| {
                 if launches
                     .last()
@@ -194,13 +193,13 @@ impl Lowering<'_> {
                     launches.push((meeting.comm, SmallVec::new()));
                 }
                 let last = launches.len() - 1;
-                launches[last].1.push(Part { op, meeting: id, position, first_use: !on_host && meeting.ordinal == 0 });
+                launches[last].1.push(Part { op, meeting: id, position, first_use: !on_host && meeting.is_first });
                 last
             }));
         }
         let points: SmallVec<[Point; 1]> =
             launches.into_iter().map(|(comm, parts)| self.launch(call, issue, on_host, comm, parts)).collect();
-        let first = self.history.op(issue.ops[0]);
+        let first = self.history.form(issue.ops[0]);
         if !first.is_async && (on_host || first.kind == OpKind::Barrier) {
             points.iter().for_each(|&point| self.out.block(point));
         }
@@ -221,7 +220,7 @@ impl Lowering<'_> {
             points.drain(..).for_each(|point| self.out.block(point));
         }
         let previous = self.take_turn(comm);
-        let (is_async, caller) = (self.history.op(issue.ops[0]).is_async, Queue::Stream(issue.stream));
+        let (is_async, caller) = (self.history.form(issue.ops[0]).is_async, Queue::Stream(issue.stream));
         let queue = if on_host {
             Queue::Host(comm)
         } else if is_async {
@@ -251,7 +250,7 @@ impl Lowering<'_> {
         let group = &self.job.groups[&issue.key.pg_id];
         // Where gloo is run as NCCL, its waits lose what made them block.
         let blocks = self.options.runs_on_host(group)
-            || self.history.op(issue.ops[0]).kind == OpKind::Barrier
+            || self.history.form(issue.ops[0]).kind == OpKind::Barrier
             || (wait.blocks && !group.runs_on_host());
         let one = wait.member.and_then(|member| points.get(member as usize..=member as usize));
         for &point in one.unwrap_or(points).iter().flatten() {

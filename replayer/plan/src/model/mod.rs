@@ -13,9 +13,11 @@
 //! backend moves the data. No step ever disables another, so every order of driving it ends in the same state.
 
 mod fabric;
+mod moves;
 mod simulate;
 mod standstill;
 
 pub use fabric::{Fabric, Notice, Until};
+pub(crate) use moves::Move;
 pub use simulate::{Outcome, Witness, simulate, simulate_past};
-pub use standstill::{Absence, Blocked, Obstacle, Standstill};
+pub use standstill::{Absence, Obstacle, Standstill};

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use commtrace_schemas::Rank;
 
-use super::{Blocked, Fabric, Notice, Standstill, Until, standstill};
-use crate::{CallId, Instr, MeetingId, Plan, Program};
+use super::{Fabric, Move, Notice, Standstill, Until, standstill};
+use crate::{CallId, MeetingId, Plan};
 
 /// The state in which nothing can move any more.
 #[derive(Clone, Debug)]
@@ -14,11 +14,7 @@ pub struct Outcome {
     pub completed: bool,
     /// The meetings that completed, in an order in which they can.
     pub order: Vec<MeetingId>,
-    /// For each rank and lane, how many lines are behind its host. One that stops the host is not behind it.
-    pub lines_run: Vec<Vec<usize>>,
-    /// What waits directly for other ranks. All that is merely queued behind these is left out.
-    pub blocked: Vec<Blocked>,
-    /// The same by obstacle, with what keeps each absent rank away.
+    /// What waits directly for other ranks, and what keeps those away. All that is merely queued behind it is left out.
     pub standstills: Vec<Standstill>,
 }
 
@@ -45,6 +41,7 @@ impl Witness for NoWitness {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Host {
+    /// How many moves are behind it. One that stops it is not.
     pub line: usize,
     pub stopped_by: Option<Until>,
 }
@@ -60,9 +57,10 @@ pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
     let mut awake: VecDeque<_> = plan.programs.iter().map(|program| program.rank).collect();
     let mut order = Vec::new();
     while let Some(rank) = awake.pop_front() {
-        let (program, lanes) = (plan.program(rank), &mut hosts[rank.index()]);
-        while (0..lanes.len()).fold(false, |moved, lane| run_lane(program, &mut fabric, witness, lanes, lane) | moved) {
-        }
+        let lanes = &mut hosts[rank.index()];
+        while (0..lanes.len())
+            .fold(false, |moved, lane| run_lane(plan, rank, &mut fabric, witness, lanes, lane) | moved)
+        {}
         while let Some(notice) = fabric.next_notice() {
             match notice {
                 Notice::Runnable(meeting) => {
@@ -78,36 +76,33 @@ pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
         }
     }
     let standstills = standstill::find(plan, &fabric, &hosts);
-    let blocked: Vec<_> = standstills.iter().flat_map(Standstill::blocked).collect();
-    let lines_run = hosts.iter().map(|lanes| lanes.iter().map(|host| host.line).collect()).collect();
-    Outcome { completed: blocked.is_empty(), order, lines_run, blocked, standstills }
+    Outcome { completed: standstills.is_empty(), order, standstills }
 }
 
 /// Runs one lane until it stops, and says whether it moved.
 fn run_lane(
-    program: &Program,
+    plan: &Plan,
+    rank: Rank,
     fabric: &mut Fabric<'_>,
     witness: &impl Witness,
     hosts: &mut [Host],
     lane: usize,
 ) -> bool {
-    let (rank, start) = (program.rank, hosts[lane].line);
-    while let Some(line) = program.lanes[lane].get(hosts[lane].line) {
+    let (moves, start) = (&plan.moves[rank.index()][lane], hosts[lane].line);
+    while let Some(&step) = moves.get(hosts[lane].line) {
         let mut until = hosts[lane].stopped_by.take();
-        match line.instr {
+        match step {
             _ if until.is_some() => {}
-            Instr::Connect(comm) => until = Some(fabric.connect(rank, comm)),
-            Instr::Launch(launch) => until = Some(fabric.launch(rank, launch)),
-            Instr::Mark(mark, queue) => fabric.mark(rank, mark, queue),
-            Instr::Await(mark, queue) => fabric.hold(rank, mark, queue),
-            Instr::Block(mark) => until = Some(Until::Passed(mark)),
-            Instr::After(other, lines) if hosts[other.index()].line < lines as usize => break,
-            // Time changes nothing about what can move.
-            Instr::Pause(_) | Instr::Compute(..) | Instr::Step(_) | Instr::FirstStep(_) => {}
-            Instr::After(..) | Instr::Graph(..) | Instr::Pass => {}
+            Move::Connect(comm, _) | Move::ConnectEarly(comm) => until = Some(fabric.connect(rank, comm)),
+            Move::Launch(launch) => until = Some(fabric.launch(rank, launch)),
+            Move::Mark(mark, queue) => fabric.mark(rank, mark, queue),
+            Move::Await(mark, queue) => fabric.hold(rank, mark, queue),
+            Move::Block(mark) => until = Some(Until::Passed(mark)),
+            Move::After(other, moves) if hosts[other.index()].line < moves as usize => break,
+            Move::After(..) => {}
         }
-        // A line without a call creates a group that the rank must have had before its first call.
-        let returned = || witness.returned(rank, line.call.unwrap_or_default());
+        // A move without a call creates a group that the rank must have had before its first call.
+        let returned = || witness.returned(rank, step.call(plan.program(rank)).unwrap_or_default());
         let waived = |until| !matches!(until, Until::Passed(_)) && returned();
         hosts[lane].stopped_by = until.filter(|&until| !fabric.holds(rank, until) && !waived(until));
         if hosts[lane].stopped_by.is_some() {

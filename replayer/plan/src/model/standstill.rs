@@ -36,17 +36,6 @@ pub struct Absence {
     pub held_by: Vec<Obstacle>,
 }
 
-/// One rank's part in a standstill.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Blocked {
-    pub rank: Rank,
-    /// `None` for a communicator that is created before the rank's first call.
-    pub call: Option<CallId>,
-    pub obstacle: Obstacle,
-    /// The ranks that have not come. It is empty if all have come and they disagree.
-    pub absent: Vec<Rank>,
-}
-
 impl Obstacle {
     pub fn meeting(self) -> Option<MeetingId> {
         match self {
@@ -67,11 +56,6 @@ impl Standstill {
     pub fn absent_ranks(&self) -> Vec<Rank> {
         self.absent.iter().map(|absence| absence.rank).collect()
     }
-
-    pub(super) fn blocked(&self) -> impl Iterator<Item = Blocked> {
-        let obstacle = self.obstacle;
-        self.present.iter().map(move |&(rank, call)| Blocked { rank, call, obstacle, absent: self.absent_ranks() })
-    }
 }
 
 /// All standstills, in the order of their obstacles.
@@ -79,9 +63,9 @@ pub(super) fn find(plan: &Plan, fabric: &Fabric<'_>, hosts: &[Vec<Host>]) -> Vec
     let state = State { plan, fabric, hosts };
     let mut waiting = BTreeMap::<_, Vec<_>>::new();
     for (program, lanes) in plan.programs.iter().zip(hosts) {
-        for (lines, host) in program.lanes.iter().zip(lanes) {
+        for (moves, host) in plan.moves[program.rank.index()].iter().zip(lanes) {
             if let Some(obstacle) = state.met_by_host(program.rank, host) {
-                waiting.entry(obstacle).or_default().push((program.rank, lines[host.line].call));
+                waiting.entry(obstacle).or_default().push((program.rank, moves[host.line].call(program)));
             }
         }
     }

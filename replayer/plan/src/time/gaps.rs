@@ -53,9 +53,9 @@ pub(crate) fn last_arrivals(job: &Job, meetings: &[Meeting]) -> Vec<FxHashMap<Ca
             continue;
         }
         let one_clock = seats().zip(seats().skip(1)).all(|((_, a), (_, b))| a.process.host == b.process.host);
-        let last = seats().filter_map(|(seat, history)| history.call(seat.call).t_ns).max().filter(|_| one_clock);
+        let last = seats().filter_map(|(seat, history)| history.call(seat.call).t_ns()).max().filter(|_| one_clock);
         for (seat, history) in blind {
-            let done_ns = history.call(seat.call).issue().and_then(|issue| issue.done?.done_ns);
+            let done_ns = history.call(seat.call).issue().and_then(|issue| history.done(issue)?.done_ns);
             if let Some(at) = done_ns.or(last) {
                 let known = arrivals[seat.rank.index()].entry(seat.call).or_insert(at);
                 *known = at.max(*known);
@@ -122,7 +122,7 @@ pub(crate) fn gaps<'a>(
 /// When a call took effect, and from when the host was running the job's own code again.
 fn host_times(job: &Job, history: &History, id: CallId, passage: Option<Passage>) -> (Option<u64>, Option<u64>) {
     let call = history.call(id);
-    let Some((entered, left)) = call.t_ns.zip(call.returned.t_ns()) else { return (call.t_ns, call.t_ns) };
+    let Some((entered, left)) = call.t_ns().zip(call.returned.t_ns()) else { return (call.t_ns(), call.t_ns()) };
     let inside = left.saturating_sub(entered);
     let (made, resumed) = match call.action {
         // The time that it takes to come back from a sync is the host's own.
@@ -176,7 +176,7 @@ impl Lane {
     ) {
         let awaited = match &call.action {
             _ if call.graph_run.is_some() => return,
-            Action::Issue(issue) if !history.op(issue.ops[0]).is_async => id,
+            Action::Issue(issue) if !history.form(issue.ops[0]).is_async => id,
             Action::Wait(wait) => wait.target.unwrap_or(id),
             Action::StreamWait { .. } => id,
             _ => return,

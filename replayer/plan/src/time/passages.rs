@@ -54,7 +54,7 @@ fn later(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 
 fn seen_at(done: Option<Completion>) -> Seen {
     let reached = || Some(done?.ready_ns()?.saturating_sub(done?.queued_ns?));
-    reached().map_or(Seen::Never, Seen::Reaching)
+    reached().map_or(Seen::Never, |at| Seen::Reaching(Some(at).into()))
 }
 
 impl Streams<'_> {
@@ -62,7 +62,7 @@ impl Streams<'_> {
     fn reach(&self, stream: StreamId, seen: Seen, called_ns: Option<u64>) -> Passage {
         let free_ns = self.free.get(&stream).copied().unwrap_or(Some(0));
         let reached_ns = match seen {
-            Seen::Reaching(at) | Seen::Past(at) => Some(at).max(free_ns),
+            Seen::Reaching(at) | Seen::Past(at) => at.get().max(free_ns),
             Seen::Never => later(free_ns, called_ns.or(Some(0))),
         };
         Passage { stream, free_ns, reached_ns, passed_ns: reached_ns }
@@ -70,38 +70,42 @@ impl Streams<'_> {
 
     fn pass(&mut self, call: &Call, main: StreamId) -> Option<Passage> {
         let held_until = |passage: Passage, end| Passage { passed_ns: later(passage.reached_ns, end), ..passage };
-        if let Some(run) = call.graph_run {
-            let done = self.history.graph_runs[run.number as usize - 1];
-            return Some(held_until(self.reach(run.stream, seen_at(done), call.t_ns), done.and_then(|it| it.done_ns)));
+        if let Some(run) = self.history.graph_run(call) {
+            let done = run.done.map(|row| self.history.completion(row));
+            return Some(held_until(
+                self.reach(run.stream, seen_at(done), call.t_ns()),
+                done.and_then(|it| it.done_ns),
+            ));
         }
         Some(match call.action {
             Action::Issue(ref issue) => {
+                let done = self.history.done(issue);
                 let (passage, done_ns) =
-                    (self.reach(issue.stream, seen_at(issue.done), call.t_ns), issue.done.and_then(|it| it.done_ns));
+                    (self.reach(issue.stream, seen_at(done), call.t_ns()), done.and_then(|it| it.done_ns));
                 self.ops_done = later(self.ops_done, done_ns);
-                if self.history.op(issue.ops[0]).is_async { passage } else { held_until(passage, done_ns) }
+                if self.history.form(issue.ops[0]).is_async { passage } else { held_until(passage, done_ns) }
             }
             Action::Wait(ref wait) => {
-                let done = wait.target.and_then(|target| self.history.call(target).issue()?.done);
-                held_until(self.reach(wait.stream, call.seen, call.t_ns), done.and_then(|it| it.done_ns))
+                let done = wait.target.and_then(|target| self.history.done(self.history.call(target).issue()?));
+                held_until(self.reach(wait.stream, call.seen, call.t_ns()), done.and_then(|it| it.done_ns))
             }
             Action::EventRecord { event, stream } => {
-                let passage = self.reach(stream, call.seen, call.t_ns);
+                let passage = self.reach(stream, call.seen, call.t_ns());
                 self.events.insert(event, passage.reached_ns);
                 passage
             }
             Action::StreamWait { event, stream } => {
                 let set_ns = self.events.get(&event).copied().unwrap_or(Some(0));
                 match call.seen {
-                    Seen::Past(at) if set_ns.is_none_or(|set| at <= set.saturating_add(HANDOVER_NS)) => {
-                        let passage = self.reach(stream, Seen::Never, call.t_ns);
-                        Passage { passed_ns: passage.reached_ns.max(Some(at)), ..passage }
+                    Seen::Past(at) if set_ns.is_none_or(|set| at.get() <= Some(set.saturating_add(HANDOVER_NS))) => {
+                        let passage = self.reach(stream, Seen::Never, call.t_ns());
+                        Passage { passed_ns: passage.reached_ns.max(at.get()), ..passage }
                     }
-                    seen => held_until(self.reach(stream, seen, call.t_ns), set_ns),
+                    seen => held_until(self.reach(stream, seen, call.t_ns()), set_ns),
                 }
             }
             Action::Compute { stream, duration_ns } => {
-                let passage = self.reach(stream, Seen::Never, call.t_ns);
+                let passage = self.reach(stream, Seen::Never, call.t_ns());
                 let end_ns = passage.reached_ns.map(|start| start.saturating_add(duration_ns));
                 Passage { reached_ns: end_ns, passed_ns: end_ns, ..passage }
             }
@@ -113,7 +117,7 @@ impl Streams<'_> {
     /// A host that comes back well after all that it is known to have waited for has waited for compute. In a sync of
     /// the whole device, that is taken to be on the stream on which steps end.
     fn sync(&mut self, stream: Option<StreamId>, main: StreamId, call: &Call) -> Passage {
-        let (idle, back_ns) = (self.reach(stream.unwrap_or(main), Seen::Never, call.t_ns), call.returned.t_ns());
+        let (idle, back_ns) = (self.reach(stream.unwrap_or(main), Seen::Never, call.t_ns()), call.returned.t_ns());
         let mut known_ns = idle.reached_ns;
         if stream.is_none() {
             known_ns = self.free.values().fold(later(known_ns, self.ops_done), |all, &free| later(all, free));

@@ -38,7 +38,7 @@ pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Standstill, y: &Stand
         passed_by(case, case.plan.meeting(meeting), [&ranks(&sides.usual), &ranks(&sides.odd)], sides.basis)
     };
     let Some(mut finding) = skip.or_else(passed) else { return Some(sides.finding(case)) };
-    let (last, _) = case.job.rank(sides.odd[0].0).issues().last()?;
+    let (last, _) = case.job.rank(sides.odd[0].0).issues().next_back()?;
     if last == sides.odd[0].1 {
         finding.details.push("the trace stops at these two ops, so they may also have been swapped".to_owned());
     }
@@ -88,5 +88,5 @@ fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
         return Some(Reading::Skipped);
     }
     let alike = |op: &&_| Shape::of(op) == Shape::of(odd_op) && op.key.pg_id == odd_op.key.pg_id;
-    (in_loop(usual_place) && !case.job.rank(usual.0).ops.iter().any(|op| alike(&op))).then_some(Reading::Added)
+    (in_loop(usual_place) && !case.job.rank(usual.0).ops.forms().any(|op| alike(&op))).then_some(Reading::Added)
 }

@@ -5,8 +5,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use commtrace_plan::{Action, CallId, History, Issue};
-use commtrace_schemas::{Op, OpKind, PgId, Rank};
+use commtrace_plan::{Action, CallId, History, Issue, OpId};
+use commtrace_schemas::{OpKind, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::findings::case::Case;
@@ -38,7 +38,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
             Action::Wait(wait) => in_flight.retain(|op| Some(op.call) != wait.target),
             Action::HostSync { stream: None, event: None } => in_flight.retain(|op| case.job.runs_on_host(op.pg_id)),
             Action::Issue(issue) => {
-                let stays = history.op(issue.ops[0]).is_async && by_future.get(&id) != Some(&true);
+                let stays = history.form(issue.ops[0]).is_async && by_future.get(&id) != Some(&true);
                 if !stays && in_flight.is_empty() {
                     continue;
                 }
@@ -65,16 +65,17 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
 }
 
 fn accesses(history: &History, issue: &Issue) -> Vec<Access> {
-    let of_op = |op: &Op| {
+    let of_op = |id: OpId| {
+        let (op, (in_addr, out_addr)) = (history.form(id), history.ops.addresses(id));
         let only_reads = op.kind == OpKind::Barrier || (op.kind == OpKind::Broadcast && op.root == Some(history.rank));
         let access = |address: Option<u64>, bytes: u64, writes| {
             // Of a list of tensors only the first one's address is known, and not its length.
             let (start, length) = (address.filter(|&a| a != 0)?, if op.scattered { bytes.min(1) } else { bytes });
             Some(Access { bytes: start..start.saturating_add(length), writes })
         };
-        [access(op.in_addr, op.in_bytes(), false), access(op.out_addr.or(op.in_addr), op.out_bytes(), !only_reads)]
+        [access(in_addr, op.in_bytes(), false), access(out_addr.or(in_addr), op.out_bytes(), !only_reads)]
     };
-    issue.ops.iter().flat_map(|&id| of_op(history.op(id))).flatten().collect()
+    issue.ops.iter().flat_map(|&id| of_op(id)).flatten().collect()
 }
 
 fn clash(ours: &[Access], theirs: &[Access]) -> bool {

@@ -1,6 +1,6 @@
 //! Uses of device graphs that NCCL on CUDA takes and other platforms do not.
 
-use commtrace_plan::{Action, History, Seat};
+use commtrace_plan::{Action, History, OpId, Seat};
 use commtrace_schemas::{GraphId, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -9,6 +9,9 @@ use crate::findings::{CheckOptions, Finding, Kind, words};
 
 /// `mixed_graph_modes`: a collective that some ranks run from a graph and others eagerly.
 pub(super) fn mixed_modes(case: Case<'_>) -> Vec<Finding> {
+    if case.job.ranks.iter().all(|history| history.graph_runs.is_empty()) {
+        return Vec::new();
+    }
     let (mut findings, mut reported) = (Vec::new(), FxHashSet::default());
     let in_graph = |seat: &&Seat| case.call(spot(**seat)).graph_run.is_some();
     for meeting in case.plan.meetings.iter().filter(|meeting| meeting.message.is_none()) {
@@ -42,6 +45,7 @@ pub(super) fn chained_groups(case: Case<'_>, history: &History, options: &CheckO
         return None;
     }
     let (first, second) = chain_in_launches(history).or_else(|| chain_in_captures(history))?;
+    let (first, second) = (&history.op(first), &history.op(second));
     let site = |op: &Op| history.site(op.stack).map(|frame| frame.site());
     let told = |op: &Op| {
         let place = site(op).map_or_else(String::new, |site| format!(" at {site}"));
@@ -58,34 +62,36 @@ pub(super) fn chained_groups(case: Case<'_>, history: &History, options: &CheckO
 }
 
 /// An op follows another if that was sync or has been waited for.
-fn chain_in_launches(history: &History) -> Option<(&Op, &Op)> {
-    let (mut launch, mut settled) = (None, Vec::<&Op>::new());
+fn chain_in_launches(history: &History) -> Option<(OpId, OpId)> {
+    let (mut launch, mut settled) = (None, Vec::new());
+    let group = |op: OpId| history.form(op).key.pg_id;
     for (call, run) in history.calls.iter().filter_map(|call| Some((call, call.graph_run?))) {
-        if launch.replace(run.number) != Some(run.number) {
+        if launch.replace(run) != Some(run) {
             settled.clear();
         }
         let done = match &call.action {
             Action::Issue(issue) => {
-                let op = history.op(issue.ops[0]);
-                if let Some(first) = settled.iter().find(|first| first.key.pg_id != op.key.pg_id) {
+                let op = issue.ops[0];
+                if let Some(&first) = settled.iter().find(|&&first| group(first) != group(op)) {
                     return Some((first, op));
                 }
-                Some(op).filter(|op| !op.is_async)
+                Some(op).filter(|&op| !history.form(op).is_async)
             }
-            Action::Wait(wait) => wait.target.and_then(|id| history.call(id).issue()).map(|i| history.op(i.ops[0])),
+            Action::Wait(wait) => wait.target.and_then(|id| history.call(id).issue()).map(|issue| issue.ops[0]),
             _ => None,
         };
-        settled.extend(done.filter(|op| settled.iter().all(|other| other.key.pg_id != op.key.pg_id)));
+        settled.extend(done.filter(|&op| settled.iter().all(|&other| group(other) != group(op))));
     }
     None
 }
 
 /// A graph that was never launched, as one that ROCm has rejected is not, shows only its ops.
-fn chain_in_captures(history: &History) -> Option<(&Op, &Op)> {
-    let launched: FxHashSet<_> = history.calls.iter().filter_map(|call| Some(call.graph_run?.graph)).collect();
-    let mut firsts = FxHashMap::<GraphId, &Op>::default();
-    history.ops.iter().find_map(|op| {
-        let first = *firsts.entry(op.graph.filter(|graph| !launched.contains(graph))?).or_insert(op);
-        (first.key.pg_id != op.key.pg_id).then_some((first, op))
+fn chain_in_captures(history: &History) -> Option<(OpId, OpId)> {
+    let launched: FxHashSet<_> = history.calls.iter().filter_map(|call| Some(history.graph_run(call)?.graph)).collect();
+    let mut firsts = FxHashMap::<GraphId, OpId>::default();
+    history.ops.ids().find_map(|id| {
+        let op = history.form(id);
+        let first = *firsts.entry(op.graph.filter(|graph| !launched.contains(graph))?).or_insert(id);
+        (history.form(first).key.pg_id != op.key.pg_id).then_some((first, id))
     })
 }

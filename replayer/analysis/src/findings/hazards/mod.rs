@@ -7,25 +7,30 @@ mod portability;
 mod straggler;
 mod unwaited;
 
+use commtrace_plan::History;
+use rayon::prelude::*;
+
 use super::case::Case;
 use super::{CheckOptions, Finding, Severity};
 
 /// After an error the ranks may be out of step, so then only what one rank shows by itself is reported.
 pub(super) fn find(case: Case<'_>, options: &CheckOptions, after_error: bool) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if !after_error {
-        findings.extend(portability::find(case));
-        findings.extend(order::find(case));
-        findings.extend(graphs::mixed_modes(case));
-    }
-    for history in &case.job.ranks {
-        findings.extend(buffers::find(case, history));
-        findings.extend(graphs::chained_groups(case, history, options));
-    }
-    findings.extend(case.job.ranks.iter().flat_map(|history| unwaited::find(case, history)));
-    if !after_error {
-        findings.extend(straggler::find(case));
-    }
+    let of_rank =
+        |find: &(dyn Fn(&History) -> Vec<Finding> + Sync)| case.job.ranks.par_iter().flat_map_iter(find).collect();
+    let misuses = |history: &History| {
+        buffers::find(case, history).into_iter().chain(graphs::chained_groups(case, history, options)).collect()
+    };
+    // Each search, and whether it needs the ranks in step.
+    let searches: [(&(dyn Fn() -> Vec<Finding> + Sync), bool); 6] = [
+        (&|| portability::find(case), true),
+        (&|| order::find(case), true),
+        (&|| graphs::mixed_modes(case), true),
+        (&|| of_rank(&misuses), false),
+        (&|| of_rank(&|history| unwaited::find(case, history)), false),
+        (&|| straggler::find(case), true),
+    ];
+    let wanted = searches.into_par_iter().filter(|&(_, in_step)| !(in_step && after_error));
+    let findings: Vec<_> = wanted.flat_map_iter(|(search, _)| search()).collect();
     findings.into_iter().map(|finding| Finding { severity: Severity::Warning, ..finding }).collect()
 }
 

@@ -2,9 +2,9 @@
 //!
 //! NCCL gets through that only while a GPU has room to run all those kernels at once.
 
-use commtrace_plan::{CallId, MeetingId};
+use commtrace_plan::{CallId, Comm, MeetingId};
 use petgraph::algo::kosaraju_scc;
-use petgraph::graphmap::DiGraphMap;
+use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::FxHashMap;
 
 use crate::findings::Finding;
@@ -16,23 +16,26 @@ const MAX_KNOTS: usize = 64;
 
 pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     let is_trial = super::is_trial(case);
+    let on_device = |comm: &Comm| is_trial || !case.job.runs_on_host(comm.pg_id);
+    let on_device: Vec<_> = case.plan.comms.iter().map(on_device).collect();
     // An edge says that some thread launched one collective right before another.
-    let mut graph = DiGraphMap::<MeetingId, (), rustc_hash::FxBuildHasher>::default();
+    let mut graph = DiGraph::<(), ()>::new();
+    case.plan.meetings.iter().for_each(|_| _ = graph.add_node(()));
     for program in &case.plan.programs {
         let mut latest = vec![None; program.lanes.len()];
-        for launch in &program.launches {
-            if is_trial || !case.job.runs_on_host(case.plan.comm(launch.comm).pg_id) {
-                let latest = &mut latest[case.call((program.rank, launch.call)).lane.index()];
-                for part in launch.parts.iter().filter(|part| case.plan.meeting(part.meeting).message.is_none()) {
-                    if let Some(before) = latest.replace(part.meeting) {
-                        graph.add_edge(before, part.meeting, ());
-                    }
+        for launch in program.launches.iter().filter(|launch| on_device[launch.comm.index()]) {
+            let latest = &mut latest[case.call((program.rank, launch.call)).lane.index()];
+            for part in launch.parts.iter().filter(|part| case.plan.meeting(part.meeting).message.is_none()) {
+                let node = NodeIndex::new(part.meeting.index());
+                // Most edges are the same as the rank before had. One that is there twice does no harm.
+                if let Some(before) = latest.replace(node).filter(|&it| graph.neighbors(it).next() != Some(node)) {
+                    graph.add_edge(before, node, ());
                 }
             }
         }
     }
-    let mut knots = kosaraju_scc(&graph);
-    knots.retain(|knot| knot.len() > 1);
+    let knots = kosaraju_scc(&graph).into_iter().filter(|knot| knot.len() > 1);
+    let mut knots: Vec<Vec<_>> = knots.map(|knot| knot.iter().map(|it| MeetingId::new(it.index())).collect()).collect();
     knots.sort_by_key(|knot| knot.iter().min().copied());
     let mut findings: Vec<_> = knots.iter().take(MAX_KNOTS).filter_map(|knot| judge(case, knot)).collect();
     for finding in &mut findings {

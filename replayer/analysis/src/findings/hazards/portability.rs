@@ -13,7 +13,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     if !findings.is_empty() || !super::is_trial(case) || !(has_messages || case.job.groups.len() > 1) {
         return findings;
     }
-    let plan = Plan::new(case.job, &Options { init: Some(Init::Lazy), ..Options::default() });
+    let plan = Plan::for_simulation(case.job, &Options { init: Some(Init::Lazy), ..Options::default() });
     let case = Case { plan: &plan, ..case };
     let mut findings = deadlocks(case, "This passed on gloo, and would hang on NCCL with lazy init.");
     findings.extend(crossed_tags(case));

@@ -8,10 +8,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use commtrace_plan::{History, Job, Seat};
 use commtrace_schemas::{Origin, Rank};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::findings::case::{Case, Spot, spot};
-use crate::findings::jury::Roles;
 use crate::findings::{Finding, Kind, words};
 use crate::quantile::median;
 use crate::steps::step_ends_ns;
@@ -54,24 +54,23 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
 
 /// For each rank, a number that it shares with the ranks whose programs equal its own as far as all have got.
 fn classes(job: &Job) -> Vec<u64> {
-    let roles = Roles::of(job);
     let steps = job.ranks.iter().map(|history| history.steps.len()).filter(|&steps| steps > 0).min().unwrap_or(0);
     let class = |history: &History, by_stage: bool| {
         let mut hasher = DefaultHasher::new();
         let calls = history.steps.get(steps.wrapping_sub(1)).map_or(0, |step| step.calls);
         for (_, issue) in history.issues().take_while(|(call, _)| call.index() < calls) {
-            let (pg_id, kind) = (issue.key.pg_id, history.op(issue.ops[0]).kind);
+            let (pg_id, kind) = (issue.key.pg_id, history.form(issue.ops[0]).kind);
             let stage = job.position(pg_id, history.rank).filter(|_| by_stage && kind.is_p2p());
-            (roles.role(pg_id, history.rank), kind, stage).hash(&mut hasher);
+            (job.role(pg_id, history.rank), kind, stage).hash(&mut hasher);
         }
         hasher.finish()
     };
     // The middle stages of a pipeline issue the same ops, and still come one after another.
-    let plain: Vec<_> = job.ranks.iter().map(|history| class(history, false)).collect();
+    let plain: Vec<_> = job.ranks.par_iter().map(|history| class(history, false)).collect();
     if plain.iter().all(|&class| class == plain[0]) {
         plain
     } else {
-        job.ranks.iter().map(|h| class(h, true)).collect()
+        job.ranks.par_iter().map(|h| class(h, true)).collect()
     }
 }
 
@@ -81,7 +80,7 @@ fn tally(case: Case<'_>, peers: &[Seat], waited: &mut [Vec<Waited>]) {
     for (&seat, arrival) in peers.iter().zip(arrivals) {
         let step = case.job.rank(seat.rank).steps.partition_point(|step| step.calls <= seat.call.index());
         let Some(waited) = waited[seat.rank.index()].get_mut(step) else { continue };
-        let timed_on_device = case.call(spot(seat)).issue().and_then(|issue| issue.done?.duration_ns).is_some();
+        let timed_on_device = case.done(spot(seat)).and_then(|done| done.duration_ns).is_some();
         if !case.op(seat).is_async && (timed_on_device || case.job.runs_on_host(case.op(seat).key.pg_id)) {
             waited.blocked_ns = waited.blocked_ns.saturating_add(last.saturating_sub(arrival));
         }
@@ -95,7 +94,7 @@ fn arrivals(case: Case<'_>, peers: &[Seat]) -> Option<Vec<i64>> {
     let host = |seat: &Seat| &case.job.rank(seat.rank).process.host;
     let one_clock = peers.iter().all(|seat| host(seat) == host(&peers[0]));
     let on_device = |&seat: &Seat| {
-        let done = case.call(spot(seat)).issue()?.done?;
+        let done = case.done(spot(seat))?;
         Some((if one_clock { done.done_ns? as i64 } else { 0 }).wrapping_sub(done.duration_ns? as i64))
     };
     let on_host = |&seat: &Seat| {
@@ -103,7 +102,7 @@ fn arrivals(case: Case<'_>, peers: &[Seat]) -> Option<Vec<i64>> {
         let wait = || calls.iter().take(64).find(|call| call.wait().is_some_and(|wait| wait.target == Some(seat.call)));
         let blocking = case.job.runs_on_host(case.op(seat).key.pg_id);
         let end_ns = if one_clock { 0 } else { wait().filter(|_| blocking)?.returned.t_ns()? };
-        Some(calls[0].t_ns?.wrapping_sub(end_ns) as i64)
+        Some(calls[0].t_ns()?.wrapping_sub(end_ns) as i64)
     };
     peers.iter().map(on_device).collect::<Option<_>>().or_else(|| peers.iter().map(on_host).collect())
 }
@@ -140,7 +139,7 @@ fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Findi
 
 /// The median length of a step, by its marks, or by its last calls where the marks have no times.
 fn step_ns(job: &Job, history: &History) -> Option<f64> {
-    let last_call = |calls: usize| history.calls[..calls].iter().rev().take(64).find_map(|call| call.t_ns);
+    let last_call = |calls: usize| history.calls[..calls].iter().rev().take(64).find_map(|call| call.t_ns());
     let ends = step_ends_ns(job, history).into_iter().zip(&history.steps);
     let ends: Vec<_> = ends.map(|(end, step)| end.or_else(|| last_call(step.calls))).collect();
     median(&mut ends.windows(2).filter_map(|pair| Some(pair[1]?.checked_sub(pair[0]?)? as f64)).collect::<Vec<_>>())

@@ -13,7 +13,8 @@ const BY_DESIGN: [&str; 2] = ["torch/distributed/algorithms/join.py", "torch/nn/
 /// One finding for each line that issues such ops.
 pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     // A rank that was cut short might have waited later, and a wait without a key might be for any op.
-    let cut_short = history.end.state != EndState::Finished || history.end.signal.is_some();
+    let cut_short =
+        history.end.state != EndState::Finished || history.end.signal.is_some() || history.end.is_end_of_range();
     if cut_short || history.waits().any(|wait| wait.key.is_none()) {
         return Vec::new();
     }
@@ -26,8 +27,8 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     }
     let mut by_stack = FxHashMap::<_, (CallId, usize)>::default();
     for (id, issue) in history.issues() {
-        let handles = issue.ops.iter().filter(|&&op| !history.op(op).same_call).count().max(1);
-        if history.op(issue.ops[0]).is_async && waits.get(&id).is_none_or(|&members| members < handles) {
+        let handles = issue.ops.iter().filter(|&&op| !history.form(op).same_call).count().max(1);
+        if history.form(issue.ops[0]).is_async && waits.get(&id).is_none_or(|&members| members < handles) {
             by_stack.entry(history.call(id).stack).or_insert((id, 0)).1 += 1;
         }
     }

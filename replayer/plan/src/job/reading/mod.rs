@@ -1,40 +1,27 @@
 //! Reads one rank's records into its history. This is where a wait finds its op.
 
-use commtrace_schemas::{
-    Done, End, EndState, Entry, GraphId, GraphLaunch, Op, OpKey, Rank, Reached, Record, StackId, StepSource, StreamId,
-    ThreadId, Waited,
-};
-use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::{SmallVec, smallvec};
+mod graphs;
+mod outcomes;
 
-use super::{Action, Call, Completion, GraphRun, History, Issue, Return, Seen, StepMark, WaitCall, steps};
+use commtrace_schemas::{End, EndState, Entry, Op, OpKey, Rank, Record, StackId, StepSource, ThreadId};
+use graphs::Graphs;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::abridge::{Brevity, Survey};
+use super::creations::Creating;
+use super::{Action, Call, History, Issue, Members, Return, Row, Seen, Shared, StepMark, WaitCall, steps};
 use crate::{CallId, LaneId, OpId};
 
-pub(super) fn read(rank: Rank, entries: Vec<Entry>) -> History {
-    let mut reader = Reader::default();
-    reader.history.rank = rank;
-    reader.lanes.insert(ThreadId(0), LaneId(0));
-    for Entry { t_ns, record } in entries {
-        if let Record::Lost(lost) = record {
-            let reason = format!("its records are cut off: {}", lost.reason);
-            reader.history.notes.push(reason.clone());
-            reader.history.end = End::unknown(reason);
-            break;
-        }
-        reader.add(t_ns, record);
-    }
-    steps::settle(&mut reader.history, reader.marks);
-    reader.history
-}
-
-#[derive(Default)]
-struct Reader {
+pub(super) struct Reader<'a> {
+    shared: &'a Shared<'a>,
+    brevity: &'a Brevity,
     history: History,
+    /// Whether a hole has ended the history.
+    is_cut_off: bool,
     by_key: FxHashMap<OpKey, CallId>,
-    captured_keys: FxHashSet<OpKey>,
-    graphs: FxHashMap<GraphId, Graph>,
-    /// The calls of each graph launch.
-    launches: Vec<std::ops::Range<usize>>,
+    graphs: Graphs,
+    creating: Creating,
     callers: FxHashMap<ThreadId, ThreadId>,
     lanes: FxHashMap<ThreadId, LaneId>,
     /// The calls that each thread has entered since it last returned.
@@ -46,13 +33,49 @@ struct Reader {
     untimed_waits: FxHashMap<OpKey, SmallVec<[CallId; 2]>>,
 }
 
-#[derive(Default)]
-struct Graph {
-    stream: Option<StreamId>,
-    body: Vec<(Action, Option<StackId>)>,
-}
+impl<'a> Reader<'a> {
+    pub fn new(shared: &'a Shared<'a>, rank: Rank, brevity: &'a Brevity) -> Self {
+        let (by_key, graphs, creating, callers, open, batches, marks, untimed_waits) = Default::default();
+        Self {
+            shared,
+            brevity,
+            history: History { rank, ..History::default() },
+            is_cut_off: false,
+            by_key,
+            graphs,
+            creating,
+            callers,
+            lanes: FxHashMap::from_iter([(ThreadId(0), LaneId(0))]),
+            open,
+            batches,
+            marks,
+            untimed_waits,
+        }
+    }
 
-impl Reader {
+    pub fn take(&mut self, Entry { t_ns, record }: Entry) {
+        match record {
+            _ if self.is_cut_off => {}
+            Record::Lost(lost) => {
+                let reason = format!("its records are cut off: {}", lost.reason);
+                self.history.notes.push(reason.clone());
+                (self.history.end, self.is_cut_off) = (End::unknown(reason), true);
+            }
+            record => self.add(t_ns, record),
+        }
+    }
+
+    pub fn finish(mut self) -> (History, Survey) {
+        let survey = self.graphs.survey(&self.history);
+        let history = &mut self.history;
+        history.creations = self.creating.finish(self.shared);
+        steps::settle(history, self.marks);
+        history.ops.shrink();
+        history.calls.shrink_to_fit();
+        history.completions.shrink_to_fit();
+        (self.history, survey)
+    }
+
     fn add(&mut self, t_ns: Option<u64>, record: Record) {
         let (action, thread, stack, graph) = match record {
             Record::Op(op) => return self.add_op(t_ns, op),
@@ -62,7 +85,11 @@ impl Reader {
                 let call = WaitCall { key, target: None, member, stream, blocks, by_future: wait.by_future };
                 (Action::Wait(call), wait.thread, wait.stack, wait.graph)
             }
-            Record::NewGroup(call) => (Action::NewGroup(call.pg_id), call.thread, call.stack, None),
+            Record::NewGroup(call) => {
+                let last_mark = self.marks.last().map_or(0, |(_, mark)| mark.calls);
+                self.creating.add(call.pg_id, &mut self.history, last_mark, self.shared, self.brevity);
+                (Action::NewGroup(call.pg_id), call.thread, call.stack, None)
+            }
             Record::DestroyGroup(call) => (Action::DestroyGroup(call.pg_id), call.thread, call.stack, None),
             Record::EventRecord(call) => {
                 (Action::EventRecord { event: call.event, stream: call.stream }, call.thread, None, call.graph)
@@ -79,7 +106,7 @@ impl Reader {
             other => return self.add_fact(t_ns, other),
         };
         match graph {
-            Some(graph) => self.graphs.entry(graph).or_default().body.push((action, stack)),
+            Some(graph) => self.graphs.body_of(graph).push((action, stack)),
             None => self.push(action, thread, t_ns, stack, None),
         }
     }
@@ -90,16 +117,20 @@ impl Reader {
         match record {
             Record::Process(process) => history.process = process,
             Record::Device(device) => history.device = Some(device),
-            Record::Stack(stack) => drop(history.stacks.insert(stack.id, stack)),
+            Record::Stack(stack) => drop(history.stacks.insert(stack.id, self.shared.stack(stack))),
             Record::Thread(thread) => drop(self.callers.insert(thread.id, thread.caller.unwrap_or(thread.id))),
             Record::Note(note) if !history.notes.contains(&note.text) => history.notes.push(note.text),
-            Record::GraphCapture(capture) => {
-                self.graphs.insert(capture.graph, Graph { stream: Some(capture.stream), body: Vec::new() });
+            Record::GraphCapture(capture) => self.graphs.begin(capture.graph, capture.stream),
+            // Only a first one says anything that the records do not.
+            Record::Counts(counts)
+                if self.by_key.is_empty() && history.graph_runs.is_empty() && self.marks.is_empty() =>
+            {
+                history.before = counts;
             }
             Record::Return(back) => {
                 for index in self.open.entry(back.thread).or_default().drain(..) {
                     history.calls[index].returned =
-                        if back.failed { Return::Failed(t_ns) } else { Return::Returned(t_ns) };
+                        if back.failed { Return::Failed(t_ns.into()) } else { Return::Returned(t_ns.into()) };
                 }
             }
             Record::Step(step) => {
@@ -115,7 +146,7 @@ impl Reader {
             Record::Source(source) => {
                 let issue = self.by_key.get(&source.key).and_then(|&call| history.call(call).issue());
                 if let Some(&op) = issue.and_then(|issue| issue.ops.get(source.member.unwrap_or(0) as usize)) {
-                    history.ops[op.index()].peer.get_or_insert(source.peer);
+                    history.ops.set_peer(op, history.form(op).peer.or(Some(source.peer)));
                 }
             }
             Record::Communicator(communicator) => history.communicators.push((t_ns, communicator)),
@@ -129,13 +160,12 @@ impl Reader {
     }
 
     fn add_op(&mut self, t_ns: Option<u64>, op: Op) {
-        let id = OpId::new(self.history.ops.len());
         let Op { key, stream, thread, stack, graph, .. } = op;
-        self.history.ops.push(op);
-        let alone = Action::Issue(Issue { key, ops: smallvec![id], stream, done: None });
+        self.graphs.note(&op);
+        let id = self.history.ops.push(op);
+        let alone = Action::Issue(Issue { key, ops: Members::One(id), stream, done: None });
         if let Some(graph) = graph {
-            self.captured_keys.insert(key);
-            let body = &mut self.graphs.entry(graph).or_default().body;
+            let body = self.graphs.body_of(graph);
             if !body.last_mut().is_some_and(|(last, _)| join(last, key, id)) {
                 body.push((alone, stack));
             }
@@ -153,34 +183,13 @@ impl Reader {
         }
     }
 
-    fn launch_graph(&mut self, t_ns: Option<u64>, launch: GraphLaunch) {
-        let number = self.launches.len() as u64 + 1;
-        let run = GraphRun { graph: launch.graph, number, stack: launch.stack, stream: launch.stream };
-        let start = self.history.calls.len();
-        if let Some(graph) = self.graphs.remove(&launch.graph) {
-            let captured_on = graph.stream.or_else(|| graph.body.first()?.0.stream());
-            for (mut action, stack) in graph.body.iter().cloned() {
-                if let Some(stream) = stream_of(&mut action).filter(|stream| Some(**stream) == captured_on) {
-                    *stream = launch.stream;
-                }
-                self.push(action, launch.thread, t_ns, stack, Some(run));
-            }
-            self.graphs.insert(launch.graph, graph);
-        } else {
-            let text = format!("it launches graph {}, whose capture is not in the trace", launch.graph);
-            self.add_fact(t_ns, commtrace_schemas::Note { text }.into());
-        }
-        self.launches.push(start..self.history.calls.len());
-        self.history.graph_runs.push(None);
-    }
-
     fn push(
         &mut self,
         mut action: Action,
         thread: ThreadId,
         t_ns: Option<u64>,
         stack: Option<StackId>,
-        run: Option<GraphRun>,
+        run: Option<Row>,
     ) {
         let index = self.history.calls.len();
         match &mut action {
@@ -188,7 +197,7 @@ impl Reader {
             Action::Wait(wait) => {
                 wait.target = wait.key.and_then(|key| self.by_key.get(&key).copied());
                 // The op has been captured and has not run, so there is nothing to wait for.
-                if wait.target.is_none() && wait.key.is_some_and(|key| self.captured_keys.contains(&key)) {
+                if wait.target.is_none() && wait.key.is_some_and(|key| self.graphs.has_captured(key)) {
                     return;
                 }
                 if let Some(key) = wait.key.filter(|_| run.is_none()) {
@@ -202,58 +211,22 @@ impl Reader {
             self.open.entry(thread).or_default().push(index);
             self.batches.remove(&thread);
         }
-        let (lane, returned) = (self.lane(thread), if instant { Return::Returned(t_ns) } else { Return::Open });
+        let (lane, returned) = (self.lane(thread), if instant { Return::Returned(t_ns.into()) } else { Return::Open });
         self.history.stall = None;
-        self.history.calls.push(Call { action, lane, t_ns, returned, stack, graph_run: run, seen: Seen::Never });
-    }
-
-    fn complete(&mut self, done: &Done) {
-        let number = done.launch.and_then(|number| usize::try_from(number.checked_sub(1)?).ok());
-        let whole = Completion { done_ns: done.done_ns, duration_ns: done.duration_ns, queued_ns: done.queued_ns };
-        if let Some(run) = number.filter(|_| done.key.is_none()).and_then(|at| self.history.graph_runs.get_mut(at)) {
-            *run = Some(whole);
-        }
-        // A whole launch's duration is not that of any op in it.
-        let this =
-            if done.key.is_some() { whole } else { Completion { done_ns: done.done_ns, ..Completion::default() } };
-        let launch = number.and_then(|at| self.launches.get(at));
-        let by_key = || done.key.and_then(|key| self.by_key.get(&key)).map(|call| call.index()..call.index() + 1);
-        for call in &mut self.history.calls[launch.cloned().or_else(by_key).unwrap_or_default()] {
-            if let Action::Issue(issue) = &mut call.action
-                && done.key.is_none_or(|key| key == issue.key)
-            {
-                issue.done =
-                    Some(issue.done.map_or(this, |other| if done.key.is_some() { other.joined(this) } else { other }));
-            }
-        }
-    }
-
-    fn time_wait(&mut self, waited: &Waited) -> Option<()> {
-        let (key, mut waits) = self.untimed_waits.remove_entry(&waited.key?)?;
-        self.history.calls[waits.remove(0).index()].seen = waited.reached_ns.map_or(Seen::Never, Seen::Reaching);
-        self.untimed_waits.extend((!waits.is_empty()).then_some((key, waits)));
-        Some(())
-    }
-
-    fn time_call(&mut self, &Reached { call_ns, lag_ns, passed }: &Reached) {
-        let seen = if passed { Seen::Past } else { Seen::Reaching }(call_ns.saturating_add(lag_ns));
-        if let Ok(at) = self.history.calls.binary_search_by_key(&Some(call_ns), |call| call.t_ns) {
-            self.history.calls[at].seen = seen;
-        } else if let Ok(at) = self.marks.binary_search_by_key(&Some(call_ns), |(_, mark)| mark.t_ns) {
-            self.marks[at].1.seen = seen;
-        }
+        self.history.calls.push(Call {
+            action,
+            lane,
+            made: t_ns.into(),
+            returned,
+            stack,
+            graph_run: run,
+            seen: Seen::Never,
+        });
     }
 
     fn lane(&mut self, thread: ThreadId) -> LaneId {
         let next = LaneId::new(self.lanes.len());
         *self.lanes.entry(self.callers.get(&thread).copied().unwrap_or(thread)).or_insert(next)
-    }
-}
-
-impl Completion {
-    /// Of two members of a batch, the one that completed later.
-    fn joined(self, other: Self) -> Self {
-        if other.done_ns >= self.done_ns { other } else { self }
     }
 }
 
@@ -264,14 +237,4 @@ fn join(action: &mut Action, key: OpKey, op: OpId) -> bool {
         _ => return false,
     }
     true
-}
-
-fn stream_of(action: &mut Action) -> Option<&mut StreamId> {
-    match action {
-        Action::Issue(Issue { stream, .. })
-        | Action::Wait(WaitCall { stream, .. })
-        | Action::EventRecord { stream, .. }
-        | Action::StreamWait { stream, .. } => Some(stream),
-        _ => None,
-    }
 }

@@ -1,0 +1,101 @@
+//! A rank's ops. A job repeats a few ops many times, so all that repeats is stored once.
+
+use std::hash::BuildHasher;
+
+use commtrace_schemas::{Op, Rank};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::OpId;
+
+/// An op's *form* is its record with 0 for its key's `seq` and for its addresses.
+#[derive(Clone, Debug, Default)]
+pub struct Ops {
+    forms: Vec<Op>,
+    /// The latest form with each hash. A collision only stores a form twice.
+    by_hash: FxHashMap<u64, u32>,
+    instances: Vec<Instance>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Instance {
+    form: u32,
+    seq: u64,
+    in_addr: u64,
+    out_addr: u64,
+}
+
+impl Ops {
+    pub fn len(&self) -> usize {
+        self.instances.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.instances.is_empty()
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = OpId> + use<> {
+        (0..self.len()).map(OpId::new)
+    }
+
+    /// Each op's form, in order.
+    pub fn forms(&self) -> impl Iterator<Item = &Op> {
+        self.ids().map(|id| self.form(id))
+    }
+
+    /// The addresses of an op's input and output.
+    pub fn addresses(&self, id: OpId) -> (Option<u64>, Option<u64>) {
+        let (form, instance) = (self.form(id), self.instances[id.index()]);
+        (form.in_addr.map(|_| instance.in_addr), form.out_addr.map(|_| instance.out_addr))
+    }
+
+    /// A number that only ops of one form share. Those of one rank count up from 0.
+    pub(crate) fn form_number(&self, id: OpId) -> usize {
+        self.instances[id.index()].form as usize
+    }
+
+    pub(super) fn form(&self, id: OpId) -> &Op {
+        &self.forms[self.form_number(id)]
+    }
+
+    pub(super) fn record(&self, id: OpId) -> Op {
+        let mut op = self.form(id).clone();
+        (op.key.seq, (op.in_addr, op.out_addr)) = (self.instances[id.index()].seq, self.addresses(id));
+        op
+    }
+
+    pub(super) fn push(&mut self, mut op: Op) -> OpId {
+        let take = |address: &mut Option<u64>| address.as_mut().map_or(0, std::mem::take);
+        let (seq, in_addr, out_addr) = (std::mem::take(&mut op.key.seq), take(&mut op.in_addr), take(&mut op.out_addr));
+        let form = self.intern(op);
+        self.instances.push(Instance { form, seq, in_addr, out_addr });
+        OpId::new(self.len() - 1)
+    }
+
+    pub(super) fn set_peer(&mut self, id: OpId, peer: Option<Rank>) {
+        self.instances[id.index()].form = self.intern(Op { peer, ..self.form(id).clone() });
+    }
+
+    pub(super) fn truncate(&mut self, len: usize) {
+        self.instances.truncate(len);
+    }
+
+    /// Frees what only adding ops needs.
+    pub(super) fn shrink(&mut self) {
+        self.by_hash = FxHashMap::default();
+        self.forms.shrink_to_fit();
+        self.instances.shrink_to_fit();
+    }
+
+    fn intern(&mut self, op: Op) -> u32 {
+        let data = (op.kind, op.dtype, op.in_count, op.out_count, &op.in_splits, &op.out_splits, op.reduce_op);
+        let parties = (op.key, op.peer, op.root, op.tag, op.member);
+        let caller = (op.stack, op.stream, op.thread, op.graph, op.is_async, op.in_place);
+        let next = self.forms.len() as u32;
+        let form = self.by_hash.entry(FxBuildHasher.hash_one((data, parties, caller))).or_insert(next);
+        if self.forms.get(*form as usize) != Some(&op) {
+            *form = next;
+            self.forms.push(op);
+        }
+        *form
+    }
+}
