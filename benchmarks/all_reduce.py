@@ -84,7 +84,7 @@ class Arms:
     def replay(self, *options: str) -> Times:
         run = self.folder / "run.msgpack"
         replay = ["replay", self.folder / "trace.jsonl", "--nccl", self.library, "-o", run, "--force", *options]
-        subprocess.run(replay, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*replay, "--share-gpu", "processes"], check=True, stdout=subprocess.DEVNULL)
         text = subprocess.check_output(["commtrace", "export", run, "--format", "jsonl", "-o", "-"])
         calls = [line for line in map(json.loads, text.splitlines()) if line.get("rank") == 0 and "t_ns" in line]
         times, starts, size = [], [], 0

@@ -15,11 +15,19 @@ def stand_in(tmp_path_factory):
 
 
 @pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """Give the stand-in's log so far, as lists of words."""
+    log = tmp_path / "calls.log"
+    monkeypatch.setenv("STAND_IN_LOG", str(log))
+    return lambda: [line.split() for line in log.read_text().splitlines()]
+
+
+@pytest.fixture
 def on_stand_in(stand_in, scratch, tmp_path):
     """Give a replay's result and standard error, once it is seen to leave nothing behind."""
 
-    def replay(program, *options, status, **env):
-        command = ["replay", program.save(tmp_path), "--backend", "nccl", "--json", *options]
+    def replay(program, *options, status, share="processes", **env):
+        command = ["replay", program.save(tmp_path), "--backend", "nccl", "--share-gpu", share, "--json", *options]
         result = run(command, stand_in | env | {"TMPDIR": scratch}, status=status)
         assert (processes_using(scratch), list(scratch.iterdir())) == ([], [])
         return json.loads(result.stdout), result.stderr

@@ -1,8 +1,10 @@
 // Stands in for both the CUDA driver and NCCL, so that the nccl backend can be tested without a GPU.
 // No data moves and no rank waits for another. An all-reduce is over at once, unless its count asks for a fault. A
 // kernel takes as many ns as its first argument says. A capture is held to the driver's rules.
-// What a test may want to know goes to standard error, in lines that begin with "stand-in".
+// What a test may want to know goes to standard error, in lines that begin with "stand-in", or for creations and
+// messages to the file STAND_IN_LOG. STAND_IN_GPUS has a letter for each GPU, which is its UUID.
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -21,7 +23,7 @@ enum { COMMUNICATOR_BYTES = 16 << 20 };
 // In a capture, `ops` has a bit for each op that a stream or an event comes after.
 typedef struct { atomic_bool is_stuck; double busy_until; int capture; uint64_t ops; } Stream;
 typedef struct { _Atomic double ms; int capture; uint64_t ops; } Event;  // ms is negative if it never happens
-typedef struct { atomic_int error; } Comm;
+typedef struct { atomic_int error; int rank; } Comm;
 typedef struct { char bytes[128]; } UniqueId;
 typedef struct { size_t size; unsigned magic, version; int blocking, cga_cluster_size, min_ctas, max_ctas; } Config;
 
@@ -37,6 +39,13 @@ static double now_ms(void) {
     return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
+static const char* gpus(void) { return getenv("STAND_IN_GPUS") ? getenv("STAND_IN_GPUS") : "a"; }
+
+#define LOG(...) do { \
+    int file = getenv("STAND_IN_LOG") ? open(getenv("STAND_IN_LOG"), O_WRONLY | O_APPEND | O_CREAT, 0600) : -1; \
+    if (file >= 0) dprintf(file, __VA_ARGS__), close(file); \
+} while (0)
+
 static double later(double a, double b) { return a > b ? a : b; }
 static bool is_capturing(Stream* stream) { return capture && stream->capture == capture; }
 
@@ -47,8 +56,6 @@ static int wait_until(double ms) {
 
 DOES_NOTHING(cuInit)
 DOES_NOTHING(cuCtxSetCurrent)
-DOES_NOTHING(cuDeviceGet)
-DOES_NOTHING(cuDeviceGetUuid_v2)
 DOES_NOTHING(cuDevicePrimaryCtxRetain)
 DOES_NOTHING(cuGraphDestroy)
 DOES_NOTHING(cuGraphExecDestroy)
@@ -56,9 +63,20 @@ DOES_NOTHING(cuMemAlloc_v2)
 DOES_NOTHING(cuMemsetD8Async)
 DOES_NOTHING(cuModuleGetFunction)
 DOES_NOTHING(cuModuleLoadData)
-GIVES(cuDeviceGetCount, int, 1)
+GIVES(cuDeviceGetAttribute, int, 132)
+GIVES(cuDeviceGetCount, int, strlen(gpus()))
 GIVES(cuDriverGetVersion, int, 12000)
 GIVES(cuEventCreate, Event*, calloc(1, sizeof(Event)))
+
+int cuDeviceGet(int* device, int index) {
+    *device = index;
+    return OK;
+}
+
+int cuDeviceGetUuid_v2(char* uuid, int device) {
+    *uuid = gpus()[device];
+    return OK;
+}
 
 int cuDeviceGetName(char* name) {
     strcpy(name, "stand-in");
@@ -134,20 +152,36 @@ int cuGraphLaunch(intptr_t ready) {
 DOES_NOTHING(ncclAllGather)
 DOES_NOTHING(ncclBroadcast)
 DOES_NOTHING(ncclCommAbort)
-DOES_NOTHING(ncclGetUniqueId)
 DOES_NOTHING(ncclGroupEnd)
 DOES_NOTHING(ncclGroupStart)
-DOES_NOTHING(ncclRecv)
 DOES_NOTHING(ncclRedOpCreatePreMulSum)
 DOES_NOTHING(ncclReduce)
 DOES_NOTHING(ncclReduceScatter)
-DOES_NOTHING(ncclSend)
 GIVES(ncclGetVersion, int, 22809)
 
 const char* ncclGetErrorString(void) { return "invalid usage"; }
 const char* ncclGetLastError(void) { return "message truncated"; }
 
+int ncclGetUniqueId(UniqueId* id) {
+    static int made;
+    snprintf(id->bytes, sizeof id->bytes, "%d-%p-%d", getpid(), (void*)&made, made++);
+    return OK;
+}
+
+int ncclSend(const void* from, size_t count, int type, int peer, Comm* comm) {
+    LOG("send %d %d %zu\n", comm->rank, peer, count);
+    return OK;
+}
+
+int ncclRecv(void* to, size_t count, int type, int peer, Comm* comm) {
+    LOG("recv %d %d %zu\n", peer, comm->rank, count);
+    return OK;
+}
+
 int ncclCommInitRank(Comm** comm, int ranks, UniqueId id, int rank) {
+    static const char* host;  // NCCL too reads it only once
+    if (!host) host = strdup(getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "unset");
+    LOG("create %s %d %d %s\n", id.bytes, ranks, rank, host);
     const char* seconds = getenv("STAND_IN_CREATION_S");
     if (seconds) sleep(atoi(seconds));
     extern char** environ;
@@ -155,6 +189,7 @@ int ncclCommInitRank(Comm** comm, int ranks, UniqueId id, int rank) {
         if (!strncmp(*variable, "NCCL_", 5)) fprintf(stderr, "stand-in: %s\n", *variable);
     used_bytes += COMMUNICATOR_BYTES * ranks;  // all of them are on this GPU
     *comm = calloc(1, sizeof(Comm));
+    (*comm)->rank = rank;
     return OK;
 }
 

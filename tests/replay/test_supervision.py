@@ -73,11 +73,12 @@ def test_a_creation_that_lacks_a_rank_gets_no_more_time(on_stand_in):
     assert result["status"] == "hung"
 
 
-def test_stuck_ranks_do_not_outlive_a_killed_replay(stand_in, scratch, tmp_path):
+@pytest.mark.parametrize(("share", "processes"), [("processes", 3), ("threads", 2)])
+def test_stuck_ranks_do_not_outlive_a_killed_replay(stand_in, scratch, tmp_path, share, processes):
     trace = all_reduces((NEVER_ENDS, NEVER_ENDS)).save(tmp_path)
-    with started(["replay", trace, "--backend", "nccl"], stand_in | {"TMPDIR": scratch}) as running:
+    with started(["replay", trace, "--share-gpu", share], stand_in | {"TMPDIR": scratch}) as running:
         running.until(lambda: has_issued("all_reduce", scratch))
-        assert len(processes_using(scratch)) == 3
+        assert len(processes_using(scratch)) == processes
         running.process.kill()
         deadline = time.monotonic() + 60
         while processes_using(scratch) and time.monotonic() < deadline:

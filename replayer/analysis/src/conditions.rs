@@ -18,6 +18,41 @@ pub struct Difference {
     pub replayed: Option<String>,
 }
 
+/// Where a job's ranks ran, as far as its trace says.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub hosts: usize,
+    pub gpus: usize,
+    /// The processes that ran ranks on GPUs.
+    pub processes: usize,
+    /// If any two ranks shared a GPU.
+    pub shared_as: Option<SharedAs>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SharedAs {
+    Threads,
+    Processes,
+}
+
+impl Placement {
+    pub fn of(job: &Job) -> Self {
+        let (mut hosts, mut gpus, mut processes, mut on_gpus) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new(), 0);
+        for History { rank, process, device, .. } in &job.ranks {
+            hosts.extend(&process.host);
+            if let Some(uuid) = device.as_ref().and_then(|device| device.uuid.as_ref()) {
+                gpus.insert(uuid);
+                processes.insert((uuid, &process.host, process.pid.ok_or(rank)));
+                on_gpus += 1;
+            }
+        }
+        let how = if processes.len() < on_gpus { SharedAs::Threads } else { SharedAs::Processes };
+        let shared_as = (gpus.len() < on_gpus).then_some(how);
+        Self { hosts: hosts.len(), gpus: gpus.len(), processes: processes.len(), shared_as }
+    }
+}
+
 /// Of what `job` says nothing, nothing is said.
 pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     let mut found = Vec::new();
@@ -59,7 +94,7 @@ fn is_on_nccl(run: &Job) -> bool {
 
 /// `8 ranks on 2 hosts with 8 × NVIDIA H100`.
 fn placement(job: &Job) -> Option<String> {
-    let hosts: BTreeSet<_> = job.ranks.iter().filter_map(|history| history.process.host.as_ref()).collect();
+    let Placement { hosts, shared_as, .. } = Placement::of(job);
     let devices = job.ranks.iter().filter_map(|history| history.device.as_ref());
     let mut models = BTreeMap::<_, BTreeSet<_>>::new();
     for (name, uuid) in devices.filter_map(|device| device.name.as_ref().zip(device.uuid.as_ref())) {
@@ -67,7 +102,8 @@ fn placement(job: &Job) -> Option<String> {
     }
     let gpus = joined(models.iter().map(|(name, uuids)| format!("{} × {name}", uuids.len())));
     let (ranks, gpus) = (count(job.ranks.len(), "rank"), gpus.unwrap_or_else(|| "no GPU".to_owned()));
-    (!hosts.is_empty()).then(|| format!("{ranks} on {} with {gpus}", count(hosts.len(), "host")))
+    let how = if shared_as == Some(SharedAs::Threads) { ", as threads" } else { "" };
+    (hosts > 0).then(|| format!("{ranks} on {} with {gpus}{how}", count(hosts, "host")))
 }
 
 fn over_ranks(job: &Job, value: impl Fn(&History) -> Option<String>) -> Option<String> {

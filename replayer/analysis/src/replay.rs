@@ -6,7 +6,7 @@ use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StepRange};
 use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
 use serde::Serialize;
 
-use crate::conditions::{self, Difference};
+use crate::conditions::{self, Difference, Placement, SharedAs};
 use crate::findings::{Diagnosis, Finding};
 use crate::time::Times;
 use crate::{bandwidth, fold_ranks, start_up, steps};
@@ -32,6 +32,11 @@ pub struct Report {
     pub hardware: Vec<String>,
     pub gpus: usize,
     pub shared_gpus: bool,
+    /// How they were shared.
+    pub share_gpu: Option<SharedAs>,
+    /// The processes that ran ranks on GPUs.
+    pub processes: usize,
+    pub hosts: usize,
     pub nccl_version: Option<String>,
     pub nccl_library: Option<String>,
     /// Whether every output was checked, and was right.
@@ -92,7 +97,7 @@ impl Report {
         let left_out = if rounds > 1 { 0 } else { warm_up };
         let recorded = StepRange { start: options.steps.start + left_out, ..options.steps };
         let devices = || run.ranks.iter().filter_map(|history| history.device.as_ref());
-        let gpus = devices().filter_map(|device| device.uuid.as_ref()).collect::<BTreeSet<_>>().len();
+        let Placement { hosts, gpus, processes, shared_as } = Placement::of(run);
         let process = run.ranks.first().map(|history| &history.process);
         let waits = |job: &Job, steps, matched| {
             let calls = job.ranks.iter().flat_map(|history| &history.calls[history.window(steps).0]);
@@ -105,7 +110,10 @@ impl Report {
             world_size: run.run.world_size,
             hardware: devices().filter_map(|device| device.name.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
             gpus,
-            shared_gpus: (1..run.ranks.len()).contains(&gpus),
+            shared_gpus: shared_as.is_some(),
+            share_gpu: shared_as,
+            processes,
+            hosts,
             nccl_version: process.and_then(|process| process.versions.get("nccl").cloned()),
             nccl_library: process.and_then(|process| process.library.clone()),
             verified: false,

@@ -40,6 +40,17 @@ enum Exit {
     Status(u8),
 }
 
+impl Exit {
+    fn code(self) -> u8 {
+        match self {
+            Self::Fine => 0,
+            Self::Failed => 1,
+            Self::JobAtFault => 3,
+            Self::Status(status) => status,
+        }
+    }
+}
+
 pub fn commtrace() -> ExitCode {
     main(|| Commtrace::parse().verb.run())
 }
@@ -59,10 +70,7 @@ fn main(run: impl FnOnce() -> anyhow::Result<Exit>) -> ExitCode {
             .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
     };
     ExitCode::from(match run() {
-        Ok(Exit::Fine) => 0,
-        Ok(Exit::Failed) => 1,
-        Ok(Exit::JobAtFault) => 3,
-        Ok(Exit::Status(status)) => status,
+        Ok(exit) => exit.code(),
         Err(error) if closed_pipe(&error) => 0,
         Err(error) => {
             output::tell(format_args!("error: {error:#}"));

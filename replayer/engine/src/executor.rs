@@ -50,6 +50,11 @@ pub(crate) struct Executor<'a, B> {
 }
 
 impl<B: Backend> Executor<'_, B> {
+    /// Whether the rank creates its communicators as it comes to them.
+    fn connects_in(&self, round: u32) -> bool {
+        round == 0 && self.script.wiring.is_none()
+    }
+
     /// Runs one lane through all rounds. Lane 0 ends each round, once the others have run out.
     pub fn run_lane(&self, lane: LaneId) -> Flow {
         let (lanes, mut pacer) = (&self.script.program.lanes, Pacer::default());
@@ -93,7 +98,7 @@ impl<B: Backend> Executor<'_, B> {
         let body = &lines[1..=count as usize];
         let stops = |line: &Line| match line.instr {
             Instr::Launch(id) => round == 0 && self.script.batch(id).sets_up,
-            Instr::Connect(_) => round == 0,
+            Instr::Connect(_) => self.connects_in(round),
             other => matches!(other, Instr::Block(_) | Instr::After(..)),
         };
         if body.iter().any(stops) {
@@ -109,7 +114,7 @@ impl<B: Backend> Executor<'_, B> {
 
     fn run_line(&self, lane: LaneId, line: &Line, round: u32, pacer: &mut Pacer) -> Flow {
         let stop = match line.instr {
-            Instr::Connect(comm) if round == 0 => self.start_up(comm, || self.backend.connect(comm)),
+            Instr::Connect(comm) if self.connects_in(round) => self.start_up(comm, || self.backend.connect(comm)),
             Instr::Launch(id) if round == 0 && self.script.batch(id).sets_up => {
                 self.start_up(self.script.program.launch(id).comm, || self.backend.launch(id, round))
             }
@@ -135,7 +140,7 @@ impl<B: Backend> Executor<'_, B> {
     }
 
     /// Does something whose time and memory count as start-up.
-    fn start_up(&self, comm: CommId, action: impl FnOnce() -> Flow) -> Flow {
+    pub fn start_up(&self, comm: CommId, action: impl FnOnce() -> Flow) -> Flow {
         self.journal.flush(); // if the library is going to crash, it is most likely here
         let (start_ns, before) = (now_ns(), self.backend.used_memory());
         action()?;

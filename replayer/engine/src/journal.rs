@@ -84,7 +84,7 @@ impl<'a> Journal<'a> {
         backlog: usize,
     ) -> io::Result<Self> {
         let mut writer = ShardWriter::create(folder, &script.run, script.program.rank)?;
-        process.host = std::fs::read_to_string("/proc/sys/kernel/hostname").ok().map(|name| name.trim().to_owned());
+        process.host = Some(crate::cluster::host_name());
         process.pid = Some(std::process::id());
         writer.append(None, &process.into())?;
         writer.append(None, &Device { tracks_completion: true, ..device }.into())?;

@@ -4,13 +4,16 @@
 //! the instructions to a backend. A backend reports each completion to the same shard. So a run has no result format
 //! of its own: all that is said about it afterwards is read from its trace.
 
+pub mod cluster;
 mod cpu;
 mod data;
 mod executor;
 mod journal;
 mod nccl;
 mod pause;
+mod protocol;
 mod script;
+mod wiring;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -18,18 +21,12 @@ use std::time::Duration;
 
 use commtrace_plan::{Job, Options, Plan, Transfer};
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
-pub use nccl::{Gpus, NoGpu, WORKER_FLAG, run_worker};
+pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 use serde::{Deserialize, Serialize};
 
-pub enum Backend {
+pub enum Backend<'a> {
     Cpu,
-    Nccl {
-        gpus: Gpus,
-        /// The NCCL to load, if the user chose one.
-        library: Option<PathBuf>,
-        /// Whether to apply the job's tuning variables and its groups' options.
-        tuned: bool,
-    },
+    Nccl(NcclBackend<'a>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -104,11 +101,11 @@ pub enum Error {
     Trace(#[from] commtrace_schemas::Error),
 }
 
-impl Backend {
+impl Backend<'_> {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Cpu => "cpu",
-            Self::Nccl { .. } => "nccl",
+            Self::Nccl(_) => "nccl",
         }
     }
 
@@ -116,7 +113,7 @@ impl Backend {
     pub fn refuses(&self) -> fn(&Transfer) -> Option<String> {
         match self {
             Self::Cpu => data::refuses,
-            Self::Nccl { .. } => nccl::refuses,
+            Self::Nccl(_) => nccl::refuses,
         }
     }
 
@@ -129,21 +126,20 @@ impl Backend {
         settings: Settings,
         watcher: &Watcher<'_>,
     ) -> Result<Replay, Error> {
-        let folder = tempfile::Builder::new()
-            .prefix("commtrace-replay-")
-            .tempdir()
-            .map_err(Error::records(&std::env::temp_dir()))?;
-        let scripts =
-            script::Scripts::new(job, plan, options, self.name(), matches!(self, Self::Nccl { tuned: true, .. }));
+        let folder = shard_folder()?;
+        let tuned = matches!(self, Self::Nccl(nccl) if nccl.tuned);
+        let scripts = script::Scripts::new(job, plan, options, self.name(), tuned);
         let snapshot = match self {
             Self::Cpu => cpu::run(plan, &scripts, settings, folder.path(), watcher)?,
-            Self::Nccl { gpus, library, .. } => {
-                nccl::run(gpus, library.as_deref(), &scripts, settings, folder.path(), watcher)?
-            }
+            Self::Nccl(nccl) => nccl.run(plan, &scripts, settings, folder.path(), watcher)?,
         };
         let ops_completed = snapshot.world.shards().map(|shard| shard.header.status.progress).sum();
         Ok(Replay { ending: snapshot.ending, ops_completed, trace: snapshot.world.into(), _folder: folder })
     }
+}
+
+fn shard_folder() -> Result<tempfile::TempDir, Error> {
+    tempfile::Builder::new().prefix("commtrace-replay-").tempdir().map_err(Error::records(&std::env::temp_dir()))
 }
 
 /// The shards as they stood when the run ended, before its ranks were taken down.

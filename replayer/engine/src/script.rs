@@ -13,6 +13,8 @@ use commtrace_schemas::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use crate::wiring::Wiring;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Script {
     pub run: Run,
@@ -21,6 +23,8 @@ pub(crate) struct Script {
     pub comms: BTreeMap<CommId, Comm>,
     /// The library's options for those groups that have any.
     pub options: BTreeMap<PgId, BTreeMap<String, String>>,
+    /// If it creates them all before it runs: the positions of its peers in sends and receives, on each.
+    pub wiring: Option<Wiring>,
     /// By launch.
     pub launches: Vec<Batch>,
     /// By call.
@@ -129,10 +133,24 @@ impl<'a> Scripts<'a> {
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Script> {
-        self.job.ranks.iter().map(|history| self.script(history))
+        self.job.ranks.iter().map(|history| self.script(history.rank, None))
     }
 
-    fn script(&self, history: &History) -> Script {
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    /// The groups, as the run's trace has them.
+    pub fn groups(&self) -> impl Iterator<Item = Group> {
+        self.job.groups.values().map(|group| self.group_as_run(group))
+    }
+
+    pub fn wirings(&self) -> Vec<Wiring> {
+        crate::wiring::of(self.job, self.plan)
+    }
+
+    pub fn script(&self, rank: Rank, wiring: Option<Wiring>) -> Script {
+        let history = self.job.rank(rank);
         let program = self.plan.program(history.rank).clone();
         let connects = program
             .lanes
@@ -141,16 +159,17 @@ impl<'a> Scripts<'a> {
             .filter_map(|line| if let Instr::Connect(id) = line.instr { Some(id) } else { None });
         let mut stacks: Vec<_> = history.stacks.values().map(|stack| Stack::clone(stack)).collect();
         stacks.sort_by_key(|stack| stack.id);
-        let groups = self.job.groups.values().map(|group| Entry::untimed(self.group_as_run(group)));
+        let comms = connects.chain(wiring.iter().flat_map(Wiring::keys).copied());
         let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);
         Script {
             run: self.run.clone(),
-            comms: connects.map(|id| (id, self.plan.comm(id).clone())).collect(),
+            comms: comms.map(|id| (id, self.plan.comm(id).clone())).collect(),
+            wiring,
             options: with_options.map(|group| (group.pg_id, group.options.clone())).collect(),
             launches: self.batches(history, &program),
             calls: log(history, &program),
-            preamble: groups.chain(stacks.into_iter().map(Entry::untimed)).collect(),
+            preamble: self.groups().map(Entry::untimed).chain(stacks.into_iter().map(Entry::untimed)).collect(),
             unfinished: last.filter(|_| history.end.state != EndState::Finished).map(Entry::untimed).collect(),
             program,
         }

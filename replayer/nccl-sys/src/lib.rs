@@ -5,6 +5,9 @@ mod config;
 mod locate;
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::fs::File;
+use std::io;
+use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -127,12 +130,31 @@ calls! {
 impl Nccl {
     /// Loads the library at `path`. A bare file name is looked up as the system's loader would.
     pub fn load(path: &Path) -> Result<Self, LoadError> {
+        Self::open(path, path, libc::RTLD_LAZY)
+    }
+
+    /// Loads a copy of the file at `path`, which shares no state with any other. The copy is in memory, so it leaves
+    /// nothing behind and needs no folder from which programs may run.
+    pub fn load_private(path: &Path) -> Result<Self, LoadError> {
+        let copy = || {
+            let mut copy = File::from(rustix::fs::memfd_create("libnccl", rustix::fs::MemfdFlags::CLOEXEC)?);
+            io::copy(&mut File::open(path)?, &mut copy)?;
+            // It stays open, since the loader would take a later copy under the same name for this one.
+            io::Result::Ok(format!("/proc/self/fd/{}", copy.into_raw_fd()))
+        };
+        let cannot_copy = |error| LoadError::Unusable { path: path.to_owned(), cause: format!("copying it: {error}") };
+        Self::open(path, copy().map_err(cannot_copy)?.as_ref(), libc::RTLD_NOW | libc::RTLD_DEEPBIND)
+    }
+
+    /// Loads `file`, which errors call `path`.
+    fn open(path: &Path, file: &Path, flags: c_int) -> Result<Self, LoadError> {
         let unusable = |cause: String| LoadError::Unusable { path: path.to_owned(), cause };
         let explain = |error: libloading::Error| {
             unusable(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
         };
         // SAFETY: the user, or NCCL's own file name, vouches that the file is NCCL.
-        let library = std::mem::ManuallyDrop::new(unsafe { libloading::Library::new(path) }.map_err(explain)?);
+        let library = unsafe { libloading::os::unix::Library::open(Some(file), flags | libc::RTLD_LOCAL) };
+        let library = std::mem::ManuallyDrop::new(library.map_err(explain)?.into());
         // SAFETY: as above, and the library is never unloaded.
         let nccl = unsafe { Self::bind(&library) }.map_err(explain)?;
         if nccl.version_code() < OLDEST_VERSION {

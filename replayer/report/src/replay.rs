@@ -1,6 +1,6 @@
 //! The text of `replay`.
 
-use commtrace_analysis::conditions::Difference;
+use commtrace_analysis::conditions::{Difference, SharedAs};
 use commtrace_analysis::replay::{Report, Status, Stuck};
 
 use crate::units::{count, seconds};
@@ -34,12 +34,17 @@ fn difference(Difference { what, recorded, replayed }: &Difference) -> String {
 fn hardware(report: &Report) -> String {
     let (ranks, models) = (count(report.world_size as usize, "rank"), report.hardware.join(", "));
     let caveat = "; these times are not a cluster's";
-    match (report.gpus, report.shared_gpus) {
-        (0, _) if models.is_empty() => format!("{}: {ranks}{caveat}", report.backend),
-        (0, _) => format!("{}: {ranks} on {models}{caveat}", report.backend),
-        (gpus, true) => format!("{}: {ranks} sharing {gpus} × {models}{caveat}", report.backend),
-        (gpus, false) => format!("{}: {ranks} on {gpus} × {models}", report.backend),
-    }
+    let hosts = if report.hosts > 1 { format!(" in {} hosts", report.hosts) } else { String::new() };
+    let (backend, gpus) = (&report.backend, report.gpus);
+    let how = match report.share_gpu {
+        None if gpus == 0 && models.is_empty() => return format!("{backend}: {ranks}{caveat}"),
+        None if gpus == 0 => return format!("{backend}: {ranks} on {models}{caveat}"),
+        None => return format!("{backend}: {ranks} on {gpus} × {models}{hosts}"),
+        Some(SharedAs::Processes) => "processes".to_owned(),
+        Some(SharedAs::Threads) if report.processes == gpus => "threads".to_owned(),
+        Some(SharedAs::Threads) => format!("threads of {} processes, which take turns", report.processes),
+    };
+    format!("{backend}: {ranks} sharing {gpus} × {models}{hosts} as {how}{caveat}")
 }
 
 fn times(report: &Report) -> Option<String> {

@@ -9,6 +9,7 @@ use commtrace_schemas::ReduceOp;
 use super::calls::{Call, Function, data_type};
 use super::cuda::{Result, Stream};
 use crate::data::{PREMUL_FACTOR, Wire};
+use crate::wiring::Ways;
 
 pub(super) struct Communicator<'a> {
     nccl: &'a Nccl,
@@ -73,20 +74,23 @@ impl<'a> Communicator<'a> {
         if let [only] = calls { make(only) } else { self.grouped(|| calls.iter().try_for_each(make)) }
     }
 
-    /// Sets up the connection from the first rank to the last, as gloo does when it creates a group.
+    /// Sets up the connections with one peer, which does the same, by moving a byte over each.
     ///
     /// # Safety
-    /// `scratch` must be the address of a byte that nothing else uses.
-    pub unsafe fn open_channel(&self, sends: bool, scratch: u64, stream: Stream) -> Result<()> {
-        let (nccl, at) = (self.nccl, scratch as *mut c_void);
-        // SAFETY: one byte moves.
-        nccl.check(unsafe {
-            if sends {
-                (nccl.send)(at, 1, DataType::Uint8, 1, self.handle, stream.raw())
-            } else {
-                (nccl.recv)(at, 1, DataType::Uint8, 0, self.handle, stream.raw())
-            }
-        })?;
+    /// `scratch` must be the address of two bytes that nothing else uses.
+    pub unsafe fn open(&self, peer: usize, ways: Ways, scratch: u64, stream: Stream) -> Result<()> {
+        let call = |function| Call {
+            function,
+            source: scratch,
+            target: scratch + 1,
+            count: 1,
+            dtype: DataType::Uint8,
+            reduction: ReduceOp::Sum,
+            peer: peer as c_int,
+        };
+        let functions = [ways.sends.then_some(Function::Send), ways.receives.then_some(Function::Recv)];
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.launch(&Vec::from_iter(functions.into_iter().flatten().map(call)), stream) }?;
         stream.synchronize()
     }
 

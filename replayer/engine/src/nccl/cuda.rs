@@ -1,6 +1,6 @@
 //! The few things that the replayer needs of the CUDA driver.
 //!
-//! They live as long as their process, which runs one rank and then exits: freeing any of them would wait for the
+//! They live as long as their process, which runs its ranks and then exits: freeing any of them would wait for the
 //! device, and a hung rank's device never answers.
 
 use std::ffi::{CStr, c_void};
@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use commtrace_schemas::Device;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::Gpus;
+use super::gpus::{Gpus, uuid_of};
 
 pub(super) type Result<T> = std::result::Result<T, String>;
 
@@ -75,19 +75,17 @@ impl Context {
 
     /// The GPU, and the CUDA version that the driver supports.
     pub fn describe(&self) -> Result<(Device, String)> {
-        let (mut name, mut uuid, mut version) = ([0u8; 256], sys::CUuuid { bytes: [0; 16] }, 0);
+        let (mut name, mut version) = ([0u8; 256], 0);
         // SAFETY: each call writes within the value that it is given.
         unsafe {
             driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.device))?;
-            driver!(cuDeviceGetUuid_v2(&mut uuid, self.device))?;
             driver!(cuDriverGetVersion(&mut version))?;
         }
-        let hex: String = uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         let device = Device {
             kind: "cuda".to_owned(),
             index: Some(self.index as u32),
             name: CStr::from_bytes_until_nul(&name).ok().map(|name| name.to_string_lossy().into_owned()),
-            uuid: Some(format!("GPU-{}", [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))),
+            uuid: Some(uuid_of(self.device)?),
             ..Device::default()
         };
         Ok((device, format!("{}.{}", version / 1000, version % 1000 / 10)))

@@ -1,25 +1,50 @@
-//! The variables that a rank's process runs under.
+//! The variables that a worker runs under.
 
 use std::collections::BTreeMap;
 use std::env;
 use std::process::Command;
 
-use commtrace_plan::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
+use commtrace_plan::tuning::{self, DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
+use commtrace_schemas::Rank;
 
-/// The user's own variables come first, then `tuning`, which is the job's, and then the replayer's defaults. One that
-/// the user has set to nothing is taken away.
-pub(super) fn set(command: &mut Command, rank: usize, shared: bool, tuning: BTreeMap<String, String>) {
-    let mut defaults = vec![("NCCL_SOCKET_IFNAME", "lo"), (MAX_CONNECTIONS, DEFAULT_CONNECTIONS)];
+use crate::protocol::Surroundings;
+
+/// NCCL takes two ranks on one GPU only if it believes that they are on different hosts.
+pub(super) const HOST_ID: &str = "NCCL_HOSTID";
+
+/// Loading a kernel or growing its stack waits for the whole GPU, where another thread's op may be spinning. These have
+/// all that done at the start, and give the threads every queue that there is.
+const FOR_THREADS: [(&str, &str); 4] = [
+    ("CUDA_MODULE_LOADING", "EAGER"),
+    ("NCCL_SET_STACK_SIZE", "1"),
+    ("NCCL_RAS_ENABLE", "0"),
+    (MAX_CONNECTIONS, DEFAULT_CONNECTIONS),
+];
+
+pub(super) fn host_id(rank: Rank) -> String {
+    format!("commtrace-rank{rank}")
+}
+
+/// The user's own variables come first, then the job's, and then the replayer's defaults. One that the user has set to
+/// nothing is taken away. What sharing a GPU needs comes before them all.
+pub(super) fn set(command: &mut Command, ranks: &[Rank], is_prewired: bool, surroundings: &Surroundings) {
+    let &Surroundings { is_shared, is_local, .. } = surroundings;
+    let (tuning, mut defaults) = (tuning::of(&surroundings.tuning), vec![(MAX_CONNECTIONS, DEFAULT_CONNECTIONS)]);
+    defaults.extend(is_local.then_some(("NCCL_SOCKET_IFNAME", "lo")));
     defaults.extend(tuning.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-    if shared {
-        // NCCL takes two ranks on one GPU only if it believes that they are on different hosts.
-        command.env("NCCL_HOSTID", format!("commtrace-rank{rank}"));
-        defaults.push(("NCCL_IB_DISABLE", "1"));
-    }
+    defaults.extend((is_shared && is_local).then_some(("NCCL_IB_DISABLE", "1")));
     command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
     for (name, _) in env::vars_os().filter(|(name, value)| value.is_empty() && name.to_str().is_some_and(is_tuning)) {
         command.env_remove(name);
     }
+    command.envs(is_shared.then(|| (HOST_ID, host_id(ranks[0]))));
+    command.envs(is_prewired.then_some(("NCCL_RUNTIME_CONNECT", "0")));
+    command.envs(FOR_THREADS.into_iter().filter(|_| ranks.len() > 1));
+}
+
+/// What a tuning variable will be, if the job had `tuning`.
+pub(super) fn value(name: &str, tuning: &BTreeMap<String, String>) -> Option<String> {
+    env::var(name).ok().or_else(|| tuning.get(name).cloned())
 }
 
 /// This process's tuning variables, for its trace.

@@ -15,14 +15,15 @@ use super::communicator::Communicator;
 use super::compute::Computer;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::graphs::Graphs;
-use super::protocol::{Ids, Report};
 use super::stretches::{Stretch, stretches};
 use super::timeline::Timeline;
 use super::verifier::Verifier;
 use crate::data::{Pool, Wire};
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
+use crate::protocol::{Ids, Report};
 use crate::script::Script;
+use crate::wiring::Ways;
 use crate::{Ending, Error, Settings};
 
 /// The value of `last_queue` when the host's last act was no launch.
@@ -35,7 +36,7 @@ pub(super) struct Gpu<'a> {
     journal: &'a Journal<'a>,
     tell: &'a (dyn Fn(Report) + Sync),
     /// Set before the run starts.
-    pub ids: OnceLock<Ids>,
+    ids: &'a OnceLock<Ids>,
     comms: BTreeMap<CommId, OnceLock<Communicator<'a>>>,
     /// The communicators with an op on which the ranks disagree. Each warns of NCCL's error once.
     disputed: BTreeMap<CommId, Once>,
@@ -66,12 +67,13 @@ impl<'a> Gpu<'a> {
         script: &'a Script,
         journal: &'a Journal<'a>,
         settings: Settings,
+        ids: &'a OnceLock<Ids>,
         tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
         let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new(0)?);
         let memory = Buffer::zeroed(pool.bytes as usize, side_stream).or_else(|_| {
             let (needed, free, place) = (pool.bytes, context.memory()?.0, format!("GPU {}", context.index));
-            Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or use --backend cpu" }
+            Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or pass --scale-sizes" }
                 .to_string())
         })?;
         let mut launches = vec![0; program.queues];
@@ -91,13 +93,13 @@ impl<'a> Gpu<'a> {
             script,
             journal,
             tell,
-            ids: OnceLock::new(),
+            ids,
             comms: script.comms.keys().map(|&id| (id, OnceLock::new())).collect(),
             disputed: script.disputed_comms().map(|id| (id, Once::new())).collect(),
             calls: Calls::new(script, &pool, memory.address)?,
             pool,
             memory,
-            scratch: Buffer::zeroed(1, side_stream)?,
+            scratch: Buffer::zeroed(2, side_stream)?,
             side_stream,
             queues: queues.collect::<Result<_>>()?,
             stretches: stretches(script, !settings.time_every_op && settings.verify.is_none()),
@@ -168,20 +170,30 @@ impl<'a> Gpu<'a> {
             script.options.get(&comm.pg_id),
             wires,
         )?;
-        if comm.kind == CommKind::Channel && comm.ranks.len() == 2 {
-            // SAFETY: the scratch byte is for this alone.
-            unsafe { created.open_channel(position == 0, self.scratch.address, self.side_stream) }?;
+        self.comms[&id].get_or_init(|| created);
+        // gloo connects its ranks when it creates a group.
+        if comm.kind == CommKind::Channel && comm.ranks.len() == 2 && script.wiring.is_none() {
+            self.open(id, 1 - position, Ways { sends: position == 0, receives: position == 1 })?;
         }
         (self.tell)(Report::Connected(id));
-        self.comms[&id].get_or_init(|| created);
         Ok(())
+    }
+
+    /// Sets up the connections for sends and receives with the rank at position `peer`.
+    pub fn open(&self, id: CommId, peer: usize, ways: Ways) -> Result<()> {
+        // SAFETY: the scratch bytes are for this alone.
+        unsafe { self.communicator(id)?.open(peer, ways, self.scratch.address, self.side_stream) }
+    }
+
+    fn communicator(&self, id: CommId) -> Result<&Communicator<'a>> {
+        let comm = self.comms[&id].get().filter(|_| !self.aborted.load(Relaxed));
+        comm.ok_or_else(|| "it has no communicator".to_owned())
     }
 
     fn call(&self, id: LaunchId) -> Result<()> {
         let launch = self.script.program.launch(id);
-        let comm = self.comms[&launch.comm].get().filter(|_| !self.aborted.load(Relaxed));
         // SAFETY: the calls were laid out in the pool.
-        unsafe { comm.ok_or("it has no communicator")?.launch(self.calls.of(id), self.stream(launch.queue)) }
+        unsafe { self.communicator(launch.comm)?.launch(self.calls.of(id), self.stream(launch.queue)) }
     }
 
     fn stream(&self, queue: QueueId) -> Stream {

@@ -1,16 +1,21 @@
 //! Finds out whether this machine has GPUs, and else why not.
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use serde::{Deserialize, Serialize};
 
-use super::cuda::{check, driver};
+use super::cuda::{Result, check, driver};
 
-/// The GPUs that this process may use.
-#[derive(Clone, Debug)]
-pub struct Gpus {
-    pub count: usize,
+/// The GPUs that a process may use, of which there is at least one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gpus(pub(super) Vec<Card>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Card {
+    pub uuid: String,
+    pub multiprocessors: usize,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum NoGpu {
     #[error("found no NVIDIA driver (libcuda.so.1)")]
     NoDriver,
@@ -40,6 +45,29 @@ impl Gpus {
         if version < 12000 {
             return Err(NoGpu::Broken(format!("it supports CUDA {}, and CUDA 12 is needed", version / 1000)));
         }
-        if count > 0 { Ok(Self { count: count as usize }) } else { Err(NoGpu::NoDevice) }
+        let cards = (0..count).map(Card::describe).collect::<Result<Vec<_>>>().map_err(NoGpu::Broken)?;
+        if cards.is_empty() { Err(NoGpu::NoDevice) } else { Ok(Self(cards)) }
     }
+}
+
+impl Card {
+    fn describe(index: i32) -> Result<Self> {
+        let (mut device, mut count) = (0, 0);
+        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        // SAFETY: each call writes one int.
+        unsafe {
+            driver!(cuDeviceGet(&mut device, index))?;
+            driver!(cuDeviceGetAttribute(&mut count, attribute, device))?;
+        }
+        Ok(Self { uuid: uuid_of(device)?, multiprocessors: count as usize })
+    }
+}
+
+/// As nvidia-smi prints it.
+pub(super) fn uuid_of(device: sys::CUdevice) -> Result<String> {
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    // SAFETY: it writes within the value that it is given.
+    unsafe { driver!(cuDeviceGetUuid_v2(&mut uuid, device)) }?;
+    let hex: String = uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    Ok(format!("GPU-{}", [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")))
 }

@@ -1,127 +1,116 @@
-//! Starts a worker for each rank, watches their shards for progress, and takes them all down again.
+//! Hands each node its ranks' scripts, watches the run, and gathers its records.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufReader};
-use std::net::Shutdown;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 use std::path::Path;
-use std::process::{Child, Command};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use commtrace_schemas::folder::shard_paths;
-use commtrace_schemas::shard::Header;
+use commtrace_plan::{CommId, Plan};
+use commtrace_schemas::shard::ShardWriter;
+use commtrace_schemas::{Entry, Rank};
 
-use super::protocol::{self, Ids, Order, Report};
-use super::worker::{ABORT_GRACE, WORKER_FLAG};
-use super::{Gpus, environment};
+use super::NcclBackend;
+use super::crew::Crew;
+use super::placement::{self, Team};
+use super::watchdog::{START_TIMEOUT, Watchdog};
+use crate::cluster::Cluster;
+use crate::protocol::{Command, Event, Ids, Order, Report, Surroundings};
 use crate::script::Scripts;
 use crate::{Ending, Error, Settings, Snapshot, Watcher};
 
 const POLL: Duration = Duration::from_millis(50);
-/// How long a worker may take to open its GPU and allocate, unless the hang timeout is longer.
-const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub(crate) fn run(
-    gpus: &Gpus,
-    library: Option<&Path>,
-    scripts: &Scripts<'_>,
-    settings: Settings,
-    folder: &Path,
-    watcher: &Watcher<'_>,
-) -> Result<Snapshot, Error> {
-    let library = commtrace_nccl_sys::locate(library)?
-        .path()
-        .ok_or_else(|| Error::Start("NCCL's file has no name".to_owned()))?;
-    let (sender, reports) = mpsc::channel();
-    let mut crew = Crew { workers: Vec::new(), reports };
-    let (shared, mut led) = (scripts.iter().len() > gpus.count, BTreeSet::new());
-    let cannot_start =
-        |rank: usize| move |error| Error::Start(format!("cannot start a process for rank {rank}: {error}"));
-    for rank in 0..scripts.iter().len() {
-        crew.workers
-            .push(Worker::start(rank, shared, scripts.tuning(rank), sender.clone()).map_err(cannot_start(rank))?);
+impl NcclBackend<'_> {
+    pub(crate) fn run(
+        &self,
+        plan: &Plan,
+        scripts: &Scripts<'_>,
+        settings: Settings,
+        folder: &Path,
+        watcher: &Watcher<'_>,
+    ) -> Result<Snapshot, Error> {
+        let (cluster, ranks) = (self.cluster, plan.programs.len());
+        let crew = Crew::new(self.library.as_deref(), folder, cluster.outbox())?;
+        let mut run = Supervisor { cluster, crew, ranks, watcher, gone: BTreeMap::new() };
+        let teams = placement::teams(&self.gpus, self.sharing, plan, scripts);
+        let gpus: BTreeSet<_> = teams.iter().map(|team| &self.gpus[team.node].0[team.gpu].uuid).collect();
+        let (comms, silence) = run.start(&teams, gpus.len() < ranks, scripts, settings)?;
+        let ids = run.gather_ids(&teams, START_TIMEOUT.max(settings.hang_timeout))?;
+        run.crew.go(&ids)?;
+        for (node, comms) in comms.iter().enumerate().skip(1) {
+            let needed = comms.iter().filter_map(|comm| Some((*comm, ids.get(comm)?.clone())));
+            cluster.send(node, Command::Go(needed.collect()));
+        }
+        let ending = run.watch(settings.hang_timeout.saturating_add(silence))?;
+        if ending == Ending::Cancelled {
+            cluster.send_all(|| Command::Interrupt);
+            run.crew.stop();
+        }
+        run.collect(scripts, folder)?;
+        // Whatever else went wrong may have been for want of a node that has gone.
+        let lost = run.gone.pop_first().filter(|_| ending != Ending::Cancelled);
+        let snapshot = Snapshot::take(folder, lost.map_or(ending, |(_, error)| Ending::Failed(error)));
+        cluster.send_all(|| Command::Stop);
+        snapshot
     }
-    let mut silence_ns = 0;
-    for (rank, script) in scripts.iter().enumerate() {
-        silence_ns = script.longest_compute_ns().max(silence_ns);
-        let leads = script.comms.keys().copied().filter(|&comm| led.insert(comm)).collect();
-        let order = Order {
-            script,
-            settings,
-            gpu: rank % gpus.count,
-            library: library.clone(),
-            folder: folder.to_owned(),
-            leads,
-        };
-        protocol::send(&crew.workers[rank].socket, &order).map_err(cannot_start(rank))?;
-    }
-    let ids = crew.gather_ids(START_TIMEOUT.max(settings.hang_timeout), watcher)?;
-    for (rank, worker) in crew.workers.iter().enumerate() {
-        protocol::send(&worker.socket, &ids).map_err(cannot_start(rank))?;
-    }
-    let ending = crew.watch(folder, settings.hang_timeout.saturating_add(Duration::from_nanos(silence_ns)), watcher)?;
-    if ending == Ending::Cancelled {
-        drop(crew); // each worker notes that it was interrupted
-    }
-    Snapshot::take(folder, ending)
 }
 
-struct Worker {
-    child: Child,
-    socket: UnixStream,
+struct Supervisor<'a> {
+    cluster: &'a Cluster,
+    /// The workers on this node, which is node 0.
+    crew: Crew<'a>,
+    ranks: usize,
+    watcher: &'a Watcher<'a>,
+    /// The nodes that have gone, and what to say of each.
+    gone: BTreeMap<usize, String>,
 }
 
-impl Worker {
-    /// Each of its reports goes to `reports`, and then `None` when it has gone.
+impl Supervisor<'_> {
+    /// Returns each node's communicators, and for how long a healthy run may be silent.
     fn start(
-        rank: usize,
-        shared: bool,
-        tuning: BTreeMap<String, String>,
-        reports: Sender<(usize, Option<Report>)>,
-    ) -> io::Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(env::current_exe()?);
-        // NCCL logs to standard output, which is for results. Ctrl-C is for the supervisor, which then ends the rest.
-        command.arg(WORKER_FLAG).stdin(OwnedFd::from(theirs)).stdout(io::stderr()).process_group(0);
-        environment::set(&mut command, rank, shared, tuning);
-        let mut input = BufReader::new(socket.try_clone()?);
-        thread::Builder::new().spawn(move || {
-            while let Some(report) = protocol::receive(&mut input) {
-                let _ = reports.send((rank, Some(report)));
+        &mut self,
+        teams: &[Team],
+        is_shared: bool,
+        scripts: &Scripts<'_>,
+        settings: Settings,
+    ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
+        let mut wirings = (teams.len() < self.ranks).then(|| scripts.wirings());
+        let (mut comms, mut led, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], BTreeSet::new(), 0);
+        for &Team { node, gpu, ref ranks } in teams {
+            let mut wiring = |rank: Rank| wirings.as_mut().map(|all| std::mem::take(&mut all[rank.index()]));
+            let own: Vec<_> = ranks.iter().map(|&rank| scripts.script(rank, wiring(rank))).collect();
+            silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
+            let needed = || own.iter().flat_map(|script| script.comms.keys().copied());
+            comms[node].extend(needed());
+            let order =
+                Order { leads: needed().filter(|&comm| led.insert(comm)).collect(), scripts: own, settings, gpu };
+            let tuning = scripts.tuning(ranks[0].index());
+            let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };
+            match node {
+                0 => self.crew.start(&surroundings, &order)?,
+                _ => self.cluster.send(node, Command::Start(surroundings, order)),
             }
-            reports.send((rank, None)).ok()
-        })?;
-        Ok(Self { child: command.spawn()?, socket })
+        }
+        Ok((comms, Duration::from_nanos(silence_ns)))
     }
-}
 
-struct Crew {
-    workers: Vec<Worker>,
-    reports: Receiver<(usize, Option<Report>)>,
-}
-
-impl Crew {
-    fn gather_ids(&mut self, timeout: Duration, watcher: &Watcher<'_>) -> Result<Ids, Error> {
-        let (mut ids, mut missing, start) = (Ids::new(), BTreeSet::from_iter(0..self.workers.len()), Instant::now());
-        while let Some(&first) = missing.first() {
-            match self.next_report() {
-                Some((rank, Report::Ready(made))) => {
+    fn gather_ids(&mut self, teams: &[Team], timeout: Duration) -> Result<Ids, Error> {
+        let mut missing: BTreeMap<_, _> = teams.iter().map(|team| (team.ranks[0], team.node)).collect();
+        let (mut ids, start) = (Ids::new(), Instant::now());
+        while let Some((&rank, &node)) = missing.first_key_value() {
+            match self.next_event().map_err(Error::Start)? {
+                Some(Event::Report(rank, Report::Ready(made))) => {
                     ids.extend(made);
                     missing.remove(&rank);
                 }
-                Some((_, Report::Ended(Ending::Failed(error)))) => return Err(Error::Start(error)),
-                _ if watcher.cancelled.load(Relaxed) => {
+                _ if self.watcher.cancelled.load(Relaxed) => {
                     return Err(Error::Start("interrupted while starting".to_owned()));
                 }
                 _ if start.elapsed() > timeout => {
-                    return Err(Error::Start(format!(
-                        "rank {first} could not open its GPU within {timeout:?}; try nvidia-smi"
-                    )));
+                    let host = self.cluster.host(node);
+                    let error =
+                        format!("rank {rank} could not open its GPU within {timeout:?}; try nvidia-smi on {host}");
+                    return Err(Error::Start(error));
                 }
                 _ => {}
             }
@@ -129,73 +118,85 @@ impl Crew {
         Ok(ids)
     }
 
-    /// Waits for the run to end. It is hung when no rank has completed anything for `timeout`. Creating a communicator
-    /// is slow on a large or busy machine, so once all its ranks have come, that gets as long as a worker's start does.
-    fn watch(&mut self, folder: &Path, timeout: Duration, watcher: &Watcher<'_>) -> Result<Ending, Error> {
-        let (shards, mut running) = (shard_paths(folder)?, self.workers.len());
-        let (mut last_move, mut last_seen) = (None, Instant::now());
-        // For each communicator, how many of its ranks have yet to begin creating it, and how many to finish.
-        let mut creating = BTreeMap::new();
+    fn watch(&mut self, timeout: Duration) -> Result<Ending, Error> {
+        let (mut watchdog, mut running, mut polled) =
+            (Watchdog::new(timeout, self.cluster.nodes()), self.ranks, Instant::now());
         while running > 0 {
-            match self.next_report() {
-                Some((_, Report::Ended(Ending::Completed))) => running -= 1,
-                Some((_, Report::Ended(ending))) => return Ok(ending),
-                Some((_, Report::Connecting(comm, ranks))) => creating.entry(comm).or_insert((ranks, ranks)).0 -= 1,
-                Some((_, Report::Connected(comm))) => {
-                    creating.entry(comm).and_modify(|(_, unfinished)| *unfinished -= 1);
-                    last_seen = Instant::now(); // the longer limit ends here, and the rank's shard has yet to move
-                }
-                Some((rank, Report::Warning(text))) => (watcher.on_warning)(&format!("rank {rank}: {text}")),
-                _ if watcher.cancelled.load(Relaxed) => return Ok(Ending::Cancelled),
-                _ => {}
+            let event = self.next_event();
+            if self.watcher.cancelled.load(Relaxed) {
+                return Ok(Ending::Cancelled);
             }
-            let statuses =
-                shards.iter().map(|path| Ok(Header::read(path)?.status)).collect::<Result<Vec<_>, Error>>()?;
-            (watcher.on_progress)(statuses.iter().map(|status| status.progress).sum());
-            let moves =
-                Some(statuses.iter().fold(0u64, |sum, status| sum.wrapping_add(status.stuck_since_ns.unwrap_or(0))));
-            let is_creating = creating.values().any(|&(absent, unfinished)| absent == 0 && unfinished > 0);
-            let timeout = if is_creating { timeout.max(START_TIMEOUT) } else { timeout };
-            if moves != last_move {
-                (last_move, last_seen) = (moves, Instant::now());
-            } else if running > 0 && last_seen.elapsed() > timeout {
-                return Ok(Ending::Hung);
+            match event {
+                Err(error) => return Ok(Ending::Failed(error)),
+                Ok(Some(Event::Pulse(node, pulse))) => watchdog.pulse(node, pulse),
+                Ok(Some(Event::Report(rank, report))) => match report {
+                    Report::Ended(Ending::Completed) => running -= 1,
+                    Report::Ended(ending) => return Ok(ending),
+                    Report::Connecting(comm, ranks) => watchdog.connecting(comm, ranks),
+                    Report::Connected(comm) => watchdog.connected(comm),
+                    Report::Warning(text) => (self.watcher.on_warning)(&format!("rank {rank}: {text}")),
+                    Report::Ready(_) => {}
+                },
+                Ok(_) => {}
+            }
+            if running > 0 && polled.elapsed() >= POLL {
+                polled = Instant::now();
+                watchdog.pulse(0, self.crew.pulse()?);
+                (self.watcher.on_progress)(watchdog.ops_completed());
+                if watchdog.is_hung() {
+                    return Ok(Ending::Hung);
+                }
             }
         }
         Ok(Ending::Completed)
     }
 
-    /// The next report, if one comes soon. A failure names its rank, and a worker that has gone counts as one.
-    fn next_report(&mut self) -> Option<(usize, Report)> {
-        let (rank, report) = self.reports.recv_timeout(POLL).ok()?;
-        let error = match report {
-            Some(Report::Ended(Ending::Failed(error))) => error,
-            Some(report) => return Some((rank, report)),
-            None => {
-                let child = &mut self.workers[rank].child;
-                let status = child.kill().and_then(|()| child.wait());
-                format!(
-                    "its process ended ({})",
-                    status.map_or_else(|error| error.to_string(), |status| status.to_string())
-                )
+    /// Writes the other nodes' records to shards beside this node's own.
+    fn collect(&mut self, scripts: &Scripts<'_>, folder: &Path) -> Result<(), Error> {
+        self.cluster.send_all(|| Command::Collect);
+        let (mut awaited, mut shards) = (BTreeSet::from_iter(1..self.cluster.nodes()), BTreeMap::new());
+        while awaited.iter().any(|node| !self.gone.contains_key(node)) {
+            match self.next_event() {
+                Ok(Some(Event::Collected(node))) => drop(awaited.remove(&node)),
+                Ok(Some(Event::Records(rank, entries, ops_completed))) => {
+                    let mut write = || {
+                        let (shard, groups) = match shards.entry(rank) {
+                            btree_map::Entry::Occupied(shard) => (shard.into_mut(), None),
+                            btree_map::Entry::Vacant(none) => {
+                                (none.insert(ShardWriter::create(folder, scripts.run(), rank)?), Some(scripts.groups()))
+                            }
+                        };
+                        shard.status().add_progress(ops_completed);
+                        let groups: Vec<_> = groups.into_iter().flatten().map(Entry::untimed).collect();
+                        groups.iter().chain(&entries).try_for_each(|entry| shard.append(entry.t_ns, &entry.record))
+                    };
+                    write().map_err(Error::records(folder))?;
+                }
+                _ => {}
             }
-        };
-        Some((rank, Report::Ended(Ending::Failed(format!("rank {rank}: {error}")))))
+        }
+        Ok(())
     }
-}
 
-impl Drop for Crew {
-    /// Tells each worker to abort its communicators and exit, and kills those that do not.
-    fn drop(&mut self) {
-        for worker in &self.workers {
-            let _ = worker.socket.shutdown(Shutdown::Write);
-        }
-        let deadline = Instant::now() + ABORT_GRACE + Duration::from_secs(1);
-        for Worker { child, .. } in &mut self.workers {
-            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
-                thread::sleep(Duration::from_millis(5));
+    /// The next event, if one comes soon. A failure is an error, which names its rank or its node.
+    fn next_event(&mut self) -> Result<Option<Event>, String> {
+        let (node, error, is_gone) = match self.cluster.next_event(POLL) {
+            Some(Event::Report(rank, Report::Ended(Ending::Failed(error)))) => {
+                return Err(format!("rank {rank}: {error}"));
             }
-            let _ = child.kill().and_then(|()| child.wait());
+            Some(Event::Failed(node, error)) => (node, error, false),
+            Some(Event::Gone(node, error)) => (node, error, true),
+            other => return Ok(other),
+        };
+        let ranks = match placement::ranks_of(node, self.cluster.nodes(), self.ranks) {
+            none if none.is_empty() => "no rank".to_owned(),
+            one if one.len() == 1 => format!("rank {}", one.start),
+            many => format!("ranks {}-{}", many.start, many.end - 1),
+        };
+        let error = format!("process {node} on {}, with {ranks}: {error}", self.cluster.host(node));
+        if is_gone {
+            self.gone.insert(node, error.clone());
         }
+        Err(error)
     }
 }

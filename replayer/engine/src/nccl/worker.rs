@@ -1,43 +1,46 @@
-//! The process that runs one rank.
+//! The process that runs one rank, or several that share a GPU.
 
-use std::collections::BTreeMap;
+use std::env;
 use std::io::{BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
 
 use commtrace_nccl_sys::Nccl;
-use commtrace_plan::LaneId;
-use commtrace_schemas::Process;
+use commtrace_schemas::Rank;
 use parking_lot::Mutex;
 
 use super::communicator::Communicator;
 use super::cuda::{Context, Result};
+use super::environment::{HOST_ID, host_id};
 use super::gpu::Gpu;
-use super::protocol::{self, Ids, Order, Report};
-use crate::executor::Executor;
-use crate::journal::Journal;
-use crate::{Ending, Error};
+use super::rank::{Runner, journal};
+use crate::Ending;
+use crate::protocol::{self, Ids, Order, Report};
 
-/// An executable that uses the `nccl` backend must call [`run_worker`] when this is its first argument.
+/// An executable that uses the `nccl` backend must call [`run_worker`] when this is its first argument. The next two
+/// are NCCL's file and the folder for the shards.
 pub const WORKER_FLAG: &str = "--replay-worker";
 
 /// How often completions are read from the device, and calls are written.
 const POLL: Duration = Duration::from_millis(10);
-/// Room for the calls and returns of that long, at the rate that NCCL takes them.
-const BACKLOG: usize = 8192;
 /// How long aborting the communicators may take. Exiting frees the GPU in any case.
 pub(super) const ABORT_GRACE: Duration = Duration::from_secs(3);
 
 pub fn run_worker() -> ! {
+    let Ok([library, folder]) = <[_; 2]>::try_from(Vec::from_iter(env::args_os().skip(2).map(PathBuf::from))) else {
+        exit(1)
+    };
     let Ok(socket) = std::io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else { exit(1) };
     let mut input = BufReader::new(&socket);
     let Some(order) = protocol::receive::<Order>(&mut input) else { exit(1) };
     let output = Mutex::new(&socket);
-    // If the supervisor has gone, the listener below ends this process.
-    let report = |report: Report| drop(protocol::send(*output.lock(), &report));
+    // If the agent has gone, the listener below ends this process.
+    let report = |rank: Rank, report: Report| drop(protocol::send(*output.lock(), &(rank, report)));
     let (sender, orders) = mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(move || {
@@ -47,65 +50,68 @@ pub fn run_worker() -> ! {
             thread::sleep(ABORT_GRACE);
             exit(1)
         });
-        if let Err(error) = run(&order, orders, &report) {
-            report(Report::Ended(Ending::Failed(error)));
-        }
+        let Err(error) = run(&order, &library, &folder, &orders, &report);
+        report(order.scripts[0].program.rank, Report::Ended(Ending::Failed(error)));
         exit(1)
     })
 }
 
-/// Returns only if the rank cannot start. `orders` brings the ids, and closes when the rank is to stop.
-fn run(order: &Order, orders: Receiver<Ids>, report: &(dyn Fn(Report) + Sync)) -> Result<()> {
-    let (script, context) = (&order.script, Context::open(order.gpu)?);
-    let nccl = Nccl::load(&order.library).map_err(|error| error.to_string())?;
-    let (device, cuda) = context.describe()?;
-    let process = Process {
-        versions: BTreeMap::from([("nccl".to_owned(), nccl.version()), ("cuda".to_owned(), cuda)]),
-        library: Some(order.library.display().to_string()),
-        settings: super::environment::in_effect(),
-        ..Process::default()
-    };
-    let journal = Journal::create(&order.folder, script, process, device, BACKLOG);
-    let journal = journal.map_err(|error| Error::records(&order.folder)(error).to_string())?;
-    let gpu = Gpu::new(&context, &nccl, script, &journal, order.settings, report)?;
-    let ids = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&nccl)?)));
-    report(Report::Ready(ids.collect::<Result<_>>()?));
-    let Ok(ids) = orders.recv() else { exit(0) };
-    gpu.ids.get_or_init(|| ids);
-    journal.moved();
+/// Returns only if the ranks cannot start. `orders` brings the ids, and closes when the ranks are to stop.
+fn run(
+    order: &Order,
+    library: &Path,
+    folder: &Path,
+    orders: &Receiver<Ids>,
+    report: &(dyn Fn(Rank, Report) + Sync),
+) -> Result<std::convert::Infallible> {
+    let (scripts, context, ids) = (&order.scripts, Context::open(order.gpu)?, OnceLock::new());
+    let ranks: Vec<_> = scripts.iter().map(|script| script.program.rank).collect();
+    let libraries = load(library, &ranks)?;
+    let journals = scripts.iter().map(|script| journal(script, &context, &libraries[0], library, folder));
+    let journals = journals.collect::<Result<Vec<_>>>()?;
+    let tellers: Vec<_> = ranks.iter().map(|&rank| move |said| report(rank, said)).collect();
+    let mut runners = Vec::new();
+    for (((script, nccl), journal), tell) in scripts.iter().zip(&libraries).zip(&journals).zip(&tellers) {
+        let gpu = Gpu::new(&context, nccl, script, journal, order.settings, &ids, tell)?;
+        runners.push(Runner { context, script, journal, gpu, rounds: order.settings.rounds, tell });
+    }
+    let made = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&libraries[0])?)));
+    report(ranks[0], Report::Ready(made.collect::<Result<_>>()?));
+    let Ok(given) = orders.recv() else { exit(0) };
+    ids.get_or_init(|| given);
 
-    let executor = Executor { script, journal: &journal, backend: &gpu, rounds: order.settings.rounds };
-    let end = |ending| {
-        journal.flush();
-        report(Report::Ended(ending));
-    };
-    let run_lane = |lane| match context.bind().map_err(Ending::Failed).and_then(|()| executor.run_lane(lane)) {
-        Ok(()) if lane != LaneId(0) => {}
-        Ok(()) => end(Ending::Completed),
-        // Other ranks may still be moving, so the supervisor says when the run is hung.
-        Err(Ending::Hung) => {}
-        Err(ending) => end(ending),
-    };
-    let (journal, gpu, end) = (&journal, &gpu, &end);
+    let together = Barrier::new(runners.len());
     thread::scope(|scope| {
-        scope.spawn(move || {
-            let fail = |error| end(Ending::Failed(error));
-            let mut watching = context.bind().map_err(fail);
-            while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-                journal.flush();
-                journal.status.beat();
-                watching = watching.and_then(|()| gpu.report().and_then(|()| gpu.health()).map_err(fail));
-            }
-            journal.interrupt();
-            gpu.abort();
-            exit(0)
-        });
-        for lane in (1..script.program.lanes.len()).map(LaneId::new) {
-            scope.spawn(move || run_lane(lane));
+        for runner in &runners {
+            scope.spawn(|| runner.run(&together));
         }
-        run_lane(LaneId(0));
+        let mut healthy = vec![true; runners.len()];
+        while orders.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+            runners.iter().zip(&mut healthy).for_each(|(runner, healthy)| *healthy = runner.poll(*healthy));
+        }
+        journals.iter().for_each(|journal| journal.interrupt());
+        // All at once: an abort waits for the device, where another rank's kernel may be spinning.
+        thread::scope(|scope| runners.iter().for_each(|runner| drop(scope.spawn(|| runner.gpu.abort()))));
+        exit(0)
+    })
+}
+
+/// An NCCL for each rank. Each reads the name of its host once, when it first creates a communicator.
+fn load(path: &Path, ranks: &[Rank]) -> Result<Vec<Nccl>> {
+    let copies = thread::scope(|scope| {
+        let threads: Vec<_> = ranks[1..].iter().map(|_| scope.spawn(|| Nccl::load_private(path))).collect();
+        let copies = threads.into_iter().map(|thread| thread.join().expect("loading does not panic"));
+        [Nccl::load(path)].into_iter().chain(copies).collect::<std::result::Result<Vec<_>, _>>()
     });
-    Ok(())
+    let copies = copies.map_err(|error| error.to_string())?;
+    for (nccl, &rank) in copies.iter().zip(ranks).filter(|_| ranks.len() > 1) {
+        // SAFETY: the variable is set already, so only a pointer to its value changes, and glibc never frees the old one.
+        unsafe { env::set_var(HOST_ID, host_id(rank)) };
+        let alone = Communicator::create(nccl, &Communicator::new_id(nccl)?, 1, 0, None, std::iter::empty())?;
+        // SAFETY: it is not used again.
+        unsafe { alone.abort() };
+    }
+    Ok(copies)
 }
 
 /// Exits without running CUDA's and NCCL's exit handlers, which may wait for threads that never return.

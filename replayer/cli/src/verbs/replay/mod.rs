@@ -1,5 +1,7 @@
 //! `commtrace replay`.
 
+mod hardware;
+mod nodes;
 mod size;
 mod timing;
 
@@ -8,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_analysis::replay::{Report, Setup, Status, skip_reasons};
-use commtrace_engine::{Backend, Ending, Gpus, NoGpu, Settings, Watcher};
+use commtrace_engine::cluster::Cluster;
+use commtrace_engine::{Backend, Ending, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan, StepRange, simulate};
 use commtrace_report::plain;
 use commtrace_report::units::count;
@@ -26,7 +29,8 @@ const EXAMPLES: &str = "Examples:
   replay trace.msgpack --ranks 8
   replay trace.msgpack --verify --repeat 10 -o run.msgpack
   NCCL_ALGO=Tree replay trace.msgpack --steps 10..20 --warmup --compute-scale 0.5
-  replay hung.msgpack --hang-timeout 10 --init eager";
+  replay hung.msgpack --hang-timeout 10 --init eager
+  srun --nodes 4 replay trace.msgpack --rendezvous node0:29600";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -35,14 +39,8 @@ pub struct Args {
     input: TraceArgs,
     #[command(flatten)]
     size: size::Args,
-    #[arg(long, value_enum, default_value = "auto")]
-    backend: BackendChoice,
-    /// The libnccl.so.2 to load, or its folder [default: pip's, and else the system's]
-    #[arg(long, value_name = "PATH", env = "COMMTRACE_NCCL")]
-    nccl: Option<PathBuf>,
-    /// Leave out the job's NCCL tuning variables and its groups' NCCL options, which apply by default
-    #[arg(long)]
-    default_settings: bool,
+    #[command(flatten)]
+    hardware: hardware::Args,
     /// On a GPU, whether the job's CUDA graphs are captured and launched as graphs, or their ops run one by one
     #[arg(long, value_parser = ["on", "off"], default_value = "on")]
     graphs: String,
@@ -81,16 +79,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     timing: timing::Args,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum BackendChoice {
-    /// nccl if there is a GPU, and else cpu
-    Auto,
-    /// A process for each rank; ranks share GPUs if there are too few
-    Nccl,
-    /// A thread for each rank, with real data and no GPU
-    Cpu,
+    #[command(flatten)]
+    nodes: nodes::Args,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -102,13 +92,17 @@ enum InitChoice {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
+    args.nodes.run(args.hardware.nccl.as_deref(), |cluster| lead(&args, cluster))
+}
+
+fn lead(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
     let destination = args.output.as_ref().map(|path| Destination::new(path, args.force)).transpose()?;
     let trace_to_stdout = destination.as_ref().is_some_and(Destination::is_stdout);
     if trace_to_stdout && args.json {
         bail!("--json and `-o -` both need standard output; give -o a file");
     }
-    let (mut job, assumptions) = load(&args)?;
-    let backend = backend(&args)?;
+    let (mut job, assumptions) = load(args)?;
+    let mut backend = args.hardware.backend(cluster)?;
     let init = args.init.map(|init| if matches!(init, InitChoice::Lazy) { Init::Lazy } else { Init::Eager });
     let options = Options {
         init,
@@ -118,8 +112,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     };
     trim(&mut job, &options, args.timing.steps());
     // A graph's kernels are fixed at capture, and those of --verify differ from launch to launch.
-    let graphs =
-        args.graphs == "on" && matches!(backend, Backend::Nccl { .. }) && !args.verify && !args.serialize_groups;
+    let graphs = args.graphs == "on" && matches!(backend, Backend::Nccl(_)) && !args.verify && !args.serialize_groups;
     let options = Options { pace: args.timing.pace(&job)?, steps: args.timing.steps(), graphs, ..options };
     // A rank that stops short never gets to a second round.
     let rounds = if job.finished() { args.repeat } else { 1 };
@@ -133,14 +126,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         timing::announce(&job, &plan);
     }
 
+    let may_hang = !job.finished() || !simulate(&plan).completed;
+    let case = hardware::Case { may_hang, changes_init: init.is_some(), is_resized: !assumptions.is_empty() };
+    args.hardware.choose_sharing(&mut backend, &job, case);
     // Where a hang is to be expected, it matters which op was the last to complete.
-    let time_every_op = args.time_every_op || !job.finished() || !simulate(&plan).completed;
+    let time_every_op = args.time_every_op || may_hang;
     let settings =
         Settings { rounds, verify: args.verify.then_some(args.seed), time_every_op, hang_timeout: args.hang_timeout };
-    let cancelled = Arc::new(AtomicBool::new(false));
-    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&cancelled))?;
-    }
+    let cancelled = catch_signals();
     let bar = ProgressBar::new(ops * u64::from(rounds)).with_message(backend.name());
     bar.set_style(ProgressStyle::with_template(
         "replaying on {msg} {wide_bar} {human_pos}/{human_len} ops, {elapsed}",
@@ -219,23 +212,13 @@ fn trim(job: &mut Job, options: &Options, steps: StepRange) {
     finish(job);
 }
 
-fn backend(args: &Args) -> anyhow::Result<Backend> {
-    if args.backend == BackendChoice::Cpu {
-        return Ok(Backend::Cpu);
+/// From now on, Ctrl-C and SIGTERM only set this flag.
+fn catch_signals() -> Arc<AtomicBool> {
+    let cancelled = Arc::new(AtomicBool::new(false));
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&cancelled)).expect("these signals can be caught");
     }
-    match Gpus::find() {
-        Ok(gpus) => Ok(Backend::Nccl { gpus, library: args.nccl.clone(), tuned: !args.default_settings }),
-        Err(why @ (NoGpu::NoDriver | NoGpu::NoDevice))
-            if args.backend == BackendChoice::Auto && args.nccl.is_none() =>
-        {
-            tell(format_args!("note: {why}, so this replay runs on the CPU"));
-            Ok(Backend::Cpu)
-        }
-        Err(why) => Err(anyhow!(
-            "the nccl backend needs a GPU, and {why}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, give a container its \
-             GPUs, or use --backend cpu"
-        )),
-    }
+    cancelled
 }
 
 /// Warns of what will not run as recorded, and returns how many ops a round has.

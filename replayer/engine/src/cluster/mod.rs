@@ -1,0 +1,163 @@
+//! The processes that a launcher has started for one replay.
+//!
+//! Process 0 reads the trace and plans the run, since matching ops needs all ranks. The others meet it at a rendezvous,
+//! and each is sent the scripts of its own ranks only. Here each process is a node, though several may share a host.
+//! These connections carry orders and records. The ranks' data goes through NCCL.
+
+mod handshake;
+mod launcher;
+mod link;
+mod rendezvous;
+
+use std::net::TcpStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+pub use launcher::Launch;
+use link::Link;
+pub(crate) use link::Outbox;
+pub use rendezvous::Rendezvous;
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{Command, Event};
+use crate::{Error, Gpus, NoGpu, nccl};
+
+/// How many events may wait to be read, so that a fast network does not fill the memory with records.
+const BACKLOG: usize = 1024;
+
+/// All nodes, as process 0 has them.
+pub struct Cluster {
+    /// From node 1.
+    peers: Vec<(Hello, Link<Command>)>,
+    outbox: Outbox<Event>,
+    events: Receiver<Event>,
+    is_local: bool,
+}
+
+/// What a node says of itself when it joins.
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    /// First, so that any release can read it.
+    version: String,
+    index: usize,
+    count: usize,
+    host: String,
+    gpus: Result<Gpus, NoGpu>,
+}
+
+/// How process 0 ended, which the others end with too.
+pub struct Dismissal {
+    pub status: u8,
+    pub reason: Option<String>,
+}
+
+impl Cluster {
+    pub fn alone() -> Self {
+        let (sender, events) = mpsc::sync_channel(BACKLOG);
+        Self { peers: Vec::new(), outbox: Outbox(sender), events, is_local: true }
+    }
+
+    /// As process 0, waits for all the others. `tell` gets what the user should know meanwhile.
+    pub fn gather(launch: &Launch, rendezvous: &Rendezvous, tell: &dyn Fn(&str)) -> Result<Self, Error> {
+        let mut cluster = Self::alone();
+        let listener = rendezvous.listen()?;
+        cluster.is_local = listener.local_addr().is_ok_and(|address| address.ip().is_loopback());
+        if !cluster.is_local && rendezvous.token.is_none() {
+            tell(
+                "COMMTRACE_TOKEN is not set, so whoever knows the job's id can join this replay; give all nodes a secret",
+            );
+        }
+        let admit = |hello: Hello, stream: TcpStream| {
+            let (node, events) = (hello.index, cluster.outbox.clone());
+            let link = Link::open(stream, rendezvous.timeout, move |event| {
+                events.send(event.unwrap_or_else(|why| Event::Gone(node, format!("it has gone: {why}"))));
+            });
+            link.map(|link| cluster.peers.push((hello, link)))
+        };
+        let gathered = rendezvous.gather(listener, launch, admit, tell);
+        cluster.peers.sort_by_key(|(hello, _)| hello.index);
+        match gathered {
+            Ok(()) => Ok(cluster),
+            Err(error) => {
+                cluster.dismiss(Dismissal { status: 1, reason: Some(error.to_string()) });
+                Err(error)
+            }
+        }
+    }
+
+    pub fn nodes(&self) -> usize {
+        1 + self.peers.len()
+    }
+
+    pub fn host(&self, node: usize) -> String {
+        let peer = node.checked_sub(1).and_then(|index| self.peers.get(index));
+        peer.map_or_else(host_name, |(hello, _)| hello.host.clone())
+    }
+
+    /// By node.
+    pub fn gpus(&self) -> Vec<Result<Gpus, NoGpu>> {
+        [Gpus::find()].into_iter().chain(self.peers.iter().map(|(hello, _)| hello.gpus.clone())).collect()
+    }
+
+    /// Lets the others exit. A launcher ends all processes when one fails, so this comes after the results are out.
+    pub fn dismiss(self, Dismissal { status, reason }: Dismissal) {
+        self.send_all(|| Command::Dismiss(status, reason.clone()));
+        drop(self.events);
+        self.peers.into_iter().for_each(|(_, link)| link.close());
+    }
+
+    /// Whether all nodes are on this machine.
+    pub(crate) fn is_local(&self) -> bool {
+        self.is_local
+    }
+
+    /// To a node other than this one. If it has gone, an event says so.
+    pub(crate) fn send(&self, node: usize, command: Command) {
+        self.peers[node - 1].1.send(command);
+    }
+
+    pub(crate) fn send_all(&self, command: impl Fn() -> Command) {
+        (1..self.nodes()).for_each(|node| self.send(node, command()));
+    }
+
+    /// For this node's own events.
+    pub(crate) fn outbox(&self) -> Outbox<Event> {
+        self.outbox.clone()
+    }
+
+    pub(crate) fn next_event(&self, timeout: Duration) -> Option<Event> {
+        self.events.recv_timeout(timeout).ok()
+    }
+}
+
+/// As any process but 0, joins it and runs the ranks that it sends. `library` is the NCCL that the user chose, if any.
+/// `on_joined` gives a flag that is set when this process is told to stop.
+pub fn serve(
+    launch: &Launch,
+    rendezvous: &Rendezvous,
+    library: Option<&Path>,
+    on_joined: impl FnOnce() -> Arc<AtomicBool>,
+) -> Result<Dismissal, Error> {
+    let (index, count) = (launch.index, launch.count);
+    let hello = Hello { version: VERSION.to_owned(), index, count, host: host_name(), gpus: Gpus::find() };
+    let stream = rendezvous.join(launch, &hello)?;
+    let ((sender, commands), (lost, why_lost)) = (mpsc::channel(), mpsc::channel());
+    let link = Link::open(stream, rendezvous.timeout, move |command| match command {
+        Ok(command) => drop(sender.send(command)),
+        Err(why) => drop(lost.send(why)),
+    });
+    let link = link.map_err(|error| Error::Start(format!("cannot talk to process 0: {error}")))?;
+    nccl::serve(index, library, &commands, &link.outbox(), &on_joined())?.ok_or_else(|| {
+        let why = why_lost.recv().unwrap_or_default();
+        Error::Start(format!("process 0, at {}, has gone: {why}", rendezvous.address))
+    })
+}
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

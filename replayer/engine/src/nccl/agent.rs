@@ -1,0 +1,83 @@
+//! What a node does that is not the supervisor's: it runs the ranks that it is sent, and sends their records back.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use commtrace_schemas::{Record, Trace};
+
+use super::crew::Crew;
+use crate::cluster::{Dismissal, Outbox};
+use crate::protocol::{Command, Event, Pulse};
+use crate::{Ending, Error, Snapshot, shard_folder};
+
+const POLL: Duration = Duration::from_millis(100);
+/// How many records go in one message.
+const BATCH: usize = 4096;
+
+/// Obeys `commands` until it is dismissed, or they end. Its errors go to the supervisor, which ends the run.
+pub(crate) fn serve(
+    node: usize,
+    library: Option<&Path>,
+    commands: &Receiver<Command>,
+    events: &Outbox<Event>,
+    cancelled: &AtomicBool,
+) -> Result<Option<Dismissal>, Error> {
+    let folder = shard_folder()?;
+    let (mut crew, mut last_pulse) = (None::<Crew<'_>>, Pulse::default());
+    loop {
+        let done = match commands.recv_timeout(POLL) {
+            Ok(Command::Dismiss(status, reason)) => return Ok(Some(Dismissal { status, reason })),
+            Err(RecvTimeoutError::Disconnected) => return Ok(None),
+            Ok(Command::Start(surroundings, order)) => (|| {
+                let crew = match &mut crew {
+                    Some(crew) => crew,
+                    none => none.insert(Crew::new(library, folder.path(), events.clone())?),
+                };
+                crew.start(&surroundings, &order)
+            })(),
+            Ok(Command::Go(ids)) => crew.iter_mut().try_for_each(|crew| crew.go(&ids)),
+            Ok(Command::Interrupt | Command::Stop) => {
+                crew.iter_mut().for_each(Crew::stop);
+                Ok(())
+            }
+            Ok(Command::Collect) => {
+                let sent = crew.iter().try_for_each(|_| send_records(folder.path(), events));
+                events.send(Event::Collected(node));
+                sent
+            }
+            Err(RecvTimeoutError::Timeout) if cancelled.swap(false, Relaxed) => {
+                Err(Error::Start("it was told to stop".to_owned()))
+            }
+            Err(RecvTimeoutError::Timeout) => crew.iter().try_for_each(|crew| {
+                let pulse = crew.pulse()?;
+                if std::mem::replace(&mut last_pulse, pulse) != pulse {
+                    events.send(Event::Pulse(node, pulse));
+                }
+                Ok(())
+            }),
+        };
+        if let Err(error) = done {
+            events.send(Event::Failed(node, error.to_string()));
+        }
+    }
+}
+
+fn send_records(folder: &Path, events: &Outbox<Event>) -> Result<(), Error> {
+    let world = Snapshot::take(folder, Ending::Completed)?.world;
+    let ranks: Vec<_> = world.shards().map(|shard| (shard.header.rank, shard.header.status.progress)).collect();
+    let trace = Trace::from(world);
+    for (rank, ops_completed) in ranks {
+        let mut batch = Vec::new();
+        trace.for_each_record(rank, |entry| {
+            // The shard that they go to keeps counts of its own.
+            batch.extend(Some(entry).filter(|entry| !matches!(entry.record, Record::Counts(_))));
+            if batch.len() == BATCH {
+                events.send(Event::Records(rank, std::mem::take(&mut batch), 0));
+            }
+        });
+        events.send(Event::Records(rank, batch, ops_completed));
+    }
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! Which node, GPU and process each rank gets.
+//!
+//! Threads of one process run on a GPU at once, where processes take turns. But an op spins until its partners run,
+//! so all that a process's ranks have queued must be able to run together. A process has 32 queues to the GPU, and a
+//! 33rd stream with work waits behind another's: a deadlock, if that one waits for it. The same goes for kernels that
+//! find no free multiprocessor. So a process takes only as many ranks as fit both.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+
+use commtrace_plan::{Instr, Plan};
+use commtrace_schemas::{PgId, Rank};
+
+use super::environment;
+use super::{Gpus, Sharing};
+use crate::script::Scripts;
+
+const MAX_STREAMS: usize = 32;
+/// What a graph's branches and NCCL's calls to the host in it take.
+const GRAPH_STREAMS: usize = 2;
+/// The blocks of an NCCL kernel over sockets, unless it is told to use more. Each fills a multiprocessor.
+const BLOCKS: usize = 4;
+const MIN_BLOCKS_VARIABLES: [&str; 3] = ["NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
+
+/// The ranks of one process.
+pub(super) struct Team {
+    pub node: usize,
+    pub gpu: usize,
+    pub ranks: Vec<Rank>,
+}
+
+/// The nodes take the ranks in order, in runs as equal as can be.
+pub(super) fn ranks_of(node: usize, nodes: usize, ranks: usize) -> Range<usize> {
+    (node * ranks).div_ceil(nodes)..((node + 1) * ranks).div_ceil(nodes)
+}
+
+/// The ranks on each node's GPUs. A rank takes the emptiest one that its node sees, also where nodes see the same ones.
+pub(super) fn by_gpu(nodes: &[Gpus], ranks: usize) -> BTreeMap<(usize, usize), Vec<Rank>> {
+    let (mut taken, mut placed) = (HashMap::<_, usize>::new(), BTreeMap::<_, Vec<_>>::new());
+    for (node, Gpus(cards)) in nodes.iter().enumerate() {
+        for rank in ranks_of(node, nodes.len(), ranks) {
+            let gpu = (0..cards.len()).min_by_key(|&gpu| taken.get(&cards[gpu].uuid).copied()).unwrap_or(0);
+            *taken.entry(&cards[gpu].uuid).or_default() += 1;
+            placed.entry((node, gpu)).or_default().push(Rank(rank as u32));
+        }
+    }
+    placed
+}
+
+pub(super) fn teams(nodes: &[Gpus], sharing: Sharing, plan: &Plan, scripts: &Scripts<'_>) -> Vec<Team> {
+    let asked = |group: commtrace_schemas::Group| Some((group.pg_id, group.options.get("min_ctas")?.parse().ok()?));
+    let min_blocks: HashMap<PgId, usize> = scripts.groups().filter_map(asked).collect();
+    let mut teams = Vec::<Team>::new();
+    for ((node, gpu), ranks) in by_gpu(nodes, plan.programs.len()) {
+        // Blocks start in clusters, which leave some multiprocessors over.
+        let room = Load { streams: MAX_STREAMS, blocks: nodes[node].0[gpu].multiprocessors * 9 / 10 };
+        let mut open: Option<(Load, BTreeMap<String, String>)> = None;
+        for rank in ranks {
+            let tuning = scripts.tuning(rank.index());
+            let load = Load::of(plan, rank, &tuning, &min_blocks);
+            let together = open.filter(|(_, theirs)| sharing == Sharing::Threads && *theirs == tuning);
+            let together = together.and_then(|(theirs, _)| theirs.with(load, room));
+            match teams.last_mut().filter(|_| together.is_some()) {
+                Some(team) => team.ranks.push(rank),
+                None => teams.push(Team { node, gpu, ranks: vec![rank] }),
+            }
+            open = Some((together.unwrap_or(load), tuning));
+        }
+    }
+    teams
+}
+
+/// The most that ranks can have on a GPU at one time.
+#[derive(Clone, Copy)]
+struct Load {
+    /// Those with kernels or timed events. One that only waits takes no queue.
+    streams: usize,
+    blocks: usize,
+}
+
+impl Load {
+    fn of(plan: &Plan, rank: Rank, tuning: &BTreeMap<String, String>, min_blocks: &HashMap<PgId, usize>) -> Self {
+        let program = plan.program(rank);
+        let (mut queues, comms): (BTreeSet<_>, BTreeSet<_>) =
+            program.launches.iter().map(|launch| (launch.queue, launch.comm)).unzip();
+        let (kernels, mut has_graphs) = (queues.len().min(comms.len()).max(1), false);
+        for line in program.lanes.iter().flatten() {
+            if let Instr::Compute(queue, ..) | Instr::Graph(_, queue, _) = line.instr {
+                queues.insert(queue);
+            }
+            has_graphs |= matches!(line.instr, Instr::Graph(..));
+        }
+        let by_variables =
+            MIN_BLOCKS_VARIABLES.iter().filter_map(|name| environment::value(name, tuning)?.parse().ok());
+        let by_groups = comms.iter().filter_map(|&comm| min_blocks.get(&plan.comm(comm).pg_id).copied());
+        Self {
+            streams: queues.len().max(1) + if has_graphs { GRAPH_STREAMS } else { 0 },
+            blocks: by_variables.chain(by_groups).fold(BLOCKS, usize::max).saturating_mul(kernels),
+        }
+    }
+
+    /// The two together, if they fit in `room`.
+    fn with(self, other: Self, room: Self) -> Option<Self> {
+        let sum = Self { streams: self.streams + other.streams, blocks: self.blocks.saturating_add(other.blocks) };
+        (sum.streams <= room.streams && sum.blocks <= room.blocks).then_some(sum)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::gpus::Card;
+    use super::*;
+
+    fn placed(nodes: &[&str], ranks: usize) -> Vec<(usize, usize, Vec<u32>)> {
+        let card = |uuid: char| Card { uuid: uuid.into(), multiprocessors: 132 };
+        let nodes: Vec<_> = nodes.iter().map(|cards| Gpus(cards.chars().map(card).collect())).collect();
+        let numbers = |ranks: Vec<Rank>| ranks.iter().map(|rank| rank.0).collect();
+        by_gpu(&nodes, ranks).into_iter().map(|((node, gpu), ranks)| (node, gpu, numbers(ranks))).collect()
+    }
+
+    #[test]
+    fn one_node_deals_its_ranks_round_its_gpus() {
+        assert_eq!(placed(&["ab"], 3), [(0, 0, vec![0, 2]), (0, 1, vec![1])]);
+    }
+
+    #[test]
+    fn processes_that_see_the_same_gpus_take_different_ones() {
+        let expected = [(0, 0, vec![0]), (1, 1, vec![1]), (2, 0, vec![2]), (3, 1, vec![3])];
+        assert_eq!(placed(&["ab", "ab", "cd", "cd"], 4), expected);
+    }
+
+    #[test]
+    fn the_first_nodes_take_the_odd_ranks() {
+        assert_eq!(placed(&["a", "b"], 3), [(0, 0, vec![0, 1]), (1, 0, vec![2])]);
+        assert_eq!(placed(&["a", "b"], 1), [(0, 0, vec![0])]);
+    }
+}

@@ -1,0 +1,98 @@
+//! What the processes of a run on GPUs say to each other.
+//!
+//! The supervisor, which has the plan, gives [`Command`]s to an agent on each node, and gets [`Event`]s back. An agent
+//! starts workers, each with a socket pair as its standard input. A worker gets an [`Order`], answers
+//! [`Report::Ready`], gets the [`Ids`], and runs its ranks, each of which sends [`Report::Ended`]. It keeps its
+//! communicators open until the socket closes, which it also does when the agent is killed.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+
+use commtrace_plan::CommId;
+use commtrace_schemas::{Entry, Rank};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::script::Script;
+use crate::{Ending, Settings};
+
+/// NCCL's id for each communicator.
+pub(crate) type Ids = BTreeMap<CommId, Vec<u8>>;
+
+/// None names a file or a library: a node chooses those itself.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Command {
+    Start(Surroundings, Order),
+    Go(Ids),
+    /// Ends the workers, each of which notes that it was interrupted.
+    Interrupt,
+    /// Asks for the ranks' records, as they stand.
+    Collect,
+    /// Ends the workers.
+    Stop,
+    /// The last one: the status to exit with, and why if it is not 0.
+    Dismiss(u8, Option<String>),
+}
+
+/// What a worker's environment is made from.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Surroundings {
+    /// The job's variables.
+    pub tuning: BTreeMap<String, String>,
+    /// Whether any two ranks of the run share a GPU.
+    pub is_shared: bool,
+    /// Whether all the run's ranks can reach each other over loopback.
+    pub is_local: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order {
+    /// One for each rank, of which there is at least one.
+    pub scripts: Vec<Script>,
+    pub settings: Settings,
+    pub gpu: usize,
+    /// The communicators whose ids this worker makes.
+    pub leads: Vec<CommId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// From a worker's first rank, for all of them.
+    Ready(Ids),
+    /// The rank has begun to create a communicator of this many ranks.
+    Connecting(CommId, usize),
+    Connected(CommId),
+    Warning(String),
+    Ended(Ending),
+}
+
+/// A number in one is the node's.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Event {
+    Report(Rank, Report),
+    Pulse(usize, Pulse),
+    /// A rank's next records, and how many more of its ops they complete.
+    Records(Rank, Vec<Entry>, u64),
+    Collected(usize),
+    /// The node cannot go on, and can still be asked for its records.
+    Failed(usize, String),
+    /// Nothing more will come from the node.
+    Gone(usize, String),
+}
+
+/// How a node's ranks are getting on.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    pub ops_completed: u64,
+    /// Changes whenever one of them moves.
+    pub moves: u64,
+}
+
+pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&rmp_serde::to_vec(message).map_err(io::Error::other)?)
+}
+
+/// `None` once the other side has gone.
+pub(crate) fn receive<T: DeserializeOwned>(from: impl Read) -> Option<T> {
+    rmp_serde::from_read(from).ok()
+}
