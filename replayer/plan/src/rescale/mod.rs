@@ -1,1 +1,76 @@
 //! Makes a trace of another size from a recorded one.
+//!
+//! There are three passes, each from a trace to a trace. Every rank of a result is a copy of one recorded rank, its
+//! *model*, with the same calls at the same times, so the gaps are the recorded ones.
+//!
+//! - [`complete`] fills in the ranks that a trace lacks, by the symmetry of its groups.
+//! - [`resize`] finds the data-parallel axis of the ranks' mesh, and gives it another length.
+//! - [`scale_sizes`] changes the size of every message.
+//!
+//! A pass reads each rank once, into a `Survey`, and decides all that ranks must agree on. A rank's records are then
+//! made when they are asked for. The first two passes take the ranks' word for each op, so they are for traces in
+//! which the ranks agree.
+
+mod axis;
+mod collective;
+mod complete;
+mod missing;
+mod regroup;
+mod resize;
+mod role;
+mod sizes;
+mod survey;
+mod symmetry;
+mod twins;
+mod volume;
+
+pub use axis::DataParallel;
+use commtrace_schemas::{Entry, Group, PgId, Rank, Run, Trace};
+pub use complete::complete;
+pub use missing::missing_ranks;
+pub use resize::{Resize, resize};
+pub use sizes::scale_sizes;
+pub use volume::Keep;
+
+/// Stands for a group that a trace uses and does not define, so that it cannot pass for a new one.
+const UNDEFINED: PgId = PgId(u32::MAX);
+
+/// A new trace, and each thing that was assumed in making it.
+pub struct Rescaled {
+    pub trace: Trace,
+    pub assumptions: Vec<String>,
+}
+
+impl Rescaled {
+    /// The trace, once its assumptions have been added to those made before.
+    pub fn noted_in(self, assumptions: &mut Vec<String>) -> Trace {
+        assumptions.extend(self.assumptions);
+        self.trace
+    }
+}
+
+/// A trace whose ranks are made by `read`. Its `label` tells whoever gets a saved replay of it what was done.
+fn derived(
+    mut run: Run,
+    label: (&str, String),
+    groups: Vec<Group>,
+    read: impl Fn(Rank) -> Vec<Entry> + Send + Sync + 'static,
+) -> Trace {
+    run.labels.entry(label.0.to_owned()).or_insert(label.1);
+    let ranks = (0..run.world_size).map(Rank).map(|rank| (rank, read(rank))).collect();
+    Trace::from_records(run, groups, ranks)
+}
+
+/// `group 3 (mesh_tp, 2 ranks)`.
+fn name_of(group: &Group) -> String {
+    let description = group.description.as_ref().map_or_else(String::new, |text| format!("{text}, "));
+    format!("group {} ({description}{})", group.pg_id, ranks(group.ranks.len()))
+}
+
+fn ranks(count: usize) -> String {
+    format!("{count} rank{}", if count == 1 { "" } else { "s" })
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
