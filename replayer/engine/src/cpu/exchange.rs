@@ -12,12 +12,15 @@ use commtrace_schemas::{OpKind, Rank};
 
 use super::{RankState, reduce};
 use crate::WrongData;
-use crate::data::{Place, Wire};
+use crate::data::{Place, Wire, in_shares, out_shares};
 use crate::script::Item;
 
+/// Less work than this is not worth waking a thread for. A copy counts as at least `COPY_BYTES`.
+const SMALL_BYTES: u64 = 128 << 10;
+const COPY_BYTES: u64 = 256;
 /// Less data than this is not worth waking a second thread for.
 const PARALLEL_BYTES: u64 = 512 << 10;
-/// A reduction goes in blocks of this size, which stay in the cache.
+/// Data goes in blocks of this size, which stay in the cache from their first use to their last.
 const BLOCK_BYTES: u64 = 32 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +41,8 @@ pub(super) struct Exchange<'a> {
     /// By position.
     seats: Vec<Seat<'a>>,
     round: u32,
+    /// Whether it takes less time than handing it to another thread would.
+    pub is_small: bool,
     pieces: usize,
     pieces_done: AtomicUsize,
 }
@@ -70,14 +75,21 @@ impl<'a> Exchange<'a> {
         }
         seats.sort_by_key(|seat| seat.item.transfer.position);
         seats.dedup_by_key(|seat| seat.item.transfer.position); // a batch may send to its own rank
-        let bytes: u64 = seats.iter().map(|seat| seat.item.out_bytes()).sum();
-        Self {
-            meeting,
-            seats,
-            round,
-            pieces: if bytes < PARALLEL_BYTES { 1 } else { movers },
-            pieces_done: AtomicUsize::new(0),
-        }
+        let (ranks, first) = (seats.len() as u64, &seats[0]);
+        let all_pairs =
+            matches!(first.item.transfer.kind, OpKind::AllGather | OpKind::ReduceScatter | OpKind::AllToAll);
+        let bytes = seats.iter().map(|Seat { item: Item { transfer, .. }, .. }| {
+            transfer.in_count.max(transfer.out_count) * transfer.element_bytes()
+        });
+        let work = bytes.fold(ranks * COPY_BYTES * if all_pairs { ranks } else { 1 }, u64::saturating_add);
+        let is_small = work < SMALL_BYTES && first.rank.memory.patterns.is_none();
+        let pieces = if work < PARALLEL_BYTES { 1 } else { movers };
+        Self { meeting, seats, round, is_small, pieces, pieces_done: AtomicUsize::new(0) }
+    }
+
+    /// Does all of a small exchange.
+    pub fn run_whole(&self) {
+        self.move_piece(0);
     }
 
     /// The tasks of the phase after that of `last`, or of the first one.
@@ -97,40 +109,69 @@ impl<'a> Exchange<'a> {
         match phase {
             // SAFETY: see the top of this file. Each seat is in one piece.
             Phase::Fill => seats.for_each(|seat| unsafe { seat.rank.memory.fill(seat.item, seat.place, self.round) }),
-            Phase::Move => self.seats.iter().for_each(|seat| self.receive(seat, piece)),
+            Phase::Move => self.move_piece(piece),
             Phase::Check => seats.try_for_each(|seat| self.check(seat))?,
         }
         Ok((self.pieces_done.fetch_add(1, Ordering::AcqRel) + 1).is_multiple_of(self.pieces))
     }
 
-    /// Writes one piece of each stretch of a seat's output.
-    fn receive(&self, to: &Seat<'_>, piece: usize) {
-        let (transfer, me) = (&to.item.transfer, to.item.transfer.position);
-        let size = transfer.element_bytes();
-        let share = |count: u64| {
+    fn move_piece(&self, piece: usize) {
+        let first = &self.seats[0].item.transfer;
+        let (root, size) = (&self.seats[first.root], first.element_bytes());
+        let cut = |count: u64| {
             let bound = |piece: usize| (u128::from(count) * piece as u128 / self.pieces as u128) as u64 * size;
             bound(piece)..bound(piece + 1)
         };
-        let source = |from: &Seat<'_>| from.place.input + from.item.transfer.in_offset(me) * size;
-        if transfer.kind == OpKind::AllReduce && me > 0 {
-            // This thread has just reduced the same piece for the first rank.
-            copy(&self.seats[0], self.seats[0].place.output, to, to.place.output, share(transfer.out_count));
-        } else if transfer.kind.reduces() {
-            let bytes = share(transfer.received_from(me));
-            for start in bytes.clone().step_by(BLOCK_BYTES as usize) {
-                let len = BLOCK_BYTES.min(bytes.end - start);
-                // SAFETY: see the top of this file.
-                let inputs = self.seats.iter().map(|from| unsafe { from.rank.memory.read(source(from) + start, len) });
-                // SAFETY: likewise.
-                reduce::reduce(Wire::of(transfer), inputs, unsafe {
-                    to.rank.memory.write(to.place.output + start, len)
-                });
+        match first.kind {
+            OpKind::Barrier => {}
+            OpKind::AllReduce => self.reduce(0, cut(first.in_count), &self.seats),
+            OpKind::Reduce => self.reduce(0, cut(first.in_count), std::slice::from_ref(root)),
+            OpKind::ReduceScatter => {
+                for (to, (start, count)) in self.seats.chunks(1).zip(in_shares(first)) {
+                    self.reduce(start * size, cut(count), to);
+                }
             }
-        } else {
-            for (position, from) in self.seats.iter().enumerate() {
-                let target = to.place.output + transfer.out_offset(position) * size;
-                copy(from, source(from), to, target, share(transfer.received_from(position)));
+            OpKind::Broadcast => spread(root, root.place.input, &self.seats, 0, cut(first.in_count)),
+            OpKind::Send | OpKind::Recv => spread(root, root.place.input, &self.seats[1..], 0, cut(first.in_count)),
+            OpKind::AllGather | OpKind::Gather => {
+                let to = if first.kind == OpKind::Gather { std::slice::from_ref(root) } else { &self.seats };
+                for (from, (start, count)) in self.seats.iter().zip(out_shares(&root.item.transfer)) {
+                    spread(from, from.place.input, to, start * size, cut(count));
+                }
             }
+            OpKind::Scatter => {
+                for (to, (start, count)) in self.seats.iter().zip(in_shares(&root.item.transfer)) {
+                    copy(root, root.place.input + start * size, to, to.place.output, cut(count));
+                }
+            }
+            _ => self.all_to_all(piece, size),
+        }
+    }
+
+    /// Each piece is some of the receivers, of every sender's parts.
+    fn all_to_all(&self, piece: usize, size: u64) {
+        let receivers = self.seats.len() * piece / self.pieces..self.seats.len() * (piece + 1) / self.pieces;
+        let mut targets: Vec<_> = self.seats[receivers.clone()].iter().map(|to| (to, to.place.output)).collect();
+        for from in &self.seats {
+            let shares = in_shares(&from.item.transfer).skip(receivers.start);
+            for ((to, target), (start, count)) in targets.iter_mut().zip(shares) {
+                copy(from, from.place.input + start * size, to, *target, 0..count * size);
+                *target += count * size;
+            }
+        }
+    }
+
+    /// Reduces these bytes of what lies at `source` in every input, into the outputs of `to`.
+    fn reduce(&self, source: u64, bytes: Range<u64>, to: &[Seat<'_>]) {
+        let (first, wire) = (&to[0], Wire::of(&to[0].item.transfer));
+        for block in blocks(bytes) {
+            let (start, len) = (block.start, block.end - block.start);
+            // SAFETY: see the top of this file.
+            let read = |from: &'_ Seat<'a>| unsafe { from.rank.memory.read(from.place.input + source + start, len) };
+            // SAFETY: likewise.
+            let output = unsafe { first.rank.memory.write(first.place.output + start, len) };
+            reduce::reduce(wire, self.seats.iter().map(read), output);
+            spread(first, first.place.output, &to[1..], 0, block);
         }
     }
 
@@ -140,6 +181,17 @@ impl<'a> Exchange<'a> {
             Some(offset) => Err(WrongData::at(rank.script, launch, self.round, item, offset - place.output)),
             None => Ok(()),
         }
+    }
+}
+
+fn blocks(bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    bytes.clone().step_by(BLOCK_BYTES as usize).map(move |start| start..bytes.end.min(start + BLOCK_BYTES))
+}
+
+/// Copies the same bytes to `target` in each output of `to`.
+fn spread(from: &Seat<'_>, source: u64, to: &[Seat<'_>], target: u64, bytes: Range<u64>) {
+    for block in blocks(bytes) {
+        to.iter().for_each(|to| copy(from, source, to, to.place.output + target, block.clone()));
     }
 }
 

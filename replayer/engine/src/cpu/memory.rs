@@ -2,10 +2,12 @@
 
 use std::{fs, io, slice};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::data::{PERIOD, Patterns, Place, Pool, Span};
 use crate::script::{Item, Script};
+
+const PAGE_BYTES: usize = 4096;
 
 pub(super) struct Memory {
     pub pool: Pool,
@@ -16,7 +18,11 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(script: &Script, pool: Pool, seed: Option<u64>) -> io::Result<Self> {
-        let mapping = MmapOptions::new().len(pool.bytes as usize).populate().map_anon()?.into();
+        let mut mapping = MmapOptions::new().len(pool.bytes as usize).map_anon()?;
+        // Where the kernel has no huge pages, small ones do. Each is touched now, so that no op waits for it.
+        let _ = mapping.advise(Advice::HugePage);
+        mapping.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0));
+        let mapping = mapping.into();
         Ok(Self { pool, patterns: seed.map(|seed| Patterns::new(seed, script)), mapping })
     }
 

@@ -1,7 +1,7 @@
 //! The `cpu` backend: a thread for each rank's host, and real data moved and reduced under the plan's model.
 //!
 //! The hosts fill the model's queues. Whenever a meeting can run, a few mover threads stand in for the devices and
-//! the network. Every thread sleeps when it has nothing to do, and the run is hung the moment that all of them do.
+//! the network, unless it is so small that the thread which completes it is quicker to do that itself. Every thread sleeps when it has nothing to do, and the run is hung the moment that all of them do.
 
 mod exchange;
 mod machine;
@@ -19,6 +19,7 @@ use memory::Memory;
 use crate::data::Pool;
 use crate::executor::Executor;
 use crate::journal::Journal;
+use crate::pause::sleep_exactly;
 use crate::script::{Script, Scripts};
 use crate::{Ending, Error, Settings, Snapshot, Watcher};
 
@@ -45,7 +46,7 @@ pub(crate) fn run(
             needed,
             free,
             place,
-            advice: "replay it on a larger machine, or run `commtrace check`, which needs no buffers",
+            advice: "pass --scale-sizes or fewer --ranks, or run `commtrace check`, which needs no buffers",
         }
     };
     if needed > memory::free_bytes() {
@@ -92,6 +93,7 @@ fn start_threads<'scope>(
         journal.moved();
         for lane in (0..script.program.lanes.len()).map(LaneId::new) {
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || {
+                sleep_exactly();
                 let backend = Host { machine, rank: script.program.rank };
                 // A lane stops early only for an ending that the machine already has.
                 let _ = Executor { script, journal, backend: &backend, rounds }.run_lane(lane);

@@ -17,3 +17,17 @@ pub(crate) fn refuses(transfer: &Transfer) -> Option<String> {
     let possible = Element::of(dtype).is_some_and(|element| !(bitwise && element.is_float()));
     (!possible).then(|| format!("{dtype} cannot be reduced with {reduction}"))
 }
+
+/// For each position, where the part of the input for it begins and how many elements it has, if there are parts.
+pub(crate) fn in_shares(transfer: &Transfer) -> impl Iterator<Item = (u64, u64)> {
+    end_to_end((0..transfer.size).map(|to| transfer.sent_to(to)))
+}
+
+/// The same for the part of the output that comes from each position.
+pub(crate) fn out_shares(transfer: &Transfer) -> impl Iterator<Item = (u64, u64)> {
+    end_to_end((0..transfer.size).map(|from| transfer.received_from(from)))
+}
+
+fn end_to_end(counts: impl Iterator<Item = u64>) -> impl Iterator<Item = (u64, u64)> {
+    counts.scan(0, |start, count| Some((std::mem::replace(start, *start + count), count)))
+}

@@ -12,7 +12,7 @@
 use commtrace_schemas::{OpKind, ReduceOp};
 use rustc_hash::FxHashMap;
 
-use super::{Element, PREMUL_FACTOR, Place, Wire};
+use super::{Element, PREMUL_FACTOR, Place, Wire, in_shares, out_shares};
 use crate::script::{Item, Script};
 
 /// Elements in a table. It is prime, so that data which is displaced by any round amount shows.
@@ -68,8 +68,8 @@ impl Patterns {
         put(place.output, 0, transfer.out_count, 0, self.phase(item, round, usize::MAX, me));
         match self.reduction(item) {
             Some([table, ..]) => put(place.input, 0, transfer.in_count, table, self.phase(item, round, 0, 0)),
-            None if has_shares(item) => (0..transfer.size).for_each(|to| {
-                put(place.input, transfer.in_offset(to), transfer.sent_to(to), 0, self.phase(item, round, me, to));
+            None if has_shares(item) => in_shares(transfer).enumerate().for_each(|(to, (start, count))| {
+                put(place.input, start, count, 0, self.phase(item, round, me, to));
             }),
             None => put(place.input, 0, transfer.in_count, 0, self.phase(item, round, me, 0)),
         }
@@ -84,9 +84,9 @@ impl Patterns {
             (whole.count > 0).then(|| check(whole));
             return;
         }
-        for from in (0..transfer.size).filter(|&from| transfer.received_from(from) > 0) {
+        for (from, (start, count)) in out_shares(transfer).enumerate().filter(|&(_, (_, count))| count > 0) {
             let phase = self.phase(item, round, from, if has_shares(item) { me } else { 0 });
-            check(span(item, place.output, transfer.out_offset(from), transfer.received_from(from), 0, phase));
+            check(span(item, place.output, start, count, 0, phase));
         }
     }
 

@@ -1,5 +1,7 @@
 //! The machine as one rank's lanes see it.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use commtrace_plan::model::Until;
 use commtrace_plan::{CommId, LaneId, LaunchId, MarkId, QueueId};
 use commtrace_schemas::Rank;
@@ -66,7 +68,7 @@ impl Backend for Host<'_, '_> {
     }
 
     fn pulse(&self) -> Flow {
-        self.act(|_| None)
+        if self.machine.has_ended.load(Relaxed) { self.act(|_| None) } else { Ok(()) }
     }
 
     fn used_memory(&self) -> Option<u64> {

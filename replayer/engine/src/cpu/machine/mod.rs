@@ -5,7 +5,7 @@ mod host;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use commtrace_plan::model::{Fabric, Notice, Until};
@@ -17,7 +17,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::RankState;
 use super::exchange::{Exchange, Task};
-use crate::pause::may_sleep;
+use crate::pause::{may_sleep, sleep_exactly};
 use crate::{Ending, Watcher};
 
 pub(crate) struct Machine<'a> {
@@ -30,6 +30,8 @@ pub(crate) struct Machine<'a> {
     mover_waker: Condvar,
     timer_waker: Condvar,
     ended: Condvar,
+    /// Whether the state has an ending, for hosts that need nothing else of it.
+    has_ended: AtomicBool,
 }
 
 struct State<'a> {
@@ -91,6 +93,7 @@ impl<'a> Machine<'a> {
             mover_waker: Condvar::new(),
             timer_waker: Condvar::new(),
             ended: Condvar::new(),
+            has_ended: AtomicBool::new(false),
         }
     }
 
@@ -143,6 +146,7 @@ impl<'a> Machine<'a> {
 
     /// The life of the thread that ends each queue's compute on time.
     pub fn keep_time(&self) {
+        sleep_exactly();
         let mut state = self.state.lock();
         while state.ending.is_none() {
             let Some(&Reverse((due_ns, rank, queue))) = state.computing.peek() else {
@@ -193,8 +197,11 @@ impl<'a> Machine<'a> {
                 }
                 Notice::Computing(rank, queue, ns) => {
                     state.moving += 1;
-                    state.computing.push(Reverse((now_ns() + ns, rank, queue)));
-                    self.timer_waker.notify_one();
+                    let due = Reverse((now_ns() + ns, rank, queue));
+                    state.computing.push(due);
+                    if state.computing.peek() == Some(&due) {
+                        self.timer_waker.notify_one();
+                    }
                 }
                 Notice::Wake(rank) => self.wake(state, rank),
             }
@@ -204,9 +211,13 @@ impl<'a> Machine<'a> {
     fn start(&self, state: &mut State<'a>, meeting: MeetingId) {
         let ready = state.fabric.ready_in(meeting);
         let round = state.ranks[ready[0].0.index()].round;
-        let exchange = Arc::new(Exchange::new(self.ranks, meeting, ready, round, self.movers));
+        let exchange = Exchange::new(self.ranks, meeting, ready, round, self.movers);
+        if exchange.is_small {
+            exchange.run_whole();
+            return state.fabric.complete(meeting);
+        }
         state.moving += 1;
-        self.schedule(state, &exchange, None);
+        self.schedule(state, &Arc::new(exchange), None);
     }
 
     /// Wakes those of a rank's lanes whose wait is over.
@@ -232,6 +243,7 @@ impl<'a> Machine<'a> {
     fn finish(&self, state: &mut State<'a>, ending: Ending) {
         if state.ending.is_none() {
             state.ending = Some(ending);
+            self.has_ended.store(true, Relaxed);
             for waker in self.host_wakers.iter().chain([&self.mover_waker, &self.timer_waker, &self.ended]) {
                 waker.notify_all();
             }
