@@ -29,8 +29,14 @@ def test_an_empty_trace(tmp_path):
     assert "holds no ops" in run(["replay", Program(2).save(tmp_path)], status=1).stderr
 
 
-def test_another_number_of_ranks(tmp_path):
-    assert "has 2 ranks" in run(["replay", healthy().save(tmp_path), "--ranks", 8], status=1).stderr
+@pytest.mark.parametrize("factor", ["0", "-1", "0,5", "1/0", "half", "nan", ""])
+def test_a_factor_that_is_none(tmp_path, factor):
+    assert "such as 0.1" in run(["replay", healthy().save(tmp_path), f"--scale-sizes={factor}"], status=2).stderr
+
+
+def test_a_data_parallel_group_that_the_trace_lacks(tmp_path):
+    message = run(["replay", healthy().save(tmp_path), "--ranks", 4, "--data-parallel", "dp"], status=1).stderr
+    assert all(words in message for words in ("got `dp`", "group 0 (2 ranks)"))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
 """Real jobs, recorded by `commtrace record` and replayed with their data checked."""
 
+import functools
 import json
+import sys
 
 import pytest
 
+from meshes import calls, rescaled
 from programs import replay, show
-from support import WORKLOADS, run, torchrun
+from support import JOBS, WORKLOADS, run, torchrun
 
 STEPS = 5
+# What each rank would spend seconds importing is imported once, before they are forked.
+FORKED = "import torch._dynamo, torch.distributed.fsdp, forked; forked.main()"
 GPU = pytest.mark.gpu
 CASES = [
     *[pytest.param(name, 4, "gloo", "cpu") for name in WORKLOADS],
@@ -17,13 +22,27 @@ CASES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    """Gives the trace of a workload, which is recorded once."""
+
+    @functools.cache
+    def record(name, ranks, backend):
+        trace = tmp_path_factory.mktemp(name) / "trace.msgpack"
+        job = ["workloads.py", name, "--backend", backend, "--steps", STEPS, "--width", 64]
+        forked = [sys.executable, "-c", FORKED, ranks, *job]
+        launch = forked if backend == "gloo" and ranks != 4 else torchrun(*job, ranks=ranks)
+        printed = run(["commtrace", "record", "-o", trace, "--label", "job=a,b", "--", *launch], cwd=JOBS).stdout
+        assert json.loads(printed.splitlines()[-1])["workload"] == name
+        assert list(trace.parent.iterdir()) == [trace]
+        return trace
+
+    return record
+
+
 @pytest.mark.parametrize(("name", "ranks", "recorded_on", "backend"), CASES)
-def test_a_workload_replays_whole(tmp_path, name, ranks, recorded_on, backend):
-    trace, saved = tmp_path / "trace.msgpack", tmp_path / "run.msgpack"
-    job = torchrun("workloads.py", name, "--backend", recorded_on, "--steps", STEPS, "--width", 64, ranks=ranks)
-    printed = run(["commtrace", "record", "-o", trace, "--label", "job=a,b", "--", *job]).stdout
-    assert json.loads(printed.splitlines()[-1])["workload"] == name
-    assert list(tmp_path.iterdir()) == [trace]
+def test_a_workload_replays_whole(tmp_path, recording, name, ranks, recorded_on, backend):
+    trace, saved = recording(name, ranks, recorded_on), tmp_path / "run.msgpack"
     recorded = show(trace)
     assert (recorded["world_size"], recorded["steps"], recorded["labels"]) == (ranks, STEPS, {"job": "a,b"})
     assert all(rank["ops"] and rank["unmatched_waits"] == 0 for rank in recorded["ranks"])
@@ -34,3 +53,18 @@ def test_a_workload_replays_whole(tmp_path, name, ranks, recorded_on, backend):
     assert result["waits_matched"] == sum(rank["waits"] for rank in recorded["ranks"])
     for before, after in zip(recorded["ranks"], show(saved)["ranks"], strict=True):
         assert (after["ops"], after["input_bytes"]) == (before["ops"], before["input_bytes"])
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("ddp", (2, 4)), ("fsdp", (2, 4)), ("tensor_parallel", (4, 8))])
+def test_a_rescaled_recording_equals_one_at_that_size(recording, name, sizes):
+    for before, after in (sizes, sizes[::-1]):
+        assumed, saved = rescaled(recording(name, before, "gloo"), "--ranks", after)
+        assert "is data-parallel" in assumed
+        assert calls(saved) == calls(recording(name, after, "gloo"))
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_replays_with_more_ranks_and_smaller_messages(recording, name):
+    trace = recording(name, 4, "gloo")
+    _, saved = rescaled(trace, "--ranks", 12, "--scale-sizes", 0.3)
+    assert [rank["ops"] for rank in show(saved)["ranks"]] == [rank["ops"] for rank in show(trace)["ranks"]] * 3
