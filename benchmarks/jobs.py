@@ -7,9 +7,10 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
+from typing import TypeVar
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a process that has opened CUDA cannot fork ranks
 
@@ -23,6 +24,8 @@ import commtrace
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "jobs"))
 import workloads
+
+T = TypeVar("T")
 
 
 def overlapped(job: workloads.Job) -> workloads.Step:
@@ -48,28 +51,35 @@ def straggler(job: workloads.Job) -> workloads.Step:
     return sleeper(job, 0.06 if job.rank == 1 else 0.02)
 
 
-def run_job(name: str, options: list[str], ranks: int, settings: Mapping[str, str], shards: Path | None) -> float:
-    """The job's own median step time in ms. It is recorded if there is a folder for the shards."""
+def fork_ranks(body: Callable[[], T], ranks: int, backend: str, settings: Mapping[str, str] | None = None) -> T:
+    """Run `body` in each rank of a job, with a launcher's variables set. Returns what rank 0's gives."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    environment = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), **settings}
-    printed = torch.multiprocessing.get_context("fork").SimpleQueue()
-    arguments = ([name, *options], environment, shards, printed)
-    torch.multiprocessing.start_processes(_run_rank, arguments, ranks, start_method="fork")
-    return float(json.loads(printed.get())["step_ms"])
+    launch = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    results: SimpleQueue[T] = torch.multiprocessing.get_context("fork").SimpleQueue()
+
+    def run_rank(rank: int) -> None:
+        os.environ.update({**launch, **(settings or {})}, RANK=str(rank), LOCAL_RANK=str(rank))
+        if backend == "gloo":
+            # With few cores, gloo's polling thread preempts the one that holds its lock, and spins for a whole tick.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        result = body()
+        if rank == 0:
+            results.put(result)
+
+    torch.multiprocessing.start_processes(run_rank, (), ranks, start_method="fork")
+    return results.get()
 
 
-def _run_rank(
-    rank: int, argv: list[str], environment: Mapping[str, str], shards: Path | None, printed: "SimpleQueue[str]"
-) -> None:
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
-    if "gloo" in argv:
-        # With few cores, gloo's polling thread preempts the one that holds its lock, and spins for a whole tick.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    sys.argv[1:] = argv
-    workloads.WORKLOADS.update({job.__name__: job for job in (overlapped, sleeper, straggler)})
-    recording = commtrace.record(shards) if shards else contextlib.nullcontext()
-    with recording, contextlib.redirect_stdout(io.StringIO()) as output:
-        workloads.main()
-    if rank == 0:
-        printed.put(output.getvalue())
+def run_job(name: str, options: list[str], ranks: int, settings: Mapping[str, str], shards: Path | None) -> float:
+    """The job's own median step time in ms. It is recorded if there is a folder for the shards."""
+
+    def run_rank() -> str:
+        sys.argv[1:] = [name, *options]
+        workloads.WORKLOADS.update({job.__name__: job for job in (overlapped, sleeper, straggler)})
+        recording = commtrace.record(shards) if shards else contextlib.nullcontext()
+        with recording, contextlib.redirect_stdout(io.StringIO()) as output:
+            workloads.main()
+        return output.getvalue()
+
+    return float(json.loads(fork_ranks(run_rank, ranks, "gloo" if "gloo" in options else "nccl", settings))["step_ms"])

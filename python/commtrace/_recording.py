@@ -11,7 +11,7 @@ from commtrace import _native
 from commtrace._exits import Failure
 from commtrace._guard import contained, warn
 from commtrace._imports import AfterImport
-from commtrace._settings import Settings
+from commtrace._settings import Settings, step_range
 
 if TYPE_CHECKING:
     from commtrace._torch.session import Session
@@ -67,6 +67,9 @@ def record(
     hang_timeout: float | None = None,
     idle_groups: Iterable[str] | None = None,
     timing: Literal["on", "off"] | None = None,
+    max_size: int | str | None = None,
+    steps: str | int | range | None = None,
+    spool: str | os.PathLike[str] | None = None,
 ) -> Iterator[None]:
     """Record this process's communication into a shard in `folder`, until the block is left.
 
@@ -78,6 +81,9 @@ def record(
         "labels": None if labels is None else {str(key): str(value) for key, value in labels.items()},
         "hook": hook,
         "timing": timing,
+        "max_size": None if max_size is None else str(max_size),
+        "steps": None if steps is None else step_range(steps),
+        "spool": os.fspath(spool) if isinstance(spool, os.PathLike) else None if spool is None else str(spool),
         "hang_timeout": hang_timeout,
         "idle_groups": None if idle_groups is None else frozenset(idle_groups),
     }

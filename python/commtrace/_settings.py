@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from commtrace import _native
 from commtrace._guard import warn
 
 HOOKS = ("auto", "native", "portable")
@@ -23,6 +25,9 @@ class Settings:
     hang_timeout: float | None = None
     idle_groups: frozenset[str] = frozenset()
     timing: str = "on"
+    max_size: str = _native.DEFAULT_MAX_SIZE
+    steps: tuple[int, int | None] = (0, None)
+    spool: str = "auto"
 
     def __post_init__(self) -> None:
         if self.hook not in HOOKS:
@@ -31,6 +36,8 @@ class Settings:
             raise ValueError(f"the timing must be one of {', '.join(TIMINGS)}, not {self.timing!r}")
         if self.hang_timeout is not None and not 0 < self.hang_timeout < math.inf:
             raise ValueError(f"the hang timeout must be a positive number of seconds, not {self.hang_timeout!r}")
+        _native.parse_max_size(self.max_size)
+        _native.check_spool(self.spool)
 
     @property
     def stall_after_s(self) -> float:
@@ -51,6 +58,19 @@ class Settings:
         return cls(**options)
 
 
+def step_range(steps: str | int | range) -> tuple[int, int | None]:
+    """The first step and the one after the last, of `A..B`, `A..`, `..B`, one step's number or a range."""
+    text = f"{steps.start}..{steps.stop}" if isinstance(steps, range) and steps.step == 1 else str(steps)
+    found = re.fullmatch(r"\s*([0-9]{0,18})\s*(?:(\.\.)\s*([0-9]{0,18})\s*)?", text)
+    if not found or not text.strip():
+        raise ValueError(f"the steps must be A..B, A.., ..B or one number, counted from 0, not {steps!r}")
+    start = int(found[1] or 0)
+    end = start + 1 if not found[2] else int(found[3]) if found[3] else None
+    if end is not None and end <= start:
+        raise ValueError(f"the steps {steps!r} hold no step: {end} itself is left out")
+    return start, end
+
+
 def _items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
@@ -67,6 +87,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "labels": _labels,
     "hook": str,
     "timing": str,
+    "max_size": str,
+    "steps": step_range,
+    "spool": str,
     "hang_timeout": float,
     "idle_groups": lambda text: frozenset(_items(text)),
 }

@@ -36,6 +36,10 @@ class Sources:
 @dataclass(frozen=True)
 class Options:
     folder: Path
+    max_bytes: int
+    spool: str
+    steps: tuple[int, int | None]
+    watches_hangs: bool
     stall_after_s: float
     main_thread: int
     device_kind: str
@@ -150,6 +154,10 @@ def _options(settings: Settings) -> Options:
     blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     return Options(
         folder=settings.folder,
+        max_bytes=_native.parse_max_size(settings.max_size),
+        spool=settings.spool,
+        steps=settings.steps,
+        watches_hangs=settings.hang_timeout is not None,
         stall_after_s=settings.stall_after_s,
         main_thread=threading.main_thread().ident or 0,
         device_kind="rocm" if torch.version.hip else getattr(accelerator, "type", "cuda"),

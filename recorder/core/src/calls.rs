@@ -187,9 +187,12 @@ impl Recorder {
 
     pub fn step(&self, source: StepSource, Caller { thread, stream, .. }: Caller) {
         let place = self.place(stream);
-        let now = self.state().log.write_call(&Step { source, thread, stream: place.stream }.into());
-        if let Some(stream) = stream.filter(|_| place.graph.is_none()) {
-            self.time_call(stream, Purpose::Call { call_ns: now, passed: false });
+        let (was_timed, mut state) = (self.times_device(), self.state());
+        let call_ns = state.log.write_call(&Step { source, thread, stream: place.stream }.into());
+        state.log.follow_range();
+        drop(state);
+        if let Some(stream) = stream.filter(|_| place.graph.is_none() && (was_timed || self.times_device())) {
+            self.put_marker(stream, Purpose::Call { call_ns, passed: false });
         }
     }
 }

@@ -1,11 +1,13 @@
 //! How a rank ends.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{End, EndState};
 
+use crate::log::warn;
 use crate::{Recorder, WorldId};
+
+/// How long the end of a recording waits for its spools to be copied.
+const PATIENCE_NS: u64 = 10_000_000_000;
 
 impl Recorder {
     /// Writes that the rank is dying. The process may yet linger or be killed, so this cannot wait for its exit.
@@ -39,8 +41,14 @@ impl Recorder {
         if end.state != EndState::Finished {
             self.witness_neighbour();
         }
-        let log = &mut self.state().log;
-        log.worlds().for_each(|world| log.close(world, end.clone()));
-        self.active.store(false, Relaxed);
+        let mut state = self.state();
+        state.log.worlds().for_each(|world| state.log.close(world, end.clone()));
+        drop(state);
+        let deadline_ns = now_ns() + PATIENCE_NS;
+        for copier in self.statuses.copiers().filter(|copier| !copier.wait(copier.close(), deadline_ns)) {
+            let (copy, spool) = (copier.copy.display(), copier.spool.display());
+            warn(&format!("{copy} could not be brought up to date; its newest ops are in the shard {spool}"));
+        }
+        self.deactivate();
     }
 }

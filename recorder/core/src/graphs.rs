@@ -1,5 +1,7 @@
 //! Graph captures and launches.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use commtrace_schemas::{GraphCapture, GraphId, GraphLaunch, PgId, ThreadId};
 use rustc_hash::FxHashMap;
 
@@ -68,6 +70,7 @@ impl Recorder {
     pub fn begin_capture(&self, Caller { thread, stack, stream }: Caller) -> GraphId {
         let capture = self.settings.driver.as_ref().zip(stream).and_then(|(driver, on)| driver.capture(on.handle));
         let graph = self.state().graphs.begin(capture);
+        self.open_captures.fetch_add(1, Relaxed);
         let stream = self.place(stream).stream;
         self.state().log.write_call(&GraphCapture { graph, stream, stack, thread }.into());
         graph
@@ -76,7 +79,7 @@ impl Recorder {
     /// Returns whether the graph communicates, so that its launches matter.
     pub fn end_capture(&self, graph: GraphId) -> bool {
         let graphs = &mut self.state().graphs;
-        graphs.open.retain(|&(_, open)| open != graph);
+        self.open_captures.fetch_sub(graphs.open.extract_if(.., |(_, open)| *open == graph).count(), Relaxed);
         !graphs.groups[graph.index()].is_empty()
     }
 

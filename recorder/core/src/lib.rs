@@ -6,11 +6,14 @@
 //!
 //! Three rules keep it from harming the job. No method fails: after an error the recorder warns once and stops. Its
 //! one lock is never held across a call into the job or the device's driver, either of which may hang. And nothing on
-//! the way of an op or a wait makes a system call, except to start the shard's next segment, and at a first use.
+//! the way of an op or a wait makes a system call, except at a first use, or if the shard's next segment is not ready.
 
 mod backward;
 mod calls;
+mod copier;
+mod destination;
 pub mod device;
+mod disk;
 mod ending;
 mod graphs;
 mod groups;
@@ -18,7 +21,9 @@ mod log;
 mod monitor;
 mod neighbour;
 mod progress;
+mod range;
 mod recorder;
+mod shard;
 pub mod signals;
 mod start_up;
 mod streams;
@@ -29,6 +34,7 @@ pub use graphs::Launch;
 pub use groups::BatchKind;
 pub use log::WorldId;
 pub use monitor::StackSource;
+pub use range::Steps;
 pub use recorder::{Recorder, Settings, lock};
 pub use streams::SyncTarget;
 pub use threads::OsThread;

@@ -6,42 +6,59 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commtrace_schemas::shard::{ShardWriter, Status, now_ns};
-use commtrace_schemas::{End, Process, Rank, Record, Run};
+use commtrace_schemas::shard::{errno_of, now_ns};
+use commtrace_schemas::{End, Process, Rank, Record};
+
+use crate::range::Phase;
+use crate::shard::Shard;
 
 /// One of the worlds that the process is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WorldId(pub usize);
 
+/// What the hot path must know of the log without locking it.
+pub(crate) struct Switches {
+    /// Whether the recorder has neither finished nor stopped.
+    pub active: AtomicBool,
+    /// Whether the job is in the range of steps that are recorded.
+    pub in_range: AtomicBool,
+}
+
 pub(crate) struct Log {
     /// Indexed by `WorldId`. A closed shard leaves a hole.
-    shards: Vec<Option<ShardWriter>>,
+    shards: Vec<Option<Shard>>,
     ranks: Vec<Rank>,
     /// What every shard must define, also one that is opened later.
     definitions: Vec<Record>,
-    active: Arc<AtomicBool>,
+    switches: Arc<Switches>,
     /// When the job last entered or left a call.
     pub moved_ns: u64,
 }
 
 impl Log {
-    pub fn new(active: Arc<AtomicBool>) -> Self {
-        Self { shards: Vec::new(), ranks: Vec::new(), definitions: Vec::new(), active, moved_ns: now_ns() }
+    pub fn new(switches: Arc<Switches>) -> Self {
+        Self { shards: Vec::new(), ranks: Vec::new(), definitions: Vec::new(), switches, moved_ns: now_ns() }
     }
 
-    pub fn open(&mut self, folder: &Path, run: &Run, rank: Rank, process: Process) -> Option<(WorldId, Status)> {
-        if !self.active.load(Relaxed) {
-            return None;
-        }
-        let shard = ShardWriter::create(folder, run, rank).map_err(|error| self.fail(folder, &error)).ok()?;
-        let opened = (WorldId(self.shards.len()), shard.status().clone());
+    pub fn open(&mut self, shard: Shard, rank: Rank, process: Process) -> WorldId {
+        let world = WorldId(self.shards.len());
         self.shards.push(Some(shard));
         self.ranks.push(rank);
         for record in std::iter::once(process.into()).chain(self.definitions.clone()) {
-            self.write(opened.0, None, &record);
+            self.write(world, None, &record);
         }
         self.moved_ns = now_ns();
-        Some(opened)
+        self.follow_range();
+        world
+    }
+
+    /// Takes in that a shard may have entered or left the range of steps.
+    pub fn follow_range(&self) {
+        self.switches.in_range.store(self.shards().any(|shard| shard.phase == Phase::Inside), Relaxed);
+    }
+
+    pub fn is_past_range(&self) -> bool {
+        self.shards().next().is_some() && self.shards().all(|shard| shard.phase == Phase::After)
     }
 
     /// The time of a call that the job enters or leaves now. No two are the same.
@@ -63,9 +80,9 @@ impl Log {
 
     pub fn write(&mut self, world: WorldId, t_ns: Option<u64>, record: &Record) {
         if let Some(shard) = &mut self.shards[world.0]
-            && let Err(error) = shard.append(t_ns, record)
+            && let Err(error) = shard.write(t_ns, record)
         {
-            let path = shard.path().to_owned();
+            let path = shard.writer.path().to_owned();
             self.fail(&path, &error);
         }
     }
@@ -88,30 +105,38 @@ impl Log {
         (0..self.shards.len()).map(WorldId)
     }
 
-    pub fn shard(&self, world: WorldId) -> Option<&ShardWriter> {
+    pub fn shard(&self, world: WorldId) -> Option<&Shard> {
         self.shards[world.0].as_ref()
     }
 
+    pub fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().flatten()
+    }
+
     pub fn close(&mut self, world: WorldId, end: End) {
-        self.write(world, Some(now_ns()), &end.into());
-        if let Some(shard) = self.shards[world.0].take() {
-            shard.status().set_stuck_since(None);
+        if let Some(mut shard) = self.shards[world.0].take()
+            && let Err(error) = shard.end(self.ranks[world.0], end)
+        {
+            self.fail(shard.writer.path(), &error);
         }
     }
 
-    fn fail(&mut self, path: &Path, error: &io::Error) {
-        self.stop(&format!("cannot write to {}: {error}", path.display()), error.raw_os_error().unwrap_or(libc::EIO));
+    #[cold]
+    pub fn fail(&mut self, path: &Path, error: &io::Error) {
+        self.stop(&format!("cannot write to {}: {error}", path.display()), errno_of(error));
     }
 
     pub fn stop(&mut self, reason: &str, errno: i32) {
-        if self.active.swap(false, Relaxed) {
-            // One write, so that the warnings of ranks that share a terminal stay whole.
-            let _ = io::stderr().write_all(format!("commtrace: {reason}; the job goes on unrecorded\n").as_bytes());
+        if self.switches.active.swap(false, Relaxed) {
+            warn(&format!("{reason}; the job goes on unrecorded"));
         }
         for shard in self.shards.iter_mut().filter_map(Option::take) {
-            shard.status().set_stopped(errno);
-            // Nobody will clear this later, and a supervisor would take it for a hang.
-            shard.status().set_stuck_since(None);
+            shard.writer.status().set_stopped(errno);
         }
     }
+}
+
+pub(crate) fn warn(text: &str) {
+    // One write, so that the warnings of ranks that share a terminal stay whole.
+    let _ = io::stderr().write_all(format!("commtrace: {text}\n").as_bytes());
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use commtrace_schemas::shard::now_ns;
-use commtrace_schemas::{Frame, Stall, ThreadStack};
+use commtrace_schemas::{End, EndState, Frame, Stall, ThreadStack};
 
 use crate::{OsThread, Recorder};
 
@@ -25,7 +25,12 @@ pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
         if let Some(since_ns) = update_statuses(recorder) {
             standstill.save_if_due(since_ns, recorder, stacks);
         }
+        // The pause is for the last step mark's marker, which is set just after the mark.
+        let was_past_range = !recorder.settings.watches_hangs && recorder.state().log.is_past_range();
         std::thread::sleep(BEAT);
+        if was_past_range && recorder.markers.all_read() && recorder.state().log.is_past_range() {
+            recorder.finish(End::new(EndState::Finished));
+        }
     }
 }
 
@@ -36,8 +41,8 @@ fn update_statuses(recorder: &Recorder) -> Option<u64> {
     let mut still_ns = state.log.moved_ns;
     for (world, shard) in state.log.worlds().filter_map(|world| Some((world, state.log.shard(world)?))) {
         let stuck_ns = state.stuck_since(world).filter(|since| now.saturating_sub(*since) >= grace_ns);
-        shard.status().beat();
-        shard.status().set_stuck_since(stuck_ns);
+        shard.writer.status().beat();
+        shard.writer.status().set_stuck_since(stuck_ns);
         still_ns = still_ns.min(stuck_ns.unwrap_or(u64::MAX));
     }
     (!state.is_idling()).then_some(still_ns)
@@ -74,6 +79,7 @@ impl Standstill {
         if current != self.saved {
             state.log.write_everywhere(Some(now_ns()), &Stall { since_ns, threads: current.0.clone() }.into());
             (self.saved, self.saves) = (current, self.saves + 1);
+            recorder.statuses.copiers().for_each(|copier| _ = copier.hurry());
         }
         let slowdown = 2u64.saturating_pow(self.saves.saturating_sub(PROMPT_SAVES));
         self.due_ns = now_ns().saturating_add(pause_ns.saturating_mul(slowdown));

@@ -1,40 +1,42 @@
 //! Each rank watches another process of its host, so that one that is killed has a witness.
 //!
-//! This has a thread of its own because it reads the folder, and a slow file system must not delay the heartbeat.
+//! This reads the folder, so it is for shards that are written there directly. Among spools, the copier is the witness.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use commtrace_schemas::folder;
 use commtrace_schemas::shard::{Header, seal_if_gone};
 
 use crate::Recorder;
 
-const PAUSE: Duration = Duration::from_millis(500);
 /// A shard's name starts with its world and rank, so the search goes by closeness of rank and can stop early.
 const MOST_CANDIDATES: usize = 64;
 
-impl Recorder {
-    pub(crate) fn watch_neighbour(&self) {
-        let mut watched: Option<PathBuf> = None;
-        for visit in (1u64..).take_while(|_| self.is_active()) {
-            std::thread::sleep(PAUSE);
-            let gone = watched.take_if(|path| seal_if_gone(path).unwrap_or(true)).is_some();
-            // Ranks start at about the same time, and a large job's folder is costly to list.
-            if gone || visit.is_power_of_two() {
-                watched = self.own_shard().and_then(|own| next_on_this_host(&own));
-            }
+#[derive(Default)]
+pub(crate) struct Neighbour {
+    watched: Option<PathBuf>,
+    visits: u64,
+}
+
+impl Neighbour {
+    pub fn visit(&mut self, recorder: &Recorder) {
+        self.visits += 1;
+        let gone = self.watched.take_if(|path| seal_if_gone(path).unwrap_or(true)).is_some();
+        // Ranks start at about the same time, and a large job's folder is costly to list.
+        if gone || self.visits.is_power_of_two() {
+            self.watched = recorder.own_shard().and_then(|own| next_on_this_host(&own));
         }
     }
+}
 
+impl Recorder {
     /// Seals the shard of the neighbour if it has died. A rank that ends does this, since that is often why it ends.
     pub(crate) fn witness_neighbour(&self) {
         self.own_shard().and_then(|own| next_on_this_host(&own));
     }
 
     fn own_shard(&self) -> Option<PathBuf> {
-        let log = &self.state().log;
-        log.worlds().find_map(|world| log.shard(world)).map(|shard| shard.path().to_owned())
+        self.state().log.shards().find(|shard| shard.copier.is_none()).map(|shard| shard.writer.path().to_owned())
     }
 }
 

@@ -1,6 +1,5 @@
 //! Judges, group by group, whether the rank is stuck.
 
-use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{Done, GraphId, OpKey, PgId};
 use rustc_hash::FxHashMap;
 
@@ -17,18 +16,25 @@ pub(crate) enum Subject {
     Launch { graph: GraphId, world: WorldId, number: u64 },
 }
 
-/// What is on the device and not known to be complete, with the time since which something has needed it to be.
+/// What is on the device and not known to be complete.
 #[derive(Default)]
-pub(crate) struct Flights(FxHashMap<Subject, Option<u64>>);
+pub(crate) struct Flights(FxHashMap<Subject, Flight>);
+
+pub(crate) struct Flight {
+    /// Since when something has needed it to be complete.
+    pub needed_ns: Option<u64>,
+    /// Whether it is in the range of steps that are recorded.
+    pub is_written: bool,
+}
 
 impl Flights {
-    pub fn add(&mut self, subject: Subject, needed_ns: Option<u64>) {
-        self.0.entry(subject).or_insert(needed_ns);
+    pub fn add(&mut self, subject: Subject, flight: Flight) {
+        self.0.entry(subject).or_insert(flight);
     }
 
     pub fn need(&mut self, subject: Subject, now: u64) {
-        if let Some(needed_ns) = self.0.get_mut(&subject) {
-            needed_ns.get_or_insert(now);
+        if let Some(flight) = self.0.get_mut(&subject) {
+            flight.needed_ns.get_or_insert(now);
         }
     }
 
@@ -41,21 +47,22 @@ impl GroupState {
     pub fn advance(&mut self, now: u64, log: &Log) {
         self.progress_ns = now;
         if let Some(shard) = log.shard(self.world) {
-            shard.status().add_progress(1);
+            shard.writer.status().add_progress(1);
         }
     }
 }
 
 impl State {
     /// Stops following `subject`, which has completed with these times, or of which the driver can say no more.
-    pub fn land(&mut self, subject: Subject, times: Option<Done>) {
-        let Some(times) = self.flights.0.remove(&subject).and(times) else { return };
-        let now = now_ns();
+    pub fn land(&mut self, subject: Subject, times: Option<Done>, now: u64) {
+        let Some((flight, times)) = self.flights.0.remove(&subject).zip(times) else { return };
         let (world, done) = match subject {
             Subject::Op(key) => (self.groups[key.pg_id.index()].world, Done { key: Some(key), ..times }),
             Subject::Launch { world, number, .. } => (world, Done { launch: Some(number), ..times }),
         };
-        self.log.write(world, Some(now), &done.into());
+        if flight.is_written {
+            self.log.write(world, Some(now), &done.into());
+        }
         for pg_id in self.graphs.groups_of(&subject) {
             self.groups[pg_id.index()].advance(now, &self.log);
         }
@@ -67,7 +74,7 @@ impl State {
         let draining = self.threads.all_calls().filter(|call| call.on == Blocker::Device);
         let draining_ns = draining.map(|call| call.since_ns).min();
         let flights =
-            self.flights.0.iter().filter_map(move |(subject, needed)| Some((subject, needed.or(draining_ns)?)));
+            self.flights.0.iter().filter_map(move |(subject, it)| Some((subject, it.needed_ns.or(draining_ns)?)));
         let flights =
             flights.flat_map(|(subject, since)| self.graphs.groups_of(subject).iter().map(move |&id| (id, since)));
         // DDP can wait for these where the hook cannot see it, as in the first step of a static graph.

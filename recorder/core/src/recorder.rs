@@ -1,11 +1,12 @@
 //! The recorder's state, and the calls that define what records name.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::{End, Frame, Note, Process, Rank, Run, Stack, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -13,17 +14,25 @@ use crate::backward::Pass;
 use crate::device::{Driver, Markers};
 use crate::graphs::Graphs;
 use crate::groups::GroupState;
-use crate::log::{Log, WorldId};
+use crate::log::{Log, Switches, WorldId};
 use crate::monitor::{self, StackSource};
 use crate::progress::Flights;
+use crate::shard::Shard;
 use crate::signals::Statuses;
 use crate::start_up::Connecting;
 use crate::streams::Streams;
 use crate::threads::{OsThread, Threads};
+use crate::{Steps, destination};
 
 pub struct Settings {
     /// Where shards go.
     pub folder: PathBuf,
+    /// How large each may grow.
+    pub max_bytes: u64,
+    pub spooling: Spooling,
+    pub steps: Steps,
+    /// Whether a supervisor must learn of a hang outside those steps too.
+    pub watches_hangs: bool,
     /// How long the rank may stand still before its stacks are saved.
     pub stall_after: Duration,
     /// The thread that gets id 0.
@@ -37,11 +46,13 @@ pub struct Settings {
 /// Records one process. A forked child must not use its parent's.
 pub struct Recorder {
     pub(crate) settings: Settings,
-    pub(crate) active: Arc<AtomicBool>,
+    switches: Arc<Switches>,
     pub(crate) statuses: Statuses,
     pub(crate) markers: Markers,
     /// The length of `State::passes`, so that a call outside a backward pass need not lock to learn that it is.
     pub(crate) open_passes: AtomicUsize,
+    /// Likewise, how many graphs are being captured.
+    pub(crate) open_captures: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -69,8 +80,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Recorder {
     /// Starts the recorder's threads, which run until it has finished or stopped.
     pub fn start(settings: Settings, stacks: Box<dyn StackSource>) -> Arc<Self> {
-        let active = Arc::new(AtomicBool::new(true));
-        let mut log = Log::new(active.clone());
+        let switches = Arc::new(Switches { active: true.into(), in_range: (settings.steps.start == 0).into() });
+        let mut log = Log::new(switches.clone());
         let state = State {
             threads: Threads::new(settings.main_thread, &mut log),
             log,
@@ -84,10 +95,11 @@ impl Recorder {
             stacks: FxHashMap::default(),
             notes: FxHashSet::default(),
         };
-        let (statuses, markers, open_passes) = Default::default();
-        let recorder = Arc::new(Self { settings, active, statuses, markers, open_passes, state: Mutex::new(state) });
+        let (statuses, markers, open_passes, open_captures) = Default::default();
+        let state = Mutex::new(state);
+        let recorder = Arc::new(Self { settings, switches, statuses, markers, open_passes, open_captures, state });
         recorder.spawn("commtrace", move |recorder| monitor::run(recorder, &*stacks));
-        recorder.spawn("commtrace-peer", Self::watch_neighbour);
+        recorder.spawn("commtrace-disk", Self::tend_shards);
         if recorder.settings.driver.is_some() {
             recorder.spawn("commtrace-gpu", Self::poll_markers);
         }
@@ -112,8 +124,25 @@ impl Recorder {
     }
 
     /// Whether it has neither finished nor stopped.
+    #[inline]
     pub fn is_active(&self) -> bool {
-        self.active.load(Relaxed)
+        self.switches.active.load(Relaxed)
+    }
+
+    pub(crate) fn deactivate(&self) {
+        self.switches.active.store(false, Relaxed);
+    }
+
+    /// Whether the job is in the range of steps that are recorded.
+    #[inline]
+    pub(crate) fn is_in_range(&self) -> bool {
+        self.switches.in_range.load(Relaxed)
+    }
+
+    /// Whether a call that is made now may be written, so that its stack is worth finding.
+    #[inline]
+    pub fn writes_calls(&self) -> bool {
+        self.is_in_range() || self.open_captures.load(Relaxed) > 0
     }
 
     /// Warns, once, and lets the job go on unrecorded.
@@ -127,10 +156,12 @@ impl Recorder {
 
     /// Creates this process's shard in a world.
     pub fn open_world(&self, run: &Run, rank: Rank, process: Process) -> Option<WorldId> {
-        let mut state = self.state();
-        let (world, status) = state.log.open(&self.settings.folder, run, rank, process)?;
-        self.statuses.push(status);
-        Some(world)
+        let created = self.is_active().then(|| destination::create(&self.settings, run, rank))?;
+        let shard = created.and_then(|(writer, copier)| Shard::new(writer, copier, self.settings.steps));
+        let log = &mut self.state().log;
+        let shard = shard.map_err(|error| log.fail(&self.settings.folder, &error)).ok()?;
+        self.statuses.push(shard.writer.status().clone(), shard.copier.clone());
+        Some(log.open(shard, rank, process))
     }
 
     /// The id of a stack, which is written if it is new.

@@ -2,14 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
 
-use commtrace_schemas::shard::Status;
+use commtrace_schemas::shard::{Status, now_ns};
 use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 
 use crate::Recorder;
+use crate::copier::Copier;
 
 /// Signals that mean the end, whether or not the job has a handler that tidies up first.
 const FATAL: [c_int; 10] = {
@@ -18,35 +19,65 @@ const FATAL: [c_int; 10] = {
 };
 /// Signals that mean the end only if the job has no handler for them.
 const FATAL_BY_DEFAULT: [c_int; 4] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM, libc::SIGPIPE];
+const CRASHES: [c_int; 5] = [libc::SIGILL, libc::SIGABRT, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV];
+/// How long a process that a signal ends waits for its spools to be copied. A SIGKILL often follows within seconds.
+const PATIENCE_NS: u64 = 2_000_000_000;
 
-static LISTENER: OnceLock<fn(c_int)> = OnceLock::new();
+static LISTENER: OnceLock<fn(c_int, Fate)> = OnceLock::new();
 /// By signal: the action that the handler replaced. Each is leaked, since a handler may be reading it.
 static REPLACED: [AtomicPtr<sigaction>; 32] = [const { AtomicPtr::new(null_mut()) }; 32];
 
-/// A list that a signal handler can walk while it grows.
+/// What is to become of the process after a signal.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    /// The signal's default action ends it.
+    Ends,
+    /// It has crashed, and its handler will most likely end it in a way that the recorder does not see.
+    Crashed,
+    /// The job has a handler, and may go on or exit in good order.
+    Handled,
+}
+
+/// Each shard's status and copier, as a list that a signal handler can walk while it grows.
 #[derive(Default)]
-pub(crate) struct Statuses(OnceLock<Box<(Status, Statuses)>>);
+pub(crate) struct Statuses(OnceLock<Box<Node>>);
+
+struct Node {
+    status: Status,
+    copier: Option<Arc<Copier>>,
+    next: Statuses,
+}
 
 impl Statuses {
-    pub fn push(&self, status: Status) {
-        if let Err(node) = self.0.set(Box::new((status, Self::default()))) {
-            self.0.wait().1.push(node.0);
+    pub fn push(&self, status: Status, copier: Option<Arc<Copier>>) {
+        if let Err(node) = self.0.set(Box::new(Node { status, copier, next: Self::default() })) {
+            self.0.wait().next.push(node.status, node.copier);
         }
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = &Node> {
+        std::iter::successors(self.0.get(), |node| node.next.0.get()).map(|node| &**node)
+    }
+
+    pub fn copiers(&self) -> impl Iterator<Item = &Copier> {
+        self.nodes().filter_map(|node| node.copier.as_deref())
     }
 }
 
 impl Recorder {
-    /// Notes a signal in every shard. It is safe in a signal handler.
-    pub fn note_signal(&self, signal: c_int) {
-        for node in std::iter::successors(self.statuses.0.get(), |node| node.1.0.get()) {
-            node.0.set_signal(signal);
+    /// Notes a signal in every shard, and has the spools copied. It is safe in a signal handler.
+    pub fn note_signal(&self, signal: c_int, fate: Fate) {
+        self.statuses.nodes().for_each(|node| node.status.set_signal(signal));
+        let deadline_ns = now_ns() + if fate == Fate::Handled { 0 } else { PATIENCE_NS };
+        for copier in self.statuses.copiers() {
+            copier.wait(if fate == Fate::Ends { copier.close() } else { copier.hurry() }, deadline_ns);
         }
     }
 }
 
 /// Calls `listener`, which must be safe in a signal handler, ahead of each fatal signal's own action. Only the first
 /// call in a process has any effect: by the second, another library's handler may be chaining to this one.
-pub fn listen(listener: fn(c_int)) {
+pub fn listen(listener: fn(c_int, Fate)) {
     if LISTENER.set(listener).is_ok() {
         FATAL.into_iter().chain(FATAL_BY_DEFAULT).for_each(intercept);
     }
@@ -71,13 +102,18 @@ pub fn intercept(signal: c_int) {
 }
 
 extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: `intercept` stored this signal's action before it installed the handler, and never frees it.
+    let replaced = unsafe { &*REPLACED[signal as usize].load(Acquire) };
+    let fate = match replaced.sa_sigaction {
+        SIG_DFL => Fate::Ends,
+        _ if CRASHES.contains(&signal) => Fate::Crashed,
+        _ => Fate::Handled,
+    };
     if let Some(listener) = LISTENER.get() {
-        listener(signal);
+        listener(signal, fate);
     }
-    // SAFETY: `intercept` stored this signal's action before it installed the handler, and never frees it. Its
-    // function has the signature that its flags say.
+    // SAFETY: the action's function has the signature that its flags say.
     unsafe {
-        let replaced = &*REPLACED[signal as usize].load(Acquire);
         if replaced.sa_sigaction == SIG_DFL {
             sigaction(signal, replaced, null_mut());
             libc::raise(signal); // blocked until this handler returns

@@ -76,6 +76,9 @@ impl Recorder {
     }
 
     pub fn record_event(&self, event: usize, handle: usize, thread: ThreadId) {
+        if !self.writes_calls() {
+            return self.forget_event(event);
+        }
         let Place { stream, graph } = self.place_of(handle);
         let mut state = self.state();
         let Streams { events, free_events, .. } = &mut state.streams;
@@ -92,6 +95,7 @@ impl Recorder {
     /// Marks the point at which a stream is about to wait for an event. The result goes to [`Self::wait_event`], or to
     /// [`Self::forgo`] if no wait comes of it.
     pub fn before_stream_wait(&self, handle: usize) -> Option<Stamp> {
+        self.times_device().then_some(())?;
         self.stamp(self.stream_of(handle).filter(|_| self.place_of(handle).graph.is_none())?)
     }
 
@@ -131,7 +135,7 @@ impl Recorder {
     /// The hook hears of such a wait only beforehand. So the recorder makes it in the job's stead, and the job's own
     /// call then finds nothing left to wait for.
     pub fn synchronize(&self, target: SyncTarget, Caller { thread, stack, .. }: Caller) {
-        let Some(driver) = &self.settings.driver else { return };
+        let Some(driver) = self.settings.driver.as_ref().filter(|_| self.follows_device()) else { return };
         let sync = HostSync { stack, thread, ..HostSync::default() };
         let (sync, on) = match target {
             SyncTarget::Device => (sync, Blocker::Device),

@@ -27,10 +27,12 @@ mod _native {
     use crate::api::reading::read_trace;
     #[pymodule_export]
     use crate::api::setup::{
-        abandon, close_world, define_group, forget_route, has_cuda_driver, is_recording, mark_idle, name_thread, note,
-        open_world, set_route, start, use_device,
+        abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, mark_idle,
+        name_thread, note, open_world, parse_max_size, set_route, start, use_device,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const DEFAULT_MAX_SIZE: &str = commtrace_schemas::shard::DEFAULT_MAX_SIZE;
 }

@@ -102,6 +102,15 @@ impl Session {
 
     /// Who is calling, about `device` if any.
     pub fn caller(&'static self, device: Option<u32>) -> Caller {
+        if self.recorder.writes_calls() {
+            self.caller_with_stack(device)
+        } else {
+            Caller { thread: self.thread().id, stack: None, stream: device.and_then(current_stream) }
+        }
+    }
+
+    /// The same, for a call that is written also outside the range of steps.
+    pub fn caller_with_stack(&'static self, device: Option<u32>) -> Caller {
         let JobThread { id, is_worker } = self.thread();
         let stack = self.recorder.backward_stack(id, is_worker).unwrap_or_else(|| self.stacks.current(&self.recorder));
         Caller { thread: id, stack, stream: device.and_then(current_stream) }
@@ -176,9 +185,9 @@ fn hook_process() {
         on_exit(exiting, 0);
         libc::pthread_atfork(None, None, Some(forked));
     }
-    signals::listen(|signal| {
+    signals::listen(|signal, fate| {
         if let Some(session) = Session::current() {
-            session.recorder.note_signal(signal);
+            session.recorder.note_signal(signal, fate);
         }
     });
 }

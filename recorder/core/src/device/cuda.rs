@@ -2,17 +2,17 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::{self, CUcontext, CUevent_flags, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
-use rustc_hash::FxHashMap;
 
 use super::{Driver, Event, Stream};
-use crate::{SyncTarget, lock};
+use crate::SyncTarget;
 
 pub struct Cuda {
-    /// Each device's primary context, in which torch works.
-    contexts: Mutex<FxHashMap<u32, usize>>,
+    /// Each device's primary context, in which torch works, or 0. torch numbers devices with a signed byte.
+    contexts: [AtomicUsize; 128],
 }
 
 fn ok(result: CUresult) -> Option<()> {
@@ -27,7 +27,7 @@ impl Cuda {
     /// Every stream and event that is passed to the result must be a live handle of this driver.
     pub unsafe fn load() -> Option<Self> {
         // SAFETY: loading libcuda runs no code but its own initializers.
-        unsafe { sys::is_culib_present() }.then(|| Self { contexts: Mutex::default() })
+        unsafe { sys::is_culib_present() }.then_some(Self { contexts: [const { AtomicUsize::new(0) }; _] })
     }
 
     fn device(index: u32) -> Option<sys::CUdevice> {
@@ -37,13 +37,14 @@ impl Cuda {
     }
 
     fn context(&self, index: u32) -> Option<CUcontext> {
-        if let Some(&context) = lock(&self.contexts).get(&index) {
-            return Some(context as CUcontext);
+        let known = self.contexts.get(index as usize)?;
+        let mut context = known.load(Relaxed) as CUcontext;
+        if !context.is_null() {
+            return Some(context);
         }
-        let mut context = null_mut();
         // SAFETY: the pointer is to a local. The context is never released, so the handle stays valid.
         ok(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, Self::device(index)?) })?;
-        lock(&self.contexts).insert(index, context as usize);
+        known.store(context as usize, Relaxed);
         Some(context)
     }
 

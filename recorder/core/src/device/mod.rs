@@ -3,6 +3,7 @@
 mod clock;
 mod cuda;
 mod markers;
+mod poll;
 mod readings;
 
 pub use cuda::Cuda;

@@ -11,10 +11,13 @@ use super::markers::{Marker, Purpose, Stamp};
 use super::{Driver, Event};
 use crate::Recorder;
 use crate::progress::Subject;
+use crate::recorder::State;
 
 /// The library launches an op somewhere inside the call: in the middle, it is assumed, but at most this long before
 /// the end.
 const LAUNCH_TO_RETURN_NS: u64 = 500_000;
+/// How many records are written under one hold of the recorder's lock, for which the job may be waiting.
+const WRITTEN_AT_ONCE: usize = 64;
 
 /// All times here are the device's.
 #[derive(Default)]
@@ -74,21 +77,25 @@ impl Readings {
         ends.sort_by_key(|reading| reading.at);
         self.landed.swap(0, 1);
         self.landed[0].clear();
-        ends.into_iter().chain(calls).for_each(|reading| self.write(recorder, &reading));
+        ends.extend(calls);
+        for some in ends.chunks(WRITTEN_AT_ONCE) {
+            let state = &mut *recorder.state();
+            some.iter().for_each(|reading| self.write(state, reading, now));
+        }
         self.write_waits(recorder);
         spare
     }
 
-    fn write(&mut self, recorder: &Recorder, reading: &Reading) {
+    fn write(&mut self, state: &mut State, reading: &Reading, now: u64) {
         match (reading.marker.purpose, reading.at) {
             (Purpose::End(subject, _), _) => {
                 let times = reading.is_reached.then(|| self.times(subject, reading).unwrap_or_default());
-                recorder.state().land(subject, times);
+                state.land(subject, times, now);
             }
             (Purpose::Wait(key), at) => self.streams.entry(reading.stream).or_default().waits.push_back((key, at)),
             (Purpose::Call { call_ns, passed }, Some(at)) => {
                 let lag_ns = self.clock.on_host(at).saturating_sub(call_ns);
-                recorder.state().log.write_everywhere(None, &Reached { call_ns, lag_ns, passed }.into());
+                state.log.write_everywhere(None, &Reached { call_ns, lag_ns, passed }.into());
             }
             (Purpose::Call { .. }, None) => {}
         }

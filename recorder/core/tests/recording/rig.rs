@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use commtrace_recorder::device::{Driver, Event, Stream};
 use commtrace_recorder::{
-    BatchKind, Caller, OsThread, Recorder, Settings, StackSource, SyncTarget, Ticket, WorldId, lock,
+    BatchKind, Caller, OsThread, Recorder, Settings, StackSource, Steps, SyncTarget, Ticket, WorldId, lock,
 };
+use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{Header, StatusView, now_ns};
 use commtrace_schemas::{Frame, Group, Op, OpKind, PgId, Process, Rank, Record, Run, ThreadId, Trace, folder};
 use tempfile::TempDir;
@@ -108,23 +109,28 @@ pub struct Rig {
 impl Rig {
     /// As under `--timing off`.
     pub fn new() -> Self {
-        Self::start(false)
+        Self::with(|_| {})
     }
 
     pub fn timed() -> Self {
-        Self::start(true)
+        Self::with(|settings| settings.times_device = true)
     }
 
-    fn start(times_device: bool) -> Self {
+    pub fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
         let (folder, gpu) = (TempDir::new().unwrap(), Gpu::default());
         let driver: Option<Box<dyn Driver>> = Some(Box::new(gpu.clone()));
-        let settings = Settings {
+        let mut settings = Settings {
             folder: folder.path().into(),
             stall_after: STALL_AFTER,
             main_thread: OsThread(1),
             driver,
-            times_device,
+            times_device: false,
+            max_bytes: u64::MAX,
+            spooling: Spooling::Off,
+            steps: Steps::default(),
+            watches_hangs: false,
         };
+        adjust(&mut settings);
         let recorder = Recorder::start(settings, Box::new(NoStacks));
         let run = Run { world_size: 4, world: "test".into(), ..Run::default() };
         let world = recorder.open_world(&run, Rank(0), Process::default()).unwrap();

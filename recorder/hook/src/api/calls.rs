@@ -144,7 +144,7 @@ pub fn enter_wait(handles: Vec<Bound<'_, Handle>>, blocks: bool, by_future: bool
 
 fn enter_for_groups(pg_ids: Vec<u32>, write: impl Fn(&Session, PgId, Caller)) -> Call {
     enter(|session| {
-        let caller = (!pg_ids.is_empty()).then(|| session.caller(None))?;
+        let caller = (!pg_ids.is_empty()).then(|| session.caller_with_stack(None))?;
         pg_ids.into_iter().for_each(|pg_id| write(session, PgId(pg_id), caller));
         Some(call::Call::new(session, caller.thread, What::Other))
     })
@@ -226,7 +226,7 @@ pub fn leave_bracket() {
 
 #[pyfunction]
 pub fn begin_capture(device: u32) -> Option<u32> {
-    Session::with(|session| Some(session.recorder.begin_capture(session.caller(Some(device))).0))
+    Session::with(|session| Some(session.recorder.begin_capture(session.caller_with_stack(Some(device))).0))
 }
 
 #[pyfunction]

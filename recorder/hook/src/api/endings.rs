@@ -58,8 +58,9 @@ pub fn exit(status: i32) {
 }
 
 #[pyfunction]
-pub fn finish(failure: Option<Failure>) {
-    record(|session| session.recorder.finish(failure.map_or(End::new(EndState::Finished), |it| it.into_end(session))));
+pub fn finish(py: Python<'_>, failure: Option<Failure>) {
+    let end = |session| failure.map_or(End::new(EndState::Finished), |it| it.into_end(session));
+    py.detach(|| record(|session| session.recorder.finish(end(session))));
 }
 
 #[pyfunction]

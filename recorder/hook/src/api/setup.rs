@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use commtrace_recorder::device::{Cuda, Driver};
-use commtrace_recorder::{OsThread, Recorder, Settings, WorldId, lock};
-use commtrace_schemas::shard::now_ns;
+use commtrace_recorder::{OsThread, Recorder, Settings, Steps, WorldId, lock};
+use commtrace_schemas::shard::spool::Spooling;
+use commtrace_schemas::shard::{max_size, now_ns};
 use commtrace_schemas::{Origin, PgId, Rank, Run};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -18,6 +19,10 @@ use crate::stacks::{Sources, Stacks};
 #[derive(FromPyObject)]
 pub struct Options {
     folder: PathBuf,
+    max_bytes: u64,
+    spool: String,
+    steps: (u64, Option<u64>),
+    watches_hangs: bool,
     stall_after_s: f64,
     main_thread: u64,
     device_kind: String,
@@ -41,10 +46,26 @@ pub fn has_cuda_driver() -> bool {
 }
 
 #[pyfunction]
+pub fn parse_max_size(text: &str) -> PyResult<u64> {
+    max_size(text).map_err(|why| PyValueError::new_err(format!("the size cannot be {text:?}: {why}")))
+}
+
+#[pyfunction]
+pub fn check_spool(text: &str) -> PyResult<()> {
+    text.parse::<Spooling>()
+        .map(drop)
+        .map_err(|why| PyValueError::new_err(format!("the spool cannot be {text:?}: {why}")))
+}
+
+#[pyfunction]
 pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
     let stacks = Stacks::new(py, options.sources);
     let settings = Settings {
         folder: options.folder,
+        max_bytes: options.max_bytes,
+        spooling: options.spool.parse().unwrap_or_default(),
+        steps: Steps { start: options.steps.0, end: options.steps.1 },
+        watches_hangs: options.watches_hangs,
         stall_after: Duration::try_from_secs_f64(options.stall_after_s).unwrap_or_default(),
         main_thread: OsThread(options.main_thread),
         driver: (options.device_kind == "cuda").then(cuda).flatten().map(|cuda| Box::new(cuda) as Box<dyn Driver>),

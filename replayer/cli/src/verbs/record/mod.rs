@@ -11,7 +11,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use commtrace_analysis::findings::{CheckOptions, check};
+use commtrace_plan::StepRange;
 use commtrace_schemas::folder::{self, World};
+use commtrace_schemas::shard::spool::Spooling;
+use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, max_size};
 use commtrace_schemas::{Origin, Run, Trace};
 use supervise::{Outcome, Shards};
 
@@ -21,6 +24,7 @@ use crate::{Exit, input};
 
 const EXAMPLES: &str = "Examples:
   commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 train.py
+  commtrace record --steps 100..110 -- torchrun --nproc-per-node 8 train.py
   commtrace record --hang-timeout 120 --label nccl=2.28 -- python serve.py
 
 The exit code is the command's, or 3 if it was ended for hanging. The trace is written either way.";
@@ -49,6 +53,15 @@ pub struct Args {
     /// Whether to time ops and waits on the GPU; off keeps the host's times only
     #[arg(long, env = "COMMTRACE_TIMING", value_parser = ["on", "off"], default_value = "on")]
     timing: String,
+    /// The most that each rank's shard may take; beyond that, its oldest ops are dropped
+    #[arg(long, value_name = "SIZE", env = "COMMTRACE_MAX_SIZE", value_parser = max_size, default_value = DEFAULT_MAX_SIZE)]
+    max_size: u64,
+    /// Record only these steps, as A..B, A.., ..B or one number; they count from 0, and B is left out
+    #[arg(long, value_name = "A..B", env = "COMMTRACE_STEPS", value_parser = input::steps)]
+    steps: Option<StepRange>,
+    /// Whether ranks write to a local spool that is copied to the shards' folder: auto, on, off, or the spool's folder
+    #[arg(long, value_name = "WHEN", env = "COMMTRACE_SPOOL", default_value = "auto")]
+    spool: Spooling,
     /// Keep the shards in this folder, rather than in one beside the trace that is removed afterwards
     #[arg(long, value_name = "FOLDER", env = "COMMTRACE_DIR")]
     dir: Option<PathBuf>,
@@ -67,10 +80,12 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let tidy = || args.dir.is_none() && std::fs::remove_dir_all(&shards.folder).is_ok();
     let mut job = supervise::Job::start(command).inspect_err(|_| _ = tidy())?;
     let outcome = job.wait(&shards, args.hang_timeout);
+    rescue_spools(&args, &shards.folder);
     // The worlds are fixed before a hung job is ended, so that the trace shows the hang and not its teardown.
     let worlds = folder::worlds(&shards.folder);
     if outcome == Outcome::Hung {
         job.end();
+        rescue_spools(&args, &shards.folder);
         tell(format_args!("\nthe job was stuck for {:?}, and has been ended", args.hang_timeout.unwrap_or_default()));
     }
     let exit = match outcome {
@@ -89,6 +104,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         tidy();
     }
     Ok(exit)
+}
+
+/// Finishes the copies of this host's ranks that had no time to.
+fn rescue_spools(args: &Args, folder: &Path) {
+    let failures = args.spool.places(folder).into_iter().flat_map(|spools| spools.rescue(args.max_size));
+    for (spool, error) in failures.collect::<BTreeMap<_, _>>() {
+        warn(format_args!("cannot copy {} to {}: {error}", spool.display(), folder.display()));
+    }
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
@@ -112,7 +135,11 @@ fn shard_folder(args: &Args, destination: &Destination) -> anyhow::Result<PathBu
 fn command(args: &Args, folder: &Path) -> Command {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).env("COMMTRACE_DIR", folder).env("COMMTRACE_HOOK", &args.hook);
-    command.env("COMMTRACE_TIMING", &args.timing);
+    command.env("COMMTRACE_TIMING", &args.timing).env("COMMTRACE_MAX_SIZE", args.max_size.to_string());
+    command.env("COMMTRACE_SPOOL", args.spool.to_string());
+    if let Some(StepRange { start, end }) = args.steps {
+        command.env("COMMTRACE_STEPS", format!("{start}..{}", end.map(|end| end.to_string()).unwrap_or_default()));
+    }
     command.envs(args.hang_timeout.map(|timeout| ("COMMTRACE_HANG_TIMEOUT", timeout.as_secs_f64().to_string())));
     if !args.idle_group.is_empty() {
         command.env("COMMTRACE_IDLE_GROUPS", args.idle_group.join(","));

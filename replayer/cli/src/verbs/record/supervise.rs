@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -29,6 +32,7 @@ pub(super) enum Outcome {
 }
 
 /// The shards of this run, in a folder that may hold older ones.
+#[derive(Clone)]
 pub(super) struct Shards {
     pub folder: PathBuf,
     older: BTreeSet<PathBuf>,
@@ -45,6 +49,21 @@ impl Shards {
 
     pub fn any_alive(&self) -> bool {
         self.headers().any(|header| header.live_pid().is_some())
+    }
+
+    /// Sets the flag once a rank has been stuck for `timeout`, for as long as the flag is kept. That takes a thread,
+    /// since signals must be passed on while the folder does not answer.
+    fn watch(self, timeout: Duration) -> Arc<AtomicBool> {
+        let is_hung = Arc::new(AtomicBool::new(false));
+        let flag = is_hung.clone();
+        std::thread::spawn(move || {
+            while Arc::strong_count(&flag) > 1 {
+                let mut stuck = self.headers().filter_map(|header| stuck_ns(&header));
+                flag.fetch_or(stuck.any(|ns| Duration::from_nanos(ns) > timeout), Relaxed);
+                sleep(SHARD_POLL);
+            }
+        });
+        is_hung
     }
 
     fn paths(&self) -> impl Iterator<Item = PathBuf> {
@@ -80,7 +99,7 @@ impl Job {
     }
 
     pub fn wait(&mut self, shards: &Shards, hang_timeout: Option<Duration>) -> Outcome {
-        let (mut looked, mut told_to_stop) = (Instant::now(), false);
+        let (hangs, mut told_to_stop) = (hang_timeout.map(|timeout| shards.clone().watch(timeout)), false);
         let outcome = loop {
             for signal in self.signals.pending() {
                 told_to_stop |= !matches!(signal.si_signo, SIGUSR1 | SIGUSR2);
@@ -94,12 +113,8 @@ impl Job {
             if let Some(status) = self.reap() {
                 break Outcome::Exited(status);
             }
-            if let Some(timeout) = hang_timeout.filter(|_| looked.elapsed() > SHARD_POLL) {
-                looked = Instant::now();
-                if shards.headers().filter_map(|header| stuck_ns(&header)).any(|ns| Duration::from_nanos(ns) > timeout)
-                {
-                    break Outcome::Hung;
-                }
+            if hangs.as_ref().is_some_and(|is_hung| is_hung.load(Relaxed)) {
+                break Outcome::Hung;
             }
             sleep(POLL);
         };
