@@ -74,10 +74,12 @@ impl Recorder {
     }
 
     /// If a thread runs a backward pass, the stack of the `backward()` call.
+    #[inline]
     pub fn backward_stack(&self, thread: ThreadId, is_worker: bool) -> Option<Option<StackId>> {
-        if self.open_passes.load(Relaxed) == 0 {
-            return None;
-        }
+        (self.open_passes.load(Relaxed) > 0).then(|| self.join_pass(thread, is_worker))?
+    }
+
+    fn join_pass(&self, thread: ThreadId, is_worker: bool) -> Option<Option<StackId>> {
         let state = &mut *self.state();
         let &mut Pass { caller, stack, .. } = state.pass(thread, is_worker)?;
         if caller != thread {

@@ -62,6 +62,7 @@ impl Log {
     }
 
     /// The time of a call that the job enters or leaves now. No two are the same.
+    #[inline]
     pub fn tick(&mut self) -> u64 {
         self.moved_ns = now_ns().max(self.moved_ns + 1);
         self.moved_ns

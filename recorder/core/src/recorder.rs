@@ -73,6 +73,7 @@ pub(crate) struct State {
 }
 
 /// Locks a mutex whether or not a thread has panicked in it. After a panic the recorder has stopped anyway.
+#[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -118,6 +119,7 @@ impl Recorder {
     }
 
     /// Runs `body`, and turns a panic in it into the end of the recording.
+    #[inline]
     pub fn contain<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
         result.map_err(|_| self.abandon("the recorder hit a bug of its own")).ok()
@@ -150,6 +152,7 @@ impl Recorder {
         self.state().log.stop(reason, libc::ECANCELED);
     }
 
+    #[inline]
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }

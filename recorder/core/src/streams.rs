@@ -37,6 +37,7 @@ pub enum SyncTarget {
 }
 
 impl Recorder {
+    #[inline]
     pub(crate) fn place(&self, stream: Option<Stream>) -> Place {
         stream.map_or_else(Place::default, |stream| self.place_of(stream.handle))
     }

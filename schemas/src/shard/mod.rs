@@ -41,6 +41,7 @@ pub use writer::{ShardWriter, errno_of};
 pub const EXTENSION: &str = "shard";
 
 /// The time in ns since the Unix epoch, on a clock that never steps: the one that records and statuses use.
+#[inline]
 pub fn now_ns() -> u64 {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

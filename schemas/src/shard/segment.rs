@@ -37,6 +37,7 @@ impl Segment {
         newest.store(self.extent.offset, Release);
     }
 
+    #[inline]
     pub fn room(&self) -> usize {
         self.mapping.0.len() - segment::HEAD_BYTES - self.len
     }
