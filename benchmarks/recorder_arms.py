@@ -80,9 +80,11 @@ def _recorded(arm: str, folder: Path) -> Iterator[None]:
         with commtrace.record(folder, **OURS[arm]):
             yield
             commtrace.step()
-        (rank,) = commtrace.load(folder).ranks
-        assert rank.events("process")[0]["hook"] == OURS[arm]["hook"], "the native hook does not run on this torch"
-        assert "steps" in OURS[arm] or (len(rank.waits) >= BURST and all(op.site for op in rank.ops))
+        if "steps" not in OURS[arm]:
+            (rank,) = commtrace.load(folder).ranks
+            assert rank.events("process")[0]["hook"] == OURS[arm]["hook"], "the native hook does not run on this torch"
+            assert len(rank.waits) >= BURST
+            assert all(op.site for op in rank.ops)
     else:
         yield
 

@@ -40,7 +40,7 @@ impl RepeatEncoder {
         if let Some((seq, fingerprint)) = identify(record) {
             if let Some((earlier, place)) = self.known.get_mut(&fingerprint)
                 && let Some(last) = seq_of(earlier).map(|last| std::mem::replace(last, seq))
-                && **earlier == *record
+                && are_equal(earlier, record)
             {
                 let dseq = seq.wrapping_sub(last).cast_signed();
                 return write_numbers(REPEAT, self.plain.advance(t_ns), &[*place, dseq], bytes);
@@ -100,6 +100,23 @@ fn identify(record: &Record) -> Option<(u64, u64)> {
         _ => return None,
     };
     Some((key.seq, FxBuildHasher.hash_one((rest, key.is_p2p, key.pg_id))))
+}
+
+/// The same as `==`, for which two empty lists of splits cost 100 ns: `memcmp` is slow on a dangling pointer.
+#[inline]
+fn are_equal(one: &Record, other: &Record) -> bool {
+    let (Record::Op(one), Record::Op(other)) = (one, other) else { return one == other };
+    macro_rules! compare {
+        ($($field:ident)*) => {{
+            let Op { in_splits, out_splits, $($field),* } = one;
+            let splits = in_splits.iter().eq(&other.in_splits) && out_splits.iter().eq(&other.out_splits);
+            splits $(&& *$field == other.$field)*
+        }};
+    }
+    compare!(
+        key kind dtype in_count out_count is_async stack in_addr in_place stream thread out_addr reduce_op peer member
+        root tag graph same_call scattered name
+    )
 }
 
 fn seq_of(record: &mut Record) -> Option<&mut u64> {
