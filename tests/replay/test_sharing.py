@@ -1,4 +1,4 @@
-"""Ranks that share a GPU, as threads or as processes. stand_in.c plays CUDA and NCCL, except where a test needs a GPU."""
+"""Ranks that share a GPU, as threads or as processes. stand_in.c plays CUDA and NCCL, unless a test needs a GPU."""
 
 import pytest
 
