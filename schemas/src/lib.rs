@@ -6,6 +6,7 @@
 #[macro_use]
 mod positional;
 
+mod cut;
 mod decode;
 pub mod digest;
 mod error;
@@ -15,12 +16,16 @@ mod ids;
 pub mod jsonl;
 mod record;
 pub mod shard;
+mod store;
 mod stream;
 pub mod tally;
 mod trace;
+mod unpack;
 mod vocabulary;
 
+pub use cut::LeftOut;
 pub use error::{Error, Result};
+pub use file::Written;
 pub use ids::{EventId, GraphId, OpKey, PgId, Rank, StackId, StreamId, ThreadId};
 pub use record::*;
 pub use stream::Entry;

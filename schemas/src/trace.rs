@@ -3,11 +3,19 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::file::{FileWriter, SIGNATURE, TraceFile};
+use crate::cut::Cut;
+use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
-use crate::{End, Entry, Error, FORMAT_VERSION, Group, MAX_RANKS, Rank, Record, Result, Run, jsonl, shard};
+use crate::store::{Store, Stretch};
+use crate::{
+    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, MAX_RANKS, PgId, Rank, Record, Result, Run, Written,
+    jsonl, shard,
+};
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.
 pub struct Trace {
@@ -18,13 +26,11 @@ pub struct Trace {
     pub groups: Vec<Group>,
     /// What was wrong with the input as a whole. What is wrong with one rank's records is among those.
     pub warnings: Vec<String>,
-    store: Store,
-}
-
-enum Store {
-    File(TraceFile),
-    Shards(Box<World>),
-    Memory(BTreeMap<Rank, Vec<Entry>>),
+    /// How many of [`Self::stored_bytes`] have been read, for whoever shows progress.
+    pub bytes_read: Arc<AtomicU64>,
+    pub(crate) store: Arc<Store>,
+    /// Set once its ranks line up. The cut is `None` if they did by themselves.
+    alignment: Option<Option<Cut>>,
 }
 
 impl Trace {
@@ -65,9 +71,27 @@ impl Trace {
         Self::new(run, groups, Vec::new(), Store::Memory(ranks))
     }
 
+    /// A trace whose ranks' records are made whenever they are read.
+    pub fn from_fn(run: Run, groups: Vec<Group>, make: impl Fn(Rank) -> Vec<Entry> + Send + Sync + 'static) -> Self {
+        Self::new(run, groups, Vec::new(), Store::Made(Box::new(make)))
+    }
+
+    /// What [`Self::write`] wrote.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+        Self::from_file(Path::new("memory"), TraceFile::in_memory(bytes))
+    }
+
     fn new(run: Run, mut groups: Vec<Group>, warnings: Vec<String>, store: Store) -> Self {
         groups.sort_by_key(|group| group.pg_id);
-        Self { format_version: FORMAT_VERSION, run, groups, warnings, store }
+        Self {
+            format_version: FORMAT_VERSION,
+            run,
+            groups,
+            warnings,
+            bytes_read: Arc::default(),
+            store: Arc::new(store),
+            alignment: None,
+        }
     }
 
     fn from_file(path: &Path, file: TraceFile) -> Result<Self> {
@@ -76,7 +100,8 @@ impl Trace {
             warnings
                 .push("the file is cut short or its index is damaged; the chunks that are whole were read".to_owned());
         }
-        file.read(None, |entry| match entry.record {
+        let all = file.stretch(None, u64::MAX);
+        file.read(None, (&all, all.parts()), &|_| {}, &mut |entry| match entry.record {
             Record::Run(found) => run = Some(found),
             Record::Group(group) => groups.push(group),
             Record::Lost(lost) => warnings.push(format!("the run's description or groups are lost: {}", lost.reason)),
@@ -93,16 +118,87 @@ impl Trace {
         (0..self.run.world_size).map(Rank)
     }
 
+    pub fn group(&self, pg_id: PgId) -> Option<&Group> {
+        self.groups.binary_search_by_key(&pg_id, |group| group.pg_id).ok().map(|at| &self.groups[at])
+    }
+
+    /// The trace from the first point that all its ranks have, where the ops of each group and channel line up.
+    ///
+    /// If that is not its beginning, each rank's records begin with `counts`, and there are no others. A rank whose
+    /// recording was limited to some steps has finished.
+    pub fn aligned(&self) -> Self {
+        self.with_cut(Cut::at_common_start(self))
+    }
+
+    /// As [`Self::aligned`], but from a point after which no rank has much more than `ops` ops. What is stored before
+    /// that is not read, if the store allows it. `None` if no rank has more than that in all.
+    pub fn tail(&self, ops: u64) -> Option<Self> {
+        Cut::before_last(self, ops).map(|cut| self.with_cut(Some(cut)))
+    }
+
+    fn with_cut(&self, cut: Option<Cut>) -> Self {
+        Self {
+            format_version: self.format_version,
+            run: self.run.clone(),
+            groups: self.groups.clone(),
+            warnings: self.warnings.clone(),
+            bytes_read: Arc::clone(&self.bytes_read),
+            store: Arc::clone(&self.store),
+            alignment: Some(cut),
+        }
+    }
+
+    fn cut(&self) -> Option<&Cut> {
+        self.alignment.as_ref()?.as_ref()
+    }
+
+    /// What an aligned trace or a tail lacks.
+    pub fn left_out(&self) -> Option<&LeftOut> {
+        self.cut().map(|cut| &cut.left_out)
+    }
+
+    /// About how many bytes its ranks' records take where they are stored.
+    pub fn stored_bytes(&self) -> u64 {
+        self.ranks().map(|rank| self.store.bytes(rank)).sum()
+    }
+
+    /// About how many bytes of its longest rank a [`Self::tail`] could pass over.
+    pub fn skippable_bytes(&self) -> u64 {
+        self.ranks().map(|rank| self.store.skippable_bytes(rank)).max().unwrap_or(0)
+    }
+
+    /// Whether all that a rank's records say is why there are none. Those of a large rank are not read to tell.
+    pub fn is_silent(&self, rank: Rank) -> bool {
+        let mut is_silent = self.store.bytes(rank) < 64 << 10;
+        if is_silent {
+            self.for_each_record(rank, |Entry { record, .. }| {
+                is_silent &= matches!(record, Record::End(_) | Record::Note(_) | Record::Lost(_) | Record::Counts(_));
+            });
+        }
+        is_silent
+    }
+
     /// Gives one rank's records in its own order: a `lost` record stands for each hole, and an `end` record is last.
     pub fn for_each_record(&self, rank: Rank, mut visit: impl FnMut(Entry)) {
-        let mut end = None;
-        let take = |entry: Entry| if matches!(entry.record, Record::End(_)) { end = Some(entry) } else { visit(entry) };
-        match &self.store {
-            Store::File(file) => file.read(Some(rank), take),
-            Store::Shards(world) => world.read(rank).into_iter().for_each(take),
-            Store::Memory(ranks) => ranks.get(&rank).into_iter().flatten().cloned().for_each(take),
+        let (mut end, mut end_ns) = (End::unknown("the end of its records is missing"), None);
+        let mut take = |entry: Entry| match entry.record {
+            Record::End(found) => (end, end_ns) = (found, entry.t_ns),
+            _ => visit(entry),
+        };
+        if let Some(cut) = self.cut() {
+            cut.read(self, rank, &mut take);
+        } else {
+            let all = self.store.stretch(rank, u64::MAX);
+            self.read_stored(rank, (&all, all.parts()), &mut take);
         }
-        visit(end.unwrap_or_else(|| Entry::untimed(End::unknown("the end of its records is missing"))));
+        if self.alignment.is_some() && end.is_end_of_range() {
+            end.state = EndState::Finished;
+        }
+        visit(Entry { t_ns: end_ns, record: end.into() });
+    }
+
+    pub(crate) fn read_stored(&self, rank: Rank, parts: (&Stretch, Range<usize>), visit: &mut impl FnMut(Entry)) {
+        self.store.read(rank, parts, &|bytes| _ = self.bytes_read.fetch_add(bytes, Relaxed), visit);
     }
 
     /// All that [`Self::for_each_record`] gives, at once.
@@ -120,12 +216,12 @@ impl Trace {
 
     /// Writes it as one trace file. For a folder of shards, this is the merge.
     pub fn write(&self, out: impl Write) -> io::Result<()> {
-        let mut writer = FileWriter::new(out)?;
-        writer.write_records(None, &self.world_entries())?;
-        for rank in self.ranks() {
-            writer.write_records(Some(rank), &self.read_rank(rank))?;
-        }
-        writer.finish()
+        self.write_counting(out).map(drop)
+    }
+
+    /// As [`Self::write`], and says what it found.
+    pub fn write_counting(&self, out: impl Write) -> io::Result<Written> {
+        file::write(self, out)
     }
 }
 

@@ -1,15 +1,18 @@
 //! The arguments that several verbs share, and reading the trace that they name.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::bail;
-use commtrace_analysis::steps::numbered_steps;
+use commtrace_analysis::steps::step_numbers;
 use commtrace_analysis::summary::caveats;
 use commtrace_plan::{Job, StepRange};
-use commtrace_schemas::Trace;
+use commtrace_report::units::count;
+use commtrace_schemas::{LeftOut, Trace};
 
-use crate::output::warn;
+use crate::output::progress::during;
+use crate::output::{tell, warn};
 
 #[derive(clap::Args)]
 pub struct TraceArgs {
@@ -21,17 +24,42 @@ pub struct TraceArgs {
 }
 
 impl TraceArgs {
-    /// Opens the trace, and warns of what is wrong with it as a whole.
+    /// Opens the trace from the first point that all its ranks have, and says so if that is not its beginning.
     pub fn open(&self) -> anyhow::Result<Trace> {
-        let trace = Trace::open(&self.trace, self.world.as_deref())?;
+        self.open_stored().map(|stored| align(&stored))
+    }
+
+    /// Opens the trace with all that it holds, and warns of what is wrong with it as a whole.
+    pub fn open_stored(&self) -> anyhow::Result<Trace> {
+        let trace = during("opening", None, || Trace::open(&self.trace, self.world.as_deref()))?;
         trace.warnings.iter().for_each(warn);
         Ok(trace)
     }
 }
 
+fn align(stored: &Trace) -> Trace {
+    let trace = during("lining the ranks up", None, || stored.aligned());
+    if let Some(left_out) = trace.left_out() {
+        tell(format_args!("note: {}", late_start(left_out)));
+    }
+    trace
+}
+
+/// Says where a trace begins whose ranks no longer have their oldest records.
+pub fn late_start(LeftOut { step, ops, .. }: &LeftOut) -> String {
+    let place = step.map_or_else(String::new, |step| format!("step {step}, "));
+    let ops = count(*ops as usize, "earlier op");
+    format!("the trace is read from {place}the first point that all its ranks have, and so without the job's {ops}")
+}
+
 /// Reads every rank of a trace, and warns of what is wrong with their records.
 pub fn read_job(trace: &Trace) -> Job {
-    let job = Job::of(trace);
+    read_with(trace, Job::of)
+}
+
+/// As [`read_job`], with another way to read.
+pub fn read_with(trace: &Trace, read: fn(&Trace) -> Job) -> Job {
+    let job = during("reading", Some(trace), || read(trace));
     caveats(&job).iter().for_each(warn);
     job
 }
@@ -60,11 +88,14 @@ pub fn steps(text: &str) -> Result<StepRange, String> {
 
 /// Refuses steps that the job does not have, and returns how many of them it has.
 pub fn count_steps(job: &Job, steps: StepRange) -> anyhow::Result<usize> {
-    let count = numbered_steps(job);
-    match steps.end.unwrap_or(steps.start.saturating_add(1)) {
-        _ if steps == StepRange::default() => Ok(count),
-        _ if count == 0 => bail!("--steps needs steps, and the trace has none; call commtrace.step() in the job"),
-        end if end > count => bail!("--steps needs step {}, and the trace has steps 0 to {}", end - 1, count - 1),
-        _ => Ok(steps.end.unwrap_or(count) - steps.start),
-    }
+    let Range { start: first, end: count } = step_numbers(job);
+    let lacking = match steps.end.unwrap_or(steps.start.max(first).saturating_add(1)) {
+        _ if steps == StepRange::default() => return Ok(count - first),
+        _ if count == first => bail!("--steps needs steps, and the trace has none; call commtrace.step() in the job"),
+        end if end > count || end <= first => end - 1,
+        // `..B` begins wherever the trace does.
+        _ if (1..first).contains(&steps.start) => steps.start,
+        _ => return Ok(steps.end.unwrap_or(count) - steps.start.max(first)),
+    };
+    bail!("--steps needs step {lacking}, and the trace has steps {first} to {}", count - 1)
 }

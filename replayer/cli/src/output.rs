@@ -1,13 +1,16 @@
 //! Results go to standard output or to a file, and everything else to standard error.
 
+pub mod progress;
+
 use std::fmt::Display;
 use std::fs::{File, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use commtrace_report::plain;
+use commtrace_schemas::Trace;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
@@ -80,6 +83,18 @@ impl Destination {
 
     pub fn folder(&self) -> &Path {
         self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    /// Writes what is made from a trace, and shows how far it has got unless that would garble it.
+    pub fn write_from(
+        &self,
+        trace: &Trace,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> anyhow::Result<()> {
+        if self.is_stdout() && io::stdout().is_terminal() {
+            return self.write(write);
+        }
+        progress::during("writing", Some(trace), || self.write(write))
     }
 
     pub fn write(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {

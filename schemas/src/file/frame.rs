@@ -8,6 +8,10 @@ pub(crate) const SIGNATURE: &[u8] = b"\x92\xa9commtrace";
 pub(super) const CHUNK: &[u8; 7] = b"\x96\xa5chunk";
 /// The start of `["index", -1, 0, length, crc, rows]`.
 pub(super) const INDEX: &[u8; 7] = b"\x96\xa5index";
+/// The start of `["start", rank, ordinal, length, crc, [counts]]`.
+pub(super) const START: &[u8; 7] = b"\x96\xa5start";
+/// The start of `["leans", rank, 0, length, crc, records]`.
+pub(super) const LEANS: &[u8; 7] = b"\x96\xa5leans";
 /// The start of `["end", offset]`, up to the offset's eight bytes.
 pub(super) const FOOTER: &[u8; 6] = b"\x92\xa3end\xcf";
 
@@ -20,7 +24,7 @@ const FIELD_LEN: usize = 5;
 const CHECKED_HEAD_LEN: usize = CHUNK.len() + 3 * FIELD_LEN;
 pub(super) const HEAD_LEN: usize = CHECKED_HEAD_LEN + FIELD_LEN;
 
-/// A chunk or the index.
+/// A chunk, the index, or what a reader of a tail needs.
 pub(super) struct Frame<'a> {
     pub rank: Option<Rank>,
     pub ordinal: u32,
@@ -61,7 +65,8 @@ impl<'a> Frame<'a> {
     pub fn to_bytes(&self, tag: &[u8; 7], count: u32) -> Vec<u8> {
         let rank = self.rank.map_or(u32::MAX, |rank| rank.0);
         let length = (self.size() - HEAD_LEN) as u32;
-        let mut bytes = tag.to_vec();
+        let mut bytes = Vec::with_capacity(self.size());
+        bytes.extend(tag);
         for (marker, value) in [(INT32, rank), (UINT32, self.ordinal), (UINT32, length), (UINT32, 0), (ARRAY32, count)]
         {
             bytes.push(marker);

@@ -1,12 +1,14 @@
 //! The merged trace file: a signature, checksummed chunks, an index and a footer, each one MessagePack value.
 
+mod chunker;
 mod frame;
 mod reader;
 mod writer;
 
 pub(crate) use frame::SIGNATURE;
 pub(crate) use reader::TraceFile;
-pub(crate) use writer::FileWriter;
+pub use writer::Written;
+pub(crate) use writer::write;
 
 use crate::Rank;
 
@@ -18,5 +20,14 @@ records! {
         offset: u64,
         lasting: bool,
         ..
+        /// Never written. The golden trace with fields from the future has a text here.
+        reserved: Option<String>,
+        /// For a rank's first chunk: whether the rank begins late.
+        begins_late: bool,
+        /// Where the `start` value for this chunk is, if it has one.
+        start: u64,
+        /// Where the rank's `leans` value is, and how many of its records come before this chunk.
+        leans: u64,
+        lasting_before: u64,
     }
 }

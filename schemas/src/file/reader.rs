@@ -2,14 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use serde::Deserialize;
+
 use super::IndexRow;
-use super::frame::{CHUNK, FOOTER, Frame, HEAD_LEN, INDEX};
-use crate::{Entry, Rank, stream};
+use super::chunker::CHUNK_BYTES;
+use super::frame::{CHUNK, FOOTER, Frame, HEAD_LEN, INDEX, LEANS, START};
+use crate::decode::decode_some;
+use crate::store::{Piece, Stretch};
+use crate::stream::decode;
+use crate::unpack::Input;
+use crate::{Entry, Rank};
 
 /// Where chunks are read from. A file is read and not mapped, so that what has been decoded takes no memory.
-pub(crate) enum Source {
+enum Source {
     File(File),
     /// What came from a pipe.
     Bytes(Vec<u8>),
@@ -27,8 +35,8 @@ impl Source {
 pub(crate) struct TraceFile {
     source: Source,
     len: u64,
-    /// The offset of each chunk by its ordinal, for each rank and for the world.
-    chunks: BTreeMap<Option<Rank>, BTreeMap<u32, u64>>,
+    /// The chunks of each rank and of the world, by their ordinals.
+    chunks: BTreeMap<Option<Rank>, Vec<IndexRow>>,
     pub has_index: bool,
 }
 
@@ -46,9 +54,13 @@ impl TraceFile {
     fn find_chunks(bytes: &[u8]) -> Self {
         let index = read_index(bytes);
         let has_index = index.is_some();
-        let mut chunks = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for row in index.unwrap_or_else(|| scan(bytes)) {
-            chunks.entry(row.rank).or_default().insert(row.ordinal, row.offset);
+        let mut chunks = BTreeMap::<_, Vec<_>>::new();
+        for rows in index.unwrap_or_else(|| scan(bytes)).chunk_by(|a, b| a.rank == b.rank) {
+            chunks.entry(rows[0].rank).or_default().extend_from_slice(rows);
+        }
+        for rows in chunks.values_mut() {
+            rows.sort_by_key(|row| row.ordinal);
+            rows.dedup_by_key(|row| row.ordinal);
         }
         Self { source: Source::Bytes(Vec::new()), len: bytes.len() as u64, chunks, has_index }
     }
@@ -58,37 +70,93 @@ impl TraceFile {
         self.chunks.keys().next_back().copied().flatten()
     }
 
-    /// Gives the records of one rank, or of the world, with a `lost` record for each hole.
-    pub fn read(&self, rank: Option<Rank>, mut visit: impl FnMut(Entry)) {
-        let (mut entries, mut buffer, mut expected) = (Vec::new(), Vec::new(), 0);
-        for (&ordinal, &offset) in self.chunks.get(&rank).into_iter().flatten() {
-            if ordinal != expected {
-                entries.push(Entry::lost(format!("chunk {expected} is missing or damaged")));
+    fn rows(&self, rank: Option<Rank>) -> &[IndexRow] {
+        self.chunks.get(&rank).map_or(&[], Vec::as_slice)
+    }
+
+    /// The last chunk is taken as half full.
+    pub fn bytes(&self, rank: Rank) -> u64 {
+        (self.rows(Some(rank)).len() * CHUNK_BYTES).saturating_sub(CHUNK_BYTES / 2) as u64
+    }
+
+    pub fn skippable_bytes(&self, rank: Rank) -> u64 {
+        (self.rows(Some(rank)).iter().rposition(|row| row.start != 0).unwrap_or(0) * CHUNK_BYTES) as u64
+    }
+
+    pub fn may_begin_late(&self, rank: Rank) -> bool {
+        !self.has_index || self.rows(Some(rank)).first().is_some_and(|row| row.begins_late)
+    }
+
+    pub fn stretch(&self, rank: Option<Rank>, bytes: u64) -> Stretch {
+        let rows = self.rows(rank);
+        let whole_chunks = usize::try_from(bytes.div_ceil(CHUNK_BYTES as u64)).unwrap_or(usize::MAX);
+        let from = rows[..rows.len().saturating_sub(whole_chunks)].iter().rposition(|row| row.start != 0);
+        let piece = |row: &IndexRow| Piece { offset: row.offset, ordinal: row.ordinal.into(), ..Piece::default() };
+        let pieces = rows[from.unwrap_or(0)..].iter().map(piece).collect();
+        Stretch { pieces, first: from.map_or(0, |at| rows[at].ordinal.into()), is_tail: from.is_some() }
+    }
+
+    /// Gives records of one rank, or of the world, with a `lost` record for each hole.
+    pub fn read(
+        &self,
+        rank: Option<Rank>,
+        (stretch, parts): (&Stretch, Range<usize>),
+        on_piece: &dyn Fn(u64),
+        visit: &mut impl FnMut(Entry),
+    ) {
+        let mut buffer = Vec::new();
+        if stretch.is_tail && parts.start == 0 && self.read_start(rank, stretch, &mut buffer, visit).is_none() {
+            visit(Entry::lost(format!("the checkpoint before chunk {} fails its checksum", stretch.first)));
+        }
+        for (&Piece { offset, ordinal, .. }, missing) in stretch.with_gaps(parts) {
+            if let Some(missing) = missing {
+                visit(Entry::lost(format!("chunk {missing} is missing or damaged")));
             }
-            expected = ordinal.wrapping_add(1);
-            match self.frame(offset, &mut buffer).filter(|frame| (frame.rank, frame.ordinal) == (rank, ordinal)) {
-                Some(frame) => stream::decode(frame.elements, &mut entries),
-                None => entries.push(Entry::lost(format!("chunk {ordinal}, at byte {offset}, fails its checksum"))),
+            match self.elements(CHUNK, (rank, ordinal), offset, &mut buffer) {
+                Some(elements) => decode(elements, visit),
+                None => visit(Entry::lost(format!("chunk {ordinal}, at byte {offset}, fails its checksum"))),
             }
-            entries.drain(..).for_each(&mut visit);
+            on_piece(buffer.len() as u64);
         }
     }
 
-    fn frame<'a>(&self, offset: u64, buffer: &'a mut Vec<u8>) -> Option<Frame<'a>> {
+    /// Gives what a reader needs to begin with a stretch's first chunk.
+    fn read_start(
+        &self,
+        rank: Option<Rank>,
+        stretch: &Stretch,
+        buffer: &mut Vec<u8>,
+        visit: &mut impl FnMut(Entry),
+    ) -> Option<()> {
+        let row = self.rows(rank).iter().rfind(|row| u64::from(row.ordinal) == stretch.first)?;
+        decode_some(self.elements(LEANS, (rank, 0), row.leans, buffer)?, true, &mut { row.lasting_before }, visit);
+        decode(self.elements(START, (rank, stretch.first), row.start, buffer)?, visit);
+        Some(())
+    }
+
+    /// The elements of the frame at `offset`, if it is whole and the one that is wanted.
+    fn elements<'a>(
+        &self,
+        tag: &[u8; 7],
+        wanted: (Option<Rank>, u64),
+        offset: u64,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<&'a [u8]> {
         let mut head = [0; HEAD_LEN];
         self.source.read_at(offset, &mut head)?;
         buffer.resize(Some(Frame::size_of(&head)).filter(|&size| size as u64 <= self.len)?, 0);
         self.source.read_at(offset, buffer)?;
-        Frame::parse(CHUNK, buffer)
+        let frame = Frame::parse(tag, buffer)?;
+        ((frame.rank, frame.ordinal.into()) == wanted).then_some(frame.elements)
     }
 }
 
 fn read_index(bytes: &[u8]) -> Option<Vec<IndexRow>> {
     let (rest, offset) = bytes.split_last_chunk()?;
     let index = rest.strip_suffix(FOOTER)?.get(u64::from_be_bytes(*offset) as usize..)?;
-    let (mut elements, mut rows) = (Frame::parse(INDEX, index)?.elements, Vec::new());
-    while !elements.is_empty() {
-        rows.push(rmp_serde::from_read(&mut elements).ok()?);
+    let (mut elements, mut rows) = (Input::new(Frame::parse(INDEX, index)?.elements), Vec::new());
+    while !elements.rest.is_empty() {
+        rows.push(Deserialize::deserialize(&mut elements).ok()?);
     }
     Some(rows)
 }
@@ -97,7 +165,12 @@ fn scan(bytes: &[u8]) -> Vec<IndexRow> {
     let (mut rows, mut offset) = (Vec::new(), 0);
     while offset < bytes.len() {
         offset += Frame::parse(CHUNK, &bytes[offset..]).map_or(1, |frame| {
-            rows.push(IndexRow { rank: frame.rank, ordinal: frame.ordinal, offset: offset as u64, lasting: true });
+            rows.push(IndexRow {
+                rank: frame.rank,
+                ordinal: frame.ordinal,
+                offset: offset as u64,
+                ..IndexRow::default()
+            });
             frame.size()
         });
     }

@@ -28,36 +28,31 @@ struct Line<'a> {
 
 /// Writes every record of `trace`.
 pub fn write(trace: &Trace, mut out: impl Write) -> io::Result<()> {
-    write_entries(None, trace.world_entries(), &mut out)?;
+    let mut sites = HashMap::new();
+    trace.world_entries().into_iter().try_for_each(|entry| write_line(None, entry, &mut sites, &mut out))?;
     for rank in trace.ranks() {
-        write_entries(Some(rank), trace.read_rank(rank), &mut out)?;
+        let mut outcome = Ok(());
+        sites.clear();
+        trace.for_each_record(rank, |entry| {
+            if outcome.is_ok() {
+                outcome = write_line(Some(rank), entry, &mut sites, &mut out);
+            }
+        });
+        outcome?;
     }
     out.flush()
 }
 
-fn write_entries(rank: Option<Rank>, entries: Vec<Entry>, out: &mut impl Write) -> io::Result<()> {
-    let mut sites = HashMap::new();
-    for Entry { t_ns, mut record } in entries {
-        if let Record::Stack(stack) = &record {
-            sites.extend(stack.site().map(|frame| (stack.id, frame.site())));
-        }
-        let site = stack_field(&mut record).and_then(|stack| sites.get(&(*stack)?)).map(String::as_str);
-        serde_json::to_writer(&mut *out, &Line { event: record.event(), rank, t_ns, record: &record, site })?;
-        out.write_all(b"\n")?;
+fn write_line(
+    rank: Option<Rank>,
+    Entry { t_ns, mut record }: Entry,
+    sites: &mut HashMap<StackId, String>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    if let Record::Stack(stack) = &record {
+        sites.extend(stack.site().map(|frame| (stack.id, frame.site())));
     }
-    Ok(())
-}
-
-/// The `stack` field of a record that has one.
-fn stack_field(record: &mut Record) -> Option<&mut Option<StackId>> {
-    match record {
-        Record::Op(call) => Some(&mut call.stack),
-        Record::Wait(call) => Some(&mut call.stack),
-        Record::NewGroup(call) => Some(&mut call.stack),
-        Record::DestroyGroup(call) => Some(&mut call.stack),
-        Record::GraphCapture(call) => Some(&mut call.stack),
-        Record::GraphLaunch(call) => Some(&mut call.stack),
-        Record::HostSync(call) => Some(&mut call.stack),
-        _ => None,
-    }
+    let site = record.stack_mut().and_then(|stack| sites.get(&(*stack)?)).map(String::as_str);
+    serde_json::to_writer(&mut *out, &Line { event: record.event(), rank, t_ns, record: &record, site })?;
+    out.write_all(b"\n")
 }

@@ -8,7 +8,6 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::stack_field;
 use crate::{
     End, EndState, Entry, Error, Frame, Group, MAX_RANKS, Origin, PgId, Rank, Record, Result, Run, Stack, StackId,
     Trace,
@@ -145,7 +144,7 @@ fn complete(lines: Vec<(Entry, Option<String>)>) -> Vec<Entry> {
     let mut free_ids = (0..=u32::MAX).map(StackId).filter(|id| !defined.contains(id));
     let (mut entries, mut stacks) = (Vec::new(), HashMap::new());
     for (mut entry, site) in lines {
-        if let (Some(stack @ None), Some(site)) = (stack_field(&mut entry.record), site) {
+        if let (Some(stack @ None), Some(site)) = (entry.record.stack_mut(), site) {
             *stack = *stacks.entry(site).or_insert_with_key(|site: &String| {
                 let id = free_ids.next()?;
                 entries.push(Entry::untimed(Stack { id, frames: vec![Frame::from_site(site)] }));

@@ -11,8 +11,8 @@ use schemars::{Schema, SchemaGenerator};
 use serde::de::SeqAccess;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::PgId;
 use crate::positional::{Fields, skip_rest};
+use crate::{PgId, StackId};
 
 macro_rules! record_types {
     ($($code:literal $event:literal $name:ident,)*) => {
@@ -133,6 +133,29 @@ impl Record {
             | Self::EventRecord(EventRecord { graph, .. })
             | Self::StreamWait(StreamWait { graph, .. }) => graph.is_some(),
             _ => false,
+        }
+    }
+
+    /// Whether it adds to a rank's counts. A `counts` record before the first of these means that the rank begins late.
+    pub(crate) fn is_counted(&self) -> bool {
+        matches!(self, Self::Op(Op { graph: None, .. }) | Self::GraphLaunch(_) | Self::Step(_))
+    }
+
+    pub(crate) fn is_counts(&self) -> bool {
+        matches!(self, Self::Counts(_))
+    }
+
+    /// The `stack` field of a record that has one.
+    pub fn stack_mut(&mut self) -> Option<&mut Option<StackId>> {
+        match self {
+            Self::Op(call) => Some(&mut call.stack),
+            Self::Wait(call) => Some(&mut call.stack),
+            Self::NewGroup(call) => Some(&mut call.stack),
+            Self::DestroyGroup(call) => Some(&mut call.stack),
+            Self::GraphCapture(call) => Some(&mut call.stack),
+            Self::GraphLaunch(call) => Some(&mut call.stack),
+            Self::HostSync(call) => Some(&mut call.stack),
+            _ => None,
         }
     }
 

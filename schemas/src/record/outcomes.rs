@@ -169,6 +169,14 @@ records! {
     }
 }
 
+impl Counts {
+    /// How many ops these are.
+    pub fn ops(&self) -> u64 {
+        let messages = self.groups.iter().flat_map(|group| &group.channels).flat_map(|it| [it.sent, it.received]);
+        self.groups.iter().map(|group| group.collectives).chain(messages).fold(0, u64::saturating_add)
+    }
+}
+
 impl End {
     pub fn new(state: EndState) -> Self {
         Self { state, ..Self::default() }

@@ -1,18 +1,29 @@
 //! Reads a shard, which its rank may still be writing, and works out how the rank ended.
 
-use std::collections::HashMap;
+mod ending;
+mod segments;
+
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::layout::{BLOCK, HEADER_WORDS, MAGIC, header, segment};
+use ending::Ending;
+use rustc_hash::FxHashMap;
+use segments::{Segments, first_kept, read_piece};
+
+use super::layout::{HEADER_WORDS, MAGIC, header, read_words};
 use super::liveness::{Liveness, Writer};
 use super::{StatusView, now_ns};
-use crate::{End, EndState, Entry, Error, FORMAT_VERSION, Rank, Record, Result, stream};
+use crate::decode::{RawGroup, decode_some, find_groups};
+use crate::store::{Piece, Stretch};
+use crate::{Entry, Error, FORMAT_VERSION, Rank, Record, Result, Run};
 
 /// A writer that is out of sight counts as alive if its heartbeat is younger than this.
 const FRESH_NS: u64 = 5_000_000_000;
+/// Of a large ring that turns, the oldest one in so many segments are left to the writer, who is about to drop them.
+const HEAD_START: usize = 8;
 
 /// What a shard says without any of its records being read.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +32,8 @@ pub struct Header {
     pub status: StatusView,
     writer: Writer,
     liveness: Liveness,
+    /// Whether it is a copy of a spool that may have more.
+    may_lag: bool,
 }
 
 impl Header {
@@ -41,7 +54,14 @@ impl Header {
         let writer = Writer::from_words(std::array::from_fn(|index| words[header::WRITER + index]));
         let liveness = if words[header::GONE_NS] != 0 { Liveness::Gone } else { writer.liveness(file) };
         // Read again, for whatever a writer that has just gone did last.
-        Ok(Self { rank: Rank(words[header::RANK] as u32), status: StatusView::from_header(&read()?), writer, liveness })
+        let words = read()?;
+        let (rank, status) = (Rank(words[header::RANK] as u32), StatusView::from_header(&words));
+        Ok(Self { rank, status, writer, liveness, may_lag: words[header::COPIED_NS] != 0 })
+    }
+
+    fn is_alive(&self, now_ns: u64) -> bool {
+        let is_fresh = now_ns.saturating_sub(self.status.heartbeat_ns) < FRESH_NS;
+        self.liveness == Liveness::Alive || (self.liveness == Liveness::OutOfSight && is_fresh)
     }
 
     /// The writer's process id, if it is running on this host now.
@@ -62,144 +82,149 @@ pub fn seal_if_gone(path: &Path) -> io::Result<bool> {
 }
 
 /// A shard as it stood when it was opened. What its rank appends later is left out.
+///
+/// It keeps no file open and nothing mapped, since a folder may hold thousands.
 pub struct Shard {
     pub path: PathBuf,
     pub header: Header,
     opened_ns: u64,
-    segments: Vec<Segment>,
-    cut_short: bool,
-}
-
-struct Segment {
-    offset: u64,
-    ordinal: u64,
-    lasting: bool,
-    len: usize,
-    crc: u32,
+    segments: Segments,
+    /// The records of a small ring that turns while it is read, by their segments' ordinals.
+    held: Option<(Stretch, FxHashMap<u64, Vec<u8>>)>,
 }
 
 impl Shard {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::reading(path))?;
         let header = Header::read_from(&file, path)?;
-        let file_len = file.metadata().map_err(Error::reading(path))?.len();
-        let (mut segments, mut offset) = (Vec::new(), BLOCK as u64);
-        // The head of a later segment is read first: once it exists, the one before it is complete.
-        let mut offsets = Vec::new();
-        while let Ok(head) = read_words::<{ segment::WORDS }>(&file, offset) {
-            let size = head[segment::SIZE];
-            let whole = head[segment::MAGIC] == segment::MAGIC_VALUE && size > 0 && size.is_multiple_of(BLOCK as u64);
-            offsets.extend(whole.then_some(offset));
-            offset = offset.saturating_add(if whole { size } else { BLOCK as u64 });
-        }
-        for &offset in offsets.iter().rev() {
-            let head = read_words::<{ segment::WORDS }>(&file, offset).map_err(Error::reading(path))?;
-            segments.push(Segment {
-                offset: offset + segment::HEAD_BYTES as u64,
-                ordinal: head[segment::ORDINAL],
-                lasting: head[segment::FLAGS] & segment::LASTING != 0,
-                len: (head[segment::COMMIT] as u32 as u64).min(file_len) as usize,
-                crc: (head[segment::COMMIT] >> 32) as u32,
-            });
-        }
-        segments.sort_by_key(|segment| segment.ordinal);
-        let cut_short =
-            header.liveness != Liveness::Alive && offset != file_len && header.status.stopped_errno.is_none();
-        Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, cut_short })
+        let segments = Segments::find(&file).map_err(Error::reading(path))?;
+        Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, held: None })
     }
 
-    /// The records that later ones lean on. A group that was written again is there once, as it was written last.
-    pub fn read_lasting(&self) -> Vec<Entry> {
-        let mut entries = self.read_segments(|segment| segment.lasting);
-        entries.retain(|entry| entry.record.is_lasting());
-        let (mut lasting, mut places) = (Vec::<Entry>::with_capacity(entries.len()), HashMap::new());
-        for entry in entries {
-            let place = match &entry.record {
-                Record::Group(group) => *places.entry(group.pg_id).or_insert(lasting.len()),
-                _ => lasting.len(),
-            };
-            match lasting.get_mut(place) {
-                Some(earlier) => *earlier = entry,
-                None => lasting.push(entry),
-            }
-        }
-        lasting
-    }
-
-    /// All records, with a `lost` record for each hole, and one `end` record last.
-    pub fn read(&self) -> Vec<Entry> {
-        let mut entries = self.read_segments(|_| true);
-        let written = entries.extract_if(.., |entry| matches!(entry.record, Record::End(_))).last();
-        let end = self.end(written, &entries);
-        entries.push(end);
-        entries
-    }
-
-    fn read_segments(&self, wanted: impl Fn(&Segment) -> bool) -> Vec<Entry> {
-        let file = match File::open(&self.path) {
-            Ok(file) => file,
-            Err(error) => return vec![Entry::lost(format!("its shard cannot be read: {error}"))],
-        };
-        let (mut entries, mut bytes, mut expected) = (Vec::new(), Vec::new(), 0);
-        for segment in &self.segments {
-            if segment.ordinal != expected {
-                entries.push(Entry::lost(format!("segment {expected} of its shard is missing")));
-            }
-            expected = segment.ordinal.wrapping_add(1);
-            if wanted(segment) {
-                bytes.resize(segment.len, 0);
-                if file.read_exact_at(&mut bytes, segment.offset).is_ok() && crc32fast::hash(&bytes) == segment.crc {
-                    stream::decode(&bytes, &mut entries);
-                } else {
-                    entries.push(Entry::lost(format!("segment {} of its shard fails its checksum", segment.ordinal)));
+    /// Gives its `group` records in their order, and returns its `run`.
+    pub(crate) fn definitions(&self, mut visit: impl FnMut(RawGroup<'_>)) -> Option<Run> {
+        let (file, mut bytes, mut run) = (File::open(&self.path).ok()?, Vec::new(), None);
+        let mut read_whole = |pieces: &[Piece]| {
+            let whole = pieces.iter().filter(|piece| {
+                let is_whole = read_piece(&file, piece, &mut bytes);
+                if is_whole {
+                    decode_some(&bytes, true, &mut u64::from(piece.ordinal == 0), &mut |entry| {
+                        run = if let Record::Run(found) = entry.record { Some(found) } else { run.take() };
+                    });
+                    find_groups(&bytes, &mut visit);
                 }
+                is_whole
+            });
+            whole.count() == pieces.len().max(1)
+        };
+        if !read_whole(&self.segments.copies) {
+            read_whole(&self.segments.with_lasting(&file));
+        }
+        run
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.segments.bytes()
+    }
+
+    /// A reader of the tail needs the lasting records instead. A shard without copies of them can only be read whole.
+    pub(crate) fn skippable_bytes(&self) -> u64 {
+        let lasting = self.segments.copies.iter().map(|piece| u64::from(piece.len)).reduce(u64::saturating_add);
+        lasting.map_or(0, |lasting| self.bytes().saturating_sub(lasting))
+    }
+
+    pub(crate) fn has_dropped(&self) -> bool {
+        self.segments.first > 0
+    }
+
+    /// Whether its rank is dropping the oldest segments as they are read.
+    fn is_turning(&self) -> bool {
+        self.has_dropped() && self.header.is_alive(self.opened_ns) && self.header.status.stuck_since_ns.is_none()
+    }
+
+    /// Copies its records, if its rank would overwrite them and they take no more than `room`.
+    pub(crate) fn hold_if_turning(&mut self, room: u64) {
+        let Some(file) = (self.is_turning() && self.bytes() <= room).then(|| File::open(&self.path).ok()).flatten()
+        else {
+            return;
+        };
+        let (mut stretch, mut held) = (self.segments.stretch(&file, u64::MAX), FxHashMap::default());
+        for piece in stretch.pieces.iter().rev() {
+            let mut bytes = Vec::new();
+            if read_piece(&file, piece, &mut bytes) {
+                held.insert(piece.ordinal, bytes);
             }
         }
-        entries
+        let first = first_kept(&file);
+        let overtaken = stretch.pieces.iter().rposition(|it| it.ordinal < first && !held.contains_key(&it.ordinal));
+        if let Some(last) = overtaken.filter(|last| last + 1 < stretch.pieces.len()) {
+            stretch.start_at(last + 1);
+        }
+        self.held = Some((stretch, held));
     }
 
-    /// How the rank ended, from what it wrote about that, its status and whether its process exists.
-    fn end(&self, written: Option<Entry>, entries: &[Entry]) -> Entry {
-        let Header { status, liveness, .. } = self.header;
-        let silent_ns = self.opened_ns.saturating_sub(status.heartbeat_ns);
-        let (signal, signal_ns) = status.signal.unzip();
-        let damaged = self.cut_short || entries.last().is_some_and(|entry| matches!(entry.record, Record::Lost(_)));
-        let (t_ns, end) = if let Some(errno) = status.stopped_errno {
-            (None, End::unknown(format!("its recording stopped: {}", io::Error::from_raw_os_error(errno))))
-        } else if let Some(Entry { t_ns, record: Record::End(end) }) = written {
-            (t_ns, End { signal: end.signal.or(signal), ..end })
-        } else if damaged {
-            (None, End::unknown("the end of its shard is missing or damaged"))
-        } else if liveness == Liveness::Alive || (liveness == Liveness::OutOfSight && silent_ns < FRESH_NS) {
-            let stalled = status.stuck_since_ns.is_some() || ends_in_stall(entries);
-            let state = if stalled { EndState::Stalled } else { EndState::Running };
-            (Some(self.opened_ns), End { signal, ..End::new(state) })
-        } else if signal_ns.is_some_and(|t_ns| status.heartbeat_ns < t_ns.saturating_add(FRESH_NS)) {
-            (signal_ns, End { signal, ..End::new(EndState::Died) })
-        } else if liveness == Liveness::Gone {
-            let last_ns = entries.iter().filter_map(|entry| entry.t_ns).fold(status.heartbeat_ns, u64::max);
-            let reason = Some("its process vanished without a word, as under SIGKILL".to_owned());
-            (Some(last_ns), End { reason, ..End::new(EndState::Died) })
-        } else {
-            (None, End::unknown("its shard is stale: the heartbeat stopped, and its process cannot be seen from here"))
-        };
-        Entry { t_ns, record: End { heartbeat_ns: Some(status.heartbeat_ns), ..end }.into() }
+    pub(crate) fn stretch(&self, bytes: u64) -> Stretch {
+        if let Some((stretch, _)) = &self.held {
+            return stretch.clone();
+        }
+        let mut stretch = File::open(&self.path).map(|file| self.segments.stretch(&file, bytes)).unwrap_or_default();
+        if self.is_turning() && !stretch.is_tail {
+            stretch.start_at(stretch.pieces.len() / HEAD_START);
+        }
+        stretch
     }
-}
 
-/// Whether the rank has made no call since it last found itself stalled.
-fn ends_in_stall(entries: &[Entry]) -> bool {
-    let last = entries.iter().rev().map(|entry| &entry.record).find(|record| {
-        matches!(
-            record,
-            Record::Stall(_) | Record::Op(_) | Record::Return(_) | Record::Step(_) | Record::GraphLaunch(_)
-        )
-    });
-    matches!(last, Some(Record::Stall(_)))
-}
+    /// Gives the rank's own records, with a `lost` record for each hole, and after the last part one `end` record.
+    pub(crate) fn read(
+        &self,
+        (stretch, parts): (&Stretch, Range<usize>),
+        on_piece: &dyn Fn(u64),
+        visit: &mut impl FnMut(Entry),
+    ) {
+        let (mut ending, is_last) = (Ending::default(), parts.end == stretch.parts().end);
+        let mut take = |entry: Entry| ending.observe(entry, visit);
+        match File::open(&self.path) {
+            Ok(file) => self.read_from(&file, (stretch, parts), on_piece, &mut take),
+            Err(error) => take(Entry::lost(format!("its shard cannot be read: {error}"))),
+        }
+        if is_last {
+            ending.conclude(self, visit);
+        }
+    }
 
-fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {
-    let mut bytes = [[0; 8]; N];
-    file.read_exact_at(bytes.as_flattened_mut(), offset)?;
-    Ok(bytes.map(u64::from_le_bytes))
+    fn read_from(
+        &self,
+        file: &File,
+        (stretch, parts): (&Stretch, Range<usize>),
+        on_piece: &dyn Fn(u64),
+        visit: &mut impl FnMut(Entry),
+    ) {
+        let mut buffer = Vec::new();
+        if parts.start == 0 {
+            let mut left = stretch.pieces.first().map_or(0, |piece| piece.lasting_before);
+            for (ordinal, copies) in (0..).zip(&self.segments.copies) {
+                if left == 0 || copies.ordinal != ordinal || !read_piece(file, copies, &mut buffer) {
+                    break;
+                }
+                decode_some(&buffer, false, &mut left, visit);
+            }
+            if left > 0 {
+                visit(Entry::lost("the lasting records of its shard are damaged"));
+            }
+        }
+        for (piece, missing) in stretch.with_gaps(parts) {
+            if let Some(missing) = missing {
+                visit(Entry::lost(format!("segment {missing} of its shard is missing")));
+            }
+            let held = self.held.as_ref().and_then(|(_, held)| held.get(&piece.ordinal));
+            match held.or_else(|| read_piece(file, piece, &mut buffer).then_some(&buffer)) {
+                Some(bytes) => decode_some(bytes, false, &mut { u64::MAX }, visit),
+                None if piece.ordinal < first_kept(file) => visit(Entry::lost(
+                    "the job overwrote them while they were read; read a copy of the folder, or raise --max-size",
+                )),
+                None => visit(Entry::lost(format!("segment {} of its shard fails its checksum", piece.ordinal))),
+            }
+            on_piece(piece.len.into());
+        }
+    }
 }

@@ -1,10 +1,14 @@
 //! `commtrace check`.
 
-use commtrace_analysis::findings::{CheckOptions, check};
-use commtrace_plan::Job;
+use commtrace_analysis::findings::{CheckOptions, Diagnosis};
+use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_tails_first, check_whole};
 use commtrace_report::plain;
+use commtrace_report::units::count;
+use commtrace_schemas::{LeftOut, Trace};
+use serde::Serialize;
 
-use crate::input::TraceArgs;
+use crate::input::{TraceArgs, late_start};
+use crate::output::progress::during;
 use crate::{Exit, output};
 
 const AFTER_HELP: &str = "Exits with 3 if it finds an error, and with 0 if it finds nothing or only warnings.
@@ -20,6 +24,9 @@ pub struct Args {
     input: TraceArgs,
     #[command(flatten)]
     platform: PlatformArgs,
+    /// Read all of a long trace, also if its last ops show what is wrong
+    #[arg(long)]
+    whole: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -47,16 +54,44 @@ impl PlatformArgs {
     }
 }
 
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    diagnosis: &'a Diagnosis,
+    ops_before: u64,
+    tails_only: bool,
+}
+
+/// Checks a trace as it is stored. A note says what was left out.
+pub fn diagnose(stored: &Trace, options: &CheckOptions, whole: bool) -> Checked {
+    let check = || if whole { check_whole(stored, options) } else { check_tails_first(stored, options, FIRST_TAIL) };
+    let mut checked = during("checking", Some(stored), check);
+    if let Some(left_out) = &checked.left_out {
+        checked.diagnosis.notes.insert(0, if checked.is_tail { only_tails(left_out) } else { late_start(left_out) });
+    }
+    checked
+}
+
+fn only_tails(LeftOut { step, ops, .. }: &LeftOut) -> String {
+    let (place, ops) = (step.map_or_else(String::new, |step| format!(", from step {step}")), *ops as usize);
+    format!(
+        "only the ranks' last ops were read{place}. The ranks' counts and digests agree on the {} before; \
+         `check --whole` reads those too, and gives their warnings",
+        count(ops, "op")
+    )
+}
+
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let job = Job::of(&args.input.open()?);
-    let diagnosis = check(&job, &args.platform.options());
+    let Checked { job, diagnosis, left_out, is_tail } =
+        diagnose(&args.input.open_stored()?, &args.platform.options(), args.whole);
     if args.json || args.hosts {
         diagnosis.notes.iter().for_each(output::warn);
     }
     if args.hosts && diagnosis.has_error() && diagnosis.hosts().is_empty() {
         output::warn("there is an error, and the trace names no host for it; run `check` without --hosts");
     }
-    output::report(args.json, &diagnosis, || match args.hosts {
+    let report = Report { diagnosis: &diagnosis, ops_before: left_out.map_or(0, |it| it.ops), tails_only: is_tail };
+    output::report(args.json, &report, || match args.hosts {
         true => diagnosis.hosts().into_iter().map(|host| plain(host) + "\n").collect(),
         false => commtrace_report::findings::text(&job, &diagnosis),
     })?;

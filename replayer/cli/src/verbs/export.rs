@@ -6,6 +6,7 @@ use commtrace_schemas::jsonl;
 
 use crate::Exit;
 use crate::input::{TraceArgs, read_job};
+use crate::output::progress::during;
 use crate::output::{OutputArgs, warn};
 
 #[derive(clap::Args)]
@@ -28,12 +29,15 @@ enum Format {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let (destination, trace) = (args.output.destination()?, args.input.open()?);
+    let destination = args.output.destination()?;
     match args.format {
-        Format::Jsonl => destination.write(|out| jsonl::write(&trace, out))?,
+        Format::Jsonl => {
+            let trace = args.input.open_stored()?;
+            destination.write_from(&trace, |out| jsonl::write(&trace, out))?;
+        }
         Format::Pytorch => {
-            let mut job = read_job(&trace);
-            if check(&job, &CheckOptions::default()).is_interrupted() {
+            let mut job = read_job(&args.input.open()?);
+            if during("checking", None, || check(&job, &CheckOptions::default())).is_interrupted() {
                 let dropped = job.cut_to_last_whole_point();
                 warn(format_args!("the job was cut short; {dropped} op(s) after its last whole point are left out"));
             }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::merge::store;
+use super::merge::write_trace;
 use crate::Exit;
 use crate::input::TraceArgs;
 use crate::output::OutputArgs;
@@ -18,6 +18,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?;
-    store(&TraceArgs { trace: args.source, world: None }.open()?, &destination)?;
+    write_trace(&TraceArgs { trace: args.source, world: None }.open_stored()?, &destination)?;
     Ok(Exit::Fine)
 }

@@ -1,42 +1,93 @@
 //! `commtrace merge`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use commtrace_analysis::findings::CheckOptions;
+use commtrace_analysis::summary::caveats;
+use commtrace_analysis::tails::{FIRST_TAIL, excerpt, tail_if_long};
+use commtrace_plan::Job;
+use commtrace_report::ranks;
 use commtrace_report::units::count;
-use commtrace_schemas::Trace;
+use commtrace_schemas::{Trace, Written};
 
 use crate::Exit;
-use crate::input::{TraceArgs, read_job};
-use crate::output::{Destination, OutputArgs, tell};
+use crate::input::TraceArgs;
+use crate::output::progress::during;
+use crate::output::{Destination, OutputArgs, tell, warn};
+
+const AFTER_HELP: &str = "Examples:
+  commtrace merge shards/ -o trace.msgpack
+  commtrace merge shards/ --last 200 -o small.msgpack";
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  commtrace merge shards/ -o trace.msgpack")]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// The folder that COMMTRACE_DIR named. The job may still be running
+    /// The folder that COMMTRACE_DIR named, or a trace file. The job may still be running
     folder: PathBuf,
     /// Which world of a folder that holds several, by number or id
     #[arg(long, value_name = "NUMBER")]
     world: Option<String>,
+    /// Keep about the last N ops of each rank, or as many more as `check` needs to find the same errors
+    #[arg(long, value_name = "N", value_parser = ops, allow_negative_numbers = true)]
+    last: Option<u64>,
     #[command(flatten)]
     output: OutputArgs,
 }
 
+fn ops(text: &str) -> Result<u64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|&ops| ops > 0)
+        .ok_or("needed a number of ops above 0, in digits alone, such as 200")
+}
+
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?;
-    store(&TraceArgs { trace: args.folder, world: args.world }.open()?, &destination)?;
+    let mut trace = TraceArgs { trace: args.folder, world: args.world }.open_stored()?;
+    if let Some(last) = args.last {
+        match during("finding the last ops", None, || excerpt(&trace, last, FIRST_TAIL)) {
+            Ok(excerpt) => {
+                if excerpt.ops > last {
+                    let (last, ops) = (count(last as usize, "op"), excerpt.ops);
+                    tell(format_args!("note: {last} a rank would not give the same errors, so up to {ops} are kept"));
+                }
+                trace = excerpt.trace;
+            }
+            Err(tried) if tried > last => {
+                warn("all is kept, since no tail gives the errors of the whole; try `minimize`")
+            }
+            Err(_) => {}
+        }
+    }
+    write_trace(&trace, &destination)?;
     Ok(Exit::Fine)
 }
 
-/// Writes a trace file, and says what is in it and what is wrong with it.
-pub fn store(trace: &Trace, destination: &Destination) -> anyhow::Result<commtrace_plan::Job> {
-    destination.write(|out| trace.write(out))?;
-    let job = read_job(trace);
-    let ops = job.ranks.iter().map(|history| history.issued_ops().count()).sum();
-    tell(format_args!(
-        "wrote {}: {}, {}",
-        destination.path.display(),
-        count(job.ranks.len(), "rank"),
-        count(ops, "op")
-    ));
-    Ok(job)
+/// Writes a trace file, and says what is in it and what is wrong with it. Returns whether every rank ran to its end.
+pub fn write_trace(trace: &Trace, destination: &Destination) -> anyhow::Result<bool> {
+    let mut written = Written::default();
+    destination.write_from(trace, |out| trace.write_counting(out).map(|found| written = found))?;
+    // A long trace is not held in memory for the sake of its caveats.
+    let recent = || Job::abridged(&tail_if_long(trace, FIRST_TAIL).unwrap_or_else(|| trace.aligned()));
+    let (job, mut holes) = (during("looking it over", None, recent), BTreeMap::<_, Vec<_>>::new());
+    caveats(&job).iter().for_each(warn);
+    for (rank, reason) in written.holes {
+        if !job.rank(rank).notes.iter().any(|note| note.ends_with(&reason)) {
+            holes.entry(reason).or_default().push(rank);
+        }
+    }
+    holes.iter().for_each(|(reason, holed)| warn(format_args!("rank(s) {}: records are lost: {reason}", ranks(holed))));
+    let (ranks, ops) = (count(job.ranks.len(), "rank"), count(written.ops as usize, "op"));
+    tell(format_args!("wrote {}: {ranks}, {ops}", destination.path.display()));
+    Ok(job.finished())
+}
+
+/// As [`write_trace`], and returns the part of the job that shows what is wrong with it.
+pub fn store(trace: &Trace, destination: &Destination) -> anyhow::Result<Job> {
+    Ok(match write_trace(trace, destination)? {
+        true => Job::new(trace.run.clone(), Vec::new(), std::iter::empty()),
+        false => super::check::diagnose(trace, &CheckOptions::default(), false).job,
+    })
 }

@@ -7,6 +7,7 @@ use commtrace_report::units::count;
 use super::check::PlatformArgs;
 use crate::input::TraceArgs;
 use crate::output::OutputArgs;
+use crate::output::progress::during;
 use crate::{Exit, output};
 
 const AFTER_HELP: &str = "Example:
@@ -30,7 +31,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let (destination, trace) = (args.output.destination()?, args.input.open()?);
     anyhow::ensure!(!(args.json && destination.is_stdout()), "--json and -o - both need standard output; name a file");
-    let small = minimize(&trace, &args.platform.options())
+    let small = during("minimizing", None, || minimize(&trace, &args.platform.options()))
         .context("`check` finds no fault in this trace, so there is nothing to keep while cutting it down")?;
     destination.write(|out| small.trace.write(out))?;
     let (after, before, kind) = (small.ops_after, count(small.ops_before, "op"), small.finding.kind);

@@ -1,0 +1,134 @@
+//! Whether what a cut leaves out can have mattered.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::choose::Walker;
+use super::ledger::RankCut;
+use super::scan::{Kind, Sequence};
+use crate::{EndState, OpKey, PgId};
+
+/// The most ops by which two ranks' call sites are shifted, to see whether they fit better so.
+const MOST_SHIFT: usize = 64;
+
+/// What lies before the point at which a trace is read.
+#[derive(Clone, Debug, Default)]
+pub struct LeftOut {
+    /// Over all ranks.
+    pub ops: u64,
+    /// The step with which all ranks that have steps begin, if there is one.
+    pub step: Option<u64>,
+    /// Whether every rank ran to its end. Known only of a tail.
+    pub finished: bool,
+    /// Whether every op that is left out was issued by all its ranks, alike, and did not stay pending.
+    pub is_settled: bool,
+    /// `None` if some ranks may be out of step. Else the sequences for which even that cannot be told.
+    in_step_but_for: Option<FxHashSet<(PgId, bool)>>,
+}
+
+impl LeftOut {
+    /// Whether no op was skipped before the cut, as far as that can bear on an op after it.
+    ///
+    /// Among ops of one shape a skip leaves the digests equal. It shows in the ranks' steps, or in their call sites.
+    pub fn is_in_step(&self, key: Option<OpKey>) -> bool {
+        let is_clear = |unclear: &FxHashSet<_>| key.is_none_or(|key| !unclear.contains(&(key.pg_id, key.is_p2p)));
+        self.in_step_but_for.as_ref().is_some_and(is_clear)
+    }
+}
+
+/// How many faults would be lost with what is dropped.
+pub(super) fn flaws(cuts: &[RankCut]) -> usize {
+    let own = cuts.iter().map(|cut| cut.shortfalls.len() + usize::from(cut.is_unsettled));
+    own.sum::<usize>() + disputed(cuts).len()
+}
+
+/// The sequences on whose dropped ops the ranks' digests differ.
+fn disputed(cuts: &[RankCut]) -> FxHashSet<Sequence> {
+    let mut first = FxHashMap::default();
+    let known = cuts.iter().flat_map(|cut| &cut.digests).filter_map(|&(sequence, digest)| Some((sequence, digest?)));
+    known.filter(|&(sequence, digest)| *first.entry(sequence).or_insert(digest) != digest).map(|it| it.0).collect()
+}
+
+/// Also gives the ranks their notes.
+pub(super) fn review(walkers: &[Walker<'_>], cuts: &mut [RankCut]) -> LeftOut {
+    let disputed = disputed(cuts);
+    for cut in &mut *cuts {
+        // The digests of messages also differ where just their tags do.
+        let of_collectives =
+            cut.digests.iter().map(|it| it.0).filter(|it| it.channel.is_none() && disputed.contains(it));
+        cut.notes.extend(of_collectives.min().map(|Sequence { pg_id, .. }| {
+            format!(
+                "the ranks of group {pg_id} disagree on a collective from before the first point that all still have"
+            )
+        }));
+        cut.notes.extend(cut.shortfalls.iter().min().map(|&(Sequence { pg_id, channel }, lacking)| {
+            let ops =
+                channel.map_or("collective(s)".to_owned(), |([a, b], _)| format!("message(s) from rank {a} to {b}"));
+            format!("it lacks {lacking} {ops} on group {pg_id}, which its partners issued before their oldest records")
+        }));
+    }
+    let mut steps = walkers.iter().zip(&*cuts).filter(|(walker, _)| walker.scan.has_steps()).map(|(_, cut)| cut.step);
+    let step = steps.next().flatten().filter(|&first| steps.all(|step| step == Some(first)));
+    LeftOut {
+        ops: cuts.iter().map(|cut| cut.counts.ops()).fold(0, u64::saturating_add),
+        step,
+        finished: walkers.iter().all(|walker| walker.scan.facts.end.state == EndState::Finished),
+        is_settled: flaws(cuts) == 0 && cuts.iter().flat_map(|cut| &cut.digests).all(|(_, digest)| digest.is_some()),
+        in_step_but_for: in_step_but_for(walkers, cuts),
+    }
+}
+
+fn in_step_but_for(walkers: &[Walker<'_>], cuts: &[RankCut]) -> Option<FxHashSet<(PgId, bool)>> {
+    if cuts.iter().any(|cut| !cut.holes.is_empty()) {
+        return None;
+    }
+    // Where ranks have issued equally many ops by the same mark, none has skipped any.
+    let (mut steps, mut unmarked) = (FxHashMap::default(), FxHashSet::default());
+    for (walker, cut) in walkers.iter().zip(cuts).filter(|(walker, _)| !walker.scan.items.is_empty()) {
+        for &(sequence, _) in &cut.digests {
+            if !walker.scan.has_steps() {
+                unmarked.insert(sequence);
+            } else if cut.step.is_none() || *steps.entry(sequence).or_insert(cut.step) != cut.step {
+                return None;
+            }
+        }
+    }
+    let (mut streams, mut among_others) = (BTreeMap::<_, FxHashSet<_>>::new(), FxHashSet::default());
+    for Walker { scan, at, .. } in walkers.iter().filter(|_| !unmarked.is_empty()) {
+        let mut own = vec![Vec::new(); scan.queues.len()];
+        for item in &scan.items[*at..(at + scan.items.len()).div_ceil(2)] {
+            if let Kind::Op { lane, shape, place, .. } = item.kind {
+                let (lane, queue) = scan.lanes[lane as usize];
+                // The two ends of a message come from different lines.
+                own[queue].push(shape ^ if lane.channel.is_none() { place } else { 0 });
+            }
+        }
+        let has_others = own.iter().filter(|stream| !stream.is_empty()).count() > 1;
+        for (queue, stream) in scan.queues.iter().zip(own).filter(|(queue, _)| unmarked.contains(&queue.sequence)) {
+            among_others.extend((has_others || stream.len() < 2).then_some(queue.sequence));
+            streams.entry(queue.sequence).or_default().insert(stream);
+        }
+    }
+    let mut unclear = FxHashSet::default();
+    for (sequence, streams) in streams {
+        let reference = streams.iter().max_by_key(|&stream| (stream.len(), stream))?;
+        for stream in &streams {
+            if !shows_no_shift(reference, stream)? && among_others.contains(&sequence) {
+                unclear.insert((sequence.pg_id, sequence.channel.is_some()));
+            }
+        }
+    }
+    Some(unclear)
+}
+
+/// `None` if two streams fit better once one is shifted, and false if a shift by one would not show.
+fn shows_no_shift(a: &[u32], b: &[u32]) -> Option<bool> {
+    let len = a.len().min(b.len());
+    let most = MOST_SHIFT.min(len / 2);
+    let fit = |a: &[u32], b: &[u32]| a.iter().zip(b).take(len - most).filter(|(a, b)| a == b).count();
+    let shifted = |by: usize| fit(&a[by..], b).max(fit(a, &b[by..]));
+    let unshifted = fit(a, b);
+    (unshifted == len - most || (1..=most).all(|by| shifted(by) <= unshifted))
+        .then(|| most > 0 && shifted(1) < unshifted)
+}

@@ -1,0 +1,180 @@
+//! A folder of shards, sorted into worlds.
+
+mod groups;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use groups::{Definitions, Kinds, Numbering, Places};
+use rayon::prelude::*;
+
+use crate::shard::{EXTENSION, Shard};
+use crate::store::Stretch;
+use crate::{End, Entry, Error, Group, PgId, Rank, Result, Run};
+
+/// How many shards a thread opens in a row. They share the decoding of their groups.
+const BATCH: usize = 64;
+/// The most bytes that are copied out of the rings of a running job.
+const MOST_HELD: u64 = 256 << 20;
+
+/// The shards in `folder`, in the order of their names.
+pub fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for item in folder.read_dir().map_err(Error::reading(folder))? {
+        paths.push(item.map_err(Error::reading(folder))?.path());
+    }
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
+    paths.sort();
+    Ok(paths)
+}
+
+/// The worlds in `folder`, oldest first, as they stand now. A file that cannot be read is a warning in each of them.
+pub fn worlds(folder: &Path) -> Result<Vec<World>> {
+    worlds_of(&shard_paths(folder)?)
+}
+
+pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
+    let (mut by_id, mut kinds, mut warnings) = (BTreeMap::new(), Kinds::default(), Vec::new());
+    let (threads, room) = (rayon::current_num_threads(), MOST_HELD / paths.len().max(1) as u64);
+    let batch = paths.len().div_ceil(threads).clamp(1, BATCH);
+    for round in paths.chunks(2 * threads * batch) {
+        let open_batch = |paths: &[PathBuf]| {
+            let mut definitions = Definitions::default();
+            (paths.iter().map(|path| open(path, room, &mut definitions)).collect::<Vec<_>>(), definitions)
+        };
+        for (shards, definitions) in round.par_chunks(batch).map(open_batch).collect::<Vec<_>>() {
+            let definitions = definitions.sorted_into(&mut kinds);
+            for opened in shards {
+                match opened? {
+                    Opened::LeftOut(warning) => warnings.push(warning),
+                    Opened::Shard(shard, run, own) => {
+                        let new = || (World::new((*run).clone()), Numbering::default());
+                        let (world, numbering) = by_id.entry((run.world.clone(), run.world_size)).or_insert_with(new);
+                        let own = own.iter().map(|&index| &definitions[index as usize]);
+                        world.add(*shard, &run, |rank| numbering.add(rank, own));
+                    }
+                }
+            }
+        }
+    }
+    let complete = |(mut world, numbering): (World, Numbering)| {
+        world.groups = numbering.finish();
+        world.warnings.extend(warnings.iter().cloned());
+        world
+    };
+    let mut worlds: Vec<_> = by_id.into_values().map(complete).collect();
+    worlds.sort_by_key(|world| world.run.started_ns);
+    Ok(worlds)
+}
+
+enum Opened {
+    /// With its groups, by their places among the definitions.
+    Shard(Box<Shard>, Box<Run>, Vec<u32>),
+    LeftOut(String),
+}
+
+fn open(path: &Path, room: u64, definitions: &mut Definitions) -> Result<Opened> {
+    let left_out = |why: &dyn fmt::Display| Ok(Opened::LeftOut(format!("{} was left out: {why}", path.display())));
+    let mut shard = match Shard::open(path) {
+        Ok(shard) => shard,
+        Err(error @ Error::NewerFormat { .. }) => return Err(error),
+        Err(Error::Read { cause, .. }) => return left_out(&cause),
+        Err(_) => return left_out(&"it has no shard's header"),
+    };
+    shard.hold_if_turning(room);
+    let mut own = Default::default();
+    match shard.definitions(|group| definitions.add(group, &mut own)) {
+        Some(run) => Ok(Opened::Shard(Box::new(shard), Box::new(run), own.0)),
+        None => left_out(&"its first segment is damaged"),
+    }
+}
+
+/// The shards of one rendezvous and attempt.
+pub struct World {
+    pub run: Run,
+    pub(crate) groups: Vec<Group>,
+    pub(crate) warnings: Vec<String>,
+    /// Each rank's shard, and the place in `groups` of each group id that it uses.
+    shards: BTreeMap<Rank, (Shard, Arc<Places>)>,
+}
+
+impl World {
+    fn new(run: Run) -> Self {
+        Self { run, groups: Vec::new(), warnings: Vec::new(), shards: BTreeMap::new() }
+    }
+
+    /// The shards that were found, by rank.
+    pub fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.values().map(|(shard, _)| shard)
+    }
+
+    pub(crate) fn shard(&self, rank: Rank) -> Option<&Shard> {
+        self.shards.get(&rank).map(|(shard, _)| shard)
+    }
+
+    fn add(&mut self, shard: Shard, run: &Run, number_groups: impl FnOnce(Rank) -> Arc<Places>) {
+        let rank = shard.header.rank;
+        let taken = self.shard(rank);
+        if rank.0 >= self.run.world_size {
+            self.warnings.push(format!("{} was left out: its world has no rank {rank}", shard.path.display()));
+            return;
+        } else if let Some(other) = taken {
+            let keep_other = other.header.status.heartbeat_ns >= shard.header.status.heartbeat_ns;
+            let older = if keep_other { &shard.path } else { &other.path };
+            self.warnings.push(format!("{} was left out: rank {rank} has a newer shard", older.display()));
+            if keep_other {
+                return;
+            }
+        }
+        self.run.started_ns = self.run.started_ns.into_iter().chain(run.started_ns).min();
+        self.shards.insert(rank, (shard, number_groups(rank)));
+    }
+
+    pub(crate) fn read(
+        &self,
+        rank: Rank,
+        parts: (&Stretch, Range<usize>),
+        on_piece: &dyn Fn(u64),
+        visit: &mut impl FnMut(Entry),
+    ) {
+        let Some((shard, places)) = self.shards.get(&rank) else {
+            return visit(Entry::untimed(End::unknown("its shard is missing")));
+        };
+        // A group whose definition was lost must not pass for another one.
+        let number = |id: &PgId| places.get(id).map_or(PgId(u32::MAX), |&at| self.groups[at as usize].pg_id);
+        shard.read(parts, on_piece, &mut |mut entry| {
+            entry.record.for_each_pg_id(|id| *id = number(id));
+            visit(entry);
+        });
+    }
+}
+
+impl fmt::Display for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Run { world, world_size, attempt, .. } = &self.run;
+        write!(f, "id {}, {} of {world_size} ranks, attempt {attempt}", world.escape_debug(), self.shards.len())
+    }
+}
+
+/// The world that `wanted` names by its number from 1 or by the start of its id, or else the only one.
+pub(crate) fn choose(path: &Path, mut worlds: Vec<World>, wanted: Option<&str>) -> Result<World> {
+    let list = || {
+        let lines: Vec<_> = (1..).zip(&worlds).map(|(number, world)| format!("  {number}: {world}")).collect();
+        lines.join("\n")
+    };
+    let index = match (wanted, worlds.len()) {
+        (_, 0) => return Err(Error::not_a_trace(path, format!("no readable *.{EXTENSION} file"))),
+        (None, 1) => 0,
+        (None, count) => return Err(Error::SeveralWorlds { path: path.to_owned(), count, list: list() }),
+        (Some(wanted), count) => {
+            let by_number = wanted.parse().ok().filter(|number| (1..=count).contains(number)).map(|n: usize| n - 1);
+            let by_id = || worlds.iter().position(|world| wanted.len() >= 4 && world.run.world.starts_with(wanted));
+            let missing = || Error::NoSuchWorld { path: path.to_owned(), wanted: wanted.to_owned(), list: list() };
+            by_number.or_else(by_id).ok_or_else(missing)?
+        }
+    };
+    Ok(worlds.swap_remove(index))
+}

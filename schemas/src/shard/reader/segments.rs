@@ -1,0 +1,174 @@
+//! Finds a shard's segments: back from the newest by their links, and only failing that by looking at every head.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use crate::shard::layout::{BLOCK, HEADER_WORDS, header, read_words, segment};
+use crate::store::{Piece, Stretch};
+
+pub(super) struct Segments {
+    records: Records,
+    /// The lasting segments, in their order.
+    pub copies: Vec<Piece>,
+    /// The lowest ordinal that had not been dropped.
+    pub first: u64,
+    pub is_cut_short: bool,
+    file_len: u64,
+}
+
+enum Records {
+    /// The newest, from which the links lead to the rest.
+    Linked(Head),
+    /// In their order.
+    Listed(Vec<Head>),
+}
+
+#[derive(Clone, Copy)]
+struct Head {
+    magic: u64,
+    size: u64,
+    flags: u64,
+    previous: u64,
+    piece: Piece,
+}
+
+impl Head {
+    fn read(file: &File, offset: u64, file_len: u64) -> Option<Self> {
+        let words = read_words::<{ segment::WORDS }>(file, offset).ok()?;
+        let (magic, size, commit) = (words[segment::MAGIC], words[segment::SIZE], words[segment::COMMIT]);
+        let piece = Piece {
+            offset: offset + segment::HEAD_BYTES as u64,
+            ordinal: words[segment::ORDINAL],
+            len: u64::from(commit as u32).min(file_len) as u32,
+            crc: (commit >> 32) as u32,
+            lasting_before: words[segment::LASTING_BEFORE],
+        };
+        let is_head = matches!(magic, segment::MAGIC_VALUE | segment::LASTING_MAGIC_VALUE);
+        (is_head && size > 0 && size.is_multiple_of(BLOCK as u64)).then_some(Self {
+            magic,
+            size,
+            flags: words[segment::FLAGS],
+            previous: words[segment::PREVIOUS],
+            piece,
+        })
+    }
+
+    /// Itself and the segments of its kind before it, newest first, for as long as the links hold.
+    fn chain(self, file: &File, file_len: u64) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), move |later| {
+            let wanted = (later.magic, later.piece.ordinal.checked_sub(1)?);
+            Self::read(file, later.previous, file_len).filter(|head| (head.magic, head.piece.ordinal) == wanted)
+        })
+    }
+
+    fn end(&self) -> u64 {
+        (self.piece.offset - segment::HEAD_BYTES as u64).saturating_add(self.size)
+    }
+}
+
+impl Segments {
+    pub fn find(file: &File) -> io::Result<Self> {
+        // The newest record segment comes first: whatever it leans on is in the lasting segments by then.
+        let words = read_words::<HEADER_WORDS>(file, 0)?;
+        let (file_len, newest_at) = (file.metadata()?.len(), words[header::NEWEST]);
+        let newest = Head::read(file, newest_at, file_len).filter(|head| head.magic == segment::MAGIC_VALUE);
+        let copies_at = read_words::<HEADER_WORDS>(file, 0)?[header::NEWEST_LASTING];
+        let last_copies = Head::read(file, copies_at, file_len).filter(|it| it.magic == segment::LASTING_MAGIC_VALUE);
+        let mut copies: Vec<_> = last_copies.into_iter().flat_map(|head| head.chain(file, file_len)).collect();
+        copies.reverse();
+        if copies_at != 0 && copies.first().is_none_or(|head| head.piece.ordinal != 0) {
+            copies = scan(file, file_len, segment::LASTING_MAGIC_VALUE);
+        }
+        let first = words[header::FIRST];
+        let (records, is_whole) = match newest {
+            Some(head) => (Records::Linked(head), head.end() <= file_len),
+            None => {
+                let mut heads = scan(file, file_len, segment::MAGIC_VALUE);
+                heads.retain(|head| head.piece.ordinal >= first);
+                let is_whole = newest_at == 0 && heads.iter().all(|head| head.end() <= file_len);
+                (Records::Listed(heads), is_whole)
+            }
+        };
+        let is_cut_short = !is_whole || !file_len.is_multiple_of(BLOCK as u64);
+        Ok(Self { records, copies: copies.iter().map(|head| head.piece).collect(), first, is_cut_short, file_len })
+    }
+
+    /// About how many bytes the record segments hold.
+    pub fn bytes(&self) -> u64 {
+        match &self.records {
+            Records::Linked(Head { piece, .. }) => {
+                let full = piece.ordinal.saturating_sub(self.first).saturating_mul(BLOCK as u64);
+                full.min(self.file_len) + u64::from(piece.len)
+            }
+            Records::Listed(heads) => heads.iter().map(|head| u64::from(head.piece.len)).sum(),
+        }
+    }
+
+    /// The record segments that hold a lasting record.
+    pub fn with_lasting(&self, file: &File) -> Vec<Piece> {
+        let heads = self.all(file).into_iter();
+        heads.filter(|head| head.flags & segment::LASTING != 0).map(|head| head.piece).collect()
+    }
+
+    /// The newest record segments, with so many bytes if there are enough.
+    pub fn stretch(&self, file: &File, bytes: u64) -> Stretch {
+        let (mut pieces, mut found) = (Vec::new(), 0);
+        if let Records::Linked(newest) = self.records {
+            for Head { piece, flags, .. } in newest.chain(file, self.file_len) {
+                pieces.push(piece);
+                found += u64::from(piece.len);
+                if piece.ordinal <= self.first || (found >= bytes && flags & segment::COUNTED != 0) {
+                    pieces.reverse();
+                    return Stretch { pieces, first: piece.ordinal, is_tail: piece.ordinal > self.first };
+                }
+            }
+        }
+        let first = first_kept(file).max(self.first);
+        pieces.reverse();
+        match pieces.first() {
+            // The link leads to a segment that has been dropped since.
+            Some(oldest) if oldest.ordinal <= first => Stretch { first: oldest.ordinal, pieces, is_tail: false },
+            _ => Stretch { pieces: self.all(file).iter().map(|head| head.piece).collect(), first, is_tail: false },
+        }
+    }
+
+    fn all(&self, file: &File) -> Vec<Head> {
+        match &self.records {
+            Records::Listed(heads) => heads.clone(),
+            Records::Linked(newest) => {
+                let mut heads = scan(file, self.file_len, segment::MAGIC_VALUE);
+                let older = first_kept(file)..newest.piece.ordinal;
+                heads.retain(|head| older.contains(&head.piece.ordinal));
+                heads.push(*newest);
+                heads
+            }
+        }
+    }
+}
+
+/// The lowest ordinal that has not been dropped by now.
+pub(super) fn first_kept(file: &File) -> u64 {
+    read_words::<HEADER_WORDS>(file, 0).map_or(0, |words| words[header::FIRST])
+}
+
+/// Reads a segment's records, and says whether they pass their checksum.
+pub(super) fn read_piece(file: &File, piece: &Piece, bytes: &mut Vec<u8>) -> bool {
+    bytes.resize(piece.len as usize, 0);
+    file.read_exact_at(bytes, piece.offset).is_ok() && crc32fast::hash(bytes) == piece.crc
+}
+
+/// All segments of one kind, in their order.
+fn scan(file: &File, file_len: u64, magic: u64) -> Vec<Head> {
+    let (mut offsets, mut offset) = (Vec::new(), BLOCK as u64);
+    while offset < file_len {
+        let head = Head::read(file, offset, file_len);
+        offsets.extend(head.map(|_| offset));
+        offset = offset.saturating_add(head.map_or(BLOCK as u64, |head| head.size));
+    }
+    // The head of a later segment is read first: once it exists, the one before it is complete.
+    let heads = offsets.iter().rev().filter_map(|&offset| Head::read(file, offset, file_len));
+    let mut heads: Vec<_> = heads.filter(|head| head.magic == magic).collect();
+    heads.sort_by_key(|head| head.piece.ordinal);
+    heads
+}

@@ -1,0 +1,128 @@
+//! Where a rank's records are kept, and reading them from some point on, a few pieces at a time.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::file::TraceFile;
+use crate::folder::World;
+use crate::{Entry, Rank, Record};
+
+/// What a record in memory is taken to weigh, in choices that go by stored bytes.
+const BYTES_A_RECORD: u64 = 16;
+
+pub(crate) enum Store {
+    File(TraceFile),
+    Shards(Box<World>),
+    Memory(BTreeMap<Rank, Vec<Entry>>),
+    Made(Box<dyn Fn(Rank) -> Vec<Entry> + Send + Sync>),
+}
+
+/// A chunk or a segment.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Piece {
+    pub offset: u64,
+    pub ordinal: u64,
+    /// Of a segment's records. A chunk gives its own.
+    pub len: u32,
+    pub crc: u32,
+    /// How many lasting records come before it, if reading can start here.
+    pub lasting_before: u64,
+}
+
+/// A rank's pieces from some point to its end. If that is not the rank's beginning, its records begin with the lasting
+/// ones from before the point, and then a `counts` record.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Stretch {
+    pub pieces: Vec<Piece>,
+    /// The ordinal that the first piece has, unless it is missing.
+    pub first: u64,
+    /// Whether the store has records from before it.
+    pub is_tail: bool,
+}
+
+impl Stretch {
+    /// Its parts, which are read by number. Even an empty one has a part, which says how the rank ended.
+    pub fn parts(&self) -> Range<usize> {
+        0..self.pieces.len().max(1)
+    }
+
+    /// Leaves out the pieces before the one with this index.
+    pub fn start_at(&mut self, index: usize) {
+        if index > 0 {
+            self.pieces.drain(..index);
+            self.first = self.pieces[0].ordinal;
+        }
+    }
+
+    /// Some of its pieces, each with the ordinal of one that is missing before it.
+    pub fn with_gaps(&self, parts: Range<usize>) -> impl Iterator<Item = (&Piece, Option<u64>)> {
+        parts.filter_map(|at| {
+            let expected = at.checked_sub(1).map_or(self.first, |before| self.pieces[before].ordinal.wrapping_add(1));
+            self.pieces.get(at).map(|piece| (piece, (piece.ordinal != expected).then_some(expected)))
+        })
+    }
+}
+
+impl Store {
+    /// The rank's last bytes, at least so many if it has them. `u64::MAX` gives all that it has.
+    pub fn stretch(&self, rank: Rank, bytes: u64) -> Stretch {
+        match self {
+            Self::File(file) => file.stretch(Some(rank), bytes),
+            Self::Shards(world) => world.shard(rank).map(|shard| shard.stretch(bytes)).unwrap_or_default(),
+            Self::Memory(_) | Self::Made(_) => Stretch::default(),
+        }
+    }
+
+    /// Gives the records of some parts of a stretch, with a `lost` record for each hole. `on_piece` is told the bytes
+    /// of each piece that has been read.
+    pub fn read(
+        &self,
+        rank: Rank,
+        (stretch, parts): (&Stretch, Range<usize>),
+        on_piece: &dyn Fn(u64),
+        visit: &mut impl FnMut(Entry),
+    ) {
+        match self {
+            Self::File(file) => file.read(Some(rank), (stretch, parts), on_piece, visit),
+            Self::Shards(world) => world.read(rank, (stretch, parts), on_piece, visit),
+            Self::Memory(ranks) => {
+                ranks.get(&rank).into_iter().flatten().cloned().for_each(visit);
+                on_piece(self.bytes(rank));
+            }
+            Self::Made(make) => make(rank).into_iter().for_each(visit),
+        }
+    }
+
+    /// About how many bytes the rank's records take.
+    pub fn bytes(&self, rank: Rank) -> u64 {
+        match self {
+            Self::File(file) => file.bytes(rank),
+            Self::Shards(world) => world.shard(rank).map_or(0, |shard| shard.bytes()),
+            Self::Memory(ranks) => ranks.get(&rank).map_or(0, |entries| entries.len() as u64 * BYTES_A_RECORD),
+            Self::Made(_) => 0,
+        }
+    }
+
+    /// About how many of those a reader of its tail can pass over.
+    pub fn skippable_bytes(&self, rank: Rank) -> u64 {
+        match self {
+            Self::File(file) => file.skippable_bytes(rank),
+            Self::Shards(world) => world.shard(rank).map_or(0, |shard| shard.skippable_bytes()),
+            Self::Memory(_) | Self::Made(_) => self.bytes(rank),
+        }
+    }
+
+    /// Whether the rank's oldest records may be gone. It is told without reading any from a disk.
+    pub fn may_begin_late(&self, rank: Rank) -> bool {
+        let begins_late = |entries: &[Entry]| {
+            let mut records = entries.iter().map(|entry| &entry.record);
+            matches!(records.find(|record| record.is_counted() || record.is_counts()), Some(Record::Counts(_)))
+        };
+        match self {
+            Self::File(file) => file.may_begin_late(rank),
+            Self::Shards(world) => world.shard(rank).is_some_and(|shard| shard.has_dropped()),
+            Self::Memory(ranks) => ranks.get(&rank).is_some_and(|entries| begins_late(entries)),
+            Self::Made(_) => false,
+        }
+    }
+}
