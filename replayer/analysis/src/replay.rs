@@ -92,10 +92,11 @@ impl Report {
     /// [`Self::conclude`] says how the run ended.
     pub fn new(&Setup { job, plan, options, rounds, warm_up }: &Setup<'_>, run: &Job, ops_replayed: u64) -> Self {
         let measured = StepRange { start: warm_up, end: None };
-        let run_plan = Plan::new(run, &Options { steps: measured, ..Options::default() });
+        let run_plan = Plan::of_meetings(run, &Options { steps: measured, ..Options::default() });
         // When the steps are run again, those that warmed up are measured too.
         let left_out = if rounds > 1 { 0 } else { warm_up };
-        let recorded = StepRange { start: options.steps.start + left_out, ..options.steps };
+        let recorded =
+            StepRange { start: options.steps.start.max(steps::step_numbers(job).start) + left_out, ..options.steps };
         let devices = || run.ranks.iter().filter_map(|history| history.device.as_ref());
         let Placement { hosts, gpus, processes, shared_as } = Placement::of(run);
         let process = run.ranks.first().map(|history| &history.process);
