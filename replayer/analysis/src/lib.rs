@@ -1,6 +1,7 @@
 //! Findings and statistics about a job. Everything here is a pure function of the job and its plan.
 
 pub mod bandwidth;
+pub mod compare;
 pub mod conditions;
 mod count;
 pub mod findings;

@@ -26,7 +26,7 @@ struct Replay {
 }
 
 const EXIT_CODES: &str =
-    "Exit codes: 0 fine, 1 the command could not do its work, 2 usage, 3 the traced job is at fault.";
+    "Exit codes: 0 fine, 1 the command could not do its work, 2 usage, 3 the traced job is at fault, 4 a regression.";
 
 /// How a command that ran to its end came out. One that did not returns an error, which is exit code 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +36,8 @@ enum Exit {
     Failed,
     /// A hang, an error finding or wrong data.
     JobAtFault,
+    #[allow(dead_code)]
+    Regression,
     /// The status of the recorded command, or of a signal.
     Status(u8),
 }
@@ -46,6 +48,7 @@ impl Exit {
             Self::Fine => 0,
             Self::Failed => 1,
             Self::JobAtFault => 3,
+            Self::Regression => 4,
             Self::Status(status) => status,
         }
     }

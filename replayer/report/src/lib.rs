@@ -1,6 +1,8 @@
 //! Text for people. Nothing here computes a result, and nothing prints one.
 
 pub mod bandwidth;
+pub mod compare;
+pub mod dashboard;
 pub mod findings;
 pub mod replay;
 mod start_up;

@@ -1,6 +1,8 @@
 //! One module a verb.
 
 mod check;
+mod compare;
+mod dashboard;
 mod export;
 mod import;
 mod merge;
@@ -23,6 +25,10 @@ pub enum Verb {
     Check(check::Args),
     /// Cut a faulty trace down to the fewest ops that give the same finding
     Minimize(minimize::Args),
+    /// Say whether runs got slower, whether that is noise, and why
+    Compare(compare::Args),
+    /// Write runs as one HTML page that works offline
+    Dashboard(dashboard::Args),
     /// Join a folder of shards into one trace file
     Merge(merge::Args),
     /// Make a trace file from JSON Lines
@@ -39,6 +45,8 @@ impl Verb {
             Self::Show(args) => show::run(args),
             Self::Check(args) => check::run(args),
             Self::Minimize(args) => minimize::run(args),
+            Self::Compare(args) => compare::run(args),
+            Self::Dashboard(args) => dashboard::run(args),
             Self::Merge(args) => merge::run(args),
             Self::Import(args) => import::run(args),
             Self::Export(args) => export::run(args),

@@ -1,0 +1,1 @@
+//! Whether one set of runs is slower than another, and why.
