@@ -82,6 +82,20 @@ def test_a_flag_settles_which_axis_grows(tmp_path):
         assert_becomes(tmp_path, before, after, "--data-parallel", group)
 
 
+def test_a_flag_keeps_a_group_that_only_happens_to_hold_the_world(tmp_path):
+    def job(size):
+        program = Program(size)
+        pairs = [program.group([first, first + 1]) for first in range(0, size, 2)]
+        for rank in program.ranks:
+            program.op(rank, "reduce_scatter", 64, 32, group=pairs[rank // 2])
+            program.op(rank, "all_gather", 40, 40 * size)
+        return program
+
+    assert "--keep-shape 1" in rescaled(job(2).save(tmp_path), "--ranks", 6)[0]
+    assert_becomes(tmp_path, job(2), job(6), "--keep-shape", 1)
+    assert "--data-parallel 1" in assert_becomes(tmp_path, job(4), job(6))
+
+
 def test_the_calling_code_counts_for_more_than_a_description(tmp_path):
     program = Program(2, description="mesh_dp")
     program.everywhere("all_reduce", 64, site="/lib/megatron/core/tensor_parallel/mappings.py:30")

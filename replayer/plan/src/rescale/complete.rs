@@ -7,7 +7,7 @@ use super::role::Role;
 use super::survey::{Message, Survey, Usage};
 use super::symmetry::Mesh;
 use super::twins::Twins;
-use super::{Rescaled, derived, name_of};
+use super::{Rescaled, derived, move_counts, name_of};
 
 /// A group, a sender and a receiver, and a tag.
 type Channel = (PgId, [Rank; 2], i64);
@@ -172,6 +172,7 @@ impl Completed {
                 }
                 Record::Source(source) => source.peer = self.peer(rank, copy, source.key.pg_id, source.peer),
                 Record::Communicator(made) => made.peer = made.peer.map(|peer| self.peer(rank, copy, made.pg_id, peer)),
+                Record::Counts(counts) => move_counts(counts, |id, peer, _| self.peer(rank, copy, id, peer)),
                 Record::Op(op) if op.kind.is_p2p() => self.rewrite_message(op, rank, copy, &mut messages),
                 Record::Op(op) => self.rewrite_collective(op, rank, copy, collectives.entry(op.key.pg_id).or_default()),
                 _ => {}

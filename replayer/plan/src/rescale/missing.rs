@@ -34,7 +34,7 @@ fn silent_end(trace: &Trace, rank: Rank) -> Option<(Rank, EndState)> {
     let (mut is_silent, mut state) = (true, EndState::Unknown);
     trace.for_each_record(rank, |entry| match entry.record {
         Record::End(end) => state = end.state,
-        Record::Note(_) | Record::Lost(_) => {}
+        Record::Note(_) | Record::Counts(_) | Record::Lost(_) => {}
         _ => is_silent = false,
     });
     is_silent.then_some((rank, state))

@@ -12,6 +12,7 @@
 //! which the ranks agree.
 
 mod axis;
+mod choice;
 mod collective;
 mod complete;
 mod missing;
@@ -24,8 +25,10 @@ mod symmetry;
 mod twins;
 mod volume;
 
-pub use axis::DataParallel;
-use commtrace_schemas::{Entry, Group, PgId, Rank, Run, Trace};
+use std::collections::BTreeMap;
+
+pub use choice::DataParallel;
+use commtrace_schemas::{ChannelCounts, Counts, Entry, Group, PgId, Rank, Run, Trace};
 pub use complete::complete;
 pub use missing::missing_ranks;
 pub use resize::{Resize, resize};
@@ -59,6 +62,21 @@ fn derived(
     run.labels.entry(label.0.to_owned()).or_insert(label.1);
     let ranks = (0..run.world_size).map(Rank).map(|rank| (rank, read(rank))).collect();
     Trace::from_records(run, groups, ranks)
+}
+
+/// Makes a copy's counts of what came before its trace from its model's. `peer` is told whether it is for a send.
+fn move_counts(counts: &mut Counts, peer: impl Fn(PgId, Rank, bool) -> Rank) {
+    for group in &mut counts.groups {
+        let old = std::mem::take(&mut group.channels);
+        let mut moved = BTreeMap::<_, ChannelCounts>::new();
+        for (channel, is_send) in old.iter().flat_map(|channel| [(channel, true), (channel, false)]) {
+            let (peer, tag) = (peer(group.pg_id, channel.peer, is_send), channel.tag);
+            let new = moved.entry((peer, tag)).or_insert(ChannelCounts { peer, tag, ..ChannelCounts::default() });
+            if is_send { new.sent += channel.sent } else { new.received += channel.received }
+        }
+        group.channels = moved.into_values().filter(|channel| channel.sent > 0 || channel.received > 0).collect();
+        group.digest = 0;
+    }
 }
 
 /// `group 3 (mesh_tp, 2 ranks)`.

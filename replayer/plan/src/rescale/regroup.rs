@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use commtrace_schemas::{Group, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::axis::{Axis, Choice};
+use super::axis::Axis;
+use super::choice::Choice;
 use super::survey::Survey;
 
 pub(super) struct Regrouped {

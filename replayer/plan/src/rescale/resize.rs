@@ -5,18 +5,21 @@ use std::collections::BTreeMap;
 use commtrace_schemas::{Entry, Group, MAX_RANKS, NewGroup, Op, OpKind, PgId, Rank, Record, Run, Trace};
 use rustc_hash::FxHashMap;
 
-use super::axis::{Axis, Choice, DataParallel, choose};
+use super::axis::Axis;
+use super::choice::{Choice, DataParallel, choose};
 use super::collective::Collective;
 use super::regroup::{positions, regroup};
 use super::survey::{Survey, Usage};
 use super::volume::{Keep, Volumes};
-use super::{Rescaled, UNDEFINED, derived, name_of, ranks};
+use super::{Rescaled, UNDEFINED, derived, move_counts, name_of, ranks};
 
 #[derive(Clone, Debug, Default)]
 pub struct Resize {
     pub ranks: u32,
     /// Without these, the trace decides.
     pub data_parallel: Option<DataParallel>,
+    /// Groups that are not to grow or shrink, by id or description.
+    pub keep_shape: Vec<String>,
     pub keep: Option<Keep>,
 }
 
@@ -26,13 +29,16 @@ pub fn resize(trace: Trace, to: &Resize) -> Result<Rescaled, String> {
         return Err(format!("a trace has from 1 to {MAX_RANKS} ranks"));
     }
     let survey = Survey::of(&trace);
-    let choice = choose(&survey, to.data_parallel.as_ref())?;
+    let choice = choose(&survey, to)?;
     let replica = survey.world_size() / choice.axis.length;
     if to.ranks.is_multiple_of(replica) {
         stretch(trace, survey, choice, to.ranks / replica, to.keep)
     } else if choice.has_second {
         let Rescaled { trace, mut assumptions } = stretch(trace, survey, choice, 1, to.keep)?;
-        assumptions.push(format!("{} is no multiple of {replica}, so that replica is rescaled in turn", to.ranks));
+        assumptions.push(format!(
+            "{} is no multiple of {replica}, so that replica is rescaled in turn, with its groups numbered anew",
+            to.ranks
+        ));
         let trace = resize(trace, to)?.noted_in(&mut assumptions);
         Ok(Rescaled { trace, assumptions })
     } else {
@@ -71,11 +77,12 @@ fn stretch(trace: Trace, survey: Survey, choice: Choice, length: u32, keep: Opti
     let (axis, regrouped) = (choice.axis, regroup(&survey, &choice, length));
     let mut assumptions = choice.assumptions;
     assumptions.push(match (axis.length, length) {
-        (1, 1) => "the one replica stays".to_owned(),
+        (1, 1) => "the only replica stays".to_owned(),
         (1, new) => format!("1 replica becomes {new}, each with the recorded ops and gaps"),
         (old, new) if new > old => {
             format!("{old} replicas become {new}, which repeat the recorded ones' ops and gaps in turn")
         }
+        (old, 1) => format!("of {old} replicas the first stays, with its recorded ops and gaps"),
         (old, new) => format!("of {old} replicas the first {new} stay, with their recorded ops and gaps"),
     });
     let (mut volumes, mut across, mut ring) = (Volumes::new(keep), FxHashMap::default(), None);
@@ -151,6 +158,7 @@ impl Resized {
                 Record::Communicator(made) if new_id(made.pg_id) == UNDEFINED => continue,
                 Record::Communicator(made) => made.peer = made.peer.map(|peer| self.peer(made.pg_id, rank, peer, true)),
                 Record::Source(source) => source.peer = self.peer(source.key.pg_id, rank, source.peer, false),
+                Record::Counts(counts) => move_counts(counts, |id, peer, is_send| self.peer(id, rank, peer, is_send)),
                 Record::Op(op) => self.rewrite(op, rank, issued.entry(op.key.pg_id).or_default()),
                 _ => {}
             }

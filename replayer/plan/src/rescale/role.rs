@@ -92,13 +92,16 @@ impl Signs {
 
 #[derive(Clone, Copy)]
 pub(super) struct Role {
-    /// Above 0 for a data-parallel group, and below for one that holds parts of one model. At 1 or -1 it is a hint.
+    /// Above 0 for a data-parallel group, and below for one that holds parts of one model.
     pub score: i8,
     /// Follows "since".
     pub reason: &'static str,
 }
 
 impl Role {
+    /// A score from which the role is more than a hint.
+    pub const SURE: i8 = 2;
+
     pub fn of(usage: &Usage, survey: &Survey) -> Self {
         let (signs, description) = (&usage.signs, usage.group.description.as_deref().unwrap_or("").to_lowercase());
         let says = |words: &[&str]| description.split(|c: char| !c.is_alphabetic()).any(|word| words.contains(&word));

@@ -76,7 +76,7 @@ impl Volumes {
 
     pub fn assumptions(&self) -> Vec<String> {
         let sentence = |(&(kind, rule), &(before, after)): (&(&str, Rule), &(u64, u64))| {
-            let grown = format!("{before} elements in all become {after}");
+            let grown = format!("its total goes from {before} to {after} elements");
             let (text, other) = match rule {
                 Rule::Counts => {
                     (format!("{kind} of a few numbers about each rank keeps each rank's part: {grown}"), "")

@@ -21,6 +21,9 @@ pub struct Args {
     /// One of the groups that are to grow or shrink, by id or description, or `none` [default: as the trace suggests]
     #[arg(long, value_name = "GROUP", requires = "ranks", value_parser = data_parallel)]
     data_parallel: Option<DataParallel>,
+    /// A group that is not to grow or shrink, by id or description
+    #[arg(long, value_name = "GROUP", requires = "ranks", value_delimiter = ',')]
+    keep_shape: Vec<String>,
     /// What an all_gather, reduce_scatter, all_to_all, gather or scatter keeps then [default: as the trace suggests]
     #[arg(long, value_enum, requires = "ranks", ignore_case = true)]
     keep_size: Option<KeepChoice>,
@@ -122,7 +125,7 @@ impl Args {
         }
         drop(job);
         let keep = self.keep_size.map(|keep| if matches!(keep, KeepChoice::Total) { Keep::Total } else { Keep::Share });
-        let to = Resize { ranks, data_parallel: self.data_parallel.clone(), keep };
+        let to = Resize { ranks, data_parallel: self.data_parallel.clone(), keep_shape: self.keep_shape.clone(), keep };
         Ok(rescale::resize(trace, &to).map_err(|why| anyhow!("{refusal}: {}", plain(&why)))?.noted_in(assumptions))
     }
 }
