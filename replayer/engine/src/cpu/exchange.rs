@@ -7,9 +7,11 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytemuck::cast_slice_mut;
 use commtrace_plan::{LaunchId, MeetingId};
 use commtrace_schemas::{OpKind, Rank};
 
+use super::blocks::{BLOCK_BYTES, Parts, blocks};
 use super::{RankState, reduce};
 use crate::WrongData;
 use crate::data::{Place, Wire, in_shares, out_shares};
@@ -20,8 +22,6 @@ const SMALL_BYTES: u64 = 128 << 10;
 const COPY_BYTES: u64 = 256;
 /// Less data than this is not worth waking a second thread for.
 const PARALLEL_BYTES: u64 = 512 << 10;
-/// Data goes in blocks of this size, which stay in the cache from their first use to their last.
-const BLOCK_BYTES: u64 = 32 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -76,20 +76,21 @@ impl<'a> Exchange<'a> {
         seats.sort_by_key(|seat| seat.item.transfer.position);
         seats.dedup_by_key(|seat| seat.item.transfer.position); // a batch may send to its own rank
         let (ranks, first) = (seats.len() as u64, &seats[0]);
-        let all_pairs =
-            matches!(first.item.transfer.kind, OpKind::AllGather | OpKind::ReduceScatter | OpKind::AllToAll);
+        let copies = if first.item.transfer.kind == OpKind::AllToAll { ranks * ranks } else { ranks };
         let bytes = seats.iter().map(|Seat { item: Item { transfer, .. }, .. }| {
             transfer.in_count.max(transfer.out_count) * transfer.element_bytes()
         });
-        let work = bytes.fold(ranks * COPY_BYTES * if all_pairs { ranks } else { 1 }, u64::saturating_add);
-        let is_small = work < SMALL_BYTES && first.rank.memory.patterns.is_none();
+        let work = bytes.fold(copies * COPY_BYTES, u64::saturating_add);
+        let is_small = work < SMALL_BYTES;
         let pieces = if work < PARALLEL_BYTES { 1 } else { movers };
         Self { meeting, seats, round, is_small, pieces, pieces_done: AtomicUsize::new(0) }
     }
 
     /// Does all of a small exchange.
-    pub fn run_whole(&self) {
-        self.move_piece(0);
+    pub fn run_whole(&self) -> Result<(), WrongData> {
+        let mut tasks =
+            std::iter::successors(self.tasks_after(None).next(), |&last| self.tasks_after(Some(last)).next());
+        tasks.try_for_each(|task| self.run(task).map(drop))
     }
 
     /// The tasks of the phase after that of `last`, or of the first one.
@@ -124,20 +125,15 @@ impl<'a> Exchange<'a> {
         };
         match first.kind {
             OpKind::Barrier => {}
-            OpKind::AllReduce => self.reduce(0, cut(first.in_count), &self.seats),
-            OpKind::Reduce => self.reduce(0, cut(first.in_count), std::slice::from_ref(root)),
-            OpKind::ReduceScatter => {
-                for (to, (start, count)) in self.seats.chunks(1).zip(in_shares(first)) {
-                    self.reduce(start * size, cut(count), to);
-                }
-            }
-            OpKind::Broadcast => spread(root, root.place.input, &self.seats, 0, cut(first.in_count)),
-            OpKind::Send | OpKind::Recv => spread(root, root.place.input, &self.seats[1..], 0, cut(first.in_count)),
+            OpKind::AllReduce => self.reduce(cut(first.in_count), &self.seats),
+            OpKind::Reduce => self.reduce(cut(first.in_count), std::slice::from_ref(root)),
+            OpKind::ReduceScatter => self.reduce_scatter(cut(first.in_count), &Parts::new(in_shares(first), size)),
+            OpKind::Broadcast => spread(root, root.place.input, &self.seats, cut(first.in_count)),
+            OpKind::Send | OpKind::Recv => spread(root, root.place.input, &self.seats[1..], cut(first.in_count)),
             OpKind::AllGather | OpKind::Gather => {
                 let to = if first.kind == OpKind::Gather { std::slice::from_ref(root) } else { &self.seats };
-                for (from, (start, count)) in self.seats.iter().zip(out_shares(&root.item.transfer)) {
-                    spread(from, from.place.input, to, start * size, cut(count));
-                }
+                let whole = &root.item.transfer;
+                self.gather(cut(whole.out_count), &Parts::new(out_shares(whole), size), to);
             }
             OpKind::Scatter => {
                 for (to, (start, count)) in self.seats.iter().zip(in_shares(&root.item.transfer)) {
@@ -161,18 +157,50 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Reduces these bytes of what lies at `source` in every input, into the outputs of `to`.
-    fn reduce(&self, source: u64, bytes: Range<u64>, to: &[Seat<'_>]) {
-        let (first, wire) = (&to[0], Wire::of(&to[0].item.transfer));
+    /// Puts these bytes of the whole together in the first output of `to`, from where the others get them at one go.
+    fn gather(&self, bytes: Range<u64>, parts: &Parts, to: &[Seat<'_>]) {
+        let first = &to[0];
         for block in blocks(bytes) {
-            let (start, len) = (block.start, block.end - block.start);
-            // SAFETY: see the top of this file.
-            let read = |from: &'_ Seat<'a>| unsafe { from.rank.memory.read(from.place.input + source + start, len) };
-            // SAFETY: likewise.
-            let output = unsafe { first.rank.memory.write(first.place.output + start, len) };
-            reduce::reduce(wire, self.seats.iter().map(read), output);
-            spread(first, first.place.output, &to[1..], 0, block);
+            for (position, start, bytes) in parts.within(&block) {
+                let from = &self.seats[position];
+                copy(from, from.place.input, first, first.place.output + start, bytes);
+            }
+            spread(first, first.place.output, &to[1..], block);
         }
+    }
+
+    /// Reduces these bytes of the inputs into the outputs of `to`.
+    fn reduce(&self, bytes: Range<u64>, to: &[Seat<'_>]) {
+        let first = &to[0];
+        for block in blocks(bytes) {
+            // SAFETY: see the top of this file.
+            self.reduce_block(block.start, unsafe {
+                first.rank.memory.write(first.place.output + block.start, block.end - block.start)
+            });
+            spread(first, first.place.output, &to[1..], block);
+        }
+    }
+
+    /// A block is reduced at one go, however many ranks have a part in it.
+    fn reduce_scatter(&self, bytes: Range<u64>, parts: &Parts) {
+        let mut aligned = vec![0u64; BLOCK_BYTES.min(bytes.end - bytes.start).div_ceil(8) as usize];
+        for block in blocks(bytes) {
+            let sums = &mut cast_slice_mut(&mut aligned)[..(block.end - block.start) as usize];
+            self.reduce_block(block.start, sums);
+            for (position, start, bytes) in parts.within(&block) {
+                let (to, len) = (&self.seats[position], bytes.end - bytes.start);
+                let sums = &sums[(start + bytes.start - block.start) as usize..][..len as usize];
+                // SAFETY: see the top of this file.
+                unsafe { to.rank.memory.write(to.place.output + bytes.start, len) }.copy_from_slice(sums);
+            }
+        }
+    }
+
+    fn reduce_block(&self, start: u64, output: &mut [u8]) {
+        let len = output.len() as u64;
+        // SAFETY: see the top of this file.
+        let inputs = self.seats.iter().map(|from| unsafe { from.rank.memory.read(from.place.input + start, len) });
+        reduce::reduce(Wire::of(&self.seats[0].item.transfer), inputs, output);
     }
 
     fn check(&self, &Seat { rank, launch, item, place }: &Seat<'_>) -> Result<(), WrongData> {
@@ -184,14 +212,10 @@ impl<'a> Exchange<'a> {
     }
 }
 
-fn blocks(bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    bytes.clone().step_by(BLOCK_BYTES as usize).map(move |start| start..bytes.end.min(start + BLOCK_BYTES))
-}
-
-/// Copies the same bytes to `target` in each output of `to`.
-fn spread(from: &Seat<'_>, source: u64, to: &[Seat<'_>], target: u64, bytes: Range<u64>) {
+/// Copies the same bytes to each output of `to`.
+fn spread(from: &Seat<'_>, source: u64, to: &[Seat<'_>], bytes: Range<u64>) {
     for block in blocks(bytes) {
-        to.iter().for_each(|to| copy(from, source, to, to.place.output + target, block.clone()));
+        to.iter().for_each(|to| copy(from, source, to, to.place.output, block.clone()));
     }
 }
 

@@ -213,8 +213,10 @@ impl<'a> Machine<'a> {
         let round = state.ranks[ready[0].0.index()].round;
         let exchange = Exchange::new(self.ranks, meeting, ready, round, self.movers);
         if exchange.is_small {
-            exchange.run_whole();
-            return state.fabric.complete(meeting);
+            return match exchange.run_whole() {
+                Ok(()) => state.fabric.complete(meeting),
+                Err(wrong) => self.finish(state, Ending::WrongData(wrong)),
+            };
         }
         state.moving += 1;
         self.schedule(state, &Arc::new(exchange), None);
