@@ -143,6 +143,29 @@ def test_graphs_and_gaps_are_kept(tmp_path):
     assert records(saved, "run")[0]["labels"] == {"rescaled_from_ranks": "2"}
 
 
+@pytest.mark.parametrize("size", [2, 6])
+def test_an_interrupted_job_is_rescaled_and_cut_back(tmp_path, size):
+    program = Program(3)
+    for rank in program.ranks:
+        for _ in range(3 + (rank == 1)):
+            program.op(rank, "reduce_scatter", 60, 20)
+        program.add("end", rank=rank, state="running")
+    assert [op["out_count"] for rank in calls(rescaled(program.save(tmp_path), "--ranks", size)[1]) for op in rank] == [
+        60 // size
+    ] * 3 * size
+
+
+def test_large_uneven_parts_arrive_whole(tmp_path):
+    program, shares = Program(3), [70_001, 0, 200_003]
+    for rank, share in enumerate(shares):
+        program.op(rank, "all_gather", share, sum(shares), out_splits=shares)
+        program.op(rank, "reduce_scatter", sum(shares), share, in_splits=shares, dtype="float16")
+        program.op(rank, "gather", share, sum(shares) * (rank == 2), root=2, out_splits=shares * (rank == 2))
+    for size in (2, 5):
+        _, saved = rescaled(program.save(tmp_path), "--ranks", size, "--keep-size", "share")
+        assert calls(saved)[2 % size][2]["out_splits"] == (shares * 2)[:size]
+
+
 def test_a_size_that_breaks_a_replica_is_refused(tmp_path):
     message = refusal(mesh_job(dp=2, tp=4).save(tmp_path), "--ranks", 10)
     assert all(words in message for words in ("mesh_tp", "multiple of 4", "8 or 12"))

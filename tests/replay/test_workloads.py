@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from meshes import calls, rescaled
-from programs import replay, show
+from programs import records, replay, show
 from support import JOBS, WORKLOADS, run, torchrun
 
 STEPS = 5
@@ -61,6 +61,23 @@ def test_a_rescaled_recording_equals_one_at_that_size(recording, name, sizes):
         assumed, saved = rescaled(recording(name, before, "gloo"), "--ranks", after)
         assert "is data-parallel" in assumed
         assert calls(saved) == calls(recording(name, after, "gloo"))
+
+
+def one_rank_of(trace, rank, folder):
+    lines = [line for line in records(trace) if line.get("rank", rank) == rank]
+    (path := folder / "one.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "tensor_parallel", "decode"])
+def test_one_rank_stands_for_all(tmp_path, recording, name):
+    trace = recording(name, 4, "gloo")
+    assert calls(rescaled(one_rank_of(trace, 3, tmp_path))[1]) == calls(trace)
+
+
+def test_a_pipelines_middle_stage_does_not(tmp_path, recording):
+    trace = one_rank_of(recording("pipeline", 4, "gloo"), 1, tmp_path)
+    assert "pipeline's stages" in run(["replay", trace], status=1).stderr
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -18,6 +18,7 @@ mod complete;
 mod missing;
 mod regroup;
 mod resize;
+mod ring;
 mod role;
 mod sizes;
 mod survey;

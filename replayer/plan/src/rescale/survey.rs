@@ -6,6 +6,7 @@ use commtrace_schemas::{EndState, Entry, Group, Op, OpKind, PgId, Rank, Record, 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::collective::Collective;
+use super::ring::{Turns, goes_round};
 use super::role::{Code, Signs};
 
 pub(super) struct Survey {
@@ -41,9 +42,7 @@ pub(super) struct Use {
     pub collectives: usize,
     pub messages: Vec<Message>,
     pub hears_anyone: bool,
-    /// Whether it waited for a message before it had both sent one and asked for one. In a ring, all would wait.
-    waits_early: bool,
-    has_posted: [bool; 2],
+    pub turns: Turns,
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +79,7 @@ impl Survey {
         }
         for usage in survey.groups.values_mut() {
             usage.collectives.iter_mut().for_each(Collective::settle);
-            usage.is_ring = usage.goes_round(&survey.ranks);
+            usage.is_ring = goes_round(usage, &survey.ranks);
         }
         survey
     }
@@ -102,7 +101,9 @@ impl Survey {
                     let Some(key) = wait.key else { continue };
                     if let Some((usage, used)) = self.groups.get_mut(&key.pg_id).zip(conduct.uses.get_mut(&key.pg_id)) {
                         usage.signs.has_futures |= wait.by_future && !key.is_p2p;
-                        used.waits_early |= key.is_p2p && used.has_posted != [true; 2];
+                        if key.is_p2p {
+                            used.turns.wait(key.seq, wait.member);
+                        }
                     }
                 }
                 Record::Op(op) => {
@@ -150,11 +151,10 @@ impl Usage {
 
     fn observe(&mut self, rank: Rank, op: &Op, used: &mut Use) {
         if op.kind.is_p2p() {
-            used.has_posted[usize::from(op.kind == OpKind::Send)] = true;
-            used.waits_early |= !op.is_async && op.member.is_none() && used.has_posted != [true; 2];
             used.hears_anyone |= op.peer.is_none();
             if let Some(message) = Message::of(op).filter(|message| self.has(message.peer)) {
                 self.links.insert(message.link(rank));
+                used.turns.post(op, (self.shift(message.link(rank)).unwrap_or(0), message.is_send));
                 used.messages.push(message);
             }
             return;
@@ -165,18 +165,5 @@ impl Usage {
         let (position, size) = (self.positions[&rank], self.size());
         self.collectives[used.collectives].observe(op, position, size);
         used.collectives += 1;
-    }
-
-    fn goes_round(&self, ranks: &[Conduct]) -> bool {
-        let members = self.group.ranks.iter().map(|&rank| (rank, &ranks[rank.index()]));
-        let mut patterns = members.filter(|(_, conduct)| !conduct.uses.is_empty()).map(|(rank, conduct)| {
-            let used = conduct.uses.get(&self.group.pg_id).filter(|used| !used.waits_early)?;
-            let mut sides = [BTreeSet::new(), BTreeSet::new()];
-            for message in &used.messages {
-                sides[usize::from(message.is_send)].insert((self.shift(message.link(rank)), message.count));
-            }
-            (sides[0] == sides[1] && !sides[0].is_empty()).then_some(sides)
-        });
-        patterns.next().is_some_and(|first| first.is_some() && patterns.all(|other| other == first))
     }
 }

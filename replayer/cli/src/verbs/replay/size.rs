@@ -95,18 +95,32 @@ impl Args {
         let job = Job::of(&trace);
         let ended_well =
             |rank: Rank| missing.binary_search(&rank).is_ok() || job.rank(rank).end.state == EndState::Finished;
-        let is_faulty = !trace.ranks().all(ended_well) && fault(&job).is_some();
+        let has_finished = trace.ranks().all(ended_well);
+        let is_faulty = !has_finished && fault(&job).is_some();
+        drop(job);
         let doubt = format!("{lack}, and the job hung or died, so the cause may lie there");
         if is_faulty && self.missing_ranks.is_none() {
             warn(format_args!("{doubt}. Nothing is filled in; pass --missing-ranks copy to do so all the same"));
             return Ok(trace);
         }
-        assumptions.push(match is_faulty {
-            true => format!("{doubt}; with copies of other ranks in their place, this replay says nothing about that"),
-            false => format!("{lack}, so the job is taken to be symmetric; else pass --missing-ranks absent"),
+        let symmetric = "the job is taken to be symmetric; else pass --missing-ranks absent";
+        assumptions.push(match (is_faulty, has_finished) {
+            (true, _) => {
+                format!("{doubt}; with copies of other ranks in their place, this replay says nothing of that")
+            }
+            (_, true) => format!("{lack}, so {symmetric}"),
+            (_, false) => {
+                format!("{lack}; the others are not known to have finished, but show no hang, so {symmetric}")
+            }
         });
-        let refused = |why: String| anyhow!("{lack}, and {}. Add a trace of such a rank", plain(&why));
-        Ok(rescale::complete(trace, &missing).map_err(refused)?.noted_in(assumptions))
+        let refused = |why: &str| anyhow!("{lack}, and {}. Add the trace of such a rank", plain(why));
+        let whole = rescale::complete(trace, &missing).map_err(|why| refused(&why))?.noted_in(assumptions);
+        // A hang of the copies' making must not pass for the job's.
+        let is_new = |found: &Finding| found.culprits.iter().any(|rank| missing.binary_search(rank).is_ok());
+        match (!is_faulty).then(|| fault(&Job::of(&whole))).flatten().filter(is_new) {
+            Some(found) => Err(refused(&format!("copies of the other ranks do not fit there ({})", found.kind.name()))),
+            None => Ok(whole),
+        }
     }
 
     fn resize(&self, trace: Trace, assumptions: &mut Vec<String>) -> anyhow::Result<Trace> {
