@@ -31,11 +31,8 @@ pub fn missing_ranks(trace: &Trace, is_asked: bool) -> Vec<Rank> {
 
 /// How a rank ended, if that is all that is known of it.
 fn silent_end(trace: &Trace, rank: Rank) -> Option<(Rank, EndState)> {
-    let (mut is_silent, mut state) = (true, EndState::Unknown);
-    trace.for_each_record(rank, |entry| match entry.record {
-        Record::End(end) => state = end.state,
-        Record::Note(_) | Record::Counts(_) | Record::Lost(_) => {}
-        _ => is_silent = false,
-    });
-    is_silent.then_some((rank, state))
+    match trace.is_silent(rank).then(|| trace.read_rank(rank))?.pop()?.record {
+        Record::End(end) => Some((rank, end.state)),
+        _ => None,
+    }
 }

@@ -61,8 +61,7 @@ fn derived(
     read: impl Fn(Rank) -> Vec<Entry> + Send + Sync + 'static,
 ) -> Trace {
     run.labels.entry(label.0.to_owned()).or_insert(label.1);
-    let ranks = (0..run.world_size).map(Rank).map(|rank| (rank, read(rank))).collect();
-    Trace::from_records(run, groups, ranks)
+    Trace::from_fn(run, groups, read)
 }
 
 /// Makes a copy's counts of what came before its trace from its model's. `peer` is told whether it is for a send.

@@ -95,7 +95,7 @@ impl Survey {
                 Record::Stack(stack) => _ = codes.insert(stack.id, Code::of(&stack)),
                 Record::NewGroup(call) => _ = conduct.created.insert(call.pg_id),
                 Record::Step(_) => conduct.steps += 1,
-                Record::End(end) => conduct.finished = end.state == EndState::Finished,
+                Record::End(end) => conduct.finished = end.state == EndState::Finished && !end.is_end_of_range(),
                 Record::Lost(_) => break,
                 Record::Wait(wait) => {
                     let Some(key) = wait.key else { continue };
