@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -46,9 +47,10 @@ def main() -> int:
         write_trace(trace, args.ranks)
         for how in ["threads", "processes"] * args.rounds:
             command = ["replay", trace, "--backend", "nccl", "--share-gpu", how, "--json", "-o", run, "--force"]
+            began = time.monotonic()
             result = json.loads(subprocess.check_output(command, env=env))
             print(f"{how}: {args.ranks} ranks in {result['processes']} on {result['hardware'][0]}", end="")
-            print(f", NCCL {result['nccl_version']}, {result['start_up_s']:.1f} s in creating communicators")
+            print(f", NCCL {result['nccl_version']}, {time.monotonic() - began - result['wall_s']:.1f} s besides the ops")
             steps = json.loads(subprocess.check_output(["commtrace", "show", run, "--json"]))["ranks"][0]["step_times"]
             for number, size in enumerate(SIZES):
                 samples[how, size] += [it["step_ms"] * 1e3 / OPS for it in steps[number * STEPS :][1:STEPS]]

@@ -21,6 +21,16 @@ def ran_on(program, uuids):
     return program
 
 
+def with_a_graph():
+    program = all_reduces(2)
+    for rank in program.ranks:
+        program.add("graph_capture", rank=rank, graph=0)
+        program.op(rank, "all_reduce", 8, graph=0)
+        for _ in range(3):
+            program.add("graph_launch", rank=rank, graph=0)
+    return program
+
+
 def lacks_an_op():
     program = all_reduces(2)
     program.op(0, "all_reduce", NEVER_ENDS)
@@ -34,6 +44,7 @@ def lacks_an_op():
         (ran_on(all_reduces(2), "xy"), (), "threads", "run at once"),
         (ran_on(all_reduces(2), "xx"), (), "processes", "the job's own ranks did"),
         (all_reduces(2), ("--init", "eager"), "processes", "--init"),
+        (with_a_graph(), ("--graphs", "on"), "processes", "CUDA graphs"),
         (lacks_an_op(), ("--hang-timeout", 1), "processes", "may hang"),
     ],
 )
@@ -87,6 +98,13 @@ def test_threads_create_and_connect_everything_before_any_op(on_stand_in, calls)
 def test_a_process_takes_only_ranks_that_can_all_run_at_once(on_stand_in, program, env, processes):
     result, _ = on_stand_in(program, status=0, share="threads", **env)
     assert (result["share_gpu"], result["processes"]) == ("threads", processes)
+
+
+def test_threads_run_a_graphs_ops_one_by_one(on_stand_in):
+    result, stderr = on_stand_in(with_a_graph(), status=0, share="auto")
+    assert (result["share_gpu"], result["ops_replayed"]) == ("threads", 8)
+    assert "one by one" in stderr
+    assert "stand-in: captured" not in stderr
 
 
 def test_threads_get_every_queue_whatever_the_job_had(on_stand_in):

@@ -109,6 +109,12 @@ impl Backend<'_> {
         }
     }
 
+    /// Whether it can launch CUDA graphs. NCCL calls the host from within one, and a process has one thread for all such
+    /// calls, so there one rank's next launch would hold up the partner that its last one waits for.
+    pub fn has_graphs(&self) -> bool {
+        matches!(self, Self::Nccl(nccl) if nccl.sharing == Sharing::Processes)
+    }
+
     /// For [`Options::refuses`].
     pub fn refuses(&self) -> fn(&Transfer) -> Option<String> {
         match self {

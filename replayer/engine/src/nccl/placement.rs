@@ -16,8 +16,6 @@ use super::{Gpus, Sharing};
 use crate::script::Scripts;
 
 const MAX_STREAMS: usize = 32;
-/// What a graph's branches and NCCL's calls to the host in it take.
-const GRAPH_STREAMS: usize = 2;
 /// The blocks of an NCCL kernel over sockets, unless it is told to use more. Each fills a multiprocessor.
 const BLOCKS: usize = 4;
 const MIN_BLOCKS_VARIABLES: [&str; 3] = ["NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
@@ -83,18 +81,16 @@ impl Load {
         let program = plan.program(rank);
         let (mut queues, comms): (BTreeSet<_>, BTreeSet<_>) =
             program.launches.iter().map(|launch| (launch.queue, launch.comm)).unzip();
-        let (kernels, mut has_graphs) = (queues.len().min(comms.len()).max(1), false);
-        for line in program.lanes.iter().flatten() {
-            if let Instr::Compute(queue, ..) | Instr::Graph(_, queue, _) = line.instr {
-                queues.insert(queue);
-            }
-            has_graphs |= matches!(line.instr, Instr::Graph(..));
-        }
+        let kernels = queues.len().min(comms.len()).max(1);
+        let lines = program.lanes.iter().flatten();
+        queues.extend(
+            lines.filter_map(|line| if let Instr::Compute(queue, ..) = line.instr { Some(queue) } else { None }),
+        );
         let by_variables =
             MIN_BLOCKS_VARIABLES.iter().filter_map(|name| environment::value(name, tuning)?.parse().ok());
         let by_groups = comms.iter().filter_map(|&comm| min_blocks.get(&plan.comm(comm).pg_id).copied());
         Self {
-            streams: queues.len().max(1) + if has_graphs { GRAPH_STREAMS } else { 0 },
+            streams: queues.len().max(1),
             blocks: by_variables.chain(by_groups).fold(BLOCKS, usize::max).saturating_mul(kernels),
         }
     }

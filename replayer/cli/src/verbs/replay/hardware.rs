@@ -51,6 +51,9 @@ pub struct Case {
     pub may_hang: bool,
     pub changes_init: bool,
     pub is_resized: bool,
+    /// Whether there are graphs to be launched as such.
+    pub has_graphs: bool,
+    pub asks_for_graphs: bool,
 }
 
 impl Args {
@@ -84,15 +87,18 @@ impl Args {
     }
 
     /// Where ranks share a GPU, settles how, and says so.
-    pub fn choose_sharing(&self, backend: &mut Backend<'_>, job: &Job, case: Case) {
-        let Backend::Nccl(nccl) = backend else { return };
+    pub fn choose_sharing(&self, backend: &mut Backend<'_>, job: &Job, case: Case) -> anyhow::Result<()> {
+        let Backend::Nccl(nccl) = backend else { return Ok(()) };
         if !nccl.shares_gpus(job.ranks.len()) {
-            return;
+            return Ok(());
         }
+        let needs_graphs = case.has_graphs && case.asks_for_graphs;
         let for_processes = if case.may_hang {
             Some("the trace may hang, and threads create their communicators beforehand")
         } else if case.changes_init {
             Some("--init is about when communicators are created, and threads create theirs beforehand")
+        } else if needs_graphs {
+            Some("threads cannot launch CUDA graphs")
         } else if !case.is_resized && Placement::of(job).shared_as == Some(SharedAs::Processes) {
             Some("the job's own ranks did")
         } else {
@@ -108,6 +114,9 @@ impl Args {
                 tell("note: ranks share a GPU as threads, so that they run at once as on GPUs of their own");
                 Sharing::Threads
             }
+            (SharingChoice::Threads, _) if needs_graphs => {
+                bail!("threads cannot launch CUDA graphs; leave out --graphs on, or pass --share-gpu processes")
+            }
             (SharingChoice::Threads, _) => {
                 if case.may_hang {
                     warn(
@@ -117,5 +126,9 @@ impl Args {
                 Sharing::Threads
             }
         };
+        if nccl.sharing == Sharing::Threads && case.has_graphs {
+            tell("note: threads run a CUDA graph's ops one by one; --graphs on launches them as graphs, in processes");
+        }
+        Ok(())
     }
 }

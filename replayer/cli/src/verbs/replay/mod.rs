@@ -14,7 +14,7 @@ use anyhow::bail;
 use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_analysis::replay::{Report, Setup, Status, skip_reasons};
 use commtrace_engine::cluster::Cluster;
-use commtrace_engine::{Backend, Ending, Settings, Watcher};
+use commtrace_engine::{Ending, Settings, Watcher};
 use commtrace_plan::{Job, Options, Plan, StepRange, simulate};
 use commtrace_report::plain;
 use commtrace_report::units::count;
@@ -42,8 +42,9 @@ pub struct Args {
     #[command(flatten)]
     hardware: hardware::Args,
     /// On a GPU, whether the job's CUDA graphs are captured and launched as graphs, or their ops run one by one
-    #[arg(long, value_parser = ["on", "off"], default_value = "on")]
-    graphs: String,
+    /// [default: on, but for ranks that are threads]
+    #[arg(long, value_parser = ["on", "off"])]
+    graphs: Option<String>,
     /// Run the trace this many times, on the same communicators
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
@@ -111,9 +112,19 @@ fn lead(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
         ..Options::default()
     };
     trim(&mut job, &options, args.timing.steps());
+    let options = Options { steps: args.timing.steps(), ..options };
+    let may_hang = !job.finished() || !simulate(&Plan::for_simulation(&job, &options)).completed;
     // A graph's kernels are fixed at capture, and those of --verify differ from launch to launch.
-    let graphs = args.graphs == "on" && matches!(backend, Backend::Nccl(_)) && !args.verify && !args.serialize_groups;
-    let options = Options { pace: args.timing.pace(&job)?, steps: args.timing.steps(), graphs, ..options };
+    let graphs = args.graphs.as_deref() != Some("off") && !args.verify && !args.serialize_groups;
+    let case = hardware::Case {
+        may_hang,
+        changes_init: init.is_some(),
+        is_resized: !assumptions.is_empty(),
+        has_graphs: graphs && job.ranks.iter().any(|history| !history.graph_runs.is_empty()),
+        asks_for_graphs: args.graphs.is_some(),
+    };
+    args.hardware.choose_sharing(&mut backend, &job, case)?;
+    let options = Options { pace: args.timing.pace(&job)?, graphs: graphs && backend.has_graphs(), ..options };
     // A rank that stops short never gets to a second round.
     let rounds = if job.finished() { args.repeat } else { 1 };
     if rounds < args.repeat {
@@ -126,9 +137,6 @@ fn lead(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
         timing::announce(&job, &plan);
     }
 
-    let may_hang = !job.finished() || !simulate(&plan).completed;
-    let case = hardware::Case { may_hang, changes_init: init.is_some(), is_resized: !assumptions.is_empty() };
-    args.hardware.choose_sharing(&mut backend, &job, case);
     // Where a hang is to be expected, it matters which op was the last to complete.
     let time_every_op = args.time_every_op || may_hang;
     let settings =
