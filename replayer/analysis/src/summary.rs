@@ -115,8 +115,8 @@ pub fn by_ranks(texts: impl IntoIterator<Item = (Rank, String)>) -> Vec<String> 
 
 /// What a reader of any result about this job should be told about its records.
 pub fn caveats(job: &Job) -> Vec<String> {
-    let mut texts = Vec::new();
-    for history in &job.ranks {
+    let texts = job.ranks.par_iter().flat_map_iter(|history| {
+        let mut texts = Vec::new();
         texts.extend(history.notes.iter().map(|note| (history.rank, note.clone())));
         if history.end.state == commtrace_schemas::EndState::Unknown {
             let reason = history.end.reason.as_ref().filter(|reason| !history.notes.contains(reason));
@@ -129,6 +129,7 @@ pub fn caveats(job: &Job) -> Vec<String> {
                 format!("{} unmatched wait(s), for no op in the trace; the first has {key}", unmatched.count() + 1);
             texts.push((history.rank, text));
         }
-    }
-    by_ranks(texts)
+        texts
+    });
+    by_ranks(texts.collect::<Vec<_>>())
 }

@@ -7,6 +7,7 @@ macro_rules! ids {
         pub struct $name(pub u32);
 
         impl $name {
+            #[inline]
             pub fn new(index: usize) -> Self {
                 Self(u32::try_from(index).expect("no table has 2^32 rows"))
             }

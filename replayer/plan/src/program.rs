@@ -205,14 +205,17 @@ impl Plan {
         Self { comms: matching.comms, meetings: matching.meetings, programs, skips: matching.skips, moves }
     }
 
+    #[inline]
     pub fn comm(&self, id: CommId) -> &Comm {
         &self.comms[id.index()]
     }
 
+    #[inline]
     pub fn meeting(&self, id: MeetingId) -> &Meeting {
         &self.meetings[id.index()]
     }
 
+    #[inline]
     pub fn program(&self, rank: Rank) -> &Program {
         &self.programs[rank.index()]
     }
@@ -224,6 +227,7 @@ impl Plan {
 }
 
 impl Program {
+    #[inline]
     pub fn launch(&self, id: LaunchId) -> &Launch {
         &self.launches[id.index()]
     }

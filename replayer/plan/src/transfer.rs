@@ -153,8 +153,8 @@ impl Transfer {
             _ => {
                 self.sent_to(other.position) == other.received_from(self.position)
                     && other.sent_to(self.position) == self.received_from(other.position)
-                    && (self.kind != OpKind::AllGather || self.out_splits == other.out_splits)
-                    && (self.kind != OpKind::ReduceScatter || self.in_splits == other.in_splits)
+                    && (self.kind != OpKind::AllGather || self.out_splits.iter().eq(&other.out_splits))
+                    && (self.kind != OpKind::ReduceScatter || self.in_splits.iter().eq(&other.in_splits))
             }
         };
         if self.kind != other.kind && !(self.kind.is_p2p() && other.kind.is_p2p()) {

@@ -16,14 +16,13 @@ const BRIEF_NS: u64 = 3 * SECOND_NS;
 pub(super) struct Evidence<'a> {
     job: &'a Job,
     ranks: Vec<RankEvidence>,
-    /// Whether any op has a `done` record.
-    has_completions: bool,
 }
 
 struct RankEvidence {
     has_returns: bool,
     /// For each call, whether it issues ops that are known to have completed.
     completed: Vec<bool>,
+    unfinished: Vec<CallId>,
     /// The call whose failure the rank never got over.
     failure: Option<CallId>,
     /// The groups that it has begun to destroy.
@@ -37,8 +36,7 @@ impl<'a> Evidence<'a> {
         let has_completions = job.ranks.iter().flat_map(History::issues).any(|(_, issue)| issue.done.is_some());
         Self {
             job,
-            ranks: job.ranks.par_iter().map(|history| RankEvidence::of(job, history)).collect(),
-            has_completions,
+            ranks: job.ranks.par_iter().map(|history| RankEvidence::of(job, history, has_completions)).collect(),
         }
     }
 
@@ -63,23 +61,8 @@ impl<'a> Evidence<'a> {
 
     /// The calls that are known never to have got through, in order: ops that did not complete, and groups that were
     /// not created.
-    pub fn unfinished(&self, rank: Rank) -> Vec<CallId> {
-        let (history, evidence) = (self.job.rank(rank), &self.ranks[rank.index()]);
-        let tracked = history.device.as_ref().map_or(self.has_completions, |device| device.tracks_completion);
-        let on_device = |pg_id| self.job.groups.get(&pg_id).is_some_and(|group| !group.runs_on_host());
-        let calls = history.calls.iter().enumerate().filter_map(|(index, call)| {
-            let inside = evidence.has_returns && !matches!(call.returned, Return::Returned(_));
-            match &call.action {
-                Action::Issue(issue) if inside || (tracked && on_device(issue.key.pg_id)) => Some(CallId::new(index)),
-                Action::NewGroup(_) if inside => Some(CallId::new(index)),
-                Action::Wait(wait) if inside => wait.target,
-                _ => None,
-            }
-        });
-        let mut calls: Vec<_> = calls.filter(|call| !evidence.completed[call.index()]).collect();
-        calls.sort_unstable();
-        calls.dedup();
-        calls
+    pub fn unfinished(&self, rank: Rank) -> &[CallId] {
+        &self.ranks[rank.index()].unfinished
     }
 
     /// How long before its end, or before the failure that ended it, the rank made the call.
@@ -137,7 +120,8 @@ impl Witness for Evidence<'_> {
 }
 
 impl RankEvidence {
-    fn of(job: &Job, history: &History) -> Self {
+    /// `has_completions` says whether any op of the job has a `done` record.
+    fn of(job: &Job, history: &History, has_completions: bool) -> Self {
         let (mut has_returns, mut failure, mut destroyed) = (false, None, Vec::new());
         let (mut completed, mut members_waited) = (vec![false; history.calls.len()], FxHashMap::<_, usize>::default());
         for (index, call) in history.calls.iter().enumerate() {
@@ -170,6 +154,27 @@ impl RankEvidence {
         let gaps =
             times.windows(2).skip(usize::from(!history.is_resumed())).map(|pair| pair[1].saturating_sub(pair[0]));
         let longest_gap_ns = gaps.fold(history.before.longest_gap_ns, u64::max);
-        Self { has_returns, completed, failure, destroyed, longest_gap_ns }
+        let mut this = Self { has_returns, completed, unfinished: Vec::new(), failure, destroyed, longest_gap_ns };
+        let tracked = history.device.as_ref().map_or(has_completions, |device| device.tracks_completion);
+        this.unfinished = this.find_unfinished(job, history, tracked);
+        this
+    }
+
+    fn find_unfinished(&self, job: &Job, history: &History, tracked: bool) -> Vec<CallId> {
+        let on_device = |pg_id| job.groups.get(&pg_id).is_some_and(|group| !group.runs_on_host());
+        let open = history.calls.iter().enumerate().filter(|&(index, _)| !self.completed[index]);
+        let calls = open.filter_map(|(index, call)| {
+            let inside = self.has_returns && !matches!(call.returned, Return::Returned(_));
+            match &call.action {
+                Action::Issue(issue) if inside || (tracked && on_device(issue.key.pg_id)) => Some(CallId::new(index)),
+                Action::NewGroup(_) if inside => Some(CallId::new(index)),
+                Action::Wait(wait) if inside => wait.target,
+                _ => None,
+            }
+        });
+        let mut calls: Vec<_> = calls.filter(|call| !self.completed[call.index()]).collect();
+        calls.sort_unstable();
+        calls.dedup();
+        calls
     }
 }

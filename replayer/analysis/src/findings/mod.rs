@@ -81,9 +81,10 @@ impl Diagnosis {
 }
 
 pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
-    let (plan, evidence) = (Plan::for_simulation(job, &Options::default()), Evidence::of(job));
+    let (plan, evidence) = rayon::join(|| Plan::for_simulation(job, &Options::default()), || Evidence::of(job));
     let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceLock::new() };
-    let outcome = simulate_past(&plan, &evidence);
+    let (outcome, hazards) =
+        rayon::join(|| simulate_past(&plan, &evidence), || hazards::of_single_ranks(case, options));
     let waits = Waits::new(case, &outcome.standstills);
 
     let mut explained = Explained::default();
@@ -95,7 +96,7 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
     faults.sort_by_cached_key(|finding| case.moment(&finding.anchors));
     findings.extend(faults);
     findings.extend(endings::find(case, &waits, &outcome.order, !findings.is_empty()));
-    findings.extend(hazards::find(case, options, findings.iter().any(Finding::is_error)));
+    findings.extend(if findings.iter().any(Finding::is_error) { hazards } else { hazards::all(case, hazards) });
     findings.sort_by_key(|finding| (finding.severity, finding.kind == Kind::Interrupted));
 
     let mut findings = fold(findings);

@@ -70,7 +70,7 @@ pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[Meeting
     let blocked: FxHashSet<_> = waits.standstills.iter().flat_map(waiting).collect();
     let mut turns = None;
     let mut first = |rank: Rank| {
-        let mut calls = case.evidence.unfinished(rank).into_iter();
+        let mut calls = case.evidence.unfinished(rank).iter().copied();
         calls.find_map(|call| {
             if blocked.contains(&(rank, call)) || !case.evidence.is_stuck(rank, call) {
                 return None;

@@ -91,11 +91,15 @@ impl Job {
                 spared: Vec::new(),
             };
             let ranks = (0..trace.run.world_size).into_par_iter().map(Rank);
-            let (ranks, surveys): (Vec<_>, Vec<_>) = ranks.map(|rank| shared.read(trace, rank, &first)).unzip();
-            let (agreed, partings) = (agreed(shared, &surveys), partings(&ranks));
+            let (ranks, mut surveys): (Vec<_>, Vec<_>) = ranks.map(|rank| shared.read(trace, rank, &first)).unzip();
+            if surveys.iter().any(|survey| survey.is_over_limit) {
+                agree(shared, &mut surveys);
+            } else {
+                surveys.fill_with(Survey::default);
+            }
+            let partings = partings(&ranks);
             let settle = |(history, survey): (History, Survey)| {
-                let stretches = survey.stretches.iter().filter(|it| agreed.contains(&(it.pg_id, it.ordinal)));
-                let spared: Vec<_> = stretches.map(|stretch| (stretch.run, stretch.pg_id)).collect();
+                let spared: Vec<_> = survey.stretches.iter().map(|stretch| (stretch.run, stretch.pg_id)).collect();
                 let (rank, creations) = (history.rank, &history.creations);
                 let has_calls = partings.range(..creations.groups.len()).all(|&place| creations.call(place).is_some());
                 if !survey.is_over_limit && spared.is_empty() && has_calls {
@@ -110,14 +114,26 @@ impl Job {
     }
 }
 
-/// The places in groups' orders at which all members can spare equal stretches.
-fn agreed(shared: &Shared, surveys: &[Survey]) -> FxHashSet<(PgId, u64)> {
+/// Leaves in the surveys the stretches that all members of their groups will spare.
+fn agree(shared: &Shared, surveys: &mut [Survey]) {
+    let agreed = unanimous(shared, surveys);
+    // Where a group that can agree does not, a finding may show the launch's other ops, and those of its neighbours.
+    let able: FxHashSet<_> = agreed.iter().map(|&(pg_id, _)| pg_id).collect();
+    surveys.par_iter_mut().for_each(|Survey { stretches, .. }| {
+        let odd = stretches.iter().filter(|it| able.contains(&it.pg_id) && !agreed.contains(&(it.pg_id, it.ordinal)));
+        let whole: FxHashSet<_> = odd.flat_map(|it| it.run.saturating_sub(1)..=it.run + 1).collect();
+        stretches.retain(|it| !whole.contains(&it.run));
+    });
+    let agreed = unanimous(shared, surveys);
+    surveys.par_iter_mut().for_each(|survey| survey.stretches.retain(|it| agreed.contains(&(it.pg_id, it.ordinal))));
+}
+
+/// The places in groups' orders at which all members have equal stretches.
+fn unanimous(shared: &Shared, surveys: &[Survey]) -> FxHashSet<(PgId, u64)> {
     let mut votes = FxHashMap::<_, usize>::default();
-    if surveys.iter().any(|survey| survey.is_over_limit) {
-        for (rank, survey) in (0..).map(Rank).zip(surveys) {
-            for it in survey.stretches.iter().filter(|it| shared.members.position(it.pg_id, rank).is_some()) {
-                *votes.entry((it.pg_id, it.ordinal, it.digest)).or_default() += 1;
-            }
+    for (rank, survey) in (0..).map(Rank).zip(surveys) {
+        for it in survey.stretches.iter().filter(|it| shared.members.position(it.pg_id, rank).is_some()) {
+            *votes.entry((it.pg_id, it.ordinal, it.digest)).or_default() += 1;
         }
     }
     votes.retain(|(pg_id, ..), votes| *votes == shared.groups[pg_id].ranks.len());

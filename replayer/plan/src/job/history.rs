@@ -56,14 +56,17 @@ impl History {
     }
 
     /// An op's record, with 0 for its key's `seq` and for its addresses.
+    #[inline]
     pub fn form(&self, id: OpId) -> &Op {
         self.ops.form(id)
     }
 
+    #[inline]
     pub fn done(&self, issue: &Issue) -> Option<Completion> {
         issue.done.map(|row| self.completion(row))
     }
 
+    #[inline]
     pub fn completion(&self, row: Row) -> Completion {
         let [done_ns, duration_ns, queued_ns] = self.completions[row.index()].map(Time::get);
         Completion { done_ns, duration_ns, queued_ns }
@@ -74,6 +77,7 @@ impl History {
         call.graph_run.map(|row| self.graph_runs[row.index()])
     }
 
+    #[inline]
     pub fn call(&self, id: CallId) -> &Call {
         &self.calls[id.index()]
     }

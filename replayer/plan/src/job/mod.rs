@@ -48,7 +48,7 @@ impl Job {
         Self::read(run, groups, ranks.len(), |shared| {
             let read = |(rank, entries): (usize, Vec<Entry>)| {
                 let mut reader = reading::Reader::new(shared, Rank(rank as u32), &whole);
-                entries.into_iter().for_each(|entry| reader.take(entry));
+                entries.into_iter().for_each(|mut entry| reader.take(&mut entry));
                 reader.finish().0
             };
             ranks.into_iter().enumerate().map(read).collect()
@@ -77,6 +77,7 @@ impl Job {
         job
     }
 
+    #[inline]
     pub fn rank(&self, rank: Rank) -> &History {
         &self.ranks[rank.index()]
     }

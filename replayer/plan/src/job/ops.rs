@@ -1,9 +1,9 @@
 //! A rank's ops. A job repeats a few ops many times, so all that repeats is stored once.
 
-use std::hash::BuildHasher;
+use std::hash::{Hash, Hasher};
 
 use commtrace_schemas::{Op, Rank};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxHashMap, FxHasher};
 
 use crate::OpId;
 
@@ -43,16 +43,19 @@ impl Ops {
     }
 
     /// The addresses of an op's input and output.
+    #[inline]
     pub fn addresses(&self, id: OpId) -> (Option<u64>, Option<u64>) {
         let (form, instance) = (self.form(id), self.instances[id.index()]);
         (form.in_addr.map(|_| instance.in_addr), form.out_addr.map(|_| instance.out_addr))
     }
 
     /// A number that only ops of one form share. Those of one rank count up from 0.
+    #[inline]
     pub(crate) fn form_number(&self, id: OpId) -> usize {
         self.instances[id.index()].form as usize
     }
 
+    #[inline]
     pub(super) fn form(&self, id: OpId) -> &Op {
         &self.forms[self.form_number(id)]
     }
@@ -63,7 +66,8 @@ impl Ops {
         op
     }
 
-    pub(super) fn push(&mut self, mut op: Op) -> OpId {
+    /// It takes what it needs out of `op`.
+    pub(super) fn push(&mut self, op: &mut Op) -> OpId {
         let take = |address: &mut Option<u64>| address.as_mut().map_or(0, std::mem::take);
         let (seq, in_addr, out_addr) = (std::mem::take(&mut op.key.seq), take(&mut op.in_addr), take(&mut op.out_addr));
         let form = self.intern(op);
@@ -72,7 +76,7 @@ impl Ops {
     }
 
     pub(super) fn set_peer(&mut self, id: OpId, peer: Option<Rank>) {
-        self.instances[id.index()].form = self.intern(Op { peer, ..self.form(id).clone() });
+        self.instances[id.index()].form = self.intern(&mut Op { peer, ..self.form(id).clone() });
     }
 
     pub(super) fn truncate(&mut self, len: usize) {
@@ -86,16 +90,31 @@ impl Ops {
         self.instances.shrink_to_fit();
     }
 
-    fn intern(&mut self, op: Op) -> u32 {
-        let data = (op.kind, op.dtype, op.in_count, op.out_count, &op.in_splits, &op.out_splits, op.reduce_op);
-        let parties = (op.key, op.peer, op.root, op.tag, op.member);
-        let caller = (op.stack, op.stream, op.thread, op.graph, op.is_async, op.in_place);
+    #[inline]
+    fn intern(&mut self, op: &mut Op) -> u32 {
+        let mut hasher = FxHasher::default();
+        (op.key.pg_id, op.kind, op.in_count, op.out_count, op.stack, op.graph).hash(&mut hasher);
+        (op.peer.or(op.root), op.tag, op.member, op.stream, op.thread, op.dtype, op.reduce_op, op.is_async)
+            .hash(&mut hasher);
+        op.in_splits.iter().chain(&op.out_splits).for_each(|&share| hasher.write_u64(share));
         let next = self.forms.len() as u32;
-        let form = self.by_hash.entry(FxBuildHasher.hash_one((data, parties, caller))).or_insert(next);
-        if self.forms.get(*form as usize) != Some(&op) {
+        let form = self.by_hash.entry(hasher.finish()).or_insert(next);
+        if !self.forms.get(*form as usize).is_some_and(|known| same(known, op)) {
             *form = next;
-            self.forms.push(op);
+            self.forms.push(std::mem::take(op));
         }
         *form
     }
+}
+
+/// As `==`, which compares splits with `memcmp`. That takes some processors 150 ns on two empty vectors.
+fn same(a: &Op, b: &Op) -> bool {
+    macro_rules! all_equal {
+        ($($field:ident)*) => {{
+            let Op { $($field,)* in_splits, out_splits } = a;
+            $(*$field == b.$field &&)* in_splits.iter().eq(&b.in_splits) && out_splits.iter().eq(&b.out_splits)
+        }};
+    }
+    all_equal!(key kind dtype in_count out_count is_async stack in_addr in_place stream thread out_addr reduce_op peer
+        member root tag graph same_call scattered name)
 }

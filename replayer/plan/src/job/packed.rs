@@ -17,6 +17,7 @@ impl Time {
 }
 
 impl From<Option<u64>> for Time {
+    #[inline]
     fn from(ns: Option<u64>) -> Self {
         Self(ns.map_or(u64::MAX, |ns| ns.min(u64::MAX - 1)).to_ne_bytes())
     }
@@ -66,6 +67,7 @@ impl Members {
 impl Deref for Members {
     type Target = [OpId];
 
+    #[inline]
     fn deref(&self) -> &[OpId] {
         match self {
             Self::One(op) => slice::from_ref(op),

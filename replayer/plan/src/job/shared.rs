@@ -51,7 +51,7 @@ impl<'a> Shared<'a> {
 
     pub fn read(&self, trace: &Trace, rank: Rank, brevity: &Brevity) -> (History, Survey) {
         let mut reader = Reader::new(self, rank, brevity);
-        trace.for_each_record(rank, |entry| reader.take(entry));
+        trace.for_each_record(rank, |mut entry| reader.take(&mut entry));
         reader.finish()
     }
 

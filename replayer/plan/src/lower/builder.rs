@@ -35,6 +35,8 @@ pub(super) struct Builder {
     call: Option<CallId>,
     /// The flag is set for a graph's branches, which are queues apart from the streams that they were captured on.
     queue_ids: FxHashMap<(LaneId, Queue, bool), QueueId>,
+    /// The last of those outside a graph that was a communicator's, and the last that was a stream.
+    recent: [Option<(LaneId, Queue, QueueId)>; 2],
     graph: Option<OpenGraph>,
     /// For each queue, how much it has been given, and its latest point.
     queues: Vec<(u64, Option<Point>)>,
@@ -65,7 +67,9 @@ impl Builder {
     /// Says whose the next lines are.
     pub fn begin(&mut self, lane: LaneId, call: Option<CallId>) {
         (self.lane, self.call) = (lane, call);
-        self.lanes.resize(self.lanes.len().max(lane.index() + 1), Vec::new());
+        if lane.index() >= self.lanes.len() {
+            self.lanes.resize(lane.index() + 1, Vec::new());
+        }
     }
 
     /// Makes sure that the call has a line.
@@ -235,7 +239,21 @@ impl Builder {
         true
     }
 
+    /// Most calls use the same two queues as the call before.
+    #[inline]
     fn queue_id(&mut self, queue: Queue) -> QueueId {
+        let slot = usize::from(matches!(queue, Queue::Stream(_)));
+        match self.recent[slot] {
+            _ if self.graph.is_some() => self.look_up(queue),
+            Some((lane, recent, id)) if (lane, recent) == (self.lane, queue) => id,
+            _ => {
+                let id = self.look_up(queue);
+                self.recent[slot].insert((self.lane, queue, id)).2
+            }
+        }
+    }
+
+    fn look_up(&mut self, queue: Queue) -> QueueId {
         let is_branch = self.graph.as_ref().is_some_and(|graph| graph.origin != queue);
         let id = *self.queue_ids.entry((self.lane, queue, is_branch)).or_insert_with(|| {
             self.queues.push((0, None));

@@ -38,7 +38,7 @@ pub(crate) fn lower(
         out: Builder::default(),
         next_op: 0,
         comms: FxHashMap::default(),
-        completions: FxHashMap::default(),
+        completions: vec![SmallVec::new(); history.calls.len()],
         events: FxHashMap::default(),
         in_flight: FxHashMap::default(),
         graph_start: None,
@@ -83,8 +83,8 @@ struct Lowering<'a> {
     next_op: usize,
     /// For each communicator that exists: the lane that used it last, how many lines that had then, and the launch.
     comms: FxHashMap<CommId, (LaneId, u32, Option<LaunchId>)>,
-    /// The point at which each op of an issue is complete, or the one that a stream waited for.
-    completions: FxHashMap<CallId, SmallVec<[Option<Point>; 1]>>,
+    /// By call, the point at which each op of an issue is complete, or the one that a stream waited for.
+    completions: Vec<SmallVec<[Option<Point>; 1]>>,
     events: FxHashMap<EventId, Point>,
     /// For each lane, the group that it launched on last, and those launches.
     in_flight: FxHashMap<LaneId, (PgId, Vec<Point>)>,
@@ -112,7 +112,7 @@ impl Lowering<'_> {
             Action::StreamWait { event, stream } => {
                 if let Some(&point) = self.events.get(&event) {
                     self.out.hold(Queue::Stream(stream), point);
-                    self.completions.insert(id, smallvec![Some(point)]);
+                    self.completions[id.index()] = smallvec![Some(point)];
                 }
             }
             Action::HostSync { stream, event } => self.sync(stream, event),
@@ -127,7 +127,7 @@ impl Lowering<'_> {
         self.out.begin(self.out.lane(), None);
         let Some((first, end)) = self.graph_start.take().zip(self.out.end_graph()) else { return };
         for id in (first.0..=last.0).map(CallId) {
-            self.completions.entry(id).and_modify(|points| points.iter_mut().flatten().for_each(|point| *point = end));
+            self.completions[id.index()].iter_mut().flatten().for_each(|point| *point = end);
             if let Action::EventRecord { event, .. } = self.history.call(id).action {
                 self.events.insert(event, end);
             }
@@ -181,7 +181,7 @@ impl Lowering<'_> {
         let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
         let on_host = self.options.runs_on_host(group);
         // A batch is one launch, except on gloo, where each message goes its own way.
-        let mut launches = Vec::<(CommId, SmallVec<[Part; 1]>)>::new();
+        let mut launches = SmallVec::<[(CommId, SmallVec<[Part; 1]>); 1]>::new();
         let mut launch_of = SmallVec::<[Option<usize>; 4]>::new();
         for (&op, place) in issue.ops.iter().zip(places) {
             let place = place.map(|(id, position)| (id, position, &self.matching.meetings[id.index()]));
@@ -203,7 +203,7 @@ impl Lowering<'_> {
         if !first.is_async && (on_host || first.kind == OpKind::Barrier) {
             points.iter().for_each(|&point| self.out.block(point));
         }
-        self.completions.insert(call, launch_of.into_iter().map(|launch| Some(points[launch?])).collect());
+        self.completions[call.index()] = launch_of.into_iter().map(|launch| Some(points[launch?])).collect();
     }
 
     fn launch(
@@ -243,11 +243,11 @@ impl Lowering<'_> {
 
     fn wait(&mut self, wait: &WaitCall) {
         let Some((points, issue)) =
-            wait.target.and_then(|id| self.completions.get(&id).zip(self.history.call(id).issue()))
+            wait.target.and_then(|id| Some((&self.completions[id.index()], self.history.call(id).issue()?)))
         else {
             return;
         };
-        let group = &self.job.groups[&issue.key.pg_id];
+        let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
         // Where gloo is run as NCCL, its waits lose what made them block.
         let blocks = self.options.runs_on_host(group)
             || self.history.form(issue.ops[0]).kind == OpKind::Barrier

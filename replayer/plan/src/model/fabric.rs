@@ -215,16 +215,17 @@ impl<'a> Fabric<'a> {
     fn push(&mut self, rank: Rank, queue: QueueId, item: Item) {
         let items = &mut self.ranks[rank.index()].queues[queue.index()].items;
         items.push_back(item);
+        // Nothing can be waiting for it yet, so no other queue can move.
         if items.len() == 1 {
-            self.advance(rank);
+            self.pass_head(rank, queue.index());
         }
     }
 
     /// Runs a rank's queues as far as they go.
     fn advance(&mut self, rank: Rank) {
-        while (0..self.ranks[rank.index()].queues.len()).fold(false, |moved, queue| self.pass_head(rank, queue) | moved)
-        {
-        }
+        let count = self.ranks[rank.index()].queues.len();
+        let is_empty = |this: &Self, queue: usize| this.ranks[rank.index()].queues[queue].items.is_empty();
+        while (0..count).fold(false, |moved, queue| (!is_empty(self, queue) && self.pass_head(rank, queue)) | moved) {}
     }
 
     /// Takes the head off a queue if it is over, or else starts it if it can start.
@@ -248,6 +249,7 @@ impl<'a> Fabric<'a> {
                     for part in &launch.parts {
                         let (meeting, state) =
                             (self.plan.meeting(part.meeting), &mut self.meetings[part.meeting.index()]);
+                        state.ready.reserve_exact(meeting.seats.len().saturating_sub(state.ready.len()));
                         state.ready.push((rank, id));
                         if state.ready.len() == meeting.seats.len() && meeting.difference.is_none() {
                             self.notices.push_back(Notice::Runnable(part.meeting));

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use commtrace_plan::{Action, CallId, History, Issue, OpId};
 use commtrace_schemas::{OpKind, PgId, Rank};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 use crate::findings::case::Case;
 use crate::findings::{Finding, Kind};
@@ -23,14 +24,17 @@ struct Access {
 struct InFlight {
     call: CallId,
     pg_id: PgId,
-    accesses: Vec<Access>,
+    accesses: SmallVec<[Access; 2]>,
     /// Without a wait to come, torch may free the buffers at any time and give the addresses to other tensors.
     will_be_waited: bool,
 }
 
 pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     // The callbacks of a future run once its op is complete, so an op with a future may be followed in safety.
-    let by_future: FxHashMap<_, _> = history.waits().filter_map(|wait| Some((wait.target?, wait.by_future))).collect();
+    let mut by_future = vec![None; history.calls.len()];
+    for wait in history.waits() {
+        wait.target.into_iter().for_each(|target| by_future[target.index()] = Some(wait.by_future));
+    }
     let (mut in_flight, mut reported, mut findings) = (VecDeque::<InFlight>::new(), FxHashSet::default(), Vec::new());
     for (index, call) in history.calls.iter().enumerate() {
         let id = CallId::new(index);
@@ -38,7 +42,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
             Action::Wait(wait) => in_flight.retain(|op| Some(op.call) != wait.target),
             Action::HostSync { stream: None, event: None } => in_flight.retain(|op| case.job.runs_on_host(op.pg_id)),
             Action::Issue(issue) => {
-                let stays = history.form(issue.ops[0]).is_async && by_future.get(&id) != Some(&true);
+                let stays = history.form(issue.ops[0]).is_async && by_future[index] != Some(true);
                 if !stays && in_flight.is_empty() {
                     continue;
                 }
@@ -53,7 +57,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
                         call: id,
                         pg_id,
                         accesses,
-                        will_be_waited: by_future.contains_key(&id),
+                        will_be_waited: by_future[index].is_some(),
                     });
                     in_flight.drain(..in_flight.len().saturating_sub(WINDOW));
                 }
@@ -64,7 +68,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     findings
 }
 
-fn accesses(history: &History, issue: &Issue) -> Vec<Access> {
+fn accesses(history: &History, issue: &Issue) -> SmallVec<[Access; 2]> {
     let of_op = |id: OpId| {
         let (op, (in_addr, out_addr)) = (history.form(id), history.ops.addresses(id));
         let only_reads = op.kind == OpKind::Barrier || (op.kind == OpKind::Broadcast && op.root == Some(history.rank));
@@ -75,7 +79,9 @@ fn accesses(history: &History, issue: &Issue) -> Vec<Access> {
         };
         [access(in_addr, op.in_bytes(), false), access(out_addr.or(in_addr), op.out_bytes(), !only_reads)]
     };
-    issue.ops.iter().flat_map(|&id| of_op(id)).flatten().collect()
+    let mut accesses = SmallVec::new();
+    issue.ops.iter().for_each(|&id| of_op(id).into_iter().flatten().for_each(|access| accesses.push(access)));
+    accesses
 }
 
 fn clash(ours: &[Access], theirs: &[Access]) -> bool {

@@ -7,31 +7,32 @@ mod portability;
 mod straggler;
 mod unwaited;
 
-use commtrace_plan::History;
 use rayon::prelude::*;
 
 use super::case::Case;
 use super::{CheckOptions, Finding, Severity};
 
-/// After an error the ranks may be out of step, so then only what one rank shows by itself is reported.
-pub(super) fn find(case: Case<'_>, options: &CheckOptions, after_error: bool) -> Vec<Finding> {
-    let of_rank =
-        |find: &(dyn Fn(&History) -> Vec<Finding> + Sync)| case.job.ranks.par_iter().flat_map_iter(find).collect();
-    let misuses = |history: &History| {
-        buffers::find(case, history).into_iter().chain(graphs::chained_groups(case, history, options)).collect()
+/// What each rank shows by itself. It holds after an error too, when the ranks may be out of step.
+pub(super) fn of_single_ranks(case: Case<'_>, options: &CheckOptions) -> Vec<Finding> {
+    let of_rank = |history| {
+        let mut misuses = buffers::find(case, history);
+        misuses.extend(graphs::chained_groups(case, history, options));
+        (misuses, unwaited::find(case, history))
     };
-    // Each search, and whether it needs the ranks in step.
-    let searches: [(&(dyn Fn() -> Vec<Finding> + Sync), bool); 6] = [
-        (&|| portability::find(case), true),
-        (&|| order::find(case), true),
-        (&|| graphs::mixed_modes(case), true),
-        (&|| of_rank(&misuses), false),
-        (&|| of_rank(&|history| unwaited::find(case, history)), false),
-        (&|| straggler::find(case), true),
-    ];
-    let wanted = searches.into_par_iter().filter(|&(_, in_step)| !(in_step && after_error));
-    let findings: Vec<_> = wanted.flat_map_iter(|(search, _)| search()).collect();
-    findings.into_iter().map(|finding| Finding { severity: Severity::Warning, ..finding }).collect()
+    let (misuses, unwaited): (Vec<_>, Vec<_>) = case.job.ranks.par_iter().map(of_rank).unzip();
+    misuses.into_iter().chain(unwaited).flatten().map(as_warning).collect()
+}
+
+/// For a job without errors: all hazards, with those of single ranks in their place.
+pub(super) fn all(case: Case<'_>, of_single_ranks: Vec<Finding>) -> Vec<Finding> {
+    let searches = [portability::find, order::find, graphs::mixed_modes, straggler::find];
+    let mut findings: Vec<_> = searches.par_iter().map(|search| search(case)).collect();
+    findings.insert(searches.len() - 1, of_single_ranks);
+    findings.into_iter().flatten().map(as_warning).collect()
+}
+
+fn as_warning(finding: Finding) -> Finding {
+    Finding { severity: Severity::Warning, ..finding }
 }
 
 /// Whether the job has nothing but gloo groups, as a trial on a laptop has. Then they stand for NCCL groups. Beside

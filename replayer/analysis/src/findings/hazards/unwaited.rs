@@ -18,9 +18,10 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     if cut_short || history.waits().any(|wait| wait.key.is_none()) {
         return Vec::new();
     }
-    let mut waits = FxHashMap::<_, usize>::default();
+    // By call, how many of its members were waited for.
+    let mut waits = vec![0usize; history.calls.len()];
     for wait in history.waits() {
-        let members = wait.target.map(|target| waits.entry(target).or_default());
+        let members = wait.target.map(|target| &mut waits[target.index()]);
         members
             .into_iter()
             .for_each(|members| *members = wait.member.map_or(usize::MAX, |_| members.saturating_add(1)));
@@ -28,7 +29,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     let mut by_stack = FxHashMap::<_, (CallId, usize)>::default();
     for (id, issue) in history.issues() {
         let handles = issue.ops.iter().filter(|&&op| !history.form(op).same_call).count().max(1);
-        if history.form(issue.ops[0]).is_async && waits.get(&id).is_none_or(|&members| members < handles) {
+        if history.form(issue.ops[0]).is_async && waits[id.index()] < handles {
             by_stack.entry(history.call(id).stack).or_insert((id, 0)).1 += 1;
         }
     }

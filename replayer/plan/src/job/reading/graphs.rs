@@ -75,11 +75,11 @@ impl Graphs {
 }
 
 impl Reader<'_> {
-    pub(super) fn launch_graph(&mut self, t_ns: Option<u64>, launch: GraphLaunch) {
+    pub(super) fn launch_graph(&mut self, t_ns: Option<u64>, launch: &GraphLaunch) {
         let run = GraphRun { graph: launch.graph, stack: launch.stack, stream: launch.stream, done: None };
         let (row, start) = (Row::push(&mut self.history.graph_runs, run), self.history.calls.len());
         if let Some(mut graph) = self.graphs.by_id.remove(&launch.graph) {
-            self.expand(&mut graph, t_ns, &launch, row);
+            self.expand(&mut graph, t_ns, launch, row);
             self.graphs.by_id.insert(launch.graph, graph);
         } else {
             let text = format!("it launches graph {}, whose capture is not in the trace", launch.graph);

@@ -1,17 +1,21 @@
 //! Reads one rank's records into its history. This is where a wait finds its op.
 
 mod graphs;
+mod keys;
 mod outcomes;
+mod threads;
 
-use commtrace_schemas::{End, EndState, Entry, Op, OpKey, Rank, Record, StackId, StepSource, ThreadId};
+use commtrace_schemas::{End, EndState, Entry, Lost, Op, OpKey, Rank, Record, StackId, StepSource, ThreadId};
 use graphs::Graphs;
+use keys::Keys;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use threads::Threads;
 
 use super::abridge::{Brevity, Survey};
 use super::creations::Creating;
 use super::{Action, Call, History, Issue, Members, Return, Row, Seen, Shared, StepMark, WaitCall, steps};
-use crate::{CallId, LaneId, OpId};
+use crate::{CallId, OpId};
 
 pub(super) struct Reader<'a> {
     shared: &'a Shared<'a>,
@@ -19,15 +23,10 @@ pub(super) struct Reader<'a> {
     history: History,
     /// Whether a hole has ended the history.
     is_cut_off: bool,
-    by_key: FxHashMap<OpKey, CallId>,
+    by_key: Keys,
     graphs: Graphs,
     creating: Creating,
-    callers: FxHashMap<ThreadId, ThreadId>,
-    lanes: FxHashMap<ThreadId, LaneId>,
-    /// The calls that each thread has entered since it last returned.
-    open: FxHashMap<ThreadId, Vec<usize>>,
-    /// Each thread's last call, if more members of a batch may join it.
-    batches: FxHashMap<ThreadId, usize>,
+    threads: Threads,
     marks: Vec<(StepSource, StepMark)>,
     /// The waits that a `waited` record may yet speak of.
     untimed_waits: FxHashMap<OpKey, SmallVec<[CallId; 2]>>,
@@ -35,34 +34,9 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(shared: &'a Shared<'a>, rank: Rank, brevity: &'a Brevity) -> Self {
-        let (by_key, graphs, creating, callers, open, batches, marks, untimed_waits) = Default::default();
-        Self {
-            shared,
-            brevity,
-            history: History { rank, ..History::default() },
-            is_cut_off: false,
-            by_key,
-            graphs,
-            creating,
-            callers,
-            lanes: FxHashMap::from_iter([(ThreadId(0), LaneId(0))]),
-            open,
-            batches,
-            marks,
-            untimed_waits,
-        }
-    }
-
-    pub fn take(&mut self, Entry { t_ns, record }: Entry) {
-        match record {
-            _ if self.is_cut_off => {}
-            Record::Lost(lost) => {
-                let reason = format!("its records are cut off: {}", lost.reason);
-                self.history.notes.push(reason.clone());
-                (self.history.end, self.is_cut_off) = (End::unknown(reason), true);
-            }
-            record => self.add(t_ns, record),
-        }
+        let (by_key, graphs, creating, threads, marks, untimed_waits) = Default::default();
+        let history = History { rank, ..History::default() };
+        Self { shared, brevity, history, is_cut_off: false, by_key, graphs, creating, threads, marks, untimed_waits }
     }
 
     pub fn finish(mut self) -> (History, Survey) {
@@ -76,8 +50,14 @@ impl<'a> Reader<'a> {
         (self.history, survey)
     }
 
-    fn add(&mut self, t_ns: Option<u64>, record: Record) {
+    /// Takes in the rank's next record, and may leave it gutted. It is lent because it is large, and most of it unused.
+    pub fn take(&mut self, &mut Entry { t_ns, ref mut record }: &mut Entry) {
         let (action, thread, stack, graph) = match record {
+            _ if self.is_cut_off => return,
+            Record::Return(back) => return self.come_back(t_ns, back),
+            Record::Done(done) => return self.complete(done),
+            Record::Waited(waited) => return self.time_wait(waited).unwrap_or(()),
+            Record::Reached(reached) => return self.time_call(reached),
             Record::Op(op) => return self.add_op(t_ns, op),
             Record::GraphLaunch(launch) => return self.launch_graph(t_ns, launch),
             Record::Wait(wait) => {
@@ -103,7 +83,7 @@ impl<'a> Reader<'a> {
             Record::HostSync(call) => {
                 (Action::HostSync { stream: call.stream, event: call.event }, call.thread, call.stack, None)
             }
-            other => return self.add_fact(t_ns, other),
+            other => return self.add_fact(t_ns, std::mem::replace(other, Lost::default().into())),
         };
         match graph {
             Some(graph) => self.graphs.body_of(graph).push((action, stack)),
@@ -111,14 +91,14 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Takes in a record that is no call.
+    /// Takes in one of the rarer records that are no call.
     fn add_fact(&mut self, t_ns: Option<u64>, record: Record) {
         let history = &mut self.history;
         match record {
             Record::Process(process) => history.process = process,
             Record::Device(device) => history.device = Some(device),
             Record::Stack(stack) => drop(history.stacks.insert(stack.id, self.shared.stack(stack))),
-            Record::Thread(thread) => drop(self.callers.insert(thread.id, thread.caller.unwrap_or(thread.id))),
+            Record::Thread(thread) => self.threads.set_caller(thread.id, thread.caller),
             Record::Note(note) if !history.notes.contains(&note.text) => history.notes.push(note.text),
             Record::GraphCapture(capture) => self.graphs.begin(capture.graph, capture.stream),
             // Only a first one says anything that the records do not.
@@ -127,24 +107,20 @@ impl<'a> Reader<'a> {
             {
                 history.before = counts;
             }
-            Record::Return(back) => {
-                for index in self.open.entry(back.thread).or_default().drain(..) {
-                    history.calls[index].returned =
-                        if back.failed { Return::Failed(t_ns.into()) } else { Return::Returned(t_ns.into()) };
-                }
-            }
             Record::Step(step) => {
-                let (calls, lane) = (history.calls.len(), self.lane(step.thread));
+                let (calls, lane) = (history.calls.len(), self.threads.lane(step.thread));
                 let mark = StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never };
                 self.marks.push((step.source, mark));
             }
-            Record::Done(done) => self.complete(&done),
-            Record::Waited(waited) => drop(self.time_wait(&waited)),
-            Record::Reached(reached) => self.time_call(&reached),
+            Record::Lost(lost) => {
+                let reason = format!("its records are cut off: {}", lost.reason);
+                history.notes.push(reason.clone());
+                (history.end, self.is_cut_off) = (End::unknown(reason), true);
+            }
             Record::Stream(stream) if stream.priority != 0 => _ = history.priorities.insert(stream.id, stream.priority),
             Record::Clock(clock) => history.clocks.push((t_ns, clock)),
             Record::Source(source) => {
-                let issue = self.by_key.get(&source.key).and_then(|&call| history.call(call).issue());
+                let issue = self.by_key.get(source.key).and_then(|call| history.call(call).issue());
                 if let Some(&op) = issue.and_then(|issue| issue.ops.get(source.member.unwrap_or(0) as usize)) {
                     history.ops.set_peer(op, history.form(op).peer.or(Some(source.peer)));
                 }
@@ -159,9 +135,9 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn add_op(&mut self, t_ns: Option<u64>, op: Op) {
-        let Op { key, stream, thread, stack, graph, .. } = op;
-        self.graphs.note(&op);
+    fn add_op(&mut self, t_ns: Option<u64>, op: &mut Op) {
+        let Op { key, stream, thread, stack, graph, .. } = *op;
+        self.graphs.note(op);
         let id = self.history.ops.push(op);
         let alone = Action::Issue(Issue { key, ops: Members::One(id), stream, done: None });
         if let Some(graph) = graph {
@@ -171,18 +147,19 @@ impl<'a> Reader<'a> {
             }
             return;
         }
-        match self.batches.get(&thread) {
-            Some(&index) if join(&mut self.history.calls[index].action, key, id) => {
+        match self.threads.get(thread).batch {
+            Some(index) if join(&mut self.history.calls[index].action, key, id) => {
                 self.history.calls[index].returned = Return::Open;
-                self.open.entry(thread).or_default().push(index);
+                self.threads.get(thread).open.push(index);
             }
             _ => {
                 self.push(alone, thread, t_ns, stack, None);
-                self.batches.insert(thread, self.history.calls.len() - 1);
+                self.threads.get(thread).batch = Some(self.history.calls.len() - 1);
             }
         }
     }
 
+    #[inline]
     fn push(
         &mut self,
         mut action: Action,
@@ -193,9 +170,9 @@ impl<'a> Reader<'a> {
     ) {
         let index = self.history.calls.len();
         match &mut action {
-            Action::Issue(issue) => drop(self.by_key.insert(issue.key, CallId::new(index))),
+            Action::Issue(issue) => self.by_key.insert(issue.key, CallId::new(index)),
             Action::Wait(wait) => {
-                wait.target = wait.key.and_then(|key| self.by_key.get(&key).copied());
+                wait.target = wait.key.and_then(|key| self.by_key.get(key));
                 // The op has been captured and has not run, so there is nothing to wait for.
                 if wait.target.is_none() && wait.key.is_some_and(|key| self.graphs.has_captured(key)) {
                     return;
@@ -208,10 +185,11 @@ impl<'a> Reader<'a> {
         }
         let instant = action.is_instant() && run.is_none();
         if !instant {
-            self.open.entry(thread).or_default().push(index);
-            self.batches.remove(&thread);
+            self.threads.get(thread).open.push(index);
+            self.threads.get(thread).batch = None;
         }
-        let (lane, returned) = (self.lane(thread), if instant { Return::Returned(t_ns.into()) } else { Return::Open });
+        let (lane, returned) =
+            (self.threads.lane(thread), if instant { Return::Returned(t_ns.into()) } else { Return::Open });
         self.history.stall = None;
         self.history.calls.push(Call {
             action,
@@ -222,11 +200,6 @@ impl<'a> Reader<'a> {
             graph_run: run,
             seen: Seen::Never,
         });
-    }
-
-    fn lane(&mut self, thread: ThreadId) -> LaneId {
-        let next = LaneId::new(self.lanes.len());
-        *self.lanes.entry(self.callers.get(&thread).copied().unwrap_or(thread)).or_insert(next)
     }
 }
 

@@ -1,11 +1,16 @@
 //! Takes in the records that say what became of earlier calls.
 
-use commtrace_schemas::{Done, Reached, Waited};
+use commtrace_schemas::{self as records, Done, Reached, Waited};
 
 use super::Reader;
-use crate::{Action, Call, Completion, History, Row, Seen};
+use crate::{Action, Call, Completion, History, Return, Row, Seen};
 
 impl Reader<'_> {
+    pub(super) fn come_back(&mut self, t_ns: Option<u64>, back: &records::Return) {
+        let returned = if back.failed { Return::Failed } else { Return::Returned }(t_ns.into());
+        self.threads.get(back.thread).open.drain(..).for_each(|index| self.history.calls[index].returned = returned);
+    }
+
     pub(super) fn complete(&mut self, done: &Done) {
         let history = &mut self.history;
         let number = done.launch.and_then(|number| number.checked_sub(history.before.launches)?.checked_sub(1));
@@ -28,7 +33,7 @@ impl Reader<'_> {
             return;
         };
         run.into_iter().for_each(|run| self.graphs.note_timed_ops(run));
-        let by_key = || self.by_key.get(&key).map(|call| call.index()..call.index() + 1);
+        let by_key = || self.by_key.get(key).map(|call| call.index()..call.index() + 1);
         for index in run.map(|run| self.graphs.calls_of(run)).or_else(by_key).unwrap_or_default() {
             let Some(issue) = history.calls[index].issue().filter(|issue| issue.key == key) else { continue };
             // Of two members of a batch, the one that completed later counts.
@@ -43,9 +48,12 @@ impl Reader<'_> {
 
     pub(super) fn time_wait(&mut self, waited: &Waited) -> Option<()> {
         let (key, mut waits) = self.untimed_waits.remove_entry(&waited.key?)?;
-        self.history.calls[waits.remove(0).index()].seen =
+        self.history.calls[waits[0].index()].seen =
             if waited.reached_ns.is_some() { Seen::Reaching(waited.reached_ns.into()) } else { Seen::Never };
-        self.untimed_waits.extend((!waits.is_empty()).then_some((key, waits)));
+        if waits.len() > 1 {
+            waits.remove(0);
+            self.untimed_waits.insert(key, waits);
+        }
         Some(())
     }
 
