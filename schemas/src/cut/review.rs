@@ -23,6 +23,8 @@ pub struct LeftOut {
     pub finished: bool,
     /// Whether every op that is left out was issued by all its ranks, alike, and did not stay pending.
     pub is_settled: bool,
+    /// Whether the trace says which ops completed. If not, those that are left out may be stuck on a device.
+    pub shows_completion: bool,
     /// `None` if some ranks may be out of step. Else the sequences for which even that cannot be told.
     in_step_but_for: Option<FxHashSet<(PgId, bool)>>,
 }
@@ -75,6 +77,7 @@ pub(super) fn review(walkers: &[Walker<'_>], cuts: &mut [RankCut]) -> LeftOut {
         step,
         finished: walkers.iter().all(|walker| walker.scan.facts.end.state == EndState::Finished),
         is_settled: flaws(cuts) == 0 && cuts.iter().flat_map(|cut| &cut.digests).all(|(_, digest)| digest.is_some()),
+        shows_completion: walkers.iter().all(|walker| walker.scan.shows_completion()),
         in_step_but_for: in_step_but_for(walkers, cuts),
     }
 }

@@ -201,6 +201,11 @@ impl<'a> Scan<'a> {
         before.saturating_add(self.facts.step_source.map_or(0, |source| marks[usize::from(source)]))
     }
 
+    pub fn shows_completion(&self) -> bool {
+        let by_returns = |queue: &Queue| queue.issued == 0 || (queue.is_on_host && self.facts.has_returns);
+        self.facts.tracks_completion || self.queues.iter().all(by_returns)
+    }
+
     pub fn has_steps(&self) -> bool {
         self.facts.step_source.is_some() || self.origin.steps.0 > 0
     }

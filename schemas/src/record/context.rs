@@ -29,6 +29,16 @@ records! {
         replay_backend: Option<String>,
         /// Whether calls have been dropped, so that the time between those that are left is not compute.
         thinned: bool,
+        /// For a replay, the ops that it left out and the waits that had no op, over all ranks and rounds.
+        ops_skipped: u64,
+        /// For a replay, whether it ran on `cpu` for want of a GPU, and not because it was told to.
+        fell_back: bool,
+        /// For a replay, what went wrong, such as wrong data.
+        failure: Option<String>,
+        /// For a replay, how many of its first steps were run only to warm up.
+        warm_up_steps: u32,
+        /// For a replay, the options that bear on its time and were not the default, by their flags' names without dashes.
+        replay_options: BTreeMap<String, String>,
     }
 
     /// A process group with one backend. Ranks that only took part in creating it define it too.

@@ -84,7 +84,7 @@ records! {
         /// The counts of each group that has any.
         groups: Vec<GroupCounts>,
         ..
-        /// Step marks.
+        /// The number of the step under way.
         steps: u64,
         /// Graph launches.
         launches: u64,

@@ -97,7 +97,7 @@ impl Shard {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::reading(path))?;
         let header = Header::read_from(&file, path)?;
-        let segments = Segments::find(&file).map_err(Error::reading(path))?;
+        let segments = Segments::find(&file, header.liveness == Liveness::Alive).map_err(Error::reading(path))?;
         Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, held: None })
     }
 

@@ -21,6 +21,7 @@ pub(super) struct Reducer {
     last_key: Option<OpKey>,
     /// The time of the last op or launch, and whether there was one before it.
     last_issue: Option<(u64, bool)>,
+    begins_late: bool,
     has_issued: bool,
     has_marks: [bool; 3],
     followed: Option<Followed>,
@@ -164,7 +165,7 @@ impl Reducer {
             }
         }
         (scan.origin.steps.0, scan.origin.launches) = (counts.steps, counts.launches);
-        scan.origin.entry = self.entries;
+        (scan.origin.entry, self.begins_late) = (self.entries, true);
         scan.facts.longest_gap_ns = counts.longest_gap_ns;
         self.has_issued = !counts.groups.is_empty() || counts.steps > 0;
     }
@@ -181,7 +182,7 @@ impl Reducer {
         let receive = self.unresolved.remove(&(key, member.unwrap_or(0)));
         match receive.and_then(|(item, form)| Some((item.checked_sub(scan.origin.items)?, form))) {
             Some((at, form)) => scan.items[at].kind = self.issue(scan, Form { peer: Some(peer), ..form }),
-            None if receive.is_some() || !scan.origin.is_beginning() => {
+            None if receive.is_some() || self.begins_late => {
                 let channel = Some((peer, receive.map_or(0, |(_, form)| form.tag), true));
                 self.count_earlier(scan, Lane { pg_id: key.pg_id, channel }, 1, 0);
             }

@@ -38,7 +38,7 @@ impl Ending {
             (None, End::unknown(format!("its recording stopped: {}", io::Error::from_raw_os_error(errno))))
         } else if let Some(Entry { t_ns, record: Record::End(end) }) = self.written {
             (t_ns, End { signal: end.signal.or(signal), ..end })
-        } else if self.ends_in_hole || (shard.segments.is_cut_short && liveness != Liveness::Alive) {
+        } else if self.ends_in_hole || shard.segments.is_cut_short {
             (None, End::unknown("the end of its shard is missing or damaged"))
         } else if shard.header.is_alive(shard.opened_ns) {
             let stalled = status.stuck_since_ns.is_some() || self.is_in_stall;

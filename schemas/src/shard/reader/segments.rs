@@ -68,7 +68,8 @@ impl Head {
 }
 
 impl Segments {
-    pub fn find(file: &File) -> io::Result<Self> {
+    /// `is_growing` says that the writer is running, and so may be in the middle of extending the file.
+    pub fn find(file: &File, is_growing: bool) -> io::Result<Self> {
         // The newest record segment comes first: whatever it leans on is in the lasting segments by then.
         let words = read_words::<HEADER_WORDS>(file, 0)?;
         let (file_len, newest_at) = (file.metadata()?.len(), words[header::NEWEST]);
@@ -90,7 +91,7 @@ impl Segments {
                 (Records::Listed(heads), is_whole)
             }
         };
-        let is_cut_short = !is_whole || !file_len.is_multiple_of(BLOCK as u64);
+        let is_cut_short = !is_whole || !(is_growing || file_len.is_multiple_of(BLOCK as u64));
         Ok(Self { records, copies: copies.iter().map(|head| head.piece).collect(), first, is_cut_short, file_len })
     }
 
