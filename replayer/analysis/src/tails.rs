@@ -6,9 +6,9 @@
 
 use commtrace_plan::Job;
 use commtrace_schemas::{Entry, Group, LeftOut, OpKey, Rank, Record, Stack, Trace};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::findings::{CheckOptions, Diagnosis, Finding, Kind, check};
+use crate::findings::{CheckOptions, Column, Diagnosis, Finding, Kind, check};
 
 /// How many of the busiest rank's ops the first tail has.
 pub const FIRST_TAIL: u64 = 1000;
@@ -53,17 +53,44 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
         let left_out = tail.left_out().filter(|left_out| !left_out.finished)?;
         if left_out.is_settled {
             let checked = check_part(&tail, options, true);
-            // Which rank died or stopped does not depend on whether the ranks were in step.
-            let stands = |error: &Finding| {
-                matches!(error.kind, Kind::RankDied | Kind::RankStalled | Kind::UnexplainedHang)
-                    || left_out.is_in_step(error.key)
+            let stands = |error: &Finding| match error.kind {
+                Kind::RankDied | Kind::RankStalled => true,
+                // It is what is left when no cause is found, and the cause may be a deadlock that the hosts ran past.
+                Kind::UnexplainedHang => left_out.shows_completion,
+                _ => left_out.is_in_step(error.key) && error.columns.iter().all(|column| shows_habit(&tail, column)),
             };
-            if errors(&checked.diagnosis).all(stands) {
+            let has_last_op = |&rank: &Rank| {
+                let history = checked.job.rank(rank);
+                history.op_count() > 0 || history.before.groups.is_empty()
+            };
+            if errors(&checked.diagnosis).all(|error| error.culprits.iter().all(has_last_op) && stands(error)) {
                 return Some(checked);
             }
         }
         ops = ops.checked_mul(WIDENING)?;
     }
+}
+
+/// Whether a tail has earlier rounds of the call at which some ranks parted from the others, if the job has any. They
+/// tell a skipped op from a swapped or a new one.
+fn shows_habit(tail: &Trace, column: &Column) -> bool {
+    const ROUNDS: usize = 2;
+    let Some(key) = column.after.first().and_then(|cell| cell.key) else { return true };
+    // For each stack from before the tail, how many ops have had it since.
+    let (mut older, mut has_begun, mut rounds) = (FxHashMap::default(), false, None);
+    tail.for_each_record(column.ranks[0], |entry| match entry.record {
+        Record::Stack(stack) if !has_begun => drop(older.insert(stack.id, 0)),
+        Record::Op(op) if op.graph.is_none() => {
+            has_begun = true;
+            if let Some(uses) = op.stack.and_then(|id| older.get_mut(&id)) {
+                rounds = rounds.or((op.key == key).then_some(*uses));
+                *uses += 1;
+            }
+        }
+        Record::GraphLaunch(_) => has_begun = true,
+        _ => {}
+    });
+    rounds.is_none_or(|rounds| rounds >= ROUNDS)
 }
 
 fn errors(diagnosis: &Diagnosis) -> impl Iterator<Item = &Finding> {
@@ -90,9 +117,10 @@ pub fn excerpt(stored: &Trace, mut ops: u64, first_tail: u64) -> Result<Excerpt,
     let (options, mut wanted) = (CheckOptions::default(), None);
     loop {
         let tail = stored.tail(ops).ok_or(ops)?;
-        let wanted = wanted.get_or_insert_with(|| {
+        let (wanted, notes) = wanted.get_or_insert_with(|| {
             let checked = conclusive_tail(stored, &options, first_tail);
-            verdict(&checked.unwrap_or_else(|| check_whole(stored, &options)).diagnosis)
+            let diagnosis = checked.unwrap_or_else(|| check_whole(stored, &options)).diagnosis;
+            (verdict(&diagnosis), diagnosis.notes.len())
         });
         let keeps_bystanders = wanted.iter().any(|error| error.0 == Kind::GroupMismatch);
         let (run, groups, mut bytes) = (tail.run.clone(), tail.groups.clone(), Vec::new());
@@ -100,7 +128,9 @@ pub fn excerpt(stored: &Trace, mut ops: u64, first_tail: u64) -> Result<Excerpt,
             .write(&mut bytes)
             .expect("writing to a Vec cannot fail");
         let trace = Trace::from_bytes(bytes).expect("it has just been written");
-        if verdict(&check_whole(&trace, &options).diagnosis) == *wanted {
+        let diagnosis = check_whole(&trace, &options).diagnosis;
+        // A further note would say that the cut has taken an op for which ranks wait.
+        if verdict(&diagnosis) == *wanted && diagnosis.notes.len() <= *notes {
             return Ok(Excerpt { trace, ops });
         }
         ops = ops.saturating_mul(2);
