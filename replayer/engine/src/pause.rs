@@ -37,10 +37,12 @@ pub(crate) struct Pacer {
     since_ns: u64,
 }
 
-/// Makes this thread's sleeps end when they are due. By default, the kernel may add 50 µs to each.
-pub(crate) fn sleep_exactly() {
+/// Lets this thread's sleeps end late by a microsecond for each thread that shares its core, where the kernel's default
+/// is 50 in all. A few then wake on time, and a crowd, which must queue for the core anyway, shares its interrupts.
+pub(crate) fn sleep_among(threads_a_core: usize) {
+    let slack_ns = (threads_a_core as u64 * 1000).clamp(1, MAX_CREDIT_NS);
     // SAFETY: this call takes a number and touches no memory.
-    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong) };
+    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, slack_ns as libc::c_ulong) };
 }
 
 impl Default for Pacer {

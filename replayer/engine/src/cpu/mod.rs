@@ -20,7 +20,7 @@ use memory::Memory;
 use crate::data::Pool;
 use crate::executor::Executor;
 use crate::journal::Journal;
-use crate::pause::sleep_exactly;
+use crate::pause::sleep_among;
 use crate::script::{Script, Scripts};
 use crate::{Ending, Error, Settings, Snapshot, Watcher};
 
@@ -94,7 +94,7 @@ fn start_threads<'scope>(
         journal.moved();
         for lane in (0..script.program.lanes.len()).map(LaneId::new) {
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || {
-                sleep_exactly();
+                sleep_among(ranks.len() / movers);
                 let backend = Host { machine, rank: script.program.rank };
                 // A lane stops early only for an ending that the machine already has.
                 let _ = Executor { script, journal, backend: &backend, rounds }.run_lane(lane);

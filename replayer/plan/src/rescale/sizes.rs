@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_schemas::{Op, OpKind, PgId, Record, Trace};
+use commtrace_schemas::{Op, OpKind, PgId, Rank, Record, Trace};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::collective::sum;
@@ -15,12 +16,16 @@ use super::{Rescaled, derived};
 pub fn scale_sizes(trace: Trace, factor: f64) -> Rescaled {
     let sizes: FxHashMap<PgId, u64> =
         trace.groups.iter().map(|group| (group.pg_id, group.ranks.len() as u64)).collect();
-    let mut parts = BTreeSet::new();
-    for entry in trace.ranks().flat_map(|rank| trace.read_rank(rank)) {
-        if let Record::Op(mut op) = entry.record {
-            for_each_part(&mut op, &sizes, |part| _ = parts.insert(*part));
-        }
-    }
+    let parts_of = |rank| {
+        let mut parts = BTreeSet::new();
+        trace.for_each_record(Rank(rank), |entry| {
+            if let Record::Op(mut op) = entry.record {
+                for_each_part(&mut op, &sizes, |part| _ = parts.insert(*part));
+            }
+        });
+        parts
+    };
+    let parts = (0..trace.run.world_size).into_par_iter().map(parts_of).reduce(BTreeSet::new, |a, b| &a | &b);
     let (mut scaled, mut last) = (BTreeMap::new(), 0u64);
     for part in parts.into_iter().filter(|&part| part > 0) {
         // The slack keeps a tenth of 30 from being rounded up to 4.

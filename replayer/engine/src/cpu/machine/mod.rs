@@ -17,7 +17,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::RankState;
 use super::exchange::{Exchange, Task};
-use crate::pause::{may_sleep, sleep_exactly};
+use crate::pause::{may_sleep, sleep_among};
 use crate::{Ending, Watcher};
 
 pub(crate) struct Machine<'a> {
@@ -146,7 +146,7 @@ impl<'a> Machine<'a> {
 
     /// The life of the thread that ends each queue's compute on time.
     pub fn keep_time(&self) {
-        sleep_exactly();
+        sleep_among(self.ranks.len() / self.movers);
         let mut state = self.state.lock();
         while state.ending.is_none() {
             let Some(&Reverse((due_ns, rank, queue))) = state.computing.peek() else {
