@@ -1,7 +1,8 @@
 //! The `cpu` backend: a thread for each rank's host, and real data moved and reduced under the plan's model.
 //!
 //! The hosts fill the model's queues. Whenever a meeting can run, a few mover threads stand in for the devices and
-//! the network, unless it is so small that the thread which completes it is quicker to do that itself. Every thread sleeps when it has nothing to do, and the run is hung the moment that all of them do.
+//! the network, unless it is so small that the thread which completes it is quicker to do that itself. Every thread
+//! sleeps when it has nothing to do, and the run is hung the moment that all of them do.
 
 mod blocks;
 mod exchange;

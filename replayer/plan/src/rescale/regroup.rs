@@ -12,7 +12,7 @@ use super::survey::Survey;
 pub(super) struct Regrouped {
     /// By id.
     pub groups: Vec<Group>,
-    /// What has become of each old group: one group if it is across the axis, and else one for each copy of its replica.
+    /// What each old group has become: one group if it is across the axis, and else one for each copy of its replica.
     pub copies: BTreeMap<PgId, Vec<PgId>>,
     /// The groups without ops that fit the axis in neither way.
     pub left_out: Vec<PgId>,
@@ -65,7 +65,7 @@ pub(super) fn regroup(survey: &Survey, choice: &Choice, length: u32) -> Regroupe
     Regrouped { groups: groups.collect(), copies, left_out }
 }
 
-/// The members of a group across the axis. Where they were not in the order of their ranks, each copy keeps their order.
+/// The members of a group across the axis. Where they were out of order, each copy of them keeps that order.
 fn stretched(axis: Axis, members: &[Rank], length: u32) -> Vec<Rank> {
     let copies = (0..length).step_by(axis.length as usize).flat_map(|first| {
         let replicas = members.iter().map(move |&rank| (rank, first + axis.replica(rank)));

@@ -47,7 +47,7 @@ enum KeepChoice {
 enum MissingChoice {
     /// Fill them in by symmetry
     Copy,
-    /// Leave them out, so that their partners wait
+    /// Leave them missing
     Absent,
 }
 
