@@ -66,7 +66,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path: Path, hook: st
 
 
 def test_a_shard_that_cannot_grow_costs_one_warning_and_keeps_what_it_had(tmp_path: Path, hook: str) -> None:
-    limited = ["prlimit", f"--fsize={400 << 10}", *python("lives.py", "many_ops", tmp_path)]
+    limited = ["prlimit", f"--fsize={300 << 10}", *python("lives.py", "many_ops", tmp_path)]
     result = run(limited, {"COMMTRACE_DIR": tmp_path, "COMMTRACE_HOOK": hook})
     (warning,) = warnings(result.stderr)
     assert warning.endswith("the job goes on unrecorded")
@@ -74,7 +74,7 @@ def test_a_shard_that_cannot_grow_costs_one_warning_and_keeps_what_it_had(tmp_pa
     (rank,) = commtrace.load(tmp_path).ranks
     assert (rank.end.state, "recording stopped" in rank.end.reason) == ("unknown", True)
     assert 0 < len(rank.ops) < 12_000
-    assert 256 * 1024 / len(rank.ops) < 70, "bytes for an op, its wait and their returns"
+    assert 128 * 1024 / len(rank.ops) < 40, "bytes for an op, its wait and their returns"
 
 
 def test_a_torch_that_fails_the_self_test_gets_the_portable_hook(tmp_path: Path) -> None:

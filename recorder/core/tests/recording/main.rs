@@ -2,5 +2,6 @@
 
 mod device;
 mod keys;
+mod range;
 mod rig;
 mod timing;
