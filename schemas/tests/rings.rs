@@ -136,7 +136,7 @@ fn a_ring_and_its_copy_can_be_read_while_they_turn() {
 
 #[test]
 fn a_copy_outgrows_its_spool_can_be_taken_up_again_and_never_spans_a_gap() {
-    let (mut job, folder) = (Job::new(Bound { file: 8 * MIB, records: MIB / 4 }), TempDir::new().unwrap());
+    let (mut job, folder) = (Job::new(Bound { file: 8 * MIB, records: MIB / 2 }), TempDir::new().unwrap());
     for _ in 0..20 {
         job.issue(5_000);
         job.copy_in(&folder, 8 * MIB).0.update(false).unwrap();

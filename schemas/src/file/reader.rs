@@ -10,9 +10,9 @@ use serde::Deserialize;
 use super::IndexRow;
 use super::chunker::CHUNK_BYTES;
 use super::frame::{CHUNK, FOOTER, Frame, HEAD_LEN, INDEX, LEANS, START};
+use crate::decode::decode;
 use crate::decode::decode_some;
 use crate::store::{Piece, Stretch};
-use crate::stream::decode;
 use crate::unpack::Input;
 use crate::{Entry, Rank};
 

@@ -1,6 +1,5 @@
 //! A run of records as bytes: what a shard's segment and a trace's chunk both hold.
 
-pub(crate) use crate::decode::decode;
 use crate::{Lost, Record};
 
 mod repeat;

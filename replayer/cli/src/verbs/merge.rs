@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use commtrace_analysis::findings::CheckOptions;
 use commtrace_analysis::summary::caveats;
 use commtrace_analysis::tails::{FIRST_TAIL, excerpt, tail_if_long};
 use commtrace_plan::Job;
@@ -82,12 +81,4 @@ pub fn write_trace(trace: &Trace, destination: &Destination) -> anyhow::Result<b
     let (ranks, ops) = (count(job.ranks.len(), "rank"), count(written.ops as usize, "op"));
     tell(format_args!("wrote {}: {ranks}, {ops}", destination.path.display()));
     Ok(job.finished())
-}
-
-/// As [`write_trace`], and returns the part of the job that shows what is wrong with it.
-pub fn store(trace: &Trace, destination: &Destination) -> anyhow::Result<Job> {
-    Ok(match write_trace(trace, destination)? {
-        true => Job::new(trace.run.clone(), Vec::new(), std::iter::empty()),
-        false => super::check::diagnose(trace, &CheckOptions::default(), false).job,
-    })
 }

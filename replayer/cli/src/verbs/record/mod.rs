@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
-use commtrace_analysis::findings::{CheckOptions, check};
+use commtrace_analysis::findings::CheckOptions;
 use commtrace_plan::StepRange;
 use commtrace_schemas::folder::{self, World};
 use commtrace_schemas::shard::spool::Spooling;
@@ -18,7 +18,8 @@ use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, max_size};
 use commtrace_schemas::{Origin, Run, Trace};
 use supervise::{Outcome, Shards};
 
-use super::merge::store;
+use super::check::diagnose;
+use super::merge::write_trace;
 use crate::output::{Destination, tell, warn};
 use crate::{Exit, input};
 
@@ -161,7 +162,7 @@ fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destinati
              `pip install` it, not with -e, into the environment that runs the job",
         );
         let run = Run { origin: Origin::Recorded, ..Run::default() };
-        return store(&Trace::from_records(run, Vec::new(), BTreeMap::new()), destination).map(drop);
+        return write_trace(&Trace::from_records(run, Vec::new(), BTreeMap::new()), destination).map(drop);
     };
     if worlds.len() > 1 {
         tell(format_args!("the job had {} worlds, and each gets a trace of its own", worlds.len()));
@@ -170,11 +171,11 @@ fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destinati
     traces.iter().flat_map(|trace| &trace.warnings).collect::<BTreeSet<_>>().into_iter().for_each(warn);
     for (index, trace) in traces.iter().enumerate().filter(|&(index, _)| index != main) {
         let name = if destination.is_stream() { Path::new("trace.msgpack") } else { &destination.path };
-        store(trace, &Destination::new(&name.with_extension(format!("world{}.msgpack", index + 1)), force)?)?;
+        write_trace(trace, &Destination::new(&name.with_extension(format!("world{}.msgpack", index + 1)), force)?)?;
     }
-    let job = store(&traces[main], destination)?;
-    if !job.finished() {
-        tell(format_args!("\n{}", commtrace_report::findings::text(&job, &check(&job, &CheckOptions::default()))));
+    if !write_trace(&traces[main], destination)? {
+        let checked = diagnose(&traces[main], &CheckOptions::default(), false);
+        tell(format_args!("\n{}", commtrace_report::findings::text(&checked.job, &checked.diagnosis)));
     }
     Ok(())
 }
