@@ -17,21 +17,21 @@ def record(folder, options, *job, status=0):
 
 
 def test_a_bounded_recording_still_names_the_culprit(tmp_path):
-    options = ["--max-size", "512KiB", "--hang-timeout", 3, "--dir", tmp_path / "shards"]
-    trace, _ = record(tmp_path, options, 600, "--ops", 30, "--skip", 599, status=3)
+    options = ["--max-size", "512KiB", "--hang-timeout", 2, "--dir", tmp_path / "shards"]
+    trace, _ = record(tmp_path, options, 300, "--ops", 300, "--skip", 299, status=3)
     assert [shard.stat().st_size for shard in (tmp_path / "shards").iterdir()] == [512 << 10] * 2
-    assert all(rank.ops[0].key.seq > 100 for rank in commtrace.load(trace).ranks)
+    assert check(trace)["ops_before"] > 10_000
     assert verdicts(trace) == verdicts(tmp_path / "shards") == [("rank_stalled", "error", [1])]
 
 
-def test_a_range_of_steps_checks_and_replays_whatever_comes_after(tmp_path, hook):
-    trace, _ = record(tmp_path, ["--steps", "3..7", "--hang-timeout", 2, "--hook", hook], 12, "--skip", 9, status=3)
+def test_a_range_of_steps_checks_and_replays_whatever_comes_after(tmp_path):
+    trace, _ = record(tmp_path, ["--steps", "3..7", "--hang-timeout", 2], 12, "--skip", 9, status=3)
     for rank in commtrace.load(trace).ranks:
         assert [(op.key.seq, op.site[:11]) for op in rank.ops if op.kind == "all_reduce"] == [
             (seq, "long_run.py") for seq in (4, 5, 6, 7)
         ]
-    assert check(trace)["findings"] == []
-    assert replay(trace, "cpu", "--verify")["status"] == "completed"
+    assert verdicts(trace) == [("interrupted", "warning", [])], "the last message arrives beyond the range"
+    assert replay(trace, "cpu", "--verify", "--hang-timeout", 5)["status"] == "completed"
 
 
 def test_a_job_that_ends_before_its_range_says_so(tmp_path):
