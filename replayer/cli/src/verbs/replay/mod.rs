@@ -204,7 +204,7 @@ fn load(args: &Args) -> anyhow::Result<(Job, Vec<String>)> {
 /// Drops the ragged end of a job that did not finish, unless that end is a hang to reproduce.
 fn trim(job: &mut Job, options: &Options, steps: StepRange) {
     let finish = |job: &mut Job| job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
-    if job.finished() {
+    if job.finished() && !job.ranks.iter().any(|history| history.end.is_end_of_range()) {
         return;
     } else if steps.end.is_some_and(|end| job.ranks.iter().all(|it| it.numbered_steps() >= end)) {
         return finish(job);
