@@ -104,13 +104,16 @@ fn load(path: &Path, ranks: &[Rank]) -> Result<Vec<Nccl>> {
         [Nccl::load(path)].into_iter().chain(copies).collect::<std::result::Result<Vec<_>, _>>()
     });
     let copies = copies.map_err(|error| error.to_string())?;
-    for (nccl, &rank) in copies.iter().zip(ranks).filter(|_| ranks.len() > 1) {
-        // SAFETY: the variable is set already, so only a pointer to its value changes, and glibc never frees the old one.
-        unsafe { env::set_var(HOST_ID, host_id(rank)) };
-        let alone = Communicator::create(nccl, &Communicator::new_id(nccl)?, 1, 0, None, std::iter::empty())?;
-        // SAFETY: it is not used again.
-        unsafe { alone.abort() };
-    }
+    thread::scope(|scope| {
+        for (nccl, &rank) in copies.iter().zip(ranks).filter(|_| ranks.len() > 1) {
+            // SAFETY: the variable is set already, so only a pointer to its value changes, and glibc never frees the old one.
+            unsafe { env::set_var(HOST_ID, host_id(rank)) };
+            let alone = Communicator::create(nccl, &Communicator::new_id(nccl)?, 1, 0, None, std::iter::empty())?;
+            // SAFETY: it is not used again. This takes half a second, so the next copy does not wait for it.
+            scope.spawn(move || unsafe { alone.abort() });
+        }
+        Result::Ok(())
+    })?;
     Ok(copies)
 }
 
