@@ -1,0 +1,72 @@
+//! Each group's bus bandwidth: all that its ops moved, over all the time that they took.
+
+use std::collections::BTreeMap;
+
+use commtrace_plan::Job;
+use commtrace_schemas::PgId;
+use serde::Serialize;
+
+use super::series::Estimate;
+use super::{LONE_OP_NOISE, Profile};
+use crate::bandwidth::Row;
+use crate::fold_ranks;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct GroupRate {
+    pub pg_id: PgId,
+    pub description: Option<String>,
+    /// Its members, as in `0-3, 8`.
+    pub ranks: String,
+    /// In GB/s.
+    pub busbw: Option<f64>,
+}
+
+/// For each group that has ops.
+pub(super) fn of(job: &Job, op_table: &[Row]) -> Vec<GroupRate> {
+    let rates = op_table.chunk_by(|a, b| a.pg_id == b.pg_id).filter_map(|rows| {
+        let group = job.groups.get(&rows[0].pg_id)?;
+        let busbw = overall(rows.iter().filter_map(|row| Some((volume(row)?, row.busbw?))));
+        Some(GroupRate {
+            pg_id: group.pg_id,
+            description: group.description.clone(),
+            ranks: fold_ranks(&group.ranks),
+            busbw,
+        })
+    });
+    rates.collect()
+}
+
+/// What a row's ops put on the busiest link.
+fn volume(row: &Row) -> Option<f64> {
+    Some(row.count as f64 * row.median_us? * row.busbw?).filter(|&volume| volume > 0.0)
+}
+
+/// The rate of moving each volume at its own rate, one after another.
+fn overall(parts: impl Iterator<Item = (f64, f64)>) -> Option<f64> {
+    let (moved, time) = parts.fold((0.0, 0.0), |(moved, time), (volume, rate)| (moved + volume, time + volume / rate));
+    (time > 0.0).then(|| moved / time)
+}
+
+/// Each run's bandwidth on a group, for the first run's mix of the kinds and sizes that all have. Bandwidth depends on
+/// size, so another mix would pass for a change in the network.
+pub(super) fn like_for_like(runs: &[&Profile], pg_id: PgId) -> Option<Vec<Estimate>> {
+    let rows = Vec::from_iter(runs.iter().map(|run| {
+        let from = &run.op_table[run.op_table.partition_point(|row| row.pg_id < pg_id)..];
+        &from[..from.partition_point(|row| row.pg_id == pg_id)]
+    }));
+    let mut parts = BTreeMap::<_, Vec<_>>::new();
+    for first in *rows.first()? {
+        let is_like =
+            |row: &&Row| row.kind == first.kind && row.min_bytes <= first.max_bytes && first.min_bytes <= row.max_bytes;
+        let alike = rows.iter().map(|rows| Some((volume(first)?, rows.iter().find(is_like)?.busbw?)));
+        for (run, part) in alike.collect::<Option<Vec<_>>>().into_iter().flatten().enumerate() {
+            parts.entry(run).or_default().push(part);
+        }
+    }
+    let estimate = |(index, run): (usize, &&Profile)| {
+        let classes = run.ops.iter().filter(|class| class.key.pg_id == pg_id);
+        let time = Estimate::sum(classes.filter_map(|class| Some((class.count, class.transfer?))), LONE_OP_NOISE);
+        Some(Estimate { value: overall(parts.remove(&index)?.into_iter())?, ..time.unwrap_or_default() })
+    };
+    runs.iter().enumerate().map(estimate).collect()
+}
