@@ -1,0 +1,107 @@
+//! `commtrace compare`.
+
+mod feeds;
+pub mod gate;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use commtrace_analysis::compare::Profile;
+use commtrace_plan::{Job, StepRange};
+pub use gate::{Gate, GateArgs};
+
+use crate::Exit;
+use crate::input::{self, TraceArgs, read_with};
+use crate::output::progress::during;
+
+const EXAMPLES: &str = "Examples:
+  commtrace compare before.msgpack after.msgpack
+  commtrace compare --base old/*.msgpack --new tonight/*.msgpack --threshold 3 --bandwidth-threshold 10 --strict
+  commtrace compare base.msgpack new.msgpack --junit report.xml --markdown - >> \"$GITHUB_STEP_SUMMARY\"
+
+Exit codes: 4 a regression, 3 a new run hung or failed, 1 --strict failed.";
+
+#[derive(clap::Args)]
+#[command(
+    after_help = EXAMPLES,
+    override_usage = "commtrace compare [OPTIONS] <BASE> <NEW>\n       commtrace compare [OPTIONS] --base <TRACE>... --new <TRACE>..."
+)]
+pub struct Args {
+    /// The trace to compare against: recorded, replayed or imported
+    #[arg(value_name = "BASE", required_unless_present_any = ["base", "new"], conflicts_with_all = ["base", "new"])]
+    first: Option<PathBuf>,
+    /// The trace to judge
+    #[arg(value_name = "NEW", required_unless_present_any = ["base", "new"])]
+    second: Option<PathBuf>,
+    /// Several runs to compare against, whose spread then shows the noise
+    #[arg(long, value_name = "TRACE", num_args = 1.., requires = "new")]
+    base: Vec<PathBuf>,
+    /// Several runs to judge
+    #[arg(long, value_name = "TRACE", num_args = 1.., requires = "base")]
+    new: Vec<PathBuf>,
+    /// Which world of each folder that holds several, by number or id
+    #[arg(long, value_name = "NUMBER")]
+    world: Option<String>,
+    /// Measure these steps. They count from 0, and B is left out [default: all after the warm-up that is found]
+    #[arg(long, value_name = "A..B", value_parser = input::steps)]
+    steps: Option<StepRange>,
+    /// Leave out the first N steps, and no others
+    #[arg(long, value_name = "N", conflicts_with = "steps")]
+    warmup: Option<usize>,
+    /// Also fail on "inconclusive", on runs that are not comparable, and on one that did not finish, fell back to the
+    /// CPU, shared GPUs or skipped ops
+    #[arg(long)]
+    strict: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Replace a feed's file if it exists
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    gate: GateArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let gate = args.gate.open(args.json, args.force)?;
+    args.judge(&gate)
+}
+
+/// A run that counted twice would make the noise between runs look smaller than it is.
+fn refuse_repeats(paths: &[&Path]) -> anyhow::Result<()> {
+    let mut seen = BTreeSet::new();
+    match paths.iter().find(|path| path.canonicalize().is_ok_and(|real| !seen.insert(real))) {
+        Some(path) => bail!("{} is on one side twice; name each run once", path.display()),
+        None => Ok(()),
+    }
+}
+
+impl Args {
+    fn judge(&self, gate: &Gate) -> anyhow::Result<Exit> {
+        let sides = [(&self.first, &self.base), (&self.second, &self.new)];
+        let sides = sides.map(|(one, many)| Vec::from_iter(one.iter().chain(many).map(PathBuf::as_path)));
+        sides.iter().try_for_each(|paths| refuse_repeats(paths))?;
+        let [base, new] = sides.map(|paths| paths.into_iter().map(|path| self.profile(path)));
+        let base = base.collect::<anyhow::Result<Vec<_>>>()?;
+        gate.judge(&base, &new.collect::<anyhow::Result<Vec<_>>>()?, self.strict)
+    }
+
+    fn profile(&self, path: &Path) -> anyhow::Result<Profile> {
+        let (name, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
+        let job = read_with(&TraceArgs { trace: path.to_owned(), world }.open()?, Job::abridged);
+        if let Some(steps) = self.steps {
+            input::count_steps(&job, steps).with_context(|| name.clone())?;
+        }
+        let chosen = self.steps.or(self.warmup.map(|start| StepRange { start, end: None }));
+        let profile = during("summing up", None, || Profile::of(&job, &name, chosen));
+        let steps = commtrace_analysis::steps::numbered_steps(&job);
+        if let Some(warmup) = self.warmup.filter(|&warmup| warmup >= steps.max(1)) {
+            bail!(
+                "--warmup {warmup} leaves nothing to measure: {name} has {}",
+                commtrace_analysis::count(steps, "step")
+            );
+        }
+        Ok(profile)
+    }
+}
