@@ -14,8 +14,11 @@ pub(crate) enum Store {
     File(TraceFile),
     Shards(Box<World>),
     Memory(BTreeMap<Rank, Vec<Entry>>),
-    Made(Box<dyn Fn(Rank) -> Vec<Entry> + Send + Sync>),
+    Made(Box<Maker>),
 }
+
+/// Gives a rank's records, one at a time.
+type Maker = dyn Fn(Rank, &mut dyn FnMut(Entry)) + Send + Sync;
 
 /// A chunk or a segment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -89,7 +92,7 @@ impl Store {
                 ranks.get(&rank).into_iter().flatten().cloned().for_each(visit);
                 on_piece(self.bytes(rank));
             }
-            Self::Made(make) => make(rank).into_iter().for_each(visit),
+            Self::Made(make) => make(rank, visit),
         }
     }
 

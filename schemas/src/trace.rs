@@ -38,7 +38,7 @@ impl Trace {
     ///
     /// `world` chooses among the worlds of a folder, by number or id.
     pub fn open(path: &Path, world: Option<&str>) -> Result<Self> {
-        let trace = if path.is_dir() {
+        let trace: Self = if path.is_dir() {
             folder::choose(path, folder::worlds(path)?, world)?.into()
         } else {
             let mut file = File::open(path).map_err(Error::reading(path))?;
@@ -60,10 +60,14 @@ impl Trace {
                 jsonl::read(path, bytes)?
             }
         };
-        if trace.run.world_size > MAX_RANKS {
-            return Err(Error::TooManyRanks { path: path.to_owned(), found: trace.run.world_size.into() });
+        trace.within_bounds(path)
+    }
+
+    fn within_bounds(self, path: &Path) -> Result<Self> {
+        if self.run.world_size > MAX_RANKS {
+            return Err(Error::TooManyRanks { path: path.to_owned(), found: self.run.world_size.into() });
         }
-        Ok(trace)
+        Ok(self)
     }
 
     /// A trace made of records in memory. A rank without an `end` record has ended in an unknown way.
@@ -73,7 +77,30 @@ impl Trace {
 
     /// A trace whose ranks' records are made whenever they are read.
     pub fn from_fn(run: Run, groups: Vec<Group>, make: impl Fn(Rank) -> Vec<Entry> + Send + Sync + 'static) -> Self {
+        Self::streamed(run, groups, move |rank, visit| make(rank).into_iter().for_each(visit))
+    }
+
+    /// As [`Self::from_fn`], for ranks too long to hold at once.
+    pub fn streamed(
+        run: Run,
+        groups: Vec<Group>,
+        make: impl Fn(Rank, &mut dyn FnMut(Entry)) + Send + Sync + 'static,
+    ) -> Self {
         Self::new(run, groups, Vec::new(), Store::Made(Box::new(make)))
+    }
+
+    /// Whether these are the first bytes of a trace file.
+    pub fn is_signed(head: &[u8]) -> bool {
+        head.starts_with(SIGNATURE)
+    }
+
+    /// A trace file or JSON Lines that is in memory, as one from an archive is. `path` names it in errors.
+    pub fn from_memory(path: &Path, bytes: Vec<u8>) -> Result<Self> {
+        if !bytes.starts_with(SIGNATURE) {
+            return jsonl::read(path, &bytes)?.within_bounds(path);
+        }
+        let format_version = version_of(path, &bytes)?;
+        Self { format_version, ..Self::from_file(path, TraceFile::in_memory(bytes))? }.within_bounds(path)
     }
 
     /// What [`Self::write`] wrote.

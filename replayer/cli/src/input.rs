@@ -24,6 +24,10 @@ pub struct TraceArgs {
 }
 
 impl TraceArgs {
+    pub fn new(trace: PathBuf, world: Option<String>) -> Self {
+        Self { trace, world }
+    }
+
     /// Opens the trace from the first point that all its ranks have, and says so if that is not its beginning.
     pub fn open(&self) -> anyhow::Result<Trace> {
         self.open_stored().map(|stored| align(&stored))

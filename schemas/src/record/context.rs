@@ -39,6 +39,8 @@ records! {
         warm_up_steps: u32,
         /// For a replay, the options that bear on its time and were not the default, by their flags' names without dashes.
         replay_options: BTreeMap<String, String>,
+        /// The other tool's format that it was read from: `flight-recorder`, `execution-trace` or `kineto`.
+        imported_from: Option<String>,
     }
 
     /// A process group with one backend. Ranks that only took part in creating it define it too.
@@ -64,6 +66,8 @@ records! {
         high_priority: bool,
         /// Whether the job idles in ops on it, so that a long wait there is no hang.
         idle: bool,
+        /// Whether its members, or which ops are on it, are an importer's guess, on which no finding may rest.
+        guessed: bool,
     }
 
     /// The process that ran the rank.

@@ -2,6 +2,8 @@
 
 use crate::{EndState, Frame, OpKey, PgId, Rank, ThreadId};
 
+const END_OF_WINDOW: &str = "its source ends here";
+
 records! {
     /// An op, a batch or a graph launch has completed on the device. It can come long after the call's own record.
     Done {
@@ -182,9 +184,16 @@ impl End {
         Self { state, ..Self::default() }
     }
 
-    /// Whether the recording was limited to a range of steps and ends for that reason, while the job went on.
+    /// For a rank of which another tool has seen a stretch, with no sign of trouble at its end.
+    pub fn of_window() -> Self {
+        Self::unknown(END_OF_WINDOW)
+    }
+
+    /// Whether the recording was limited to a range of steps or to another tool's window, and ends for that reason
+    /// while the job went on.
     pub fn is_end_of_range(&self) -> bool {
-        self.reason.as_ref().is_some_and(|reason| reason.starts_with("recording was limited to steps"))
+        let reason = self.reason.as_deref().unwrap_or_default();
+        reason.starts_with("recording was limited to steps") || reason == END_OF_WINDOW
     }
 
     pub fn unknown(reason: impl Into<String>) -> Self {

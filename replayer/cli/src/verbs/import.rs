@@ -18,6 +18,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?;
-    write_trace(&TraceArgs { trace: args.source, world: None }.open_stored()?, &destination)?;
+    write_trace(&TraceArgs::new(args.source, None).open_stored()?, &destination)?;
     Ok(Exit::Fine)
 }
