@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Sets up all that the tests need under .venvs/, and runs them. It needs Rust and Python 3.10 or later. Without an
-# mpirun, it installs Open MPI with micromamba or apt.
+# Sets up all that the tests need under .venvs/, and runs them. It needs Rust and Python 3.10 or later. Where
+# mpirun, promtool or Chromium is missing, programs.sh installs it.
 # With arguments, it runs only pytest, on the oldest torch: scripts/test.sh tests/replay -k key
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,17 +14,7 @@ uv=.venvs/tools/bin/uv
 [ -x $uv ] || { python3 -m venv .venvs/tools && .venvs/tools/bin/pip install --quiet uv; }
 $uv pip install --quiet --python .venvs/tools --group lint
 
-# The tests of many nodes run under a real mpirun.
-export PATH=$PATH:$PWD/.venvs/mpi/bin
-if ! command -v mpirun > /dev/null; then
-    if command -v micromamba > /dev/null; then
-        micromamba create --quiet --yes --prefix "$PWD/.venvs/mpi" --channel conda-forge openmpi
-    else
-        root=$([ "$(id -u)" = 0 ] || echo sudo)
-        $root apt-get update -qq && $root apt-get install -qq --yes --no-install-recommends openmpi-bin ||
-            { echo "the tests need mpirun; install Open MPI" >&2; exit 1; }
-    fi
-fi
+source scripts/programs.sh
 
 rm -rf dist
 PATH=$PWD/.venvs/tools/bin:$PATH pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
