@@ -26,6 +26,7 @@ mod lazy_init;
 mod notes;
 mod stalls;
 mod symbol;
+pub mod wait_graph;
 mod waits;
 mod words;
 

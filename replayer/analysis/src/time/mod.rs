@@ -3,6 +3,7 @@
 mod clocks;
 mod costs;
 mod shares;
+pub mod timeline;
 
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
 pub use shares::StepShares;

@@ -1,0 +1,143 @@
+//! One rank's bars.
+
+use commtrace_plan::{Action, CallId, History, Issue, LaneId, Moment, Passage, Return, passages};
+use commtrace_schemas::{EndState, Rank};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Bar, Timeline, Track, What, on_one_clock};
+use crate::steps::step_spans;
+
+/// A stop that is shorter than this is only what the call itself costs.
+const BRIEF_NS: u64 = 5_000;
+/// What an op takes in a trace without times.
+const TURN_NS: u64 = 1_000;
+
+fn bar(what: What, track: Track, start_ns: u64, end_ns: u64) -> Bar {
+    Bar { what, track, row: 0, start_ns, end_ns: end_ns.max(start_ns), is_open: false, wait: None }
+}
+
+impl Timeline<'_> {
+    /// In the order in which they start.
+    pub fn bars(&self, rank: Rank) -> Vec<Bar> {
+        let history = self.times.job.rank(rank);
+        let mut bars = match self.origin_ns {
+            None => self.in_turn(history),
+            Some(origin_ns) => {
+                let mut bars = self.timed(history);
+                let shift = |t_ns| (on_one_clock(self.times, rank, t_ns) - origin_ns).clamp(0, i64::MAX.into()) as u64;
+                for bar in &mut bars {
+                    bar.start_ns = shift(bar.start_ns);
+                    bar.end_ns = shift(bar.end_ns).max(bar.start_ns);
+                }
+                bars
+            }
+        };
+        bars.sort_by_key(|bar| bar.start_ns);
+        let mut ends = FxHashMap::<_, Vec<u64>>::default();
+        for bar in bars.iter_mut().filter(|bar| bar.end_ns > bar.start_ns) {
+            let ends = ends.entry(bar.track).or_default();
+            let row = ends.iter().position(|&end| end <= bar.start_ns).unwrap_or(ends.len());
+            ends.resize(ends.len().max(row + 1), 0);
+            (ends[row], bar.row) = (bar.end_ns, row as u32);
+        }
+        bars
+    }
+
+    fn track(&self, history: &History, issue: &Issue) -> Track {
+        let has_own = history.form(issue.ops[0]).is_async || self.times.job.runs_on_host(issue.key.pg_id);
+        if has_own { Track::Group(issue.key.pg_id) } else { Track::Stream(issue.stream) }
+    }
+
+    fn is_unfinished(&self, history: &History, call: CallId) -> bool {
+        self.unfinished[history.rank.index()].binary_search(&call).is_ok()
+    }
+
+    fn in_turn(&self, history: &History) -> Vec<Bar> {
+        let (mut bars, mut now, mut step_start) = (Vec::new(), 0, 0);
+        for moment in history.moments() {
+            match moment {
+                Moment::Call(id) => {
+                    let Some(issue) = history.call(id).issue() else { continue };
+                    let op = bar(What::Op(id), self.track(history, issue), now, now + TURN_NS * 9 / 10);
+                    bars.push(Bar { is_open: self.is_unfinished(history, id), ..op });
+                    now += TURN_NS;
+                }
+                Moment::Step(index) => {
+                    let number = index.checked_sub(history.first_step()).map(|it| it + history.steps_before());
+                    bars.extend(number.map(|number| bar(What::Step(number), Track::Steps, step_start, now)));
+                    step_start = now;
+                }
+            }
+        }
+        let is_cut = history.end.state != EndState::Finished;
+        bars.extend(is_cut.then(|| bar(What::End, Track::Host(LaneId(0)), now, now)));
+        bars
+    }
+
+    /// On the rank's own clock.
+    fn timed(&self, history: &History) -> Vec<Bar> {
+        let (job, host) = (self.times.job, Track::Host(LaneId(0)));
+        let is_cut = history.end.state != EndState::Finished;
+        let last_call_ns = history.calls.iter().rev().find_map(|call| call.t_ns());
+        let last_ns = history.end_ns.or(history.end.heartbeat_ns).max(last_call_ns);
+        let (mut bars, mut ops, mut blocked) = (Vec::<Bar>::new(), FxHashMap::default(), FxHashSet::default());
+        for (moment, passage) in passages(job, history) {
+            let Moment::Call(id) = moment else { continue };
+            let call = history.call(id);
+            if let Some(run) = history.graph_run(call).filter(|_| !history.continues_graph(id)) {
+                let done = run.done.map(|row| history.completion(row)).unwrap_or_default();
+                let span = done.ready_ns().zip(done.done_ns).or(call.t_ns().map(|at| (at, at)));
+                bars.extend(span.map(|(from, to)| bar(What::Graph(id), Track::Stream(run.stream), from, to)));
+            }
+            if let Some(issue) = call.issue() {
+                let (span, track) = (self.times.spans[history.rank.index()].get(id), self.track(history, issue));
+                let is_open = self.is_unfinished(history, id);
+                let is_stuck = is_open && blocked.insert(track);
+                let called_ns = call.t_ns().filter(|_| is_stuck || call.graph_run.is_none());
+                let Some(start_ns) = span.map(|span| span.ready_ns).or(called_ns) else { continue };
+                let end_ns = if is_stuck { last_ns } else { span.and_then(|span| span.done_ns) };
+                ops.insert(id, bars.len());
+                bars.push(Bar { is_open, ..bar(What::Op(id), track, start_ns, end_ns.unwrap_or(0)) });
+            } else if call.graph_run.is_none() {
+                let held = self.held(history, id, passage, last_ns.filter(|_| is_cut));
+                if let Some(&op) = call.wait().and_then(|wait| ops.get(&wait.target?)) {
+                    bars[op].wait.get_or_insert((id, held.map(|held| held.end_ns - held.start_ns)));
+                }
+                bars.extend(held.filter(|held| held.is_open || held.end_ns - held.start_ns >= BRIEF_NS));
+            }
+        }
+        let first_ns = history.issues().find_map(|(call, _)| history.call(call).t_ns());
+        for (number, start_ns, end_ns) in step_spans(job, history) {
+            bars.extend(start_ns.or(first_ns).map(|start| bar(What::Step(number), Track::Steps, start, end_ns)));
+        }
+        for (end_ns, made) in &history.communicators {
+            let span = end_ns.zip(made.duration_ns);
+            bars.extend(span.map(|(end, took)| bar(What::StartUp(made.pg_id), host, end.saturating_sub(took), end)));
+        }
+        if let Some(last_ns) = last_ns.filter(|_| is_cut) {
+            let is_in_call = bars.iter().any(|bar| bar.is_open);
+            let stall = history.stall.as_ref().filter(|_| !is_in_call);
+            bars.extend(stall.map(|it| Bar { is_open: true, ..bar(What::Stall, host, it.since_ns, last_ns) }));
+            bars.push(bar(What::End, host, last_ns, last_ns));
+        }
+        bars
+    }
+
+    /// How long a call that is no op held up the host or its stream. `cut_ns` is the end of a rank that did not finish.
+    fn held(&self, history: &History, id: CallId, passage: Option<Passage>, cut_ns: Option<u64>) -> Option<Bar> {
+        let call = history.call(id);
+        let is_stuck = match &call.action {
+            Action::Wait(wait) if !self.times.job.blocks_on_ops(history, id) => {
+                let passage = passage?;
+                return Some(bar(What::Held(id), Track::Stream(wait.stream), passage.reached_ns?, passage.passed_ns?));
+            }
+            Action::Wait(wait) => wait.target.is_some_and(|target| self.is_unfinished(history, target)),
+            Action::HostSync { .. } | Action::DestroyGroup(_) => id.index() + 1 == history.calls.len(),
+            Action::NewGroup(_) => self.is_unfinished(history, id),
+            _ => return None,
+        };
+        let is_open = is_stuck && call.returned == Return::Open;
+        let end_ns = if is_open { cut_ns } else { call.returned.t_ns() };
+        Some(Bar { is_open, ..bar(What::Held(id), Track::Host(call.lane), call.t_ns()?, end_ns?) })
+    }
+}

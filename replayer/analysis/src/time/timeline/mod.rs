@@ -1,0 +1,202 @@
+//! A job as bars on tracks, with all ranks on one clock. The dashboard draws it, and Perfetto's file holds it.
+
+mod bars;
+
+use commtrace_plan::{Action, CallId, History, LaneId, MeetingId};
+use commtrace_schemas::{OpKey, PgId, Rank, StreamId};
+
+use super::Times;
+use crate::findings::wait_graph::unfinished;
+use crate::{count, fold_ranks};
+
+pub struct Timeline<'a> {
+    times: &'a Times<'a>,
+    /// By rank, in the order of its calls.
+    arrivals: Vec<Vec<Arrival>>,
+    /// By rank, the calls that it never got through.
+    unfinished: Vec<Vec<CallId>>,
+    /// What is time 0, on rank 0's clock. A trace without times has none.
+    origin_ns: Option<i128>,
+}
+
+/// One rank's coming to one meeting.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub call: CallId,
+    pub meeting: MeetingId,
+    /// If it is known when each rank was ready.
+    pub timing: Option<Timing>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub last_rank: Rank,
+    pub waiting_ns: u64,
+    pub transfer_ns: Option<u64>,
+    /// How long after the meeting's median rank this one was ready, or of two ranks after the first.
+    pub lag_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Track {
+    Steps,
+    Host(LaneId),
+    Stream(StreamId),
+    /// A communicator's own stream, or gloo's threads for a group.
+    Group(PgId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum What {
+    Step(usize),
+    StartUp(PgId),
+    /// An op, or a batch.
+    Op(CallId),
+    /// A graph's launch, by its first call.
+    Graph(CallId),
+    /// A stream or the host stands still in a wait, a sync or a group's creation.
+    Held(CallId),
+    /// The rank stands still outside any call.
+    Stall,
+    /// Where a rank that did not finish ends.
+    End,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bar {
+    pub what: What,
+    pub track: Track,
+    /// Bars of one track that overlap have different rows.
+    pub row: u32,
+    pub start_ns: u64,
+    /// It is `start_ns` where only the time of the call is known.
+    pub end_ns: u64,
+    /// Whether it never ended. It then lasts as long as its rank, unless it was queued behind another such.
+    pub is_open: bool,
+    /// For an op, the first wait for it, and how long that held the rank up.
+    pub wait: Option<(CallId, Option<u64>)>,
+}
+
+impl What {
+    pub fn call(self) -> Option<CallId> {
+        match self {
+            Self::Op(call) | Self::Graph(call) | Self::Held(call) => Some(call),
+            _ => None,
+        }
+    }
+
+    /// The key of the op that it is, or waits for.
+    pub fn key(self, history: &History) -> Option<OpKey> {
+        match self {
+            Self::Op(call) => history.call(call).issue().map(|issue| issue.key),
+            Self::Held(call) => history.call(call).wait()?.key,
+            _ => None,
+        }
+    }
+
+    pub fn name(self, history: &History) -> String {
+        match self {
+            Self::Step(number) => format!("step {number}"),
+            Self::StartUp(pg_id) => format!("start-up of group {pg_id}"),
+            Self::Graph(_) => "graph launch".to_owned(),
+            Self::Stall => "stands still".to_owned(),
+            Self::End => history.end.state.to_string(),
+            Self::Op(call) | Self::Held(call) => match &history.call(call).action {
+                Action::Issue(issue) if issue.ops.len() > 1 => format!("batch of {}", count(issue.ops.len(), "op")),
+                Action::Issue(issue) => {
+                    let op = history.form(issue.ops[0]);
+                    op.name.clone().unwrap_or_else(|| op.kind.to_string())
+                }
+                Action::NewGroup(_) => "new_group".to_owned(),
+                Action::DestroyGroup(_) => "destroy_process_group".to_owned(),
+                Action::HostSync { .. } => "sync".to_owned(),
+                _ => "wait".to_owned(),
+            },
+        }
+    }
+
+    /// What an op moves: for each member, the larger of its input and its output.
+    pub fn bytes(self, history: &History) -> Option<u64> {
+        let Self::Op(call) = self else { return None };
+        let ops = history.call(call).issue()?.ops.iter().map(|&id| history.form(id));
+        ops.map(|op| op.in_bytes().max(op.out_bytes())).reduce(u64::saturating_add)
+    }
+
+    /// Where it was called from.
+    pub fn stack(self, history: &History) -> Option<commtrace_schemas::StackId> {
+        let call = history.call(self.call()?);
+        if matches!(self, Self::Graph(_)) { history.graph_run(call)?.stack } else { call.stack }
+    }
+}
+
+impl Track {
+    pub fn name(self) -> String {
+        match self {
+            Self::Steps => "steps".to_owned(),
+            Self::Host(LaneId(0)) => "host".to_owned(),
+            Self::Host(LaneId(lane)) => format!("thread {lane}"),
+            Self::Stream(stream) => format!("stream {stream}"),
+            Self::Group(pg_id) => format!("group {pg_id}"),
+        }
+    }
+}
+
+impl<'a> Timeline<'a> {
+    pub fn new(times: &'a Times<'a>) -> Self {
+        let mut arrivals = vec![Vec::new(); times.job.ranks.len()];
+        for (index, meeting) in times.plan.meetings.iter().enumerate() {
+            let mut splits = times.splits(meeting).unwrap_or_default();
+            splits.sort_by_key(|split| split.ready_ns);
+            let timed = splits.iter().map(|split| {
+                let (last_rank, median) = (splits[splits.len() - 1].seat.rank, splits[(splits.len() - 1) / 2]);
+                let lag_ns = u64::try_from(split.ready_ns - median.ready_ns).unwrap_or(0);
+                let timing = Timing { last_rank, waiting_ns: split.waiting_ns, transfer_ns: split.transfer_ns, lag_ns };
+                (split.seat, Some(timing))
+            });
+            let untimed = meeting.seats.iter().flatten().filter(|_| splits.is_empty()).map(|&seat| (seat, None));
+            for (seat, timing) in timed.chain(untimed) {
+                arrivals[seat.rank.index()].push(Arrival { call: seat.call, meeting: MeetingId::new(index), timing });
+            }
+        }
+        arrivals.iter_mut().for_each(|arrivals| arrivals.sort_by_key(|arrival| arrival.call));
+        let first_ns = |history: &History| {
+            let made = history.communicators.iter().filter_map(|(end, it)| (*end)?.checked_sub(it.duration_ns?));
+            let marks = history.steps.first().and_then(|step| step.t_ns);
+            let first = history.calls.iter().find_map(|call| call.t_ns()).into_iter().chain(marks).chain(made).min()?;
+            Some(on_one_clock(times, history.rank, first))
+        };
+        let origin_ns = times.job.ranks.iter().filter_map(first_ns).min();
+        Self { times, arrivals, unfinished: unfinished(times.job), origin_ns }
+    }
+
+    /// Whether it has times. If not, each op takes a microsecond, in its rank's order.
+    pub fn is_timed(&self) -> bool {
+        self.origin_ns.is_some()
+    }
+
+    pub fn arrivals(&self, rank: Rank) -> &[Arrival] {
+        &self.arrivals[rank.index()]
+    }
+
+    /// One for each member of an op's batch.
+    pub fn arrivals_at(&self, rank: Rank, what: What) -> &[Arrival] {
+        let (What::Op(call), all) = (what, self.arrivals(rank)) else { return &[] };
+        &all[all.partition_point(|it| it.call < call)..all.partition_point(|it| it.call <= call)]
+    }
+
+    /// That of the member which waited longest.
+    pub fn timing(&self, rank: Rank, what: What) -> Option<Timing> {
+        self.arrivals_at(rank, what).iter().filter_map(|it| it.timing).max_by_key(|timing| timing.waiting_ns)
+    }
+
+    /// The peers of an op's messages, as text. The partners of a collective are its group.
+    pub fn peers(&self, rank: Rank, what: What) -> Option<String> {
+        let pairs = self.arrivals_at(rank, what).iter().filter_map(|it| self.times.plan.meeting(it.meeting).message);
+        let peers = Vec::from_iter(pairs.map(|[from, to]| if from == rank { to } else { from }));
+        (!peers.is_empty()).then(|| fold_ranks(&peers))
+    }
+}
+
+fn on_one_clock(times: &Times<'_>, rank: Rank, t_ns: u64) -> i128 {
+    i128::from(t_ns) + i128::from(times.clocks.offset(rank, t_ns))
+}
