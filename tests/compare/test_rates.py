@@ -1,0 +1,63 @@
+"""How often the verdict is right, over seeded runs whose true change is known. `pytest -s` prints the rates."""
+
+import json
+import math
+import random
+import subprocess
+from collections import Counter
+
+import pytest
+
+from programs import Program
+from runs import MS
+from support import environment
+
+PAIRS, STEPS = 200, 50
+
+
+def noisy_run(rng, step_ms, run_noise, correlation):
+    """Steps that vary by 5% around the run's own level, after a first one that is five times as slow."""
+    program, level, drift = Program(1), step_ms * (1 + rng.gauss(0, run_noise)), rng.gauss(0, 1)
+    now = 0
+    program.add("step", rank=0, t_ns=now)
+    for step in range(STEPS):
+        drift = correlation * drift + math.sqrt(1 - correlation**2) * rng.gauss(0, 1)
+        program.op(0, "all_reduce", 1024, t_ns=now + 1)
+        now += round(level * (1 + 0.05 * drift) * (5 if step == 0 else 1) * MS)
+        program.add("step", rank=0, t_ns=now)
+    return program
+
+
+def trial(folder, slowdown, *, runs=1, run_noise=0.01, correlation=0.0):
+    """The share of pairs that got each verdict, and under "covered" of those whose interval holds the truth."""
+    rng, seen = random.Random(f"{slowdown} {runs} {correlation}"), Counter()
+    for _ in range(PAIRS):
+        command = ["commtrace", "compare", "--json"]
+        for side, step_ms in [("base", 100), ("new", 100 * (1 + slowdown))]:
+            programs = [noisy_run(rng, step_ms, run_noise, correlation) for _ in range(runs)]
+            command += [f"--{side}", *(it.save(folder, f"{side}{at}.jsonl") for at, it in enumerate(programs))]
+        done = subprocess.run(command, env=environment(), capture_output=True, timeout=60)
+        result = json.loads(done.stdout)
+        assert done.returncode == (4 if result["verdict"] == "regression" else 0)
+        low, high = result["interval"]
+        seen.update({result["verdict"]: 1, "covered": low <= slowdown <= high})
+    print(f"{slowdown:.0%} slower: " + ", ".join(f"{what} {count / PAIRS:.1%}" for what, count in sorted(seen.items())))
+    return Counter({what: count / PAIRS for what, count in seen.items()})
+
+
+def test_one_run_a_side(tmp_path):
+    equal, slower = trial(tmp_path, 0), trial(tmp_path, 0.1)
+    assert equal["regression"] <= 0.02
+    assert slower["regression"] >= 0.95
+    assert min(equal["covered"], slower["covered"]) >= 0.9
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [{"correlation": 0.7}, {"runs": 3, "run_noise": 0.04}],
+    ids=["steps that follow each other", "runs that differ by more than is assumed"],
+)
+def test_other_noise_widens_the_interval(tmp_path, noise):
+    equal = trial(tmp_path, 0, **noise)
+    assert equal["regression"] <= 0.05
+    assert equal["covered"] >= 0.9
