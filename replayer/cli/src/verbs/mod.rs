@@ -18,7 +18,7 @@ pub enum Verb {
     /// Run a command, and record the collectives of every PyTorch process that it starts
     Record(record::Args),
     /// Run a trace's collectives again, on GPUs or on the CPU
-    Replay(replay::Args),
+    Replay(Box<replay::Args>),
     /// Summarize a trace: its groups, ranks, steps and ops
     Show(show::Args),
     /// Name the ranks and the line behind a hang, a crash or a disagreement
@@ -41,7 +41,7 @@ impl Verb {
     pub fn run(self) -> anyhow::Result<Exit> {
         match self {
             Self::Record(args) => record::run(args),
-            Self::Replay(args) => replay::run(args),
+            Self::Replay(args) => replay::run(*args),
             Self::Show(args) => show::run(args),
             Self::Check(args) => check::run(args),
             Self::Minimize(args) => minimize::run(args),

@@ -68,6 +68,11 @@ impl Args {
         result
     }
 
+    /// Whether this process is the first or the only one.
+    pub fn leads(&self) -> anyhow::Result<bool> {
+        Ok(self.launch().map_err(|error| anyhow!(error))?.is_none_or(|(launch, _)| launch.index == 0))
+    }
+
     fn launch(&self) -> Result<Option<(Launch, Rendezvous)>, String> {
         if self.alone {
             return Ok(None);

@@ -1,0 +1,82 @@
+//! What sets the second arm apart: environment settings and flags.
+
+use clap::FromArgMatches;
+
+use crate::verbs::replay::given::Given;
+use crate::verbs::replay::{ONLY_WITH_VERSUS, command};
+
+/// Options of the comparison as a whole.
+const FOR_BOTH: [&str; 15] = [
+    "alone",
+    "arm",
+    "bencher",
+    "feed-name",
+    "force",
+    "github-benchmark",
+    "json",
+    "listen",
+    "node-timeout",
+    "output",
+    "prometheus",
+    "rendezvous",
+    "strict",
+    "versus",
+    "world",
+];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Arm {
+    pub settings: Vec<(String, String)>,
+    pub flags: Vec<String>,
+    /// Whether its flags would change how ranks share a GPU, unless that is settled for both arms.
+    pub sways_sharing: bool,
+}
+
+impl Arm {
+    /// Reads words as a shell does, and expands nothing.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let words = shlex::split(text).ok_or("a quote is not closed")?;
+        let (mut settings, mut flags) = (Vec::new(), Vec::new());
+        for word in words {
+            match word.split_once('=').filter(|(name, _)| is_variable(name)) {
+                Some((name, value)) => settings.push((name.to_owned(), value.to_owned())),
+                None => flags.push(word),
+            }
+        }
+        let given = check(&flags)?;
+        if let Some(flag) = given.any_of(&FOR_BOTH).or(given.any_of(&ONLY_WITH_VERSUS)) {
+            return Err(format!("--{flag} is for both arms; pass it outside --versus"));
+        }
+        Ok(Self { settings, flags, sways_sharing: given.any_of(&["init", "graphs"]).is_some() })
+    }
+}
+
+fn is_variable(name: &str) -> bool {
+    name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+}
+
+/// Parses the flags alone. What they need of the other options is checked when the arm runs.
+fn check(flags: &[String]) -> Result<Given, String> {
+    let alone = command().no_binary_name(true).disable_help_flag(true);
+    let alone = alone.mut_args(|option| option.env(None).requires(clap::builder::Resettable::Reset));
+    let words = ["TRACE"].into_iter().chain(flags.iter().map(String::as_str));
+    alone.try_get_matches_from(words).and_then(|matches| Given::from_arg_matches(&matches)).map_err(|error| {
+        let text = error.to_string();
+        let problem = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        format!("needed settings such as NCCL_ALGO=Tree, or flags of replay such as --init eager: {problem}")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_are_told_from_flags_wherever_they_stand() {
+        let arm = Arm::parse("A_1='x y' --compute-scale 3=0.5 B=\r\n--nccl=a=b").unwrap();
+        assert_eq!(arm.settings, [("A_1".into(), "x y".into()), ("B".into(), String::new())]);
+        assert_eq!(arm.flags, ["--compute-scale", "3=0.5", "--nccl=a=b"]);
+        assert_eq!(Arm::parse(" ").unwrap(), Arm::default());
+    }
+}

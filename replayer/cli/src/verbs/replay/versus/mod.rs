@@ -1,0 +1,119 @@
+//! `replay --versus`: two arms in turn, and their comparison.
+
+mod arm;
+mod child;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, bail};
+use arm::Arm;
+use child::Runner;
+use commtrace_analysis::compare::Profile;
+use commtrace_plan::Job;
+use commtrace_report::units::seconds;
+use commtrace_schemas::Trace;
+
+use super::catch_signals;
+use crate::Exit;
+use crate::output::{Destination, tell};
+
+const SIDES: [&str; 2] = ["base", "new"];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Two arms")]
+#[group(skip)]
+pub struct Args {
+    /// Take turns with a second arm that has these settings or flags, and compare the two
+    #[arg(long, value_name = "'NAME=VALUE --FLAG'", allow_hyphen_values = true, value_parser = Arm::parse)]
+    #[arg(conflicts_with = "output")]
+    versus: Option<Arm>,
+    /// How many times each arm runs
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pairs: u32,
+    /// Save each run there, as base-1.msgpack, new-1.msgpack and so on
+    #[arg(long, value_name = "FOLDER")]
+    keep: Option<PathBuf>,
+    /// Be one run of an arm, and save it as this file
+    #[arg(long, hide = true)]
+    pub arm: Option<PathBuf>,
+}
+
+impl Args {
+    /// Whether this process is to start the arms.
+    pub fn is_asked(&self) -> bool {
+        self.versus.is_some() && self.arm.is_none()
+    }
+}
+
+pub fn run(args: &super::Args) -> anyhow::Result<Exit> {
+    let Args { versus, pairs, keep, .. } = &args.versus;
+    let arms = [Arm::default(), versus.clone().unwrap_or_default()];
+    // Under a launcher every process starts every run, and process 0 alone gets the traces.
+    let gate = args.nodes.leads()?.then(|| args.gate.open(args.json, args.force)).transpose()?;
+    if gate.is_some() && args.input.trace.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+        bail!("--versus reads the trace for each run, and {} can be read once; save it", args.input.trace.display());
+    }
+    let scratch = tempfile::Builder::new().prefix("commtrace-versus-").tempdir();
+    let scratch = scratch.context("cannot make a folder for the runs; set TMPDIR")?;
+    let keep = keep.as_deref().filter(|_| gate.is_some());
+    keep.map(|folder| reserve(folder, *pairs, args.force)).transpose()?;
+
+    let pins_sharing = arms[1].sways_sharing && args.given.get("share-gpu").is_none();
+    let cancelled = catch_signals();
+    let mut runner = Runner::new(if pins_sharing { &["--share-gpu", "processes"] } else { &[] }, &cancelled);
+    let (mut runs, mut stop) = ([Vec::new(), Vec::new()], None);
+    'pairs: for pair in 1..=*pairs {
+        // Who goes first changes, so that a machine that warms up or slows down favours neither.
+        for side in if pair % 2 == 1 { [0, 1] } else { [1, 0] } {
+            let (name, path) = (format!("{} {pair}", SIDES[side]), file(keep.unwrap_or(scratch.path()), side, pair));
+            match runner.run(&arms[side], &path)? {
+                _ if cancelled.load(Relaxed) => {
+                    stop = Some(Exit::Status(130));
+                    break 'pairs;
+                }
+                0 => {}
+                // The other arm still runs, since whether it hangs too is worth knowing.
+                status if status == Exit::JobAtFault.code() => stop = Some(Exit::JobAtFault),
+                status => {
+                    tell(format_args!("error: run {name} ended with exit code {status}, so nothing is compared"));
+                    return Ok(Exit::Status(status));
+                }
+            }
+            if gate.is_some() {
+                let profile = Profile::of(&Job::abridged(&Trace::open(&path, None)?), &name, None);
+                tell(format_args!("{name} of {pairs}: {}", outcome(&profile)));
+                runs[side].push(profile);
+                if keep.is_none() {
+                    fs::remove_file(&path)?;
+                }
+            }
+        }
+        if stop.is_some() {
+            break;
+        }
+    }
+    let gate = gate.filter(|_| runs.iter().all(|side| !side.is_empty()));
+    let verdict = gate.map(|gate| gate.judge(&runs[0], &runs[1], args.strict)).transpose()?;
+    Ok(stop.or(verdict).unwrap_or(Exit::Fine))
+}
+
+fn file(folder: &Path, side: usize, pair: u32) -> PathBuf {
+    folder.join(format!("{}-{pair}.msgpack", SIDES[side]))
+}
+
+/// Fails now, before any long work, if a run cannot be saved then.
+fn reserve(folder: &Path, pairs: u32, force: bool) -> anyhow::Result<()> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    let mut files = (1..=pairs).flat_map(|pair| [0, 1].map(|side| file(folder, side, pair)));
+    files.try_for_each(|path| Destination::new(&path, force).map(drop))
+}
+
+fn outcome(run: &Profile) -> String {
+    match run.step_ms {
+        _ if run.health.fault.is_some() => "hung or gave wrong data".to_owned(),
+        Some(ms) => format!("{} a step", seconds(ms / 1e3)),
+        None => "completed".to_owned(),
+    }
+}
