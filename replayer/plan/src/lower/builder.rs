@@ -40,8 +40,9 @@ pub(super) struct Builder {
     graph: Option<OpenGraph>,
     /// For each queue, how much it has been given, and its latest point.
     queues: Vec<(u64, Option<Point>)>,
-    /// How far into a queue each waiter has already waited: a lane's host, or one of its queues.
-    waited: FxHashMap<(LaneId, Option<QueueId>, QueueId), u64>,
+    /// How far into a queue each lane's host has already waited, and each queue.
+    host_waited: FxHashMap<(LaneId, QueueId), u64>,
+    queue_waited: FxHashMap<(QueueId, QueueId), u64>,
     /// For each mark: whether another lane waits for it, and else the last line that does.
     uses: Vec<Use>,
 }
@@ -64,6 +65,12 @@ enum Use {
 }
 
 impl Builder {
+    /// One for a rank that has so many calls and ops, nearly all of which are in its main lane as a rule.
+    pub fn sized(calls: usize, ops: usize) -> Self {
+        let (lanes, launches) = (vec![Vec::with_capacity(calls + 3 * ops)], Vec::with_capacity(ops));
+        Self { lanes, launches, uses: Vec::with_capacity(2 * ops), ..Self::default() }
+    }
+
     /// Says whose the next lines are.
     pub fn begin(&mut self, lane: LaneId, call: Option<CallId>) {
         (self.lane, self.call) = (lane, call);
@@ -87,6 +94,7 @@ impl Builder {
         self.lanes[self.lane.index()].len() as u32
     }
 
+    #[inline]
     pub fn emit(&mut self, instr: Instr) {
         self.lanes[self.lane.index()].push(Line { call: self.call, instr });
     }
@@ -144,6 +152,7 @@ impl Builder {
     }
 
     /// The point that a queue has been filled to.
+    #[inline]
     pub fn mark(&mut self, queue: Queue) -> Point {
         let queue = self.queue_id(queue);
         let (filled, latest) = self.queues[queue.index()];
@@ -157,6 +166,7 @@ impl Builder {
     }
 
     /// Makes a queue wait for a point.
+    #[inline]
     pub fn hold(&mut self, queue: Queue, point: Point) {
         let queue = self.queue_id(queue);
         // A graph cannot wait for what was queued outside it.
@@ -227,11 +237,15 @@ impl Builder {
 
     /// Emits `instr` and returns true, unless the waiter is already known to be past the point.
     fn wait(&mut self, waiter: Option<QueueId>, point: Point, instr: Instr) -> bool {
-        let reached = |waiter| self.waited.get(&(self.lane, waiter, point.queue)).copied().unwrap_or(0);
-        if reached(waiter).max(reached(None)) >= point.filled {
+        let by_host = self.host_waited.entry((self.lane, point.queue)).or_default();
+        if *by_host >= point.filled {
             return false;
         }
-        self.waited.insert((self.lane, waiter, point.queue), point.filled);
+        let reached = waiter.map_or(by_host, |queue| self.queue_waited.entry((queue, point.queue)).or_default());
+        if *reached >= point.filled {
+            return false;
+        }
+        *reached = point.filled;
         self.after(point.lane, point.lines);
         let shared = point.lane != self.lane || self.uses[point.mark.index()] == Use::AcrossLanes;
         self.uses[point.mark.index()] = if shared { Use::AcrossLanes } else { Use::Until(self.lines()) };

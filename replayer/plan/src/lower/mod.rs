@@ -16,8 +16,8 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::matching::Matching;
 use crate::{
-    Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, Moment, Options, Part, Program,
-    WaitCall,
+    Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MeetingId, Moment, Options, Part,
+    Program, WaitCall,
 };
 
 /// The most urgent that a stream can be. A driver takes it for the most that it has.
@@ -35,10 +35,10 @@ pub(crate) fn lower(
         history,
         matching,
         options,
-        out: Builder::default(),
+        out: Builder::sized(history.calls.len(), history.ops.len()),
         next_op: 0,
         comms: FxHashMap::default(),
-        completions: vec![SmallVec::new(); history.calls.len()],
+        completions: history.calls.iter().map(|_| SmallVec::new()).collect(),
         events: FxHashMap::default(),
         in_flight: FxHashMap::default(),
         graph_start: None,
@@ -180,12 +180,26 @@ impl Lowering<'_> {
         self.next_op += places.len();
         let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
         let on_host = self.options.runs_on_host(group);
+        let first = self.history.form(issue.ops[0]);
+        let blocks = !first.is_async && (on_host || first.kind == OpKind::Barrier);
+        let meetings = &self.matching.meetings;
+        let part = |op, place: &Option<(MeetingId, u32)>| {
+            let (id, position) = (*place)?;
+            let meeting = Some(&meetings[id.index()]).filter(|meeting| !meeting.skipped)?;
+            Some((meeting, Part { op, meeting: id, position, first_use: !on_host && meeting.is_first }))
+        };
+        if let [place] = places {
+            let Some((meeting, part)) = part(issue.ops[0], place) else { return };
+            let point = self.launch(call, issue, on_host, meeting.comm, SmallVec::from_buf([part]));
+            blocks.then(|| self.out.block(point));
+            self.completions[call.index()] = SmallVec::from_buf([Some(point)]);
+            return;
+        }
         // A batch is one launch, except on gloo, where each message goes its own way.
         let mut launches = SmallVec::<[(CommId, SmallVec<[Part; 1]>); 1]>::new();
         let mut launch_of = SmallVec::<[Option<usize>; 4]>::new();
         for (&op, place) in issue.ops.iter().zip(places) {
-            let place = place.map(|(id, position)| (id, position, &self.matching.meetings[id.index()]));
-            launch_of.push(place.filter(|(_, _, meeting)| !meeting.skipped).map(|(id, position, meeting)| {
+            launch_of.push(part(op, place).map(|(meeting, part)| {
                 if launches
                     .last()
                     .is_none_or(|&(comm, _)| comm != meeting.comm || (on_host && meeting.message.is_some()))
@@ -193,14 +207,13 @@ impl Lowering<'_> {
                     launches.push((meeting.comm, SmallVec::new()));
                 }
                 let last = launches.len() - 1;
-                launches[last].1.push(Part { op, meeting: id, position, first_use: !on_host && meeting.is_first });
+                launches[last].1.push(part);
                 last
             }));
         }
         let points: SmallVec<[Point; 1]> =
             launches.into_iter().map(|(comm, parts)| self.launch(call, issue, on_host, comm, parts)).collect();
-        let first = self.history.form(issue.ops[0]);
-        if !first.is_async && (on_host || first.kind == OpKind::Barrier) {
+        if blocks {
             points.iter().for_each(|&point| self.out.block(point));
         }
         self.completions[call.index()] = launch_of.into_iter().map(|launch| Some(points[launch?])).collect();
