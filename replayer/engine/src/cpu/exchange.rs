@@ -214,6 +214,10 @@ impl<'a> Exchange<'a> {
 
 /// Copies the same bytes to each output of `to`.
 fn spread(from: &Seat<'_>, source: u64, to: &[Seat<'_>], bytes: Range<u64>) {
+    // One long copy goes past the cache, which gains more than a second reading of the source costs.
+    if to.len() <= 2 {
+        return to.iter().for_each(|to| copy(from, source, to, to.place.output, bytes.clone()));
+    }
     for block in blocks(bytes) {
         to.iter().for_each(|to| copy(from, source, to, to.place.output, block.clone()));
     }
