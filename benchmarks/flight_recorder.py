@@ -1,4 +1,4 @@
-"""Writes a generated trace's ops as the dumps that torch's Flight Recorder would have made of them on NCCL."""
+"""Writes a generated trace's collectives as the dumps that torch's Flight Recorder would have made of them on NCCL."""
 
 import itertools
 import json
@@ -41,42 +41,31 @@ def dump(rank: int, records: list[Record], groups: dict[int, Record]) -> Record:
     done = {tuple(record["key"]) for record in events("done")}
     own = [pg_id for pg_id, group in groups.items() if rank in group["ranks"]]
     entries: list[Record] = []
-    seqs, op_ids = dict.fromkeys(itertools.product(own, (False, True)), 0), dict.fromkeys(own, 0)
-    for key, members in itertools.groupby(events("op"), lambda op: tuple(op["key"])):
-        (seq, is_p2p, pg_id), ops = key, list(members)
-        group, seqs[pg_id, is_p2p] = groups[pg_id], seq
-        # The members of a batch never change their state, and an entry that closes the batch does.
-        for op in [*ops, ops[-1] | {"kind": "coalesced"}] if is_p2p else ops:
-            name, is_member = NAMES.get(op["kind"], op["kind"]), op["kind"] in ("send", "recv")
-            counts = [[] if name == "coalesced" else [[op[side]]] for side in ("in_count", "out_count")]
-            if is_member:
-                arrow = "->" if name == "send" else "<-"
-                name += f" {group['ranks'].index(rank)}{arrow}{group['ranks'].index(op['peer'])}"
-                counts = [max(counts)] * 2
-            op_ids[pg_id] += 1
-            entries.append(
-                {
-                    "record_id": len(entries),
-                    "pg_id": own.index(pg_id),
-                    "process_group": (group["name"], group["description"]),
-                    "collective_seq_id": seqs[pg_id, False],
-                    "p2p_seq_id": seqs[pg_id, True],
-                    "op_id": op_ids[pg_id],
-                    "profiling_name": f"nccl:{name}",
-                    "time_created_ns": op["t_ns"],
-                    "input_sizes": counts[0],
-                    "input_dtypes": ["BFloat16"] * len(counts[0]),
-                    "output_sizes": counts[1],
-                    "output_dtypes": ["BFloat16"] * len(counts[1]),
-                    "state": "completed" if key in done and not is_member else "scheduled",
-                    "time_discovered_started_ns": None,
-                    "time_discovered_completed_ns": None,
-                    "retired": key in done,
-                    "timeout_ms": 600_000,
-                    "is_p2p": is_p2p,
-                    "frames": stacks[op["stack"]],
-                }
-            )
+    for op in events("op"):
+        seq, _, pg_id = key = tuple(op["key"])
+        entries.append(
+            {
+                "record_id": len(entries),
+                "pg_id": own.index(pg_id),
+                "process_group": (groups[pg_id]["name"], groups[pg_id]["description"]),
+                "collective_seq_id": seq,
+                "p2p_seq_id": 0,
+                "op_id": seq,
+                "profiling_name": "nccl:" + NAMES.get(op["kind"], op["kind"]),
+                "time_created_ns": op["t_ns"],
+                "input_sizes": [[op["in_count"]]],
+                "input_dtypes": ["BFloat16"],
+                "output_sizes": [[op["out_count"]]],
+                "output_dtypes": ["BFloat16"],
+                "state": "completed" if key in done else "scheduled",
+                "time_discovered_started_ns": None,
+                "time_discovered_completed_ns": None,
+                "retired": key in done,
+                "timeout_ms": 600_000,
+                "is_p2p": False,
+                "frames": stacks[op["stack"]],
+            }
+        )
     config = {
         group["name"]: {"name": group["name"], "desc": group["description"], "ranks": str(group["ranks"])}
         for group in map(groups.__getitem__, own)

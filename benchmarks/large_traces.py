@@ -1,8 +1,8 @@
 """The time and memory that `check` and `show` take on large traces, and `check` beside torchfrtrace.
 
-    python benchmarks/large_traces.py [--part memory|growth|groups|graphs|peer] [--long] [--rounds 3] [--keep FOLDER]
+    python benchmarks/large_traces.py [--part memory|growth|groups|graphs|peer] [--short] [--rounds 3] [--keep FOLDER]
 
-It needs commtrace, cargo to build the generator of traces, 4 GB of disk, and for the peer part torch 2.11 or later.
+It needs commtrace, cargo to build the generator of traces, 8 GB of disk and of memory, and for the peer part torch 2.11+.
 Times are the least of the rounds, in which the arms take turns. The exit code is 1 if a bar is missed, or if a command
 does not find what was planted.
 """
@@ -57,6 +57,11 @@ def run(command: Sequence[object], merge_errors: bool = False) -> Run:
         return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, child.returncode, output.read())
 
 
+def generate(generator: Path | None, *arguments: str | Path) -> None:
+    cargo = ["cargo", "run", "-q", "--release", "-p", "commtrace-plan", "--example", "large_trace", "--"]
+    subprocess.run([*([generator.resolve()] if generator else cargo), *arguments], cwd=ROOT, check=True)
+
+
 def quickest(runs: Sequence[Run]) -> Run:
     return min(runs, key=lambda it: it.seconds)
 
@@ -74,8 +79,7 @@ class Bench:
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         path = self.folder / ("".join(flags).strip("-") + ".msgpack")
         if not path.exists():
-            cargo = ["cargo", "run", "-q", "--release", "-p", "commtrace-plan", "--example", "large_trace", "--"]
-            subprocess.run([*cargo, *flags, path.with_suffix(".part")], cwd=ROOT, check=True)
+            generate(self.args.generator, *flags, path.with_suffix(".part"))
             path.with_suffix(".part").rename(path)
         return Trace(path, ranks * ops, hang)
 
@@ -116,7 +120,7 @@ class Bench:
 
     def growth(self) -> None:
         """1,024 ranks with ten times the ops."""
-        few, many = (2000, 20000) if self.args.long else (200, 2000)
+        few, many = (200, 2000) if self.args.short else (2000, 20000)
         for state, hang in {"healthy": None, "hung": "skip"}.items():
             names = [f"{state}, {ops:,} ops" for ops in (few, many)]
             traces = [self.trace(1024, ops, hang) for ops in (few, many)]
@@ -137,29 +141,28 @@ class Bench:
     def peer(self) -> None:
         """128 ranks with 2,000 ops each, which is what a Flight Recorder keeps. One rank passes another size."""
         if not shutil.which("torchfrtrace"):
-            return self.verdict(False, "torchfrtrace is on the PATH; it comes with torch")
+            self.verdict(False, "torchfrtrace is on the PATH; it comes with torch")
+            return
         load = [sys.executable, "-c", "import torch.distributed.flight_recorder.fr_trace"]
-        # torchfrtrace prints a table for every batch of messages, so a job without any is the kinder case.
-        for name, pp in {"with a pipeline": 4, "without one": 1}.items():
-            trace = self.trace(128, 2000, "size", pp=pp)
-            dumps = trace.path.with_suffix(".dumps")
-            if not dumps.exists():
-                write_dumps(self.args.commtrace, trace.path, dumps)
-            rounds = [
-                (self.commtrace("check", trace), run(["torchfrtrace", dumps, "--prefix", "rank_"], True), run(load))
-                for _ in range(self.args.rounds)
-            ]
-            ours, theirs, loading = map(quickest, zip(*rounds, strict=True))
-            print(f"\n| The job {name} | Time, s | CPU time, s | Peak memory, MiB |\n|---|--:|--:|--:|")
-            for arm, it in {"`check`": ours, "`torchfrtrace`": theirs, "its imports alone": loading}.items():
-                print(f"| {arm} | {it.seconds:.2f} | {it.cpu_seconds:.2f} | {it.peak_mib:.0f} |")
-            blamed = set(re.findall(r"Culprit rank (\d+); Error type: (\w+)", theirs.output))
-            same = theirs.status == loading.status == 0 and blamed == {(str(CULPRIT), "SIZE_OR_SYNTAX_MISMATCH")}
-            self.verdict(same, f"torchfrtrace blames rank {CULPRIT} for a size too: {sorted(blamed)}")
-            ratio, bare = theirs.seconds / ours.seconds, (theirs.seconds - loading.seconds) / ours.seconds
-            claim = f"check is {ratio:.0f} times as fast, against {LEAST_SPEED_UP}; without the imports, {bare:.0f}"
-            self.verdict(ratio >= LEAST_SPEED_UP, claim)
-        return None
+        # There is no pipeline: torchfrtrace takes a batch that both sends and receives for a mismatch, and gives up.
+        trace = self.trace(128, 2000, "size", pp=1)
+        dumps = trace.path.with_suffix(".dumps")
+        if not dumps.exists():
+            write_dumps(self.args.commtrace, trace.path, dumps)
+        rounds = [
+            (self.commtrace("check", trace), run(["torchfrtrace", dumps, "--prefix", "rank_"], True), run(load))
+            for _ in range(self.args.rounds)
+        ]
+        ours, theirs, loading = map(quickest, zip(*rounds, strict=True))
+        print("\n| Command | Time, s | CPU time, s | Peak memory, MiB |\n|---|--:|--:|--:|")
+        for arm, it in {"`check`": ours, "`torchfrtrace`": theirs, "its imports alone": loading}.items():
+            print(f"| {arm} | {it.seconds:.2f} | {it.cpu_seconds:.2f} | {it.peak_mib:.0f} |")
+        blamed = set(re.findall(r"Culprit rank (\d+); Error type: (\w+)", theirs.output))
+        same = theirs.status == loading.status == 0 and blamed == {(str(CULPRIT), "SIZE_OR_SYNTAX_MISMATCH")}
+        self.verdict(same, f"torchfrtrace blames rank {CULPRIT} for a size too: {sorted(blamed)}")
+        ratio, bare = theirs.seconds / ours.seconds, (theirs.seconds - loading.seconds) / ours.seconds
+        claim = f"check is {ratio:.0f} times as fast, against {LEAST_SPEED_UP}; without the imports, {bare:.0f}"
+        self.verdict(ratio >= LEAST_SPEED_UP, claim)
 
 
 PARTS = {part.__name__: part for part in (Bench.memory, Bench.growth, Bench.groups, Bench.graphs, Bench.peer)}
@@ -168,10 +171,11 @@ PARTS = {part.__name__: part for part in (Bench.memory, Bench.growth, Bench.grou
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--part", choices=PARTS, help="run one part only")
-    parser.add_argument("--long", action="store_true", help="grow from 2,000 to 20,000 ops, in 8 GiB of memory")
+    parser.add_argument("--short", action="store_true", help="grow from 200 ops to 2,000, and not from there to 20,000")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="keep the traces in this folder, and use those that it has")
     parser.add_argument("--commtrace", default="commtrace", help="the executable to measure")
+    parser.add_argument("--generator", type=Path, help="the example large_trace, if it has been built")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds needs a number from 1")

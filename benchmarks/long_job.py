@@ -14,18 +14,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from large_traces import CULPRIT, FINDINGS, ROOT, Run, quickest, run
+from large_traces import CULPRIT, FINDINGS, Run, generate, quickest, run
 
 LENGTHS = (1, 10, 100)
 MOST_GROWTH = 2
 FORMS = ("folder", "file")
 
 
-def generate(folder: Path, ops: int, args: argparse.Namespace) -> dict[str, Path]:
+def write_job(folder: Path, ops: int, args: argparse.Namespace) -> dict[str, Path]:
     paths = {"folder": folder / f"{ops}", "file": folder / f"{ops}.msgpack"}
-    cargo = ["cargo", "run", "-q", "--release", "-p", "commtrace-plan", "--example", "large_trace", "--"]
     flags = [f"--ranks={args.ranks}", f"--ops={ops}", "--tp=2", "--pp=1", f"--hang={args.hang}", f"--culprit={CULPRIT}"]
-    subprocess.run([*cargo, *flags, "--shards", paths["folder"]], cwd=ROOT, check=True)
+    generate(args.generator, *flags, "--shards", paths["folder"])
     subprocess.run([args.commtrace, "merge", paths["folder"], "-o", paths["file"]], check=True, capture_output=True)
     return paths
 
@@ -40,7 +39,7 @@ def measure(folder: Path, args: argparse.Namespace) -> bool:
         # Its notes go to standard error, which would break up the table.
         return run(["sh", "-c", 'exec "$@" 2>/dev/null', "sh", args.commtrace, "check", "--json", path, *flags])
 
-    jobs = {length: generate(folder, length * args.ops, args) for length in LENGTHS}
+    jobs = {length: write_job(folder, length * args.ops, args) for length in LENGTHS}
     tails: dict[tuple[int, str], list[Run]] = {(length, form): [] for length in LENGTHS for form in FORMS}
     for length, form in [*tails] * args.rounds:
         tails[length, form].append(check(jobs[length][form]))
@@ -76,6 +75,7 @@ def main() -> int:
     parser.add_argument("--last", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--commtrace", default="commtrace", help="the executable")
+    parser.add_argument("--generator", type=Path, help="the example large_trace, if it has been built")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="commtrace-long-job-") as folder:
         return 0 if measure(Path(folder), args) else 1

@@ -50,7 +50,9 @@ def main() -> int:
             began = time.monotonic()
             result = json.loads(subprocess.check_output(command, env=env))
             print(f"{how}: {args.ranks} ranks in {result['processes']} on {result['hardware'][0]}", end="")
-            print(f", NCCL {result['nccl_version']}, {time.monotonic() - began - result['wall_s']:.1f} s besides the ops")
+            print(
+                f", NCCL {result['nccl_version']}, {time.monotonic() - began - result['wall_s']:.1f} s besides the ops"
+            )
             steps = json.loads(subprocess.check_output(["commtrace", "show", run, "--json"]))["ranks"][0]["step_times"]
             for number, size in enumerate(SIZES):
                 samples[how, size] += [it["step_ms"] * 1e3 / OPS for it in steps[number * STEPS :][1:STEPS]]

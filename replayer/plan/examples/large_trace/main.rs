@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use commtrace_schemas::shard::ShardWriter;
-use commtrace_schemas::{Origin, Rank, Run, Trace};
+use commtrace_schemas::{Entry, Origin, Rank, Run, Trace};
 use rayon::prelude::*;
 
 use crate::layout::Layout;
@@ -71,8 +71,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     if args.hang.is_some() && args.culprit >= args.ranks {
         return Err(format!("--culprit must be below {}", args.ranks).into());
     }
-    let folder = if args.shards { args.output.clone() } else { args.output.with_extension("shards") };
-    fs::create_dir(&folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
     let layout = Layout::new(&args);
     let run = Run {
         world_size: args.ranks,
@@ -82,13 +80,23 @@ fn main() -> Result<(), Box<dyn Error>> {
         started_ns: Some(rank::START_NS),
         ..Run::default()
     };
-    (0..args.ranks).into_par_iter().map(Rank).try_for_each(|rank| {
-        let mut shard = ShardWriter::create(&folder, &run, rank)?;
-        rank::write(&args, &layout, rank, &mut |t_ns, record| shard.append(t_ns, &record))
-    })?;
-    if !args.shards {
-        Trace::open(&folder, None)?.write(BufWriter::new(File::create(&args.output)?))?;
-        fs::remove_dir_all(&folder)?;
+    if args.shards {
+        fs::create_dir(&args.output).map_err(|error| format!("cannot create {}: {error}", args.output.display()))?;
+        (0..args.ranks).into_par_iter().map(Rank).try_for_each(|rank| {
+            let mut shard = ShardWriter::create(&args.output, &run, rank)?;
+            rank::write(&args, &layout, rank, &mut |t_ns, record| shard.append(t_ns, &record))
+        })?;
+    } else {
+        let out = BufWriter::new(File::create(&args.output)?);
+        let trace = Trace::from_fn(run, layout.groups.clone(), move |rank| {
+            let mut entries = Vec::new();
+            let written = rank::write(&args, &layout, rank, &mut |t_ns, record| {
+                entries.push(Entry { t_ns, record });
+                Ok(())
+            });
+            written.map(|()| entries).expect("this sink cannot fail")
+        });
+        trace.write(out)?;
     }
     Ok(())
 }

@@ -66,7 +66,10 @@ impl Writer<'_> {
         self.put(Device { kind, index, tracks_completion: true, ..Device::default() })?;
         let (own, stack) = (&layout.of_rank[self.rank.index()], self.stack(10)?);
         for group in layout.groups.iter().filter(|group| !self.args.members_only || own.contains(&group.pg_id)) {
-            (self.sink)(None, group.clone().into())?;
+            // A file has each group once, among the world's records.
+            if self.args.shards {
+                (self.sink)(None, group.clone().into())?;
+            }
             self.put(NewGroup { pg_id: group.pg_id, stack, ..NewGroup::default() })?;
             self.put(Return::default())?;
         }
