@@ -2,9 +2,9 @@
 
     python benchmarks/large_traces.py [--part memory|growth|groups|graphs|peer] [--short] [--rounds 3] [--keep FOLDER]
 
-It needs commtrace, cargo to build the generator of traces, 8 GB of disk and of memory, and for the peer part torch 2.11+.
-Times are the least of the rounds, in which the arms take turns. The exit code is 1 if a bar is missed, or if a command
-does not find what was planted.
+It needs commtrace, cargo to build the generator of traces, 7 GB of disk, 9 GB of memory, and for the peer part torch
+2.11 or later. Times are the least of the rounds, in which the arms take turns. The exit code is 1 if a bar is missed,
+or if a command does not find what was planted.
 """
 
 import argparse

@@ -3,8 +3,9 @@
     python benchmarks/long_job.py [--ranks 8] [--ops 10000] [--hang skip|size|stall] [--last 200] [--rounds 5]
 
 It needs commtrace, cargo to build the generator of traces, and 2 GB of disk. The jobs have 1, 10 and 100 times --ops on
-each rank. Times are the least of the rounds, in which the arms take turns; `check --whole` runs once. The exit code is 1
-if any reading gives other errors than the planted one, or if the longest job's tails take twice as long as the shortest's.
+each rank. Times are the least of the rounds, in which the arms take turns; `check --whole` runs once. The exit code is
+1 if any reading gives other errors than the planted one, or if the longest job's tails take twice as long as the
+shortest's.
 """
 
 import argparse

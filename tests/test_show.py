@@ -87,3 +87,21 @@ def test_the_text_lists_every_step_and_op_on_request(tmp_path):
     rows = [line.split() for line in text.splitlines()]
     assert ["3", "1", "100", "ms", "70.0", "ms", "10.0", "ms", "30.0", "ms"] in rows
     assert sum(row[-4:] == ["20.0", "ms", "40.0", "ms"] and "train.py:7" in row for row in rows) == STEPS
+
+
+def test_many_groups_and_ranks_share_rows(tmp_path):
+    program = Program(80)
+    for first in range(40):
+        group = program.group([first, first + 40], description="pair")
+        for rank in (first, first + 40):
+            key = program.op(rank, "all_reduce", 256, group=group)
+            program.add("done", rank=rank, key=key, done_ns=9 * MS, duration_ns=(5 if first == 17 else 2) * MS)
+            program.op(rank, "all_to_all", 8 * first + 2, group=group)
+    lines = [line.split() for line in run(["commtrace", "show", program.save(tmp_path)]).stdout.splitlines()]
+    text = "\n".join(map(" ".join, lines))
+    assert "\n1-40 0, 40 pair 40 2\n" in text
+    assert "\n0-79 finished 2 0 0 1.01 KiB to 2.23 KiB\n" in text
+    assert "\nall_reduce 40 x 2 pair 1 KiB 40 2.00 ms 2.00 ms " in text
+    assert " 18: 5.00 ms\n" in text
+    assert "\nall_to_all 24 x 2 pair 264 B" in text
+    assert len(lines) < 25

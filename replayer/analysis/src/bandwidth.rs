@@ -11,7 +11,7 @@ use crate::quantile::{median, quantile};
 use crate::time::{Split, Times};
 
 /// A kind with more sizes than this on one group gets a row for each power of four instead.
-const MAX_SIZES: usize = 8;
+pub const MAX_SIZES: usize = 8;
 
 /// Collectives or messages that are alike. Each counts once, however many ranks take part.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -9,19 +9,32 @@ use crate::units;
 const MAX_ROWS: usize = 48;
 
 pub fn text(rows: &[Row]) -> String {
-    let timed = rows.iter().any(|row| row.median_us.is_some());
-    let weight = |row: &Row| row.count as f64 * if timed { row.median_us.unwrap_or(0.0) } else { row.max_bytes as f64 };
-    let mut shown: Vec<_> = (0..rows.len()).collect();
-    shown.sort_by(|&a, &b| weight(&rows[b]).total_cmp(&weight(&rows[a])));
-    shown[..rows.len().min(MAX_ROWS)].sort_unstable();
-
-    let header = ["op", "group", "size", "count", "median", "p99", "waiting", "algbw GB/s", "busbw GB/s"];
-    let columns = if timed { header.len() } else { 4 };
-    let shown = shown.iter().map(|&index| cells(&rows[index])[..columns].to_vec());
-    short_table(&header[..columns], 1, shown, MAX_ROWS, "lesser rows")
+    let header = header(rows);
+    let shown = weightiest_first(rows, MAX_ROWS).into_iter().map(|index| cells(&rows[index])[..header.len()].to_vec());
+    short_table(header, 1, shown, MAX_ROWS, "lesser rows")
 }
 
-fn cells(row: &Row) -> [String; 9] {
+/// The columns that these rows can fill.
+pub(crate) fn header(rows: &[Row]) -> &'static [&'static str] {
+    let header = &["op", "group", "size", "count", "median", "p99", "waiting", "algbw GB/s", "busbw GB/s"];
+    if is_timed(rows) { header } else { &header[..4] }
+}
+
+/// The rows' indices. The first `shown` are in their own order.
+pub(crate) fn weightiest_first(rows: &[Row], shown: usize) -> Vec<usize> {
+    let timed = is_timed(rows);
+    let weight = |row: &Row| row.count as f64 * if timed { row.median_us.unwrap_or(0.0) } else { row.max_bytes as f64 };
+    let mut order: Vec<_> = (0..rows.len()).collect();
+    order.sort_by(|&a, &b| weight(&rows[b]).total_cmp(&weight(&rows[a])));
+    order[..rows.len().min(shown)].sort_unstable();
+    order
+}
+
+fn is_timed(rows: &[Row]) -> bool {
+    rows.iter().any(|row| row.median_us.is_some())
+}
+
+pub(crate) fn cells(row: &Row) -> [String; 9] {
     let time = |us: Option<f64>| or_dash(us.map(|us| units::seconds(us / 1e6)));
     let size = if row.min_bytes == row.max_bytes {
         units::bytes(row.max_bytes)

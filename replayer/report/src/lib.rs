@@ -2,6 +2,7 @@
 
 pub mod bandwidth;
 pub mod compare;
+mod crowds;
 pub mod dashboard;
 pub mod findings;
 pub mod replay;

@@ -5,19 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use commtrace_analysis::summary::{RankSummary, Summary};
 use commtrace_schemas::{Group, Origin, Rank, StepSource};
 
-use crate::table::{short_table, table};
-use crate::{bandwidth, plain, ranks, start_up, time, units};
+use crate::table::table;
+use crate::{bandwidth, crowds, plain, ranks, start_up, time, units};
 
-const MAX_GROUPS: usize = 32;
+/// Beyond so many groups, or rows of ranks, those that are alike share a row.
+const MAX_LISTED: usize = 32;
 
 pub fn text(summary: &Summary) -> String {
     let mut sections = vec![heading(summary)];
+    let is_crowded = summary.groups.len() > MAX_LISTED;
     if !summary.groups.is_empty() {
-        sections.push(groups(&summary.groups));
+        sections.push(if is_crowded { crowds::groups(&summary.groups) } else { groups(&summary.groups) });
     }
     sections.push(rank_table(&summary.ranks));
     if !summary.op_table.is_empty() {
-        sections.push(bandwidth::text(&summary.op_table));
+        let rows = &summary.op_table;
+        sections.push(if is_crowded { crowds::ops(rows, &summary.groups) } else { bandwidth::text(rows) });
     }
     sections.extend(time::by_rank(summary));
     sections.extend(time::costs(&summary.costs));
@@ -58,7 +61,7 @@ fn groups(groups: &[Group]) -> String {
         let text = |field: &Option<String>| field.clone().unwrap_or_default();
         vec![group.pg_id.to_string(), ranks(&group.ranks), text(&group.backend), text(&group.description)]
     };
-    short_table(&["group", "ranks", "backend", "description"], 4, groups.iter().map(row), MAX_GROUPS, "more groups")
+    table(&["group", "ranks", "backend", "description"], 4, groups.iter().map(row))
 }
 
 /// Ranks with the same numbers share a row.
@@ -74,8 +77,12 @@ fn rank_table(summaries: &[RankSummary]) -> String {
         ];
         alike.entry(cells).or_default().push(rank.rank);
     }
+    let header = ["ranks", "end", "ops", "waits", "unmatched", "input"];
+    if alike.len() > MAX_LISTED {
+        return crowds::ranks(&header, summaries);
+    }
     let mut rows: Vec<_> = alike.into_iter().collect();
     rows.sort_by_key(|(_, ranks)| ranks[0]);
     let rows = rows.into_iter().map(|(cells, members)| std::iter::once(ranks(&members)).chain(cells).collect());
-    table(&["ranks", "end", "ops", "waits", "unmatched", "input"], 2, rows)
+    table(&header, 2, rows)
 }
