@@ -19,7 +19,7 @@ def text(paths, status=4):
     [
         (
             [FIRST, replace(SECOND, transfer_ms=30)],
-            "all_to_all at train.py:20 on group 0 transfers 8 MiB more slowly, in 3.00 times the time",
+            "all_to_all at train.py:20 on group 0 transfers 8 MiB more slowly: 30.0 ms a step, from 10.0 ms",
         ),
         (
             [replace(FIRST, mib=16, transfer_ms=30), SECOND],
@@ -93,10 +93,18 @@ def test_versions_settings_and_labels_that_differ_are_listed(save):
     base = job({"nccl": "2.27.5", "cuda": "12.8", "torch": "2.11.0"}, {}, "abc")
     new = job({"nccl": "2.28.9", "cuda": "12.8"}, {"NCCL_ALGO": "Tree"}, "def")
     assert [tuple(it.values()) for it in compare(*save(base, new), status=0)["differences"]] == [
-        ("NCCL_ALGO", None, "Tree"),
         ("nccl", "2.27.5", "2.28.9"),
+        ("NCCL_ALGO", None, "Tree"),
         ("label commit", "abc", "def"),
     ]
+
+
+def test_times_that_only_one_side_has_are_no_cause(save):
+    untimed = steady(FIRST, SECOND)
+    untimed.lines = [line for line in untimed.lines if line["event"] not in ("done", "waited")]
+    lines = text(paths := save(untimed, steady(replace(FIRST, compute_ms=60), SECOND)))
+    assert (lines[0].startswith("REGRESSION: step time +20.0%"), lines[1]) == (True, "")
+    assert f"{paths[0]} has no times for its ops, so a change cannot be traced to them." in lines
 
 
 def without_steps(*more, slow_ms=10):

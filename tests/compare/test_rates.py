@@ -15,26 +15,27 @@ from support import environment
 PAIRS, STEPS = 200, 50
 
 
-def noisy_run(rng, step_ms, run_noise, correlation):
-    """Steps that vary by 5% around the run's own level, after a first one that is five times as slow."""
-    program, level, drift = Program(1), step_ms * (1 + rng.gauss(0, run_noise)), rng.gauss(0, 1)
+def noisy_run(rng, pattern_ms, run_noise, correlation):
+    """Steps that vary by 5% around the pattern at the run's own level, after a first one that is five times as slow."""
+    program, level, drift = Program(1), 1 + rng.gauss(0, run_noise), rng.gauss(0, 1)
     now = 0
     program.add("step", rank=0, t_ns=now)
-    for step in range(STEPS):
+    for step, step_ms in enumerate(pattern_ms):
         drift = correlation * drift + math.sqrt(1 - correlation**2) * rng.gauss(0, 1)
         program.op(0, "all_reduce", 1024, t_ns=now + 1)
-        now += round(level * (1 + 0.05 * drift) * (5 if step == 0 else 1) * MS)
+        now += round(step_ms * level * (1 + 0.05 * drift) * (5 if step == 0 else 1) * MS)
         program.add("step", rank=0, t_ns=now)
     return program
 
 
-def trial(folder, slowdown, *, runs=1, run_noise=0.01, correlation=0.0):
+def trial(folder, slowdown, *, runs=1, run_noise=0.01, correlation=0.0, uneven=0.0):
     """The share of pairs that got each verdict, and under "covered" of those whose interval holds the truth."""
     rng, seen = random.Random(f"{slowdown} {runs} {correlation}"), Counter()
     for _ in range(PAIRS):
         command = ["commtrace", "compare", "--json"]
-        for side, step_ms in [("base", 100), ("new", 100 * (1 + slowdown))]:
-            programs = [noisy_run(rng, step_ms, run_noise, correlation) for _ in range(runs)]
+        for side, factor in [("base", 1), ("new", 1 + slowdown)]:
+            pattern_ms = [100 * factor * (1 + uneven * math.sin(step * step)) for step in range(STEPS)]
+            programs = [noisy_run(rng, pattern_ms, run_noise, correlation) for _ in range(runs)]
             command += [f"--{side}", *(it.save(folder, f"{side}{at}.jsonl") for at, it in enumerate(programs))]
         done = subprocess.run(command, env=environment(), capture_output=True, timeout=60)
         result = json.loads(done.stdout)
@@ -61,3 +62,9 @@ def test_other_noise_widens_the_interval(tmp_path, noise):
     equal = trial(tmp_path, 0, **noise)
     assert equal["regression"] <= 0.05
     assert equal["covered"] >= 0.9
+
+
+def test_steps_of_uneven_length_hide_no_slowdown(tmp_path):
+    slower = trial(tmp_path, 0.1, uneven=0.5)
+    assert slower["regression"] >= 0.95
+    assert slower["covered"] >= 0.9

@@ -78,6 +78,17 @@ def test_several_runs_measure_the_noise_between_them(save):
     assert verdict([49.9, 50, 50.1], [51.9, 52, 52.1], 0) == ("same", False)
 
 
+@pytest.mark.parametrize(("factor", "verdict", "status"), [(1, "same", 0), (1.08, "regression", 4)])
+def test_a_pattern_that_all_runs_have_is_no_noise(save, factor, verdict, status):
+    pattern = [50, 90, 40, 70, 45, 100, 60, 42, 80, 55]
+    base, new, unrelated = (
+        gpu_run([[taking(ms * by + step % 3 / 10)] for step, ms in enumerate(times)])
+        for times, by in [(pattern, 1), (pattern, factor), (pattern[::-1], factor)]
+    )
+    assert compare(*save(base, new), status=status)["verdict"] == verdict
+    assert compare(*save(base, unrelated), status=0)["verdict"] == "inconclusive"
+
+
 def test_a_run_that_hung_is_never_the_same(save):
     healthy, stuck = save(steady(USUAL), hung())
     result = compare(healthy, stuck, status=3)

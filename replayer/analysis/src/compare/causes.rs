@@ -75,7 +75,7 @@ pub struct Breakdown {
 }
 
 impl Breakdown {
-    /// `by_step` is false where runs are compared op by op.
+    /// `by_step` is false where runs are compared op by op, or their ops have no times.
     pub(super) fn of(sides: [&[Profile]; 2], ops: &[OpChange], by_step: bool) -> Self {
         let parts = |runs: &[Profile], side: fn(&OpChange) -> Option<OpCost>| {
             let of_run = |run: &Profile, part: fn(&RankTime) -> f64| mean(run.ranks.iter().map(part));

@@ -10,6 +10,7 @@ mod figures;
 mod fitness;
 mod gates;
 mod groups;
+mod in_step;
 mod op_by_op;
 mod pairing;
 mod profile;
@@ -94,7 +95,11 @@ impl Comparison {
 pub fn compare_time(base: &[Profile], new: &[Profile], options: &Options) -> Measure {
     let (sides, threshold) = ([base, new], Some(options.threshold));
     if op_by_op::have_like_steps(sides) {
-        return Measure::new(sides, Quantity::StepTime, gates::change_in(sides, options, |run| run.step), threshold);
+        let change = match in_step::estimates(sides) {
+            Some([base, new]) => Change::between(&base, &new, options.run_noise),
+            None => gates::change_in(sides, options, |run| run.step),
+        };
+        return Measure::new(sides, Quantity::StepTime, change, threshold);
     }
     let [base, new] = groups::with_common_ids(base, new);
     let (sides, weights) = ([&*base, &*new], Weights::new(&base));
@@ -111,8 +116,10 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
     let worst = worst.into_iter().find(|&verdict| measures.iter().any(|it| it.verdict == verdict));
     let verdict = worst.unwrap_or(measures[0].verdict).unwrap_or(Verdict::Inconclusive);
 
-    let ops = pairing::pair(sides.map(|runs| pairing::costs(runs, weights.as_ref())));
-    let breakdown = Breakdown::of(sides, &ops, weights.is_none());
+    // Times that only one side has would pass for a change.
+    let is_timed = base.iter().chain(new).all(Profile::has_op_times);
+    let ops = pairing::pair(sides.map(|runs| pairing::costs(runs, weights.as_ref(), is_timed)));
+    let breakdown = Breakdown::of(sides, &ops, is_timed && weights.is_none());
     let stands_out = |time: &Change| time.interval.is_some_and(|[low, high]| low > 0.0 || high < 0.0);
     let real = time.filter(|time| time.change.abs() > options.threshold || stands_out(time));
 

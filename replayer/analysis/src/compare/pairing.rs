@@ -77,12 +77,14 @@ impl OpChange {
 pub(super) type Costs = BTreeMap<ClassKey, OpCost>;
 
 /// A side's mean run. Where runs are compared op by op, there are `weights`, and all time counts as exposed.
-pub(super) fn costs(runs: &[Profile], weights: Option<&Weights>) -> Costs {
+pub(super) fn costs(runs: &[Profile], weights: Option<&Weights>, is_timed: bool) -> Costs {
     let mut side = Costs::new();
     for run in runs {
         let shares = weights.map_or_else(|| vec![1.0 / run.periods; run.ops.len()], |weights| weights.of(run));
         let of_run = run.ops.iter().zip(shares).map(|(class, share)| {
-            let ms = |time: Option<Estimate>| time.map_or(0.0, |it| it.value * class.count * class.reach);
+            let ms = |time: Option<Estimate>| {
+                time.filter(|_| is_timed).map_or(0.0, |it| it.value * class.count * class.reach)
+            };
             let (transfer_ms, waiting_ms) = (ms(class.transfer), ms(class.waiting));
             let exposed = if weights.is_some() { 1.0 } else { class.exposed };
             let (exposed_transfer_ms, exposed_waiting_ms) = (transfer_ms * exposed, waiting_ms * exposed);

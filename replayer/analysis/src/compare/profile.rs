@@ -45,6 +45,9 @@ pub struct Profile {
     pub op_table: Vec<bandwidth::Row>,
     #[serde(skip)]
     pub start_up: Vec<start_up::Row>,
+    /// The number of the first measured step.
+    #[serde(skip)]
+    pub(super) first_step: usize,
     /// How many steps the sums below are over. It is 1 for a run without steps.
     #[serde(skip)]
     pub(super) periods: f64,
@@ -113,8 +116,14 @@ impl Profile {
             step_times_ms,
             op_table,
             start_up,
+            first_step: window.start,
             periods,
         }
+    }
+
+    /// Whether it says how long its ops took, or at least the graphs that hold them.
+    pub fn has_op_times(&self) -> bool {
+        self.ops.iter().any(|class| class.transfer.is_some()) || self.ranks.iter().any(|rank| rank.graphs > 0.0)
     }
 
     /// Whether two runs have a quarter of their call sites in common, or of their sizes.

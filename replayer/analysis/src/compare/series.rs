@@ -19,18 +19,37 @@ pub struct Estimate {
     pub freedom: f64,
 }
 
-impl Estimate {
-    /// The trimmed mean of times in their order, with Tukey and McLaughlin's error, widened for their correlation.
+/// Times in their order, with their outliers trimmed.
+pub(super) struct Trimmed {
+    pub mean: f64,
+    /// Of each time from the mean of all, once the outliers are moved to the nearest time that is kept.
+    pub deviations: Vec<f64>,
+}
+
+impl Trimmed {
     pub fn of(times: &[f64]) -> Option<Self> {
         let (low, high) = usual_range(times)?;
         let (all, cut) = (times.len() as f64, cut(times.len()) as f64);
-        let clamped = Vec::from_iter(times.iter().map(|time| time.clamp(low, high)));
-        let (sum, kept) = (clamped.iter().sum::<f64>(), all - 2.0 * cut);
-        let value = (sum - cut * (low + high)) / kept;
-        let deviations = Vec::from_iter(clamped.iter().map(|time| time - sum / all));
-        let (squares, alike) = (covariance(&deviations, 0), correlation_time(&deviations));
+        let clamped = || times.iter().map(|time| time.clamp(low, high));
+        let sum = clamped().sum::<f64>();
+        let mean = (sum - cut * (low + high)) / (all - 2.0 * cut);
+        Some(Self { mean, deviations: clamped().map(|time| time - sum / all).collect() })
+    }
+
+    /// With Tukey and McLaughlin's error, widened for the times' correlation.
+    pub fn estimate(&self) -> Estimate {
+        let (value, count) = (self.mean, self.deviations.len());
+        let kept = (count - 2 * cut(count)) as f64;
+        let (squares, alike) = (covariance(&self.deviations, 0), correlation_time(&self.deviations));
         let error = (kept > 1.0 && value > 0.0).then(|| (squares * alike / (kept * (kept - 1.0))).sqrt() / value);
-        Some(Self { value, error, freedom: (kept / alike - 1.0).max((kept - 1.0).clamp(1.0, 2.0)) })
+        Estimate { value, error, freedom: (kept / alike - 1.0).max((kept - 1.0).clamp(1.0, 2.0)) }
+    }
+}
+
+impl Estimate {
+    /// The trimmed mean of times in their order.
+    pub fn of(times: &[f64]) -> Option<Self> {
+        Trimmed::of(times).map(|trimmed| trimmed.estimate())
     }
 
     pub fn exact(value: f64) -> Self {

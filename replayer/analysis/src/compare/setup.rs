@@ -82,7 +82,9 @@ pub(super) fn of(job: &Job, used: &[GroupRate]) -> BTreeMap<String, String> {
 
 fn listed(values: &BTreeSet<String>) -> String {
     let more = values.len().checked_sub(MAX_VALUES).filter(|&more| more > 0).map(|more| format!("{more} more"));
-    Vec::from_iter(values.iter().take(MAX_VALUES).cloned().chain(more)).join(" and ")
+    let mut words = Vec::from_iter(values.iter().take(MAX_VALUES).cloned().chain(more));
+    let last = words.pop().unwrap_or_default();
+    if words.is_empty() { last } else { format!("{} and {last}", words.join(", ")) }
 }
 
 /// How the sides' values of one thing differ, if they do. With `within`, so do values that differ within a side.
@@ -109,7 +111,10 @@ pub(super) fn differences(sides: [&[Profile]; 2]) -> Vec<Difference> {
         names.into_iter().filter_map(move |what| difference(sides, map, what, false))
     };
     let labels = between(|run| &run.labels).map(|it| Difference { what: format!("label {}", it.what), ..it });
-    between(|run| &run.setup).chain(labels).collect()
+    let mut setup = Vec::from_iter(between(|run| &run.setup));
+    // Variables are many, and seldom matter as much as a version.
+    setup.sort_by_key(|it| it.what.starts_with(char::is_uppercase) && !MUST_AGREE.contains(&it.what.as_str()));
+    setup.into_iter().chain(labels).collect()
 }
 
 /// Why runs do not measure the same thing, between the sides or within one. It is empty if they are comparable.

@@ -59,9 +59,11 @@ fn ops(comparison: &Comparison) -> Table {
             Edit::Removed => "removed",
         };
         let (bytes, count) = (both(|it| size(it.bytes)), both(|it| times(it.count)));
-        let (transfer, waiting) = (both(|it| ms(it.transfer_ms)), both(|it| ms(it.waiting_ms)));
+        let has_times = op.base.iter().chain(&op.new).any(|it| it.transfer_ms + it.waiting_ms > 0.0);
+        let spent = [both(|it| ms(it.transfer_ms)), both(|it| ms(it.waiting_ms)), signed_ms(op.change_ms)];
+        let [transfer, waiting, change] = spent.map(|cell| or_dash(has_times.then_some(cell)));
         let (site, kind, group) = (or_dash(op.site.clone()), op.kind.to_string(), op.pg_id.to_string());
-        vec![site, kind, edit.to_owned(), group, bytes, count, transfer, waiting, signed_ms(op.change_ms)]
+        vec![site, kind, edit.to_owned(), group, bytes, count, transfer, waiting, change]
     });
     let header: &[_] = match comparison.time().quantity {
         Quantity::StepTime => &["call site", "op", "", "group", "size", "a step", "transfer", "waiting", "exposed"],

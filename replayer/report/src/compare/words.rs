@@ -95,6 +95,9 @@ pub(super) fn basis(comparison: &Comparison) -> Vec<String> {
     let by_step = comparison.time().quantity == Quantity::StepTime;
     let mut lines = vec![side("base", &comparison.base, by_step), side("new", &comparison.new, by_step)];
     let Some(Change { noise, .. }) = comparison.time().change else { return lines };
+    if let Some(run) = comparison.base.iter().chain(&comparison.new).find(|run| !run.has_op_times()) {
+        lines.push(format!("{} has no times for its ops, so a change cannot be traced to them.", run.name));
+    }
     if !by_step {
         let why = "The runs have no steps that match, so they are compared op by op";
         lines.push(format!("{why}. An op that a run has once is assumed to vary by {}.", limit(LONE_OP_NOISE)));
@@ -138,12 +141,11 @@ pub fn cause(comparison: &Comparison, cause: &Cause) -> String {
                     format!("is {} hidden behind compute", pick("less", "better"))
                 }
                 Edit::Unchanged if base.transfer_ms == 0.0 => "now holds its ranks up".to_owned(),
-                Edit::Unchanged => format!(
-                    "transfers {} {}, in {:.2} times the time",
-                    size(new.bytes),
-                    pick("more slowly", "faster"),
-                    new.transfer_ms / base.transfer_ms
-                ),
+                Edit::Unchanged => {
+                    let (how, [base_ms, new_ms]) =
+                        (pick("more slowly", "faster"), [base, new].map(|it| ms(it.transfer_ms)));
+                    format!("transfers {} {how}: {new_ms}{each}, from {base_ms}", size(new.bytes))
+                }
             };
             format!("{kind}{}{} {how}", at(site), on_groups(groups))
         }

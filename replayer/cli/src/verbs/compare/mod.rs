@@ -17,8 +17,8 @@ use crate::output::progress::during;
 
 const EXAMPLES: &str = "Examples:
   commtrace compare before.msgpack after.msgpack
-  commtrace compare --base old/*.msgpack --new tonight/*.msgpack --threshold 3 --bandwidth-threshold 10 --strict
-  commtrace compare base.msgpack new.msgpack --junit report.xml --markdown - >> \"$GITHUB_STEP_SUMMARY\"
+  commtrace compare --base old/*.msgpack --new tonight/*.msgpack --threshold 3 --strict
+  commtrace compare base.msgpack new.msgpack --bandwidth-threshold 10 --junit report.xml
 
 Exit codes: 4 a regression, 3 a new run hung or failed, 1 --strict failed.";
 
@@ -89,7 +89,7 @@ impl Args {
 
     fn profile(&self, path: &Path) -> anyhow::Result<Profile> {
         let (name, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
-        let job = read_with(&TraceArgs { trace: path.to_owned(), world }.open()?, Job::abridged);
+        let job = read_with(&TraceArgs::new(path.to_owned(), world).open()?, Job::abridged);
         if let Some(steps) = self.steps {
             input::count_steps(&job, steps).with_context(|| name.clone())?;
         }
