@@ -51,6 +51,11 @@ def straggler(job: workloads.Job) -> workloads.Step:
     return sleeper(job, 0.06 if job.rank == 1 else 0.02)
 
 
+def schedule_for_gloo() -> None:
+    """With few cores, gloo's polling thread preempts the one that holds its lock, and spins for a whole tick."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def fork_ranks(body: Callable[[], T], ranks: int, backend: str, settings: Mapping[str, str] | None = None) -> T:
     """Run `body` in each rank of a job, with a launcher's variables set. Returns what rank 0's gives."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -61,8 +66,7 @@ def fork_ranks(body: Callable[[], T], ranks: int, backend: str, settings: Mappin
     def run_rank(rank: int) -> None:
         os.environ.update({**launch, **(settings or {})}, RANK=str(rank), LOCAL_RANK=str(rank))
         if backend == "gloo":
-            # With few cores, gloo's polling thread preempts the one that holds its lock, and spins for a whole tick.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            schedule_for_gloo()
         result = body()
         if rank == 0:
             results.put(result)

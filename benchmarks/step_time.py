@@ -1,10 +1,11 @@
 """How close a replay's step time comes to the job's: as recorded, and under NCCL settings that the trace never saw.
 
-    python benchmarks/step_time.py [--pairs 5] [--part cpu|fidelity|prediction] [--jobs ddp,fsdp] [--keep FOLDER]
+    python benchmarks/step_time.py [--pairs 5] [--part cpu|torch|fidelity|prediction] [--jobs ddp] [--keep FOLDER]
 
-It needs torch and commtrace, and a GPU for all but the cpu part. Each job is recorded once, under NCCL's defaults. Then
-the job, unrecorded, and the replay of that trace take turns. An error is the replays' mean over the jobs' mean, less
-one, and it passes if it is within the bar plus the jobs' own standard error. The exit code is 1 if a part fails.
+It needs torch and commtrace, and a GPU for all but the cpu and torch parts, whose jobs run on gloo. Each job is
+recorded once, under its library's defaults. Then the job, unrecorded, and the replay of that trace take turns. An error
+is the replays' mean over the jobs' mean, less one, and it passes if it is within the bar plus the jobs' own standard
+error. The exit code is 1 if a part fails.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from jobs import run_job
+from jobs import run_job, schedule_for_gloo
 
 # Enough steps for a steady median in a few seconds.
 GPU_JOBS = {"ddp": 14, "fsdp": 12, "pipeline": 60, "experts": 60, "decode": 100, "overlapped": 10}
@@ -35,10 +36,15 @@ class Part:
     settings: tuple[Mapping[str, str], ...]
     median_bar: float
     worst_bar: float
+    library: str = "nccl"
+    """The job's."""
+    backend: str = "nccl"
+    """The replay's."""
 
 
 PARTS = {
-    "cpu": Part(("sleeper",), ({},), 0.05, 0.05),
+    "cpu": Part(("sleeper",), ({},), 0.05, 0.05, "gloo", "cpu"),
+    "torch": Part(("ddp",), ({},), 0.10, 0.10, "gloo", "torch"),
     "fidelity": Part(tuple(GPU_JOBS), ({},), 0.03, 0.08),
     "prediction": Part(
         ("ddp", "fsdp", "overlapped"), ({"NCCL_MAX_NCHANNELS": "1"}, {"NCCL_BUFFSIZE": "1048576"}), 0.05, 0.12
@@ -53,12 +59,12 @@ def show(trace: Path, *options: str) -> list[list[dict[str, float]]]:
 
 
 class Bench:
-    def __init__(self, folder: Path, args: argparse.Namespace) -> None:
-        self.folder, self.args = folder, args
+    def __init__(self, folder: Path, part: Part, args: argparse.Namespace) -> None:
+        self.folder, self.part, self.args = folder / part.library, part, args
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def job(self, name: str, settings: Mapping[str, str], shards: Path | None = None) -> float:
-        backend = "nccl" if name in GPU_JOBS else "gloo"
-        options = ["--backend", backend, "--width", str(self.args.width), "--steps", str(STEPS[name])]
+        options = ["--backend", self.part.library, "--width", str(self.args.width), "--steps", str(STEPS[name])]
         return run_job(name, options, self.args.ranks, settings, shards)
 
     def trace(self, name: str) -> Path:
@@ -72,9 +78,12 @@ class Bench:
     def replay(self, name: str, settings: Mapping[str, str], *options: str) -> tuple[float, Path]:
         """Its step time in ms, and its trace."""
         saved = self.folder / ("_".join([name, *settings, *options]) + ".run.msgpack")
-        command = ["replay", self.trace(name), "--backend", "nccl" if name in GPU_JOBS else "cpu", *options]
+        command = ["replay", self.trace(name), "--backend", self.part.backend, *options]
+        on_gloo = self.part.backend == "torch" and self.part.library == "gloo"
+        command += ["--torch-backend", "gloo"] if on_gloo else []
         command += ["--steps", f"{FIRST_STEP}..", "--json", "-o", saved, "--force"]
-        result = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True)
+        env, as_the_job = {**os.environ, **settings}, schedule_for_gloo if on_gloo else None
+        result = subprocess.run(command, env=env, preexec_fn=as_the_job, capture_output=True, text=True)
         if result.returncode:
             sys.exit(f"the replay of {name} failed:\n{result.stderr}{result.stdout}")
         return float(json.loads(result.stdout)["step_ms"]), saved
@@ -127,19 +136,18 @@ def main() -> int:
 
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.keep or Path(scratch), args)
-        bench.folder.mkdir(parents=True, exist_ok=True)
         for title, part in PARTS.items():
             cases = [(name, settings) for name in part.jobs if name in args.jobs for settings in part.settings]
             if args.part not in (None, title) or not cases:
                 continue
-            if title != "cpu" and not torch.cuda.is_available():
+            if part.library == "nccl" and not torch.cuda.is_available():
                 print(f"\nThe {title} part was NOT run: it needs a GPU.")
                 passed = False
                 continue
             print(f"\nPart {title}: {args.ranks} ranks, width {args.width}, {args.pairs} pairs\n")
             print("| Job | Setting | Compute | Hidden | Job, ms | Its standard error | Replay, ms | Error ", end="")
             print("| With `--pace none` |\n|---|---" + "|--:" * 7 + "|")
+            bench = Bench(args.keep or Path(scratch), part, args)
             errors = [bench.measure(name, settings) for name, settings in cases]
             median, worst = statistics.median(errors), max(errors)
             within = median <= part.median_bar and worst <= part.worst_bar

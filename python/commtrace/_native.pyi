@@ -1,6 +1,6 @@
 """The recorder's Rust side. What records does nothing, and returns None or an empty call, when nothing is recording."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Protocol, final
@@ -112,3 +112,5 @@ def intercept_signal(signal: int) -> None: ...
 
 # Reading
 def read_trace(path: str | PathLike[str], world: str | None) -> tuple[bytes, list[str]]: ...
+def run_replay_worker(folder: str, open_rank: Callable[[str], object]) -> None:
+    """Run one rank of `replay --backend torch`, and end the process."""

@@ -105,6 +105,20 @@ def test_under_mpirun(trace, hardware, tmp_path):
     assert assert_whole(output, saved, options)["processes"] in (2, 3, 4)
 
 
+def test_on_torch_each_node_has_a_python_of_its_own(trace, node, scratch, tmp_path):
+    second = node(1, "no such file", "--python", sys.executable)
+    first = node(0, trace, "--torch-backend", "gloo", "--verify", "-o", tmp_path / "run.msgpack")
+    assert assert_whole(ended(first, 0).stdout, tmp_path / "run.msgpack", ["--verify"])["torch_backend"] == "gloo"
+    ended(second, 0)
+    assert processes_using(scratch / "0") + processes_using(scratch / "1") == []
+
+
+def test_a_node_without_torch_is_named(trace, node):
+    second, first = node(1, trace, "--python", "/bin/true"), node(0, trace, "--torch-backend", "gloo")
+    assert "with ranks 2-3: the torch backend needs a Python with torch" in ended(first, 1).stderr
+    ended(second, 1)
+
+
 def test_only_the_first_reads_the_trace_and_all_share_nccls_ids(trace, node, calls, scratch, tmp_path):
     second, first = node(1, "no such file"), node(0, trace, "-o", tmp_path / "run.msgpack")
     result = assert_whole(ended(first, 0).stdout, tmp_path / "run.msgpack", [])

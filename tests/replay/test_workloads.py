@@ -15,8 +15,8 @@ STEPS = 5
 FORKED = "import torch._dynamo, torch.distributed.fsdp, forked; forked.main()"
 GPU = pytest.mark.gpu
 CASES = [
-    *[pytest.param(name, 4, "gloo", "cpu") for name in WORKLOADS],
-    *[pytest.param(name, 4, "nccl", "nccl", marks=GPU) for name in WORKLOADS],
+    *[pytest.param(name, 4, "gloo", backend) for name in WORKLOADS for backend in ("cpu", "torch")],
+    *[pytest.param(name, 4, "nccl", backend, marks=GPU) for name in WORKLOADS for backend in ("nccl", "torch")],
     pytest.param("fsdp", 8, "nccl", "nccl", marks=GPU),
     pytest.param("pipeline", 4, "gloo", "nccl", marks=GPU),
 ]
@@ -47,7 +47,8 @@ def test_a_workload_replays_whole(tmp_path, recording, name, ranks, recorded_on,
     assert (recorded["world_size"], recorded["steps"], recorded["labels"]) == (ranks, STEPS, {"job": "a,b"})
     assert all(rank["ops"] and rank["unmatched_waits"] == 0 for rank in recorded["ranks"])
 
-    result = replay(trace, backend, "--ranks", ranks, "--verify", "-o", saved)
+    library = ["--torch-backend", recorded_on] if backend == "torch" else []
+    result = replay(trace, backend, *library, "--ranks", ranks, "--verify", "-o", saved)
     assert (result["status"], result["verified"], result["ops_skipped"]) == ("completed", True, 0)
     assert result["ops_replayed"] == sum(sum(rank["ops"].values()) for rank in recorded["ranks"])
     assert result["waits_matched"] == sum(rank["waits"] for rank in recorded["ranks"])

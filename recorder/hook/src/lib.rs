@@ -7,6 +7,7 @@
 mod api;
 mod call;
 mod forms;
+mod replay;
 mod session;
 mod stacks;
 mod torch_abi;
@@ -30,6 +31,8 @@ mod _native {
         abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, mark_idle,
         name_thread, note, open_world, parse_max_size, set_route, start, use_device,
     };
+    #[pymodule_export]
+    use crate::replay::run_replay_worker;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -12,7 +12,7 @@ use crate::count;
 /// One side is null where that run did not have the thing.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Difference {
-    /// `placement`, `backend`, `nccl`, a variable's name, or a group's `init` or `options`.
+    /// `placement`, `backend`, `torch`, `nccl`, a variable's name, or a group's `init` or `options`.
     pub what: String,
     pub recorded: Option<String>,
     pub replayed: Option<String>,
@@ -63,12 +63,15 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
         compare("placement", Some(recorded), placement(run));
     }
     let (backends, on_nccl) = (joined(job.groups.values().filter_map(|it| it.backend.clone())), is_on_nccl(run));
-    if backends.is_some() {
-        compare("backend", job.run.replay_backend.clone().or(backends), run.run.replay_backend.clone());
+    if backends.is_some() && (job.run.replay_backend.is_some() || backends.as_deref() != torch_backend(run)) {
+        compare("backend", backend(job).or(backends), backend(run));
     }
-    let version = |job| over_ranks(job, |history| history.process.versions.get("nccl").cloned());
-    if on_nccl && version(job).is_some() {
-        compare("nccl", version(job), version(run));
+    let version = |job, name: &str| over_ranks(job, |history| history.process.versions.get(name).cloned());
+    if torch_backend(run).is_some() && version(job, "torch").is_some() {
+        compare("torch", version(job, "torch"), version(run, "torch"));
+    }
+    if on_nccl && version(job, "nccl").is_some() {
+        compare("nccl", version(job, "nccl"), version(run, "nccl"));
     }
     let names = [job, run].into_iter().flat_map(|job| &job.ranks).flat_map(|history| history.process.settings.keys());
     for name in names.filter(|name| on_nccl && is_tuning(name)).collect::<BTreeSet<_>>() {
@@ -88,8 +91,19 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     found
 }
 
+/// For a replay on `torch`, the library that ran it.
+pub fn torch_backend(run: &Job) -> Option<&str> {
+    let settings = &run.ranks.first().filter(|_| run.run.replay_backend.as_deref() == Some("torch"))?.process.settings;
+    settings.get("COMMTRACE_TORCH_BACKEND").map(String::as_str)
+}
+
+/// What ran a replay: `nccl`, or `torch with gloo`.
+fn backend(run: &Job) -> Option<String> {
+    torch_backend(run).map(|library| format!("torch with {library}")).or_else(|| run.run.replay_backend.clone())
+}
+
 fn is_on_nccl(run: &Job) -> bool {
-    run.run.replay_backend.as_deref() == Some("nccl")
+    torch_backend(run).or(run.run.replay_backend.as_deref()).is_some_and(|library| library.starts_with("nccl"))
 }
 
 /// `8 ranks on 2 hosts with 8 × NVIDIA H100`.

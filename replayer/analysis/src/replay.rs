@@ -39,6 +39,11 @@ pub struct Report {
     pub hosts: usize,
     pub nccl_version: Option<String>,
     pub nccl_library: Option<String>,
+    /// On `torch`: its version, and the library that it ran.
+    pub torch_version: Option<String>,
+    pub torch_backend: Option<String>,
+    /// The type of device, such as `cpu` or `cuda`.
+    pub device: Option<String>,
     /// Whether every output was checked, and was right.
     pub verified: bool,
     pub ops_replayed: u64,
@@ -117,6 +122,9 @@ impl Report {
             hosts,
             nccl_version: process.and_then(|process| process.versions.get("nccl").cloned()),
             nccl_library: process.and_then(|process| process.library.clone()),
+            torch_version: process.and_then(|process| process.versions.get("torch").cloned()),
+            torch_backend: conditions::torch_backend(run).map(str::to_owned),
+            device: devices().next().map(|device| device.kind.clone()),
             verified: false,
             ops_replayed,
             ops_skipped: plan.skips.len() as u64 * u64::from(rounds),

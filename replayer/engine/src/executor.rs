@@ -23,6 +23,10 @@ pub(crate) trait Backend: Sync {
     fn compute(&self, queue: QueueId, ns: u64) -> Flow;
     /// Runs lines that never stop the host, as one graph if it has such a thing.
     fn graph(&self, _graph: GraphId, _origin: QueueId, body: &[Line], round: u32) -> Flow {
+        self.one_by_one(body, round)
+    }
+    /// Runs a graph's lines as plain ones.
+    fn one_by_one(&self, body: &[Line], round: u32) -> Flow {
         body.iter().try_for_each(|line| match line.instr {
             Instr::Launch(id) => self.launch(id, round),
             Instr::Mark(mark, queue) => self.mark(mark, queue),

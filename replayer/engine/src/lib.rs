@@ -9,11 +9,16 @@ mod cpu;
 mod data;
 mod executor;
 mod journal;
+mod lanes;
 mod nccl;
 mod pause;
 mod protocol;
 mod script;
+mod stretches;
+mod timeline;
+pub mod torch;
 mod wiring;
+mod workers;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -23,10 +28,13 @@ use commtrace_plan::{Job, Options, Plan, Transfer};
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 use serde::{Deserialize, Serialize};
+pub use torch::TorchBackend;
+pub use workers::Tools;
 
 pub enum Backend<'a> {
     Cpu,
     Nccl(NcclBackend<'a>),
+    Torch(TorchBackend<'a>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -106,20 +114,25 @@ impl Backend<'_> {
         match self {
             Self::Cpu => "cpu",
             Self::Nccl(_) => "nccl",
+            Self::Torch(_) => "torch",
         }
     }
 
     /// Whether it can launch CUDA graphs. NCCL calls the host from within one, and a process has one thread for all such
     /// calls, so there one rank's next launch would hold up the partner that its last one waits for.
     pub fn has_graphs(&self) -> bool {
-        matches!(self, Self::Nccl(nccl) if nccl.sharing == Sharing::Processes)
+        match self {
+            Self::Cpu => false,
+            Self::Nccl(nccl) => nccl.sharing == Sharing::Processes,
+            Self::Torch(_) => true,
+        }
     }
 
     /// For [`Options::refuses`].
     pub fn refuses(&self) -> fn(&Transfer) -> Option<String> {
         match self {
-            Self::Cpu => data::refuses,
             Self::Nccl(_) => nccl::refuses,
+            Self::Cpu | Self::Torch(_) => data::refuses,
         }
     }
 
@@ -133,11 +146,13 @@ impl Backend<'_> {
         watcher: &Watcher<'_>,
     ) -> Result<Replay, Error> {
         let folder = shard_folder()?;
-        let tuned = matches!(self, Self::Nccl(nccl) if nccl.tuned);
+        let tuned =
+            matches!(self, Self::Nccl(NcclBackend { tuned: true, .. }) | Self::Torch(TorchBackend { tuned: true, .. }));
         let scripts = script::Scripts::new(job, plan, options, self.name(), tuned);
         let snapshot = match self {
             Self::Cpu => cpu::run(plan, &scripts, settings, folder.path(), watcher)?,
-            Self::Nccl(nccl) => nccl.run(plan, &scripts, settings, folder.path(), watcher)?,
+            Self::Nccl(nccl) => nccl.workers(plan, &scripts).run(&scripts, settings, folder.path(), watcher)?,
+            Self::Torch(torch) => torch.workers(plan).run(&scripts, settings, folder.path(), watcher)?,
         };
         let ops_completed = snapshot.world.shards().map(|shard| shard.header.status.progress).sum();
         Ok(Replay { ending: snapshot.ending, ops_completed, trace: snapshot.world.into(), _folder: folder })

@@ -1,4 +1,4 @@
-//! What the processes of a run on GPUs say to each other.
+//! What the processes of a run on `nccl` or `torch` say to each other.
 //!
 //! The supervisor, which has the plan, gives [`Command`]s to an agent on each node, and gets [`Event`]s back. An agent
 //! starts workers, each with a socket pair as its standard input. A worker gets an [`Order`], answers
@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::net::IpAddr;
 
 use commtrace_plan::CommId;
 use commtrace_schemas::{Entry, Rank};
@@ -18,6 +19,8 @@ use crate::{Ending, Settings};
 
 /// NCCL's id for each communicator.
 pub(crate) type Ids = BTreeMap<CommId, Vec<u8>>;
+/// On `torch` the only id is this one, which is the port of the store.
+pub(crate) const STORE: CommId = CommId(u32::MAX);
 
 /// None names a file or a library: a node chooses those itself.
 #[derive(Serialize, Deserialize)]
@@ -50,9 +53,21 @@ pub(crate) struct Order {
     /// One for each rank, of which there is at least one.
     pub scripts: Vec<Script>,
     pub settings: Settings,
+    /// On `torch`, which alone knows the devices, how many ranks of the host come before.
     pub gpu: usize,
     /// The communicators whose ids this worker makes.
     pub leads: Vec<CommId>,
+    pub torch: Option<TorchOrder>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TorchOrder {
+    /// torch.distributed's name for the backend, and torch's for the type of device, where the user chose them.
+    pub library: Option<String>,
+    pub device: Option<String>,
+    /// Where rank 0's store listens, and the name by which the others reach it.
+    pub listen: IpAddr,
+    pub host: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +78,8 @@ pub(crate) enum Report {
     Connecting(CommId, usize),
     Connected(CommId),
     Warning(String),
+    /// A warning that other ranks may have too, and that the user gets once.
+    Note(String),
     Ended(Ending),
 }
 

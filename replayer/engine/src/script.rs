@@ -7,12 +7,13 @@ use commtrace_plan::{
     tuning,
 };
 use commtrace_schemas::{
-    DestroyGroup, EndState, Entry, EventRecord, Group, HostSync, NewGroup, Op, OpKey, Origin, PgId, Rank, Record, Run,
-    Stack, StreamWait, ThreadId, Wait, shard,
+    DestroyGroup, EndState, Entry, EventRecord, Group, HostSync, NewGroup, Op, OpKey, OpKind, Origin, PgId, Rank,
+    Record, Run, Stack, StreamWait, ThreadId, Wait, shard,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use crate::Ending;
 use crate::wiring::Wiring;
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +54,8 @@ pub(crate) struct Item {
     pub peer: usize,
     /// If the ranks disagree on the op, the bytes that the largest of their views takes.
     pub room: u64,
+    /// Whether the ranks' shares differ, which in a gather or a scatter only the root's op shows.
+    pub is_uneven: bool,
 }
 
 /// The records of one call, as they are in the first round.
@@ -95,6 +98,24 @@ impl Script {
             self.program.lanes.iter().flat_map(|lines| lines.split(|line| matches!(line.instr, Instr::Launch(_))));
         let ns = |line: &Line| if let Instr::Compute(_, _, ns) = line.instr { ns } else { 0 };
         stretches.map(|lines| lines.iter().map(ns).fold(0, u64::saturating_add)).max().unwrap_or(0)
+    }
+
+    pub fn computes(&self) -> bool {
+        self.program.lanes.iter().flatten().any(|line| matches!(line.instr, Instr::Compute(..)))
+    }
+
+    /// A group, as the run's trace has it.
+    pub fn group(&self, pg_id: PgId) -> Option<&Group> {
+        self.preamble.iter().find_map(|entry| match &entry.record {
+            Record::Group(group) if group.pg_id == pg_id => Some(group),
+            _ => None,
+        })
+    }
+
+    /// The ending for an error in a launch, which names its op.
+    pub fn failure(&self, launch: LaunchId, round: u32, error: &str) -> Ending {
+        let (kind, key) = (self.batch(launch).items[0].transfer.kind, self.key_of(launch, round));
+        Ending::Failed(format!("{kind} {}: {error}", key.unwrap_or_default()))
     }
 
     pub fn key_of(&self, launch: LaunchId, round: u32) -> Option<OpKey> {
@@ -193,9 +214,14 @@ impl<'a> Scripts<'a> {
                 let views = meeting.seats.iter().flatten().take_while(|_| meeting.difference.is_some());
                 let views = views.map(|seat| self.job.rank(seat.rank).form(seat.op));
                 sets_up |= seen.insert((launch.comm, op.kind, meeting.message));
+                let transfer =
+                    Transfer::of(self.job, history.rank, op).expect("a plan holds only ops that can be replayed");
+                let root =
+                    meeting.seats.get(transfer.root).filter(|_| matches!(op.kind, OpKind::Gather | OpKind::Scatter));
+                let at_root = root.and_then(|seat| seat.as_ref()?.transfer(self.job).ok());
                 Item {
-                    transfer: Transfer::of(self.job, history.rank, op)
-                        .expect("a plan holds only ops that can be replayed"),
+                    is_uneven: at_root.as_ref().unwrap_or(&transfer).is_uneven(),
+                    transfer,
                     meeting: part.meeting,
                     peer: op.peer.filter(|_| op.kind.is_p2p()).and_then(place).unwrap_or(0),
                     room: views.map(|op| op.in_bytes().max(op.out_bytes())).max().unwrap_or(0),

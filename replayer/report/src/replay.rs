@@ -35,7 +35,9 @@ fn hardware(report: &Report) -> String {
     let (ranks, models) = (count(report.world_size as usize, "rank"), report.hardware.join(", "));
     let caveat = "; these times are not a cluster's";
     let hosts = if report.hosts > 1 { format!(" in {} hosts", report.hosts) } else { String::new() };
-    let (backend, gpus) = (&report.backend, report.gpus);
+    let torch = report.torch_version.as_ref().zip(report.torch_backend.as_ref());
+    let backend = torch.map_or(report.backend.clone(), |(version, library)| format!("torch {version} with {library}"));
+    let gpus = report.gpus;
     let how = match report.share_gpu {
         None if gpus == 0 && models.is_empty() => return format!("{backend}: {ranks}{caveat}"),
         None if gpus == 0 => return format!("{backend}: {ranks} on {models}{caveat}"),

@@ -9,8 +9,7 @@ mod launcher;
 mod link;
 mod rendezvous;
 
-use std::net::TcpStream;
-use std::path::Path;
+use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver};
@@ -23,7 +22,7 @@ pub use rendezvous::Rendezvous;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Command, Event};
-use crate::{Error, Gpus, NoGpu, nccl};
+use crate::{Error, Gpus, NoGpu, Tools, workers};
 
 /// How many events may wait to be read, so that a fast network does not fill the memory with records.
 const BACKLOG: usize = 1024;
@@ -34,7 +33,8 @@ pub struct Cluster {
     peers: Vec<(Hello, Link<Command>)>,
     outbox: Outbox<Event>,
     events: Receiver<Event>,
-    is_local: bool,
+    /// Where process 0 listened, and the name by which the others reached it.
+    address: (IpAddr, String),
 }
 
 /// What a node says of itself when it joins.
@@ -57,15 +57,18 @@ pub struct Dismissal {
 impl Cluster {
     pub fn alone() -> Self {
         let (sender, events) = mpsc::sync_channel(BACKLOG);
-        Self { peers: Vec::new(), outbox: Outbox(sender), events, is_local: true }
+        let address = (Ipv4Addr::LOCALHOST.into(), Ipv4Addr::LOCALHOST.to_string());
+        Self { peers: Vec::new(), outbox: Outbox(sender), events, address }
     }
 
     /// As process 0, waits for all the others. `tell` gets what the user should know meanwhile.
     pub fn gather(launch: &Launch, rendezvous: &Rendezvous, tell: &dyn Fn(&str)) -> Result<Self, Error> {
         let mut cluster = Self::alone();
         let listener = rendezvous.listen()?;
-        cluster.is_local = listener.local_addr().is_ok_and(|address| address.ip().is_loopback());
-        if !cluster.is_local && rendezvous.token.is_none() {
+        let ip = listener.local_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip());
+        let host = rendezvous.address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
+        cluster.address = (ip, if rendezvous.listen.is_some() { host.to_owned() } else { ip.to_string() });
+        if !cluster.is_local() && rendezvous.token.is_none() {
             tell(
                 "COMMTRACE_TOKEN is not set, so whoever knows the job's id can join this replay; give all nodes a secret",
             );
@@ -111,7 +114,11 @@ impl Cluster {
 
     /// Whether all nodes are on this machine.
     pub(crate) fn is_local(&self) -> bool {
-        self.is_local
+        self.address.0.is_loopback()
+    }
+
+    pub(crate) fn address(&self) -> (IpAddr, String) {
+        self.address.clone()
     }
 
     /// To a node other than this one. If it has gone, an event says so.
@@ -133,12 +140,12 @@ impl Cluster {
     }
 }
 
-/// As any process but 0, joins it and runs the ranks that it sends. `library` is the NCCL that the user chose, if any.
+/// As any process but 0, joins it and runs the ranks that it sends.
 /// `on_joined` gives a flag that is set when this process is told to stop.
 pub fn serve(
     launch: &Launch,
     rendezvous: &Rendezvous,
-    library: Option<&Path>,
+    tools: &Tools,
     on_joined: impl FnOnce() -> Arc<AtomicBool>,
 ) -> Result<Dismissal, Error> {
     let (index, count) = (launch.index, launch.count);
@@ -150,7 +157,7 @@ pub fn serve(
         Err(why) => drop(lost.send(why)),
     });
     let link = link.map_err(|error| Error::Start(format!("cannot talk to process 0: {error}")))?;
-    nccl::serve(index, library, &commands, &link.outbox(), &on_joined())?.ok_or_else(|| {
+    workers::serve(index, tools, &commands, &link.outbox(), &on_joined())?.ok_or_else(|| {
         let why = why_lost.recv().unwrap_or_default();
         Error::Start(format!("process 0, at {}, has gone: {why}", rendezvous.address))
     })

@@ -1,9 +1,11 @@
 //! The data of a replay, whatever the backend: its element types, where it lies, and what it must turn out to be.
 
+mod checks;
 mod element;
 mod pattern;
 mod pool;
 
+pub(crate) use checks::Checks;
 use commtrace_plan::Transfer;
 use commtrace_schemas::ReduceOp;
 pub(crate) use element::{Element, PREMUL_FACTOR, Wire};

@@ -8,21 +8,22 @@ use std::sync::{Once, OnceLock};
 use commtrace_nccl_sys::Nccl;
 use commtrace_plan::{CommId, CommKind, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
-use parking_lot::{Condvar, Mutex};
 
 use super::calls::Calls;
 use super::communicator::Communicator;
 use super::compute::Computer;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::graphs::Graphs;
-use super::stretches::{Stretch, stretches};
-use super::timeline::Timeline;
+use super::ring::Ring;
 use super::verifier::Verifier;
 use crate::data::{Pool, Wire};
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
+use crate::lanes::Lanes;
 use crate::protocol::{Ids, Report};
 use crate::script::Script;
+use crate::stretches::{Stretch, stretches};
+use crate::timeline::Timeline;
 use crate::wiring::Ways;
 use crate::{Ending, Error, Settings};
 
@@ -46,7 +47,7 @@ pub(super) struct Gpu<'a> {
     scratch: Buffer,
     /// For the replayer's own work, which no op waits for.
     side_stream: Stream,
-    queues: Vec<Timeline>,
+    queues: Vec<Timeline<Ring>>,
     stretches: Vec<Stretch>,
     marks: Vec<Event>,
     verifier: Option<Verifier<'a>>,
@@ -55,8 +56,7 @@ pub(super) struct Gpu<'a> {
     graphs: Graphs,
     last_queue: AtomicU32,
     round: AtomicU32,
-    lines: Mutex<Vec<u64>>,
-    line_waker: Condvar,
+    lanes: Lanes,
     aborted: AtomicBool,
 }
 
@@ -76,17 +76,6 @@ impl<'a> Gpu<'a> {
             Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or pass --scale-sizes" }
                 .to_string())
         })?;
-        let mut launches = vec![0; program.queues];
-        program.launches.iter().for_each(|launch| launches[launch.queue.index()] += 1);
-        let mut computes = false;
-        for line in program.lanes.iter().flatten() {
-            match line.instr {
-                Instr::Graph(_, origin, _) => launches[origin.index()] += 1,
-                other => computes |= matches!(other, Instr::Compute(..)),
-            }
-        }
-        let queues =
-            launches.into_iter().zip(&program.priorities).map(|(count, &priority)| Timeline::new(count, priority));
         let gpu = Self {
             context: *context,
             nccl,
@@ -101,16 +90,15 @@ impl<'a> Gpu<'a> {
             memory,
             scratch: Buffer::zeroed(2, side_stream)?,
             side_stream,
-            queues: queues.collect::<Result<_>>()?,
+            queues: Timeline::of(program, |queue, len| Ring::new(len, program.priorities[queue]))?,
             stretches: stretches(script, !settings.time_every_op && settings.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
             verifier: settings.verify.map(|seed| Verifier::new(context, script, seed, side_stream)).transpose()?,
-            computer: computes.then(|| Computer::new(context, side_stream)).transpose()?,
+            computer: script.computes().then(|| Computer::new(context, side_stream)).transpose()?,
             graphs: Graphs::default(),
             last_queue: AtomicU32::new(NO_QUEUE),
             round: AtomicU32::new(0),
-            lines: Mutex::new(vec![0; program.lanes.len()]),
-            line_waker: Condvar::new(),
+            lanes: Lanes::new(program.lanes.len()),
             aborted: AtomicBool::new(false),
         };
         side_stream.synchronize().map(|()| gpu)
@@ -197,7 +185,7 @@ impl<'a> Gpu<'a> {
     }
 
     fn stream(&self, queue: QueueId) -> Stream {
-        self.queues[queue.index()].stream
+        self.queues[queue.index()].ring.stream
     }
 
     fn launch_graph(&self, graph: GraphId, origin: QueueId, body: &[Line], stretch: Stretch, round: u32) -> Result<()> {
@@ -208,10 +196,10 @@ impl<'a> Gpu<'a> {
             Instr::Await(mark, queue) => self.stream(queue).wait(self.marks[mark.index()]),
             _ => Ok(()),
         };
-        self.graphs.prepare(shape, queue.stream, || body.iter().try_for_each(capture))?;
+        self.graphs.prepare(shape, queue.ring.stream, || body.iter().try_for_each(capture))?;
         self.last_queue.store(NO_QUEUE, Relaxed);
         queue.begin(false)?;
-        self.graphs.launch(shape, queue.stream)?;
+        self.graphs.launch(shape, queue.ring.stream)?;
         queue.end(stretch, round)
     }
 
@@ -221,8 +209,7 @@ impl<'a> Gpu<'a> {
         if !self.aborted.load(Relaxed) && self.has_given_up(self.script.program.launch(launch).comm) == Ok(true) {
             return Ending::Hung;
         }
-        let (kind, key) = (self.script.batch(launch).items[0].transfer.kind, self.script.key_of(launch, round));
-        Ending::Failed(format!("{kind} {}: {error}", key.unwrap_or_default()))
+        self.script.failure(launch, round, error)
     }
 
     fn enqueue(&self, id: LaunchId, round: u32) -> Result<()> {
@@ -231,7 +218,7 @@ impl<'a> Gpu<'a> {
         let back_to_back = self.last_queue.swap(launch.queue.0, Relaxed) == launch.queue.0 && self.verifier.is_none();
         if let Some(verifier) = &self.verifier {
             self.round.store(round, Relaxed);
-            verifier.fill(id, round, &self.pool, base, queue.stream)?;
+            verifier.fill(id, round, &self.pool, base, queue.ring.stream)?;
         }
         let stretch = self.stretches[id.index()];
         if id == stretch.first {
@@ -241,7 +228,7 @@ impl<'a> Gpu<'a> {
         if Some(id) == stretch.launches().next_back() {
             queue.end(stretch, round)?;
         }
-        self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.check(id, round, &self.pool, base, queue.stream))
+        self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.check(id, round, &self.pool, base, queue.ring.stream))
     }
 }
 
@@ -256,13 +243,10 @@ impl Backend for Gpu<'_> {
     }
 
     fn graph(&self, graph: GraphId, origin: QueueId, body: &[Line], round: u32) -> Flow {
-        let mut launches =
-            body.iter().filter_map(|line| if let Instr::Launch(id) = line.instr { Some(id) } else { None });
-        let Some(first) = launches.next() else { return Ok(()) };
-        let len = 1 + launches.count();
-        let launched = self.launch_graph(graph, origin, body, Stretch { first, len, are_alike: len == 1 }, round);
+        let Some(stretch) = Stretch::of_graph(body) else { return Ok(()) };
+        let launched = self.launch_graph(graph, origin, body, stretch, round);
         launched.map_err(|error| {
-            self.failure(first, round, &format!("in a CUDA graph, which --graphs off avoids: {error}"))
+            self.failure(stretch.first, round, &format!("in a CUDA graph, which --graphs off avoids: {error}"))
         })
     }
 
@@ -292,20 +276,21 @@ impl Backend for Gpu<'_> {
     }
 
     fn drain(&self) -> Flow {
-        self.act(|| self.queues.iter().try_for_each(|queue| queue.stream.synchronize()).and_then(|()| self.report()))?;
+        self.act(|| {
+            self.queues.iter().try_for_each(|queue| queue.ring.stream.synchronize()).and_then(|()| self.report())
+        })?;
         let verdict =
             self.verifier.as_ref().map(|verifier| verifier.verdict(self.round.load(Relaxed), self.side_stream));
         verdict.transpose().map_err(Ending::Failed)?.flatten().map_or(Ok(()), |wrong| Err(Ending::WrongData(wrong)))
     }
 
     fn publish(&self, lane: LaneId, lines: u64) {
-        self.lines.lock()[lane.index()] = lines;
-        self.line_waker.notify_all();
+        self.lanes.publish(lane, lines);
     }
 
     fn after(&self, lane: LaneId, lines: u64) -> Flow {
         self.act(|| {
-            self.line_waker.wait_while(&mut self.lines.lock(), |run| run[lane.index()] < lines);
+            self.lanes.after(lane, lines);
             Ok(())
         })
     }

@@ -1,39 +1,34 @@
-//! The `nccl` backend: worker processes on one node or many, started and watched by the process that has the plan.
+//! The `nccl` backend: workers that call CUDA and NCCL themselves.
 
-mod agent;
 mod calls;
 mod communicator;
 mod compute;
-mod crew;
 mod cuda;
-mod environment;
 mod gpu;
 mod gpus;
 mod graphs;
 mod placement;
 mod rank;
-mod stretches;
-mod supervisor;
-mod timeline;
+mod ring;
 mod verifier;
-mod watchdog;
 mod worker;
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 
-pub(crate) use agent::serve;
 pub(crate) use calls::refuses;
+use commtrace_plan::Plan;
 pub use gpus::{Gpus, NoGpu};
 pub use worker::{WORKER_FLAG, run_worker};
 
 use crate::cluster::Cluster;
+use crate::script::Scripts;
+use crate::workers::{Tools, Workers};
 
 pub struct NcclBackend<'a> {
     pub cluster: &'a Cluster,
     /// For each of its nodes.
     pub gpus: Vec<Gpus>,
-    /// The NCCL to load on this node, if the user chose one.
-    pub library: Option<PathBuf>,
+    pub tools: Tools,
     /// Whether to apply the job's tuning variables and its groups' options.
     pub tuned: bool,
     pub sharing: Sharing,
@@ -52,5 +47,12 @@ impl NcclBackend<'_> {
     /// Whether a node would put several of so many ranks on one GPU, so that [`Sharing`] matters.
     pub fn shares_gpus(&self, ranks: usize) -> bool {
         placement::by_gpu(&self.gpus, ranks).values().any(|ranks| ranks.len() > 1)
+    }
+
+    pub(crate) fn workers(&self, plan: &Plan, scripts: &Scripts<'_>) -> Workers<'_> {
+        let teams = placement::teams(&self.gpus, self.sharing, plan, scripts);
+        let gpus: BTreeSet<_> = teams.iter().map(|team| &self.gpus[team.node].0[team.gpu].uuid).collect();
+        let is_shared = gpus.len() < plan.programs.len();
+        Workers { cluster: self.cluster, tools: &self.tools, teams, is_shared, torch: None }
     }
 }

@@ -6,31 +6,18 @@
 //! find no free multiprocessor. So a process takes only as many ranks as fit both.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Range;
 
 use commtrace_plan::{Instr, Plan};
 use commtrace_schemas::{PgId, Rank};
 
-use super::environment;
 use super::{Gpus, Sharing};
 use crate::script::Scripts;
+use crate::workers::{Team, environment, ranks_of};
 
 const MAX_STREAMS: usize = 32;
 /// The blocks of an NCCL kernel over sockets, unless it is told to use more. Each fills a multiprocessor.
 const BLOCKS: usize = 4;
 const MIN_BLOCKS_VARIABLES: [&str; 3] = ["NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
-
-/// The ranks of one process.
-pub(super) struct Team {
-    pub node: usize,
-    pub gpu: usize,
-    pub ranks: Vec<Rank>,
-}
-
-/// The nodes take the ranks in order, in runs as equal as can be.
-pub(super) fn ranks_of(node: usize, nodes: usize, ranks: usize) -> Range<usize> {
-    (node * ranks).div_ceil(nodes)..((node + 1) * ranks).div_ceil(nodes)
-}
 
 /// The ranks on each node's GPUs. A rank takes the emptiest one that its node sees, also where nodes see the same ones.
 pub(super) fn by_gpu(nodes: &[Gpus], ranks: usize) -> BTreeMap<(usize, usize), Vec<Rank>> {

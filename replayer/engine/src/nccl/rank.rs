@@ -10,13 +10,13 @@ use commtrace_plan::LaneId;
 use commtrace_schemas::Process;
 
 use super::cuda::{Context, Result};
-use super::environment;
 use super::gpu::Gpu;
 use crate::executor::{Backend, Executor, Flow};
 use crate::journal::Journal;
 use crate::protocol::Report;
 use crate::script::Script;
 use crate::wiring::Wiring;
+use crate::workers::environment;
 use crate::{Ending, Error};
 
 /// Room for the calls and returns between two polls, at the rate that NCCL takes them.

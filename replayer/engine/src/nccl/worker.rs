@@ -1,68 +1,39 @@
 //! The process that runs one rank, or several that share a GPU.
 
 use std::env;
-use std::io::{BufReader, Read};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Barrier, OnceLock};
 use std::thread;
-use std::time::Duration;
 
 use commtrace_nccl_sys::Nccl;
 use commtrace_schemas::Rank;
-use parking_lot::Mutex;
 
 use super::communicator::Communicator;
 use super::cuda::{Context, Result};
-use super::environment::{HOST_ID, host_id};
 use super::gpu::Gpu;
 use super::rank::{Runner, journal};
-use crate::Ending;
-use crate::protocol::{self, Ids, Order, Report};
+use crate::protocol::{Ids, Order, Report};
+use crate::workers::environment::{HOST_ID, host_id};
+use crate::workers::orders::{POLL, Reporter, exit, obey};
 
 /// An executable that uses the `nccl` backend must call [`run_worker`] when this is its first argument. The next two
 /// are NCCL's file and the folder for the shards.
 pub const WORKER_FLAG: &str = "--replay-worker";
 
-/// How often completions are read from the device, and calls are written.
-const POLL: Duration = Duration::from_millis(10);
-/// How long aborting the communicators may take. Exiting frees the GPU in any case.
-pub(super) const ABORT_GRACE: Duration = Duration::from_secs(3);
-
 pub fn run_worker() -> ! {
     let Ok([library, folder]) = <[_; 2]>::try_from(Vec::from_iter(env::args_os().skip(2).map(PathBuf::from))) else {
         exit(1)
     };
-    let Ok(socket) = std::io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else { exit(1) };
-    let mut input = BufReader::new(&socket);
-    let Some(order) = protocol::receive::<Order>(&mut input) else { exit(1) };
-    let output = Mutex::new(&socket);
-    // If the agent has gone, the listener below ends this process.
-    let report = |rank: Rank, report: Report| drop(protocol::send(*output.lock(), &(rank, report)));
-    let (sender, orders) = mpsc::channel();
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            protocol::receive::<Ids>(&mut input).map(|ids| sender.send(ids));
-            let _ = input.read(&mut [0]);
-            drop(sender);
-            thread::sleep(ABORT_GRACE);
-            exit(1)
-        });
-        let Err(error) = run(&order, &library, &folder, &orders, &report);
-        report(order.scripts[0].program.rank, Report::Ended(Ending::Failed(error)));
-        exit(1)
-    })
+    obey(|order, orders, report| run(&order, &library, &folder, orders, report))
 }
 
-/// Returns only if the ranks cannot start. `orders` brings the ids, and closes when the ranks are to stop.
 fn run(
     order: &Order,
     library: &Path,
     folder: &Path,
     orders: &Receiver<Ids>,
-    report: &(dyn Fn(Rank, Report) + Sync),
+    report: Reporter<'_>,
 ) -> Result<std::convert::Infallible> {
     let (scripts, context, ids) = (&order.scripts, Context::open(order.gpu)?, OnceLock::new());
     let ranks: Vec<_> = scripts.iter().map(|script| script.program.rank).collect();
@@ -115,13 +86,4 @@ fn load(path: &Path, ranks: &[Rank]) -> Result<Vec<Nccl>> {
         Result::Ok(())
     })?;
     Ok(copies)
-}
-
-/// Exits without running CUDA's and NCCL's exit handlers, which may wait for threads that never return.
-fn exit(code: i32) -> ! {
-    // SAFETY: both can be called at any time. The flush is for NCCL's own log.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(code)
-    }
 }

@@ -1,11 +1,13 @@
 //! The options of `replay` that say what it runs on.
 
+mod torch;
+
 use std::path::PathBuf;
 
 use anyhow::bail;
 use commtrace_analysis::conditions::{Placement, SharedAs};
 use commtrace_engine::cluster::Cluster;
-use commtrace_engine::{Backend, NcclBackend, NoGpu, Sharing};
+use commtrace_engine::{Backend, NcclBackend, NoGpu, Sharing, Tools, TorchBackend};
 use commtrace_plan::Job;
 
 use crate::output::{tell, warn};
@@ -17,23 +19,27 @@ pub struct Args {
     backend: BackendChoice,
     /// The libnccl.so.2 to load, or its folder [default: pip's, and else the system's]
     #[arg(long, value_name = "PATH", env = "COMMTRACE_NCCL")]
-    pub nccl: Option<PathBuf>,
+    nccl: Option<PathBuf>,
     /// Leave out the job's NCCL tuning variables and its groups' NCCL options, which apply by default
     #[arg(long)]
     default_settings: bool,
     /// How ranks run where there are fewer GPUs than ranks
     #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
     share_gpu: SharingChoice,
+    #[command(flatten)]
+    torch: Box<torch::Args>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum BackendChoice {
-    /// nccl if there is a GPU, and else cpu
+    /// nccl if there is a GPU, and else cpu; torch with --torch-backend or --device
     Auto,
     /// Real NCCL; ranks share GPUs if there are too few
     Nccl,
     /// A thread for each rank, with real data and no GPU
     Cpu,
+    /// torch.distributed, for gloo and vendors' libraries; a Python process for each rank
+    Torch,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -57,8 +63,19 @@ pub struct Case {
 }
 
 impl Args {
+    /// The files that this process was told to use.
+    pub fn tools(&self) -> Tools {
+        Tools { nccl: self.nccl.clone(), python: self.torch.python.clone() }
+    }
+
     /// Its ranks share GPUs as processes, until [`Self::choose_sharing`].
     pub fn backend<'a>(&self, cluster: &'a Cluster) -> anyhow::Result<Backend<'a>> {
+        let is_for_torch = self.torch.ask_for_torch();
+        if self.backend == BackendChoice::Torch || (self.backend == BackendChoice::Auto && is_for_torch) {
+            return self.torch(cluster).map(Backend::Torch);
+        } else if is_for_torch {
+            warn("--torch-backend and --device have no effect without --backend torch");
+        }
         let alone = if cluster.nodes() > 1 { ", in process 0 alone" } else { "" };
         if self.backend == BackendChoice::Cpu {
             if cluster.nodes() > 1 {
@@ -69,9 +86,9 @@ impl Args {
         let found = cluster.gpus();
         let Some((node, why)) = found.iter().enumerate().find_map(|(node, gpus)| Some((node, gpus.as_ref().err()?)))
         else {
-            let (gpus, library) = (found.into_iter().flatten().collect(), self.nccl.clone());
+            let (gpus, tools) = (found.into_iter().flatten().collect(), self.tools());
             let (tuned, sharing) = (!self.default_settings, Sharing::Processes);
-            return Ok(Backend::Nccl(NcclBackend { cluster, gpus, library, tuned, sharing }));
+            return Ok(Backend::Nccl(NcclBackend { cluster, gpus, tools, tuned, sharing }));
         };
         let has_none = found.iter().all(|gpus| matches!(gpus, Err(NoGpu::NoDriver | NoGpu::NoDevice)));
         if has_none && self.backend == BackendChoice::Auto && self.nccl.is_none() {
@@ -82,8 +99,21 @@ impl Args {
             if cluster.nodes() > 1 { format!("process {node} on {} ", cluster.host(node)) } else { String::new() };
         bail!(
             "the nccl backend needs a GPU, and {who}{why}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, give a container \
-             its GPUs, or use --backend cpu"
+             its GPUs, or use --backend cpu or torch"
         )
+    }
+
+    fn torch<'a>(&self, cluster: &'a Cluster) -> anyhow::Result<TorchBackend<'a>> {
+        if self.share_gpu == SharingChoice::Threads {
+            bail!("on torch each rank is a process; leave out --share-gpu threads, or use --backend nccl");
+        }
+        if self.nccl.is_some() {
+            warn(
+                "--nccl has no effect on the torch backend, since torch loads its own library; --python chooses torch",
+            );
+        }
+        let (library, device) = (self.torch.torch_backend.clone(), self.torch.device.clone());
+        Ok(TorchBackend { cluster, tools: self.tools(), library, device, tuned: !self.default_settings })
     }
 
     /// Where ranks share a GPU, settles how, and says so.

@@ -110,7 +110,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         tell(format_args!("error: --{flag} is for a comparison; add --versus, or use `commtrace compare`"));
         return Ok(Exit::Status(2));
     }
-    args.nodes.run(args.hardware.nccl.as_deref(), |cluster| once::run(&args, cluster))
+    args.nodes.run(&args.hardware.tools(), |cluster| once::run(&args, cluster))
 }
 
 /// The options, for whoever looks at them by name.

@@ -2,10 +2,10 @@
 
 use std::env;
 use std::net::IpAddr;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use commtrace_engine::Tools;
 use commtrace_engine::cluster::{self, Cluster, Dismissal, Launch, Rendezvous};
 
 use crate::output::{tell, warn};
@@ -41,16 +41,12 @@ fn address(text: &str) -> Result<String, &'static str> {
 
 impl Args {
     /// Has `lead` run the replay, if this process is the first or the only one. Any other serves that one.
-    pub fn run(
-        &self,
-        library: Option<&Path>,
-        lead: impl FnOnce(&Cluster) -> anyhow::Result<Exit>,
-    ) -> anyhow::Result<Exit> {
+    pub fn run(&self, tools: &Tools, lead: impl FnOnce(&Cluster) -> anyhow::Result<Exit>) -> anyhow::Result<Exit> {
         let Some((launch, rendezvous)) = self.launch().map_err(|error| anyhow!(error))? else {
             return lead(&Cluster::alone());
         };
         if launch.index > 0 {
-            let Dismissal { status, reason } = cluster::serve(&launch, &rendezvous, library, super::catch_signals)?;
+            let Dismissal { status, reason } = cluster::serve(&launch, &rendezvous, tools, super::catch_signals)?;
             if status != 0 {
                 let reason = reason.unwrap_or_else(|| format!("the replay has exit code {status}; see its report"));
                 tell(format_args!("error: process 0 says: {reason}"));

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -15,14 +15,17 @@ use commtrace_schemas::folder::shard_paths;
 use commtrace_schemas::shard::Header;
 use parking_lot::Mutex;
 
-use super::environment;
-use super::worker::{ABORT_GRACE, WORKER_FLAG};
+use super::orders::ABORT_GRACE;
+use super::{Tools, environment};
 use crate::cluster::Outbox;
 use crate::protocol::{self, Event, Ids, Order, Pulse, Report, Surroundings};
-use crate::{Ending, Error};
+use crate::torch::{self, Python};
+use crate::{Ending, Error, WORKER_FLAG};
 
 pub(super) struct Crew<'a> {
-    library: PathBuf,
+    tools: &'a Tools,
+    /// Found for the first worker.
+    program: Option<Program>,
     /// Where the shards go.
     folder: &'a Path,
     events: Outbox<Event>,
@@ -31,26 +34,56 @@ pub(super) struct Crew<'a> {
     shards: Vec<PathBuf>,
 }
 
+/// What a worker is made of.
+enum Program {
+    /// This executable, and this NCCL.
+    Nccl(PathBuf),
+    Torch(Python),
+}
+
+impl Program {
+    fn find(tools: &Tools, order: &Order) -> Result<Self, Error> {
+        if order.torch.is_some() {
+            return Python::find(tools.python.as_deref()).map(Self::Torch).map_err(Error::Start);
+        }
+        let library = commtrace_nccl_sys::locate(tools.nccl.as_deref())?.path();
+        library.map(Self::Nccl).ok_or_else(|| Error::Start("NCCL's file has no name".to_owned()))
+    }
+
+    /// It lacks only its last argument, the folder for the shards.
+    fn command(&self, is_local: bool) -> io::Result<Command> {
+        Ok(match self {
+            Self::Nccl(library) => {
+                let mut command = Command::new(env::current_exe()?);
+                command.arg(WORKER_FLAG).arg(library);
+                command
+            }
+            Self::Torch(python) => python.worker(is_local),
+        })
+    }
+}
+
 struct Worker {
     child: Arc<Mutex<Child>>,
     socket: UnixStream,
 }
 
 impl<'a> Crew<'a> {
-    /// `library` is the NCCL that the user chose, if any.
-    pub fn new(library: Option<&Path>, folder: &'a Path, events: Outbox<Event>) -> Result<Self, Error> {
-        let library = commtrace_nccl_sys::locate(library)?.path();
-        let library = library.ok_or_else(|| Error::Start("NCCL's file has no name".to_owned()))?;
-        Ok(Self { library, folder, events, workers: Vec::new(), shards: Vec::new() })
+    pub fn new(tools: &'a Tools, folder: &'a Path, events: Outbox<Event>) -> Self {
+        Self { tools, program: None, folder, events, workers: Vec::new(), shards: Vec::new() }
     }
 
     pub fn start(&mut self, surroundings: &Surroundings, order: &Order) -> Result<(), Error> {
         let ranks: Vec<_> = order.scripts.iter().map(|script| script.program.rank).collect();
         let Some(&first) = ranks.first() else { return Ok(()) };
+        let program = match &mut self.program {
+            Some(program) => program,
+            none => none.insert(Program::find(self.tools, order)?),
+        };
         let mut start = || {
             let (socket, theirs) = UnixStream::pair()?;
-            let mut command = Command::new(env::current_exe()?);
-            command.arg(WORKER_FLAG).arg(&self.library).arg(self.folder).stdin(OwnedFd::from(theirs));
+            let mut command = program.command(surroundings.is_local)?;
+            command.arg(self.folder).stdin(OwnedFd::from(theirs));
             // NCCL logs to standard output, which is for results. Ctrl-C is for this process, which then ends the rest.
             command.stdout(io::stderr()).process_group(0);
             environment::set(&mut command, &ranks, order.scripts[0].wiring.is_some(), surroundings);
@@ -58,11 +91,16 @@ impl<'a> Crew<'a> {
             drop(command); // it holds the worker's end of the socket
             self.workers.push(Worker { child: Arc::clone(&child), socket });
             let (events, others) = (self.events.clone(), ranks.len() - 1);
+            // Only a torch worker writes each call before it makes it.
+            let shards = order.torch.is_some().then(|| self.folder.to_owned());
             thread::Builder::new().spawn(move || {
                 while let Some((rank, report)) = protocol::receive(&mut input) {
                     events.send(Event::Report(rank, report));
                 }
-                events.send(Event::Report(first, Report::Ended(Ending::Failed(last_words(&child, others)))));
+                let (status, words) = last_words(&child, others);
+                let crashed = shards.filter(|_| status.is_some_and(|status| !status.success()));
+                let op = crashed.and_then(|folder| torch::op_in_flight(&folder, first)).map(|op| op + ": ");
+                events.send(Event::Report(first, Report::Ended(Ending::Failed(op.unwrap_or_default() + &words))));
             })?;
             protocol::send(&self.workers[self.workers.len() - 1].socket, order)
         };
@@ -105,16 +143,18 @@ impl Drop for Crew<'_> {
     }
 }
 
-fn end(child: &Mutex<Child>) -> io::Result<std::process::ExitStatus> {
+fn end(child: &Mutex<Child>) -> io::Result<ExitStatus> {
     let mut child = child.lock();
     child.kill().and_then(|()| child.wait())
 }
 
-/// Why a worker has gone, which ran one rank and so many others.
-fn last_words(child: &Mutex<Child>, others: usize) -> String {
-    let status = end(child).map_or_else(|error| error.to_string(), |status| status.to_string());
-    match others {
+/// How a worker ended, which ran one rank and so many others, and what to say of it.
+fn last_words(child: &Mutex<Child>, others: usize) -> (Option<ExitStatus>, String) {
+    let ended = end(child);
+    let status = ended.as_ref().map_or_else(|error| error.to_string(), |status| status.to_string());
+    let words = match others {
         0 => format!("its process ended ({status})"),
         _ => format!("the process that it shares with {others} more ended ({status}); try --share-gpu processes"),
-    }
+    };
+    (ended.ok(), words)
 }

@@ -3,7 +3,7 @@
 //! An event between two ops costs the host and the device microseconds, which is a good part of a small op. Where the
 //! same op comes many times with nothing between, one event after every few tells nearly as much: each gets their mean.
 
-use commtrace_plan::{Instr, LaunchId};
+use commtrace_plan::{Instr, LaunchId, Line};
 
 use crate::script::Script;
 
@@ -12,7 +12,7 @@ const LEN: usize = 8;
 
 /// Consecutive launches that are timed as one.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Stretch {
+pub(crate) struct Stretch {
     pub first: LaunchId,
     pub len: usize,
     /// If not, as in a graph, none of them gets a duration.
@@ -20,13 +20,21 @@ pub(super) struct Stretch {
 }
 
 impl Stretch {
+    /// The launches of a graph, if it has any.
+    pub fn of_graph(body: &[Line]) -> Option<Self> {
+        let mut launches =
+            body.iter().filter_map(|line| if let Instr::Launch(id) = line.instr { Some(id) } else { None });
+        let (first, len) = (launches.next()?, 1 + launches.count());
+        Some(Self { first, len, are_alike: len == 1 })
+    }
+
     pub fn launches(self) -> impl DoubleEndedIterator<Item = LaunchId> {
         (self.first.index()..self.first.index() + self.len).map(LaunchId::new)
     }
 }
 
 /// The stretch of each launch. Unless `shared`, every launch is one of its own.
-pub(super) fn stretches(script: &Script, shared: bool) -> Vec<Stretch> {
+pub(crate) fn stretches(script: &Script, shared: bool) -> Vec<Stretch> {
     let program = &script.program;
     let mut stretches: Vec<_> =
         (0..program.launches.len()).map(|id| Stretch { first: LaunchId::new(id), len: 1, are_alike: true }).collect();

@@ -10,7 +10,7 @@ use commtrace_schemas::Rank;
 use crate::protocol::Surroundings;
 
 /// NCCL takes two ranks on one GPU only if it believes that they are on different hosts.
-pub(super) const HOST_ID: &str = "NCCL_HOSTID";
+pub(crate) const HOST_ID: &str = "NCCL_HOSTID";
 
 /// Loading a kernel or growing its stack waits for the whole GPU, where another thread's op may be spinning. These have
 /// all that done at the start, and give the threads every queue that there is.
@@ -21,7 +21,7 @@ const FOR_THREADS: [(&str, &str); 4] = [
     (MAX_CONNECTIONS, DEFAULT_CONNECTIONS),
 ];
 
-pub(super) fn host_id(rank: Rank) -> String {
+pub(crate) fn host_id(rank: Rank) -> String {
     format!("commtrace-rank{rank}")
 }
 
@@ -43,12 +43,12 @@ pub(super) fn set(command: &mut Command, ranks: &[Rank], is_prewired: bool, surr
 }
 
 /// What a tuning variable will be, if the job had `tuning`.
-pub(super) fn value(name: &str, tuning: &BTreeMap<String, String>) -> Option<String> {
+pub(crate) fn value(name: &str, tuning: &BTreeMap<String, String>) -> Option<String> {
     env::var(name).ok().or_else(|| tuning.get(name).cloned())
 }
 
 /// This process's tuning variables, for its trace.
-pub(super) fn in_effect() -> BTreeMap<String, String> {
+pub(crate) fn in_effect() -> BTreeMap<String, String> {
     let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     variables.filter(|(name, _)| is_tuning(name)).collect()
 }

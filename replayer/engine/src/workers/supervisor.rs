@@ -5,40 +5,47 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use commtrace_plan::{CommId, Plan};
+use commtrace_plan::CommId;
 use commtrace_schemas::shard::ShardWriter;
 use commtrace_schemas::{Entry, Rank};
 
-use super::NcclBackend;
 use super::crew::Crew;
-use super::placement::{self, Team};
 use super::watchdog::{START_TIMEOUT, Watchdog};
+use super::{Team, Tools, ranks_of};
 use crate::cluster::Cluster;
-use crate::protocol::{Command, Event, Ids, Order, Report, Surroundings};
+use crate::protocol::{Command, Event, Ids, Order, Report, STORE, Surroundings, TorchOrder};
 use crate::script::Scripts;
 use crate::{Ending, Error, Settings, Snapshot, Watcher};
 
 const POLL: Duration = Duration::from_millis(50);
 
-impl NcclBackend<'_> {
-    pub(crate) fn run(
+/// The workers that a run is to have.
+pub(crate) struct Workers<'a> {
+    pub cluster: &'a Cluster,
+    pub tools: &'a Tools,
+    pub teams: Vec<Team>,
+    /// Whether any two ranks are known to share a GPU.
+    pub is_shared: bool,
+    /// If they run torch, and not NCCL itself.
+    pub torch: Option<TorchOrder>,
+}
+
+impl Workers<'_> {
+    pub fn run(
         &self,
-        plan: &Plan,
         scripts: &Scripts<'_>,
         settings: Settings,
         folder: &Path,
         watcher: &Watcher<'_>,
     ) -> Result<Snapshot, Error> {
-        let (cluster, ranks) = (self.cluster, plan.programs.len());
-        let crew = Crew::new(self.library.as_deref(), folder, cluster.outbox())?;
-        let mut run = Supervisor { cluster, crew, ranks, watcher, gone: BTreeMap::new() };
-        let teams = placement::teams(&self.gpus, self.sharing, plan, scripts);
-        let gpus: BTreeSet<_> = teams.iter().map(|team| &self.gpus[team.node].0[team.gpu].uuid).collect();
-        let (comms, silence) = run.start(&teams, gpus.len() < ranks, scripts, settings)?;
-        let ids = run.gather_ids(&teams, START_TIMEOUT.max(settings.hang_timeout))?;
+        let (cluster, ranks) = (self.cluster, self.teams.iter().map(|team| team.ranks.len()).sum());
+        let crew = Crew::new(self.tools, folder, cluster.outbox());
+        let mut run = Supervisor { cluster, crew, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() };
+        let (comms, silence) = run.start(self, scripts, settings)?;
+        let ids = run.gather_ids(self, START_TIMEOUT.max(settings.hang_timeout))?;
         run.crew.go(&ids)?;
         for (node, comms) in comms.iter().enumerate().skip(1) {
-            let needed = comms.iter().filter_map(|comm| Some((*comm, ids.get(comm)?.clone())));
+            let needed = comms.iter().chain([&STORE]).filter_map(|comm| Some((*comm, ids.get(comm)?.clone())));
             cluster.send(node, Command::Go(needed.collect()));
         }
         let ending = run.watch(settings.hang_timeout.saturating_add(silence))?;
@@ -63,14 +70,15 @@ struct Supervisor<'a> {
     watcher: &'a Watcher<'a>,
     /// The nodes that have gone, and what to say of each.
     gone: BTreeMap<usize, String>,
+    /// Those that have been passed on.
+    notes: BTreeSet<String>,
 }
 
 impl Supervisor<'_> {
     /// Returns each node's communicators, and for how long a healthy run may be silent.
     fn start(
         &mut self,
-        teams: &[Team],
-        is_shared: bool,
+        &Workers { ref teams, is_shared, ref torch, .. }: &Workers<'_>,
         scripts: &Scripts<'_>,
         settings: Settings,
     ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
@@ -82,8 +90,8 @@ impl Supervisor<'_> {
             silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
             let needed = || own.iter().flat_map(|script| script.comms.keys().copied());
             comms[node].extend(needed());
-            let order =
-                Order { leads: needed().filter(|&comm| led.insert(comm)).collect(), scripts: own, settings, gpu };
+            let leads = needed().filter(|&comm| led.insert(comm)).collect();
+            let order = Order { leads, scripts: own, settings, gpu, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
             let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };
             match node {
@@ -94,8 +102,8 @@ impl Supervisor<'_> {
         Ok((comms, Duration::from_nanos(silence_ns)))
     }
 
-    fn gather_ids(&mut self, teams: &[Team], timeout: Duration) -> Result<Ids, Error> {
-        let mut missing: BTreeMap<_, _> = teams.iter().map(|team| (team.ranks[0], team.node)).collect();
+    fn gather_ids(&mut self, workers: &Workers<'_>, timeout: Duration) -> Result<Ids, Error> {
+        let mut missing: BTreeMap<_, _> = workers.teams.iter().map(|team| (team.ranks[0], team.node)).collect();
         let (mut ids, start) = (Ids::new(), Instant::now());
         while let Some((&rank, &node)) = missing.first_key_value() {
             match self.next_event().map_err(Error::Start)? {
@@ -108,9 +116,14 @@ impl Supervisor<'_> {
                 }
                 _ if start.elapsed() > timeout => {
                     let host = self.cluster.host(node);
-                    let error =
-                        format!("rank {rank} could not open its GPU within {timeout:?}; try nvidia-smi on {host}");
-                    return Err(Error::Start(error));
+                    return Err(Error::Start(match workers.torch {
+                        Some(_) => format!(
+                            "rank {rank}, on {host}, could not load torch and open its device within {timeout:?}; raise --hang-timeout"
+                        ),
+                        None => {
+                            format!("rank {rank} could not open its GPU within {timeout:?}; try nvidia-smi on {host}")
+                        }
+                    }));
                 }
                 _ => {}
             }
@@ -135,7 +148,7 @@ impl Supervisor<'_> {
                     Report::Connecting(comm, ranks) => watchdog.connecting(comm, ranks),
                     Report::Connected(comm) => watchdog.connected(comm),
                     Report::Warning(text) => (self.watcher.on_warning)(&format!("rank {rank}: {text}")),
-                    Report::Ready(_) => {}
+                    Report::Ready(_) | Report::Note(_) => {}
                 },
                 Ok(_) => {}
             }
@@ -184,11 +197,17 @@ impl Supervisor<'_> {
             Some(Event::Report(rank, Report::Ended(Ending::Failed(error)))) => {
                 return Err(format!("rank {rank}: {error}"));
             }
+            Some(Event::Report(_, Report::Note(text))) => {
+                if self.notes.insert(text.clone()) {
+                    (self.watcher.on_warning)(&text);
+                }
+                return Ok(None);
+            }
             Some(Event::Failed(node, error)) => (node, error, false),
             Some(Event::Gone(node, error)) => (node, error, true),
             other => return Ok(other),
         };
-        let ranks = match placement::ranks_of(node, self.cluster.nodes(), self.ranks) {
+        let ranks = match ranks_of(node, self.cluster.nodes(), self.ranks) {
             none if none.is_empty() => "no rank".to_owned(),
             one if one.len() == 1 => format!("rank {}", one.start),
             many => format!("ranks {}-{}", many.start, many.end - 1),

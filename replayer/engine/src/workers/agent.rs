@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use commtrace_schemas::{Record, Trace};
 
+use super::Tools;
 use super::crew::Crew;
 use crate::cluster::{Dismissal, Outbox};
 use crate::protocol::{Command, Event, Pulse};
@@ -19,7 +20,7 @@ const BATCH: usize = 4096;
 /// Obeys `commands` until it is dismissed, or they end. Its errors go to the supervisor, which ends the run.
 pub(crate) fn serve(
     node: usize,
-    library: Option<&Path>,
+    tools: &Tools,
     commands: &Receiver<Command>,
     events: &Outbox<Event>,
     cancelled: &AtomicBool,
@@ -30,13 +31,9 @@ pub(crate) fn serve(
         let done = match commands.recv_timeout(POLL) {
             Ok(Command::Dismiss(status, reason)) => return Ok(Some(Dismissal { status, reason })),
             Err(RecvTimeoutError::Disconnected) => return Ok(None),
-            Ok(Command::Start(surroundings, order)) => (|| {
-                let crew = match &mut crew {
-                    Some(crew) => crew,
-                    none => none.insert(Crew::new(library, folder.path(), events.clone())?),
-                };
-                crew.start(&surroundings, &order)
-            })(),
+            Ok(Command::Start(surroundings, order)) => {
+                crew.get_or_insert_with(|| Crew::new(tools, folder.path(), events.clone())).start(&surroundings, &order)
+            }
             Ok(Command::Go(ids)) => crew.iter_mut().try_for_each(|crew| crew.go(&ids)),
             Ok(Command::Interrupt | Command::Stop) => {
                 crew.iter_mut().for_each(Crew::stop);

@@ -7,20 +7,29 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use commtrace_plan::{Instr, LaunchId, Program};
 use commtrace_schemas::shard::now_ns;
 use parking_lot::Mutex;
 
-use super::cuda::{Event, Result, Stream};
-use super::stretches::Stretch;
 use crate::journal::Journal;
+use crate::stretches::Stretch;
+
+type Result<T> = std::result::Result<T, String>;
 
 /// The most stretches that can be in flight on a stream. The driver stops a host well before this many.
 const MAX_IN_FLIGHT: usize = 4096;
 
-pub(super) struct Timeline {
-    pub stream: Stream,
+/// A ring of events on one stream.
+pub(crate) trait Events {
+    fn record(&self, place: usize) -> Result<()>;
+    /// `None` while the later one has not happened.
+    fn ns_between(&self, earlier: usize, later: usize) -> Result<Option<f64>>;
+}
+
+pub(crate) struct Timeline<E> {
     /// Events are numbered as they are recorded, and each takes the ring's next place.
-    ring: Vec<Event>,
+    pub ring: E,
+    len: usize,
     last_recorded: AtomicUsize,
     in_flight: Mutex<VecDeque<Timed>>,
     /// The last event that has been read, and its time on the host's clock. Held while reading.
@@ -35,23 +44,31 @@ struct Timed {
     start: usize,
 }
 
-impl Timeline {
-    pub fn new(launches: usize, priority: i32) -> Result<Self> {
-        let (stream, capacity) = (Stream::new(priority)?, launches.min(MAX_IN_FLIGHT));
-        let ring = (0..2 * capacity + 1).map(|_| Event::new(true)).collect::<Result<Vec<_>>>()?;
-        // The driver sets an event up at its first use. Event 0 goes last, and ties the device's clock to the host's.
-        ring.iter().rev().try_for_each(|event| event.record(stream))?;
-        ring[0].synchronize()?;
-        ring[0].record(stream).and_then(|()| ring[0].synchronize())?;
-        let (in_flight, last_read) = (Mutex::new(VecDeque::with_capacity(capacity)), Mutex::new((0, now_ns())));
-        Ok(Self { stream, ring, last_recorded: AtomicUsize::new(0), in_flight, last_read })
+impl<E: Events> Timeline<E> {
+    /// One for each of a program's queues. `ring` gets the queue's index and how many events to make. It returns as
+    /// soon as the first of them has happened, which ties the device's clock to the host's.
+    pub fn of(program: &Program, ring: impl Fn(usize, usize) -> Result<E>) -> Result<Vec<Self>> {
+        let mut launches = vec![0; program.queues];
+        program.launches.iter().for_each(|launch| launches[launch.queue.index()] += 1);
+        for line in program.lanes.iter().flatten() {
+            if let Instr::Graph(_, origin, _) = line.instr {
+                launches[origin.index()] += 1;
+            }
+        }
+        let timelines = launches.into_iter().enumerate().map(|(queue, launches): (_, usize)| {
+            let capacity = launches.min(MAX_IN_FLIGHT);
+            let (len, in_flight) = (2 * capacity + 1, Mutex::new(VecDeque::with_capacity(capacity)));
+            let (ring, last_read) = (ring(queue, len)?, Mutex::new((0, now_ns())));
+            Ok(Self { ring, len, last_recorded: AtomicUsize::new(0), in_flight, last_read })
+        });
+        timelines.collect()
     }
 
     /// Comes before a stretch's first launch. `back_to_back` says that the host's last act was a launch here.
     ///
     /// One thread calls this and [`Self::end`].
     pub fn begin(&self, back_to_back: bool) -> Result<()> {
-        while self.in_flight.lock().len() >= self.ring.len() / 2 {
+        while self.in_flight.lock().len() >= self.len / 2 {
             std::thread::sleep(Duration::from_micros(200));
         }
         if back_to_back { Ok(()) } else { self.record().map(drop) }
@@ -70,9 +87,10 @@ impl Timeline {
         let oldest = || self.in_flight.lock().front().copied();
         while let Some(Timed { stretch, round, start }) = oldest() {
             // Each time is taken from the one before, since the driver gives only a float's worth of digits.
-            let ((before, before_ns), end) = (*last_read, self.event(start + 1));
-            let Some(since) = end.ns_since(self.event(before))? else { break };
-            let duration = if start == before { since } else { end.ns_since(self.event(start))?.unwrap_or(since) };
+            let (before, before_ns) = *last_read;
+            let end_since = |number: usize| self.ring.ns_between(number % self.len, (start + 1) % self.len);
+            let Some(since) = end_since(before)? else { break };
+            let duration = if start == before { since } else { end_since(start)?.unwrap_or(since) };
             *last_read = (start + 1, before_ns + since.round() as u64);
             let each_ns = (duration / stretch.len as f64).round() as u64;
             for (launch, later) in stretch.launches().zip((0..stretch.len as u64).rev()) {
@@ -86,12 +104,13 @@ impl Timeline {
         Ok(())
     }
 
-    fn record(&self) -> Result<usize> {
-        let number = self.last_recorded.fetch_add(1, Relaxed) + 1;
-        self.event(number).record(self.stream).map(|()| number)
+    /// The oldest launch that has not been reported, and its round.
+    pub fn oldest(&self) -> Option<(LaunchId, u32)> {
+        self.in_flight.lock().front().map(|timed| (timed.stretch.first, timed.round))
     }
 
-    fn event(&self, number: usize) -> Event {
-        self.ring[number % self.ring.len()]
+    fn record(&self) -> Result<usize> {
+        let number = self.last_recorded.fetch_add(1, Relaxed) + 1;
+        self.ring.record(number % self.len).map(|()| number)
     }
 }

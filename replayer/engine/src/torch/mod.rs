@@ -1,0 +1,70 @@
+//! The `torch` backend: a Python process for each rank, which makes its calls through torch.distributed.
+//!
+//! The executable starts and watches these workers as it does those of `nccl`, and links no Python. A worker loads this
+//! crate again, inside `commtrace._native`, and runs the same executor, journal and checks. Only the calls into torch
+//! are Python: they are the methods of an object from `commtrace._replay`, behind a [`Bridge`].
+
+mod bridge;
+mod brief;
+mod device;
+mod host;
+mod python;
+mod rank;
+mod worker;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+pub use bridge::Bridge;
+use commtrace_plan::Plan;
+use commtrace_schemas::{Rank, Record, Trace};
+pub(crate) use python::Python;
+pub use worker::run_worker;
+
+use crate::cluster::Cluster;
+use crate::protocol::TorchOrder;
+use crate::workers::{Team, Tools, Workers, ranks_of};
+
+pub struct TorchBackend<'a> {
+    pub cluster: &'a Cluster,
+    pub tools: Tools,
+    /// torch.distributed's name for the backend. Without one, the device's default.
+    pub library: Option<String>,
+    /// torch's name for the type of device. Without one, the library's, or else the accelerator if there is one.
+    pub device: Option<String>,
+    /// Whether to apply the job's tuning variables and its groups' options.
+    pub tuned: bool,
+}
+
+impl TorchBackend<'_> {
+    pub(crate) fn workers(&self, plan: &Plan) -> Workers<'_> {
+        let (cluster, mut on_host, mut teams) = (self.cluster, HashMap::<_, usize>::new(), Vec::new());
+        for node in 0..cluster.nodes() {
+            let before = on_host.entry(cluster.host(node)).or_default();
+            for rank in ranks_of(node, cluster.nodes(), plan.programs.len()) {
+                teams.push(Team { node, gpu: *before, ranks: vec![Rank(rank as u32)] });
+                *before += 1;
+            }
+        }
+        let (listen, host) = cluster.address();
+        let torch = TorchOrder { library: self.library.clone(), device: self.device.clone(), listen, host };
+        Workers { cluster, tools: &self.tools, teams, is_shared: false, torch: Some(torch) }
+    }
+}
+
+/// The kind and key of a rank's oldest op that has not completed, from the shards in a folder.
+pub(crate) fn op_in_flight(folder: &Path, rank: Rank) -> Option<String> {
+    let trace = Trace::from(commtrace_schemas::folder::worlds(folder).ok()?.pop()?);
+    let (mut open, mut issued) = (BTreeMap::new(), 0u64);
+    trace.for_each_record(rank, |entry| match entry.record {
+        Record::Op(op) => {
+            issued += 1;
+            open.insert((op.key, op.member), (issued, op.kind));
+        }
+        Record::Done(done) => {
+            open.retain(|&(key, member), _| Some(key) != done.key || (done.member.is_some() && member != done.member));
+        }
+        _ => {}
+    });
+    open.into_iter().min_by_key(|&(_, (issued, _))| issued).map(|((key, _), (_, kind))| format!("{kind} {key}"))
+}

@@ -1,0 +1,35 @@
+//! Worker processes on one node or many, started and watched by the process that has the plan. The `nccl` and `torch`
+//! backends differ only in the program that a worker is.
+
+mod agent;
+mod crew;
+pub(crate) mod environment;
+pub(crate) mod orders;
+mod supervisor;
+mod watchdog;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+pub(crate) use agent::serve;
+use commtrace_schemas::Rank;
+pub(crate) use supervisor::Workers;
+
+/// The files that the user chose on this node. Without one, a node looks for its own.
+#[derive(Clone, Debug, Default)]
+pub struct Tools {
+    pub nccl: Option<PathBuf>,
+    pub python: Option<PathBuf>,
+}
+
+/// The ranks of one process.
+pub(crate) struct Team {
+    pub node: usize,
+    pub gpu: usize,
+    pub ranks: Vec<Rank>,
+}
+
+/// The nodes take the ranks in order, in runs as equal as can be.
+pub(crate) fn ranks_of(node: usize, nodes: usize, ranks: usize) -> Range<usize> {
+    (node * ranks).div_ceil(nodes)..((node + 1) * ranks).div_ceil(nodes)
+}
