@@ -81,7 +81,7 @@ def _patch_join(patches: Patches, name: str) -> None:
 
     @patches.replace(dist.Reducer, name, runs_job=True)
     def run_hook(*args: Any, **kwargs: Any) -> Future:
-        _native.take_last_op()
+        _native.watch_for_op()
         future = original(*args, **kwargs)
         handle = _native.take_last_op()
         return _follow(future, [handle] if handle else [])

@@ -33,7 +33,7 @@ pub struct Ticket {
     /// Whether it is in a coalescing block that is still open.
     pub(crate) in_block: bool,
     /// Whether it runs on a device, where no marker follows it yet.
-    pub(crate) needs_marker: bool,
+    pub needs_marker: bool,
     /// Stands before it on the caller's stream, until that marker takes it over.
     pub(crate) start: Option<Stamp>,
 }
@@ -79,21 +79,15 @@ impl Recorder {
         let (now, of_this_call) = (state.log.tick(), ops.len() as u32);
         let first_use = group.first_use(peer.filter(|_| kind.is_p2p()), slot.batch.is_some());
         group.write_ahead(&slot, ops);
-        for (index, op) in (0..).zip(ops.drain(..)) {
-            let op = Op {
-                key: slot.key,
-                stack: caller.stack,
-                stream: place.stream,
-                thread: caller.thread,
-                peer: op.peer.and_then(|peer| group.global(peer)),
-                root: op.root.and_then(|root| group.global(root)),
-                member: first_member.map(|first| first + index),
-                same_call: (1..of_this_call).contains(&index),
-                graph,
-                ..op
-            };
-            state.log.write(group.world, Some(now), &op.into());
+        for (index, op) in (0..).zip(ops.iter_mut()) {
+            (op.key, op.graph) = (slot.key, graph);
+            (op.stack, op.stream, op.thread) = (caller.stack, place.stream, caller.thread);
+            op.peer = op.peer.and_then(|peer| group.global(peer));
+            op.root = op.root.and_then(|root| group.global(root));
+            op.member = first_member.map(|first| first + index);
+            op.same_call = (1..of_this_call).contains(&index);
         }
+        ops.drain(..).for_each(|op| state.log.write(group.world, Some(now), &op.into()));
         state.threads.calls(caller.thread).push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
         drop(guard);
         if let Some(peer) = first_use {

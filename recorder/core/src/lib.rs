@@ -9,6 +9,7 @@
 //! the way of an op or a wait makes a system call, except at a first use, or if the shard's next segment is not ready.
 
 mod backward;
+mod brief;
 mod calls;
 mod copier;
 mod destination;
@@ -29,6 +30,7 @@ mod start_up;
 mod streams;
 mod threads;
 
+pub use brief::BriefLock;
 pub use calls::{Caller, Ticket, WaitMode};
 pub use graphs::Launch;
 pub use groups::BatchKind;

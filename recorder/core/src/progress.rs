@@ -1,7 +1,8 @@
 //! Judges, group by group, whether the rank is stuck.
 
+use std::collections::VecDeque;
+
 use commtrace_schemas::{Done, GraphId, OpKey, PgId};
-use rustc_hash::FxHashMap;
 
 use crate::WorldId;
 use crate::groups::GroupState;
@@ -10,15 +11,34 @@ use crate::recorder::State;
 use crate::threads::Blocker;
 
 /// Something that completes on the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Subject {
     Op(OpKey),
     Launch { graph: GraphId, world: WorldId, number: u64 },
 }
 
 /// What is on the device and not known to be complete.
+///
+/// It is kept in lanes, each in the order of issue: two for each group's counters, and one for each world's launches.
+/// The job works at a lane's back and the polling thread at its front, so that they seldom touch the same memory.
 #[derive(Default)]
-pub(crate) struct Flights(FxHashMap<Subject, Flight>);
+pub(crate) struct Flights(Vec<VecDeque<(Subject, Flight)>>);
+
+impl Subject {
+    fn lane(self) -> usize {
+        match self {
+            Self::Op(key) => 3 * key.pg_id.index() + usize::from(key.is_p2p),
+            Self::Launch { world, .. } => 3 * world.0 + 2,
+        }
+    }
+
+    fn number(self) -> u64 {
+        match self {
+            Self::Op(key) => key.seq,
+            Self::Launch { number, .. } => number,
+        }
+    }
+}
 
 pub(crate) struct Flight {
     /// Since when something has needed it to be complete.
@@ -28,18 +48,42 @@ pub(crate) struct Flight {
 }
 
 impl Flights {
-    pub fn add(&mut self, subject: Subject, flight: Flight) {
-        self.0.entry(subject).or_insert(flight);
+    /// Its place in its lane, or else where it would go.
+    #[inline]
+    fn find(&self, subject: Subject) -> Result<usize, usize> {
+        let (lane, number) = (self.0.get(subject.lane()).ok_or(0usize)?, subject.number());
+        match lane.back().ok_or(0usize)?.0.number() {
+            last if last < number => Err(lane.len()),
+            last if last == number => Ok(lane.len() - 1),
+            _ if lane[0].0 == subject => Ok(0),
+            _ => lane.binary_search_by_key(&number, |(other, _)| other.number()),
+        }
     }
 
+    #[inline]
+    pub fn add(&mut self, subject: Subject, flight: Flight) {
+        if self.0.len() <= subject.lane() {
+            self.0.resize_with(subject.lane() + 1, VecDeque::new);
+        }
+        if let Err(at) = self.find(subject) {
+            self.0[subject.lane()].insert(at, (subject, flight));
+        }
+    }
+
+    #[inline]
     pub fn need(&mut self, subject: Subject, now: u64) {
-        if let Some(flight) = self.0.get_mut(&subject) {
-            flight.needed_ns.get_or_insert(now);
+        if let Ok(at) = self.find(subject) {
+            self.0[subject.lane()][at].1.needed_ns.get_or_insert(now);
         }
     }
 
     pub fn has(&self, subject: Subject) -> bool {
-        self.0.contains_key(&subject)
+        self.find(subject).is_ok()
+    }
+
+    fn remove(&mut self, subject: Subject) -> Option<Flight> {
+        let at = self.find(subject).ok()?;
+        self.0[subject.lane()].remove(at).map(|(_, flight)| flight)
     }
 }
 
@@ -55,7 +99,7 @@ impl GroupState {
 impl State {
     /// Stops following `subject`, which has completed with these times, or of which the driver can say no more.
     pub fn land(&mut self, subject: Subject, times: Option<Done>, now: u64) {
-        let Some((flight, times)) = self.flights.0.remove(&subject).zip(times) else { return };
+        let Some((flight, times)) = self.flights.remove(subject).zip(times) else { return };
         let (world, done) = match subject {
             Subject::Op(key) => (self.groups[key.pg_id.index()].world, Done { key: Some(key), ..times }),
             Subject::Launch { world, number, .. } => (world, Done { launch: Some(number), ..times }),
@@ -73,8 +117,12 @@ impl State {
         let calls = self.threads.all_calls().filter_map(|call| Some((call.on.group()?, call.since_ns)));
         let draining = self.threads.all_calls().filter(|call| call.on == Blocker::Device);
         let draining_ns = draining.map(|call| call.since_ns).min();
-        let flights =
-            self.flights.0.iter().filter_map(move |(subject, it)| Some((subject, it.needed_ns.or(draining_ns)?)));
+        let flights = self
+            .flights
+            .0
+            .iter()
+            .flatten()
+            .filter_map(move |(subject, it)| Some((subject, it.needed_ns.or(draining_ns)?)));
         let flights =
             flights.flat_map(|(subject, since)| self.graphs.groups_of(subject).iter().map(move |&id| (id, since)));
         // DDP can wait for these where the hook cannot see it, as in the first step of a static graph.

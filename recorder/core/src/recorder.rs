@@ -11,6 +11,7 @@ use commtrace_schemas::{End, Frame, Note, Process, Rank, Run, Stack, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::Pass;
+use crate::brief::{BriefGuard, BriefLock};
 use crate::device::{Driver, Markers};
 use crate::graphs::Graphs;
 use crate::groups::GroupState;
@@ -53,7 +54,7 @@ pub struct Recorder {
     pub(crate) open_passes: AtomicUsize,
     /// Likewise, how many graphs are being captured.
     pub(crate) open_captures: AtomicUsize,
-    state: Mutex<State>,
+    state: BriefLock<State>,
 }
 
 pub(crate) struct State {
@@ -97,7 +98,7 @@ impl Recorder {
             notes: FxHashSet::default(),
         };
         let (statuses, markers, open_passes, open_captures) = Default::default();
-        let state = Mutex::new(state);
+        let state = BriefLock::new(state);
         let recorder = Arc::new(Self { settings, switches, statuses, markers, open_passes, open_captures, state });
         recorder.spawn("commtrace", move |recorder| monitor::run(recorder, &*stacks));
         recorder.spawn("commtrace-disk", Self::tend_shards);
@@ -153,8 +154,8 @@ impl Recorder {
     }
 
     #[inline]
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    pub(crate) fn state(&self) -> BriefGuard<'_, State> {
+        self.state.lock()
     }
 
     /// Creates this process's shard in a world.

@@ -5,22 +5,39 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commtrace_recorder::device::Stream;
+use commtrace_recorder::device::{Loan, Stream};
 use commtrace_recorder::{Launch, Ticket, WaitMode};
 use commtrace_schemas::{Op, PgId, ThreadId};
 use pyo3::prelude::*;
 
 use crate::forms::{Form, Location, Value};
-use crate::session::{JobThread, Route, Session};
+use crate::routes::Route;
+use crate::session::{JobThread, Session};
 
 thread_local! {
-    /// Set while the thread is in a call: the stream on which the library has last recorded an event in it, if any.
-    static INSIDE: Cell<Option<Option<usize>>> = const { Cell::new(None) };
+    /// Set while the thread is in a call.
+    static INSIDE: Cell<Option<Recorded>> = const { Cell::new(None) };
+    static KEEPS_LAST_OP: Cell<bool> = const { Cell::new(false) };
     static LAST_OP: Cell<Option<Arc<Handle>>> = const { Cell::new(None) };
 }
 
-/// The last op that this thread has issued since it last asked.
+/// The events that the library has recorded in a call. The last ones of an op stand at its end.
+#[derive(Clone, Copy, Default)]
+struct Recorded {
+    /// The stream of the latest.
+    stream: Option<usize>,
+    /// The latest and the one before it on that stream, or 0.
+    events: [usize; 2],
+}
+
+pub fn watch_for_op() {
+    KEEPS_LAST_OP.set(true);
+    LAST_OP.set(None);
+}
+
+/// The last op that this thread has issued since [`watch_for_op`].
 pub fn take_last_op() -> Option<Arc<Handle>> {
+    KEEPS_LAST_OP.set(false);
     LAST_OP.take()
 }
 
@@ -29,9 +46,14 @@ pub fn is_inside() -> bool {
     INSIDE.get().is_some()
 }
 
-/// Notes that the library has recorded an event on `stream`. The last such event of an op marks the op's end.
-pub fn library_used(stream: usize) {
-    INSIDE.set(Some(Some(stream)));
+/// Notes an event that has been recorded, and returns whether it is the library's.
+pub fn library_recorded(event: usize, stream: usize) -> bool {
+    INSIDE.with(|inside| {
+        let Some(before) = inside.get() else { return false };
+        let events = [event, if before.stream == Some(stream) { before.events[0] } else { 0 }];
+        inside.set(Some(Recorded { stream: Some(stream), events }));
+        true
+    })
 }
 
 /// An op or batch that the job holds a `Work` or a future for.
@@ -47,6 +69,13 @@ pub struct Handle {
 impl Handle {
     pub fn new(session: &'static Session, ticket: Ticket) -> Arc<Self> {
         Arc::new(Self { session, ticket, awaited: AtomicBool::new(false), bracketed: AtomicBool::new(false) })
+    }
+
+    /// Notes a wait for it, and returns whether that is the first. Two threads at once may both be told so.
+    pub fn note_wait(&self) -> bool {
+        let is_first = !self.awaited.load(Relaxed);
+        self.awaited.store(true, Relaxed);
+        is_first
     }
 
     /// Notes that the op's future has been taken. In a backward pass, it is DDP that will wait for it.
@@ -73,12 +102,12 @@ pub struct Call {
     session: &'static Session,
     thread: ThreadId,
     what: Option<What>,
-    outer: Option<Option<usize>>,
+    outer: Option<Recorded>,
 }
 
 pub enum What {
     Op(Ticket),
-    /// The last op that it waits for, and the waiting stream.
+    /// The last op that it waits for, if nothing follows that on the device yet, and the waiting stream.
     Wait(Option<(Ticket, Option<Stream>)>),
     Launch(Launch),
     Other,
@@ -86,22 +115,36 @@ pub enum What {
 
 impl Call {
     pub fn new(session: &'static Session, thread: ThreadId, what: What) -> Self {
-        Self { session, thread, what: Some(what), outer: INSIDE.replace(Some(None)) }
+        Self { session, thread, what: Some(what), outer: INSIDE.replace(Some(Recorded::default())) }
     }
 
     /// Leaves the call. For an op that was issued, returns what a wait for it needs.
     pub fn leave(&mut self, failed: bool) -> Option<Arc<Handle>> {
+        self.leave_lending(failed, |_| None)
+    }
+
+    /// The same, for a hook that may be able to lend one of the last two events that the library has recorded.
+    pub fn leave_lending(
+        &mut self,
+        failed: bool,
+        lend: impl FnOnce([usize; 2]) -> Option<Loan>,
+    ) -> Option<Arc<Handle>> {
         let what = self.what.take()?;
-        let ran_on = INSIDE.replace(self.outer).flatten();
+        let Recorded { stream: ran_on, events } = INSIDE.replace(self.outer).unwrap_or_default();
         // A child that was forked inside the call has no session, and must not touch its parent's.
         Session::with(|session| {
             let (recorder, thread) =
                 (&Some(session).filter(|now| std::ptr::eq(*now, self.session))?.recorder, self.thread);
             match what {
                 What::Op(mut ticket) => {
+                    if let Some(ran_on) = ran_on {
+                        recorder.follow_by_loan(&mut ticket, ran_on, || lend(events));
+                    }
                     recorder.leave_op(thread, &mut ticket, ran_on, failed);
                     let handle = (!failed).then(|| Handle::new(session, ticket));
-                    LAST_OP.set(handle.clone());
+                    if KEEPS_LAST_OP.get() {
+                        LAST_OP.set(handle.clone());
+                    }
                     return handle;
                 }
                 What::Launch(launch) => recorder.leave_launch(thread, &launch, failed),
@@ -148,12 +191,23 @@ impl Session {
 
     /// Enters one wait of the job's, for any number of ops.
     pub fn enter_wait<'a>(&'static self, handles: impl IntoIterator<Item = &'a Handle>, mode: WaitMode) -> Call {
+        let handles = handles.into_iter().filter(|handle| std::ptr::eq(handle.session, self));
+        self.enter_wait_for(handles.map(|handle| (&handle.ticket, handle.note_wait())), mode)
+    }
+
+    /// The same, by each op's ticket and whether this is the first wait for it.
+    #[inline]
+    pub fn enter_wait_for<'a>(
+        &'static self,
+        ops: impl IntoIterator<Item = (&'a Ticket, bool)>,
+        mode: WaitMode,
+    ) -> Call {
         let mut last = None;
-        for handle in handles.into_iter().filter(|handle| std::ptr::eq(handle.session, self)) {
-            let caller = self.caller(handle.ticket.stream.map(|stream| stream.device));
+        for (ticket, is_first) in ops {
+            let caller = self.caller(ticket.stream.map(|stream| stream.device));
             let blocks = mode.blocks || (self.blocking_wait && !mode.by_future);
-            self.recorder.enter_wait(&handle.ticket, caller, WaitMode { blocks, ..mode });
-            last = (!handle.awaited.swap(true, Relaxed)).then_some((handle.ticket, caller.stream));
+            self.recorder.enter_wait(ticket, caller, WaitMode { blocks, ..mode });
+            last = (is_first && ticket.needs_marker).then_some((*ticket, caller.stream));
         }
         Call::new(self, self.thread().id, What::Wait(last))
     }

@@ -132,7 +132,7 @@ impl Form {
     pub fn describe<V: Value>(&self, arguments: &[V], ops: &mut Vec<Op>) -> Option<()> {
         let argument = |at: Option<usize>| arguments.get(at?);
         let rank = |at| Some(Rank(argument(at)?.int()?.try_into().ok()?));
-        let common = Op {
+        let common = || Op {
             kind: self.kind,
             // Python leaves out trailing arguments that have their default, which for this one is true.
             is_async: self.kind.is_p2p()
@@ -146,19 +146,18 @@ impl Form {
         };
         let (input, output) = (argument(self.input), argument(self.output));
         match self.shape {
-            Shape::Empty => ops.push(Op { in_count: Some(0), out_count: Some(0), ..common }),
+            Shape::Empty => ops.push(Op { in_count: Some(0), out_count: Some(0), ..common() }),
             Shape::One => {
-                let mut op = with_buffers(common, &Buffer::of(input)?, &Buffer::of(output)?);
+                let op = push(ops, common(), &Buffer::of(input)?, &Buffer::of(output)?);
                 if self.input_splits.is_some() {
                     op.in_splits = in_elements(argument(self.input_splits), op.in_count?)?;
                     op.out_splits = in_elements(argument(self.output_splits), op.out_count?)?;
                 }
-                ops.push(op);
             }
             Shape::Each if self.input == self.output => {
                 for tensor in input?.items()? {
                     let buffer = Buffer::of(Some(&tensor))?;
-                    ops.push(with_buffers(common.clone(), &buffer, &buffer));
+                    push(ops, common(), &buffer, &buffer);
                 }
             }
             Shape::Each => {
@@ -167,13 +166,13 @@ impl Form {
                 while let [input, output] = sides.each_mut().map(Iterator::next)
                     && (input.is_some() || output.is_some())
                 {
-                    ops.push(with_buffers(common.clone(), &Buffer::of(input.as_ref())?, &Buffer::of(output.as_ref())?));
+                    push(ops, common(), &Buffer::of(input.as_ref())?, &Buffer::of(output.as_ref())?);
                 }
             }
             Shape::EachByRank => {
                 for (index, tensor) in input?.items()?.enumerate() {
                     let column = Buffer::list(output?.items()?.filter_map(|of_rank| of_rank.items()?.nth(index)))?;
-                    ops.push(with_buffers(common.clone(), &Buffer::of(Some(&tensor))?, &column));
+                    push(ops, common(), &Buffer::of(Some(&tensor))?, &column);
                 }
             }
         }
@@ -215,25 +214,30 @@ impl Buffer {
     }
 }
 
-fn with_buffers(op: Op, input: &Buffer, output: &Buffer) -> Op {
+/// Appends `op` with these buffers. It is filled in where it lies, since moving one takes longer than that.
+#[inline]
+fn push<'a>(ops: &'a mut Vec<Op>, op: Op, input: &Buffer, output: &Buffer) -> &'a mut Op {
+    let at = ops.len();
+    ops.push(op);
+    set_buffers(&mut ops[at], input, output);
+    &mut ops[at]
+}
+
+fn set_buffers(op: &mut Op, input: &Buffer, output: &Buffer) {
     let (ins, outs) = (input.tensors(), output.tensors());
     let count = |tensors: &[Tensor]| Some(tensors.iter().map(|tensor| tensor.count).sum());
     let [in_addr, out_addr] = [ins, outs].map(|tensors| tensors.iter().find_map(|tensor| tensor.address));
-    Op {
-        dtype: ins.first().or(outs.first()).map_or(Dtype::Unknown, |tensor| tensor.dtype),
-        in_count: count(ins),
-        out_count: count(outs).filter(|_| op.kind != OpKind::Custom),
-        in_addr,
-        out_addr: out_addr.filter(|_| out_addr != in_addr),
-        // Two lists are compared item by item: all pairs would cost the square of the group's size.
-        in_place: match (ins, outs) {
-            ([one], many) | (many, [one]) => many.iter().any(|other| overlap(one, other)),
-            _ => ins.iter().zip(outs).any(|(one, other)| overlap(one, other)),
-        },
-        in_splits: input.splits(op.kind),
-        out_splits: output.splits(op.kind),
-        scattered: ins.len() > 1 || outs.len() > 1,
-        ..op
+    op.dtype = ins.first().or(outs.first()).map_or(Dtype::Unknown, |tensor| tensor.dtype);
+    (op.in_count, op.out_count) = (count(ins), count(outs).filter(|_| op.kind != OpKind::Custom));
+    (op.in_addr, op.out_addr) = (in_addr, out_addr.filter(|_| out_addr != in_addr));
+    // Two lists are compared item by item: all pairs would cost the square of the group's size.
+    op.in_place = match (ins, outs) {
+        ([one], many) | (many, [one]) => many.iter().any(|other| overlap(one, other)),
+        _ => ins.iter().zip(outs).any(|(one, other)| overlap(one, other)),
+    };
+    op.scattered = ins.len() > 1 || outs.len() > 1;
+    if op.scattered || op.kind == OpKind::AllToAll {
+        (op.in_splits, op.out_splits) = (input.splits(op.kind), output.splits(op.kind));
     }
 }
 

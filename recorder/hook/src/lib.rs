@@ -8,6 +8,7 @@ mod api;
 mod call;
 mod forms;
 mod replay;
+mod routes;
 mod session;
 mod stacks;
 mod torch_abi;
@@ -20,7 +21,7 @@ mod _native {
     use crate::api::calls::{
         Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
         enter_destruction, enter_launch, enter_op, enter_stream_wait, enter_wait, launch_block, leave_backward,
-        leave_bracket, leave_stream_wait, open_batch, step, take_last_op,
+        leave_bracket, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
     };
     #[pymodule_export]
     use crate::api::endings::{dying, exit, finish, intercept_signal, suspect, wind_down};

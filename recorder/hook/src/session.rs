@@ -5,15 +5,16 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Once};
 
 use commtrace_recorder::device::Stream;
-use commtrace_recorder::{Caller, OsThread, Recorder, lock, signals};
-use commtrace_schemas::{PgId, ThreadId};
+use commtrace_recorder::{BriefLock, Caller, OsThread, Recorder, signals};
+use commtrace_schemas::ThreadId;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Handle;
+use crate::routes::Routes;
 use crate::stacks::Stacks;
 use crate::torch_abi::gpu;
 
@@ -29,18 +30,10 @@ pub struct Session {
     pub device_kind: String,
     /// Whether the job has told NCCL to block the host in every wait.
     pub blocking_wait: bool,
-    /// By the address of a C++ `ProcessGroup`.
-    pub routes: Mutex<FxHashMap<usize, Route>>,
+    pub routes: Routes,
     /// By the address of a C++ `Work`.
-    pub works: Mutex<FxHashMap<usize, Arc<Handle>>>,
+    pub works: BriefLock<FxHashMap<usize, Arc<Handle>>>,
     device: AtomicU32,
-}
-
-/// The groups to which a `ProcessGroup` sends ops on the host and on a device. An op with none is not recorded.
-#[derive(Clone, Copy, Default)]
-pub struct Route {
-    pub host: Option<PgId>,
-    pub device: Option<PgId>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,7 +51,7 @@ impl Session {
         device_kind: String,
         blocking_wait: bool,
     ) {
-        let (routes, works) = Default::default();
+        let (routes, works) = (Routes::new(), BriefLock::default());
         let device = AtomicU32::new(NO_DEVICE);
         let session = Self { recorder, stacks, adapter, device_kind, blocking_wait, routes, works, device };
         CURRENT.store(Box::into_raw(Box::new(session)), Release);
@@ -78,20 +71,21 @@ impl Session {
         session.recorder.contain(|| body(session))?
     }
 
-    pub fn route(&self, group: usize) -> Option<Route> {
-        lock(&self.routes).get(&group).copied()
-    }
-
+    #[inline]
     pub fn thread(&'static self) -> JobThread {
         thread_local!(static KNOWN: Cell<Option<(&'static Session, JobThread)>> = const { Cell::new(None) });
         if let Some((_, thread)) = KNOWN.get().filter(|(session, _)| std::ptr::eq(*session, self)) {
             return thread;
         }
-        let (os_thread, name) = this_thread();
-        let is_worker = is_autograd_worker(name.as_deref());
-        let thread = JobThread { id: self.recorder.thread(os_thread, name), is_worker };
+        let thread = self.meet_thread();
         KNOWN.set(Some((self, thread)));
         thread
+    }
+
+    #[cold]
+    fn meet_thread(&self) -> JobThread {
+        let (os_thread, name) = this_thread();
+        JobThread { is_worker: is_autograd_worker(name.as_deref()), id: self.recorder.thread(os_thread, name) }
     }
 
     /// Whether this thread runs the job's code, rather than being a library's own, which also waits for ops.

@@ -119,7 +119,7 @@ impl Driver for Cuda {
     }
 
     fn reached(&self, device: u32, event: Event) -> Option<bool> {
-        // SAFETY: the event came from `mark`.
+        // SAFETY: the event came from `mark`, or is on loan.
         let result = self.on_device(device, || relaxed(|| unsafe { sys::cuEventQuery(event.0 as _) }))?;
         if result == CUresult::CUDA_ERROR_NOT_READY { Some(false) } else { ok(result).map(|()| true) }
     }

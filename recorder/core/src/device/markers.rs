@@ -5,23 +5,22 @@
 //! work is unchanged, and a marker holds no communicator, graph or tensor. A thread of its own polls the markers,
 //! because a driver call can block for as long as the job hangs.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_schemas::OpKey;
 use commtrace_schemas::shard::now_ns;
 
-use super::{Driver, Event, Stream};
+use super::{Driver, Event, Loan, Stream};
 use crate::progress::{Flight, Subject};
-use crate::{Recorder, lock};
+use crate::{BriefLock, Recorder};
 
 #[derive(Default)]
 pub(crate) struct Markers {
     /// Whether the job has used a device, and has not begun to exit.
     pub in_use: AtomicBool,
     /// What the job's threads and the polling thread hand each other.
-    pub(super) exchange: Mutex<Exchange>,
+    pub(super) exchange: BriefLock<Exchange>,
 }
 
 #[derive(Default)]
@@ -55,6 +54,8 @@ pub(super) struct Marker {
     /// A wait that follows another at once needs none.
     pub stamp: Option<Stamp>,
     pub purpose: Purpose,
+    /// Set if the stamp's event is the library's.
+    pub loan: Option<Loan>,
     /// The last time at which it was seen pending.
     pub pending_ns: u64,
 }
@@ -73,12 +74,12 @@ pub(crate) enum Purpose {
 
 impl Markers {
     pub fn push(&self, stream: Stream, stamp: Option<Stamp>, purpose: Purpose) {
-        lock(&self.exchange).new.push((stream, Marker { stamp, purpose, pending_ns: 0 }));
+        self.exchange.lock().new.push((stream, Marker { stamp, purpose, loan: None, pending_ns: 0 }));
     }
 
     /// Whether every marker that has been set has been dealt with.
     pub fn all_read(&self) -> bool {
-        let exchange = lock(&self.exchange);
+        let exchange = self.exchange.lock();
         exchange.new.is_empty() && exchange.held == 0
     }
 }
@@ -102,7 +103,7 @@ impl Recorder {
     /// Gives back a stamp that will not be read.
     pub(crate) fn discard(&self, stream: Stream, stamp: Option<Stamp>) {
         if let Some(stamp) = stamp {
-            lock(&self.markers.exchange).spare(stream.device).push(stamp.event);
+            self.markers.exchange.lock().spare(stream.device).push(stamp.event);
         }
     }
 
@@ -131,11 +132,18 @@ impl Recorder {
         let Some(end) = self.follows_device().then(|| self.put_event(stream)).flatten() else {
             return self.discard(stream, start);
         };
+        let marker = Marker { stamp: Some(end), purpose: Purpose::End(subject, start), loan: None, pending_ns: 0 };
+        self.take_off(subject, stream, marker, needed);
+    }
+
+    /// Counts `subject` as in flight until the polling thread finds that `stream` has reached `marker`.
+    #[inline]
+    pub(super) fn take_off(&self, subject: Subject, stream: Stream, marker: Marker, needed: bool) {
         let mut state = self.state();
         let needed_ns = needed.then_some(state.log.moved_ns);
         state.flights.add(subject, Flight { needed_ns, is_written: self.is_in_range() });
         drop(state);
-        self.markers.push(stream, Some(end), Purpose::End(subject, start));
+        self.markers.exchange.lock().new.push((stream, marker));
     }
 
     pub(super) fn driver_in_use(&self) -> Option<&dyn Driver> {
@@ -144,7 +152,7 @@ impl Recorder {
 
     fn put_event(&self, stream: Stream) -> Option<Stamp> {
         let (driver, timed) = (self.driver_in_use()?, self.settings.times_device);
-        let (spare, host_ns) = (lock(&self.markers.exchange).spare(stream.device).pop(), timed.then(now_ns));
+        let (spare, host_ns) = (self.markers.exchange.lock().spare(stream.device).pop(), timed.then(now_ns));
         Some(Stamp { event: driver.mark(stream, spare, timed)?, host_ns: host_ns.unwrap_or(0) })
     }
 }

@@ -2,11 +2,13 @@
 
 mod clock;
 mod cuda;
+mod loan;
 mod markers;
 mod poll;
 mod readings;
 
 pub use cuda::Cuda;
+pub use loan::Loan;
 pub use markers::Stamp;
 pub(crate) use markers::{Markers, Purpose};
 
@@ -19,7 +21,7 @@ pub struct Stream {
     pub handle: usize,
 }
 
-/// An event of the recorder's own, by the driver's handle.
+/// An event of the recorder's own or on [`Loan`], by the driver's handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event(pub usize);
 

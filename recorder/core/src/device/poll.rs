@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::markers::Marker;
 use super::readings::Readings;
 use super::{Driver, Stream};
-use crate::{Recorder, lock};
+use crate::Recorder;
 
 const POLL: Duration = Duration::from_millis(10);
 const POLL_UNUSED: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ impl Recorder {
     pub(crate) fn poll_markers(&self) {
         let (mut devices, mut new, mut reached) = (FxHashMap::<u32, Device>::default(), Vec::new(), Vec::new());
         while self.is_active() {
-            let mut exchange = lock(&self.markers.exchange);
+            let mut exchange = self.markers.exchange.lock();
             std::mem::swap(&mut exchange.new, &mut new);
             exchange.held += new.len();
             drop(exchange);
@@ -40,8 +40,9 @@ impl Recorder {
                 for (&handle, queue) in pending {
                     take_reached(driver, Stream { device, handle }, queue, &mut reached);
                 }
+                reached.iter_mut().for_each(|(_, marker, _)| marker.end_loan());
                 let mut spare = readings.take_in(self, driver, device, &reached);
-                let mut exchange = lock(&self.markers.exchange);
+                let mut exchange = self.markers.exchange.lock();
                 exchange.spare(device).append(&mut spare);
                 exchange.held -= reached.len();
                 reached.clear();

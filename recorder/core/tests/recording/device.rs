@@ -1,6 +1,9 @@
+use std::sync::Mutex;
+
+use commtrace_recorder::device::{Driver, Loan};
 use commtrace_recorder::{Caller, SyncTarget, Ticket, WaitMode, lock};
 use commtrace_schemas::OpKind::{AllReduce, Recv, Send};
-use commtrace_schemas::{OpKey, Record, StepSource, ThreadId};
+use commtrace_schemas::{Op, OpKey, Record, StepSource, ThreadId};
 
 use crate::rig::{DEFAULT, LIBRARY, Rig, SIDE, on, until};
 
@@ -51,6 +54,43 @@ fn an_op_on_an_unseen_stream_is_followed_from_its_wait() {
     wait(&rig, &ticket, on(SIDE));
     rig.gpu.complete(SIDE);
     until(|| done(&rig) == [(Some(ticket.key), None)]);
+}
+
+#[test]
+fn a_borrowed_event_stands_in_for_a_marker_and_is_given_back_once_reached() {
+    static GIVEN_BACK: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    let rig = Rig::new();
+    let group = rig.group("nccl", &[0, 1]);
+    let issue = |owner: usize| {
+        let op = Op { kind: AllReduce, is_async: true, ..Op::default() };
+        let mut ticket = rig.recorder.enter_op(group, on(DEFAULT), &mut vec![op]).unwrap();
+        let event = rig.gpu.mark(on(LIBRARY).stream.unwrap(), None, false).unwrap();
+        // SAFETY: the function may be called anywhere.
+        let lend = || Some(unsafe { Loan::new(event, owner, |owner| lock(&GIVEN_BACK).push(owner)) });
+        rig.recorder.follow_by_loan(&mut ticket, LIBRARY, lend);
+        rig.recorder.leave_op(ThreadId(0), &mut ticket, Some(LIBRARY), false);
+        wait(&rig, &ticket, on(DEFAULT));
+        (Some(ticket.key), None)
+    };
+    let passing = [issue(1), issue(2)];
+    rig.gpu.complete(LIBRARY);
+    issue(3);
+    until(|| done(&rig) == passing);
+    assert!(rig.is_stuck());
+    assert_eq!((done(&rig).len(), lock(&GIVEN_BACK).clone()), (2, vec![1, 2]));
+    rig.issue(group, AllReduce, on(DEFAULT), Some(DEFAULT));
+    assert_eq!(lock(&rig.gpu.0).events.len(), 4, "the recorder has made one event, and reused none that was lent");
+}
+
+#[test]
+fn ops_that_complete_out_of_order_are_each_done_once() {
+    let rig = Rig::new();
+    let group = rig.group("nccl", &[0, 1]);
+    let keys = [SIDE, LIBRARY, SIDE, LIBRARY, SIDE].map(|stream| rig.issue(group, Send, on(DEFAULT), Some(stream)).key);
+    for (stream, order) in [(LIBRARY, &[1, 3][..]), (SIDE, &[1, 3, 0, 2, 4])] {
+        rig.gpu.complete(stream);
+        until(|| done(&rig).into_iter().eq(order.iter().map(|&at| (Some(keys[at]), None))));
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commtrace_recorder::{BatchKind, Caller, WaitMode, lock};
+use commtrace_recorder::{BatchKind, Caller, WaitMode};
 use commtrace_schemas::{GraphId, Op, OpKind, PgId, Rank, StepSource};
 use pyo3::prelude::*;
 
@@ -44,7 +44,7 @@ impl Handle {
     fn of(work: &Bound<'_, PyAny>) -> Option<Self> {
         Session::with(|session| {
             let address = address_of(work).ok()?;
-            lock(&session.works).get(&address).cloned().map(Self)
+            session.works.lock().get(&address).cloned().map(Self)
         })
     }
 
@@ -70,7 +70,7 @@ impl Handle {
                 // SAFETY: the Python side passes a `Work`, and `native` only while the native hook is installed.
                 return unsafe { torch_abi::adopt(address, self.0.clone()) };
             }
-            let mut works = lock(&handle.session.works);
+            let mut works = handle.session.works.lock();
             if works.len() >= MAX_WORKS {
                 let mut room = 0..MAX_WORKS / 2;
                 works.retain(|_, handle| !handle.awaited.load(Relaxed) && room.next().is_some());
@@ -124,13 +124,18 @@ impl Call {
 }
 
 #[pyfunction]
+pub fn watch_for_op() {
+    call::watch_for_op();
+}
+
+#[pyfunction]
 pub fn take_last_op() -> Option<Handle> {
     call::take_last_op().map(Handle)
 }
 
 #[pyfunction]
 pub fn enter_op(form: &Form, group: usize, arguments: Vec<Bound<'_, PyAny>>) -> Call {
-    enter(|session| session.enter_op(&form.0, &arguments, session.route(group)?))
+    enter(|session| session.enter_op(&form.0, &arguments, session.routes.get(group)?))
 }
 
 #[pyfunction]

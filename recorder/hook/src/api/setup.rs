@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use commtrace_recorder::device::{Cuda, Driver};
-use commtrace_recorder::{OsThread, Recorder, Settings, Steps, WorldId, lock};
+use commtrace_recorder::{OsThread, Recorder, Settings, Steps, WorldId};
 use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{max_size, now_ns};
 use commtrace_schemas::{Origin, PgId, Rank, Run};
@@ -13,7 +13,8 @@ use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 
 use super::record;
-use crate::session::{Route, Session};
+use crate::routes::Route;
+use crate::session::Session;
 use crate::stacks::{Sources, Stacks};
 
 #[derive(FromPyObject)]
@@ -129,12 +130,10 @@ pub fn mark_idle(pg_id: u32) {
 
 #[pyfunction]
 pub fn set_route(group: usize, host: Option<u32>, device: Option<u32>) {
-    record(|session| {
-        lock(&session.routes).insert(group, Route { host: host.map(PgId), device: device.map(PgId) });
-    });
+    record(|session| session.routes.set(group, Some(Route { host: host.map(PgId), device: device.map(PgId) })));
 }
 
 #[pyfunction]
 pub fn forget_route(group: usize) {
-    Session::with(|session| lock(&session.routes).remove(&group));
+    record(|session| session.routes.set(group, None));
 }

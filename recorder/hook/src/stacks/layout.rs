@@ -40,10 +40,6 @@ pub struct Layout {
     code_type: usize,
 }
 
-/// Stands for one frame's place in the source. A code object's address alone would not, since addresses are reused.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Position(usize, usize);
-
 impl Layout {
     /// A guess at this interpreter's layout. A release later than those listed is tried with the last one's.
     pub fn of(py: Python<'_>) -> Option<Self> {
@@ -100,27 +96,30 @@ impl Layout {
         }
     }
 
-    /// Replaces `positions` with those of a thread's frames. This is on the hot path.
+    /// A hash of where in the source each of a thread's frames is. This is on the hot path.
     ///
     /// # Safety
     ///
     /// `thread` must be the calling thread's state, and the layout must agree with Python.
-    pub unsafe fn own_positions(&self, thread: usize, positions: &mut Vec<Position>) {
+    pub unsafe fn own_fingerprint(&self, thread: usize) -> u64 {
         // SAFETY: only this thread changes its frames, and it is here. Each frame keeps its code alive, and the
         // fields that are read from the code never change.
         let word = |address: usize| unsafe { (address as *const usize).read_unaligned() };
         let instruction_mask = if self.minor == 10 { u32::MAX as usize } else { usize::MAX };
-        positions.clear();
+        let mut hash = 0;
         self.walk(
             thread,
             |address| Some(word(address)),
             |frame, code| {
+                // A code object's address alone would not do, since addresses are reused.
                 let source = word(code + self.file).rotate_left(16) ^ word(code + self.name).rotate_left(32);
                 let identity = code ^ source ^ (word(code + self.first_line) << 48);
-                positions.push(Position(identity, word(frame + self.instruction) & instruction_mask));
+                let place = mix(identity as u64) ^ (word(frame + self.instruction) & instruction_mask) as u64;
+                hash = mix(hash ^ place);
                 true
             },
         );
+        mix(hash)
     }
 
     /// Any thread's frames. One that changes while it is read is left out.
@@ -180,6 +179,13 @@ impl Layout {
         };
         threads.filter_map(read).collect()
     }
+}
+
+/// Lets every bit of the result depend on every bit of `value`.
+#[inline]
+fn mix(value: u64) -> u64 {
+    let product = u128::from(value) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
 }
 
 /// Whether a frame is one that the interpreter makes for itself and hides.

@@ -5,28 +5,26 @@
 //! has first been checked against what Python itself reports. On an interpreter that fails the check, stacks come
 //! from Python's own interface, with the GIL.
 
+mod known;
 mod layout;
 mod lines;
 mod memory;
 mod with_gil;
 
-use std::cell::RefCell;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
-use commtrace_recorder::{OsThread, Recorder, StackSource, lock};
+use commtrace_recorder::{OsThread, Recorder, StackSource};
 use commtrace_schemas::{Frame, StackId};
-use layout::{Layout, Position};
-use memory::Memory;
+use known::Known;
+use layout::Layout;
+pub use memory::Memory;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
 
 /// How many frames a stack keeps, from the innermost.
 const MAX_DEPTH: usize = 128;
-/// How many different stacks are kept. A job that makes code as it runs could otherwise fill its memory with them.
-const MAX_STACKS: usize = 1 << 15;
 
 /// Which files are not the job's own.
 #[derive(Clone, FromPyObject)]
@@ -56,7 +54,7 @@ pub struct Reader {
 
 pub struct Stacks {
     pub reader: Reader,
-    known: Mutex<FxHashMap<Box<[Position]>, StackId>>,
+    known: Known,
 }
 
 impl Stacks {
@@ -64,7 +62,7 @@ impl Stacks {
         // SAFETY: the GIL is held.
         let interpreter = Arc::new(AtomicUsize::new(unsafe { ffi::PyInterpreterState_Get() } as usize));
         let layout = Layout::of(py).filter(|layout| layout.agrees_with_python(py, &sources));
-        Self { reader: Reader { layout, sources: Arc::new(sources), interpreter }, known: Mutex::default() }
+        Self { reader: Reader { layout, sources: Arc::new(sources), interpreter }, known: Known::new() }
     }
 
     pub fn sources(&self) -> &Sources {
@@ -86,29 +84,30 @@ impl Stacks {
     }
 
     /// The calling thread's stack.
+    #[inline]
     pub fn current(&self, recorder: &Recorder) -> Option<StackId> {
-        thread_local!(static POSITIONS: RefCell<Vec<Position>> = const { RefCell::new(Vec::new()) });
         let thread = Some(this_thread_state()).filter(|&thread| thread != 0)?;
-        let Some(layout) = &self.reader.layout else {
-            let frames = Python::try_attach(|py| with_gil::this_thread(py, self.sources()).ok())??;
-            return Some(recorder.stack(frames));
-        };
-        POSITIONS.with_borrow_mut(|positions| {
-            // SAFETY: it is this thread's own state, and the layout has been checked.
-            unsafe { layout.own_positions(thread, positions) };
-            let known = lock(&self.known);
-            if let Some(&id) = known.get(&positions[..]) {
-                return Some(id);
-            } else if known.len() >= MAX_STACKS {
-                recorder.note("the job has too many different call stacks, so later ones are missing");
-                return None;
-            }
-            drop(known);
-            let frames = layout.frames(&Memory::open(), thread, self.sources());
-            let id = (!frames.is_empty()).then(|| recorder.stack(frames))?;
-            lock(&self.known).insert(positions[..].into(), id);
-            Some(id)
-        })
+        let Some(layout) = &self.reader.layout else { return self.write_with_gil(recorder) };
+        // SAFETY: it is this thread's own state, and the layout has been checked.
+        let fingerprint = unsafe { layout.own_fingerprint(thread) };
+        self.known.get(fingerprint).or_else(|| self.write_new(recorder, layout, fingerprint))
+    }
+
+    #[cold]
+    fn write_new(&self, recorder: &Recorder, layout: &Layout, fingerprint: u64) -> Option<StackId> {
+        if self.known.is_full() {
+            recorder.note("the job has too many different call stacks, so later ones are missing");
+            return None;
+        }
+        let frames = layout.frames(&Memory::open(), this_thread_state(), self.sources());
+        let id = (!frames.is_empty()).then(|| recorder.stack(frames))?;
+        self.known.insert(fingerprint, id);
+        Some(id)
+    }
+
+    #[cold]
+    fn write_with_gil(&self, recorder: &Recorder) -> Option<StackId> {
+        Some(recorder.stack(Python::try_attach(|py| with_gil::this_thread(py, self.sources()).ok())??))
     }
 }
 

@@ -99,13 +99,9 @@ fn with_session(device_type: i8, body: impl FnOnce(&'static Session)) {
 extern "C-unwind" fn ignore(_: usize, _: i8, _: usize, _: usize) {}
 
 extern "C-unwind" fn event_recorded(_: usize, device_type: i8, event: usize, stream: usize) {
-    with_session(device_type, |session| {
-        if call::is_inside() {
-            call::library_used(stream);
-        } else {
-            session.recorder.record_event(event, stream, session.thread_in_lane());
-        }
-    });
+    if device_type == CUDA && !call::library_recorded(event, stream) {
+        with_session(device_type, |session| session.recorder.record_event(event, stream, session.thread_in_lane()));
+    }
 }
 
 extern "C-unwind" fn event_awaited(_: usize, device_type: i8, event: usize, stream: usize) {

@@ -140,8 +140,9 @@ unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vecto
         let below = values.len().saturating_sub(form.arity);
         let call = Session::with(|session| enter(session, form, &values[below..]));
         (backend.boxed)(backend.functor, op, keys, stack);
-        if let Some(handle) = call.and_then(|mut call| call.leave(false))
-            && let Some(work) = (*stack).as_slice()[below..].last().and_then(IValue::custom_class)
+        let Some(mut call) = call else { return };
+        let work = (*stack).as_slice()[below..].last().and_then(IValue::custom_class);
+        if let Some((handle, work)) = call.leave_lending(false, |recorded| work::borrow_end(work?, recorded)).zip(work)
         {
             work::adopt(work, handle);
         }
@@ -151,11 +152,11 @@ unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vecto
 fn enter(session: &'static Session, form: &Form, arguments: &[IValue]) -> Option<Call> {
     let boxed = arguments.get(form.group)?;
     let group = boxed.custom_class()?;
-    let route = session.route(group).or_else(|| {
+    let route = session.routes.get(group).or_else(|| {
         Python::try_attach(|py| {
             session.unless_raised(session.adapter.call_method1(py, "meet_group", (boxed.to_python(py)?,)).map(drop))
         });
-        session.route(group)
+        session.routes.get(group)
     })?;
     session.enter_op(form, arguments, route)
 }

@@ -7,6 +7,7 @@
 //!   every Python mode, and above the backends, so it sees each op once, whoever issues it.
 //! - [`ivalue`] reads that kernel's arguments.
 //! - [`work`] points each `Work` that an op returns at a copy of its vtable, in which the ways to wait are ours.
+//! - [`end_event`] borrows from such a `Work` the CUDA event that follows its op.
 //! - [`gpu`] takes the callbacks that torch offers to its CUDA sanitizer: every event, stream wait and host sync.
 //!
 //! A wrong guess here is a crash, not an error. So nothing in this module is installed until it has passed the
@@ -14,6 +15,7 @@
 //! "the self-test" rest on that. C++ exceptions pass through our frames, which is why the functions are `C-unwind`,
 //! and why a foreign call is never made inside `Session::with`, where Rust would abort on catching one.
 
+mod end_event;
 pub mod gpu;
 mod ivalue;
 pub mod kernel;

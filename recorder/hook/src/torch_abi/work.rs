@@ -4,9 +4,11 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use commtrace_recorder::{WaitMode, lock};
+use commtrace_recorder::WaitMode;
+use commtrace_recorder::device::Loan;
 use commtrace_schemas::Rank;
 
+use super::end_event::EndEvent;
 use super::symbol;
 use crate::call::Handle;
 use crate::session::Session;
@@ -32,6 +34,7 @@ static COPIES: AtomicPtr<Vtable> = AtomicPtr::new(std::ptr::null_mut());
 struct Vtable {
     next: *const Vtable,
     original: *const usize,
+    end_event: OnceLock<Option<EndEvent>>,
     /// The offset to the top of the object, and the type's identity.
     prefix: [usize; 2],
     slots: [usize; SLOTS],
@@ -59,12 +62,26 @@ pub fn link() -> Result<(), String> {
 ///
 /// `work` must be a live `Work`, and the native hook must have been installed.
 pub unsafe fn adopt(work: usize, handle: Arc<Handle>) {
-    lock(&handle.session.works).insert(work, handle);
+    handle.session.works.lock().insert(work, handle);
     // SAFETY: an object's first word points into its vtable. The backend's threads may be calling through it, and
     // find the same behaviour on either side of this atomic store.
     unsafe {
         let vtable = &*(work as *const AtomicUsize);
         vtable.store(copy_of(vtable.load(Relaxed) as *const usize).slots.as_ptr() as usize, Release);
+    }
+}
+
+/// Borrows the event after `work`'s op, if its class has one to lend. `recorded` has the op's last two events.
+///
+/// # Safety
+///
+/// `work` must be a live `Work` that its op has just returned, and the native hook must have been installed.
+#[inline]
+pub unsafe fn borrow_end(work: usize, recorded: [usize; 2]) -> Option<Loan> {
+    // SAFETY: an object's first word points into its vtable, and the event is looked for once for each class.
+    unsafe {
+        let class = copy_of((*(work as *const AtomicUsize)).load(Relaxed) as *const usize);
+        class.end_event.get_or_init(|| EndEvent::find(work, recorded)).as_ref()?.borrow(work, recorded)
     }
 }
 
@@ -85,7 +102,7 @@ unsafe fn copy_of(original: *const usize) -> &'static Vtable {
         slots[places.get_future] = get_future as *const () as usize;
         slots[places.is_completed] = is_completed as *const () as usize;
         let prefix = original.sub(2).cast::<[usize; 2]>().read();
-        let copy = Box::into_raw(Box::new(Vtable { next: head, original, prefix, slots }));
+        let copy = Box::into_raw(Box::new(Vtable { next: head, original, end_event: OnceLock::new(), prefix, slots }));
         // A copy that loses a race with another thread's is left off the list, and works all the same.
         let _ = COPIES.compare_exchange(head, copy, Release, Relaxed);
         &*copy
@@ -105,31 +122,35 @@ unsafe fn original<F: Copy>(work: usize, slot: usize) -> F {
     }
 }
 
-/// Runs `body` if it is the job that uses `work`. gloo's barrier and NCCL's waits use a `Work` for themselves.
-fn with_handle<T>(work: usize, body: impl FnOnce(Arc<Handle>) -> T) -> Option<T> {
-    Session::with(|session| {
-        let is_job = session.on_job_thread() && !crate::call::is_inside();
-        let handle = is_job.then(|| lock(&session.works).get(&work).cloned())??;
-        Some(body(handle))
-    })
+/// Runs `body` if it is the job that calls. gloo's barrier and NCCL's waits use a `Work` for themselves.
+fn for_job<T>(body: impl FnOnce(&'static Session) -> Option<T>) -> Option<T> {
+    Session::with(|session| (!crate::call::is_inside() && session.on_job_thread()).then(|| body(session))?)
+}
+
+fn with_handle(work: usize, body: impl FnOnce(&Handle)) {
+    for_job(|session| {
+        let handle = session.works.lock().get(&work).cloned();
+        handle.as_deref().map(body)
+    });
 }
 
 unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
     let mode = WaitMode { blocks: timeout_ms != 0, ..WaitMode::default() };
-    let entered = with_handle(work, |handle| {
-        let is_first = !handle.awaited.load(Relaxed);
-        (handle.session.enter_wait([&*handle], mode), is_first && handle.ticket.from_any_source, handle)
+    let entered = for_job(|session| {
+        let (ticket, is_first) = session.works.lock().get(&work).map(|handle| (handle.ticket, handle.note_wait()))?;
+        let learns_source = (is_first && ticket.from_any_source).then_some((session, ticket));
+        Some((session.enter_wait_for([(&ticket, is_first)], mode), learns_source))
     });
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
     let completed =
         unsafe { original::<extern "C-unwind" fn(usize, i64) -> bool>(work, PLACES.wait().wait) }(work, timeout_ms);
-    if let Some((mut call, learns_source, handle)) = entered {
+    if let Some((mut call, learns_source)) = entered {
         call.leave(!completed);
-        if completed && learns_source {
+        if let Some((session, ticket)) = learns_source.filter(|_| completed) {
             // SAFETY: as above. A receive from any source has a sender once it has completed.
             let sender =
                 unsafe { original::<extern "C-unwind" fn(usize) -> i32>(work, PLACES.wait().source_rank) }(work);
-            handle.session.recorder.received_from(&handle.ticket, Rank(sender as u32));
+            session.recorder.received_from(&ticket, Rank(sender as u32));
         }
     }
     completed
@@ -137,7 +158,7 @@ unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
 
 /// On x86-64, the hidden pointer for the result comes before `this`.
 unsafe extern "C-unwind" fn get_future(result: usize, work: usize) -> usize {
-    with_handle(work, |handle| handle.take_future());
+    with_handle(work, Handle::take_future);
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
     let get_future = unsafe { original::<extern "C-unwind" fn(usize, usize) -> usize>(work, PLACES.wait().get_future) };
     get_future(result, work)
@@ -147,13 +168,13 @@ unsafe extern "C-unwind" fn is_completed(work: usize) -> bool {
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
     let completed = unsafe { original::<extern "C-unwind" fn(usize) -> bool>(work, PLACES.wait().is_completed) }(work);
     if completed {
-        with_handle(work, |handle| handle.found_complete());
+        with_handle(work, Handle::found_complete);
     }
     completed
 }
 
 unsafe extern "C-unwind" fn delete(work: usize) {
-    Session::with(|session| lock(&session.works).remove(&work));
+    Session::with(|session| session.works.lock().remove(&work));
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
     let delete = unsafe { original::<extern "C-unwind" fn(usize)>(work, DELETING_DESTRUCTOR) };
     delete(work);
