@@ -1,0 +1,125 @@
+//! Chooses the ranks and the stretch of time that a timeline has room for.
+//!
+//! A whole step of some ranks says more than a sliver of all, so ranks give way first. Those that are to blame or late
+//! stay, and the rest are spread evenly. The stretch lies around the point where the ranks part, or else begins with
+//! the middle step.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use commtrace_analysis::findings::Finding;
+use commtrace_analysis::steps::step_numbers;
+use commtrace_analysis::time::timeline::{Bar, Timeline, What};
+use commtrace_plan::{CallId, Job, StepRange};
+use commtrace_schemas::Rank;
+use rayon::prelude::*;
+
+/// A rank that is shown gets room for at least so many bars.
+const LEAST_BARS: usize = 40;
+/// How many ops the first view has on each side of the parting.
+const NEIGHBOURS: usize = 4;
+
+pub(super) struct Wish<'a> {
+    /// The ranks that matter most, in that order.
+    pub notable: &'a [Rank],
+    pub error: Option<&'a Finding>,
+    pub steps: StepRange,
+}
+
+pub(super) struct Window {
+    pub ranks: Vec<Excerpt>,
+    /// The times between which these ranks lack nothing, and those at which the page opens.
+    pub held: [u64; 2],
+    pub view: [u64; 2],
+    pub is_whole: bool,
+}
+
+pub(super) struct Excerpt {
+    pub rank: Rank,
+    pub is_culprit: bool,
+    pub bars: Vec<Bar>,
+    /// The bar at which it parts from the others.
+    pub parting: Option<Bar>,
+}
+
+pub(super) fn choose(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_bars: usize) -> Window {
+    let anchors = BTreeMap::from_iter(wish.error.iter().flat_map(|error| error.parting()).copied());
+    let excerpt = |rank| {
+        let bars = timeline.bars(rank);
+        let parting = wish.error.and_then(|_| parting(job, rank, &bars, anchors.get(&rank).copied()));
+        Excerpt {
+            rank,
+            is_culprit: wish.error.is_some_and(|it| it.culprits.binary_search(&rank).is_ok()),
+            bars,
+            parting,
+        }
+    };
+    let mut ranks = Vec::from_par_iter(ranks(job, timeline, wish, most_bars).into_par_iter().map(excerpt));
+    let end_ns = ranks.iter().flat_map(|it| &it.bars).map(|bar| bar.end_ns).max().unwrap_or(0);
+
+    let numbers = step_numbers(job);
+    let is_chosen = wish.steps != StepRange::default();
+    let first = if is_chosen { wish.steps.start.max(numbers.start) } else { numbers.start + numbers.len() / 2 };
+    let last = if is_chosen { wish.steps.end.unwrap_or(numbers.end).saturating_sub(1) } else { first };
+    let steps = |number| ranks.iter().flat_map(|it| &it.bars).filter(move |bar| bar.what == What::Step(number));
+    let step = steps(first).map(|bar| bar.start_ns).min().zip(steps(last).map(|bar| bar.end_ns).max());
+    // A culprit that stalled parts from the others when they begin to wait, and not at its end.
+    let parted = ranks.iter().filter_map(|it| Some((it, it.parting?))).filter(|_| !is_chosen);
+    let parted = parted.min_by_key(|(it, bar)| (bar.what == What::End, !it.is_culprit, bar.start_ns));
+
+    let room = (most_bars / ranks.len().max(1)).max(LEAST_BARS);
+    let (focus_ns, before) = parted.map_or((step.map_or(0, |it| it.0), 0), |(_, bar)| (bar.start_ns, room * 2 / 3));
+    let mut held = [0, end_ns];
+    for Excerpt { bars, .. } in ranks.iter().filter(|it| it.bars.len() > room) {
+        let from = bars.partition_point(|bar| bar.start_ns < focus_ns).saturating_sub(before).min(bars.len() - room);
+        held[0] = held[0].max(if from > 0 { bars[from].start_ns.min(focus_ns) } else { 0 });
+        held[1] = held[1].min(bars.get(from + room).map_or(end_ns, |bar| bar.start_ns.max(focus_ns)));
+    }
+    let view = parted.map(|(it, bar)| around(&it.bars, bar)).or(step.map(<[u64; 2]>::from)).unwrap_or(held);
+    let is_whole = ranks.iter().all(|it| it.bars.len() <= room);
+    for Excerpt { bars, .. } in &mut ranks {
+        bars.retain(|bar| bar.end_ns >= held[0] && bar.start_ns <= held[1]);
+        bars.truncate(2 * room);
+    }
+    Window { ranks, held, view: view.map(|at| at.max(held[0]).min(held[1])), is_whole }
+}
+
+fn ranks(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_bars: usize) -> BTreeSet<Rank> {
+    let world = job.ranks.len();
+    let Some(busiest) = job.ranks.iter().max_by_key(|history| history.calls.len()) else { return BTreeSet::new() };
+    let steps =
+        if wish.steps == StepRange::default() { 2 } else { wish.steps.end.unwrap_or(usize::MAX) - wish.steps.start };
+    let (bars, all_steps) = (timeline.bars(busiest.rank).len(), busiest.steps.len().max(1));
+    let wanted = bars.div_ceil(all_steps) * steps.saturating_add(1).min(all_steps);
+    let count = (most_bars / wanted.max(LEAST_BARS)).max((most_bars / LEAST_BARS).clamp(2, 8)).min(world);
+    let mut chosen = BTreeSet::new();
+    let spread = |count| (0..count).map(move |at| Rank((at * world / count) as u32));
+    for rank in
+        wish.notable.iter().copied().chain(spread(count.saturating_sub(wish.notable.len()))).chain(spread(count))
+    {
+        if chosen.len() < count {
+            chosen.insert(rank);
+        }
+    }
+    chosen
+}
+
+/// The bar of a rank's call at the parting. Without such a call, it is where the rank stopped.
+fn parting(job: &Job, rank: Rank, bars: &[Bar], anchor: Option<CallId>) -> Option<Bar> {
+    let anchor = anchor?;
+    if anchor.index() >= job.rank(rank).calls.len() {
+        return bars.iter().find(|bar| matches!(bar.what, What::Stall | What::End)).copied();
+    }
+    bars.iter()
+        .filter(|bar| bar.what.call().is_some_and(|call| call <= anchor))
+        .max_by_key(|bar| bar.what.call())
+        .copied()
+}
+
+/// From a few ops before a bar to as far beyond it, so that a hang of minutes does not dwarf them.
+fn around(bars: &[Bar], middle: Bar) -> [u64; 2] {
+    let starts = || bars.iter().filter(|bar| matches!(bar.what, What::Op(_) | What::Graph(_))).map(|bar| bar.start_ns);
+    let before = starts().rev().filter(|&at| at < middle.start_ns).take(NEIGHBOURS).last();
+    let after = starts().filter(|&at| at > middle.start_ns).take(NEIGHBOURS).last();
+    let reach = before.or(after).map_or(middle.end_ns - middle.start_ns, |at| at.abs_diff(middle.start_ns));
+    [middle.start_ns.saturating_sub(reach), middle.start_ns.saturating_add(reach)]
+}
