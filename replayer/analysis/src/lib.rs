@@ -8,7 +8,6 @@ pub mod findings;
 mod intervals;
 pub mod minimize;
 mod quantile;
-mod ranks;
 pub mod replay;
 pub mod start_up;
 pub mod steps;
@@ -16,5 +15,5 @@ pub mod summary;
 pub mod tails;
 pub mod time;
 
+pub use commtrace_plan::fold_ranks;
 pub use count::count;
-pub use ranks::fold_ranks;

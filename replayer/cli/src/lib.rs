@@ -36,7 +36,6 @@ enum Exit {
     Failed,
     /// A hang, an error finding or wrong data.
     JobAtFault,
-    #[allow(dead_code)]
     Regression,
     /// The status of the recorded command, or of a signal.
     Status(u8),

@@ -12,6 +12,7 @@ mod lower;
 mod matching;
 pub mod model;
 mod program;
+mod ranks;
 pub mod rescale;
 mod time;
 mod transfer;
@@ -24,5 +25,6 @@ pub use job::{
 };
 pub use model::{Absence, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
+pub use ranks::fold_ranks;
 pub use time::{Pace, Passage, passages};
 pub use transfer::{Difference, Transfer};
