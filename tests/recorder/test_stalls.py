@@ -137,8 +137,9 @@ def test_a_killed_rank_has_a_witness(hung: Hung) -> None:
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_ops_that_were_only_enqueued_are_not_done(tmp_path: Path) -> None:
-    env = {"COMMTRACE_DIR": tmp_path / "job", "COMMTRACE_HANG_TIMEOUT": 6}
+@pytest.mark.parametrize("timing", ["on", "off"])
+def test_on_a_gpu_ops_that_were_only_enqueued_are_not_done(tmp_path: Path, timing: str) -> None:
+    env = {"COMMTRACE_DIR": tmp_path / "job", "COMMTRACE_HANG_TIMEOUT": 6, "COMMTRACE_TIMING": timing}
     with started(torchrun("faults.py", "group_order", "--backend=nccl"), env) as job:
         hung = Hung(tmp_path, job)
         for rank in range(4):
