@@ -38,7 +38,7 @@ rank = int(os.environ["RANK"])
 in_python = dist.new_group(backend="inpython")
 for step in range(2):
     count = 5 if (step, rank, sys.argv[1:]) == (1, 1, ["differ"]) else 6
-    dist.all_reduce(toy(count, torch.bfloat16), dist.ReduceOp.MAX, async_op=True).wait()  # here
+    dist.all_reduce(toy(count, torch.bfloat16), dist.ReduceOp.MAX, async_op=True).wait()
     dist.broadcast(toy(3), 1)
     (dist.irecv if rank else dist.isend)(toy(4), 1 - rank).wait()
     dist.all_reduce(toy(1), group=in_python)

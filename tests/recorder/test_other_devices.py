@@ -20,7 +20,8 @@ def test_ops_and_waits_are_recorded_with_the_hosts_times(tmp_path, hook):
         assert rank.events("process")[0]["hook"] == hook
         (device,) = rank.events("device")
         assert (device["kind"], device["index"], device.get("tracks_completion", False)) == ("toy", 0, False)
-        assert [(trace.groups[op.key.pg_id].backend, op.kind, op.dtype, op.in_count + op.out_count) for op in rank.ops] == [
+        ops = [(trace.groups[op.key.pg_id].backend, op.kind, op.dtype, op.in_count + op.out_count) for op in rank.ops]
+        assert ops == [
             ("toyccl", "all_reduce", "bfloat16", 12),
             ("toyccl", "broadcast", "float32", 6),
             ("toyccl", p2p, "float32", 4),

@@ -1,5 +1,6 @@
 """Maps each ProcessGroup to its groups in the trace: one for each backend that it has."""
 
+import inspect
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from commtrace import _native
-from commtrace._guard import contained
+from commtrace._guard import contained, printable
 from commtrace._torch.process import as_json
 from commtrace._torch.worlds import World, Worlds
 
@@ -93,6 +94,9 @@ class Groups:
     def bind(self, group: ProcessGroup, route: Route | None) -> None:
         """Send the ops on `group` by `route`, or leave them unrecorded."""
         self._routes[group._id()] = route
+        if route and inspect.isfunction(type(group).allreduce):
+            name = type(group).__name__
+            _native.note(printable(f"{name} is a ProcessGroup written in Python, so the ops that it has are not seen"))
         device_type = next((kind for kind in route.backends if kind != "cpu"), "") if route else ""
         _native.set_route(
             group._id(), route.pg_id("cpu") if route else None, route.pg_id(device_type) if route else None

@@ -171,7 +171,8 @@ impl Session {
         thread_local!(static OPS: RefCell<Vec<Op>> = const { RefCell::new(Vec::new()) });
         let (pg_id, device) = match form.location(arguments)? {
             Location::Host => (route.host?, None),
-            Location::Device(index) => (route.device?, Some(index)),
+            Location::Cuda(index) => (route.device?, Some(index)),
+            Location::Other(index) => (route.device.inspect(|_| self.use_other_device(index))?, None),
             Location::Nowhere => return None,
         };
         if let Some(index) = device {

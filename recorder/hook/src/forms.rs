@@ -26,7 +26,10 @@ pub struct Tensor {
 #[derive(Clone, Copy)]
 pub enum Location {
     Host,
-    Device(u32),
+    /// NVIDIA's or AMD's, by its index.
+    Cuda(u32),
+    /// A device whose streams the recorder cannot see.
+    Other(u32),
     /// The meta device.
     Nowhere,
 }

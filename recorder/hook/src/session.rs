@@ -34,6 +34,7 @@ pub struct Session {
     /// By the address of a C++ `Work`.
     pub works: BriefLock<FxHashMap<usize, Arc<Handle>>>,
     device: AtomicU32,
+    other_device: Once,
 }
 
 #[derive(Clone, Copy)]
@@ -52,8 +53,9 @@ impl Session {
         blocking_wait: bool,
     ) {
         let (routes, works) = (Routes::new(), BriefLock::default());
-        let device = AtomicU32::new(NO_DEVICE);
-        let session = Self { recorder, stacks, adapter, device_kind, blocking_wait, routes, works, device };
+        let (device, other_device) = (AtomicU32::new(NO_DEVICE), Once::new());
+        let session =
+            Self { recorder, stacks, adapter, device_kind, blocking_wait, routes, works, device, other_device };
         CURRENT.store(Box::into_raw(Box::new(session)), Release);
         static PROCESS_HOOKS: Once = Once::new();
         PROCESS_HOOKS.call_once(hook_process);
@@ -126,7 +128,7 @@ impl Session {
         id
     }
 
-    /// The device that the rank used first.
+    /// The CUDA device that the rank used first.
     pub fn device(&self) -> Option<u32> {
         Some(self.device.load(Relaxed)).filter(|&device| device != NO_DEVICE)
     }
@@ -135,6 +137,17 @@ impl Session {
         if self.device().is_none() && self.device.compare_exchange(NO_DEVICE, index, Relaxed, Relaxed).is_ok() {
             self.recorder.use_device(&self.device_kind, index, gpu::is_traced());
         }
+    }
+
+    /// Takes note of a device of another type, whose ops have neither streams nor completion.
+    #[cold]
+    pub fn use_other_device(&self, index: u32) {
+        self.other_device.call_once(|| {
+            // torch knows one type of accelerator, so it has no name for a second.
+            let kind = Some(&*self.device_kind).filter(|kind| !["cuda", "rocm"].contains(kind)).unwrap_or("unknown");
+            self.recorder.use_device(kind, index, false);
+            self.recorder.note(&format!("the device is {kind}, so times are the host's, and completion is not seen"));
+        });
     }
 
     /// Stops the recording if the Python side has raised an error.

@@ -20,10 +20,12 @@ impl Value for Bound<'_, PyAny> {
     fn location(&self) -> Option<Location> {
         let py = self.py();
         let device = self.getattr_opt(intern!(py, "device")).ok()??;
+        let index = || Some(device.getattr(intern!(py, "index")).ok()?.extract().unwrap_or(0));
         Some(match device.getattr(intern!(py, "type")).ok()?.str().ok()?.to_str().ok()? {
             "cpu" => Location::Host,
             "meta" => Location::Nowhere,
-            _ => Location::Device(device.getattr(intern!(py, "index")).ok()?.extract().unwrap_or(0)),
+            "cuda" => Location::Cuda(index()?),
+            _ => Location::Other(index()?),
         })
     }
 

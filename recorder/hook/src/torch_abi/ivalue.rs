@@ -138,11 +138,14 @@ impl Value for IValue {
 
     fn location(&self) -> Option<Location> {
         const CPU: i32 = 0;
+        const CUDA: i32 = 1;
         const META: i32 = 14;
+        let index = || Some(self.property(|api| api.device_index)?.max(0) as u32);
         Some(match self.property(|api| api.device_type)? {
             CPU => Location::Host,
             META => Location::Nowhere,
-            _ => Location::Device(self.property(|api| api.device_index)?.max(0) as u32),
+            CUDA => Location::Cuda(index()?),
+            _ => Location::Other(index()?),
         })
     }
 

@@ -21,8 +21,8 @@ package = sys.modules['commtrace'] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package)
 if package.__version__ != sys.argv[2]:
     sys.exit('error: %s is commtrace %s, and replay is %s' % (sys.argv[1], package.__version__, sys.argv[2]))
-import commtrace._replay
-commtrace._replay.main(sys.argv[3])";
+from commtrace._replay import main
+main(sys.argv[3])";
 
 /// Unless the user has set them. The replayer's watchdog ends a run, and torch's own only report.
 const DEFAULTS: [(&str, &str); 4] = [
