@@ -14,7 +14,10 @@ expect.set_options(timeout=30_000)
 SPOTS = """(canvas, name) => {
   const hex = getComputedStyle(canvas).getPropertyValue(`--${name}`).trim();
   const wanted = hex.match(/\\w\\w/g).map((part) => parseInt(part, 16));
-  const { data, width, height } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  // Chromium warns of a canvas that is read twice.
+  const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+  copy.drawImage(canvas, 0, 0);
+  const { data, width, height } = copy.getImageData(0, 0, canvas.width, canvas.height);
   const has = (x, y) => x < width && wanted.every((part, at) => data[(y * width + x) * 4 + at] === part);
   const spots = [];
   for (let y = 1; y < height; y++) {

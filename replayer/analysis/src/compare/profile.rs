@@ -123,7 +123,9 @@ impl Profile {
 
     /// Whether it says how long its ops took, or at least the graphs that hold them.
     pub fn has_op_times(&self) -> bool {
-        self.ops.iter().any(|class| class.transfer.is_some()) || self.ranks.iter().any(|rank| rank.graphs > 0.0)
+        // A communicator's first op has no transfer time, and is timed all the same.
+        self.ops.iter().any(|class| class.transfer.is_some() || class.exposed > 0.0)
+            || self.ranks.iter().any(|rank| rank.graphs > 0.0)
     }
 
     /// Whether two runs have a quarter of their call sites in common, or of their sizes.
