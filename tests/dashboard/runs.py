@@ -8,7 +8,7 @@ from programs import Program
 US, MS, DAY = 10**3, 10**6, 86_400 * 10**9
 FIRST_DAY = 20_454 * DAY  # 2026-01-01
 MIB = 1 << 20
-COMPUTE, LATE = 2 * MS, 3 * MS
+COMPUTE, LATE = 2 * MS, 6 * MS
 TRANSFER = {"all_gather": 400 * US, "all_reduce": 1000 * US, "send": 200 * US}
 SITES = {"all_gather": "model.py:12", "all_reduce": "train.py:41", "send": "pipe.py:7", "wait": "train.py:44"}
 

@@ -11,7 +11,7 @@ from support import run
 
 @pytest.fixture(scope="module")
 def late(tmp_path_factory):
-    """Rank 2 comes 3 ms late to the all-reduces of each step."""
+    """Rank 2 comes 6 ms late to the all-reduces of each step."""
     folder = tmp_path_factory.mktemp("late")
     return dashboard(folder, Run(late=2, steps=30).save(folder))
 
@@ -32,9 +32,9 @@ def test_a_click_on_an_op_shows_its_key_call_site_wait_and_partners(visit, late)
         "Call site": SITES["all_reduce"],
         "Size": "64 MiB of float32",
         "Partners": "ranks 0-3",
-        "Waiting for partners": "3.00 ms; rank 2 came last",
+        "Waiting for partners": "6.00 ms; rank 2 came last",
         "Transfer": "1.00 ms",
-        "Its wait": f"held the rank for 4.00 ms at {SITES['wait']}",
+        "Its wait": f"held the rank for 7.00 ms at {SITES['wait']}",
     }
     assert expected.items() <= facts(inspector).items()
 
@@ -96,7 +96,7 @@ def test_the_heat_map_shows_the_late_rank_and_leads_to_its_step(visit, late):
 def test_bandwidth_by_size_and_what_communicators_cost(visit, late):
     page = visit(late)
     # 64 MiB in 1 ms, times 2 (n - 1) / n.
-    assert ["all_reduce", "64 MiB", "101 GB/s"] in [[row[0], row[1], row[-1]] for row in rows(page.locator("#rates"))]
+    assert ["all_reduce", "64 MiB", "101 GB/s"] in [[row[0], row[1], row[-2]] for row in rows(page.locator("#rates"))]
     expect(page.locator("#rates .chart .mark")).to_have_count(4)
     assert rows(page.locator("#communicators"))[0] == ["0", "ranks 0-3", "nccl, eager", "200 ms", "512 MiB"]
 
