@@ -19,7 +19,7 @@ def text(paths, status=4):
     [
         (
             [FIRST, replace(SECOND, transfer_ms=30)],
-            "all_to_all at train.py:20 on group 0 transfers 8 MiB more slowly: 30.0 ms a step, from 10.0 ms",
+            "all_to_all at train.py:20 on group 0 transfers its 8 MiB more slowly: 30.0 ms a step, from 10.0 ms",
         ),
         (
             [replace(FIRST, mib=16, transfer_ms=30), SECOND],

@@ -60,7 +60,7 @@ def test_a_mark_leads_to_its_cause_and_back_leads_to_the_same_filter(visit, nigh
     page.get_by_label("queue").select_option("a")
     page.locator(".step-trend").get_by_label("regression").click()
     expect(page.locator("#causes li").first).to_contain_text(
-        "all_reduce at train.py:41 on group 0 transfers more slowly"
+        "all_reduce at train.py:41 on group 0 transfers its 64 MiB more slowly"
     )
     assert ["nccl", "2.28.9", "2.29.1"] in rows(page.locator("main"))
     assert not is_too_wide(page)

@@ -58,7 +58,7 @@ def test_the_keyboard_goes_from_an_op_to_its_partner_and_to_the_next(visit, late
 def test_the_timeline_zooms_and_pans(visit, late):
     page = visit(late)
     canvas, span = page.locator("#timeline canvas"), page.locator("#span")
-    expect(span).to_have_text("8.99 ms in view")
+    expect(span).to_have_text("12.1 ms in view")
     before = spots(canvas, "all_gather")[0]
 
     canvas.hover(position={"x": 500, "y": 10})

@@ -38,4 +38,4 @@ def test_ops_and_waits_are_recorded_with_the_hosts_times(tmp_path, hook):
 
 
 def test_ranks_that_disagree_there_are_found(tmp_path):
-    assert "op_mismatch" in [kind for kind, _, _ in verdicts(record(tmp_path, job=["differ"]))]
+    assert "size_mismatch" in [kind for kind, _, _ in verdicts(record(tmp_path, job=["differ"]))]

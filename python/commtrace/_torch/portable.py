@@ -4,6 +4,7 @@ It cannot see C++ wait. For the waits that DDP and the functional collectives ma
 known to do.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -119,10 +120,10 @@ def _unawaited(tensors: Any) -> list[_native.Handle]:
     return [handle for handle in handles if handle and not handle.awaited]
 
 
-def _patch_work(patches: Patches) -> None:
-    block, poll = dist.Work.wait, dist.Work.is_completed
+def _patch_wait(patches: Patches, work: Any) -> None:
+    block = work.wait
 
-    @patches.replace(dist.Work)
+    @patches.replace(work)
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         handle = _native.Handle.of(self)
         learns_source = handle and handle.any_source and not handle.awaited
@@ -131,6 +132,15 @@ def _patch_work(patches: Patches) -> None:
         if handle and learns_source and completed:
             handle.received_from(self._source_rank())
         return completed
+
+
+def _patch_work(patches: Patches) -> None:
+    poll = dist.Work.is_completed
+    _patch_wait(patches, dist.Work)
+    for work in dist.Work.__subclasses__():
+        # A library may bind a class of its own, whose wait goes straight to C++.
+        if "wait" in vars(work) and not inspect.isfunction(work.wait):
+            _patch_wait(patches, work)
 
     @patches.replace(dist.Work)
     def is_completed(self: Any) -> Any:

@@ -90,6 +90,9 @@ def add_streams():
     Hardware.on_host = False
     torch.Stream, torch.Event, torch.accelerator.Graph = Stream, Event, Graph
     torch.accelerator.set_stream = lambda stream: None
+    c10d = torch.distributed.distributed_c10d
+    create = c10d._new_process_group_helper
+    c10d._new_process_group_helper = lambda *args, device_id, **options: create(*args, **options)
 
 
 if "commtrace._replay" in " ".join(sys.orig_argv):

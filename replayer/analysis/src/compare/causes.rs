@@ -44,7 +44,8 @@ pub struct Cause {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "cause", rename_all = "snake_case")]
 pub enum What {
-    /// The transfer of like ops, or all the time of those that were added or removed.
+    /// The transfer of like ops, with the size of those that changed most, or all the time of those that were added or
+    /// removed.
     Transfer { kind: OpKind, site: Option<String>, groups: Vec<PgId>, edit: Edit, base: OpCost, new: OpCost },
     /// Waiting for the last rank. `ranks` are those whose lateness changed most, and `site` is where waiting did.
     Waiting { ranks: Vec<RankChange>, site: Option<String> },
@@ -107,6 +108,11 @@ impl Breakdown {
             for op in &ops {
                 base.add(&op.base.unwrap_or_default(), 1.0);
                 new.add(&op.new.unwrap_or_default(), 1.0);
+            }
+            // One call site can have several sizes, and their mean is none of them.
+            let main = ops.iter().max_by(|a, b| transfer(a).abs().total_cmp(&transfer(b).abs()));
+            if let Some((before, after)) = main.and_then(|op| op.base.zip(op.new)) {
+                (base.bytes, new.bytes) = (before.bytes, after.bytes);
             }
             let by_group = shares(ops.iter().copied(), |op| op.pg_id, transfer);
             groups.extend(leading(by_group, |it| it.change_ms * whole_ms.signum()).iter().map(|it| it.of));

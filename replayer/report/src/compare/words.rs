@@ -144,7 +144,7 @@ pub fn cause(comparison: &Comparison, cause: &Cause) -> String {
                 Edit::Unchanged => {
                     let (how, [base_ms, new_ms]) =
                         (pick("more slowly", "faster"), [base, new].map(|it| ms(it.transfer_ms)));
-                    format!("transfers {} {how}: {new_ms}{each}, from {base_ms}", size(new.bytes))
+                    format!("transfers its {} {how}: {new_ms}{each}, from {base_ms}", size(new.bytes))
                 }
             };
             format!("{kind}{}{} {how}", at(site), on_groups(groups))
