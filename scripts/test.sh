@@ -39,7 +39,7 @@ trap 'rm -f "$log"' EXIT
 .venvs/oldest/bin/pytest --quiet tests/hangs tests/test_install.py > "$log" 2>&1 &
 hangs=$!
 .venvs/oldest/bin/pytest --quiet --ignore tests/hangs --ignore tests/test_install.py || status=1
-.venvs/newest/bin/pytest --quiet tests/recorder tests/replay/test_workloads.py || status=1
+.venvs/newest/bin/pytest --quiet tests/recorder tests/replay/test_workloads.py tests/importing/test_real_jobs.py || status=1
 wait $hangs || status=1
 cat "$log"
 exit $status

@@ -49,7 +49,9 @@ pub fn step_ms(job: &Job, steps: StepRange) -> Option<f64> {
 
 /// How many steps the typical rank has, of those that have any.
 pub fn step_count(job: &Job) -> usize {
-    typical(job.ranks.iter().map(|history| history.steps.len()))
+    // A profile marks the start of its first step too.
+    let starts = |history: &History| if job.run.imported_from.is_some() { history.first_step() } else { 0 };
+    typical(job.ranks.iter().map(|history| history.steps.len() - starts(history)))
 }
 
 /// How many steps the typical rank had ended at its last mark, also before the trace begins.

@@ -7,25 +7,67 @@ use std::time::Duration;
 use anyhow::bail;
 use commtrace_analysis::steps::step_numbers;
 use commtrace_analysis::summary::caveats;
+use commtrace_formats::import;
 use commtrace_plan::{Job, StepRange};
 use commtrace_report::units::count;
-use commtrace_schemas::{LeftOut, Trace};
+use commtrace_schemas::{LeftOut, MAX_RANKS, Trace};
 
 use crate::output::progress::during;
 use crate::output::{tell, warn};
 
+const FOREIGN: &str = "Other tools' files";
+
 #[derive(clap::Args)]
 pub struct TraceArgs {
-    /// A trace file, a folder of shards, or JSON Lines
+    /// A trace file, a folder of shards, JSON Lines, or anything that `import` takes
     pub trace: PathBuf,
-    /// Which world of a folder that holds several, by number or id
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+/// What settles the questions that an input can leave open.
+#[derive(Default, clap::Args)]
+pub struct SourceArgs {
+    /// Which world of a folder that holds several, by number, id or format
     #[arg(long, value_name = "NUMBER")]
-    pub world: Option<String>,
+    world: Option<String>,
+    /// Read only the files whose paths have this text right before the rank's number
+    #[arg(long, value_name = "TEXT", help_heading = FOREIGN)]
+    prefix: Option<String>,
+    /// How many ranks the job had, where the files do not say
+    #[arg(long, value_name = "N", help_heading = FOREIGN, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    world_size: Option<u32>,
+    /// How the job stood when its Flight Recorder was dumped [default: hung, if an op had long been unfinished]
+    #[arg(long, value_enum, value_name = "STATE", help_heading = FOREIGN, ignore_case = true)]
+    job: Option<JobState>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum JobState {
+    Hung,
+    Running,
+}
+
+impl SourceArgs {
+    /// Opens a trace with all that it holds, and warns of what is wrong with it as a whole.
+    pub fn open(&self, paths: &[PathBuf]) -> anyhow::Result<Trace> {
+        let (world, prefix, has_hung) =
+            (self.world.clone(), self.prefix.clone(), self.job.map(|it| it == JobState::Hung));
+        let options = import::Options { world, prefix, world_size: self.world_size, has_hung };
+        let trace = during("opening", None, || import::open(paths, &options))?;
+        trace.warnings.iter().for_each(warn);
+        if trace.run.imported_from.is_none()
+            && (self.prefix.is_some() || self.world_size.is_some() || self.job.is_some())
+        {
+            warn("--prefix, --world-size and --job are for other tools' files, and change nothing here");
+        }
+        Ok(trace)
+    }
 }
 
 impl TraceArgs {
     pub fn new(trace: PathBuf, world: Option<String>) -> Self {
-        Self { trace, world }
+        Self { trace, source: SourceArgs { world, ..SourceArgs::default() } }
     }
 
     /// Opens the trace from the first point that all its ranks have, and says so if that is not its beginning.
@@ -33,11 +75,8 @@ impl TraceArgs {
         self.open_stored().map(|stored| align(&stored))
     }
 
-    /// Opens the trace with all that it holds, and warns of what is wrong with it as a whole.
     pub fn open_stored(&self) -> anyhow::Result<Trace> {
-        let trace = during("opening", None, || Trace::open(&self.trace, self.world.as_deref()))?;
-        trace.warnings.iter().for_each(warn);
-        Ok(trace)
+        self.source.open(std::slice::from_ref(&self.trace))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Results go to standard output or to a file, and everything else to standard error.
 
+pub mod folder;
 pub mod progress;
 
 use std::fmt::Display;

@@ -1,4 +1,12 @@
-//! Other formats that a trace can be written in, one module each.
+//! Other tools' formats, one module each: those that [`import`] reads, and those that a trace can be written in.
 
+mod capture;
+pub mod execution_trace;
+mod flight_recorder;
+pub mod import;
+mod kineto;
+mod members;
 pub mod perfetto;
 pub mod pytorch;
+mod sources;
+mod torch;

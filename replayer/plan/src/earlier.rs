@@ -9,6 +9,8 @@ use crate::{Comm, CommId, CommKind, Job, Meeting};
 
 #[derive(Default)]
 pub(crate) struct Earlier {
+    /// Another tool's files do not show how communicators were created, so all are taken to exist.
+    has_all: bool,
     /// The groups that have had collectives, and each sender and receiver between whom a group has had messages.
     sequences: FxHashSet<(PgId, Option<[Rank; 2]>)>,
     /// The ranks that have had any message on a group.
@@ -17,7 +19,7 @@ pub(crate) struct Earlier {
 
 impl Earlier {
     pub fn of(job: &Job) -> Self {
-        let mut earlier = Self::default();
+        let mut earlier = Self { has_all: job.run.imported_from.is_some(), ..Self::default() };
         for history in &job.ranks {
             for group in &history.before.groups {
                 let (pg_id, rank) = (group.pg_id, history.rank);
@@ -38,11 +40,12 @@ impl Earlier {
     pub fn settle(&self, job: &Job, comms: &[Comm], meetings: &mut [Meeting]) -> Vec<Vec<CommId>> {
         let mut in_use = BTreeSet::new();
         for meeting in meetings.iter_mut().filter(|meeting| meeting.is_first) {
-            meeting.is_first = !self.sequences.contains(&(comms[meeting.comm.index()].pg_id, meeting.message));
+            meeting.is_first =
+                !self.has_all && !self.sequences.contains(&(comms[meeting.comm.index()].pg_id, meeting.message));
             in_use.insert(meeting.comm);
         }
         let mut older = vec![Vec::new(); job.ranks.len()];
-        for id in in_use.into_iter().filter(|id| self.had(&comms[id.index()])) {
+        for id in in_use.into_iter().filter(|id| self.has_all || self.had(&comms[id.index()])) {
             comms[id.index()].ranks.iter().for_each(|rank| older[rank.index()].push(id));
         }
         older

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::case::{Case, Spot};
 use super::waits::{Waits, waiting};
-use super::{Finding, Kind, deaths, stalls, words};
+use super::{Finding, Kind, deaths, imported, stalls, words};
 
 /// `has_cause` says that an error has been found already. Then only what cannot follow from it is added.
 pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_cause: bool) -> Vec<Finding> {
@@ -107,7 +107,11 @@ fn unawaited(case: Case<'_>, waits: &Waits<'_>) -> Vec<Finding> {
     let (inside, outside): (Vec<_>, Vec<_>) = stalled.partition(|history| last_op(history).is_some());
     let turn = |spot: Spot| (case.key(spot).map_or(0, |key| key.pg_id.index()), spot);
     let inside: Vec<_> = inside.into_iter().filter_map(last_op).map(turn).collect();
-    let outside = outside.into_iter().map(|history| stalls::stalled(case, history.rank, None));
+    // Another tool's files do not tell a rank that stands still from one that has finished.
+    let outside = outside
+        .into_iter()
+        .filter(|_| !imported::is_imported(case))
+        .map(|history| stalls::stalled(case, history.rank, None));
     stalls::unexplained(case, &inside).into_iter().chain(outside).collect()
 }
 
@@ -123,6 +127,8 @@ fn interrupted(case: Case<'_>) -> Option<Finding> {
         return None;
     } else if let Some(end) = ends().find(|end| deaths::was_stopped(end)) {
         format!("The job was stopped by {}.", end.signal.map_or("Ctrl-C".to_owned(), words::signal))
+    } else if ends().any(End::is_end_of_range) && imported::is_imported(case) {
+        "The files end at different points of the job, or some are missing.".to_owned()
     } else if ends().any(End::is_end_of_range) {
         "The recording ended with its range of steps.".to_owned()
     } else if ends().any(|end| end.state == EndState::Died) {

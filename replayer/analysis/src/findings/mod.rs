@@ -21,6 +21,7 @@ mod evidence;
 mod finding;
 mod group_order;
 mod hazards;
+mod imported;
 mod jury;
 mod lazy_init;
 mod notes;
@@ -86,9 +87,9 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
     let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceLock::new() };
     let (outcome, hazards) =
         rayon::join(|| simulate_past(&plan, &evidence), || hazards::of_single_ranks(case, options));
-    let waits = Waits::new(case, &outcome.standstills);
+    let waits = Waits::new(case, if imported::trusts_standstills(case) { &outcome.standstills } else { &[] });
 
-    let mut explained = Explained::default();
+    let mut explained = imported::guessed_groups(case);
     let mut findings = creation::find(case, &waits, &mut explained);
     let mut faults = lazy_init::find(case, &waits, &mut explained);
     faults.extend(deadlock::of_lone_messages(case, &waits, &mut explained));
@@ -98,9 +99,10 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
     findings.extend(faults);
     findings.extend(endings::find(case, &waits, &outcome.order, !findings.is_empty()));
     findings.extend(if findings.iter().any(Finding::is_error) { hazards } else { hazards::all(case, hazards) });
+    imported::vet(case, &mut findings);
     findings.sort_by_key(|finding| (finding.severity, finding.kind == Kind::Interrupted));
 
-    let mut findings = fold(findings);
+    let mut findings = fold(findings, imported::is_imported(case));
     for finding in &mut findings {
         finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
         finding.columns = columns::of(case, finding);
@@ -114,12 +116,14 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
 type Explained = FxHashSet<PgId>;
 
 /// Joins the findings that differ only in their ranks or their step, as one bug in many groups does.
-fn fold(findings: Vec<Finding>) -> Vec<Finding> {
+fn fold(findings: Vec<Finding>, is_imported: bool) -> Vec<Finding> {
     let (mut folded, mut places) = (Vec::<(Finding, Vec<Rank>)>::new(), FxHashMap::default());
     for finding in findings {
         // Without a line to go by, errors are the same only if they are about the same collective of their groups.
         let op = |key: OpKey| (key.seq, key.is_p2p.then_some(folded.len()));
-        let op = finding.key.filter(|_| finding.site.is_none() && finding.is_error()).map(op);
+        // A dump may hold nothing of a stalled rank, and then nothing tells two such ranks apart.
+        let is_about_op = finding.is_error() && !(is_imported && finding.kind == Kind::RankStalled);
+        let op = finding.key.filter(|_| finding.site.is_none() && is_about_op).map(op);
         match places.entry((finding.kind, finding.severity, finding.site.clone(), op)) {
             Entry::Occupied(place) => {
                 let (_, others): &mut (_, Vec<_>) = &mut folded[*place.get()];

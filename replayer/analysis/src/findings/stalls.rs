@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::case::{Case, Spot, own_frames};
 use super::waits::{Waits, waiting};
-use super::{Finding, Kind, words};
+use super::{Finding, Kind, imported, words};
 
 /// `rank_stalled`, for a rank that is in no op. `awaited` is where others wait for it, if they do.
 pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) -> Finding {
@@ -20,8 +20,9 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) 
     let place = frames.first().map_or_else(String::new, |frame| format!(" at {}", frame.site()));
     let time = still_ns.map_or_else(String::new, |ns| format!(" for {}", words::duration(ns)));
     let mut message = format!("Rank {rank} stood still outside communication{place}{time}.");
-    message +=
-        &last.map_or_else(|| words::no_op(history), |op| format!(" Its last op was {}.", case.what_and_where(op)));
+    let no_op =
+        || if imported::is_imported(case) { " Its file holds no op.".to_owned() } else { words::no_op(history) };
+    message += &last.map_or_else(no_op, |op| format!(" Its last op was {}.", case.what_and_where(op)));
     let awaited = awaited.and_then(|standstill| waiting(standstill).first().copied());
     let mut finding = Finding::new(Kind::RankStalled, [rank], message);
     finding.key = awaited.or(last).and_then(|spot| case.key(spot));
@@ -59,7 +60,12 @@ pub(super) fn behind_unknown(case: Case<'_>, unknown: &[Rank], standstill: &Stan
         "The job hung waiting for {}, and what happened there is unknown: those records are missing or stop early.",
         words::ranks(unknown)
     );
-    let advice = "Copy the missing shards from their hosts into this folder, and check again.";
+    let advice = match imported::is_imported(case) {
+        true => {
+            "Look at those ranks first: one that is dead or frozen writes no dump. If there are more files, add them."
+        }
+        false => "Copy the missing shards from their hosts into this folder, and check again.",
+    };
     let finding = Finding { advice, ..Finding::new(Kind::UnexplainedHang, [], message) };
     waiting(standstill).first().iter().fold(finding, |finding, &&spot| case.about(spot, finding))
 }
@@ -93,16 +99,25 @@ pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Fin
     let mut turns: Vec<_> = stuck.iter().map(|&(turn, _)| turn).collect();
     turns.sort_unstable();
     turns.dedup();
+    // An op that all its other ranks completed waits for nobody, however the assumed streams order the rest.
+    let is_alone = |&&(_, spot): &&(usize, Spot)| imported::is_imported(case) && imported::is_alone_in(case, spot);
+    let alone = Vec::from_iter(stuck.iter().filter(is_alone));
+    turns.retain(|&turn| alone.is_empty() || alone.iter().any(|it| it.0 == turn));
     let earliest = turns.into_iter().min_by_key(|&turn| issued(turn))?;
-    let (first, later): (Vec<_>, Vec<_>) = stuck.iter().partition(|&&(turn, _)| turn == earliest);
-    let [first, later] = [first, later].map(|calls| calls.into_iter().map(|&(_, spot)| spot).collect::<Vec<Spot>>());
+    let (first, rest): (Vec<_>, Vec<_>) = stuck.iter().partition(|&&(turn, _)| turn == earliest);
+    let (likewise, later): (Vec<_>, Vec<_>) = rest.into_iter().partition(is_alone);
+    let [first, likewise, later] =
+        [first, likewise, later].map(|calls| calls.into_iter().map(|&(_, spot)| spot).collect::<Vec<Spot>>());
     let message = format!(
         "All ranks agree on {} and all came to it, yet {} never completed it. That is where the job stuck first.",
         case.what_and_where(first[0]),
         words::ranks_at(&first),
     );
-    let mut finding = case.about(first[0], Finding::new(Kind::UnexplainedHang, first.iter().map(|s| s.0), message));
+    let culprits = first.iter().chain(&likewise).map(|spot| spot.0);
+    let mut finding = case.about(first[0], Finding::new(Kind::UnexplainedHang, culprits, message));
+    let also = |&spot: &Spot| format!("likewise, rank {} alone never completed {}", spot.0, case.what_and_where(spot));
+    finding.details.extend(likewise.iter().map(also));
     finding.details.extend((!later.is_empty()).then(|| format!("{} stuck in later ops", words::ranks_at(&later))));
-    finding.anchors = [first, later].concat();
+    finding.anchors = [first, likewise, later].concat();
     Some(finding)
 }

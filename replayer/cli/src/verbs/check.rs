@@ -15,7 +15,8 @@ const AFTER_HELP: &str = "Exits with 3 if it finds an error, and with 0 if it fi
 
 Examples:
   commtrace check trace.msgpack
-  commtrace check shards/ --hosts";
+  commtrace check shards/ --hosts
+  commtrace check flight_recorder_dumps/";
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]

@@ -74,7 +74,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 impl Args {
     fn read(&self, path: &Path, name: &str, settings: &Settings) -> anyhow::Result<Run> {
         let (shown, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
-        let stored = TraceArgs { trace: path.to_owned(), world }.open_stored()?;
+        let stored = TraceArgs::new(path.to_owned(), world).open_stored()?;
         let mut checked = diagnose(&stored, &CheckOptions::default(), true);
         // Those who are sent the page do not see this command's warnings.
         checked.diagnosis.notes.extend(stored.warnings.iter().cloned());

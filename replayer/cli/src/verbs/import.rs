@@ -4,20 +4,31 @@ use std::path::PathBuf;
 
 use super::merge::write_trace;
 use crate::Exit;
-use crate::input::TraceArgs;
+use crate::input::SourceArgs;
 use crate::output::OutputArgs;
 
+const AFTER_HELP: &str =
+    "The format is told from the content. `check`, `show` and `replay` take the same sources directly.
+
+Examples:
+  commtrace import dumps/ -o trace.msgpack
+  commtrace import node0.tar.gz node1.tar.gz -o trace.msgpack
+  commtrace import trace.jsonl -o trace.msgpack";
+
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  commtrace import trace.jsonl -o trace.msgpack")]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// A JSON Lines file, written by `export` or by hand
-    source: PathBuf,
+    /// Files, folders and tar archives, plain or as .gz or .zst
+    #[arg(required = true, value_name = "SOURCE")]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    source: SourceArgs,
     #[command(flatten)]
     output: OutputArgs,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?;
-    write_trace(&TraceArgs::new(args.source, None).open_stored()?, &destination)?;
+    write_trace(&args.source.open(&args.paths)?, &destination)?;
     Ok(Exit::Fine)
 }

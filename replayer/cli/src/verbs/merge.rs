@@ -44,7 +44,7 @@ fn ops(text: &str) -> Result<u64, &'static str> {
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?;
-    let mut trace = TraceArgs { trace: args.folder, world: args.world }.open_stored()?;
+    let mut trace = TraceArgs::new(args.folder, args.world).open_stored()?;
     if let Some(last) = args.last {
         match during("finding the last ops", None, || excerpt(&trace, last, FIRST_TAIL)) {
             Ok(excerpt) => {

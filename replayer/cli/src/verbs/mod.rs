@@ -31,7 +31,7 @@ pub enum Verb {
     Dashboard(dashboard::Args),
     /// Join a folder of shards into one trace file
     Merge(merge::Args),
-    /// Make a trace file from JSON Lines
+    /// Make a trace file from Flight Recorder dumps, Execution Traces, profiler traces or JSON Lines
     Import(import::Args),
     /// Write a trace in another format
     Export(export::Args),

@@ -10,15 +10,17 @@ use super::align::Edit;
 use super::case::{Case, Spot};
 use super::symbol::Symbols;
 use super::waits::{Waits, waiting};
-use super::{Explained, Finding, group_order};
+use super::{Explained, Finding, group_order, imported};
 
 /// The most cycles of one knot that are judged. Each takes a pass over the job.
 const MAX_CYCLES: usize = 32;
 
 pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -> Vec<Finding> {
-    let mut findings = Vec::new();
+    let (mut findings, doubts_messages) = (Vec::new(), imported::has_plainer_cause(case, waits));
+    let is_explained =
+        |standstill| explained.contains(&waits.group(standstill)) || (doubts_messages && waits.is_message(standstill));
     for knot in waits.knots() {
-        if knot.standstills.iter().any(|standstill| explained.contains(&waits.group(standstill))) {
+        if knot.standstills.iter().copied().any(is_explained) {
             continue;
         }
         // A cycle of messages alone is a deadlock whatever else waits, and so comes before the cycles that it causes.

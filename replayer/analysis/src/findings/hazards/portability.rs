@@ -5,9 +5,12 @@ use commtrace_schemas::Init;
 
 use crate::findings::case::{Case, spot};
 use crate::findings::waits::Waits;
-use crate::findings::{Explained, Finding, Kind, deadlock, lazy_init};
+use crate::findings::{Explained, Finding, Kind, deadlock, imported, lazy_init};
 
 pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
+    if imported::is_imported(case) {
+        return Vec::new();
+    }
     let findings = deadlocks(case, "This passed here, but nothing guarantees that it does: a larger message can hang.");
     let has_messages = case.plan.meetings.iter().any(|meeting| meeting.message.is_some());
     if !findings.is_empty() || !super::is_trial(case) || !(has_messages || case.job.groups.len() > 1) {

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::findings::case::{Case, Spot, spot};
-use crate::findings::{Finding, Kind, words};
+use crate::findings::{Finding, Kind, imported, words};
 use crate::quantile::median;
 use crate::steps::step_ends_ns;
 
@@ -110,7 +110,8 @@ fn arrivals(case: Case<'_>, peers: &[Seat]) -> Option<Vec<i64>> {
 fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Finding> {
     let steps = peers.iter().map(|rank| waited[rank.index()].len()).min().filter(|&steps| steps >= MIN_STEPS)?;
     let step_ns = step_ns(case.job, case.job.rank(peers[0]))?;
-    let noise_ns = if matches!(case.job.run.origin, Origin::Recorded | Origin::Replayed) { NOISE_NS } else { 0.0 };
+    let is_measured = matches!(case.job.run.origin, Origin::Recorded | Origin::Replayed) || imported::is_imported(case);
+    let noise_ns = if is_measured { NOISE_NS } else { 0.0 };
     let mut delays = FxHashMap::<Rank, Vec<f64>>::default();
     // The first step has the start-up in it.
     for step in 1..steps {

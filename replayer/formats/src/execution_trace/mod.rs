@@ -1,0 +1,10 @@
+//! torch's Execution Trace, which PARAM replays and from which Chakra starts: a tree of nodes for each rank.
+
+mod nodes;
+mod read;
+mod write;
+
+pub(crate) use read::Reader;
+pub use write::{file_name, is_file_name, write_rank};
+
+const GROUPS: &str = "## process_group:init ##";

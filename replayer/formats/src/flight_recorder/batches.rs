@@ -1,0 +1,62 @@
+//! Batches. On NCCL their members have the sizes and share a number, and never change their state. A closing entry has
+//! the state.
+
+use super::Trail;
+use crate::capture::{Batch, Call, Capture, State};
+
+/// Gives the calls before a closing entry its state. False if there are none, as old releases have none of collectives.
+pub fn close(capture: &mut Capture, closing: &Call) -> bool {
+    let Some(&last) = capture.calls.last() else { return !capture.from_start };
+    let is_p2p = capture.form(&last).kind.is_p2p();
+    let is_member =
+        |call: &&Call| (call.group, call.seq, capture.form(call).kind.is_p2p()) == (closing.group, last.seq, is_p2p);
+    // torch 2.4 and 2.5 give a batch of messages no number of its own.
+    let is_open = |call: &&Call| !is_p2p || (call.batch == Batch::Alone && call.state == State::Pending);
+    let count = capture.calls.iter().rev().take_while(|call| is_member(call) && is_open(call)).count();
+    if count == 0 || (!is_p2p && last.seq != closing.seq) {
+        return false;
+    }
+    let first = capture.calls.len() - count;
+    // A ring may have lost the first members, and collectives meet by their places.
+    let is_dropped = first == 0 && !capture.from_start && !is_p2p;
+    for (index, call) in capture.calls[first..].iter_mut().enumerate() {
+        let batch = if index == 0 { Batch::First } else { Batch::Next };
+        *call = Call {
+            batch,
+            is_dropped,
+            state: closing.state,
+            done_ns: closing.done_ns,
+            duration_ns: closing.duration_ns,
+            ..*call
+        };
+    }
+    true
+}
+
+/// A dump of only the unfinished entries keeps the members of a finished batch, and lacks its closing entry.
+///
+/// `is_idle` says whether a group has no op under way, and `has_batches` whether any closing entry was seen.
+pub fn close_the_rest(capture: &mut Capture, trails: &[Trail], is_idle: impl Fn(u32) -> bool, has_batches: bool) {
+    let key = |trail: &Trail| {
+        let call = &capture.calls[trail.call as usize];
+        let is_open = call.batch == Batch::Alone && call.state == State::Pending && call.seq.is_some();
+        is_open.then(|| (call.group, call.seq, capture.form(call).kind.is_p2p()))
+    };
+    let runs = trails.chunk_by(|a, b| key(a).is_some() && key(a) == key(b));
+    let runs: Vec<_> = runs.filter_map(|run| Some((run, key(&run[0])?))).collect();
+    let has_batches = has_batches || runs.iter().any(|(run, _)| run.len() > 1);
+    for (run, (group, _, is_p2p)) in runs {
+        let is_batch = run.len() > 1;
+        let last = &run[run.len() - 1];
+        // A batch that was captured in a graph has no closing entry either.
+        let is_followed = trails.last().is_some_and(|latest| latest.call > last.call);
+        let lacks_closing =
+            if is_batch { last.precedes_gap || is_followed } else { last.precedes_gap && is_p2p && has_batches };
+        let is_over = lacks_closing || ((is_batch || is_p2p) && is_idle(group));
+        for (index, trail) in run.iter().enumerate().filter(|_| is_batch || is_over) {
+            let call = &mut capture.calls[trail.call as usize];
+            call.batch = if index == 0 { Batch::First } else { Batch::Next };
+            call.state = if is_over { State::Done } else { call.state };
+        }
+    }
+}

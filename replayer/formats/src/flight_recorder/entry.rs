@@ -1,0 +1,128 @@
+//! One entry of a dump, in any version from 2.0 on.
+
+use std::borrow::Cow;
+use std::num::NonZeroU64;
+
+use commtrace_schemas::{Frame, OpKind};
+use serde::Deserialize;
+
+use crate::capture::{Call, Capture, Hint, State, intern};
+use crate::sources::json::Whole;
+use crate::torch::facts::{Facts, Layer, elements};
+use crate::torch::names::{self, Role};
+
+const MOST_FRAMES: usize = 128;
+
+#[derive(Deserialize)]
+pub struct Entry<'a> {
+    #[serde(borrow)]
+    profiling_name: Cow<'a, str>,
+    #[serde(default)]
+    pub record_id: Whole,
+    #[serde(default)]
+    pub pg_id: Whole,
+    /// Its name and its description.
+    #[serde(default)]
+    process_group: Vec<String>,
+    #[serde(default, alias = "seq_id")]
+    collective_seq_id: Whole,
+    #[serde(default)]
+    p2p_seq_id: Whole,
+    #[serde(default)]
+    op_id: Whole,
+    #[serde(default)]
+    time_created_ns: Whole,
+    #[serde(default)]
+    time_discovered_completed_ns: Whole,
+    duration_ms: Option<f64>,
+    input_sizes: Option<Vec<Vec<u64>>>,
+    output_sizes: Option<Vec<Vec<u64>>>,
+    #[serde(default)]
+    input_dtypes: Vec<String>,
+    #[serde(default)]
+    output_dtypes: Vec<String>,
+    #[serde(default, borrow)]
+    state: Cow<'a, str>,
+    #[serde(default)]
+    retired: bool,
+    /// Innermost first.
+    #[serde(default, borrow)]
+    frames: Vec<RawFrame<'a>>,
+}
+
+#[derive(Deserialize)]
+struct RawFrame<'a> {
+    #[serde(default, borrow)]
+    name: Cow<'a, str>,
+    #[serde(default, borrow)]
+    filename: Cow<'a, str>,
+    #[serde(default)]
+    line: Whole,
+}
+
+impl Entry<'_> {
+    /// With the rank's own position in the group, which a send's or a receive's name has.
+    pub(super) fn facts(&self) -> (Facts, Option<u32>) {
+        let (library, op) = self.profiling_name.rsplit_once(':').unwrap_or(("nccl", &self.profiling_name));
+        let (op, own, position) = names::with_ends(op);
+        let counts = |sizes: &Vec<Vec<u64>>| sizes.iter().map(|shape| elements(shape.iter().copied())).collect();
+        let group = Hint {
+            name: self.process_group.first().cloned().or(self.pg_id.0.map(|id| id.to_string())),
+            description: self.process_group.get(1).cloned(),
+            backend: Some(names::backend(library)),
+            ..Hint::default()
+        };
+        let facts = Facts {
+            inputs: self.input_sizes.as_ref().map(counts),
+            outputs: self.output_sizes.as_ref().map(counts),
+            dtypes: self.input_dtypes.iter().chain(&self.output_dtypes).map(|name| names::dtype(name)).collect(),
+            position,
+            group,
+            ..Facts::named(Layer::Annotation, op)
+        };
+        (facts, own)
+    }
+
+    pub(super) fn call(&self, capture: &mut Capture, facts: &Facts) -> Call {
+        let positive = |number: Whole| number.get().and_then(NonZeroU64::new);
+        let is_p2p = matches!(facts.role, Role::Op(OpKind::Send | OpKind::Recv)) && self.counts_p2p_apart();
+        let frames: Vec<_> = self.frames.iter().take(MOST_FRAMES).map(RawFrame::frame).collect();
+        Call {
+            t_ns: positive(self.time_created_ns),
+            seq: positive(if is_p2p { self.p2p_seq_id } else { self.collective_seq_id }),
+            // On a device it is when a watchdog next looked, which can be 0.1 s later.
+            done_ns: positive(self.time_discovered_completed_ns).filter(|_| facts.group.runs_on_host()),
+            duration_ns: self.duration_ms.and_then(|duration| NonZeroU64::new((duration * 1e6) as u64)),
+            stack: (!frames.is_empty()).then(|| intern(&mut capture.stacks, frames)),
+            state: match (&*self.state, self.retired) {
+                ("completed", _) => State::Done,
+                (_, true) => State::Retired,
+                (_, false) => State::Pending,
+            },
+            ..Call::default()
+        }
+    }
+
+    pub(super) fn counts_p2p_apart(&self) -> bool {
+        self.p2p_seq_id.0.is_some()
+    }
+
+    /// How many of the group's ops so far neither counter has counted.
+    pub(super) fn unlisted_ops(&self) -> Option<u64> {
+        self.op_id.get::<u64>()?.checked_sub(self.collective_seq_id.get()?)?.checked_sub(self.p2p_seq_id.get()?)
+    }
+}
+
+impl RawFrame<'_> {
+    fn frame(&self) -> Frame {
+        let file = &*self.filename;
+        let (in_package, in_torch) = (file.rsplit_once("-packages/"), |path: &str| path.starts_with("torch/"));
+        let internal = match in_package {
+            Some((_, path)) => in_torch(path) || path.starts_with("commtrace/"),
+            None => {
+                in_torch(file) || file.contains("/torch/") || file.contains("/lib/python3") || !file.ends_with(".py")
+            }
+        };
+        Frame { file: file.to_owned(), line: self.line.get(), function: self.name.to_string(), internal }
+    }
+}

@@ -1,0 +1,57 @@
+//! Why nothing could be imported.
+
+use std::path::PathBuf;
+
+use super::gather::{self, LeftOut};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Trace(#[from] commtrace_schemas::Error),
+
+    #[error(
+        "{sources} is not a trace: needed a trace file, a folder of shards, JSON Lines, Flight Recorder dumps, Execution \
+         Traces or profiler traces, and found {found}; make one with `commtrace record -o trace.msgpack -- COMMAND`"
+    )]
+    Nothing { sources: String, found: String },
+
+    #[error(
+        "{name} does not say which rank wrote it, and its name has no number that can be one{limit}; put the rank at the \
+         end of each name, or say what comes before it with --prefix TEXT"
+    )]
+    NoRank { name: String, limit: String },
+
+    #[error("no file's name has {0:?} and then a number; check --prefix")]
+    NoPrefix(String),
+
+    #[error("the files are of {count} worlds; choose one with --world NUMBER, or name only its files:\n{list}")]
+    SeveralWorlds { count: usize, list: String },
+
+    #[error("the files have no single world {wanted:?}; they are of:\n{list}")]
+    NoSuchWorld { wanted: String, list: String },
+
+    #[error("--world-size is {given}, and the files are of a world of {found} ranks")]
+    WorldSize { given: u32, found: String },
+}
+
+impl Error {
+    /// The same, but where it lists what could have been read, it lists other tools' files too.
+    pub(super) fn with_all_formats(self) -> Self {
+        match self {
+            Self::Trace(commtrace_schemas::Error::NotATrace { path, found }) => {
+                Self::Nothing { sources: path.display().to_string(), found }
+            }
+            other => other,
+        }
+    }
+
+    pub(super) fn nothing_in(paths: &[PathBuf], left_out: &[LeftOut]) -> Self {
+        let sources = Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(", ");
+        let found = match left_out {
+            [] => "no file".to_owned(),
+            [only] if only.name == sources => only.what.clone(),
+            _ => format!("only {}", gather::describe(left_out).join("; ")),
+        };
+        Self::Nothing { sources, found }
+    }
+}

@@ -1,0 +1,91 @@
+//! Reads every file that some paths lead to, several at a time.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::{Error, reading};
+use crate::capture::Capture;
+use crate::sources::{self, Syntax};
+
+/// How many files of one kind are named.
+const SHOWN: usize = 3;
+
+pub struct LeftOut {
+    pub name: String,
+    /// What it is instead.
+    pub what: String,
+}
+
+#[derive(Default)]
+pub struct Found {
+    /// In the order of their names.
+    pub captures: Vec<Capture>,
+    pub left_out: Vec<LeftOut>,
+    /// The name and content of a trace of commtrace's own that came compressed or through a pipe. It is left out too.
+    pub packed: Option<(String, Vec<u8>)>,
+}
+
+pub fn gather(paths: &[PathBuf]) -> Result<Found, Error> {
+    let (mut files, mut all) = (Vec::new(), Found::default());
+    for path in paths {
+        for file in sources::files(path) {
+            match file {
+                Ok(file) => files.push(file),
+                Err((_, cause)) if !path.is_dir() => {
+                    return Err(commtrace_schemas::Error::Read { path: path.clone(), cause }.into());
+                }
+                Err((file, cause)) => all.leave_out(file.display(), format!("unreadable: {cause}")),
+            }
+        }
+    }
+    files.sort();
+    files.dedup();
+    for found in files.par_iter().map(|file| read(file, paths == [file.clone()])).collect::<Vec<_>>() {
+        all.captures.extend(found.captures);
+        all.left_out.extend(found.left_out);
+        all.packed = found.packed;
+    }
+    all.captures.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(all)
+}
+
+fn read(file: &Path, is_alone: bool) -> Found {
+    let mut found = Found::default();
+    let outcome = sources::unpack(file, &mut |label, syntax, bytes| {
+        if syntax == Syntax::Own && is_alone && found.packed.is_none() {
+            let mut content = Vec::new();
+            // A trace that is cut off is read as far as it goes.
+            _ = bytes.read_to_end(&mut content);
+            found.packed = Some((label.name.clone(), content));
+        }
+        match reading::read(label, syntax, bytes) {
+            Ok(capture) => found.captures.push(capture),
+            Err(what) => found.leave_out(&label.name, what.to_owned()),
+        }
+    });
+    if let Err(cause) = outcome {
+        let is_begun = !found.captures.is_empty() || !found.left_out.is_empty();
+        let name = format!("{}{}", if is_begun { "the rest of " } else { "" }, file.display());
+        found.leave_out(name, format!("unreadable: {cause}"));
+    }
+    found
+}
+
+impl Found {
+    fn leave_out(&mut self, name: impl ToString, what: String) {
+        self.left_out.push(LeftOut { name: name.to_string(), what });
+    }
+}
+
+/// A line for each kind of file: `a.log, b.log (neither JSON nor a pickle)`.
+pub fn describe(left_out: &[LeftOut]) -> Vec<String> {
+    let mut by_kind = BTreeMap::<_, Vec<_>>::new();
+    left_out.iter().for_each(|file| by_kind.entry(&file.what).or_default().push(file.name.as_str()));
+    let line = |(what, names): (_, Vec<_>)| match names.len().checked_sub(SHOWN) {
+        Some(more @ 1..) => format!("{} and {more} more ({what})", names[..SHOWN].join(", ")),
+        _ => format!("{} ({what})", names.join(", ")),
+    };
+    by_kind.into_iter().map(line).collect()
+}
