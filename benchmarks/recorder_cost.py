@@ -124,10 +124,10 @@ def size(args: argparse.Namespace) -> bool:
 def memory(args: argparse.Namespace) -> bool:
     """Resident memory over very many ops and waits, which only a backend that does nothing gets through soon."""
 
-    def run(folder: str) -> list[int]:
+    def run(folder: str | None) -> list[int]:
         tensor, resident = arms.join_alone(args.memory_backend), []
         group = dist.group.WORLD
-        with commtrace.record(folder, hook="native"):
+        with commtrace.record(folder, hook="native") if folder else contextlib.nullcontext():
             for _ in range(10):
                 for _ in range(args.ops // 10):
                     group.allreduce([tensor]).wait()
@@ -136,14 +136,16 @@ def memory(args: argparse.Namespace) -> bool:
         dist.destroy_process_group()
         return resident
 
+    plain = jobs.fork_ranks(lambda: run(None), 1, args.memory_backend)
     with tempfile.TemporaryDirectory() as folder:
-        resident = jobs.fork_ranks(lambda: run(folder), 1, args.memory_backend)
+        recorded = jobs.fork_ranks(lambda: run(folder), 1, args.memory_backend)
         written = sum(path.stat().st_size for path in Path(folder).iterdir())
     assert written > 16 * args.ops, "the ops were not recorded"
     print(f"{args.ops:,} ops on {args.memory_backend} left a shard of {written >> 20} MiB. After each tenth, in MiB:")
-    print(*(f"{size / 2**20:.1f}" for size in resident))
-    growth = max(resident) - resident[0]
-    text = f"memory grows by {growth >> 10} KiB after the first tenth; the bar is {GROWTH_BAR >> 10} KiB"
+    for name, sizes in ("unrecorded", plain), ("recorded", recorded):
+        print(f"{name:>10}:", *(f"{size / 2**20:.1f}" for size in sizes))
+    growth = (max(recorded) - recorded[0]) - (max(plain) - plain[0])
+    text = f"after the first tenth, recording adds {growth >> 10} KiB of growth; the bar is {GROWTH_BAR >> 10} KiB"
     return verdict(text, growth <= GROWTH_BAR)
 
 

@@ -25,7 +25,8 @@ def test_findings_come_first(visit, late):
 def test_a_click_on_an_op_shows_its_key_call_site_wait_and_partners(visit, late):
     page = visit(late)
     canvas, inspector = page.locator("#timeline canvas"), page.locator("#inspector")
-    click(canvas, spots(canvas, "all_reduce")[0])
+    # At the left edge is the end of the step before.
+    click(canvas, next(spot for spot in spots(canvas, "all_reduce") if spot["x"] > 500))
     expect(inspector.locator("h3")).to_have_text("all_reduce on rank 0 · node0")
     expected = {
         "Key (seq, is_p2p, pg_id)": "(31, false, 0)",

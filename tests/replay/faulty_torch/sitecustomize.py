@@ -26,7 +26,8 @@ def add_faults():
             os.kill(os.getpid(), signal.SIGKILL)
         work = all_reduce(group, tensors, *options)
         if fault == CORRUPTS:
-            work.wait()
+            if work is not None:  # NCCL's sync ops have none
+                work.wait()
             tensors[0][[WRONG_ELEMENT, WRONG_ELEMENT + 500]] += 1
         return work
 

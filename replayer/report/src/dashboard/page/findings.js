@@ -50,7 +50,7 @@ function findingBlock(finding, run, isFirst, waits) {
     ),
     html("p", finding.message),
     html("p", html("b", "Try: "), finding.advice),
-    figures.length > 0 && halves(figures),
+    figures.length > 0 && (columns.shown.length > 2 ? html("div", { class: "stack" }, figures) : halves(figures)),
     lines.length > 0 &&
       html(
         "ul",

@@ -16,7 +16,8 @@ function inspect(bar, { texts, is_timed: isTimed }) {
   const { form, lane } = bar;
   const [isOp, length] = [isKnown(form.dtype), bar.end - bar.start];
   const partners = texts[form.partners];
-  const took = form.is_open ? "never completed" : length ? nanos(length) : isOp && "not timed";
+  const open = isOp ? "never completed" : "until the trace ends";
+  const took = form.is_open ? open : length ? nanos(length) : isOp && "not timed";
   return [
     html(
       "h3",

@@ -14,12 +14,14 @@ function verdictCard(base, run) {
   if (base === run) return card(empty("Both sides are the same run."));
   if (!found) return card(empty("The page had no room for this pair. See ", whole, "."));
   const interval = found.interval && `95% interval ${found.interval.map(percent).join(" to ")}`;
+  // The badge and the large figure already say how the headline begins.
+  const rest = account?.headline.replace(/^\w+: (step time \S+ (?=\())?/, "");
   const verdict = html(
     "p",
     { class: "verdict" },
     verdictBadge(found),
     html("b", percent(found.change)),
-    html("span", { class: "muted" }, account?.headline.replace(/^\w+: /, "") ?? interval),
+    html("span", { class: "muted" }, rest ?? interval),
   );
   if (!account) {
     return card(

@@ -26,7 +26,7 @@ function rateChart(rates) {
   const axes = (width) => {
     const ticks = multiples(Math.ceil((range[1] - range[0]) / (width / 75)), Math.max(0, range[0]), range[1]);
     return {
-      x: { range, title: "size", ticks: ticks.map((power) => [power, bytes(2 ** power)]) },
+      x: { range, ticks: ticks.map((power) => [power, bytes(2 ** power)]) },
       y: roundAxis(0, Math.max(...rates.map((it) => it.busbw)), "GB/s"),
     };
   };
@@ -43,8 +43,8 @@ function rateTable(rates) {
     return [it.op, it.size, it.groups, it.count.toLocaleString("en"), ...times, rate(it.busbw)];
   });
   if (rates.some((it) => it.slowest)) {
-    titles.push(">Slowest");
-    rates.forEach(({ slowest }, at) => rows[at].push(slowest && `group ${slowest[0]}: ${rate(slowest[1])}`));
+    titles.push(">Slowest group");
+    rates.forEach(({ slowest }, at) => rows[at].push(slowest && `${slowest[0]}: ${rate(slowest[1])}`));
   }
   return table(titles, rows);
 }

@@ -34,7 +34,7 @@ function stepColumn([from, to, parts], x, y, top) {
 
 function stepChart(steps, mostMs = longestStep(steps)) {
   if (!steps.length || !mostMs) {
-    return empty("The trace has no steps with timed ops. Call commtrace.step() in the job to mark them.");
+    return empty("The trace has no steps, which commtrace.step() marks, or their ops have no times.");
   }
   const [first, last] = [steps[0][0], steps.at(-1)[1]];
   const axes = (width) => ({

@@ -48,7 +48,8 @@ class Timeline {
   resize() {
     const { view } = this;
     const whole = view.layOut();
-    view.height = Math.min(whole, MAX_HEIGHT);
+    // A little more is better shown than scrolled to.
+    view.height = whole > MAX_HEIGHT * 1.3 ? MAX_HEIGHT : whole;
     this.scroller.style.height = `${view.height}px`;
     this.spacer.style.height = `${whole - view.height}px`;
     view.width = this.scroller.clientWidth;

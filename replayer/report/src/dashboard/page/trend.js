@@ -53,7 +53,7 @@ function trendPoint(point, format, isDense) {
   );
 }
 
-// The changes, written above their marks where there is room.
+// The changes, written where there is room, on the side of their marks that the line does not come from.
 function changeLabels(points, rightmost) {
   let taken = -Infinity;
   return points
@@ -61,7 +61,8 @@ function changeLabels(points, rightmost) {
     .map(({ change, left, top }) => {
       if (left - taken < 48) return null;
       taken = left;
-      const place = { x: left, y: top - 12, "text-anchor": left > rightmost - 20 ? "end" : "middle" };
+      const y = change.change > 0 ? top - 12 : top + 20;
+      const place = { x: left, y, "text-anchor": left > rightmost - 20 ? "end" : "middle" };
       return svg("text", { class: `change ${change.verdict}`, ...place }, percent(change.change));
     });
 }
