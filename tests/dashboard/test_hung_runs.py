@@ -31,7 +31,7 @@ def test_the_timeline_opens_on_the_parting_and_not_on_the_long_wait(visit, tmp_p
     assert waits(page) == {"rank 1": None, "ranks 0, 2-3": "waits for rank 1"}
     expect(page.locator("#waits .node.culprit")).to_contain_text("data.py:9")
     expect(page.locator("#inspector h3")).to_contain_text("stands still on rank 1")
-    assert facts(page.locator("#inspector"))["Took"] == "never completed"
+    assert facts(page.locator("#inspector"))["Took"] == "until the trace ends"
     opening = page.inner_text("#span")
     assert float(opening.removesuffix(" ms in view")) < 20
     page.get_by_role("button", name="All").click()

@@ -32,6 +32,16 @@ def test_one_rank_replays_as_many(tmp_path):
     assert (result["world_size"], result["ops_replayed"], result["waits_matched"]) == (8, 24, 24)
 
 
+def test_an_all_to_all_with_only_its_input_replays(tmp_path):
+    for rank in range(2):
+        path = profile(tmp_path / f"{rank}.json", rank, 2, [8, 5 + rank])
+        path.write_text(path.read_text().replace("c10d::allreduce_", "other").replace("all_reduce", "all_to_all"))
+    diagnosis = check(tmp_path)
+    assert diagnosis["findings"] == []
+    assert any("as large as its input" in note for note in diagnosis["notes"])
+    assert replay(tmp_path)["ops_replayed"] == 4
+
+
 def test_windows_that_begin_apart_are_no_disagreement(tmp_path):
     counts = [1, 2, 3, 4] * 3
     for rank in range(3):

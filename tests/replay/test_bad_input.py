@@ -16,7 +16,12 @@ def healthy():
 
 @pytest.mark.parametrize(
     ("content", "found"),
-    [(b"", "an empty file"), (b"\x89PNG\r\n", "starts with"), (b'[{"event": "op"}]', "a JSON array")],
+    [
+        (b"", "an empty file"),
+        (b"\x89PNG\r\n", "starts with"),
+        (b'[{"event": "op"}]', "a JSON array"),
+        (b'{\n  "layers": 12\n}', "indented JSON of another kind"),
+    ],
 )
 def test_a_file_that_is_no_trace(tmp_path, content, found):
     (path := tmp_path / "trace.msgpack").write_bytes(content)

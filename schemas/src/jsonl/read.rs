@@ -15,14 +15,17 @@ use crate::{
 
 pub(crate) fn read(path: &Path, bytes: &[u8]) -> Result<Trace> {
     let text = decode_text(bytes);
-    match text.trim_ascii_start().first() {
-        Some(b'{') => {}
-        Some(b'[') => return Err(Error::not_a_trace(path, "a JSON array, where each line must be one object")),
-        Some(_) => {
+    match text.trim_ascii_start() {
+        [b'{', b'\r' | b'\n', ..] => {
+            return Err(Error::not_a_trace(path, "indented JSON of another kind; JSON Lines have one object a line"));
+        }
+        [b'{', ..] => {}
+        [b'[', ..] => return Err(Error::not_a_trace(path, "a JSON array, where each line must be one object")),
+        [_, ..] => {
             let start = bytes[..bytes.len().min(16)].escape_ascii();
             return Err(Error::not_a_trace(path, format!("a file that starts with \"{start}\"")));
         }
-        None => return Err(Error::not_a_trace(path, "an empty file")),
+        [] => return Err(Error::not_a_trace(path, "an empty file")),
     }
     let mut reader = Reader::default();
     let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };

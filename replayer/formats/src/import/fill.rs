@@ -8,6 +8,7 @@ use super::world::{Sequence, Side, World};
 use crate::capture::{Batch, Format, State};
 
 const SPLITS: &str = "an all_to_all's splits are made up to fit the ranks' totals";
+const OUTPUTS: &str = "an all_to_all's output is taken to be as large as its input";
 const UNBALANCED: &str = "in an all_to_all, the ranks send another number of elements in all than they expect";
 const TAGS: &str = "messages that completed out of order are paired by their sizes, since the dumps have no tags";
 
@@ -22,7 +23,10 @@ pub fn fill(world: &mut World) {
             match world.form(rank, index).kind {
                 _ if !world.agree(&meeting) => {}
                 OpKind::Gather | OpKind::Scatter => fill_from_root(world, sequence.group, &meeting),
-                OpKind::AllToAll => fill_splits(world, sequence.group, &meeting),
+                OpKind::AllToAll => {
+                    fill_outputs(world, &meeting);
+                    fill_splits(world, sequence.group, &meeting);
+                }
                 _ => {}
             }
         }
@@ -71,6 +75,18 @@ fn fill_from_root(world: &mut World, group: usize, meeting: &[(u32, u32)]) {
             form.other = form.other.or(root);
             form.dtype = if form.dtype == Dtype::Unknown { dtype } else { form.dtype };
         });
+    }
+}
+
+/// Old profiles have an all-to-all's input alone.
+fn fill_outputs(world: &mut World, meeting: &[(u32, u32)]) {
+    let mut forms = meeting.iter().map(|&(rank, index)| world.form(rank, index));
+    if forms.all(|form| form.in_count.is_some() && form.out_count.is_none()) {
+        for &(rank, index) in meeting {
+            let capture = world.capture(rank);
+            capture.note(OUTPUTS);
+            capture.change_form(index as usize, |form| form.out_count = form.in_count);
+        }
     }
 }
 

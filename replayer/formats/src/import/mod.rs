@@ -52,7 +52,9 @@ pub fn open(paths: &[PathBuf], options: &Options) -> Result<Trace, Error> {
         return match (lone, packed) {
             (_, Some((name, bytes))) if left_out.len() == 1 => Ok(Trace::from_memory(name.as_ref(), bytes)?),
             // JSON Lines may be hard to tell, and their reader says best what is wrong with a text.
-            (Some(path), _) if matches!(plain, Some(Syntax::Json | Syntax::Unknown)) => own(path).map_err(Error::with_all_formats),
+            (Some(path), _) if matches!(plain, Some(Syntax::Json | Syntax::Unknown)) => {
+                own(path).map_err(Error::with_all_formats)
+            }
             _ => Err(Error::nothing_in(paths, &left_out)),
         };
     }
