@@ -72,7 +72,7 @@ class Painter {
     const from = Math.max(isInPale ? left : left + waited, this.view.gutter) + 5;
     const room = left + (isInPale ? waited : width) - from - 4;
     if (this.view.isCompact || room < 16) return;
-    const texts = isOpen ? [`${bar.name}, never completed`, bar.name] : [bar.name];
+    const texts = isOpen && isKnown(bar.form.dtype) ? [`${bar.name}, never completed`, bar.name] : [bar.name];
     const text = texts.find((it) => this.widthOf(it) <= room);
     if (!text) return;
     if (isOpen) this.box(this.ink.card, from - 3, top + 2, this.widthOf(text) + 6, height - 4);
