@@ -35,7 +35,8 @@ ZOOM_OUT = "[...document.querySelectorAll('button')].find(it => it.textContent =
 
 def build_generator() -> Path:
     root = Path(__file__).parents[1]
-    subprocess.run("cargo build -q --release -p commtrace-plan --example large_trace".split(), cwd=root, check=True)
+    command = ["cargo", "build", "-q", "--release", "-p", "commtrace-plan", "--example", "large_trace"]
+    subprocess.run(command, cwd=root, check=True)
     return root / "target/release/examples/large_trace"
 
 

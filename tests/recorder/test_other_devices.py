@@ -21,12 +21,13 @@ def test_ops_and_waits_are_recorded_with_the_hosts_times(tmp_path, hook):
         (device,) = rank.events("device")
         assert (device["kind"], device["index"], device.get("tracks_completion", False)) == ("toy", 0, False)
         ops = [(trace.groups[op.key.pg_id].backend, op.kind, op.dtype, op.in_count + op.out_count) for op in rank.ops]
-        assert ops == [
+        each_round = [
             ("toyccl", "all_reduce", "bfloat16", 12),
             ("toyccl", "broadcast", "float32", 6),
             ("toyccl", p2p, "float32", 4),
             ("gloo", "all_reduce", "float32", 4),
-        ] * 2
+        ]
+        assert ops == each_round * 2
         assert [wait.key for wait in rank.waits] == [op.key for op in rank.ops]
         assert all(call.t_ns and call.site.startswith("other_device.py") for call in rank.ops + rank.waits)
         assert rank.events("done") == []

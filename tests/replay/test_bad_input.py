@@ -20,6 +20,7 @@ def healthy():
         (b"", "an empty file"),
         (b"\x89PNG\r\n", "starts with"),
         (b'[{"event": "op"}]', "a JSON array"),
+        (b'{"entries": [{"pg_id": null}]}', "JSON that is damaged or of another kind"),
         (b'{\n  "layers": 12\n}', "indented JSON of another kind"),
     ],
 )

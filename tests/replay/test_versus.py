@@ -109,7 +109,9 @@ def test_an_interruption_gives_the_comparison_so_far_and_leaves_nothing(trace, s
 
 def test_under_a_launcher_the_first_process_compares(trace, stand_in):
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
-    result = run([*launcher, REPLAY, trace, "--versus", "NCCL_ALGO=Tree", "--pairs", 2, "--json"], stand_in, status=None)
+    result = run(
+        [*launcher, REPLAY, trace, "--versus", "NCCL_ALGO=Tree", "--pairs", 2, "--json"], stand_in, status=None
+    )
     report = json.loads(result.stdout)
     assert (len(report["base"]), len(report["new"]), differences(report)) == (2, 2, {"NCCL_ALGO": (None, "Tree")})
 

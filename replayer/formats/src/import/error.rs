@@ -41,6 +41,11 @@ impl Error {
             Self::Trace(commtrace_schemas::Error::NotATrace { path, found }) => {
                 Self::Nothing { sources: path.display().to_string(), found }
             }
+            // Such a file may as well be a damaged dump.
+            Self::Trace(commtrace_schemas::Error::Line { path, line: 1, problem }) => Self::Nothing {
+                sources: path.display().to_string(),
+                found: format!("JSON that is damaged or of another kind (as JSON Lines, line 1: {problem})"),
+            },
             other => other,
         }
     }
