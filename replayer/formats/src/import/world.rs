@@ -44,6 +44,9 @@ pub struct Side {
     pub calls: Vec<u32>,
 }
 
+/// A group, and for messages their sender and receiver.
+type Channel = (usize, Option<[u32; 2]>);
+
 impl World {
     /// The captures have different ranks, and there is one at least.
     pub fn new(captures: Vec<Capture>, options: &Options) -> Result<Self, Error> {
@@ -100,7 +103,7 @@ impl World {
                 calls.entry((call.group as usize, ends)).or_default().entry(place).or_default().push(index);
             }
         }
-        let sequence = |((group, ends), mut calls): ((usize, Option<[u32; 2]>), BTreeMap<u32, Vec<u32>>)| {
+        let sequence = |((group, ends), mut calls): (Channel, BTreeMap<u32, Vec<u32>>)| {
             let members = || self.groups[group].members.iter().map(|rank| (rank, rank)).collect();
             let places: Vec<(u32, u32)> = ends.map_or_else(members, |ends| (0..).zip(ends).collect());
             let present = places.into_iter().filter(|(_, rank)| self.ranks.contains_key(rank));
