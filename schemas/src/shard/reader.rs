@@ -134,17 +134,18 @@ impl Shard {
     }
 
     pub(crate) fn has_dropped(&self) -> bool {
-        self.segments.first > 0
+        let oldest_held = self.held.as_ref().and_then(|(stretch, _)| stretch.pieces.first());
+        self.segments.first > 0 || oldest_held.is_some_and(|piece| piece.ordinal > 0)
     }
 
-    /// Whether its rank is dropping the oldest segments as they are read.
-    fn is_turning(&self) -> bool {
-        self.has_dropped() && self.header.is_alive(self.opened_ns) && self.header.status.stuck_since_ns.is_none()
+    /// Whether its rank may drop the oldest segments as they are read. One that has not yet may be just about to.
+    fn may_turn(&self) -> bool {
+        self.header.is_alive(self.opened_ns) && self.header.status.stuck_since_ns.is_none()
     }
 
-    /// Copies its records, if its rank would overwrite them and they take no more than `room`.
+    /// Copies its records, if its rank may overwrite them and they take no more than `room`.
     pub(crate) fn hold_if_turning(&mut self, room: u64) {
-        let Some(file) = (self.is_turning() && self.bytes() <= room).then(|| File::open(&self.path).ok()).flatten()
+        let Some(file) = (self.may_turn() && self.bytes() <= room).then(|| File::open(&self.path).ok()).flatten()
         else {
             return;
         };
@@ -164,11 +165,11 @@ impl Shard {
     }
 
     pub(crate) fn stretch(&self, bytes: u64) -> Stretch {
-        if let Some((stretch, _)) = &self.held {
+        if let Some((stretch, _)) = self.held.as_ref().filter(|_| self.has_dropped() || bytes >= self.bytes()) {
             return stretch.clone();
         }
         let mut stretch = File::open(&self.path).map(|file| self.segments.stretch(&file, bytes)).unwrap_or_default();
-        if self.is_turning() && !stretch.is_tail {
+        if self.has_dropped() && self.may_turn() && !stretch.is_tail {
             stretch.start_at(stretch.pieces.len() / HEAD_START);
         }
         stretch
