@@ -35,7 +35,7 @@ pub struct Arm {
 impl Arm {
     /// Reads words as a shell does, and expands nothing.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let words = shlex::split(text).ok_or("a quote is not closed")?;
+        let words = shlex::split(&text.replace("\r\n", "\n")).ok_or("a quote is not closed")?;
         let (mut settings, mut flags) = (Vec::new(), Vec::new());
         for word in words {
             match word.split_once('=').filter(|(name, _)| is_variable(name)) {
