@@ -11,8 +11,8 @@ use proptest::prelude::*;
 
 use crate::program::{Call, Program, healthy};
 
-/// About how many events a long program has.
-const EVENTS: usize = 240;
+/// About how many events a long program has: enough for a tail that has been widened once to be worth trying.
+const EVENTS: usize = 720;
 
 #[derive(Clone)]
 pub struct Long {
