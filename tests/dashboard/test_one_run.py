@@ -76,7 +76,7 @@ def test_the_timeline_zooms_and_pans(visit, late):
     page.keyboard.up("Control")
     expect(span).to_have_text("9.03 ms in view")
     page.get_by_role("button", name="All").click()
-    expect(span).to_have_text("530 ms in view")
+    expect(span).to_have_text("621 ms in view")
     page.get_by_role("button", name="Reset").click()
     assert spots(canvas, "all_gather")[0] == before
 

@@ -41,6 +41,10 @@ def main() -> None:
     folder = Path(sys.argv[1])
     sources = SimpleNamespace(internal=[], standard_library="/nowhere")
     options = {
+        "max_bytes": 1 << 24,
+        "spool": "off",
+        "steps": (0, None),
+        "watches_hangs": False,
         "stall_after_s": 0.2,
         "main_thread": threading.get_ident(),
         "device_kind": "",
