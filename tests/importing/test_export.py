@@ -99,3 +99,12 @@ def test_an_earlier_export_is_replaced_whole_and_only_with_force(text, tmp_path)
     assert sorted(path.name for path in folder.iterdir()) == ["notes.txt", "rank-0.json", "rank-1.json", "rank-2.json"]
     for path in ("-", folder / "notes.txt"):
         assert "no folder" in export(text, path, status=1).stderr
+
+
+def test_a_folder_with_the_name_of_a_ranks_file_is_refused_and_nothing_is_removed(text, tmp_path):
+    export(text, folder := tmp_path / "export")
+    (folder / "rank-7.json").mkdir()
+    (folder / "rank-7.json" / "notes.txt").write_text("earlier")
+    before = sorted(folder.rglob("*"))
+    assert "rank-7.json is a folder" in export(text, folder, "--force", status=1).stderr
+    assert sorted(folder.rglob("*")) == before

@@ -24,30 +24,70 @@ impl Folder {
         }
         let files = path.read_dir().into_iter().flatten().flatten();
         let stale = Vec::from_iter(files.filter(|it| it.file_name().to_str().is_some_and(is_ours)).map(|it| it.path()));
+        if let Some(folder) = stale.iter().filter(|it| it.is_dir()).min() {
+            bail!("{} is a folder with the name of a rank's file; move it, or pass another -o", folder.display());
+        }
         if let Some(file) = stale.iter().min().filter(|_| !force) {
             bail!("{} exists; pass --force to replace it and the other ranks' files", file.display());
         }
         let beside = if path.is_dir() { path.to_owned() } else { path.with_file_name(".") };
-        let draft = tempfile::Builder::new().prefix(".commtrace-").tempdir_in(beside);
-        let draft = draft.map_err(|error| io::Error::from(error.kind()));
-        Ok(Self {
-            path: path.to_owned(),
-            draft: draft.with_context(|| format!("cannot write {}", path.display()))?,
-            stale,
-        })
+        let draft = hidden_folder_in(&beside).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), draft, stale })
     }
 
     pub fn write(&self, name: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
         Destination::new(&self.draft.path().join(name), false)?.write(write)
     }
 
+    /// If it fails, the earlier export is as it was.
     pub fn finish(self) -> anyhow::Result<()> {
-        let finish = || {
-            fs::create_dir_all(&self.path)?;
-            self.stale.iter().try_for_each(fs::remove_file)?;
-            let drafts = self.draft.path().read_dir()?.collect::<io::Result<Vec<_>>>()?;
-            drafts.iter().try_for_each(|file| fs::rename(file.path(), self.path.join(file.file_name())))
-        };
-        finish().with_context(|| format!("cannot write {}", self.path.display()))
+        self.replace().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn replace(&self) -> anyhow::Result<()> {
+        fs::create_dir_all(&self.path)?;
+        let aside = hidden_folder_in(&self.path)?;
+        let drafts = self.draft.path().read_dir()?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
+        let into = |folder: &Path, file: &PathBuf| (file.clone(), folder.join(file.file_name().unwrap_or_default()));
+        let leaving = self.stale.iter().map(|file| into(aside.path(), file));
+        let moves = Vec::from_iter(leaving.chain(drafts.iter().map(|file| into(&self.path, file))));
+        for (done, (from, to)) in moves.iter().enumerate() {
+            let Err(error) = fs::rename(from, to) else { continue };
+            if moves[..done].iter().rev().try_for_each(|(from, to)| fs::rename(to, from)).is_err() {
+                bail!("{error}; files of the earlier export are in {}", aside.keep().display());
+            }
+            return Err(error.into());
+        }
+        Ok(())
+    }
+}
+
+/// Its error does not name the folder, which the user never chose.
+fn hidden_folder_in(parent: &Path) -> io::Result<TempDir> {
+    tempfile::Builder::new().prefix(".commtrace-").tempdir_in(parent).map_err(|error| error.kind().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_export_that_fails_at_its_end_leaves_the_earlier_one() {
+        let place = tempfile::tempdir().unwrap();
+        for name in ["0", "2"] {
+            fs::write(place.path().join(name), "earlier").unwrap();
+        }
+        let folder = Folder::new(place.path(), true, |_| true).unwrap();
+        for name in ["0", "1", "3"] {
+            folder.write(name, |out| out.write_all(b"new")).unwrap();
+        }
+        // No file can be renamed onto a folder.
+        fs::create_dir(place.path().join("1")).unwrap();
+        assert!(folder.finish().is_err());
+
+        let mut left = Vec::from_iter(place.path().read_dir().unwrap().flatten().map(|it| it.file_name()));
+        left.sort();
+        assert_eq!(left, ["0", "1", "2"]);
+        assert_eq!(["0", "2"].map(|name| fs::read_to_string(place.path().join(name)).unwrap()), ["earlier"; 2]);
     }
 }
