@@ -145,3 +145,11 @@ def test_a_trace_with_little_in_it_says_so(visit, tmp_path, ops, words):
     page = visit(dashboard(tmp_path, program.save(tmp_path)))
     expect(page.locator("#timeline")).to_contain_text(words)
     assert not any(word in page.inner_text("main") for word in ("NaN", "undefined", "null", "Infinity"))
+
+
+def test_a_group_is_called_lazy_only_if_the_trace_says_so(visit, tmp_path):
+    program = Program(2, backend="nccl")
+    program.everywhere("all_reduce", 8)
+    program.everywhere("all_reduce", 8, group=program.group([0, 1], backend="nccl", init="lazy"))
+    page = visit(dashboard(tmp_path, program.save(tmp_path)))
+    assert [row[2] for row in rows(page.locator("#communicators"))] == ["nccl", "nccl, lazy"]

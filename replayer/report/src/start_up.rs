@@ -26,8 +26,8 @@ pub(crate) fn text(rows: &[Row], recorded: &[Row]) -> Option<String> {
     let header = ["group", "init", "used", "start-up", "GPU memory", "in the job", "GPU memory"];
     let columns = if recorded.is_empty() { 5 } else { 7 };
     let cells = |row: &&Row| {
-        let init = if row.init == Init::Eager { "eager" } else { "lazy" };
-        let words = [row.pg_id.to_string(), init.to_owned(), if row.used { "yes" } else { "never" }.to_owned()];
+        let init = or_dash((row.init != Init::Unknown).then(|| row.init.to_string()));
+        let words = [row.pg_id.to_string(), init, if row.used { "yes" } else { "never" }.to_owned()];
         words
             .into_iter()
             .chain(costs(Some(row)))

@@ -31,7 +31,7 @@ function communicatorsCard(run, groups) {
   const row = (it) => [
     [`${it.pg_id} ${it.purpose ?? ""}`, !it.used && badge("warning", "never used")],
     html("span", { class: "clipped", title: it.ranks }, it.ranks),
-    [it.backend, it.init === "eager" ? "eager" : "lazy"].filter(Boolean).join(", "),
+    [it.backend, it.init !== "unknown" && it.init].filter(Boolean).join(", "),
     isKnown(it.time_s) ? millis(it.time_s * 1e3) : null,
     metered(it.memory_bytes, most, bytes(it.memory_bytes)),
   ];
