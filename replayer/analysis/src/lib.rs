@@ -16,4 +16,4 @@ pub mod tails;
 pub mod time;
 
 pub use commtrace_plan::fold_ranks;
-pub use count::count;
+pub use count::{count, list};

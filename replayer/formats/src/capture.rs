@@ -206,7 +206,7 @@ impl Capture {
 
 impl Hint {
     pub fn runs_on_host(&self) -> bool {
-        self.backend.as_deref() == Some("gloo")
+        commtrace_schemas::Group::backend_runs_on_host(self.backend.as_deref())
     }
 }
 

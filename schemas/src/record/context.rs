@@ -156,7 +156,12 @@ records! {
 impl Group {
     /// Whether the host is the stream, as on gloo: sync ops and waits block it, and p2p ops are matched by tag.
     pub fn runs_on_host(&self) -> bool {
-        self.backend.as_deref() == Some("gloo")
+        Self::backend_runs_on_host(self.backend.as_deref())
+    }
+
+    /// [`Self::runs_on_host`], for a group of which only the backend is known yet.
+    pub fn backend_runs_on_host(backend: Option<&str>) -> bool {
+        backend == Some("gloo")
     }
 }
 

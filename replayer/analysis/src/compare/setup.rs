@@ -10,7 +10,7 @@ use super::Profile;
 use super::classes::OpClass;
 use super::rates::GroupRate;
 use crate::conditions::{Placement, SharedAs};
-use crate::count;
+use crate::{count, list};
 
 /// Runs that differ in one of these do not measure the same thing.
 const MUST_AGREE: [&str; 8] =
@@ -82,9 +82,7 @@ pub(super) fn of(job: &Job, used: &[GroupRate]) -> BTreeMap<String, String> {
 
 fn listed(values: &BTreeSet<String>) -> String {
     let more = values.len().checked_sub(MAX_VALUES).filter(|&more| more > 0).map(|more| format!("{more} more"));
-    let mut words = Vec::from_iter(values.iter().take(MAX_VALUES).cloned().chain(more));
-    let last = words.pop().unwrap_or_default();
-    if words.is_empty() { last } else { format!("{} and {last}", words.join(", ")) }
+    list(&Vec::from_iter(values.iter().take(MAX_VALUES).cloned().chain(more)))
 }
 
 /// How the sides' values of one thing differ, if they do. With `within`, so do values that differ within a side.

@@ -1,5 +1,6 @@
 //! Says what a rank's file does not give.
 
+use commtrace_analysis::list;
 use commtrace_schemas::{Dtype, OpKind, ReduceOp};
 
 use super::world::World;
@@ -38,11 +39,4 @@ fn lacks(capture: &Capture) -> Vec<&'static str> {
         ("reduce ops (sum is assumed)", any(|form| form.kind.reduces() && form.reduce_op == ReduceOp::Unknown)),
     ];
     lacks.into_iter().filter_map(|(what, is_lacking)| is_lacking.then_some(what)).collect()
-}
-
-fn list(items: &[&str]) -> String {
-    match items {
-        [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
-        _ => items.concat(),
-    }
 }
