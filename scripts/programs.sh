@@ -3,7 +3,7 @@
 # repository's root. They come from apt, but for Open MPI where there is a micromamba. Set CHROMIUM to use a browser
 # that is somewhere else.
 
-export PATH=$PATH:$PWD/.venvs/mpi/bin:$PWD/.venvs/promtool/usr/bin
+export PATH=$PWD/.venvs/mpi/bin:$PATH:$PWD/.venvs/promtool/usr/bin
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -33,8 +33,10 @@ lacks() {
     return 1
 }
 
-# The tests of many nodes run under a real mpirun.
-command -v mpirun > /dev/null || from_conda openmpi .venvs/mpi || from_apt openmpi-bin || lacks mpirun "Open MPI"
+# The tests of many nodes run under a real mpirun. Open MPI 5 refuses to keep to loopback, so they want 4.
+[[ $(mpirun --version 2> /dev/null) == *") 4."* ]] || from_conda openmpi=4 .venvs/mpi ||
+    command -v mpirun > /dev/null || from_apt openmpi-bin || lacks mpirun "Open MPI 4"
+hash -r
 
 # Prometheus's own parser checks that feed. Older releases of Debian have it in the server's package.
 command -v promtool > /dev/null || unpack_from_apt promtool .venvs/promtool ||

@@ -33,3 +33,13 @@ def on_stand_in(stand_in, scratch, tmp_path):
         return json.loads(result.stdout), result.stderr
 
     return replay
+
+
+@pytest.fixture
+def mpirun():
+    """The start of a command that runs two processes under Open MPI, on loopback alone."""
+    command = ["env", "OMPI_MCA_oob_tcp_if_include=lo", "PRTE_MCA_prte_if_include=lo", "OMPI_MCA_plm_rsh_agent=false"]
+    command += ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
+    if "No network interfaces were found" in run([*command, "true"], status=None).stderr:
+        pytest.skip("needs Open MPI 4: this mpirun refuses to keep to loopback")
+    return command

@@ -93,15 +93,9 @@ def test_under_torchrun(trace, hardware, port, tmp_path):
     assert assert_whole(output, saved, options)["processes"] == 4
 
 
-def test_under_mpirun(trace, hardware, tmp_path):
+def test_under_mpirun(mpirun, trace, hardware, tmp_path):
     (env, options), saved = hardware, tmp_path / "run.msgpack"
-    env = env | {
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-        "PRTE_MCA_prte_if_include": "lo",
-        "OMPI_MCA_plm_rsh_agent": "false",
-    }
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
-    output = run([*launcher, REPLAY, trace, "--backend", "nccl", "--json", "-o", saved, *options], env).stdout
+    output = run([*mpirun, REPLAY, trace, "--backend", "nccl", "--json", "-o", saved, *options], env).stdout
     assert assert_whole(output, saved, options)["processes"] in (2, 3, 4)
 
 

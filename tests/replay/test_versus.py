@@ -107,11 +107,8 @@ def test_an_interruption_gives_the_comparison_so_far_and_leaves_nothing(trace, s
     assert (processes_using(scratch), list(scratch.iterdir())) == ([], [])
 
 
-def test_under_a_launcher_the_first_process_compares(trace, stand_in):
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
-    result = run(
-        [*launcher, REPLAY, trace, "--versus", "NCCL_ALGO=Tree", "--pairs", 2, "--json"], stand_in, status=None
-    )
+def test_under_a_launcher_the_first_process_compares(mpirun, trace, stand_in):
+    result = run([*mpirun, REPLAY, trace, "--versus", "NCCL_ALGO=Tree", "--pairs", 2, "--json"], stand_in, status=None)
     report = json.loads(result.stdout)
     assert (len(report["base"]), len(report["new"]), differences(report)) == (2, 2, {"NCCL_ALGO": (None, "Tree")})
 
