@@ -54,6 +54,8 @@ records! {
         scattered: bool,
         /// The name of a `custom` op.
         name: Option<String>,
+        /// The kind whose traffic a `custom` op's is most like. Its counts, splits, root and peer are that kind's.
+        like: Option<OpKind>,
     }
 
     /// A wait for an op or a batch.

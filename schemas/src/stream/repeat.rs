@@ -115,7 +115,7 @@ fn are_equal(one: &Record, other: &Record) -> bool {
     }
     compare!(
         key kind dtype in_count out_count is_async stack in_addr in_place stream thread out_addr reduce_op peer member
-        root tag graph same_call scattered name
+        root tag graph same_call scattered name like
     )
 }
 

@@ -116,5 +116,5 @@ fn same(a: &Op, b: &Op) -> bool {
         }};
     }
     all_equal!(key kind dtype in_count out_count is_async stack in_addr in_place stream thread out_addr reduce_op peer
-        member root tag graph same_call scattered name)
+        member root tag graph same_call scattered name like)
 }
