@@ -24,13 +24,13 @@ import commtrace
 
 BASELINE, FLIGHT_RECORDER, OBSERVER = "unrecorded", "Flight Recorder", "ExecutionTraceObserver"
 UNTIMED, TIMED = "commtrace, `--timing off`", "commtrace"
+PORTABLE, EARLY = "commtrace, `--hook portable`", "commtrace, before its `--steps`"
 OURS: dict[str, dict[str, Any]] = {
     UNTIMED: {"hook": "native", "timing": "off"},
     TIMED: {"hook": "native", "timing": "on"},
-    "commtrace, `--hook portable`": {"hook": "portable", "timing": "on"},
-    "commtrace, before its `--steps`": {"hook": "native", "timing": "on", "steps": "1.."},
+    PORTABLE: {"hook": "portable", "timing": "on"},
+    EARLY: {"hook": "native", "timing": "on", "steps": "1.."},
 }
-ARMS = (BASELINE, FLIGHT_RECORDER, OBSERVER, *OURS)
 # Long enough for the threads that follow each op up, torch's and ours, to run meanwhile.
 BURST = 1000
 WARM_UP_BURSTS = 3
@@ -111,7 +111,7 @@ def _serve(arm: str, backend: str, folder: Path, core: int, parent: Connection) 
     dist.destroy_process_group()
 
 
-def measure(backend: str, processes: int, rounds: int, arms: tuple[str, ...] = ARMS) -> Mapping[str, Timing]:
+def measure(backend: str, processes: int, rounds: int, arms: tuple[str, ...]) -> Mapping[str, Timing]:
     context, core = torch.multiprocessing.get_context("fork"), max(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
         workers = []

@@ -37,14 +37,17 @@ def verdict(bar: str, holds: bool) -> bool:
 
 def op(args: argparse.Namespace) -> bool:
     """Host time for an op and its wait, on one rank."""
-    timings = arms.measure(args.backend, args.processes, args.rounds)
-    base = timings[arms.BASELINE]
-    added = {arm: timing.microseconds - base.microseconds for arm, timing in timings.items()}
-    print("| Recorder | µs | Standard error | Added, µs |\n|---|--:|--:|--:|")
-    for arm, timing in timings.items():
-        print(f"| {arm} | {timing.microseconds:.2f} | {timing.error:.2f} | {added[arm]:.2f} |")
+    contests = {
+        "off": (arms.UNTIMED, arms.FLIGHT_RECORDER, arms.EARLY, 1.0),
+        "on": (arms.TIMED, arms.OBSERVER, arms.PORTABLE, 0.2),
+    }
     held = []
-    for ours, peer, share in ((arms.UNTIMED, arms.FLIGHT_RECORDER, 1.0), (arms.TIMED, arms.OBSERVER, 0.2)):
+    for ours, peer, other, share in (contests[timing] for timing in args.timing):
+        timings = arms.measure(args.backend, args.processes, args.rounds, (arms.BASELINE, peer, ours, other))
+        added = {arm: timing.microseconds - timings[arms.BASELINE].microseconds for arm, timing in timings.items()}
+        print("| Recorder | µs | Standard error | Added, µs |\n|---|--:|--:|--:|")
+        for arm, timing in timings.items():
+            print(f"| {arm} | {timing.microseconds:.2f} | {timing.error:.2f} | {added[arm]:.2f} |")
         text = f"{ours} adds {added[ours] / added[peer]:.2f} of what {peer} does; the bar is {share}"
         held.append(verdict(text, added[ours] <= share * added[peer]))
     return all(held)
@@ -157,6 +160,7 @@ def main() -> int:
     parser.add_argument("backend", choices=("nccl", "gloo"))
     parser.add_argument("--part", choices=PARTS, action="append", help="run this part only; may be repeated")
     parser.add_argument("--processes", type=int, default=3, help="op: processes for each recorder, at least 2")
+    parser.add_argument("--timing", nargs="+", choices=("off", "on"), default=("off", "on"), help="op: its contests")
     parser.add_argument("--rounds", type=int, default=12, help="op: bursts for each process")
     parser.add_argument("--jobs", nargs="+", choices=("ddp", "fsdp"), default=("ddp", "fsdp"), help="step: its jobs")
     parser.add_argument("--ranks", type=int, default=2, help="step: ranks")

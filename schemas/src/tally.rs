@@ -64,6 +64,7 @@ impl Traffic {
         Some(Self::Message { peer: op.peer?, tag: op.tag, received: op.kind == OpKind::Recv })
     }
 
+    #[inline]
     fn add_to(self, group: &mut GroupTally, shape: u32) {
         let (count, digest) = match self {
             Self::Collective => &mut group.collectives,
@@ -102,6 +103,7 @@ impl Tally {
         }
     }
 
+    #[inline]
     fn add_op(&mut self, op: &Op) {
         let (traffic, shape) = (Traffic::of(op), shape(op));
         if let Some(graph) = op.graph {

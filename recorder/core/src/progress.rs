@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use commtrace_schemas::shard::prefetch_after;
 use commtrace_schemas::{Done, GraphId, OpKey, PgId};
 
 use crate::WorldId;
@@ -66,7 +67,9 @@ impl Flights {
             self.0.resize_with(subject.lane() + 1, VecDeque::new);
         }
         if let Err(at) = self.find(subject) {
-            self.0[subject.lane()].insert(at, (subject, flight));
+            let lane = &mut self.0[subject.lane()];
+            lane.insert(at, (subject, flight));
+            prefetch_after(&lane[at]);
         }
     }
 

@@ -19,6 +19,7 @@
 mod copy;
 mod layout;
 mod liveness;
+mod prefetch;
 mod reader;
 mod segment;
 mod size;
@@ -30,6 +31,7 @@ mod writer;
 
 pub use copy::ShardCopy;
 pub(crate) use layout::MAGIC;
+pub use prefetch::prefetch_after;
 pub use reader::{Header, Shard, seal_if_gone};
 pub use size::{DEFAULT_MAX_SIZE, max_size};
 pub use space::Bound;

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::layout::segment;
+use super::prefetch_after;
 use super::space::Extent;
 
 pub(super) struct Segment {
@@ -54,6 +55,7 @@ impl Segment {
             self.mapping.0.as_mut_ptr().add(segment::HEAD_BYTES + self.len).copy_from(bytes.as_ptr(), bytes.len())
         };
         self.len += bytes.len();
+        prefetch_after(self.mapping.0.as_ptr().wrapping_add(segment::HEAD_BYTES + self.len));
         self.crc.update(bytes);
         let commit = u64::from(self.crc.clone().finalize()) << 32 | self.len as u64;
         self.mapping.word(segment::COMMIT).store(commit, Release);

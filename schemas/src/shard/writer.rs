@@ -88,6 +88,7 @@ impl ShardWriter {
     }
 
     /// Adds a record, which survives the process from the moment that this returns.
+    #[inline]
     pub fn append(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
         self.encoder.encode(t_ns, record, &mut self.scratch);
         let (len, room) = (self.scratch.len(), self.segment.room());

@@ -45,7 +45,7 @@ impl RepeatEncoder {
                 let dseq = seq.wrapping_sub(last).cast_signed();
                 return write_numbers(REPEAT, self.plain.advance(t_ns), &[*place, dseq], bytes);
             }
-            self.known.insert(fingerprint, (Box::new(record.clone()), self.literals));
+            self.remember(fingerprint, record);
         }
         self.literals += 1;
         match record {
@@ -53,8 +53,19 @@ impl RepeatEncoder {
                 let fields = &[thread.0.into()][..usize::from(thread.0 != 0)];
                 write_numbers(RETURN, self.plain.advance(t_ns), fields, bytes);
             }
-            _ => self.plain.encode(t_ns, record, bytes),
+            _ => self.write_in_full(t_ns, record, bytes),
         }
+    }
+
+    // These two stand apart so that the code for a repeat, which the job runs between other work, is short.
+    #[inline(never)]
+    fn remember(&mut self, fingerprint: u64, record: &Record) {
+        self.known.insert(fingerprint, (Box::new(record.clone()), self.literals));
+    }
+
+    #[inline(never)]
+    fn write_in_full(&mut self, t_ns: Option<u64>, record: &Record, bytes: &mut Vec<u8>) {
+        self.plain.encode(t_ns, record, bytes);
     }
 }
 
@@ -119,6 +130,7 @@ fn are_equal(one: &Record, other: &Record) -> bool {
     )
 }
 
+#[inline]
 fn seq_of(record: &mut Record) -> Option<&mut u64> {
     match record {
         Record::Op(Op { key, .. })

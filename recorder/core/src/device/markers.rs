@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_schemas::OpKey;
-use commtrace_schemas::shard::now_ns;
+use commtrace_schemas::shard::{now_ns, prefetch_after};
 
 use super::{Driver, Event, Loan, Stream};
 use crate::progress::{Flight, Subject};
@@ -74,7 +74,14 @@ pub(crate) enum Purpose {
 
 impl Markers {
     pub fn push(&self, stream: Stream, stamp: Option<Stamp>, purpose: Purpose) {
-        self.exchange.lock().new.push((stream, Marker { stamp, purpose, loan: None, pending_ns: 0 }));
+        self.add(stream, Marker { stamp, purpose, loan: None, pending_ns: 0 });
+    }
+
+    #[inline]
+    fn add(&self, stream: Stream, marker: Marker) {
+        let new = &mut self.exchange.lock().new;
+        new.push((stream, marker));
+        prefetch_after(new.as_ptr_range().end.cast::<u8>().wrapping_sub(1));
     }
 
     /// Whether every marker that has been set has been dealt with.
@@ -143,7 +150,7 @@ impl Recorder {
         let needed_ns = needed.then_some(state.log.moved_ns);
         state.flights.add(subject, Flight { needed_ns, is_written: self.is_in_range() });
         drop(state);
-        self.markers.exchange.lock().new.push((stream, marker));
+        self.markers.add(stream, marker);
     }
 
     pub(super) fn driver_in_use(&self) -> Option<&dyn Driver> {

@@ -3,12 +3,27 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+pub struct Memory(Way);
+
 /// Sandboxes deny either the file or the system call, and seldom both.
-pub struct Memory(Option<File>);
+enum Way {
+    File(File),
+    SystemCall,
+    Direct,
+}
 
 impl Memory {
     pub fn open() -> Self {
-        Self(File::open("/proc/self/mem").ok())
+        Self(File::open("/proc/self/mem").map_or(Way::SystemCall, Way::File))
+    }
+
+    /// Reads without the kernel, which saves a stack some hundred system calls.
+    ///
+    /// # Safety
+    ///
+    /// Only memory that is valid, and that no other thread changes, may be read through the result.
+    pub unsafe fn direct() -> Self {
+        Self(Way::Direct)
     }
 
     pub fn word(&self, address: usize) -> Option<usize> {
@@ -26,8 +41,14 @@ impl Memory {
         if address > isize::MAX as usize {
             return false;
         }
-        if let Some(file) = &self.0 {
-            return file.read_exact_at(bytes, address as u64).is_ok();
+        match &self.0 {
+            Way::File(file) => return file.read_exact_at(bytes, address as u64).is_ok(),
+            Way::SystemCall => {}
+            Way::Direct => {
+                // SAFETY: whoever called `direct` vouches for the address.
+                unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, bytes.len()) };
+                return true;
+            }
         }
         let to = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let from = libc::iovec { iov_base: address as _, iov_len: bytes.len() };

@@ -99,7 +99,8 @@ impl Stacks {
             recorder.note("the job has too many different call stacks, so later ones are missing");
             return None;
         }
-        let frames = layout.frames(&Memory::open(), this_thread_state(), self.sources());
+        // SAFETY: the layout has been checked, and this thread's frames keep their code, names and line tables alive.
+        let frames = layout.frames(&unsafe { Memory::direct() }, this_thread_state(), self.sources());
         let id = (!frames.is_empty()).then(|| recorder.stack(frames))?;
         self.known.insert(fingerprint, id);
         Some(id)

@@ -1,5 +1,6 @@
 //! The boxed kernel that stands between the dispatcher and the backends.
 
+use std::cell::Cell;
 use std::ffi::{CString, c_char};
 use std::sync::OnceLock;
 
@@ -41,6 +42,22 @@ struct Api {
 }
 
 static API: OnceLock<Api> = OnceLock::new();
+
+impl Api {
+    /// The most urgent backend's key in a key set. The list is long, and a thread's next op most often has the same.
+    #[inline]
+    fn backend_of(&self, keys: u64) -> u16 {
+        thread_local!(static LAST: Cell<Option<(u64, u16)>> = const { Cell::new(None) });
+        LAST.get().filter(|&(last, _)| last == keys).map_or_else(
+            || {
+                let key = self.backends.iter().find(|&&(bits, _)| keys & bits == bits).map_or(0, |&(_, key)| key);
+                LAST.set(Some((keys, key)));
+                key
+            },
+            |(_, key)| key,
+        )
+    }
+}
 
 macro_rules! kernels {
     ($($index:literal)*) => { [$(kernel::<$index> as BoxedFunction),*] };
@@ -128,7 +145,7 @@ unsafe extern "C-unwind" fn kernel<const OP: usize>(_: usize, op: *const usize, 
 #[inline(never)]
 unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vector) {
     let api = API.wait();
-    let key = api.backends.iter().find(|&&(bits, _)| keys & bits == bits).map_or(0, |&(_, key)| key);
+    let key = api.backend_of(keys);
     // SAFETY: the stack ends with the op's arguments before the backend's kernel runs, and with its results after.
     unsafe {
         let for_any_backend = api.backends.iter().filter(|&&(bits, _)| bits == 0).map(|&(_, key)| key);
