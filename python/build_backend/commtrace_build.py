@@ -1,4 +1,4 @@
-"""The PEP 517 backend: maturin's, and the two executables, which maturin leaves out of a wheel that has a module."""
+"""The PEP 517 backend: maturin's, and the two executables and the NCCL plugin, which maturin leaves out."""
 
 import json
 import shutil
@@ -33,6 +33,7 @@ Settings = Mapping[str, Any] | None
 
 # maturin puts this folder into the wheel, and an installer puts its scripts on the PATH.
 DATA = Path("commtrace._native.data")
+PLUGIN = Path("python/commtrace/libnccl_profiler_commtrace.so")
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
@@ -49,12 +50,12 @@ def build_editable(
 
 @contextmanager
 def _executables(settings: Settings) -> Iterator[None]:
-    """Build the executables into the wheel's data, with the same profile as maturin is told to use."""
+    """Build the executables into the wheel's data and the plugin into the package, with maturin's profile."""
     if not shutil.which("cargo"):
         raise SystemExit("building commtrace needs Rust, and found no cargo on the PATH; install Rust with rustup")
     arguments = " ".join(maturin.get_maturin_pep517_args(settings)).replace("=", " ").split()
     profile = arguments[arguments.index("--profile") + 1] if "--profile" in arguments else "release"
-    command = ["cargo", "build", "--package", "commtrace-cli", "--bins", "--profile", profile]
+    command = ["cargo", "build", "--package", "commtrace-cli", "--package", "commtrace-nccl-plugin", "--profile", profile]
     build = subprocess.run([*command, "--message-format=json-render-diagnostics"], stdout=subprocess.PIPE, check=True)
     scripts = DATA / "scripts"
     shutil.rmtree(DATA, ignore_errors=True)
@@ -63,6 +64,9 @@ def _executables(settings: Settings) -> Iterator[None]:
         for message in map(json.loads, build.stdout.splitlines()):
             if message.get("executable"):
                 shutil.copy(message["executable"], scripts)
+            for library in (Path(it) for it in message.get("filenames", ()) if Path(it).name == PLUGIN.name):
+                PLUGIN.unlink(missing_ok=True)  # a running job may have it mapped
+                shutil.copy(library, PLUGIN)
         yield
     finally:
         shutil.rmtree(DATA)

@@ -14,7 +14,6 @@ from commtrace._guard import warn
 
 HOOKS = ("auto", "native", "portable")
 TIMINGS = ("on", "off")
-LONGEST_PAUSE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Settings:
     max_size: str = _native.DEFAULT_MAX_SIZE
     steps: tuple[int, int | None] = (0, None)
     spool: str = "auto"
+    nccl_direct: bool = False
 
     def __post_init__(self) -> None:
         if self.hook not in HOOKS:
@@ -38,11 +38,6 @@ class Settings:
             raise ValueError(f"the hang timeout must be a positive number of seconds, not {self.hang_timeout!r}")
         _native.parse_max_size(self.max_size)
         _native.check_spool(self.spool)
-
-    @property
-    def stall_after_s(self) -> float:
-        """How long a rank may stand still before it saves its stacks: well before a supervisor ends it."""
-        return min(LONGEST_PAUSE_S, (self.hang_timeout or math.inf) / 3)
 
     @classmethod
     def from_environment(cls, folder: str | os.PathLike[str]) -> "Settings":
@@ -75,6 +70,13 @@ def _items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def _switch(text: str) -> bool:
+    for value, words in ((True, "1 y yes t true on"), (False, "0 n no f false off")):
+        if text.strip().lower() in words.split():
+            return value
+    raise ValueError(f"needed 1 or 0, not {text!r}")
+
+
 def _labels(text: str) -> dict[str, str]:
     if text.lstrip().startswith("{"):
         return {key: value if isinstance(value, str) else json.dumps(value) for key, value in json.loads(text).items()}
@@ -90,6 +92,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "max_size": str,
     "steps": step_range,
     "spool": str,
+    "nccl_direct": _switch,
     "hang_timeout": float,
     "idle_groups": lambda text: frozenset(_items(text)),
 }

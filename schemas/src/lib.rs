@@ -35,5 +35,8 @@ pub use vocabulary::{Dtype, EndState, Init, OpKind, Origin, ReduceOp, StepSource
 /// The version of the format that this release writes. It is apart from the release's own version.
 pub const FORMAT_VERSION: u32 = 1;
 
+/// The file of the NCCL profiler plugin that records direct calls.
+pub const NCCL_PLUGIN_FILE: &str = "libnccl_profiler_commtrace.so";
+
 /// The most ranks that a trace may have.
 pub const MAX_RANKS: u32 = 1 << 20;

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use crate::digest::{fold, shape};
-use crate::{ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, StepSource, ThreadId};
+use crate::{
+    ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, Source, StepSource, ThreadId,
+};
 
 /// How many records later a batch or a receive is no longer expected to go on. A thread may never call again.
 const PATIENCE: u64 = 1024;
-/// How many receives from any source can await their `source` record. A job that never waits for them gets none.
+/// How many ops can await their `source` record. A job that never waits for them gets none.
 const MOST_UNRESOLVED: usize = 4096;
 
 /// The tag under which a message is counted. A job may never use a tag twice, and its counts must stay small.
@@ -25,9 +27,8 @@ pub struct Tally {
     /// The steps of the last `counts` record, and the marks since: the user's, the optimizer's and a pattern's.
     steps: (u64, [Option<u64>; 3]),
     /// The ops that each launch of a graph runs.
-    bodies: BTreeMap<GraphId, Vec<(PgId, Traffic, u32)>>,
-    /// Receives from any source whose sender is not known yet: their keys, members, tags and shapes.
-    unresolved: Vec<(OpKey, u32, (i64, u32))>,
+    bodies: BTreeMap<GraphId, Body>,
+    unresolved: Vec<Unresolved>,
     /// The threads whose last call was a member of a batch, and when that was.
     batches: Vec<(ThreadId, OpKey, u64)>,
     /// The tally's clock, which counts records.
@@ -38,6 +39,38 @@ pub struct Tally {
     longest_gap_ns: u64,
     has_issued: bool,
     was_reset: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Body {
+    ops: Vec<(PgId, Traffic, u32)>,
+    /// Each with its place among all the graph's ops.
+    unresolved: Vec<(usize, Unresolved)>,
+    launches: u64,
+}
+
+/// A send or a receive whose peer is not known yet.
+#[derive(Clone, Copy, Debug)]
+struct Unresolved {
+    key: OpKey,
+    member: u32,
+    tag: i64,
+    received: bool,
+    shape: u32,
+}
+
+impl Unresolved {
+    fn of(op: &Op, shape: u32) -> Self {
+        Self { key: op.key, member: op.member.unwrap_or(0), tag: op.tag, received: op.kind == OpKind::Recv, shape }
+    }
+
+    fn is_named_by(&self, source: &Source) -> bool {
+        (self.key, self.member) == (source.key, source.member.unwrap_or(0))
+    }
+
+    fn with(self, peer: Rank) -> (PgId, Traffic, u32) {
+        (self.key.pg_id, Traffic::Message { peer, tag: self.tag, received: self.received }, self.shape)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -107,7 +140,11 @@ impl Tally {
     fn add_op(&mut self, op: &Op) {
         let (traffic, shape) = (Traffic::of(op), shape(op));
         if let Some(graph) = op.graph {
-            return self.bodies.entry(graph).or_default().extend(traffic.map(|it| (op.key.pg_id, it, shape)));
+            let Body { ops, unresolved, .. } = self.bodies.entry(graph).or_default();
+            return match traffic {
+                Some(traffic) => ops.push((op.key.pg_id, traffic, shape)),
+                None => unresolved.push((ops.len() + unresolved.len(), Unresolved::of(op, shape))),
+            };
         }
         self.has_issued = true;
         if op.member.is_some() {
@@ -115,14 +152,13 @@ impl Tally {
         }
         match traffic {
             Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default(), shape),
-            None if op.kind == OpKind::Recv => {
+            None => {
                 if self.unresolved.len() == MOST_UNRESOLVED {
                     self.unresolved.drain(..MOST_UNRESOLVED / 2);
                 }
-                self.unresolved.push((op.key, op.member.unwrap_or(0), (op.tag, shape)));
+                self.unresolved.push(Unresolved::of(op, shape));
                 self.last_unresolved_at = self.observed;
             }
-            None => {}
         }
     }
 
@@ -131,27 +167,40 @@ impl Tally {
             Record::GraphCapture(capture) => drop(self.bodies.remove(&capture.graph)),
             Record::GraphLaunch(launch) => {
                 self.launches = self.launches.saturating_add(1);
-                for &(pg_id, traffic, shape) in self.bodies.get(&launch.graph).into_iter().flatten() {
+                let Some(body) = self.bodies.get_mut(&launch.graph) else { return };
+                body.launches += 1;
+                if !body.unresolved.is_empty() {
+                    self.has_issued = true;
+                }
+                for &(pg_id, traffic, shape) in &body.ops {
                     traffic.add_to(self.groups.entry(pg_id).or_default(), shape);
                     self.has_issued = true;
                 }
             }
-            Record::Source(source) => {
-                let wanted = (source.key, source.member.unwrap_or(0));
-                let at = self.unresolved.iter().position(|&(key, member, _)| (key, member) == wanted);
-                // A receive from before the point at which reading started has most likely the default tag.
-                let found = at.map(|at| self.unresolved.remove(at).2);
-                if let Some((tag, shape)) = found.or(self.was_reset.then_some((0, 0))) {
-                    let message = Traffic::Message { peer: source.peer, tag, received: true };
-                    message.add_to(self.groups.entry(source.key.pg_id).or_default(), shape);
-                }
-            }
+            Record::Source(source) => drop(self.resolve(source)),
             Record::Step(step) => {
                 self.steps.1 = self.marks_after(step.source);
             }
             Record::Counts(counts) => self.reset(counts),
             _ => {}
         }
+    }
+
+    fn resolve(&mut self, source: &Source) -> Option<()> {
+        let ((pg_id, traffic, shape), times) = if let Some(graph) = source.graph {
+            let body = self.bodies.get_mut(&graph)?;
+            let at = body.unresolved.iter().position(|(_, op)| op.is_named_by(source))?;
+            let (place, op) = body.unresolved.remove(at);
+            body.ops.insert(place - at, op.with(source.peer));
+            (op.with(source.peer), body.launches)
+        } else {
+            let at = self.unresolved.iter().position(|op| op.is_named_by(source));
+            // One from before the point at which reading started is most likely a receive with the default tag.
+            let earlier = Unresolved { key: source.key, member: 0, tag: 0, received: true, shape: 0 };
+            (at.map(|at| self.unresolved.remove(at)).or(self.was_reset.then_some(earlier))?.with(source.peer), 1)
+        };
+        (0..times).for_each(|_| traffic.add_to(self.groups.entry(pg_id).or_default(), shape));
+        Some(())
     }
 
     fn reset(&mut self, counts: &Counts) {
@@ -169,7 +218,7 @@ impl Tally {
 
     /// The totals, with groups in the order of their ids, and channels in that of their peers and tags.
     ///
-    /// A receive from any source counts from its `source` record on.
+    /// An op without a peer counts from its `source` record on.
     pub fn counts(&self) -> Counts {
         let counts_of = |(&pg_id, group): (&PgId, &GroupTally)| {
             let channels = group.channels.iter();
@@ -203,7 +252,7 @@ impl Tally {
     }
 
     /// Whether reading could start with `next`, the record that is to be observed next: the point before it is neither
-    /// inside a batch, nor between a receive from any source and its `source` record.
+    /// inside a batch, nor between an op without a peer and its `source` record.
     pub fn is_clean_before(&self, next: &Record) -> bool {
         let is_over = |&(thread, key, _): &(ThreadId, OpKey, u64)| {
             ends_batch_of(next) == Some(thread) && !matches!(next, Record::Op(op) if op.key == key)

@@ -254,7 +254,8 @@ impl Trace {
 
 impl From<World> for Trace {
     fn from(world: World) -> Self {
-        Self::new(world.run.clone(), world.groups.clone(), world.warnings.clone(), Store::Shards(Box::new(world)))
+        let groups = world.groups().cloned().collect();
+        Self::new(world.run.clone(), groups, world.warnings.clone(), Store::Shards(Box::new(world)))
     }
 }
 

@@ -50,7 +50,7 @@ fn no_point_inside_a_batch_is_clean() {
 #[test]
 fn a_receive_from_any_source_counts_once_its_sender_is_known() {
     let receive = Op { tag: 5, ..op(1, OpKind::Recv) };
-    let source = Record::from(Source { key: receive.key, peer: Rank(2), member: None });
+    let source = Record::from(Source { key: receive.key, peer: Rank(2), ..Source::default() });
     let mut tally = tally([receive.into()]);
     assert!(tally.counts().groups.is_empty() && !tally.is_clean_before(&source));
     tally.observe(&source);

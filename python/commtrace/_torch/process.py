@@ -10,15 +10,8 @@ from typing import Any
 
 import torch
 
+from commtrace import _native
 from commtrace._guard import printable
-
-_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "RAY_JOB_ID", "TORCHELASTIC_RUN_ID")
-_SETTINGS = re.compile(
-    r"(NCCL|RCCL|HCCL|GLOO|TORCH_NCCL|TORCH_GLOO|TORCH_DISTRIBUTED|TORCH_FR)_\w+"
-    r"|CUDA_(DEVICE_MAX_CONNECTIONS|DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|VISIBLE_DEVICES)"
-    r"|PYTORCH_(CUDA_)?ALLOC_CONF|TORCH_DIST_INIT_BARRIER|OMP_NUM_THREADS"
-)
-_SECRETS = re.compile("TOKEN|KEY|SECRET|PASSW|PSK|AUTH|CRED|CERT", re.IGNORECASE)
 
 
 def as_json(**fields: Any) -> str:
@@ -30,13 +23,8 @@ def attempt() -> int:
     return int(restarts) if restarts.isdecimal() else 0
 
 
-def job_id() -> str | None:
-    return next((found for name in _JOB_IDS if (found := os.environ.get(name, "none")) != "none"), None)
-
-
 def describe(hook: str) -> str:
     """The `process` record."""
-    settings = {name: it for name, it in os.environ.items() if _SETTINGS.fullmatch(name) and not _SECRETS.search(name)}
     versions = {
         "python": platform.python_version(),
         "torch": torch.__version__,
@@ -50,7 +38,7 @@ def describe(hook: str) -> str:
         pid=os.getpid(),
         hook=hook,
         versions={name: str(version) for name, version in versions.items() if version},
-        settings=settings,
+        settings=_native.job_settings(),
         library=_search("/proc/self/maps", r" (/.*/lib[nr]ccl\.so[.\d]*)\n"),
     )
 

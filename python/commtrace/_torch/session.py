@@ -39,8 +39,7 @@ class Options:
     max_bytes: int
     spool: str
     steps: tuple[int, int | None]
-    watches_hangs: bool
-    stall_after_s: float
+    hang_timeout: float | None
     main_thread: int
     device_kind: str
     blocking_wait: bool
@@ -157,8 +156,7 @@ def _options(settings: Settings) -> Options:
         max_bytes=_native.parse_max_size(settings.max_size),
         spool=settings.spool,
         steps=settings.steps,
-        watches_hangs=settings.hang_timeout is not None,
-        stall_after_s=settings.stall_after_s,
+        hang_timeout=settings.hang_timeout,
         main_thread=threading.main_thread().ident or 0,
         device_kind="rocm" if torch.version.hip else getattr(accelerator, "type", "cuda"),
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),

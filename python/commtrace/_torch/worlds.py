@@ -80,7 +80,7 @@ class Worlds:
             world_id = _launch_id(self._storeless)
             _native.note("the ranks had no store in which to agree on their world, so it is told by their launch")
         run = process.as_json(
-            world_size=size, world=world_id, attempt=process.attempt(), job_id=process.job_id(), labels=self._labels
+            world_size=size, world=world_id, attempt=process.attempt(), job_id=_native.job_id(), labels=self._labels
         )
         index = _native.open_world(run, rank, process.describe(hook))
         return None if index is None else World(index, world_id, rank, size)
@@ -101,5 +101,5 @@ def _agree_on_id(store: Store, rank: int, size: int) -> str:
 
 def _launch_id(ordinal: int) -> str:
     names = ("MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE", "SLURM_STEP_ID")
-    launch = [process.job_id(), process.attempt(), ordinal, *map(os.environ.get, names)]
+    launch = [_native.job_id(), process.attempt(), ordinal, *map(os.environ.get, names)]
     return hashlib.sha256(ascii(launch).encode()).hexdigest()[:16]

@@ -1,7 +1,7 @@
 //! The hot path: entering and leaving ops and waits.
 
 use commtrace_schemas::{
-    Op, OpKey, OpKind, PgId, Rank, Record, Return, Source, StackId, Step, StepSource, ThreadId, Wait,
+    GraphId, Op, OpKey, OpKind, PgId, Rank, Record, Return, StackId, Step, StepSource, ThreadId, Wait,
 };
 
 use crate::device::{Purpose, Stamp, Stream};
@@ -28,6 +28,7 @@ pub struct Ticket {
     /// Whether the op is a receive whose sender is known only once it has completed.
     pub from_any_source: bool,
     pub(crate) member: Option<u32>,
+    pub(crate) graph: Option<GraphId>,
     pub(crate) is_async: bool,
     pub(crate) is_barrier: bool,
     /// Whether it is in a coalescing block that is still open.
@@ -64,6 +65,7 @@ impl Recorder {
             stream: caller.stream,
             from_any_source: kind == OpKind::Recv && peer.is_none() && group.on_host,
             member: first_member.filter(|_| matches!(slot.batch, Some((BatchKind::Counted(_), _)))),
+            graph,
             is_async,
             is_barrier: kind == OpKind::Barrier,
             in_block: matches!(slot.batch, Some((BatchKind::Block, _))),
@@ -162,11 +164,7 @@ impl Recorder {
 
     /// Writes who sent to a receive from any source. `sender` is a rank within the group.
     pub fn received_from(&self, ticket: &Ticket, sender: Rank) {
-        let state = &mut *self.state();
-        let group = &state.groups[ticket.key.pg_id.index()];
-        if let Some(peer) = group.global(sender) {
-            state.log.write(group.world, None, &Source { key: ticket.key, peer, member: ticket.member }.into());
-        }
+        self.peer_found(ticket, ticket.member, sender);
     }
 
     /// Leaves every call that `thread` is in.

@@ -1,15 +1,50 @@
 //! How a rank ends.
 
+use std::sync::{Arc, Once};
+
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{End, EndState};
 
+use crate::chain::Chain;
 use crate::log::warn;
-use crate::{Recorder, WorldId};
+use crate::{Recorder, WorldId, signals};
 
 /// How long the end of a recording waits for its spools to be copied.
 const PATIENCE_NS: u64 = 10_000_000_000;
 
+/// The recorders that end with a process, and its id. A forked child has the list, and none of their threads.
+static BOUND: Chain<(Arc<Recorder>, u32)> = Chain::new();
+
+fn bound() -> impl Iterator<Item = &'static Recorder> {
+    let is_running = |(recorder, pid): &&(Arc<Recorder>, u32)| *pid == std::process::id() && recorder.is_active();
+    BOUND.iter().filter(is_running).map(|(recorder, _)| &**recorder)
+}
+
 impl Recorder {
+    /// Has the recorder told of the process's exit status and fatal signals. The library that calls this must stay
+    /// loaded.
+    pub fn end_with_process(self: &Arc<Self>) {
+        unsafe extern "C" {
+            /// glibc's `atexit` that is also told the status.
+            fn on_exit(function: extern "C" fn(i32, usize), argument: usize) -> i32;
+        }
+        extern "C" fn exiting(status: i32, _: usize) {
+            for recorder in bound() {
+                recorder.contain(|| {
+                    recorder.flush_device(status != 0);
+                    recorder.exit(status);
+                });
+            }
+        }
+        static HOOKS: Once = Once::new();
+        BOUND.push((self.clone(), std::process::id()));
+        HOOKS.call_once(|| {
+            // SAFETY: the function has the signature that glibc asks for.
+            unsafe { on_exit(exiting, 0) };
+            signals::listen(|signal, fate| bound().for_each(|recorder| recorder.note_signal(signal, fate)));
+        });
+    }
+
     /// Writes that the rank is dying. The process may yet linger or be killed, so this cannot wait for its exit.
     pub fn dying(&self, end: End) {
         let mut state = self.state();

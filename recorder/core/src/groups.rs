@@ -105,9 +105,10 @@ impl GroupState {
         Some(Ticket { in_block: false, ..ticket })
     }
 
-    /// The global rank of a member. One that does not exist, which the library will refuse, has none.
+    /// The global rank of a member. One that does not exist, which the library will refuse, has none. Those of an
+    /// NCCL communicator are left for the merge to find.
     pub fn global(&self, member: Rank) -> Option<Rank> {
-        self.record.ranks.get(member.index()).copied()
+        self.record.ranks.get(member.index()).copied().or(self.record.seat.as_ref().map(|_| member))
     }
 }
 
@@ -134,11 +135,18 @@ impl Recorder {
 
     /// Says that the job idles in ops on a group, so that no wait there is a hang.
     pub fn mark_idle(&self, pg_id: PgId) {
+        self.redefine(pg_id, |group| !std::mem::replace(&mut group.idle, true));
+    }
+
+    /// Writes a group again if `change` says that it has changed it, and returns that.
+    pub(crate) fn redefine(&self, pg_id: PgId, change: impl FnOnce(&mut Group) -> bool) -> bool {
         let state = &mut *self.state();
         let group = &mut state.groups[pg_id.index()];
-        if !std::mem::replace(&mut group.record.idle, true) {
+        let has_changed = change(&mut group.record);
+        if has_changed {
             state.log.write(group.world, None, &group.record.clone().into());
         }
+        has_changed
     }
 
     pub fn enter_creation(&self, pg_id: PgId, Caller { thread, stack, .. }: Caller) {

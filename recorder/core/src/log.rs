@@ -137,7 +137,8 @@ impl Log {
     }
 }
 
-pub(crate) fn warn(text: &str) {
+/// Tells whoever runs the job.
+pub fn warn(text: &str) {
     // One write, so that the warnings of ranks that share a terminal stay whole.
     let _ = io::stderr().write_all(format!("commtrace: {text}\n").as_bytes());
 }

@@ -103,10 +103,11 @@ impl State {
     /// Stops following `subject`, which has completed with these times, or of which the driver can say no more.
     pub fn land(&mut self, subject: Subject, times: Option<Done>, now: u64) {
         let Some((flight, times)) = self.flights.remove(subject).zip(times) else { return };
-        let (world, done) = match subject {
+        let (world, mut done) = match subject {
             Subject::Op(key) => (self.groups[key.pg_id.index()].world, Done { key: Some(key), ..times }),
             Subject::Launch { world, number, .. } => (world, Done { launch: Some(number), ..times }),
         };
+        self.tunings.add_to(&mut done);
         if flight.is_written {
             self.log.write(world, Some(now), &done.into());
         }

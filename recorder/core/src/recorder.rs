@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::backward::Pass;
 use crate::brief::{BriefGuard, BriefLock};
 use crate::device::{Driver, Markers};
+use crate::direct::Tunings;
 use crate::graphs::Graphs;
 use crate::groups::GroupState;
 use crate::log::{Log, Switches, WorldId};
@@ -44,6 +45,14 @@ pub struct Settings {
     pub times_device: bool,
 }
 
+impl Settings {
+    /// How long a rank may stand still before it saves its stacks: well before a supervisor ends it.
+    pub fn stall_after(hang_timeout: Option<Duration>) -> Duration {
+        const LONGEST: Duration = Duration::from_secs(10);
+        hang_timeout.map_or(LONGEST, |timeout| LONGEST.min(timeout / 3))
+    }
+}
+
 /// Records one process. A forked child must not use its parent's.
 pub struct Recorder {
     pub(crate) settings: Settings,
@@ -67,6 +76,7 @@ pub(crate) struct State {
     pub graphs: Graphs,
     pub flights: Flights,
     pub connecting: Vec<Connecting>,
+    pub tunings: Tunings,
     /// What to blame if the process goes on to exit with a failing status.
     pub cause: Option<End>,
     stacks: FxHashMap<Vec<Frame>, StackId>,
@@ -93,6 +103,7 @@ impl Recorder {
             graphs: Graphs::default(),
             flights: Flights::default(),
             connecting: Vec::new(),
+            tunings: Tunings::default(),
             cause: None,
             stacks: FxHashMap::default(),
             notes: FxHashSet::default(),
@@ -161,7 +172,8 @@ impl Recorder {
     /// Creates this process's shard in a world.
     pub fn open_world(&self, run: &Run, rank: Rank, process: Process) -> Option<WorldId> {
         let created = self.is_active().then(|| destination::create(&self.settings, run, rank))?;
-        let shard = created.and_then(|(writer, copier)| Shard::new(writer, copier, self.settings.steps));
+        let shard =
+            created.and_then(|(writer, copier)| Shard::new(writer, copier, run.world_size, self.settings.steps));
         let log = &mut self.state().log;
         let shard = shard.map_err(|error| log.fail(&self.settings.folder, &error)).ok()?;
         self.statuses.push(shard.writer.status().clone(), shard.copier.clone());

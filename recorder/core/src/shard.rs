@@ -15,16 +15,22 @@ pub(crate) struct Shard {
     pub writer: ShardWriter,
     pub copier: Option<Arc<Copier>>,
     pub phase: Phase,
+    pub world_size: u32,
     steps: Steps,
 }
 
 impl Shard {
-    pub fn new(mut writer: ShardWriter, copier: Option<Arc<Copier>>, steps: Steps) -> io::Result<Self> {
+    pub fn new(
+        mut writer: ShardWriter,
+        copier: Option<Arc<Copier>>,
+        world_size: u32,
+        steps: Steps,
+    ) -> io::Result<Self> {
         let phase = steps.phase(0);
         if phase == Phase::Before {
             writer.append(None, &not_reached(steps))?;
         }
-        Ok(Self { writer, copier, phase, steps })
+        Ok(Self { writer, copier, phase, world_size, steps })
     }
 
     #[inline]

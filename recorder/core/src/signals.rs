@@ -10,6 +10,7 @@ use commtrace_schemas::shard::{Status, now_ns};
 use libc::{SA_ONSTACK, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 
 use crate::Recorder;
+use crate::chain::Chain;
 use crate::copier::Copier;
 
 /// Signals that mean the end, whether or not the job has a handler that tidies up first.
@@ -29,7 +30,7 @@ static REPLACED: [AtomicPtr<sigaction>; 32] = [const { AtomicPtr::new(null_mut()
 
 /// What is to become of the process after a signal.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
+pub(crate) enum Fate {
     /// The signal's default action ends it.
     Ends,
     /// It has crashed, and its handler will most likely end it in a way that the recorder does not see.
@@ -38,36 +39,24 @@ pub enum Fate {
     Handled,
 }
 
-/// Each shard's status and copier, as a list that a signal handler can walk while it grows.
+/// Each shard's status and copier.
 #[derive(Default)]
-pub(crate) struct Statuses(OnceLock<Box<Node>>);
-
-struct Node {
-    status: Status,
-    copier: Option<Arc<Copier>>,
-    next: Statuses,
-}
+pub(crate) struct Statuses(Chain<(Status, Option<Arc<Copier>>)>);
 
 impl Statuses {
     pub fn push(&self, status: Status, copier: Option<Arc<Copier>>) {
-        if let Err(node) = self.0.set(Box::new(Node { status, copier, next: Self::default() })) {
-            self.0.wait().next.push(node.status, node.copier);
-        }
-    }
-
-    fn nodes(&self) -> impl Iterator<Item = &Node> {
-        std::iter::successors(self.0.get(), |node| node.next.0.get()).map(|node| &**node)
+        self.0.push((status, copier));
     }
 
     pub fn copiers(&self) -> impl Iterator<Item = &Copier> {
-        self.nodes().filter_map(|node| node.copier.as_deref())
+        self.0.iter().filter_map(|(_, copier)| copier.as_deref())
     }
 }
 
 impl Recorder {
     /// Notes a signal in every shard, and has the spools copied. It is safe in a signal handler.
-    pub fn note_signal(&self, signal: c_int, fate: Fate) {
-        self.statuses.nodes().for_each(|node| node.status.set_signal(signal));
+    pub(crate) fn note_signal(&self, signal: c_int, fate: Fate) {
+        self.statuses.0.iter().for_each(|(status, _)| status.set_signal(signal));
         let deadline_ns = now_ns() + if fate == Fate::Handled { 0 } else { PATIENCE_NS };
         for copier in self.statuses.copiers() {
             copier.wait(if fate == Fate::Ends { copier.close() } else { copier.hurry() }, deadline_ns);
@@ -77,7 +66,7 @@ impl Recorder {
 
 /// Calls `listener`, which must be safe in a signal handler, ahead of each fatal signal's own action. Only the first
 /// call in a process has any effect: by the second, another library's handler may be chaining to this one.
-pub fn listen(listener: fn(c_int, Fate)) {
+pub(crate) fn listen(listener: fn(c_int, Fate)) {
     if LISTENER.set(listener).is_ok() {
         FATAL.into_iter().chain(FATAL_BY_DEFAULT).for_each(intercept);
     }

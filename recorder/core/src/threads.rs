@@ -10,6 +10,13 @@ use crate::log::Log;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OsThread(pub u64);
 
+impl OsThread {
+    pub fn current() -> Self {
+        // SAFETY: it has no preconditions.
+        Self(unsafe { libc::pthread_self() })
+    }
+}
+
 pub(crate) struct Threads {
     ids: FxHashMap<OsThread, ThreadId>,
     names: FxHashMap<OsThread, String>,

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_recorder::device::{Loan, Stream};
 use commtrace_recorder::{Launch, Ticket, WaitMode};
-use commtrace_schemas::{Op, PgId, ThreadId};
+use commtrace_schemas::{Op, OpKey, PgId, ThreadId};
+use nccl_profiler_commtrace::Cover;
 use pyo3::prelude::*;
 
 use crate::forms::{Form, Location, Value};
@@ -28,6 +29,8 @@ struct Recorded {
     stream: Option<usize>,
     /// The latest and the one before it on that stream, or 0.
     events: [usize; 2],
+    /// The call's key, if it is an op.
+    key: Option<OpKey>,
 }
 
 pub fn watch_for_op() {
@@ -46,12 +49,16 @@ pub fn is_inside() -> bool {
     INSIDE.get().is_some()
 }
 
+pub fn cover() -> Cover {
+    INSIDE.get().map_or(Cover::None, |call| call.key.map_or(Cover::Other, Cover::Op))
+}
+
 /// Notes an event that has been recorded, and returns whether it is the library's.
 pub fn library_recorded(event: usize, stream: usize) -> bool {
     INSIDE.with(|inside| {
         let Some(before) = inside.get() else { return false };
         let events = [event, if before.stream == Some(stream) { before.events[0] } else { 0 }];
-        inside.set(Some(Recorded { stream: Some(stream), events }));
+        inside.set(Some(Recorded { stream: Some(stream), events, ..before }));
         true
     })
 }
@@ -115,7 +122,8 @@ pub enum What {
 
 impl Call {
     pub fn new(session: &'static Session, thread: ThreadId, what: What) -> Self {
-        Self { session, thread, what: Some(what), outer: INSIDE.replace(Some(Recorded::default())) }
+        let key = if let What::Op(ticket) = &what { Some(ticket.key) } else { None };
+        Self { session, thread, what: Some(what), outer: INSIDE.replace(Some(Recorded { key, ..Recorded::default() })) }
     }
 
     /// Leaves the call. For an op that was issued, returns what a wait for it needs.
@@ -130,7 +138,7 @@ impl Call {
         lend: impl FnOnce([usize; 2]) -> Option<Loan>,
     ) -> Option<Arc<Handle>> {
         let what = self.what.take()?;
-        let Recorded { stream: ran_on, events } = INSIDE.replace(self.outer).unwrap_or_default();
+        let Recorded { stream: ran_on, events, .. } = INSIDE.replace(self.outer).unwrap_or_default();
         // A child that was forked inside the call has no session, and must not touch its parent's.
         Session::with(|session| {
             let (recorder, thread) =

@@ -6,6 +6,7 @@
 
 mod api;
 mod call;
+mod direct;
 mod forms;
 mod replay;
 mod routes;
@@ -29,14 +30,17 @@ mod _native {
     use crate::api::reading::read_trace;
     #[pymodule_export]
     use crate::api::setup::{
-        abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, mark_idle,
-        name_thread, note, open_world, parse_max_size, set_route, start, use_device,
+        abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, job_id,
+        job_settings, mark_idle, name_thread, note, open_world, other_nccl_plugin, parse_max_size, set_route, start,
+        use_device,
     };
     #[pymodule_export]
     use crate::replay::run_replay_worker;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const NCCL_PLUGIN_FILE: &str = commtrace_schemas::NCCL_PLUGIN_FILE;
     #[pymodule_export]
     const DEFAULT_MAX_SIZE: &str = commtrace_schemas::shard::DEFAULT_MAX_SIZE;
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Arc, Once};
 
 use commtrace_recorder::device::Stream;
-use commtrace_recorder::{BriefLock, Caller, OsThread, Recorder, signals};
+use commtrace_recorder::{BriefLock, Caller, OsThread, Recorder};
 use commtrace_schemas::ThreadId;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -52,13 +52,14 @@ impl Session {
         device_kind: String,
         blocking_wait: bool,
     ) {
+        recorder.end_with_process();
         let (routes, works) = (Routes::new(), BriefLock::default());
         let (device, other_device) = (AtomicU32::new(NO_DEVICE), Once::new());
         let session =
             Self { recorder, stacks, adapter, device_kind, blocking_wait, routes, works, device, other_device };
         CURRENT.store(Box::into_raw(Box::new(session)), Release);
-        static PROCESS_HOOKS: Once = Once::new();
-        PROCESS_HOOKS.call_once(hook_process);
+        static FORKS: Once = Once::new();
+        FORKS.call_once(hook_forks);
     }
 
     /// The session, if it is recording.
@@ -167,34 +168,15 @@ fn is_autograd_worker(thread_name: Option<&str>) -> bool {
 fn this_thread() -> (OsThread, Option<String>) {
     let mut name = [0u8; 16];
     // SAFETY: the buffer is as long as the call is told.
-    let thread = unsafe {
-        libc::pthread_getname_np(libc::pthread_self(), name.as_mut_ptr().cast(), name.len());
-        libc::pthread_self()
-    };
-    (OsThread(thread), CStr::from_bytes_until_nul(&name).ok().map(|name| name.to_string_lossy().into_owned()))
+    unsafe { libc::pthread_getname_np(libc::pthread_self(), name.as_mut_ptr().cast(), name.len()) };
+    (OsThread::current(), CStr::from_bytes_until_nul(&name).ok().map(|name| name.to_string_lossy().into_owned()))
 }
 
-/// Hooks the ways in which a process forks and ends.
-fn hook_process() {
-    unsafe extern "C" {
-        /// glibc's `atexit` that is also told the status, which Python's own does not know.
-        fn on_exit(function: extern "C" fn(i32, usize), argument: usize) -> i32;
-    }
-    extern "C" fn exiting(status: i32, _: usize) {
-        crate::api::endings::exit(status);
-    }
+fn hook_forks() {
     // The child has the parent's shards mapped, none of its threads, and perhaps a lock that one of them held.
     extern "C" fn forked() {
         CURRENT.store(null_mut(), Release);
     }
-    // SAFETY: both functions stay loaded, since Python never unloads an extension module.
-    unsafe {
-        on_exit(exiting, 0);
-        libc::pthread_atfork(None, None, Some(forked));
-    }
-    signals::listen(|signal, fate| {
-        if let Some(session) = Session::current() {
-            session.recorder.note_signal(signal, fate);
-        }
-    });
+    // SAFETY: the function stays loaded, since Python never unloads an extension module.
+    unsafe { libc::pthread_atfork(None, None, Some(forked)) };
 }

@@ -3,6 +3,7 @@
 
 mod config;
 mod locate;
+pub mod profiler;
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::fs::File;
@@ -12,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub use config::Config;
-pub use locate::locate;
+pub use locate::{locate, package_folders};
 
 /// The oldest NCCL that has every call below: 2.13.
 const OLDEST_VERSION: c_int = 21300;

@@ -29,7 +29,7 @@ pub fn locate(chosen: Option<&Path>) -> Result<Nccl, LoadError> {
 }
 
 /// Where pip may have put packages: for this executable's environment, the active one, and each Python on the PATH.
-fn package_folders() -> Vec<PathBuf> {
+pub fn package_folders() -> Vec<PathBuf> {
     let list = |name| env::var_os(name).map_or_else(Vec::new, |paths| env::split_paths(&paths).collect());
     let own = env::current_exe().ok().and_then(|exe| Some(exe.parent()?.parent()?.to_owned()));
     let pythons = list("PATH").into_iter().filter(|bin| bin.join("python3").exists());

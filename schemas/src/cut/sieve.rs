@@ -205,6 +205,7 @@ fn graph_of(record: &mut Record) -> Option<&mut GraphId> {
         Record::GraphCapture(GraphCapture { graph, .. }) => Some(graph),
         Record::Op(Op { graph, .. })
         | Record::Wait(Wait { graph, .. })
+        | Record::Source(Source { graph, .. })
         | Record::EventRecord(EventRecord { graph, .. })
         | Record::StreamWait(StreamWait { graph, .. }) => graph.as_mut(),
         _ => None,

@@ -3,10 +3,12 @@
 //! In torch every rank defines every group, so 5,000 ranks with 10,000 groups hold 50 million definitions, of which few
 //! differ. Each is therefore decoded and compared once, and ranks that number their groups alike share one table.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::seats::Seating;
 use crate::decode::RawGroup;
 use crate::{Group, PgId, Rank};
 
@@ -34,7 +36,8 @@ impl Definitions {
     /// The definitions, each with its kind.
     pub fn sorted_into(self, kinds: &mut Kinds) -> Vec<(Group, u32)> {
         let with_kind = |group: Group| {
-            let (identity, next) = ((group.ranks.clone(), group.name.clone(), group.backend.clone()), kinds.len());
+            let name = group.comm_id.as_ref().or(group.name.as_ref()).cloned();
+            let (identity, next) = ((group.ranks.clone(), name, group.backend.clone()), kinds.len());
             (group, *kinds.entry(identity).or_insert(next as u32))
         };
         self.groups.into_iter().map(with_kind).collect()
@@ -55,14 +58,26 @@ pub(super) struct Numbering {
     /// For each group, the earliest place at which any rank created it.
     first_seen: Vec<usize>,
     tables: FxHashMap<Vec<(PgId, u32)>, Arc<Places>>,
+    /// By place, for the groups that are communicators of NCCL's.
+    seatings: BTreeMap<u32, Seating>,
+}
+
+/// A world's groups, by their places.
+#[derive(Default)]
+pub(super) struct Numbered {
+    /// A communicator on which nobody has made a direct call is left out.
+    pub groups: Vec<Option<Group>>,
+    /// For each of the others, its members by their ranks within it.
+    pub members: FxHashMap<u32, BTreeMap<u32, Rank>>,
 }
 
 impl Numbering {
     /// Takes in a rank's definitions, in their order.
     pub fn add<'a>(&mut self, rank: Rank, own: impl Iterator<Item = &'a (Group, u32)>) -> Arc<Places> {
         let (mut table, mut seen, mut to_describe) = (Vec::new(), vec![0; self.places.len()], Vec::new());
-        for (position, (group, kind)) in own.enumerate() {
-            let kind = *kind as usize;
+        let mut positions = [0; 2];
+        for (group, kind) in own {
+            let (kind, position) = (*kind as usize, positions[usize::from(group.seat.is_some())]);
             if kind >= seen.len() {
                 seen.resize(kind + 1, 0);
                 self.places.resize(kind + 1, Vec::new());
@@ -75,11 +90,15 @@ impl Numbering {
             }
             let place = self.places[kind][seen[kind]];
             seen[kind] += 1;
+            if let Some(seat) = &group.seat {
+                self.seatings.entry(place).or_default().add(rank, seat);
+            }
             // A member knows more of a group than a bystander does.
             if is_new || group.ranks.contains(&rank) {
                 to_describe.push((place, group));
             }
             self.first_seen[place as usize] = self.first_seen[place as usize].min(position);
+            positions[usize::from(group.seat.is_some())] += 1;
             table.push((group.pg_id, place));
         }
         let places = self.tables.entry(table).or_insert_with_key(|table| Arc::new(table.iter().copied().collect()));
@@ -91,17 +110,25 @@ impl Numbering {
     }
 
     /// Numbers the groups in the order of their creation, whatever the order in which the shards were read.
-    pub fn finish(self) -> Vec<Group> {
-        let (mut groups, mut order) = (self.groups, Vec::from_iter(0..self.first_seen.len()));
-        order.sort_by_key(|&place| (self.first_seen[place], &groups[place].ranks, &groups[place].name));
-        let mut ids = vec![PgId(0); order.len()];
+    /// Communicators come last, so that a job's other groups have the same ids whether or not those were recorded.
+    pub fn finish(self, world_size: u32, absent: &[Rank]) -> Numbered {
+        let (mut groups, mut members) = (self.groups, FxHashMap::default());
+        let mut order = Vec::from_iter(0..groups.len());
+        order.retain(|&place| self.seatings.get(&(place as u32)).is_none_or(|seating| seating.is_used));
+        for (place, seating) in self.seatings.into_iter().filter(|(_, seating)| seating.is_used) {
+            members.insert(place, seating.complete(&mut groups[place as usize], world_size, absent));
+        }
+        order.sort_by_key(|&place| {
+            let Group { ranks, name, comm_id, .. } = &groups[place];
+            (comm_id.is_some(), self.first_seen[place], ranks, name)
+        });
+        let mut ids = vec![None; groups.len()];
         for (id, &place) in order.iter().enumerate() {
-            ids[place] = PgId(id as u32);
+            ids[place] = Some(PgId(id as u32));
         }
-        for (group, &id) in groups.iter_mut().zip(&ids) {
-            group.pg_id = id;
-            group.parent = group.parent.map(|parent| ids[parent.index()]);
-        }
-        groups
+        let numbered = |(group, id): (Group, &Option<PgId>)| {
+            Some(Group { pg_id: (*id)?, parent: group.parent.and_then(|parent| ids[parent.index()]), ..group })
+        };
+        Numbered { groups: groups.into_iter().zip(&ids).map(numbered).collect(), members }
     }
 }

@@ -1,6 +1,7 @@
 //! A folder of shards, sorted into worlds.
 
 mod groups;
+mod seats;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,12 +9,14 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use groups::{Definitions, Kinds, Numbering, Places};
+use groups::{Definitions, Kinds, Numbered, Numbering, Places};
 use rayon::prelude::*;
+pub use seats::DIRECT_WORLD;
+use seats::Stray;
 
 use crate::shard::{EXTENSION, Shard};
 use crate::store::Stretch;
-use crate::{End, Entry, Error, Group, PgId, Rank, Result, Run};
+use crate::{End, Entry, Error, Group, MAX_RANKS, PgId, Rank, Result, Run};
 
 /// How many shards a thread opens in a row. They share the decoding of their groups.
 const BATCH: usize = 64;
@@ -38,6 +41,12 @@ pub fn worlds(folder: &Path) -> Result<Vec<World>> {
 
 pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
     let (mut by_id, mut kinds, mut warnings) = (BTreeMap::new(), Kinds::default(), Vec::new());
+    let mut add = |shard: Shard, run: &Run, own: &mut dyn Iterator<Item = &(Group, u32)>| {
+        let new = || (World::new(run.clone()), Numbering::default());
+        let (world, numbering) = by_id.entry((run.world.clone(), run.world_size)).or_insert_with(new);
+        world.add(shard, run, |rank| numbering.add(rank, own));
+    };
+    let mut strays = Vec::new();
     let (threads, room) = (rayon::current_num_threads(), MOST_HELD / paths.len().max(1) as u64);
     let batch = paths.len().div_ceil(threads).clamp(1, BATCH);
     for round in paths.chunks(2 * threads * batch) {
@@ -51,17 +60,25 @@ pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
                 match opened? {
                     Opened::LeftOut(warning) => warnings.push(warning),
                     Opened::Shard(shard, run, own) => {
-                        let new = || (World::new((*run).clone()), Numbering::default());
-                        let (world, numbering) = by_id.entry((run.world.clone(), run.world_size)).or_insert_with(new);
-                        let own = own.iter().map(|&index| &definitions[index as usize]);
-                        world.add(*shard, &run, |rank| numbering.add(rank, own));
+                        let mut own = own.iter().map(|&index| &definitions[index as usize]);
+                        if run.world.starts_with(DIRECT_WORLD) {
+                            strays.push((*shard, *run, Vec::from_iter(own.cloned())));
+                        } else {
+                            add(*shard, &run, &mut own);
+                        }
                     }
                 }
             }
         }
     }
+    seats::unite(&mut Vec::from_iter(strays.iter_mut().map(|(shard, run, groups)| Stray {
+        run,
+        rank: &mut shard.header.rank,
+        groups,
+    })));
+    strays.into_iter().for_each(|(shard, run, groups)| add(shard, &run, &mut groups.iter()));
     let complete = |(mut world, numbering): (World, Numbering)| {
-        world.groups = numbering.finish();
+        world.number_groups(numbering);
         world.warnings.extend(warnings.iter().cloned());
         world
     };
@@ -95,15 +112,15 @@ fn open(path: &Path, room: u64, definitions: &mut Definitions) -> Result<Opened>
 /// The shards of one rendezvous and attempt.
 pub struct World {
     pub run: Run,
-    pub(crate) groups: Vec<Group>,
+    numbered: Numbered,
     pub(crate) warnings: Vec<String>,
-    /// Each rank's shard, and the place in `groups` of each group id that it uses.
+    /// Each rank's shard, and the place in `numbered` of each group id that it uses.
     shards: BTreeMap<Rank, (Shard, Arc<Places>)>,
 }
 
 impl World {
     fn new(run: Run) -> Self {
-        Self { run, groups: Vec::new(), warnings: Vec::new(), shards: BTreeMap::new() }
+        Self { run, numbered: Numbered::default(), warnings: Vec::new(), shards: BTreeMap::new() }
     }
 
     /// The shards that were found, by rank.
@@ -113,6 +130,23 @@ impl World {
 
     pub(crate) fn shard(&self, rank: Rank) -> Option<&Shard> {
         self.shards.get(&rank).map(|(shard, _)| shard)
+    }
+
+    pub(crate) fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.numbered.groups.iter().flatten()
+    }
+
+    fn number_groups(&mut self, numbering: Numbering) {
+        let world_size = self.run.world_size.min(MAX_RANKS);
+        let absent = Vec::from_iter((0..world_size).map(Rank).filter(|rank| !self.shards.contains_key(rank)));
+        self.numbered = numbering.finish(world_size, &absent);
+        let guessed = self.numbered.groups.iter().flatten().filter(|group| group.guessed && group.comm_id.is_some());
+        self.warnings.extend(guessed.map(|group| {
+            format!(
+                "not all members of group {}, an NCCL communicator, were recorded, so it is not checked",
+                group.pg_id
+            )
+        }));
     }
 
     fn add(&mut self, shard: Shard, run: &Run, number_groups: impl FnOnce(Rank) -> Arc<Places>) {
@@ -144,8 +178,13 @@ impl World {
             return visit(Entry::untimed(End::unknown("its shard is missing")));
         };
         // A group whose definition was lost must not pass for another one.
-        let number = |id: &PgId| places.get(id).map_or(PgId(u32::MAX), |&at| self.groups[at as usize].pg_id);
+        let Numbered { groups, members } = &self.numbered;
+        let group = |id: &PgId| groups[*places.get(id)? as usize].as_ref();
+        let number = |id: &PgId| group(id).map_or(PgId(u32::MAX), |group| group.pg_id);
         shard.read(parts, on_piece, &mut |mut entry| {
+            if !members.is_empty() && !seats::translate(&mut entry.record, |id| members.get(places.get(&id)?)) {
+                return;
+            }
             entry.record.for_each_pg_id(|id| *id = number(id));
             visit(entry);
         });

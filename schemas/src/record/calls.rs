@@ -34,7 +34,7 @@ records! {
         out_addr: Option<u64>,
         /// How it reduces. Absent means `sum`.
         reduce_op: Option<ReduceOp>,
-        /// For a send, the destination. For a receive, the source, absent if any source will do.
+        /// For a send, the destination. For a receive, the source. Absent if any source will do, or it is not known yet.
         peer: Option<Rank>,
         /// Its place in its batch, from 0. Absent for an op that is in no batch.
         member: Option<u32>,

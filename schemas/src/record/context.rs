@@ -66,8 +66,23 @@ records! {
         high_priority: bool,
         /// Whether the job idles in ops on it, so that a long wait there is no hang.
         idle: bool,
-        /// Whether its members, or which ops are on it, are an importer's guess, on which no finding may rest.
+        /// Whether its members, or which ops are on it, are a guess, on which no finding may rest.
         guessed: bool,
+        /// NCCL's id, in hexadecimal, if it is a communicator on which the job calls NCCL directly.
+        comm_id: Option<String>,
+        /// Only in a shard, which does not know such a group's `ranks`: the process's own place in it.
+        seat: Option<Seat>,
+    }
+
+    /// A process's place in an NCCL communicator.
+    Seat {
+        /// Its rank within the communicator.
+        rank: u32,
+        /// How many ranks the communicator has.
+        size: u32,
+        ..
+        /// Whether it has made a direct call on the communicator.
+        used: bool,
     }
 
     /// The process that ran the rank.

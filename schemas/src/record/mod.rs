@@ -130,6 +130,7 @@ impl Record {
             Self::DestroyGroup(_) => true,
             Self::Op(Op { graph, .. })
             | Self::Wait(Wait { graph, .. })
+            | Self::Source(Source { graph, .. })
             | Self::EventRecord(EventRecord { graph, .. })
             | Self::StreamWait(StreamWait { graph, .. }) => graph.is_some(),
             _ => false,

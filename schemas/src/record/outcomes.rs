@@ -1,6 +1,6 @@
 //! Records of what came of a rank's calls, and of the rank itself.
 
-use crate::{EndState, Frame, OpKey, PgId, Rank, ThreadId};
+use crate::{EndState, Frame, GraphId, OpKey, PgId, Rank, ThreadId};
 
 const END_OF_WINDOW: &str = "its source ends here";
 
@@ -48,15 +48,17 @@ records! {
         reached_ns: Option<u64>,
     }
 
-    /// The rank that a receive from any source got its message from.
+    /// The peer of an op that was written without one: a receive from any source, or a direct send or receive.
     Source {
-        /// The receive's key.
+        /// The op's key.
         key: OpKey,
-        /// The sender.
+        /// The sender, or the destination of a send.
         peer: Rank,
         ..
-        /// The receive's place in its batch.
+        /// The op's place in its batch.
         member: Option<u32>,
+        /// The graph into which the op was captured. It then holds for all launches, earlier ones too.
+        graph: Option<GraphId>,
     }
 
     /// A communicator has been created, or connected by its first use. The record's time is the end of that.

@@ -30,6 +30,19 @@ impl Cuda {
         unsafe { sys::is_culib_present() }.then_some(Self { contexts: [const { AtomicUsize::new(0) }; _] })
     }
 
+    /// The device whose primary context this thread works in, if it does in one.
+    pub fn current_device(&self) -> Option<u32> {
+        let (mut current, mut device, mut flags, mut is_open) = (null_mut(), 0, 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            ok(sys::cuCtxGetCurrent(&mut current))?;
+            ok(sys::cuCtxGetDevice(&mut device))?;
+            ok(sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_open))?;
+        }
+        let index = (0..self.contexts.len() as u32).find(|&index| Self::device(index) == Some(device))?;
+        (is_open != 0 && self.context(index)? == current).then_some(index)
+    }
+
     fn device(index: u32) -> Option<sys::CUdevice> {
         let mut device = 0;
         // SAFETY: the pointer is to a local.

@@ -16,6 +16,9 @@ use crate::Recorder;
 
 const POLL: Duration = Duration::from_millis(10);
 const POLL_UNUSED: Duration = Duration::from_millis(100);
+/// How long the end of a recording waits for the device's last ops, if the job is well and if it is not.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Device {
@@ -52,7 +55,8 @@ impl Recorder {
     }
 
     /// Gives the device a short while to complete what it holds, and then leaves the driver alone for good.
-    pub fn flush_device(&self, patience: Duration) {
+    pub fn flush_device(&self, has_failed: bool) {
+        let patience = if has_failed { PATIENCE_AFTER_FAILURE } else { PATIENCE };
         let (deadline, markers) = (Instant::now() + patience, &self.markers);
         let is_waiting = || markers.in_use.load(Relaxed) && self.is_active() && !markers.all_read();
         while is_waiting() && Instant::now() < deadline {

@@ -1,17 +1,11 @@
 //! How the recording ends.
 
-use std::time::Duration;
-
 use commtrace_recorder::signals;
 use commtrace_schemas::{End, EndState};
 use pyo3::prelude::*;
 
 use super::record;
 use crate::session::Session;
-
-/// How long the end of a recording waits for the device's last ops, if the job is well and if it is not.
-const PATIENCE: Duration = Duration::from_secs(1);
-const PATIENCE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
 #[derive(FromPyObject)]
 pub struct Failure {
@@ -46,7 +40,7 @@ pub fn suspect(failure: Failure) {
 pub fn wind_down(py: Python<'_>, failed: bool) {
     py.detach(|| {
         record(|session| {
-            session.recorder.flush_device(if failed { PATIENCE_AFTER_FAILURE } else { PATIENCE });
+            session.recorder.flush_device(failed);
             session.stacks.close();
         });
     });

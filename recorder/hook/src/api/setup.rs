@@ -1,13 +1,14 @@
 //! Starting a session, and telling it of worlds, groups and threads. Records come as their JSON form.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use commtrace_recorder::device::{Cuda, Driver};
-use commtrace_recorder::{OsThread, Recorder, Settings, Steps, WorldId};
+use commtrace_recorder::{OsThread, Recorder, Settings, Steps, WorldId, environment};
 use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{max_size, now_ns};
-use commtrace_schemas::{Origin, PgId, Rank, Run};
+use commtrace_schemas::{NCCL_PLUGIN_FILE, Origin, PgId, Rank, Run};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -23,8 +24,7 @@ pub struct Options {
     max_bytes: u64,
     spool: String,
     steps: (u64, Option<u64>),
-    watches_hangs: bool,
-    stall_after_s: f64,
+    hang_timeout: Option<f64>,
     main_thread: u64,
     device_kind: String,
     blocking_wait: bool,
@@ -47,6 +47,21 @@ pub fn has_cuda_driver() -> bool {
 }
 
 #[pyfunction]
+pub fn job_id() -> Option<String> {
+    environment::job_id()
+}
+
+#[pyfunction]
+pub fn job_settings() -> BTreeMap<String, String> {
+    environment::settings()
+}
+
+#[pyfunction]
+pub fn other_nccl_plugin() -> Option<String> {
+    commtrace_nccl_sys::profiler::other_plugin(NCCL_PLUGIN_FILE)
+}
+
+#[pyfunction]
 pub fn parse_max_size(text: &str) -> PyResult<u64> {
     max_size(text).map_err(|why| PyValueError::new_err(format!("the size cannot be {text:?}: {why}")))
 }
@@ -66,8 +81,8 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
         max_bytes: options.max_bytes,
         spooling: options.spool.parse().unwrap_or_default(),
         steps: Steps { start: options.steps.0, end: options.steps.1 },
-        watches_hangs: options.watches_hangs,
-        stall_after: Duration::try_from_secs_f64(options.stall_after_s).unwrap_or_default(),
+        watches_hangs: options.hang_timeout.is_some(),
+        stall_after: Settings::stall_after(options.hang_timeout.and_then(|it| Duration::try_from_secs_f64(it).ok())),
         main_thread: OsThread(options.main_thread),
         driver: (options.device_kind == "cuda").then(cuda).flatten().map(|cuda| Box::new(cuda) as Box<dyn Driver>),
         times_device: options.times_device,

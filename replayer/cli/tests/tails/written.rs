@@ -166,7 +166,7 @@ fn a_server_that_receives_from_any_source_lines_up_with_its_slower_clients() {
         for client in (0..60).map(|round| 1 + u32::from(round % 3 == 0)) {
             if rank == 0 {
                 let key = log.run(WORLD, OpKind::Recv, None);
-                log.put(Source { key, peer: Rank(client), member: None });
+                log.put(Source { key, peer: Rank(client), ..Source::default() });
                 log.run(WORLD, OpKind::Send, Some(client));
             } else if rank == client {
                 log.run(WORLD, OpKind::Send, Some(0));

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use commtrace_schemas::{OpKind, Rank};
+use commtrace_schemas::{Op, OpKind, Rank};
 
 use super::Job;
 
 /// Gives each such receive the earliest send that no other receive claims. If none is left, the receive gets a
 /// stand-in that never sends, so that it waits for ever, as it did in the job.
 pub(super) fn resolve(job: &mut Job) {
-    let open = |op: &commtrace_schemas::Op| op.kind == OpKind::Recv && op.peer.is_none();
+    let is_direct = |op: &Op| job.groups.get(&op.key.pg_id).is_some_and(|group| group.comm_id.is_some());
+    let open = |op: &Op| op.kind == OpKind::Recv && op.peer.is_none() && !is_direct(op);
     if !job.ranks.iter().flat_map(|history| history.ops.forms()).any(open) {
         return;
     }

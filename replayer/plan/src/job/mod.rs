@@ -5,6 +5,7 @@ mod any_source;
 mod call;
 mod creations;
 mod cut;
+mod direct_peers;
 mod history;
 mod ops;
 mod outline;
@@ -73,6 +74,7 @@ impl Job {
         }
         let members = Memberships::new(&groups, world_size);
         let mut job = Self { run, ranks: ranks(&Shared::new(&groups, &members)), groups, members };
+        direct_peers::resolve(&mut job);
         any_source::resolve(&mut job);
         job
     }

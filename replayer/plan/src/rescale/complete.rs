@@ -162,7 +162,8 @@ impl Completed {
 
     fn read(&self, rank: Rank) -> Vec<Entry> {
         let Some(copy) = self.copies.get(&rank) else { return self.trace.read_rank(rank) };
-        let (mut entries, created) = (self.trace.read_rank(copy.model), &self.survey.ranks[copy.model.index()].created);
+        let (mut entries, created) =
+            (super::read_rank(&self.trace, copy.model), &self.survey.ranks[copy.model.index()].created);
         let (mut collectives, mut messages) = (FxHashMap::default(), FxHashMap::default());
         for Entry { record, .. } in &mut entries {
             match record {

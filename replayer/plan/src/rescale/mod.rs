@@ -29,7 +29,7 @@ mod volume;
 use std::collections::BTreeMap;
 
 pub use choice::DataParallel;
-use commtrace_schemas::{ChannelCounts, Counts, Entry, Group, PgId, Rank, Run, Trace};
+use commtrace_schemas::{ChannelCounts, Counts, Entry, Group, PgId, Rank, Record, Run, Trace};
 pub use complete::complete;
 pub use missing::missing_ranks;
 pub use resize::{Resize, resize};
@@ -51,6 +51,24 @@ impl Rescaled {
         assumptions.extend(self.assumptions);
         self.trace
     }
+}
+
+/// A rank's records, with the peer of each direct send and receive in the op itself.
+fn read_rank(trace: &Trace, rank: Rank) -> Vec<Entry> {
+    let (mut entries, mut peers) = (trace.read_rank(rank), BTreeMap::new());
+    entries.retain(|entry| match &entry.record {
+        Record::Source(source) if trace.group(source.key.pg_id).is_some_and(|group| group.comm_id.is_some()) => {
+            peers.insert((source.key, source.member), source.peer);
+            false
+        }
+        _ => true,
+    });
+    for Entry { record, .. } in entries.iter_mut().take_while(|_| !peers.is_empty()) {
+        if let Record::Op(op) = record {
+            op.peer = op.peer.or_else(|| peers.get(&(op.key, op.member)).copied());
+        }
+    }
+    entries
 }
 
 /// A trace whose ranks are made by `read`. Its `label` tells whoever gets a saved replay of it what was done.

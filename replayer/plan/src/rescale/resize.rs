@@ -146,7 +146,7 @@ impl Resized {
             self.copies.get(&id).and_then(|copies| copies.get(copy as usize).copied()).unwrap_or(UNDEFINED)
         };
         let (mut entries, mut issued) = (Vec::new(), FxHashMap::default());
-        for Entry { t_ns, mut record } in self.trace.read_rank(model) {
+        for Entry { t_ns, mut record } in super::read_rank(&self.trace, model) {
             match &mut record {
                 Record::NewGroup(call) if creates_all && self.copies.contains_key(&call.pg_id) => {
                     let calls = self.copies[&call.pg_id].iter().map(|&pg_id| NewGroup { pg_id, ..call.clone() });

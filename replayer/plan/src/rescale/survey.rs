@@ -74,7 +74,7 @@ impl Survey {
         });
         let mut survey = Self { groups: usages.map(|usage| (usage.group.pg_id, usage)).collect(), ranks: Vec::new() };
         for rank in trace.ranks() {
-            let conduct = survey.read(rank, trace.read_rank(rank));
+            let conduct = survey.read(rank, super::read_rank(trace, rank));
             survey.ranks.push(conduct);
         }
         for usage in survey.groups.values_mut() {

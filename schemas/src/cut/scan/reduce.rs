@@ -15,8 +15,10 @@ pub(super) struct Reducer {
     lane_ids: FxHashMap<Lane, u32>,
     places: FxHashMap<StackId, u32>,
     bodies: FxHashMap<GraphId, Vec<Form>>,
-    /// Receives from any source, by key and member, each with its item's number.
+    /// Ops without a peer, by key and member, each with its item's number.
     unresolved: FxHashMap<(OpKey, u32), (usize, Form)>,
+    /// For such an op in a graph, the numbers of its items in the launches so far.
+    launched: FxHashMap<(OpKey, u32), Vec<usize>>,
     /// The key of the last item, if that is an op.
     last_key: Option<OpKey>,
     /// The time of the last op or launch, and whether there was one before it.
@@ -42,6 +44,7 @@ struct Followed {
 #[derive(Clone, Copy)]
 struct Form {
     key: OpKey,
+    member: u32,
     kind: OpKind,
     peer: Option<Rank>,
     tag: i64,
@@ -74,7 +77,7 @@ impl Reducer {
             }
             Record::Op(op) => {
                 let (form, member) = (self.form(&op), op.member.unwrap_or(0));
-                if op.kind == OpKind::Recv && op.peer.is_none() {
+                if op.kind.is_p2p() && op.peer.is_none() {
                     self.unresolved.insert((op.key, member), (next, form));
                 }
                 let is_joined = self.last_key.replace(op.key) == Some(op.key) || (member > 0 && next == 0);
@@ -86,6 +89,10 @@ impl Reducer {
                 scan.items.push(Item { entry, kind: Kind::Launch, is_joined: false });
                 let body = self.bodies.remove(&launch.graph).unwrap_or_default();
                 for &form in &body {
+                    if form.kind.is_p2p() && form.peer.is_none() {
+                        let number = scan.origin.items + scan.items.len();
+                        self.launched.entry((form.key, form.member)).or_default().push(number);
+                    }
                     let kind = self.issue(scan, form);
                     scan.items.push(Item { entry, kind, is_joined: true });
                 }
@@ -123,10 +130,11 @@ impl Reducer {
 
     fn form(&self, op: &Op) -> Form {
         let place = op.stack.and_then(|id| self.places.get(&id)).copied().unwrap_or(0);
-        Form { key: op.key, kind: op.kind, peer: op.peer, tag: counted_tag(op.tag), shape: shape(op), place }
+        let member = op.member.unwrap_or(0);
+        Form { key: op.key, member, kind: op.kind, peer: op.peer, tag: counted_tag(op.tag), shape: shape(op), place }
     }
 
-    fn issue(&mut self, scan: &mut Scan<'_>, Form { key, kind, peer, tag, shape, place }: Form) -> Kind {
+    fn issue(&mut self, scan: &mut Scan<'_>, Form { key, kind, peer, tag, shape, place, .. }: Form) -> Kind {
         self.has_issued = true;
         let channel = peer.filter(|_| kind.is_p2p()).map(|peer| (peer, tag, kind == OpKind::Recv));
         if kind.is_p2p() && channel.is_none() {
@@ -178,15 +186,28 @@ impl Reducer {
         *issued = issued.saturating_add(count);
     }
 
-    fn resolve(&mut self, scan: &mut Scan<'_>, &Source { key, peer, member }: &Source) {
-        let receive = self.unresolved.remove(&(key, member.unwrap_or(0)));
-        match receive.and_then(|(item, form)| Some((item.checked_sub(scan.origin.items)?, form))) {
-            Some((at, form)) => scan.items[at].kind = self.issue(scan, Form { peer: Some(peer), ..form }),
-            None if receive.is_some() || self.begins_late => {
-                let channel = Some((peer, receive.map_or(0, |(_, form)| form.tag), true));
-                self.count_earlier(scan, Lane { pg_id: key.pg_id, channel }, 1, 0);
-            }
-            None => {}
+    fn resolve(&mut self, scan: &mut Scan<'_>, &Source { key, peer, member, graph }: &Source) {
+        let name = (key, member.unwrap_or(0));
+        if let Some(graph) = graph {
+            let mut body = self.bodies.get_mut(&graph).into_iter().flatten();
+            let Some(form) = body.find(|form| (form.key, form.member) == name) else { return };
+            form.peer = Some(peer);
+            let form = *form;
+            self.launched.remove(&name).into_iter().flatten().for_each(|item| self.settle(scan, item, form));
+        } else if let Some((item, form)) = self.unresolved.remove(&name) {
+            self.settle(scan, item, Form { peer: Some(peer), ..form });
+        } else if self.begins_late {
+            self.count_earlier(scan, Lane { pg_id: key.pg_id, channel: Some((peer, 0, true)) }, 1, 0);
+        }
+    }
+
+    /// Counts an item whose peer has just become known.
+    fn settle(&mut self, scan: &mut Scan<'_>, item: usize, form: Form) {
+        if let Some(at) = item.checked_sub(scan.origin.items) {
+            scan.items[at].kind = self.issue(scan, form);
+        } else {
+            let channel = form.peer.map(|peer| (peer, form.tag, form.kind == OpKind::Recv));
+            self.count_earlier(scan, Lane { pg_id: form.key.pg_id, channel }, 1, 0);
         }
     }
 

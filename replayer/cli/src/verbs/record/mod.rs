@@ -1,5 +1,6 @@
 //! `commtrace record`: runs a command with recording switched on, and merges its shards.
 
+mod nccl_direct;
 mod process_tree;
 mod supervise;
 
@@ -27,6 +28,7 @@ const EXAMPLES: &str = "Examples:
   commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 train.py
   commtrace record --steps 100..110 -- torchrun --nproc-per-node 8 train.py
   commtrace record --hang-timeout 120 --label nccl=2.28 -- python serve.py
+  commtrace record --nccl-direct -- mpirun -np 8 ./all_reduce_perf
 
 The exit code is the command's, or 3 if it was ended for hanging. The trace is written either way.";
 
@@ -51,6 +53,9 @@ pub struct Args {
     /// How to catch torch's calls
     #[arg(long, env = "COMMTRACE_HOOK", value_parser = ["auto", "native", "portable"], default_value = "auto")]
     hook: String,
+    /// Also record calls that go to NCCL directly, from ctypes or C++; it needs NCCL 2.28 or later
+    #[arg(long, env = "COMMTRACE_NCCL_DIRECT", value_parser = clap::builder::BoolishValueParser::new())]
+    nccl_direct: bool,
     /// Whether to time ops and waits on the GPU; off keeps the host's times only
     #[arg(long, env = "COMMTRACE_TIMING", value_parser = ["on", "off"], default_value = "on")]
     timing: String,
@@ -72,6 +77,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
+    if args.nccl_direct {
+        nccl_direct::refuse_other_plugin()?;
+    }
     let destination = Destination::new(&args.output, args.force)?;
     let shards = Shards::in_folder(shard_folder(&args, &destination)?)?;
     let mut command = command(&args, &shards.folder);
@@ -142,6 +150,9 @@ fn command(args: &Args, folder: &Path) -> Command {
         command.env("COMMTRACE_STEPS", format!("{start}..{}", end.map(|end| end.to_string()).unwrap_or_default()));
     }
     command.envs(args.hang_timeout.map(|timeout| ("COMMTRACE_HANG_TIMEOUT", timeout.as_secs_f64().to_string())));
+    if args.nccl_direct {
+        nccl_direct::add_to(&mut command);
+    }
     if !args.idle_group.is_empty() {
         command.env("COMMTRACE_IDLE_GROUPS", args.idle_group.join(","));
     }
@@ -159,7 +170,8 @@ fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destinati
     let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(&worlds[index])) else {
         warn(
             "nothing was recorded. Either the command made no process group, or its Python has no commtrace: \
-             `pip install` it, not with -e, into the environment that runs the job",
+             `pip install` it, not with -e, into the environment that runs the job. A job that calls NCCL itself \
+             needs --nccl-direct, and NCCL 2.28 or later",
         );
         let run = Run { origin: Origin::Recorded, ..Run::default() };
         return write_trace(&Trace::from_records(run, Vec::new(), BTreeMap::new()), destination).map(drop);

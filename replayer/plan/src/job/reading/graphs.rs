@@ -47,6 +47,14 @@ impl Graphs {
         &mut graph.body
     }
 
+    /// The op or batch that has this key in a graph, for a change to its ops.
+    pub fn captured(&mut self, id: GraphId, key: OpKey) -> Option<&Issue> {
+        self.body_of(id).iter().find_map(|(action, _)| match action {
+            Action::Issue(issue) if issue.key == key => Some(issue),
+            _ => None,
+        })
+    }
+
     /// Must be shown each op's record.
     pub fn note(&mut self, op: &Op) {
         if op.graph.is_some() {

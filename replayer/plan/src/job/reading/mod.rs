@@ -120,7 +120,10 @@ impl<'a> Reader<'a> {
             Record::Stream(stream) if stream.priority != 0 => _ = history.priorities.insert(stream.id, stream.priority),
             Record::Clock(clock) => history.clocks.push((t_ns, clock)),
             Record::Source(source) => {
-                let issue = self.by_key.get(source.key).and_then(|call| history.call(call).issue());
+                let issue = match source.graph {
+                    Some(graph) => self.graphs.captured(graph, source.key),
+                    None => self.by_key.get(source.key).and_then(|call| history.call(call).issue()),
+                };
                 if let Some(&op) = issue.and_then(|issue| issue.ops.get(source.member.unwrap_or(0) as usize)) {
                     history.ops.set_peer(op, history.form(op).peer.or(Some(source.peer)));
                 }

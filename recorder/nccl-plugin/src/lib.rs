@@ -1,0 +1,85 @@
+//! An NCCL profiler plugin that records collectives, sends and receives, whoever calls them.
+//!
+//! A process has one recorder for its torch calls, in the Python module, and direct calls belong in the same shard. So
+//! that module is linked with a second copy of this crate. NCCL loads the first, which passes everything on to the
+//! second if the process has it. The copy that is in charge records into the torch recording if there is one
+//! ([`Host`]), and else on its own ([`alone`]).
+
+mod abi;
+mod alone;
+mod calls;
+mod comm;
+mod events;
+mod objects;
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+pub use abi::Table;
+use commtrace_recorder::{Caller, Recorder, WorldId};
+use commtrace_schemas::OpKey;
+
+/// The Python module, which lies beside the plugin, and its function that gives its copy's [`Table`].
+const MODULE: &str = "_native.abi3.so";
+const MODULE_ENTRY: &CStr = c"commtrace_nccl_table";
+
+static FRAMEWORK: OnceLock<fn() -> Option<&'static dyn Host>> = OnceLock::new();
+
+/// A recording that direct calls go into.
+pub trait Host: Sync {
+    fn recorder(&self) -> &Recorder;
+
+    fn world(&self) -> Option<WorldId>;
+
+    /// The calling thread and its stack, for a call on `device`.
+    fn caller(&'static self, device: Option<u32>) -> Caller;
+
+    fn cover(&self) -> Cover {
+        Cover::None
+    }
+
+    /// One of its communicators is being destroyed.
+    fn comm_ends(&self) {}
+}
+
+/// The recorded call, if any, that the calling thread is in. What NCCL is asked to do there is in the trace already.
+pub enum Cover {
+    None,
+    Op(OpKey),
+    Other,
+}
+
+/// This copy's functions, which from now on record into the host that `framework` gives, whenever it gives one.
+pub fn table_for(framework: fn() -> Option<&'static dyn Host>) -> &'static Table {
+    FRAMEWORK.get_or_init(|| framework);
+    &events::TABLE
+}
+
+fn framework() -> Option<&'static dyn Host> {
+    FRAMEWORK.get()?().filter(|host| host.world().is_some())
+}
+
+/// The functions of the copy that is in charge.
+fn in_charge() -> &'static Table {
+    static CHOSEN: OnceLock<&Table> = OnceLock::new();
+    CHOSEN.get_or_init(|| {
+        // NCCL unloads a plugin with its last communicator, and this one has threads and signal handlers.
+        let own = objects::containing(in_charge as *const ()).inspect(|own| _ = objects::keep_loaded(&own.path));
+        let entry = own.and_then(|own| objects::keep_loaded(&own.path.with_file_name(MODULE))?.symbol(MODULE_ENTRY));
+        // SAFETY: the module comes from the same build, defines the function with this signature, and stays loaded.
+        entry.map_or(&events::TABLE, |entry| unsafe {
+            std::mem::transmute::<*const (), extern "C" fn() -> &'static Table>(entry)()
+        })
+    })
+}
+
+macro_rules! export {
+    ($($version:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(non_upper_case_globals)]
+        pub static $version: Table = abi::forwarding();
+    )*};
+}
+
+// NCCL takes the newest version that it knows. The later ones add events and fields after those that are used here.
+export!(ncclProfiler_v5 ncclProfiler_v6 ncclProfiler_v7);
