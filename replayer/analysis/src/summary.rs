@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{History, Job, Options, Plan, StepRange};
+use commtrace_plan::{History, Job, Options, Plan, StepRange, custom};
 use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -80,7 +80,7 @@ fn summarize_rank(history: &History, times: &Times<'_>, chosen: StepRange) -> Ra
     let (mut ops, mut input_bytes) = (BTreeMap::new(), 0u64);
     let left_out = history.left_out.ops(0..usize::MAX).into_iter().map(|(op, times)| (history.form(op), times as u64));
     for (op, times) in history.issued_ops().map(|op| (op, 1)).chain(left_out) {
-        *ops.entry(op.kind.name()).or_default() += times;
+        *ops.entry(custom::recorded_kind(op).name()).or_default() += times;
         input_bytes = input_bytes.saturating_add(op.in_bytes().saturating_mul(times));
     }
     RankSummary {

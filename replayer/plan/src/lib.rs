@@ -14,11 +14,13 @@ pub mod model;
 mod program;
 mod ranks;
 pub mod rescale;
+mod stand_ins;
 mod time;
 mod transfer;
 pub mod tuning;
 
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
+pub use job::custom;
 pub use job::{
     Action, Call, Completion, Creations, GraphRun, History, Issue, Job, LeftOut, Members, Moment, Ops, Return, Row,
     Seen, StepMark, StepRange, Time, WaitCall, distinct_creations,
@@ -26,5 +28,6 @@ pub use job::{
 pub use model::{Absence, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
 pub use ranks::fold_ranks;
+pub use stand_ins::StandIn;
 pub use time::{Pace, Passage, passages};
 pub use transfer::{Difference, Transfer};

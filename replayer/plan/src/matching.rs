@@ -7,6 +7,7 @@ use commtrace_schemas::{Group, Op, OpKind, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::custom::is_custom;
 use crate::earlier::Earlier;
 use crate::{
     Comm, CommId, CommKind, History, Job, Meeting, MeetingId, Options, Seat, Skip, Transfer, distinct_creations,
@@ -28,10 +29,14 @@ pub(crate) struct Matching {
     pub created: FxHashSet<PgId>,
     /// By rank, the communicators in use that it had before its records begin, in an order that all ranks share.
     pub older: Vec<Vec<CommId>>,
+    /// Whether a backend is to run the ops. It runs a custom op on a communicator, which the job did not.
+    pub is_for_backend: bool,
     by_key: BTreeMap<CommKey, CommId>,
     sequences: FxHashMap<(CommId, Option<[Rank; 2]>), usize>,
     /// The meetings of each sequence: a communicator's collectives, or its messages in one direction.
     orders: Vec<Vec<MeetingId>>,
+    /// The sequences that have had a meeting of other ops than custom ones.
+    used: FxHashSet<usize>,
 }
 
 /// Where a rank's ops of one form go.
@@ -66,6 +71,25 @@ impl Matching {
         matching
     }
 
+    /// Adds to the older communicators those on which a custom op is the first to be replayed. The job had no need of
+    /// them there, so that creating them there would stop hosts that did not stop.
+    pub fn prepare_for_custom_ops(&mut self, job: &Job, options: &Options) {
+        self.is_for_backend = true;
+        let replayed =
+            |order: &Vec<MeetingId>| order.iter().map(|id| &self.meetings[id.index()]).find(|it| !it.skipped);
+        for meeting in self.orders.iter().filter_map(replayed) {
+            let comm = &self.comms[meeting.comm.index()];
+            let is_custom = |seat: &Seat| is_custom(job.rank(seat.rank).form(seat.op));
+            if meeting.seats.iter().flatten().any(is_custom) && !options.is_eager(&job.groups[&comm.pg_id]) {
+                comm.ranks.iter().for_each(|rank| self.older[rank.index()].push(meeting.comm));
+            }
+        }
+        for comms in &mut self.older {
+            comms.sort_unstable();
+            comms.dedup();
+        }
+    }
+
     /// Gives each of a rank's ops its seat.
     fn seat(&mut self, job: &Job, history: &History, options: &Options, out_of_order: &BTreeSet<Direction>) {
         let (rank, mut places) = (history.rank, Vec::with_capacity(history.ops.len()));
@@ -89,7 +113,7 @@ impl Matching {
                         comm,
                         message,
                         ordinal: ordinal as u64,
-                        is_first: ordinal == 0,
+                        is_first: !is_custom(history.form(id)) && self.used.insert(sequence),
                         seats: vec![None; message.map_or(self.comms[comm.index()].ranks.len(), |_| 2)],
                         difference: None,
                         skipped: false,

@@ -76,7 +76,7 @@ pub struct Meeting {
     pub message: Option<[Rank; 2]>,
     /// How many come before it in the trace: collectives on its communicator, or messages between its two ranks.
     pub ordinal: u64,
-    /// Whether none came before it in the job, also before the trace begins.
+    /// Whether none came before it in the job, also before the trace begins. Custom ops do not count.
     pub is_first: bool,
     /// By position. A rank that never issues its op leaves its seat empty.
     pub seats: Vec<Option<Seat>>,
@@ -175,12 +175,15 @@ pub struct Part {
 
 impl Plan {
     pub fn new(job: &Job, options: &Options) -> Self {
-        Self::lowered(job, options, |_| {})
+        let mut matching = matching::Matching::new(job, options);
+        matching.prepare_for_custom_ops(job, options);
+        Self::lowered(job, matching, options, |_| {})
     }
 
     /// A plan that only [`crate::simulate`] can run: its lanes have no lines, which are most of a plan's size.
+    /// Its custom ops need no communicator to be created, as in the job.
     pub fn for_simulation(job: &Job, options: &Options) -> Self {
-        Self::lowered(job, options, |program| program.lanes.fill_with(Vec::new))
+        Self::lowered(job, matching::Matching::new(job, options), options, |program| program.lanes.fill_with(Vec::new))
     }
 
     /// A plan without programs.
@@ -188,8 +191,7 @@ impl Plan {
         Self::from_parts(matching::Matching::new(job, options), Default::default())
     }
 
-    fn lowered(job: &Job, options: &Options, trim: fn(&mut Program)) -> Self {
-        let matching = matching::Matching::new(job, options);
+    fn lowered(job: &Job, matching: matching::Matching, options: &Options, trim: fn(&mut Program)) -> Self {
         let arrivals = time::last_arrivals(job, if options.pace.is_some() { &matching.meetings } else { &[] });
         let lower = |(history, arrivals)| {
             let mut program = lower::lower(job, history, &matching, arrivals, options);

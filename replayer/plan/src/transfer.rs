@@ -3,7 +3,7 @@
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp};
 use serde::{Deserialize, Serialize};
 
-use crate::Job;
+use crate::{Job, custom};
 
 /// An op may have at most this many bytes, so that sums over sizes cannot overflow.
 const MAX_BYTES: u64 = 1 << 44;
@@ -12,7 +12,10 @@ const MAX_BYTES: u64 = 1 << 44;
 /// receiver of a message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transfer {
+    /// For a custom op, the kind that it is like.
     pub kind: OpKind,
+    /// The name of a custom op.
+    pub name: Option<String>,
     pub dtype: Dtype,
     pub reduction: Option<ReduceOp>,
     /// How many ranks take part.
@@ -58,11 +61,14 @@ impl Transfer {
         let whole = |share: u64| share.saturating_mul(size as u64);
         let (in_count, out_count) = match op.kind {
             Unknown => return Err("its kind is not known".to_owned()),
-            Custom => return Err("it is a custom op".to_owned()),
+            Custom => return Err("it is a custom op that is like no other kind".to_owned()),
             Barrier => (0, 0),
             AllReduce | Broadcast | Reduce => (either?, either?),
             AllGather => (known(counts.0)?, counts.1.unwrap_or(whole(known(counts.0)?))),
             ReduceScatter => (counts.0.unwrap_or(whole(known(counts.1)?)), known(counts.1)?),
+            AllToAll if op.like.is_some() && counts.0.is_some() => {
+                (known(counts.0)?, counts.1.ok_or("what it receives does not follow from what its partners send")?)
+            }
             AllToAll => (known(counts.0)?, known(counts.1)?),
             Gather => (known(counts.0)?, at_root * counts.1.unwrap_or(whole(known(counts.0)?))),
             Scatter => (at_root * counts.0.unwrap_or(whole(known(counts.1)?)), known(counts.1)?),
@@ -76,6 +82,7 @@ impl Transfer {
         let split_out = matches!(op.kind, AllGather | AllToAll) || (op.kind == Gather && position == root);
         let transfer = Self {
             kind: op.kind,
+            name: op.like.map(|_| custom::name(op).to_owned()),
             dtype,
             reduction: op.reduction().map(|found| if found == ReduceOp::Unknown { ReduceOp::Sum } else { found }),
             size,
@@ -157,7 +164,8 @@ impl Transfer {
                     && (self.kind != OpKind::ReduceScatter || self.in_splits.iter().eq(&other.in_splits))
             }
         };
-        if self.kind != other.kind && !(self.kind.is_p2p() && other.kind.is_p2p()) {
+        // The two ends of a message may well have different names.
+        if (self.kind, &self.name) != (other.kind, &other.name) && !(self.kind.is_p2p() && other.kind.is_p2p()) {
             Some(Difference::Kind)
         } else if self.dtype != other.dtype {
             Some(Difference::Dtype)

@@ -55,7 +55,7 @@ impl History {
         self.ops.record(id)
     }
 
-    /// An op's record, with 0 for its key's `seq` and for its addresses.
+    /// An op's record, with 0 for its key's `seq` and for its addresses. A custom op has the kind that it is like.
     #[inline]
     pub fn form(&self, id: OpId) -> &Op {
         self.ops.form(id)

@@ -4,6 +4,7 @@ mod abridge;
 mod any_source;
 mod call;
 mod creations;
+pub mod custom;
 mod cut;
 mod history;
 mod ops;
@@ -17,7 +18,7 @@ use std::collections::BTreeMap;
 
 use abridge::Brevity;
 pub use call::{Action, Call, Completion, GraphRun, Issue, Moment, Return, Seen, StepMark, WaitCall};
-use commtrace_schemas::{EndState, Entry, Group, OpKind, PgId, Rank, Run, Trace};
+use commtrace_schemas::{EndState, Entry, Group, PgId, Rank, Run, Trace};
 pub use creations::Creations;
 pub use history::History;
 pub use ops::Ops;
@@ -74,6 +75,7 @@ impl Job {
         let members = Memberships::new(&groups, world_size);
         let mut job = Self { run, ranks: ranks(&Shared::new(&groups, &members)), groups, members };
         any_source::resolve(&mut job);
+        custom::complete_receipts(&mut job);
         job
     }
 
@@ -122,7 +124,7 @@ impl Job {
                 let next = history.calls.get(id.index() + 1).and_then(Call::wait);
                 let op = history.form(issue.ops[0]);
                 !op.is_async
-                    && (op.kind == OpKind::Barrier || self.is_on_host(call))
+                    && (custom::stops_host(op) || self.is_on_host(call))
                     && next.is_none_or(|wait| wait.target != Some(id))
             }
             Action::Wait(wait) => wait.blocks || self.is_on_host(call),

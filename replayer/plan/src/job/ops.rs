@@ -5,9 +5,11 @@ use std::hash::{Hash, Hasher};
 use commtrace_schemas::{Op, Rank};
 use rustc_hash::{FxHashMap, FxHasher};
 
+use super::custom;
 use crate::OpId;
 
-/// An op's *form* is its record with 0 for its key's `seq` and for its addresses.
+/// An op's *form* is its record with 0 for its key's `seq` and for its addresses. That of a custom op has the kind
+/// that it is like.
 #[derive(Clone, Debug, Default)]
 pub struct Ops {
     forms: Vec<Op>,
@@ -42,6 +44,11 @@ impl Ops {
         self.ids().map(|id| self.form(id))
     }
 
+    /// Each form once, also those that an op had before it was amended.
+    pub fn distinct(&self) -> &[Op] {
+        &self.forms
+    }
+
     /// The addresses of an op's input and output.
     #[inline]
     pub fn addresses(&self, id: OpId) -> (Option<u64>, Option<u64>) {
@@ -63,6 +70,7 @@ impl Ops {
     pub(super) fn record(&self, id: OpId) -> Op {
         let mut op = self.form(id).clone();
         (op.key.seq, (op.in_addr, op.out_addr)) = (self.instances[id.index()].seq, self.addresses(id));
+        op.kind = custom::recorded_kind(&op);
         op
     }
 
@@ -70,13 +78,21 @@ impl Ops {
     pub(super) fn push(&mut self, op: &mut Op) -> OpId {
         let take = |address: &mut Option<u64>| address.as_mut().map_or(0, std::mem::take);
         let (seq, in_addr, out_addr) = (std::mem::take(&mut op.key.seq), take(&mut op.in_addr), take(&mut op.out_addr));
+        custom::take_likeness(op);
         let form = self.intern(op);
         self.instances.push(Instance { form, seq, in_addr, out_addr });
         OpId::new(self.len() - 1)
     }
 
     pub(super) fn set_peer(&mut self, id: OpId, peer: Option<Rank>) {
-        self.instances[id.index()].form = self.intern(&mut Op { peer, ..self.form(id).clone() });
+        self.amend(id, |op| op.peer = peer);
+    }
+
+    /// Changes one op's form, and no other op's.
+    pub(super) fn amend(&mut self, id: OpId, change: impl FnOnce(&mut Op)) {
+        let mut form = self.form(id).clone();
+        change(&mut form);
+        self.instances[id.index()].form = self.intern(&mut form);
     }
 
     pub(super) fn truncate(&mut self, len: usize) {
@@ -96,6 +112,7 @@ impl Ops {
         (op.key.pg_id, op.kind, op.in_count, op.out_count, op.stack, op.graph).hash(&mut hasher);
         (op.peer.or(op.root), op.tag, op.member, op.stream, op.thread, op.dtype, op.reduce_op, op.is_async)
             .hash(&mut hasher);
+        op.name.iter().for_each(|name| name.hash(&mut hasher));
         op.in_splits.iter().chain(&op.out_splits).for_each(|&share| hasher.write_u64(share));
         let next = self.forms.len() as u32;
         let form = self.by_hash.entry(hasher.finish()).or_insert(next);

@@ -69,7 +69,7 @@ impl Outline {
                         waits.iter().chain([&at]).for_each(|&at| inside_of[at] = Some(pg_id));
                     }
                     let data = (op.kind, op.dtype, op.in_count, op.out_count, &op.in_splits, &op.out_splits);
-                    (at, is_inside, data, op.root, op.reduction()).hash(&mut hasher);
+                    (at, is_inside, data, op.root, op.reduction(), &op.name).hash(&mut hasher);
                     collectives += 1;
                 }
             }

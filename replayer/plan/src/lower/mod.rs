@@ -4,16 +4,18 @@
 //!   stream holds so far. A wait makes the caller's stream wait. The host runs ahead until a barrier or a sync.
 //! - On gloo the host is the stream: every op runs on its communicator, and sync ops and waits block the host.
 //! - A communicator is created with its group if that is eager, and else at its first use.
+//! - A custom op is ordered like any other, but it is no use of the communicator and a first one stops no host.
 //! - Lanes are independent, except that they use a communicator in the recorded order and may wait for each other's ops.
 
 mod builder;
 mod pacing;
 
 use builder::{Builder, Point, Queue};
-use commtrace_schemas::{EventId, OpKind, PgId, StreamId};
-use rustc_hash::FxHashMap;
+use commtrace_schemas::{EventId, PgId, StreamId};
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
+use crate::custom::{is_custom, stops_host};
 use crate::matching::Matching;
 use crate::{
     Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MeetingId, Moment, Options, Part,
@@ -38,6 +40,7 @@ pub(crate) fn lower(
         out: Builder::sized(history.calls.len(), history.ops.len()),
         next_op: 0,
         comms: FxHashMap::default(),
+        uncreated: FxHashSet::default(),
         completions: history.calls.iter().map(|_| SmallVec::new()).collect(),
         events: FxHashMap::default(),
         in_flight: FxHashMap::default(),
@@ -81,8 +84,10 @@ struct Lowering<'a> {
     out: Builder,
     /// The place in `matching.places` of the next op.
     next_op: usize,
-    /// For each communicator that exists: the lane that used it last, how many lines that had then, and the launch.
+    /// For each communicator in use: the lane that used it last, how many lines that had then, and the launch.
     comms: FxHashMap<CommId, (LaneId, u32, Option<LaunchId>)>,
+    /// Those among them that have only had custom ops, and that a simulation has yet to create.
+    uncreated: FxHashSet<CommId>,
     /// By call, the point at which each op of an issue is complete, or the one that a stream waited for.
     completions: Vec<SmallVec<[Option<Point>; 1]>>,
     events: FxHashMap<EventId, Point>,
@@ -168,11 +173,24 @@ impl Lowering<'_> {
     fn take_turn(&mut self, comm: CommId) -> Option<LaunchId> {
         if let Some(&(lane, lines, previous)) = self.comms.get(&comm) {
             self.out.after(lane, lines);
+            if !self.uncreated.is_empty() && self.uncreated.remove(&comm) {
+                self.out.emit(Instr::Connect(comm));
+            }
             return previous;
         }
         self.out.emit(Instr::Connect(comm));
         self.comms.insert(comm, (self.out.lane(), self.out.lines(), None));
         None
+    }
+
+    /// The same for a custom op in a simulation, which creates nothing.
+    fn take_custom_turn(&mut self, comm: CommId) -> Option<LaunchId> {
+        let Some(&(lane, lines, previous)) = self.comms.get(&comm) else {
+            self.uncreated.insert(comm);
+            return None;
+        };
+        self.out.after(lane, lines);
+        previous
     }
 
     fn issue(&mut self, call: CallId, issue: &Issue) {
@@ -181,7 +199,7 @@ impl Lowering<'_> {
         let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
         let on_host = self.options.runs_on_host(group);
         let first = self.history.form(issue.ops[0]);
-        let blocks = !first.is_async && (on_host || first.kind == OpKind::Barrier);
+        let blocks = !first.is_async && (on_host || stops_host(first));
         let meetings = &self.matching.meetings;
         let part = |op, place: &Option<(MeetingId, u32)>| {
             let (id, position) = (*place)?;
@@ -232,8 +250,10 @@ impl Lowering<'_> {
             *other = pg_id;
             points.drain(..).for_each(|point| self.out.block(point));
         }
-        let previous = self.take_turn(comm);
-        let (is_async, caller) = (self.history.form(issue.ops[0]).is_async, Queue::Stream(issue.stream));
+        let first = self.history.form(issue.ops[0]);
+        let needs_comm = self.matching.is_for_backend || !is_custom(first);
+        let previous = if needs_comm { self.take_turn(comm) } else { self.take_custom_turn(comm) };
+        let (is_async, caller) = (first.is_async, Queue::Stream(issue.stream));
         let queue = if on_host {
             Queue::Host(comm)
         } else if is_async {
@@ -263,7 +283,7 @@ impl Lowering<'_> {
         let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
         // Where gloo is run as NCCL, its waits lose what made them block.
         let blocks = self.options.runs_on_host(group)
-            || self.history.form(issue.ops[0]).kind == OpKind::Barrier
+            || stops_host(self.history.form(issue.ops[0]))
             || (wait.blocks && !group.runs_on_host());
         let one = wait.member.and_then(|member| points.get(member as usize..=member as usize));
         for &point in one.unwrap_or(points).iter().flatten() {

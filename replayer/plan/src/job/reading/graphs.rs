@@ -47,10 +47,10 @@ impl Graphs {
         &mut graph.body
     }
 
-    /// Must be shown each op's record.
-    pub fn note(&mut self, op: &Op) {
+    /// Must be shown each op's key and form.
+    pub fn note(&mut self, key: OpKey, op: &Op) {
         if op.graph.is_some() {
-            self.captured_keys.insert(op.key);
+            self.captured_keys.insert(key);
         } else if !op.kind.is_p2p() {
             *self.collectives.entry(op.key.pg_id).or_default() += 1;
         }

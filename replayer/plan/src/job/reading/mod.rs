@@ -137,8 +137,8 @@ impl<'a> Reader<'a> {
 
     fn add_op(&mut self, t_ns: Option<u64>, op: &mut Op) {
         let Op { key, stream, thread, stack, graph, .. } = *op;
-        self.graphs.note(op);
         let id = self.history.ops.push(op);
+        self.graphs.note(key, self.history.form(id));
         let alone = Action::Issue(Issue { key, ops: Members::One(id), stream, done: None });
         if let Some(graph) = graph {
             let body = self.graphs.body_of(graph);

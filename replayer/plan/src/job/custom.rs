@@ -1,0 +1,122 @@
+//! Custom ops: a library's own kernels, each declared with the ordinary kind whose traffic it is most `like`.
+//!
+//! The *form* of such an op has that kind, and keeps its `name` and `like`. So whatever matches, sizes or runs ops takes
+//! it for an op of that kind, and only what must tell the two apart asks [`is_custom`]. Its *record* is as it was written.
+
+use std::collections::BTreeMap;
+
+use commtrace_schemas::{Op, OpKind, PgId, Rank};
+use rustc_hash::FxHashMap;
+
+use super::Job;
+use crate::OpId;
+
+/// Whether a form or a record is that of a custom op.
+#[inline]
+pub fn is_custom(op: &Op) -> bool {
+    op.kind == OpKind::Custom || op.like.is_some()
+}
+
+/// The kind that an op's record has.
+#[inline]
+pub fn recorded_kind(op: &Op) -> OpKind {
+    if is_custom(op) { OpKind::Custom } else { op.kind }
+}
+
+/// What an op is called: its own name if it is a custom op that has one, and else its kind's.
+pub fn name(op: &Op) -> &str {
+    op.name.as_deref().unwrap_or(recorded_kind(op).name())
+}
+
+/// Whether the host stops in the op, or in a wait for it, even on a device. A library's own barrier is only a kernel.
+#[inline]
+pub(crate) fn stops_host(op: &Op) -> bool {
+    op.kind == OpKind::Barrier && !is_custom(op)
+}
+
+/// Gives a custom op the kind that it is like, if it names one.
+#[inline]
+pub fn take_likeness(op: &mut Op) {
+    op.like.take_if(|like| op.kind != OpKind::Custom || matches!(like, OpKind::Custom | OpKind::Unknown));
+    op.kind = op.like.unwrap_or(op.kind);
+}
+
+/// Whether a form says what it sends, and leaves open what it receives from each member.
+fn lacks_receipts(op: &Op) -> bool {
+    matches!(op.like, Some(OpKind::AllToAll | OpKind::AllGather | OpKind::Gather)) && op.out_count.is_none()
+}
+
+/// Works out what each custom op receives, where it only says what it sends: a dispatch learns that much later.
+pub(super) fn complete_receipts(job: &mut Job) {
+    let open = job.ranks.iter().flat_map(|history| history.ops.distinct()).filter(|op| lacks_receipts(op));
+    let mut orders: BTreeMap<PgId, Vec<Vec<OpId>>> = open.map(|op| (op.key.pg_id, Vec::new())).collect();
+    orders.retain(|pg_id, _| job.groups.contains_key(pg_id));
+    if orders.is_empty() {
+        return;
+    }
+    // For each of those groups, each member's collectives in order.
+    for (pg_id, members) in &mut orders {
+        members.extend(job.groups[pg_id].ranks.iter().map(|&rank| {
+            let history = job.rank(rank);
+            let is_here = |op: &Op| op.key.pg_id == *pg_id && !op.kind.is_p2p();
+            history
+                .issues()
+                .flat_map(|(_, issue)| &issue.ops)
+                .copied()
+                .filter(|&id| is_here(history.form(id)))
+                .collect()
+        }));
+    }
+    for (pg_id, members) in &orders {
+        let ranks = job.groups[pg_id].ranks.clone();
+        for (position, &rank) in ranks.iter().enumerate() {
+            let mut found = FxHashMap::<OpId, Option<Vec<u64>>>::default();
+            for (place, &id) in members[position].iter().enumerate() {
+                let op = job.rank(rank).form(id);
+                if lacks_receipts(op) {
+                    let partner = |(&rank, ops): (&Rank, &Vec<OpId>)| ops.get(place).map(|&id| job.rank(rank).form(id));
+                    let shares = receipts(op, rank, position, ranks.iter().zip(members).map(partner));
+                    // An op in a graph has one size, whatever its partners launch.
+                    found
+                        .entry(id)
+                        .and_modify(|known| drop(known.take_if(|it| Some(&*it) != shares.as_ref())))
+                        .or_insert(shares);
+                }
+            }
+            for (id, shares) in found {
+                let Some(shares) = shares else { continue };
+                job.ranks[rank.index()].ops.amend(id, |op| {
+                    op.out_count = Some(shares.iter().fold(0, |sum, &share| sum.saturating_add(share)));
+                    op.out_splits = shares;
+                });
+            }
+        }
+    }
+}
+
+/// What the op at `position` gets from each of its partners. One that never comes, or comes with another op, is taken
+/// to send as much as it is sent, so that it is the only one at odds with the rest.
+fn receipts<'a>(
+    op: &Op,
+    rank: Rank,
+    position: usize,
+    partners: impl ExactSizeIterator<Item = Option<&'a Op>>,
+) -> Option<Vec<u64>> {
+    let size = partners.len();
+    if op.kind == OpKind::Gather && op.root != Some(rank) {
+        return Some(Vec::new());
+    }
+    if !op.out_splits.is_empty() {
+        return Some(op.out_splits.clone());
+    }
+    let sent = |op: &Op, to: usize| match op.kind {
+        OpKind::AllToAll if op.in_splits.is_empty() => Some(op.in_count? / size as u64),
+        OpKind::AllToAll => op.in_splits.get(to).copied(),
+        _ => op.in_count,
+    };
+    let share = |(from, partner): (usize, Option<&Op>)| match partner {
+        Some(partner) if (partner.like, &partner.name) == (op.like, &op.name) => sent(partner, position),
+        _ => sent(op, from),
+    };
+    partners.enumerate().map(share).collect()
+}
