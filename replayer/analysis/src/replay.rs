@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StepRange};
+use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange};
 use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
 use serde::Serialize;
 
 use crate::conditions::{self, Difference, Placement, SharedAs};
 use crate::findings::{Diagnosis, Finding};
 use crate::time::Times;
-use crate::{bandwidth, fold_ranks, start_up, steps};
+use crate::{bandwidth, fold_ranks, start_up, steps, summary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,6 +62,10 @@ pub struct Report {
     pub differences: Vec<Difference>,
     /// What was assumed in changing the number of ranks, or the sizes.
     pub assumptions: Vec<String>,
+    /// The custom ops that ran as the ordinary kind that they are like.
+    pub custom_ops: Vec<StandIn>,
+    /// What a reader should be told about the trace, such as traffic that is not in it.
+    pub notes: Vec<String>,
     /// What each group's communicators cost here, and in the job.
     pub start_up: Vec<start_up::Row>,
     pub recorded_start_up: Vec<start_up::Row>,
@@ -137,6 +141,8 @@ impl Report {
             pace: if options.pace.is_some() { "recorded" } else { "none" },
             differences: conditions::differences(job, run),
             assumptions: Vec::new(),
+            custom_ops: plan.stand_ins(job),
+            notes: summary::caveats(job),
             start_up: start_up::rows(run),
             recorded_start_up: start_up::rows(job),
             stuck: stuck(run),

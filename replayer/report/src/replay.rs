@@ -2,6 +2,7 @@
 
 use commtrace_analysis::conditions::{Difference, SharedAs};
 use commtrace_analysis::replay::{Report, Status, Stuck};
+use commtrace_plan::StandIn;
 
 use crate::units::{count, seconds};
 use crate::{bandwidth, plain, ranks, start_up};
@@ -16,6 +17,7 @@ pub fn text(report: &Report) -> String {
             .map(|(version, path)| format!("NCCL {version} from {path}")),
     );
     lines.extend(report.differences.iter().map(difference));
+    lines.extend(report.custom_ops.iter().map(|op| stand_in(op, &report.backend)));
     lines.extend(times(report));
     lines.push(outcome(report));
     lines.extend(report.stuck.iter().map(stuck));
@@ -29,6 +31,11 @@ pub fn text(report: &Report) -> String {
 fn difference(Difference { what, recorded, replayed }: &Difference) -> String {
     let [recorded, replayed] = [recorded, replayed].map(|value| value.as_deref().unwrap_or("not set"));
     format!("{what}: {replayed} here, {recorded} in the job")
+}
+
+fn stand_in(StandIn { name, like, .. }: &StandIn, backend: &str) -> String {
+    let library = if backend == "nccl" { "NCCL's " } else { "" };
+    format!("custom op {name} ran as {library}{like}, not as the library's own kernel")
 }
 
 fn hardware(report: &Report) -> String {
