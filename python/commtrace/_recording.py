@@ -27,7 +27,7 @@ class _Recording:
         if "torch" in sys.modules:
             self._hook(job_is_running=True)
         else:
-            self._waiting = AfterImport("torch", lambda: self._hook(job_is_running=False))
+            self._waiting = AfterImport({"torch": lambda: self._hook(job_is_running=False)})
 
     @contained
     def _hook(self, job_is_running: bool) -> None:
@@ -103,6 +103,15 @@ def record(
     finally:
         _current = None
         recording.stop(failure)
+
+
+def session() -> "Session | None":
+    return _current.session if _current else None
+
+
+def is_recording() -> bool:
+    """Whether ops are being recorded now, so that work that only describes one is worth doing."""
+    return session() is not None and not sys.modules["torch"].compiler.is_dynamo_compiling() and _native.is_recording()
 
 
 def step() -> None:

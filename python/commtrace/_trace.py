@@ -81,6 +81,8 @@ class Op(_Call):
     ready_ns: int | None = None
     """When all that was ahead of it on its rank's device had completed."""
     done_ns: int | None = None
+    like: str | None = None
+    """For a custom op, the kind whose counts, splits and root it has."""
 
 
 @dataclass(frozen=True, slots=True)

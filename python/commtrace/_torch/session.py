@@ -16,10 +16,12 @@ import torch
 import torch.distributed as dist
 
 from commtrace import _exits, _native
+from commtrace._bypass import Bypasses
 from commtrace._guard import contained, printable, warn
 from commtrace._patches import Patches
 from commtrace._settings import Settings
-from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams
+from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams, symmetric
+from commtrace._torch.custom import CustomOps
 from commtrace._torch.groups import Groups
 from commtrace._torch.verdict import Verdict, verdict
 from commtrace._torch.worlds import Worlds
@@ -57,6 +59,8 @@ class Session:
         self._started = False
         self._lock = threading.RLock()
         self.groups = Groups(Worlds(settings, self._start), settings.idle_groups)
+        self.custom_ops = CustomOps(self.groups)
+        self._bypasses = Bypasses(self._patches)
         creation.install(self._patches, self.groups)
         _sessions.add(self)
 
@@ -98,6 +102,7 @@ class Session:
         self._hook = self._hook or self._install(allowed)  # a forked child has its parent's hooks
         if self._hook == "portable" and self._settings.hook != "portable":
             _native.note(printable(f"the portable hook was used, because {allowed.reason}"))
+        self._bypasses.write()
         if has_gpu:
             native.trace_gpu(allowed)
 
@@ -111,7 +116,7 @@ class Session:
             if self._settings.hook == "native":
                 warn(f"the portable hook is used, because {allowed.reason}")
         batches.install(patches, self.groups, is_native)
-        for part in (futures, backward, graphs, steps, _exits):
+        for part in (futures, backward, graphs, steps, symmetric, _exits):
             part.install(patches)
         if self._settings.timing == "on":
             streams.install(patches)
@@ -128,6 +133,7 @@ class Session:
         """The child is no rank, until it makes a group of its own."""
         self._started, self._lock = False, threading.RLock()
         self.groups.forget_all()
+        self.custom_ops = CustomOps(self.groups)
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()

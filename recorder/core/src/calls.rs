@@ -77,7 +77,8 @@ impl Recorder {
             state.graphs.add_group(graph, pg_id);
         }
         let (now, of_this_call) = (state.log.tick(), ops.len() as u32);
-        let first_use = group.first_use(peer.filter(|_| kind.is_p2p()), slot.batch.is_some());
+        let uses_group = kind != OpKind::Custom;
+        let first_use = uses_group.then(|| group.first_use(peer.filter(|_| kind.is_p2p()), slot.batch.is_some()));
         group.write_ahead(&slot, ops);
         for (index, op) in (0..).zip(ops.iter_mut()) {
             (op.key, op.graph) = (slot.key, graph);
@@ -90,7 +91,7 @@ impl Recorder {
         ops.drain(..).for_each(|op| state.log.write(group.world, Some(now), &op.into()));
         state.threads.calls(caller.thread).push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
         drop(guard);
-        if let Some(peer) = first_use {
+        if let Some(peer) = first_use.flatten() {
             let device = caller.stream.filter(|_| graph.is_none()).map(|stream| stream.device);
             self.begin_connecting(caller.thread, pg_id, peer, device);
         }

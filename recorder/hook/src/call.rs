@@ -10,6 +10,7 @@ use commtrace_recorder::{Launch, Ticket, WaitMode};
 use commtrace_schemas::{Op, PgId, ThreadId};
 use pyo3::prelude::*;
 
+use crate::api::custom::in_custom_op;
 use crate::forms::{Form, Location, Value};
 use crate::routes::Route;
 use crate::session::{JobThread, Session};
@@ -148,11 +149,15 @@ impl Call {
                     return handle;
                 }
                 What::Launch(launch) => recorder.leave_launch(thread, &launch, failed),
-                What::Wait(Some((ticket, stream))) if !failed => {
-                    recorder.waited(&ticket, stream);
-                    recorder.leave(thread, failed);
+                What::Wait(_) | What::Other => {
+                    if let (What::Wait(Some((ticket, stream))), false) = (what, failed) {
+                        recorder.waited(&ticket, stream);
+                    }
+                    // A return is from all of a thread's calls, so one that is made in a custom op ends with that op.
+                    if !in_custom_op() {
+                        recorder.leave(thread, failed);
+                    }
                 }
-                What::Wait(_) | What::Other => recorder.leave(thread, failed),
             }
             None
         })
@@ -166,9 +171,12 @@ impl Drop for Call {
 }
 
 impl Session {
-    /// Enters a call of the op `form`, unless it communicates nothing.
+    /// Enters a call of the op `form`, unless it communicates nothing or is part of a custom op.
     pub fn enter_op(&'static self, form: &Form, arguments: &[impl Value], route: Route) -> Option<Call> {
         thread_local!(static OPS: RefCell<Vec<Op>> = const { RefCell::new(Vec::new()) });
+        if in_custom_op() {
+            return None;
+        }
         let (pg_id, device) = match form.location(arguments)? {
             Location::Host => (route.host?, None),
             Location::Cuda(index) => (route.device?, Some(index)),

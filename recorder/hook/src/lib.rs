@@ -24,6 +24,8 @@ mod _native {
         leave_bracket, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
     };
     #[pymodule_export]
+    use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};
+    #[pymodule_export]
     use crate::api::endings::{dying, exit, finish, intercept_signal, suspect, wind_down};
     #[pymodule_export]
     use crate::api::reading::read_trace;

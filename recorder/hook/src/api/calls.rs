@@ -7,6 +7,7 @@ use commtrace_recorder::{BatchKind, Caller, WaitMode};
 use commtrace_schemas::{GraphId, Op, OpKind, PgId, Rank, StepSource};
 use pyo3::prelude::*;
 
+use super::custom::in_custom_op;
 use super::record;
 use crate::call::{self, What};
 use crate::forms;
@@ -30,7 +31,7 @@ impl Form {
 
 /// An op or batch that can be waited for.
 #[pyclass(frozen, module = "commtrace._native")]
-pub struct Handle(Arc<call::Handle>);
+pub struct Handle(pub(super) Arc<call::Handle>);
 
 impl Handle {
     fn record(&self, body: impl FnOnce(&call::Handle)) {
@@ -44,7 +45,9 @@ impl Handle {
     fn of(work: &Bound<'_, PyAny>) -> Option<Self> {
         Session::with(|session| {
             let address = address_of(work).ok()?;
-            session.works.lock().get(&address).cloned().map(Self)
+            // The `Work` of an op that a custom op covers has no handle, and may have the address of one that is gone.
+            let is_stale = |handle: &Arc<call::Handle>| handle.awaited.load(Relaxed) && in_custom_op();
+            session.works.lock().get(&address).filter(|handle| !is_stale(handle)).cloned().map(Self)
         })
     }
 
@@ -168,7 +171,9 @@ pub fn enter_destruction(pg_ids: Vec<u32>) -> Call {
 #[pyfunction]
 pub fn open_batch(pg_id: u32, count: Option<u32>) {
     let kind = count.map_or(BatchKind::Block, BatchKind::Counted);
-    record(|session| session.recorder.open_batch(PgId(pg_id), session.thread().id, kind));
+    if !in_custom_op() {
+        record(|session| session.recorder.open_batch(PgId(pg_id), session.thread().id, kind));
+    }
 }
 
 /// `members` gives, for each op of the batch: whether it sends, its tensor, its peer within the group, and its tag.
@@ -184,7 +189,9 @@ pub fn announce_batch(pg_id: u32, members: &Bound<'_, PyAny>) {
             false => Op { kind: OpKind::Recv, out_count: Some(count), out_addr: address, ..op },
         })
     };
-    record(|session| session.recorder.announce_batch(PgId(pg_id), || members.try_iter().ok()?.map(op).collect()));
+    if !in_custom_op() {
+        record(|session| session.recorder.announce_batch(PgId(pg_id), || members.try_iter().ok()?.map(op).collect()));
+    }
 }
 
 #[pyfunction]

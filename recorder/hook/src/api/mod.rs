@@ -2,6 +2,7 @@
 
 pub mod abi;
 pub mod calls;
+pub mod custom;
 pub mod endings;
 pub mod reading;
 pub mod setup;

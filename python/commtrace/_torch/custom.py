@@ -1,0 +1,97 @@
+"""Finds the group and the device of an op that a library has declared, and enters it."""
+
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from commtrace import _native
+from commtrace._guard import contained, printable, warn
+from commtrace._patches import hide_from_compiler
+from commtrace._torch.declarations import Declaration, Traffic, declare
+from commtrace._torch.groups import HASHED_NAME_LENGTH, Groups, Route
+
+Request = tuple[Any, Any, Any, Any, Traffic]
+"""As they were given: the name, the group, the device, whether it is async, and the rest."""
+
+HOST_BACKENDS = ("gloo", "mpi")
+
+
+class CustomOps:
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
+        self._lock = threading.Lock()
+        self._twins: dict[tuple[int, bool], tuple[Route, int | None]] = {}
+        """By a route's id, which it keeps from being used again, and by whether the ops are on the host."""
+
+    @contained
+    @hide_from_compiler
+    def enter(self, request: Request) -> _native.CustomCall | None:
+        name, group, device, is_async, traffic = request
+        name, is_async = printable(str(name)), bool(is_async)
+        group = dist.group.WORLD if group is None else group
+        # new_group gives a plain number to a rank that is no member.
+        if _native.in_custom_op() or isinstance(group, int):
+            return None
+        if not isinstance(group, dist.ProcessGroup):
+            _complain(f"custom op {name} is not recorded: it needs a ProcessGroup, and has {type(group).__name__}")
+            return None
+        if (route := self._groups.meet(group)) is None:
+            return None
+        place = None
+        try:
+            place = _device(device, traffic, route)
+            declaration = declare(name, is_async, traffic, group.size(), group.rank())
+        except (ValueError, TypeError, RuntimeError) as error:
+            _complain(f"custom op {name} is recorded without its sizes: {error}")
+            place, declaration = place or _device(None, (None,) * 8, route), Declaration(name, is_async=is_async)
+        if place.type == "meta" or (pg_id := self._pg_id(group, route, place.type)) is None:
+            return None
+        on = None if place.type == "cpu" else (_index(place), place.type == "cuda")
+        return _native.enter_custom_op(pg_id, on, declaration)
+
+    def _pg_id(self, group: Any, route: Route, device_type: str) -> int | None:
+        """The group's own, unless its backend does not run where the op does.
+
+        Libraries often take a gloo group only to find each other, and then run on the GPU. Such ops get a twin of the
+        group, since a group's backend is what tells a reader whether its ops stop the host or a stream.
+        """
+        on_host, backend = device_type == "cpu", route.backends.get(device_type)
+        if backend is not None and (backend in HOST_BACKENDS) == on_host:
+            return route.pg_id(device_type)
+        with self._lock:
+            if (id(route), on_host) not in self._twins:
+                twin = self._groups.define(
+                    route.world,
+                    route.ranks,
+                    {device_type: "gloo" if on_host else "custom"},
+                    name=f"{group.group_name}/custom",
+                    description="custom ops",
+                    eager=False,
+                    meets_by_name=len(group.group_name) != HASHED_NAME_LENGTH,
+                )
+                self._twins[id(route), on_host] = (route, twin.pg_id(device_type) if twin else None)
+            return self._twins[id(route), on_host][1]
+
+
+def _device(given: Any, traffic: Traffic, route: Route) -> torch.device:
+    if given is not None:
+        return torch.device(given)
+    for tensor in traffic[1:3]:
+        if isinstance(tensor, torch.Tensor):
+            return tensor.device
+    return torch.device("cpu" if "cpu" in route.backends else next(iter(route.backends)))
+
+
+def _index(device: torch.device) -> int:
+    if device.index is not None:
+        return device.index
+    # Asking for the current device would start CUDA in a process that has not.
+    return torch.cuda.current_device() if device.type == "cuda" and torch.cuda.is_initialized() else 0
+
+
+def _complain(text: str) -> None:
+    if _native.is_recording():
+        warn(printable(text))
+        _native.note(printable(text))

@@ -1,0 +1,118 @@
+//! Ops that a library declares itself. What it asks of torch inside one, or inside a wait for one, is part of that op.
+
+use std::cell::Cell;
+
+use commtrace_recorder::{Ticket, WaitMode};
+use commtrace_schemas::{Dtype, Op, OpKind, PgId, Rank, ReduceOp, ThreadId};
+use pyo3::prelude::*;
+
+use super::calls::Handle;
+use crate::call::{self, What};
+use crate::session::Session;
+
+thread_local!(static COVERED: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is in a custom op or in a wait for one, so that any op that it issues is in the trace already.
+#[pyfunction]
+#[inline]
+pub fn in_custom_op() -> bool {
+    COVERED.get()
+}
+
+/// The elements that an op takes or gives, its splits, and its buffer's address.
+type Side = (Option<u64>, Vec<u64>, Option<u64>);
+
+/// The Python side's `Declaration`. Its root is a rank within the group.
+#[derive(FromPyObject)]
+pub struct Declaration(String, Option<String>, String, Side, Side, Option<u32>, Option<String>, bool, bool);
+
+impl From<Declaration> for Op {
+    fn from(Declaration(name, like, dtype, input, output, root, reduce_op, in_place, is_async): Declaration) -> Self {
+        let ((in_count, in_splits, in_addr), (out_count, out_splits, out_addr)) = (input, output);
+        Self {
+            kind: OpKind::Custom,
+            name: Some(name),
+            like: like.and_then(|like| OpKind::from_name(&like)),
+            dtype: Dtype::from_name(&dtype).unwrap_or_default(),
+            root: root.map(Rank),
+            reduce_op: reduce_op.and_then(|name| ReduceOp::from_name(&name)),
+            out_addr: out_addr.filter(|_| out_addr != in_addr),
+            in_count,
+            in_splits,
+            in_addr,
+            out_count,
+            out_splits,
+            in_place,
+            is_async,
+            ..Self::default()
+        }
+    }
+}
+
+/// A custom op, or a wait for one, that has been entered.
+#[pyclass(module = "commtrace._native")]
+pub struct CustomCall {
+    /// With whether the thread was covered before.
+    entered: Option<(call::Call, bool)>,
+    op: Option<(&'static Session, ThreadId, Ticket)>,
+}
+
+impl CustomCall {
+    fn new(call: call::Call, op: Option<(&'static Session, ThreadId, Ticket)>) -> Self {
+        Self { entered: Some((call, COVERED.replace(true))), op }
+    }
+}
+
+#[pymethods]
+impl CustomCall {
+    /// `stream` is the one that an async op was put on. The events that a library records do not tell: its last may
+    /// stand before the op as well as after it.
+    #[pyo3(signature = (failed, stream = None))]
+    fn leave(&mut self, failed: bool, stream: Option<usize>) -> Option<Handle> {
+        let (mut call, was_covered) = self.entered.take()?;
+        COVERED.set(was_covered);
+        let handle = self.op.take().and_then(|(session, thread, mut ticket)| {
+            Session::with(|now| {
+                std::ptr::eq(now, session).then(|| session.recorder.leave_op(thread, &mut ticket, stream, failed))?;
+                (!failed).then(|| Handle(call::Handle::new(session, ticket)))
+            })
+        });
+        call.leave(failed);
+        handle
+    }
+}
+
+impl Drop for CustomCall {
+    fn drop(&mut self) {
+        self.leave(true, None);
+    }
+}
+
+/// `device` is an index, and whether it is a CUDA device's.
+#[pyfunction]
+pub fn enter_custom_op(pg_id: u32, device: Option<(u32, bool)>, declaration: Declaration) -> Option<CustomCall> {
+    Session::with(|session| {
+        match device {
+            Some((index, true)) => session.use_device(index),
+            Some((index, false)) => session.use_other_device(index),
+            None => {}
+        }
+        let caller = session.caller(device.and_then(|(index, is_cuda)| is_cuda.then_some(index)));
+        let ticket = session.recorder.enter_op(PgId(pg_id), caller, &mut vec![declaration.into()])?;
+        let call = call::Call::new(session, caller.thread, What::Other);
+        Some(CustomCall::new(call, Some((session, caller.thread, ticket))))
+    })
+}
+
+#[pyfunction]
+pub fn enter_custom_wait(handle: &Handle, blocks: bool) -> Option<CustomCall> {
+    // torch's setting that makes every wait block the host is for its own ops, so this one does not go through it.
+    Session::with(|session| {
+        let handle = Some(&handle.0).filter(|handle| std::ptr::eq(handle.session, session))?;
+        let (ticket, is_first) = (handle.ticket, handle.note_wait());
+        let caller = session.caller(ticket.stream.map(|stream| stream.device));
+        session.recorder.enter_wait(&ticket, caller, WaitMode { blocks, ..WaitMode::default() });
+        let unmarked = (is_first && ticket.needs_marker).then_some((ticket, caller.stream));
+        Some(CustomCall::new(call::Call::new(session, caller.thread, What::Wait(unmarked)), None))
+    })
+}
