@@ -55,7 +55,16 @@ def _executables(settings: Settings) -> Iterator[None]:
         raise SystemExit("building commtrace needs Rust, and found no cargo on the PATH; install Rust with rustup")
     arguments = " ".join(maturin.get_maturin_pep517_args(settings)).replace("=", " ").split()
     profile = arguments[arguments.index("--profile") + 1] if "--profile" in arguments else "release"
-    command = ["cargo", "build", "--package", "commtrace-cli", "--package", "commtrace-nccl-plugin", "--profile", profile]
+    command = [
+        "cargo",
+        "build",
+        "--package",
+        "commtrace-cli",
+        "--package",
+        "commtrace-nccl-plugin",
+        "--profile",
+        profile,
+    ]
     build = subprocess.run([*command, "--message-format=json-render-diagnostics"], stdout=subprocess.PIPE, check=True)
     scripts = DATA / "scripts"
     shutil.rmtree(DATA, ignore_errors=True)

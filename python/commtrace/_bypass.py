@@ -1,11 +1,10 @@
 """Says in the trace that the job has loaded a library whose traffic does not go through torch.distributed."""
 
 import functools
-import os
 import sys
 from typing import Any
 
-from commtrace import _native
+from commtrace import _direct, _native
 from commtrace._guard import contained
 from commtrace._imports import when_imported
 from commtrace._patches import Patches
@@ -43,11 +42,6 @@ USERBUFFERS = "transformer_engine.pytorch.module.base"
 """Most jobs that import this never use userbuffers, so it counts only once they are set up."""
 
 
-def records_direct_calls() -> bool:
-    """Whether calls made straight to NCCL are in the trace, so that a library that makes them needs no note."""
-    return os.environ.get("COMMTRACE_NCCL_DIRECT", "").strip().lower() in ("1", "true", "yes", "on")
-
-
 class Bypasses:
     """Watches from before the recorder starts, and keeps what it finds until then."""
 
@@ -68,7 +62,7 @@ class Bypasses:
         _native.note(self._notes[-1])
 
     def _found_direct(self, library: str) -> None:
-        if not records_direct_calls():
+        if not _direct.is_on():
             self._found(library, "use `commtrace record --nccl-direct`")
 
     @contained

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from commtrace import _native
+from commtrace import _direct, _native
 from commtrace._exits import Failure
 from commtrace._guard import contained, warn
 from commtrace._imports import AfterImport
+from commtrace._patches import Patches
 from commtrace._settings import Settings, step_range
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ class _Recording:
         self.settings = settings
         self.session: Session | None = None
         self._waiting: AfterImport | None = None
+        self._patches = Patches()
+        if settings.nccl_direct:
+            _direct.load_plugin(self._patches)
         if "torch" in sys.modules:
             self._hook(job_is_running=True)
         else:
@@ -44,6 +48,7 @@ class _Recording:
             self._waiting.cancel()
         _native.wind_down(failure is not None)
         _native.finish(failure)
+        self._patches.undo()
         if self.session:
             self.session.unhook()
 
@@ -70,6 +75,7 @@ def record(
     max_size: int | str | None = None,
     steps: str | int | range | None = None,
     spool: str | os.PathLike[str] | None = None,
+    nccl_direct: bool | None = None,
 ) -> Iterator[None]:
     """Record this process's communication into a shard in `folder`, until the block is left.
 
@@ -85,6 +91,7 @@ def record(
         "steps": None if steps is None else step_range(steps),
         "spool": os.fspath(spool) if isinstance(spool, os.PathLike) else None if spool is None else str(spool),
         "hang_timeout": hang_timeout,
+        "nccl_direct": nccl_direct,
         "idle_groups": None if idle_groups is None else frozenset(idle_groups),
     }
     options = {name: value for name, value in given.items() if value is not None}

@@ -40,6 +40,8 @@ class Group:
     options: Mapping[str, str] = field(default_factory=dict)
     high_priority: bool = False
     idle: bool = False
+    comm_id: str | None = None
+    """NCCL's id, if it is a communicator on which the job calls NCCL directly."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,30 +162,36 @@ def load(path: str | os.PathLike[str], world: int | str | None = None) -> Trace:
             groups[record["pg_id"]] = _build(Group, record)
         else:
             by_rank[record["rank"]].append(record)
-    ranks = [_rank_trace(rank, records) for rank, records in enumerate(by_rank)]
+    direct = {pg_id for pg_id, group in groups.items() if group.comm_id}
+    ranks = [_rank_trace(rank, records, direct) for rank, records in enumerate(by_rank)]
     return Trace(run.get("world", ""), run.get("labels", {}), groups, ranks, warnings)
 
 
-def _rank_trace(rank: int, records: list[Record]) -> RankTrace:
+def _rank_trace(rank: int, records: list[Record], direct: set[int]) -> RankTrace:
     stacks = {record["id"]: _frames(record["frames"]) for record in records if record["event"] == "stack"}
 
     def call(record: Record) -> Record:
         key, stack = record["key"] and Key(*record["key"]), stacks.get(record.get("stack"), ())
         return record | {"key": key, "stack": stack, "is_async": record.get("async")}
 
-    times, stalls = {}, defaultdict[Key, deque[int]](deque)
+    times, stalls, peers = {}, defaultdict[Key, deque[int]](deque), {}
     for record in records:
         if record["event"] == "done" and record["key"] and "done_ns" in record and "launch" not in record:
             ready_ns = record["done_ns"] - record["duration_ns"] if "duration_ns" in record else None
             times[Key(*record["key"])] = {"ready_ns": ready_ns, "done_ns": record["done_ns"]}
         elif record["event"] == "waited" and record["key"]:
             stalls[Key(*record["key"])].append(record["stalled_ns"])
+        elif record["event"] == "source" and record["key"][2] in direct:
+            peers[Key(*record["key"]), record.get("member")] = {"peer": record["peer"]}
+
+    def later(op: Record) -> Record:
+        return op | times.get(op["key"], {}) | peers.get((op["key"], op.get("member")), {})
 
     def stall(wait: Record) -> Record:
         unclaimed = stalls.get(wait["key"]) if "graph" not in wait else None
         return wait | {"stalled_ns": unclaimed.popleft() if unclaimed else None}
 
-    ops = [_build(Op, call(it) | times.get(Key(*it["key"]), {})) for it in records if it["event"] == "op"]
+    ops = [_build(Op, later(call(it))) for it in records if it["event"] == "op"]
     waits = [_build(Wait, stall(call(record))) for record in records if record["event"] == "wait"]
     end = _build(End, records[-1] | {"traceback": _frames(records[-1].get("traceback", []))})
     return RankTrace(rank, ops, waits, end, records)

@@ -3,6 +3,7 @@
 use commtrace_recorder::{Caller, Recorder, WorldId};
 use nccl_profiler_commtrace::{Cover, Host, Table, table_for};
 
+use crate::api::custom::in_custom_op;
 use crate::session::Session;
 
 /// The plugin that NCCL has loaded looks this up, and passes all its calls on.
@@ -26,6 +27,7 @@ impl Host for Session {
     }
 
     fn cover(&self) -> Cover {
-        crate::call::cover()
+        // What NCCL chose for a part of a custom op says nothing of the whole.
+        if in_custom_op() { Cover::Other } else { crate::call::cover() }
     }
 }
