@@ -127,6 +127,30 @@ fn a_tail_costs_a_small_part_of_a_folder_and_of_a_file_that_was_written_without_
 }
 
 #[test]
+fn a_tail_pairs_captured_messages_whose_peers_came_after_the_first_launches() {
+    let (key, graph) = (OpKey { seq: 1, is_p2p: true, pg_id: PgId(0) }, Some(GraphId(0)));
+    let records = |rank: u32| {
+        let op = Op { key, graph, kind: [OpKind::Send, OpKind::Recv][rank as usize], ..Op::default() };
+        let mut records = vec![Record::from(GraphCapture::default()), op.into()];
+        records.extend(std::iter::repeat_n(GraphLaunch::default().into(), 20_000));
+        records.insert(3 + 5 * rank as usize, Source { key, peer: Rank(1 - rank), member: None, graph }.into());
+        (Rank(rank), records.into_iter().map(Entry::untimed).collect())
+    };
+    let groups = vec![Group { ranks: vec![Rank(0), Rank(1)], ..Group::default() }];
+    let whole = Trace::from_records(run(), groups, (0..2).map(records).collect());
+    for trace in [merged(&whole), whole] {
+        let tail = trace.tail(100).unwrap();
+        let kept = |rank| {
+            let entries = tail.read_rank(rank);
+            let Record::Counts(counts) = &entries[0].record else { panic!("{:?}", entries[0]) };
+            let count = |event| entries.iter().filter(|entry| entry.record.event() == event).count() as u64;
+            (counts.ops(), count("graph_launch"), count("source"))
+        };
+        assert_eq!([kept(Rank(0)), kept(Rank(1))], [(19_900, 100, 1); 2]);
+    }
+}
+
+#[test]
 fn a_range_of_steps_begins_at_its_first_and_has_finished() {
     let folder = tempfile::tempdir().unwrap();
     for rank in 0..2 {

@@ -61,6 +61,19 @@ fn a_receive_from_any_source_counts_once_its_sender_is_known() {
 }
 
 #[test]
+fn a_captured_send_counts_for_earlier_launches_too_once_its_peer_is_known() {
+    let (graph, launch) = (Some(GraphId(0)), || Record::from(GraphLaunch::default()));
+    let send =
+        |member, peer| Op { graph, peer, member: Some(member), in_count: Some(member.into()), ..op(1, OpKind::Send) };
+    let source = |member| Record::from(Source { key: send(0, None).key, peer: Rank(1), member: Some(member), graph });
+    let body = |peer| [GraphCapture::default().into(), send(0, peer).into(), send(1, peer).into()];
+    let known = tally(body(Some(Rank(1))).into_iter().chain([launch(), launch()])).counts();
+    assert_eq!(tally(body(None).into_iter().chain([source(1), source(0), launch(), launch()])).counts(), known);
+    assert_eq!(tally(body(None).into_iter().chain([launch(), source(0), source(1), launch()])).counts(), known);
+    assert!(source(0).is_lasting() && known.ops() == 4);
+}
+
+#[test]
 fn steps_are_the_best_sources_marks_less_one_that_leads() {
     use StepSource::{Optimizer, User};
     let work = || Record::from(op(1, OpKind::Barrier));

@@ -110,7 +110,10 @@ def assert_seen_on_the_gpu(trace, rank):
 def test_a_rank_that_skips_a_direct_call_is_named(where, stand_ins, tmp_path):
     record_mixed(where, stand_ins, path := tmp_path / "trace.msgpack", 2)
     first = check(path)["findings"][0]
-    assert (first["kind"], first["culprits"]) == ("missing_op", [2])
+    assert (first["severity"], first["culprits"]) == ("error", [2])
+    # Where the ranks really hang, the barrier that rank 2 has gone on to may as well be one too many.
+    assert first["kind"] in ["missing_op", *["extra_op"] * (where == "gpu")]
+    assert "all_reduce(1024 float32) on group 2 (direct)" in " ".join([first["message"], *first["details"]])
 
 
 @pytest.mark.parametrize("where", WHERE)

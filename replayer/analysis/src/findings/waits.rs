@@ -123,6 +123,7 @@ impl<'a> Waits<'a> {
         };
         let mut rest = standstills.iter().filter(|standstill| !twin(standstill));
         let mut lines: Vec<_> = rest.by_ref().take(SHOWN).map(|standstill| self.describe(standstill)).collect();
+        lines.dedup(); // a batch can wait for one rank twice
         let rest: Vec<_> = rest.flat_map(|standstill| waiting(standstill)).collect();
         lines.extend((!rest.is_empty()).then(|| format!("further ops hold up {}", words::ranks_at(&rest))));
         lines

@@ -46,7 +46,7 @@ pub(super) fn op(op: &Op) -> String {
         _ => op.in_count.max(op.out_count),
     };
     let mut terms = vec![count.map_or_else(|| op.dtype.to_string(), |count| format!("{count} {}", op.dtype))];
-    terms.extend(op.reduction().filter(|&reduction| reduction != ReduceOp::Sum).map(|reduction| reduction.to_string()));
+    terms.extend(op.reduction().filter(|it| !matches!(it, ReduceOp::Sum | ReduceOp::Unknown)).map(|it| it.to_string()));
     terms.extend(op.root.filter(|_| op.kind.has_root()).map(|root| format!("root {root}")));
     let towards = if op.kind == OpKind::Send { "to" } else { "from" };
     terms.extend(op.peer.filter(|_| op.kind.is_p2p()).map(|peer| format!("{towards} {peer}")));

@@ -40,7 +40,10 @@ pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Standstill, y: &Stand
     let Some(mut finding) = skip.or_else(passed) else { return Some(sides.finding(case)) };
     let (last, _) = case.job.rank(sides.odd[0].0).issues().next_back()?;
     if last == sides.odd[0].1 {
-        finding.details.push("the trace stops at these two ops, so they may also have been swapped".to_owned());
+        let or_skipped = if reading == Some(Reading::Added) { ", or the other one skipped" } else { "" };
+        finding
+            .details
+            .push(format!("the trace stops at these two ops, so they may also have been swapped{or_skipped}"));
     }
     Some(finding)
 }
