@@ -1,6 +1,8 @@
 """The PEP 517 backend: maturin's, and the two executables and the NCCL plugin, which maturin leaves out."""
 
+import itertools
 import json
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -48,23 +50,24 @@ def build_editable(
         return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
 
 
+def _cargo_command(arguments: list[str]) -> list[str]:
+    """Builds with the profile, target and glibc that maturin's `arguments` ask for."""
+    options = dict(itertools.pairwise(arguments))
+    verb, target = "build", options.get("--target")
+    if "--zig" in arguments:
+        verb = "zigbuild"
+        if glibc := re.fullmatch(r"manylinux_(\d+)_(\d+)", options.get("--compatibility", "")):
+            target = target and f"{target}.{glibc[1]}.{glibc[2]}"
+    command = ["cargo", verb, "--package", "commtrace-cli", "--package", "commtrace-nccl-plugin"]
+    return [*command, "--profile", options.get("--profile", "release"), *(["--target", target] if target else [])]
+
+
 @contextmanager
 def _executables(settings: Settings) -> Iterator[None]:
-    """Build the executables into the wheel's data and the plugin into the package, with maturin's profile."""
+    """Build the executables into the wheel's data and the plugin into the package."""
     if not shutil.which("cargo"):
         raise SystemExit("building commtrace needs Rust, and found no cargo on the PATH; install Rust with rustup")
-    arguments = " ".join(maturin.get_maturin_pep517_args(settings)).replace("=", " ").split()
-    profile = arguments[arguments.index("--profile") + 1] if "--profile" in arguments else "release"
-    command = [
-        "cargo",
-        "build",
-        "--package",
-        "commtrace-cli",
-        "--package",
-        "commtrace-nccl-plugin",
-        "--profile",
-        profile,
-    ]
+    command = _cargo_command(" ".join(maturin.get_maturin_pep517_args(settings)).replace("=", " ").split())
     build = subprocess.run([*command, "--message-format=json-render-diagnostics"], stdout=subprocess.PIPE, check=True)
     scripts = DATA / "scripts"
     shutil.rmtree(DATA, ignore_errors=True)

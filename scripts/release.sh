@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Builds what a release ships into dist/release/, for this machine's processor: the manylinux wheel, an archive of the
+# executables and the NCCL plugin for machines without Python, and their checksums. It needs Rust, Python 3.10 or later
+# and binutils. Zig links against an old glibc, so no container is needed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+GLIBC=2.28
+venv=.venvs/release out=dist/release
+
+[ -x $venv/bin/uv ] || { python3 -m venv $venv && $venv/bin/pip install --quiet uv; }
+UV_SYSTEM_CERTS=1 $venv/bin/uv pip install --quiet --python $venv --group release
+export PATH=$PWD/$venv/bin:$PATH
+
+rm -rf $out
+# The paths of this machine would otherwise be in every panic message.
+export RUSTFLAGS="${RUSTFLAGS:-} --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
+pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $out . --config-settings \
+    "build-args=--zig --compatibility manylinux_${GLIBC/./_} --target $(uname -m)-unknown-linux-gnu --locked"
+
+wheel=$(echo $out/*.whl) unpacked=$(mktemp -d)
+trap 'rm -rf "$unpacked"' EXIT
+python -m zipfile --extract "$wheel" "$unpacked"
+name=commtrace-$(cut -d- -f2 <<< "$wheel")-linux-$(uname -m)
+mkdir "$unpacked/$name"
+install "$unpacked"/*.data/scripts/* "$unpacked"/commtrace/libnccl_profiler_commtrace.so "$unpacked/$name"
+cp LICENSE README.md "$unpacked/$name"
+
+# maturin checks only the module against the wheel's tag.
+needed=$(objdump --dynamic-syms "$unpacked/$name"/{commtrace,replay,*.so} | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -1)
+if [ "$(printf '%s\n' "$needed" GLIBC_$GLIBC | sort -V | tail -1)" != GLIBC_$GLIBC ]; then
+    echo "the executables need $needed, and the wheel's tag promises $GLIBC" >&2
+    exit 1
+fi
+"$unpacked/$name/replay" examples/fsdp-8-ranks.msgpack --backend cpu --pace none --verify > /dev/null
+
+tar --create --gzip --owner=0 --group=0 --directory "$unpacked" --file "$out/$name.tar.gz" "$name"
+(cd $out && sha256sum -- * > SHA256SUMS && ls -l)
