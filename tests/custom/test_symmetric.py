@@ -29,6 +29,7 @@ def test_each_collective_is_recorded_once_and_replays(tmp_path, backend, hook):
         assert (first.kind, {op.kind for op in ops}, last.kind) == ("all_reduce", {"custom"}, "all_reduce")
         found = [(op.name.removeprefix("symm_mem::"), op.like, op.in_count) for op in ops]
         assert found == EXPECTED + [ONE_SHOT] * on_gpu
+        assert [op.out_count for op in ops if op.like == "all_gather"] == [2 * 1024, 2 * 16 * 32]
         assert [op.name for op in ops if op.is_async] == ["symm_mem::_low_contention_all_gather"]
         assert (unmatched_waits(rank), never_waited(rank), open_calls(rank)) == ([], [], [])
         assert ops[0].site == site_of("symmetric.py", "assert ops.one_shot_all_reduce")

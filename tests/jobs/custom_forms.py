@@ -8,9 +8,9 @@ import threading
 
 import torch
 import torch.distributed as dist
-from common import start
 
 import commtrace
+from common import start
 from commtrace import custom_op
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+
 from common import drain, start
 
 ops = torch.ops.symm_mem
@@ -27,14 +28,10 @@ def add_cpu_kernels(symm_mem):
         output = data.new_empty(dist.get_world_size() * len(data))
         dist.all_gather_into_tensor(output, data)
         with mock.patch("torch.cuda.Event"):
-            torch._C._distributed_c10d._register_work(output, keep(symm_mem.Work()))
+            torch._C._distributed_c10d._register_work(output, symm_mem.Work())
         return output
 
-    def keep(work):
-        kept.append(work)
-        return work
-
-    kept, library = [], torch.library.Library("symm_mem", "IMPL")
+    library = torch.library.Library("symm_mem", "IMPL")
     for kernel in (one_shot_all_reduce, two_shot_all_reduce_, _low_contention_all_gather):
         library.impl(kernel.__name__, kernel, "CPU")
     library.impl("fused_all_gather_matmul", symm_mem._fused_all_gather_matmul_fallback, "CPU")
@@ -83,6 +80,8 @@ def collectives(symm_mem, rank, world, device):
 
 def main():
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", TORCH_SYMM_MEM_DISABLE_MULTICAST="1")
+    early = torch.library.Library("symm_mem", "IMPL")
+    early.impl("without_schema", lambda: None, "CPU")
     rank, world, device = start(sys.argv[1])
     # Some of the ops come to exist only now, after the recording has begun.
     import torch.distributed._symmetric_memory as symm_mem

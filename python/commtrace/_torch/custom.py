@@ -86,7 +86,7 @@ def _device(given: Any, traffic: Traffic, route: Route) -> torch.device:
 
 def _index(device: torch.device) -> int:
     if device.index is not None:
-        return device.index
+        return int(device.index)
     # Asking for the current device would start CUDA in a process that has not.
     return torch.cuda.current_device() if device.type == "cuda" and torch.cuda.is_initialized() else 0
 

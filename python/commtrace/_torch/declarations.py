@@ -62,7 +62,8 @@ def declare(name: str, is_async: bool, traffic: Traffic, size: int, position: in
     by_tensors = send_bytes is None and recv_bytes is None
     sent = _side("send_bytes", send_bytes, input, by_tensors, dtype.itemsize, size if like in SPLIT_INPUT else 0)
     received = _side("recv_bytes", recv_bytes, output, by_tensors, dtype.itemsize, size if like in SPLIT_OUTPUT else 0)
-    in_place = input is not None and (input is output or sent.address is not None and sent.address == received.address)
+    is_same_buffer = sent.address is not None and sent.address == received.address
+    in_place = is_same_buffer or (input is not None and input is output)
     if like in ("all_reduce", "broadcast", "reduce"):
         count = received.elements if sent.elements is None else sent.elements
         sent, received = sent._replace(elements=count), received._replace(elements=count)

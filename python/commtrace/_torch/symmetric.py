@@ -110,10 +110,12 @@ def install(patches: Patches) -> None:
     def hook_ops() -> None:
         names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("symm_mem::"))
         for full_name in {name.removeprefix("symm_mem::") for name in names} - hooked:
-            hooked.add(full_name)
             name, _, overload = full_name.partition(".")
+            # An op can have a kernel before it has a schema.
+            if (op := getattr(getattr(torch.ops.symm_mem, name, None), overload or "default", None)) is None:
+                continue
+            hooked.add(full_name)
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"symm_mem::{full_name}", "BackendSelect"):
-                op = getattr(getattr(torch.ops.symm_mem, name), overload or "default")
                 library.impl(op, _kernel(op, name, FORMS.get(full_name)), "BackendSelect", with_keyset=True)
 
     @contained
@@ -152,7 +154,11 @@ def _declare(name: str, form: Form | None, given: Arguments) -> CustomOp:
         group = given["group_name"]
         group = c10d._resolve_process_group(group) if isinstance(group, str) else group
         reduce_op = given.get("reduce_op") if given.get("reduce_op") in REDUCTIONS else None
-        fields = form.sizes(given) | {"root": given.get("root"), "reduce_op": reduce_op}
+        fields: dict[str, Any] = form.sizes(given) | {"root": given.get("root"), "reduce_op": reduce_op}
+        if form.like == "all_gather" and fields["output"] is None:
+            # Left open, the shares would be taken to be uneven by design, and ranks that differ would pass.
+            share = fields["input"].numel() * fields["input"].element_size()
+            fields |= {"send_bytes": share, "recv_bytes": share * group.size()}
     except Exception:
         _native.note(f"calls of {name} are missing: their arguments were not understood")
         return CustomOp()
