@@ -28,6 +28,12 @@ pub fn name(op: &Op) -> &str {
     op.name.as_deref().unwrap_or(recorded_kind(op).name())
 }
 
+/// The name of a custom op, and none for an ordinary one.
+#[inline]
+pub fn own_name(op: &Op) -> Option<&str> {
+    is_custom(op).then(|| name(op))
+}
+
 /// Whether the host stops in the op, or in a wait for it, even on a device. A library's own barrier is only a kernel.
 #[inline]
 pub(crate) fn stops_host(op: &Op) -> bool {
@@ -36,13 +42,20 @@ pub(crate) fn stops_host(op: &Op) -> bool {
 
 /// Gives a custom op the kind that it is like, if it names one.
 #[inline]
-pub fn take_likeness(op: &mut Op) {
+pub(crate) fn take_likeness(op: &mut Op) {
     op.like.take_if(|like| op.kind != OpKind::Custom || matches!(like, OpKind::Custom | OpKind::Unknown));
     op.kind = op.like.unwrap_or(op.kind);
 }
 
+/// Lets `change` have a record with the kind that it is like, and gives it its own kind back.
+pub(crate) fn as_its_like(op: &mut Op, change: impl FnOnce(&mut Op)) {
+    take_likeness(op);
+    change(op);
+    op.kind = recorded_kind(op);
+}
+
 /// Whether a form says what it sends, and leaves open what it receives from each member.
-fn lacks_receipts(op: &Op) -> bool {
+pub(crate) fn lacks_receipts(op: &Op) -> bool {
     matches!(op.like, Some(OpKind::AllToAll | OpKind::AllGather | OpKind::Gather)) && op.out_count.is_none()
 }
 

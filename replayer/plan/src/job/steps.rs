@@ -85,8 +85,8 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
         }
         // Sizes may change from step to step, so they tell ops apart only where nothing better does.
         let size = (call.stack.is_none() && op.in_splits.is_empty()).then_some((op.in_count, op.out_count));
-        let symbol =
-            (call.lane, issue.key.pg_id, op.kind, call.stack, history.graph_run(call).map(|run| run.stack), size);
+        let what = (op.kind, op.name.as_deref());
+        let symbol = (call.lane, issue.key.pg_id, what, call.stack, history.graph_run(call).map(|run| run.stack), size);
         let next = symbols.len();
         text.push(*symbols.entry(symbol).or_insert(next));
         calls.push(id.index());

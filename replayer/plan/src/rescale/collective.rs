@@ -2,6 +2,8 @@
 
 use commtrace_schemas::{Dtype, Op, OpKind, Rank};
 
+use crate::custom::lacks_receipts;
+
 /// A cell of an all-to-all of which no rank in the trace speaks.
 const UNSEEN: u64 = u64::MAX;
 
@@ -46,11 +48,13 @@ impl Collective {
                     0 => part(total).map(|share| vec![share; size]),
                     given => (given == size).then(|| splits.to_vec()),
                 };
+                let only_sends = lacks_receipts(op) && op.out_splits.is_empty();
                 let even = op.in_splits.is_empty() && op.out_splits.is_empty() && op.in_count == op.out_count;
                 match (&self.shares, part(op.in_count).filter(|_| even)) {
                     (Shares::Unknown | Shares::Even(_), Some(share)) => self.shares = Shares::Even(share),
                     _ => {
-                        if let Some(sides) = side(&op.in_splits, op.in_count).zip(side(&op.out_splits, op.out_count)) {
+                        let received = side(&op.out_splits, op.out_count).or(only_sends.then(Vec::new));
+                        if let Some(sides) = side(&op.in_splits, op.in_count).zip(received) {
                             self.observe_pairs(sides, position);
                         }
                     }
@@ -72,6 +76,7 @@ impl Collective {
         }
     }
 
+    /// `received` is empty for a custom op that says only what it sends.
     fn observe_pairs(&mut self, (sent, received): (Vec<u64>, Vec<u64>), position: usize) {
         let size = sent.len();
         let mut rows = match std::mem::replace(&mut self.shares, Shares::Unknown) {

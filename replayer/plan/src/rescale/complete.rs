@@ -8,6 +8,7 @@ use super::survey::{Message, Survey, Usage};
 use super::symmetry::Mesh;
 use super::twins::Twins;
 use super::{Rescaled, derived, move_counts, name_of};
+use crate::custom::as_its_like;
 
 /// A group, a sender and a receiver, and a tag.
 type Channel = (PgId, [Rank; 2], i64);
@@ -173,8 +174,10 @@ impl Completed {
                 Record::Source(source) => source.peer = self.peer(rank, copy, source.key.pg_id, source.peer),
                 Record::Communicator(made) => made.peer = made.peer.map(|peer| self.peer(rank, copy, made.pg_id, peer)),
                 Record::Counts(counts) => move_counts(counts, |id, peer, _| self.peer(rank, copy, id, peer)),
-                Record::Op(op) if op.kind.is_p2p() => self.rewrite_message(op, rank, copy, &mut messages),
-                Record::Op(op) => self.rewrite_collective(op, rank, copy, collectives.entry(op.key.pg_id).or_default()),
+                Record::Op(op) => as_its_like(op, |op| match op.kind.is_p2p() {
+                    true => self.rewrite_message(op, rank, copy, &mut messages),
+                    false => self.rewrite_collective(op, rank, copy, collectives.entry(op.key.pg_id).or_default()),
+                }),
                 _ => {}
             }
             record.for_each_pg_id(|id| *id = copy.groups.get(id).copied().unwrap_or(*id));

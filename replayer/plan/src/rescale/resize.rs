@@ -12,6 +12,7 @@ use super::regroup::{positions, regroup};
 use super::survey::{Survey, Usage};
 use super::volume::{Keep, Volumes};
 use super::{Rescaled, UNDEFINED, derived, move_counts, name_of, ranks};
+use crate::custom::as_its_like;
 
 #[derive(Clone, Debug, Default)]
 pub struct Resize {
@@ -159,7 +160,7 @@ impl Resized {
                 Record::Communicator(made) => made.peer = made.peer.map(|peer| self.peer(made.pg_id, rank, peer, true)),
                 Record::Source(source) => source.peer = self.peer(source.key.pg_id, rank, source.peer, false),
                 Record::Counts(counts) => move_counts(counts, |id, peer, is_send| self.peer(id, rank, peer, is_send)),
-                Record::Op(op) => self.rewrite(op, rank, issued.entry(op.key.pg_id).or_default()),
+                Record::Op(op) => as_its_like(op, |op| self.rewrite(op, rank, issued.entry(op.key.pg_id).or_default())),
                 _ => {}
             }
             record.for_each_pg_id(|id| *id = new_id(*id));

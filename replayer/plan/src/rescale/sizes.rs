@@ -57,8 +57,9 @@ pub fn scale_sizes(trace: Trace, factor: f64) -> Rescaled {
 fn for_each_part(op: &mut Op, sizes: &FxHashMap<PgId, u64>, mut visit: impl FnMut(&mut u64)) {
     use OpKind::*;
     let size = sizes.get(&op.key.pg_id).copied().unwrap_or(1).max(1);
-    let input = (matches!(op.kind, ReduceScatter | AllToAll | Scatter), &mut op.in_count, &mut op.in_splits);
-    let output = (matches!(op.kind, AllGather | AllToAll | Gather), &mut op.out_count, &mut op.out_splits);
+    let kind = op.like.filter(|_| op.kind == Custom).unwrap_or(op.kind);
+    let input = (matches!(kind, ReduceScatter | AllToAll | Scatter), &mut op.in_count, &mut op.in_splits);
+    let output = (matches!(kind, AllGather | AllToAll | Gather), &mut op.out_count, &mut op.out_splits);
     for (is_divided, count, splits) in [input, output] {
         let (Some(count), parts) = (count, if is_divided { size } else { 1 }) else { continue };
         if is_divided && !splits.is_empty() {

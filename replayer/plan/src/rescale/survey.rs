@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::collective::Collective;
 use super::ring::{Turns, goes_round};
 use super::role::{Code, Signs};
+use crate::custom::take_likeness;
 
 pub(super) struct Survey {
     /// A group that cannot be, as one with a rank twice, is left out.
@@ -106,7 +107,8 @@ impl Survey {
                         }
                     }
                 }
-                Record::Op(op) => {
+                Record::Op(mut op) => {
+                    take_likeness(&mut op);
                     if let Some(usage) = self.groups.get_mut(&op.key.pg_id).filter(|usage| usage.has(rank)) {
                         usage.signs.observe(&op, op.stack.and_then(|id| *codes.get(&id)?), usage.group.ranks.len());
                         usage.observe(rank, &op, conduct.uses.entry(op.key.pg_id).or_default());
