@@ -15,7 +15,8 @@ const ORPHAN: i64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Symbol {
-    pub kind: OpKind,
+    /// With what tells custom ops of different names apart.
+    pub kind: (OpKind, Option<u64>),
     /// Equal for ops that can meet.
     pub shape: u64,
     /// Equal for ops from the same lines.
@@ -122,7 +123,7 @@ mod tests {
     fn stream(text: &str) -> Stream {
         let symbol = |letter: u8| {
             let (kind, shape) = if letter.is_ascii_lowercase() { (OpKind::AllReduce, 0) } else { (OpKind::Barrier, 1) };
-            Symbol { kind, shape, place: Some(letter.into()) }
+            Symbol { kind: (kind, None), shape, place: Some(letter.into()) }
         };
         Stream { symbols: text.trim_end_matches('.').bytes().map(symbol).collect(), ended: text.ends_with('.') }
     }

@@ -2,10 +2,10 @@
 //!
 //! Sources differ in what they record. Where one has no returns or times, nothing is taken as proved.
 
-use commtrace_plan::{Action, CallId, History, Job, Return, Witness};
+use commtrace_plan::{Action, CallId, History, Issue, Job, Return, Witness, custom};
 use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(super) const SECOND_NS: u64 = 1_000_000_000;
 /// A rank that never found itself stalled is taken as stuck only after this long.
@@ -163,12 +163,18 @@ impl RankEvidence {
     fn find_unfinished(&self, job: &Job, history: &History, tracked: bool) -> Vec<CallId> {
         let on_device = |pg_id| job.groups.get(&pg_id).is_some_and(|group| !group.runs_on_host());
         let open = history.calls.iter().enumerate().filter(|&(index, _)| !self.completed[index]);
+        // A wait inside a custom op returns only with that op, so its own op may well have completed.
+        let mut lanes_in_custom_op = FxHashSet::default();
         let calls = open.filter_map(|(index, call)| {
+            let is_custom = |issue: &Issue| custom::is_custom(history.form(issue.ops[0]));
+            if self.has_returns && call.returned == Return::Open && call.issue().is_some_and(is_custom) {
+                lanes_in_custom_op.insert(call.lane);
+            }
             let inside = self.has_returns && !matches!(call.returned, Return::Returned(_));
             match &call.action {
                 Action::Issue(issue) if inside || (tracked && on_device(issue.key.pg_id)) => Some(CallId::new(index)),
                 Action::NewGroup(_) if inside => Some(CallId::new(index)),
-                Action::Wait(wait) if inside => wait.target,
+                Action::Wait(wait) if inside && !lanes_in_custom_op.contains(&call.lane) => wait.target,
                 _ => None,
             }
         });

@@ -9,8 +9,10 @@ use commtrace_plan::{History, Job};
 use commtrace_schemas::{EndState, OpKind, Rank};
 use rustc_hash::FxHashMap;
 
-/// A rank's collectives by role and kind, and then `None` if it finished.
-type Program = Vec<Option<(Option<u32>, OpKind)>>;
+use super::symbol::digest;
+
+/// A rank's collectives by role, kind and a digest of any name, and then `None` if it finished.
+type Program = Vec<Option<(Option<u32>, OpKind, u32)>>;
 
 pub(super) struct Jury {
     /// Each different program, and how many ranks have it.
@@ -24,8 +26,10 @@ impl Jury {
         let mut known = FxHashMap::<Program, usize>::default();
         let place = |history: &History| {
             let collectives = history.issued_ops().filter(|op| !op.kind.is_p2p());
-            let program =
-                collectives.map(|op| Some((job.role(op.key.pg_id, history.rank).map(|it| it as u32), op.kind)));
+            let program = collectives.map(|op| {
+                let name = op.name.as_ref().map_or(0, |name| digest(name) as u32);
+                Some((job.role(op.key.pg_id, history.rank).map(|it| it as u32), op.kind, name))
+            });
             let (end, next) = ((history.end.state == EndState::Finished).then_some(None), known.len());
             *known.entry(program.chain(end).collect()).or_insert(next)
         };

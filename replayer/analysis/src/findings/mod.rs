@@ -13,6 +13,7 @@ mod align;
 mod case;
 mod columns;
 mod creation;
+mod custom_hang;
 mod deadlock;
 mod deaths;
 mod disagreement;

@@ -1,19 +1,24 @@
 //! A job that hung although its ranks agree and form no cycle: `rank_stalled` and `unexplained_hang`.
 
-use commtrace_plan::{Action, MeetingId, Standstill};
+use commtrace_plan::{Action, History, MeetingId, Standstill, custom};
 use commtrace_schemas::{EndState, Frame, Rank, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::case::{Case, Spot, own_frames};
 use super::waits::{Waits, waiting};
-use super::{Finding, Kind, imported, words};
+use super::{Finding, Kind, custom_hang, imported, words};
+
+/// The job's own frames at which a thread stood still, or those of another thread if the rank saved none of it.
+pub(super) fn saved_frames(history: &History, wanted: ThreadId) -> Vec<&Frame> {
+    let threads = history.stall.iter().flat_map(|stall| &stall.threads);
+    let nearest = threads.min_by_key(|thread| (thread.thread != Some(wanted), thread.thread.is_none()));
+    nearest.map_or_else(Vec::new, |thread| own_frames(&thread.frames))
+}
 
 /// `rank_stalled`, for a rank that is in no op. `awaited` is where others wait for it, if they do.
 pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) -> Finding {
     let history = case.job.rank(rank);
-    let threads = history.stall.iter().flat_map(|stall| &stall.threads);
-    let main = threads.min_by_key(|thread| (thread.thread != Some(ThreadId(0)), thread.thread.is_none()));
-    let frames = main.map_or_else(Vec::new, |thread| own_frames(&thread.frames));
+    let frames = saved_frames(history, ThreadId(0));
     let last = history.issues().next_back().map(|(call, _)| (rank, call));
     let still_ns = history.stall.as_ref().and_then(|stall| history.end_ns?.checked_sub(stall.since_ns));
 
@@ -100,7 +105,9 @@ pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Fin
     turns.sort_unstable();
     turns.dedup();
     // An op that all its other ranks completed waits for nobody, however the assumed streams order the rest.
-    let is_alone = |&&(_, spot): &&(usize, Spot)| imported::is_imported(case) && imported::is_alone_in(case, spot);
+    // Nor do times tell for a custom op: its other ranks may have left it before the last had come.
+    let is_loose = |spot| imported::is_imported(case) || case.first_op(spot).is_some_and(custom::is_custom);
+    let is_alone = |&&(_, spot): &&(usize, Spot)| is_loose(spot) && imported::is_alone_in(case, spot);
     let alone = Vec::from_iter(stuck.iter().filter(is_alone));
     turns.retain(|&turn| alone.is_empty() || alone.iter().any(|it| it.0 == turn));
     let earliest = turns.into_iter().min_by_key(|&turn| issued(turn))?;
@@ -115,6 +122,9 @@ pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Fin
     );
     let culprits = first.iter().chain(&likewise).map(|spot| spot.0);
     let mut finding = case.about(first[0], Finding::new(Kind::UnexplainedHang, culprits, message));
+    if let Some(closer) = custom_hang::explain(case, &first) {
+        finding = closer;
+    }
     let also = |&spot: &Spot| format!("likewise, rank {} alone never completed {}", spot.0, case.what_and_where(spot));
     finding.details.extend(likewise.iter().map(also));
     finding.details.extend((!later.is_empty()).then(|| format!("{} stuck in later ops", words::ranks_at(&later))));

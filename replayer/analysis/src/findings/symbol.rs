@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use commtrace_plan::{Difference, Seat};
+use commtrace_plan::{Difference, Seat, custom};
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp, StackId};
 use rustc_hash::FxHashMap;
 
@@ -12,7 +12,9 @@ use super::case::{Case, Spot};
 /// What the ranks of an op have to agree on. The splits of an all-to-all are agreed on in pairs, and are not here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
-    pub kind: OpKind,
+    kind: OpKind,
+    /// A digest of its name if it is a custom op, and else the same for all.
+    name: Option<u64>,
     dtype: Option<Dtype>,
     root: Option<Rank>,
     size: [Option<u64>; 2],
@@ -33,6 +35,8 @@ impl Shape {
         };
         Self {
             kind: if op.kind == Recv { Send } else { op.kind },
+            // The two ends of a message may well have different names.
+            name: (op.kind != Unknown).then(|| custom::own_name(op).filter(|_| !op.kind.is_p2p()).map_or(0, digest)),
             dtype: Some(op.dtype).filter(|&dtype| dtype != Dtype::Unknown && !matches!(op.kind, Barrier | Custom)),
             root: op.root.filter(|_| op.kind.has_root()),
             size,
@@ -45,9 +49,9 @@ impl Shape {
         fn differ<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
             a.zip(b).is_some_and(|(a, b)| a != b)
         }
-        let kind = |shape: &Self| Some(shape.kind).filter(|&kind| kind != OpKind::Unknown);
+        let kind = |shape: &Self| Some(shape.kind).filter(|kind| !matches!(kind, OpKind::Unknown | OpKind::Custom));
         let tests = [
-            (Difference::Kind, differ(kind(self), kind(other))),
+            (Difference::Kind, differ(kind(self), kind(other)) || differ(self.name, other.name)),
             (Difference::Dtype, differ(self.dtype, other.dtype)),
             (Difference::Root, differ(self.root, other.root)),
             (Difference::Size, differ(self.size[0], other.size[0]) || differ(self.size[1], other.size[1])),
@@ -114,6 +118,6 @@ impl<'a> Symbols<'a> {
         let op = self.case.op(seat);
         let place = if op.kind.is_p2p() { None } else { self.place((seat.rank, seat.call)) };
         let shape = Shape::of(op);
-        Symbol { kind: shape.kind, shape: digest(shape), place }
+        Symbol { kind: (shape.kind, shape.name), shape: digest(shape), place }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::OnceLock;
 
-use commtrace_plan::{CallId, Job, Options, Plan, Standstill, simulate_past};
+use commtrace_plan::{CallId, Job, Options, Plan, Standstill, custom, simulate_past};
 use commtrace_schemas::Rank;
 
 use super::case::{Case, Spot, own_frames};
@@ -124,7 +124,7 @@ fn depths(
 /// Bystanders' messages are told apart by kind alone, or each would have a node for its peer.
 fn waits_in(case: Case<'_>, spot: Spot, is_culprit: bool) -> String {
     let call = match case.first_op(spot).filter(|op| op.kind.is_p2p() && !is_culprit) {
-        Some(op) => op.kind.to_string(),
+        Some(op) => custom::name(op).to_owned(),
         None => case.ops(spot).unwrap_or_else(|| case.what(spot)),
     };
     format!("in {call}")

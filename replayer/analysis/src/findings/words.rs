@@ -1,6 +1,6 @@
 //! Ranks, calls and endings in plain words.
 
-use commtrace_plan::{Action, History};
+use commtrace_plan::{Action, History, custom};
 use commtrace_schemas::{EndState, Frame, Op, OpKind, PgId, Rank, ReduceOp};
 
 use super::case::{Case, Spot};
@@ -40,7 +40,7 @@ pub(super) fn duration(ns: u64) -> String {
 /// `all_reduce(1024 float32, max)`.
 pub(super) fn op(op: &Op) -> String {
     let count = match op.kind {
-        OpKind::Barrier => return "barrier".to_owned(),
+        OpKind::Barrier => return custom::name(op).to_owned(),
         OpKind::AllGather | OpKind::Gather | OpKind::AllToAll => op.in_count,
         OpKind::Scatter => op.out_count,
         _ => op.in_count.max(op.out_count),
@@ -51,7 +51,7 @@ pub(super) fn op(op: &Op) -> String {
     let towards = if op.kind == OpKind::Send { "to" } else { "from" };
     terms.extend(op.peer.filter(|_| op.kind.is_p2p()).map(|peer| format!("{towards} {peer}")));
     terms.extend((op.tag != 0).then(|| format!("tag {}", op.tag)));
-    format!("{}({})", op.name.as_deref().unwrap_or(op.kind.name()), terms.join(", "))
+    format!("{}({})", custom::name(op), terms.join(", "))
 }
 
 pub(super) fn signal(number: i32) -> String {

@@ -1,6 +1,6 @@
 //! Ranks that all issued an op in one place of their order, and not the same one.
 
-use commtrace_plan::{Difference, Seat, Transfer, Witness};
+use commtrace_plan::{Difference, Seat, Transfer, Witness, custom};
 use commtrace_schemas::{Op, OpKind, Rank};
 
 use super::sequence::Camp;
@@ -58,6 +58,14 @@ pub(super) fn of_camps(
         && case.what(odd) == case.what(usual)
     {
         finding.details.push(format!("the elements in and out are {a} and {b}, against {c} and {d}"));
+    }
+    if let [Some(ours), Some(theirs)] = [odd, usual].map(|spot| case.first_op(spot))
+        && kind == Kind::OpMismatch
+        && custom::name(ours) == custom::name(theirs)
+    {
+        let [ours, theirs] = [ours, theirs]
+            .map(|op| op.like.map_or("no custom op".to_owned(), |like| format!("a custom op like {like}")));
+        finding.details.push(format!("the one is {ours}, and the other {theirs}"));
     }
     finding.details.extend(lap(sequence, at, camps).or_else(|| leap(sequence, at, camps)));
     conclude(sequence, at, finding)
