@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use commtrace_plan::custom::own_name;
 use commtrace_plan::{Job, Meeting, StepRange};
 use commtrace_schemas::{Op, OpKind, PgId};
 use rayon::prelude::*;
@@ -16,8 +17,10 @@ pub const MAX_SIZES: usize = 8;
 /// Collectives or messages that are alike. Each counts once, however many ranks take part.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Row {
-    /// A message is a `send`.
+    /// A message is a `send`, and a custom op has the kind that it is like.
     pub kind: OpKind,
+    /// Of a custom op.
+    pub name: Option<String>,
     pub pg_id: PgId,
     pub min_bytes: u64,
     pub max_bytes: u64,
@@ -40,14 +43,14 @@ struct Sample {
     first_use: bool,
 }
 
-/// By group, kind and number of ranks.
-pub(crate) struct Samples(BTreeMap<(PgId, OpKind, usize), Vec<Sample>>);
+/// By group, kind, a custom op's name and number of ranks.
+pub(crate) struct Samples<'a>(BTreeMap<(PgId, OpKind, Option<&'a str>, usize), Vec<Sample>>);
 
 pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
     samples(job, times).rows()
 }
 
-pub(crate) fn samples(job: &Job, times: &Times<'_>) -> Samples {
+pub(crate) fn samples<'a>(job: &'a Job, times: &Times<'_>) -> Samples<'a> {
     let sample = |meeting: &Meeting| {
         let ops = || meeting.seats.iter().flatten().map(|seat| job.rank(seat.rank).form(seat.op));
         let first = ops().next()?;
@@ -58,7 +61,7 @@ pub(crate) fn samples(job: &Job, times: &Times<'_>) -> Samples {
         let waiting_ns =
             splits.map(|all| all.iter().map(|split| split.waiting_ns as f64).sum::<f64>() / all.len() as f64);
         let sample = Sample { bytes, count: 1, time_ns, waiting_ns, first_use: meeting.is_first };
-        Some(((first.key.pg_id, kind, meeting.seats.len()), sample))
+        Some(((first.key.pg_id, kind, own_name(first), meeting.seats.len()), sample))
     };
     let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
     times.map_chosen(sample).for_each(|(kind, sample)| by_kind.entry(kind).or_default().push(sample));
@@ -69,29 +72,33 @@ fn bytes(op: &Op) -> u64 {
     op.in_bytes().max(op.out_bytes())
 }
 
-impl Samples {
+impl<'a> Samples<'a> {
     /// Adds the ops that an abridged job only counts. They are equal on all ranks, so each group's first stands for all.
-    pub fn add_left_out(&mut self, job: &Job, chosen: StepRange) {
+    pub fn add_left_out(&mut self, job: &'a Job, chosen: StepRange) {
         for history in &job.ranks {
             for (id, count) in history.left_out.ops(history.window(chosen).0) {
                 let op = history.form(id);
                 if job.position(op.key.pg_id, history.rank) == Some(0) {
                     let sample = Sample { bytes: bytes(op), count, time_ns: None, waiting_ns: None, first_use: false };
                     let ranks = job.groups[&op.key.pg_id].ranks.len();
-                    self.0.entry((op.key.pg_id, op.kind, ranks)).or_default().push(sample);
+                    self.0.entry((op.key.pg_id, op.kind, own_name(op), ranks)).or_default().push(sample);
                 }
             }
         }
     }
 
     pub fn rows(self) -> Vec<Row> {
-        let rows = self.0.into_par_iter().flat_map_iter(|((pg_id, kind, ranks), mut samples)| {
+        let rows = self.0.into_par_iter().flat_map_iter(|((pg_id, kind, name, ranks), mut samples)| {
             let exact = samples.iter().map(|sample| sample.bytes).collect::<BTreeSet<_>>().len() <= MAX_SIZES;
             let class = |sample: &Sample| {
                 if exact { sample.bytes } else { sample.bytes.checked_ilog(4).map_or(0, |n| u64::from(n) + 1) }
             };
             samples.sort_by_key(|sample| sample.bytes);
-            Vec::from_iter(samples.chunk_by(|a, b| class(a) == class(b)).map(|alike| row(kind, pg_id, ranks, alike)))
+            Vec::from_iter(
+                samples
+                    .chunk_by(|a, b| class(a) == class(b))
+                    .map(|alike| Row { name: name.map(str::to_owned), ..row(kind, pg_id, ranks, alike) }),
+            )
         });
         rows.collect()
     }
@@ -110,6 +117,7 @@ fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
     let waits = counted().filter_map(|s| Some(s.waiting_ns? / 1e3));
     Row {
         kind,
+        name: None,
         pg_id,
         min_bytes: samples[0].bytes,
         max_bytes: samples[samples.len() - 1].bytes,

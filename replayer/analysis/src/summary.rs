@@ -27,6 +27,8 @@ pub struct Summary {
     pub costs: Costs,
     pub start_up: Vec<start_up::Row>,
     pub unused_groups: Vec<PgId>,
+    /// What a reader should be told about the trace, such as traffic that is not in it.
+    pub notes: Vec<String>,
     /// Only if they were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub op_times: Option<Vec<OpTime>>,
@@ -72,6 +74,7 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         costs,
         unused_groups: start_up.iter().filter(|row| !row.used).map(|row| row.pg_id).collect(),
         start_up,
+        notes: caveats(job),
         op_times: each_op.then(|| times.ops()),
     }
 }

@@ -34,6 +34,11 @@ fn is_timed(rows: &[Row]) -> bool {
     rows.iter().any(|row| row.median_us.is_some())
 }
 
+/// What a row's ops are called.
+pub(crate) fn title(row: &Row) -> String {
+    if row.kind.is_p2p() && row.name.is_none() { "send/recv".to_owned() } else { units::op(row.kind, &row.name) }
+}
+
 pub(crate) fn cells(row: &Row) -> [String; 9] {
     let time = |us: Option<f64>| or_dash(us.map(|us| units::seconds(us / 1e6)));
     let size = if row.min_bytes == row.max_bytes {
@@ -42,7 +47,7 @@ pub(crate) fn cells(row: &Row) -> [String; 9] {
         format!("{} to {}", units::bytes(row.min_bytes), units::bytes(row.max_bytes))
     };
     [
-        if row.kind.is_p2p() { "send/recv".to_owned() } else { row.kind.to_string() },
+        title(row),
         row.pg_id.to_string(),
         size,
         row.count.to_string(),

@@ -70,7 +70,9 @@ pub(crate) fn ranks(header: &[&str], ranks: &[RankSummary]) -> String {
 /// For each op, size and family of groups, the median group's row, and which group is slowest.
 pub(crate) fn ops(rows: &[Row], groups: &[Group]) -> String {
     let groups: BTreeMap<PgId, &Group> = groups.iter().map(|group| (group.pg_id, group)).collect();
-    let kind_of = |row: &Row| (groups.get(&row.pg_id).map(|group| family(group)).unwrap_or_default(), row.kind);
+    let kind_of = |row: &Row| {
+        (groups.get(&row.pg_id).map(|group| family(group)).unwrap_or_default(), (row.kind, row.name.clone()))
+    };
     let mut sizes = BTreeMap::<_, BTreeSet<_>>::new();
     rows.iter().for_each(|row| _ = sizes.entry(kind_of(row)).or_default().insert(row.max_bytes));
     let mut alike = BTreeMap::<_, Vec<&Row>>::new();

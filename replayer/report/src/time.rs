@@ -4,7 +4,7 @@ use commtrace_analysis::summary::{RankSummary, Summary};
 use commtrace_analysis::time::{Costs, OpTime, StepShares};
 
 use crate::table::{or_dash, short_table, table};
-use crate::units::seconds;
+use crate::units::{self, seconds};
 
 const MAX_ROWS: usize = 8;
 
@@ -60,7 +60,7 @@ pub fn by_step(summary: &Summary) -> String {
 
 pub fn by_op(ops: &[OpTime]) -> String {
     let row = |op: &OpTime| {
-        let words = [op.rank.to_string(), op.key.to_string(), op.kind.to_string(), or_dash(op.site.clone())];
+        let words = [op.rank.to_string(), op.key.to_string(), units::op(op.kind, &op.name), or_dash(op.site.clone())];
         let times = [op.last_rank.to_string(), ms(op.waiting_us / 1e3), or_dash(op.transfer_us.map(|us| ms(us / 1e3)))];
         words.into_iter().chain(times).collect()
     };
@@ -69,7 +69,7 @@ pub fn by_op(ops: &[OpTime]) -> String {
 
 pub(crate) fn costs(Costs { sites, late_ranks }: &Costs) -> impl Iterator<Item = String> {
     let site_rows = sites.iter().map(|cost| {
-        let words = [or_dash(cost.site.clone()), cost.kind.to_string(), cost.ops.to_string()];
+        let words = [or_dash(cost.site.clone()), units::op(cost.kind, &cost.name), cost.ops.to_string()];
         words.into_iter().chain([cost.transfer_ms, cost.waiting_ms, cost.exposed_ms].map(ms)).collect()
     });
     let late_rows = late_ranks.iter();

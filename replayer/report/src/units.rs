@@ -1,6 +1,12 @@
-//! Sizes, times and counts, to about three digits.
+//! Sizes, times and counts, to about three digits, and what ops are called.
 
 pub use commtrace_analysis::count;
+use commtrace_schemas::OpKind;
+
+/// `name` is that of a custom op.
+pub(crate) fn op(kind: OpKind, name: &Option<String>) -> String {
+    name.as_ref().map_or_else(|| kind.to_string(), |name| format!("{name} (custom)"))
+}
 
 pub fn bytes(bytes: u64) -> String {
     let power = bytes.checked_ilog(1024).unwrap_or(0);

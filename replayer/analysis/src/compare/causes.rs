@@ -46,7 +46,15 @@ pub struct Cause {
 pub enum What {
     /// The transfer of like ops, with the size of those that changed most, or all the time of those that were added or
     /// removed.
-    Transfer { kind: OpKind, site: Option<String>, groups: Vec<PgId>, edit: Edit, base: OpCost, new: OpCost },
+    Transfer {
+        kind: OpKind,
+        name: Option<String>,
+        site: Option<String>,
+        groups: Vec<PgId>,
+        edit: Edit,
+        base: OpCost,
+        new: OpCost,
+    },
     /// Waiting for the last rank. `ranks` are those whose lateness changed most, and `site` is where waiting did.
     Waiting { ranks: Vec<RankChange>, site: Option<String> },
     /// `ranks` is empty unless the change is on a few.
@@ -101,8 +109,8 @@ impl Breakdown {
         let is_paired = |op: &OpChange| op.base.is_some() && op.new.is_some();
         let waiting = |op: &OpChange| if is_paired(op) { op.growth(|it| it.exposed_waiting_ms) } else { 0.0 };
         let mut alike = BTreeMap::<_, Vec<_>>::new();
-        ops.iter().for_each(|op| alike.entry((op.kind, &op.site, op.edit)).or_default().push(op));
-        let mut causes = Vec::from_iter(alike.into_iter().map(|((kind, site, edit), ops)| {
+        ops.iter().for_each(|op| alike.entry((op.kind, &op.name, &op.site, op.edit)).or_default().push(op));
+        let mut causes = Vec::from_iter(alike.into_iter().map(|((kind, name, site, edit), ops)| {
             let (mut base, mut new, mut groups) = (OpCost::default(), OpCost::default(), Vec::new());
             let transfer = |op: &OpChange| op.change_ms - waiting(op);
             for op in &ops {
@@ -118,7 +126,10 @@ impl Breakdown {
             groups.extend(leading(by_group, |it| it.change_ms * whole_ms.signum()).iter().map(|it| it.of));
             groups.sort_unstable();
             let change_ms = ops.into_iter().map(transfer).sum();
-            Cause { what: What::Transfer { kind, site: site.clone(), groups, edit, base, new }, change_ms }
+            Cause {
+                what: What::Transfer { kind, name: name.clone(), site: site.clone(), groups, edit, base, new },
+                change_ms,
+            }
         }));
         let toward = |ms: f64| ms * whole_ms.signum();
         let sites = leading(shares(ops, |op| op.site.clone(), waiting), |it| toward(it.change_ms));

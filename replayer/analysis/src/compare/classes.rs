@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use commtrace_plan::custom::own_name;
 use commtrace_plan::{Job, Meeting, StepRange};
 use commtrace_schemas::{Frame, Op, OpKind, PgId};
 
@@ -15,6 +16,8 @@ const MAX_SIZES: usize = 8;
 pub(super) struct ClassKey {
     /// A message is a `send`.
     pub kind: OpKind,
+    /// Of a custom op.
+    pub name: Option<String>,
     pub pg_id: PgId,
     pub site: Option<String>,
     /// Absent where it varies.
@@ -70,7 +73,7 @@ pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs, window: StepRange)
             first_use: meeting.is_first,
         };
         let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
-        Some(((kind, op.key.pg_id, history.site(history.call(seat.call).stack).map(Frame::site)), sample))
+        Some(((kind, own_name(op), op.key.pg_id, history.site(history.call(seat.call).stack).map(Frame::site)), sample))
     };
     let mut by_site = BTreeMap::<_, Vec<Sample>>::new();
     times.map_chosen(sample).for_each(|(site, sample)| by_site.entry(site).or_default().push(sample));
@@ -79,21 +82,22 @@ pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs, window: StepRange)
         for (op, count) in left_out.filter(|(op, _)| job.position(op.key.pg_id, history.rank) == Some(0)) {
             let ranks = job.groups[&op.key.pg_id].ranks.len();
             let sample = Sample { bytes: bytes(op), count, ranks, ..Sample::default() };
-            by_site.entry((op.kind, op.key.pg_id, None)).or_default().push(sample);
+            by_site.entry((op.kind, own_name(op), op.key.pg_id, None)).or_default().push(sample);
         }
     }
     let exposed = costs.sites.iter().filter(|cost| cost.exposed_ms > 0.0);
-    let exposed = BTreeMap::from_iter(
-        exposed.map(|it| ((it.kind, &it.site), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))),
-    );
+    let exposed = BTreeMap::from_iter(exposed.map(|it| {
+        ((it.kind, it.name.as_deref(), &it.site), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
+    }));
     let mut classes = Vec::new();
-    for ((kind, pg_id, site), mut samples) in by_site {
+    for ((kind, name, pg_id, site), mut samples) in by_site {
         let is_fixed = samples.iter().map(|it| it.bytes).collect::<BTreeSet<_>>().len() <= MAX_SIZES;
         let size = |sample: &Sample| is_fixed.then_some(sample.bytes);
         samples.sort_by_key(size);
         for alike in samples.chunk_by(|a, b| size(a) == size(b)) {
-            let key = ClassKey { kind, pg_id, site: site.clone(), bytes: size(&alike[0]) };
-            classes.push(class(key, alike, job.ranks.len(), exposed.get(&(kind, &site)).copied().unwrap_or(0.0)));
+            let key =
+                ClassKey { kind, name: name.map(str::to_owned), pg_id, site: site.clone(), bytes: size(&alike[0]) };
+            classes.push(class(key, alike, job.ranks.len(), exposed.get(&(kind, name, &site)).copied().unwrap_or(0.0)));
         }
     }
     classes

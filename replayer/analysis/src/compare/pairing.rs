@@ -35,6 +35,8 @@ pub struct OpCost {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct OpChange {
     pub kind: OpKind,
+    /// Of a custom op, whose `kind` is the one that it is like.
+    pub name: Option<String>,
     pub pg_id: PgId,
     /// On the new side, unless the ops were removed.
     pub site: Option<String>,
@@ -106,7 +108,7 @@ pub(super) fn costs(runs: &[Profile], weights: Option<&Weights>, is_timed: bool)
     side
 }
 
-/// Pairs ops of one kind and group: first those that are equal, then those whose line has moved, then those that were
+/// Pairs ops of one kind, name and group: first those that are equal, then those whose line has moved, then those that were
 /// resized at their line, and then those that were resized in their file.
 pub(super) fn pair(mut sides: [Costs; 2]) -> Vec<OpChange> {
     type Likeness = fn(&ClassKey) -> (Option<&str>, Option<u64>);
@@ -121,7 +123,7 @@ pub(super) fn pair(mut sides: [Costs; 2]) -> Vec<OpChange> {
         let mut alike = BTreeMap::<_, [Vec<_>; 2]>::new();
         for (index, side) in sides.iter_mut().enumerate() {
             for (key, cost) in side.iter_mut().filter(|(_, cost)| cost.count > 0.0) {
-                alike.entry((key.kind, key.pg_id, likeness(key))).or_default()[index].push((key, cost));
+                alike.entry((key.kind, &key.name, key.pg_id, likeness(key))).or_default()[index].push((key, cost));
             }
         }
         for [mut base, mut new] in alike.into_values() {
@@ -161,6 +163,7 @@ fn take_equally(base: &mut OpCost, new: &mut OpCost) -> [OpCost; 2] {
 }
 
 fn change(key: &ClassKey, edit: Edit, base: Option<OpCost>, new: Option<OpCost>) -> OpChange {
-    let change = OpChange { kind: key.kind, pg_id: key.pg_id, site: key.site.clone(), edit, base, new, change_ms: 0.0 };
+    let ClassKey { kind, name, pg_id, site, .. } = key.clone();
+    let change = OpChange { kind, name, pg_id, site, edit, base, new, change_ms: 0.0 };
     OpChange { change_ms: change.growth(OpCost::exposed_ms), ..change }
 }

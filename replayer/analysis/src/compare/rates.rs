@@ -56,8 +56,11 @@ pub(super) fn like_for_like(runs: &[&Profile], pg_id: PgId) -> Option<Vec<Estima
     }));
     let mut parts = BTreeMap::<_, Vec<_>>::new();
     for first in *rows.first()? {
-        let is_like =
-            |row: &&Row| row.kind == first.kind && row.min_bytes <= first.max_bytes && first.min_bytes <= row.max_bytes;
+        let is_like = |row: &&Row| {
+            (row.kind, &row.name) == (first.kind, &first.name)
+                && row.min_bytes <= first.max_bytes
+                && first.min_bytes <= row.max_bytes
+        };
         let alike = rows.iter().map(|rows| Some((volume(first)?, rows.iter().find(is_like)?.busbw?)));
         for (run, part) in alike.collect::<Option<Vec<_>>>().into_iter().flatten().enumerate() {
             parts.entry(run).or_default().push(part);

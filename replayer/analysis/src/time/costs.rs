@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_plan::Meeting;
-use commtrace_schemas::{Frame, Op, OpKey, OpKind, Rank};
+use commtrace_plan::custom::own_name;
+use commtrace_schemas::{Frame, OpKey, OpKind, Rank};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -23,6 +24,8 @@ pub struct Costs {
 pub struct SiteCost {
     pub site: Option<String>,
     pub kind: OpKind,
+    /// Of a custom op, whose `kind` is the one that it is like.
+    pub name: Option<String>,
     pub ranks: usize,
     /// Over all ranks.
     pub ops: u64,
@@ -48,6 +51,8 @@ pub struct OpTime {
     pub rank: Rank,
     pub key: OpKey,
     pub kind: OpKind,
+    /// Of a custom op, whose `kind` is the one that it is like.
+    pub name: Option<String>,
     pub site: Option<String>,
     pub last_rank: Rank,
     pub waiting_us: f64,
@@ -64,9 +69,10 @@ impl Times<'_> {
                 let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
                 let (waiting_us, transfer_us) =
                     (split.waiting_ns as f64 / 1e3, split.transfer_ns.map(|ns| ns as f64 / 1e3));
-                let Op { key, kind, .. } = history.op(split.seat.op);
+                let (key, op) = (history.op(split.seat.op).key, history.form(split.seat.op));
+                let (kind, name) = (op.kind, own_name(op).map(str::to_owned));
                 let site = history.site(history.call(split.seat.call).stack).map(Frame::site);
-                (split.ready_ns, OpTime { rank, key, kind, site, last_rank, waiting_us, transfer_us })
+                (split.ready_ns, OpTime { rank, key, kind, name, site, last_rank, waiting_us, transfer_us })
             });
             Some(Vec::from_iter(ops))
         };
@@ -91,7 +97,8 @@ impl Times<'_> {
             let call = history.call(split.seat.call);
             let members = call.issue().map_or(1, |issue| issue.ops.len()) as f64;
             let times = [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns.unwrap_or(0)];
-            ((rank, call.stack, history.form(split.seat.op).kind), times.map(|ns| ns as f64 / 1e6 / members))
+            let op = history.form(split.seat.op);
+            ((rank, call.stack, (op.kind, own_name(op))), times.map(|ns| ns as f64 / 1e6 / members))
         };
         let of_meeting = |meeting: &Meeting| {
             let mut splits = self.splits(meeting).filter(|splits| !splits.iter().any(starts_up))?;
@@ -123,10 +130,19 @@ impl Times<'_> {
                 *delay_ms += lag_ns as f64 / 1e6;
             }
         }
-        let sites = sites.into_iter().map(|((site, kind), row)| {
+        let sites = sites.into_iter().map(|((site, (kind, name)), row)| {
             let (ranks, ops, sums) = &rows[row];
             let [transfer_ms, waiting_ms, exposed_ms] = sums.map(|sum| sum / ranks.len() as f64);
-            SiteCost { site, kind, ranks: ranks.len(), ops: *ops, transfer_ms, waiting_ms, exposed_ms }
+            SiteCost {
+                site,
+                kind,
+                name: name.map(str::to_owned),
+                ranks: ranks.len(),
+                ops: *ops,
+                transfer_ms,
+                waiting_ms,
+                exposed_ms,
+            }
         });
         let late =
             (0..).map(Rank).zip(late).map(|(rank, (last_in, of, delay_ms))| Lateness { rank, last_in, of, delay_ms });

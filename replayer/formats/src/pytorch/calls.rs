@@ -1,6 +1,6 @@
 //! One rank's calls as lines of Python.
 
-use commtrace_plan::{Action, CallId, History, Issue, Job};
+use commtrace_plan::{Action, CallId, History, Issue, Job, custom};
 
 use super::{comment, creation, is_default, op};
 
@@ -32,7 +32,11 @@ pub(super) fn lines(job: &Job, history: &History, with_creations: bool) -> Vec<S
             _ => continue,
         };
         let site = history.site(call.stack).filter(|_| matches!(call.action, Action::Issue(_) | Action::NewGroup(_)));
-        lines.push(line + &site.map_or_else(String::new, |frame| comment(&frame.site())));
+        let op = call.issue().map(|issue| history.form(issue.ops[0])).filter(|op| op.like.is_some());
+        let remarks =
+            [site.map(|frame| frame.site()), op.map(|op| format!("in place of custom op {}", custom::name(op)))];
+        let remarks = Vec::from_iter(remarks.into_iter().flatten());
+        lines.push(if remarks.is_empty() { line } else { line + &comment(&remarks.join(", ")) });
     }
     lines
 }
@@ -49,7 +53,9 @@ fn issue_line(job: &Job, history: &History, id: CallId, issue: &Issue, name: &st
         issue.ops.iter().map(|&op| op::Call::of(job, history.rank, history.form(op))).collect();
     let calls = match calls {
         Ok(calls) => calls,
-        Err(reason) => return (format!("pass{}", comment(&format!("left out {}: {reason}", first.kind))), None),
+        Err(reason) => {
+            return (format!("pass{}", comment(&format!("left out {}: {reason}", custom::name(first)))), None);
+        }
     };
     let all = |text: fn(&op::Call) -> String| calls.iter().map(text).collect::<Vec<_>>().join(", ");
     if first.kind.is_p2p() && (first.member.is_some() || calls.len() > 1) {

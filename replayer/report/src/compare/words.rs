@@ -6,7 +6,7 @@ use commtrace_analysis::compare::{
 use commtrace_schemas::{PgId, Rank};
 
 use crate::ranks;
-use crate::units::{bytes, count, number, seconds};
+use crate::units::{self, bytes, count, number, seconds};
 
 /// `+12.0%`.
 pub fn percent(share: f64) -> String {
@@ -130,7 +130,7 @@ pub fn cause(comparison: &Comparison, cause: &Cause) -> String {
     let at = |site: &Option<String>| site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
     let each = if comparison.time().quantity == Quantity::StepTime { " a step" } else { "" };
     let what = match &cause.what {
-        What::Transfer { kind, site, groups, edit, base, new } => {
+        What::Transfer { kind, name, site, groups, edit, base, new } => {
             let number = |cost: &OpCost| format!("{}{each}, of {}", times(cost.count), size(cost.bytes));
             let how = match edit {
                 Edit::Resized => format!("was resized from {} to {}", size(base.bytes), size(new.bytes)),
@@ -147,7 +147,7 @@ pub fn cause(comparison: &Comparison, cause: &Cause) -> String {
                     format!("transfers its {} {how}: {new_ms}{each}, from {base_ms}", size(new.bytes))
                 }
             };
-            format!("{kind}{}{} {how}", at(site), on_groups(groups))
+            format!("{}{}{} {how}", units::op(*kind, name), at(site), on_groups(groups))
         }
         What::Waiting { ranks, site } if ranks.is_empty() => {
             format!("ranks wait {} for each other{}", pick("longer", "less"), at(site))

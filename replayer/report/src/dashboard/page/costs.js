@@ -10,7 +10,7 @@ function sitesCard(run, sites) {
   const most = Math.max(...sites.shown.map((it) => it.exposed_ms));
   const row = (it) => [
     code(it.site),
-    it.kind,
+    it.name ?? it.kind,
     millis(it.transfer_ms),
     millis(it.waiting_ms),
     metered(it.exposed_ms, most, millis(it.exposed_ms)),

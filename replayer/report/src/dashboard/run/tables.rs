@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Head, named};
+use crate::bandwidth;
 use crate::units::{bytes, count};
 
 /// Ops of one kind and size, on groups of one size and purpose. Its figures are those of the median group.
@@ -41,11 +42,17 @@ pub(super) fn rates(job: &Job, op_table: &[Row]) -> Vec<Rate> {
     for row in op_table {
         let Some(group) = job.groups.get(&row.pg_id) else { continue };
         alike
-            .entry((row.kind, row.min_bytes, row.max_bytes, group.ranks.len(), purpose(group.description.as_deref())))
+            .entry((
+                (row.kind, &row.name),
+                row.min_bytes,
+                row.max_bytes,
+                group.ranks.len(),
+                purpose(group.description.as_deref()),
+            ))
             .or_default()
             .push(row);
     }
-    let rates = alike.into_iter().map(|((kind, min_bytes, max_bytes, ranks, purpose), mut rows)| {
+    let rates = alike.into_iter().map(|((_, min_bytes, max_bytes, ranks, purpose), mut rows)| {
         rows.sort_by(|a, b| a.median_us.unwrap_or(0.0).total_cmp(&b.median_us.unwrap_or(0.0)));
         let (row, last) = (rows[rows.len() / 2], rows[rows.len() - 1]);
         let groups = if rows.len() == 1 { format!("group {}", row.pg_id) } else { count(rows.len(), "group") };
@@ -53,7 +60,7 @@ pub(super) fn rates(job: &Job, op_table: &[Row]) -> Vec<Rate> {
         let smallest = if min_bytes == max_bytes { String::new() } else { bytes(min_bytes) + " to " };
         let at_p99 = || Some(row.busbw? * row.median_us? / row.p99_us?);
         Rate {
-            op: if kind.is_p2p() { "send/recv".to_owned() } else { kind.to_string() },
+            op: bandwidth::title(row),
             size: smallest + &bytes(max_bytes),
             groups: format!("{groups} of {ranks}{purpose}"),
             bytes: max_bytes,
