@@ -5,20 +5,25 @@ keeps the time and writes the trace. For all that only torch can do, it calls th
 """
 
 import json
+from functools import partial
 
 from commtrace import _native
 
 
-def main(folder: str) -> None:
-    _native.run_replay_worker(folder, _open_rank)
+def main(functions: str, folder: str) -> None:
+    """`functions` is this node's `--custom-op`, as JSON."""
+    _native.run_replay_worker(folder, partial(_open_rank, json.loads(functions)))
 
 
-def _open_rank(text: str) -> object:
+def _open_rank(functions: dict[str, str], text: str) -> object:
     # Importing torch takes seconds, so it waits until the engine has read its order and can be told to stop.
     from commtrace._replay.hardware import Hardware
     from commtrace._replay.host import HostRank
+    from commtrace._replay.kernels import Kernel
     from commtrace._replay.streams import StreamRank
 
     brief = json.loads(text)
     hardware = Hardware.choose(brief["library"], brief["device"], brief["place_on_host"])
-    return (HostRank if hardware.on_host else StreamRank)(brief, hardware)
+    hardware.bind()  # a library may use the device as it is imported
+    kernels = {name: Kernel(functions[name]) for name in brief["custom_ops"]}
+    return (HostRank if hardware.on_host else StreamRank)(brief, hardware, kernels)

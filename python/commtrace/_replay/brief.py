@@ -3,6 +3,15 @@
 from typing import TypedDict
 
 
+class Custom(TypedDict):
+    """What only a custom op has. Its splits are in elements, by position."""
+
+    name: str
+    dtype: str
+    in_splits: list[int]
+    out_splits: list[int]
+
+
 class Item(TypedDict):
     """One op. `size`, `position` and `root` are of the ranks that take part in it."""
 
@@ -21,6 +30,7 @@ class Item(TypedDict):
     sent: list[int]
     """For a gather, a scatter or an uneven op, the share of each position."""
     received: list[int]
+    custom: Custom | None
 
 
 class Form(TypedDict):
@@ -33,6 +43,7 @@ class Form(TypedDict):
 
 class Comm(TypedDict):
     id: int
+    ranks: list[int]
     size: int
     position: int
     is_channel: bool
@@ -59,7 +70,17 @@ class Brief(TypedDict):
     computes: bool
     comms: list[Comm]
     forms: list[Form]
+    custom_ops: list[str]
+    """Those that the user's functions run."""
     premul_factor: int
-    tables: list[int] | None
-    """The bytes of the patterns of `--verify`, each of `period` elements."""
+    tables: str | None
+    """The bytes of the patterns of `--verify`, each of `period` elements, in hexadecimal."""
     period: int
+
+
+class Deal(TypedDict):
+    """What changes for a soak's next round."""
+
+    tables: str
+    forms: list[tuple[int, Form]]
+    """Each with its number."""

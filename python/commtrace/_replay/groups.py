@@ -1,7 +1,8 @@
 """The store at which the ranks meet, and a process group for each communicator.
 
-There is no default group, and no `new_group`: that needs every rank to make every group in one order, and a replay
-creates each communicator where the job did, among its own ranks only.
+There is no `new_group`: that needs every rank to make every group in one order, and a replay creates each communicator
+where the job did, among its own ranks only. There is a default group only for the sake of the user's functions, since
+much of torch.distributed looks a rank up in it.
 """
 
 import contextlib
@@ -55,6 +56,10 @@ class Groups:
             os.environ["NCCL_HOSTID"] = f"commtrace-rank{self._brief['rank']}"
             if ipaddress.ip_address(self._brief["listen"]).is_loopback:
                 os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if self._brief["custom_ops"]:
+            rank, size = self._brief["rank"], self._brief["world_size"]
+            store = dist.PrefixStore("world", self._store())
+            dist.init_process_group(self._hardware.library, store=store, rank=rank, world_size=size, timeout=FOREVER)
 
     def meet(self, sizes: Mapping[str, int]) -> None:
         """Come to some meetings, and wait until each has as many ranks as its size."""
@@ -77,6 +82,7 @@ class Groups:
             timeout=FOREVER,
             device_id=None if hardware.on_host else hardware.device,
         )
+        c10d._world.pg_group_ranks[group] = {rank: position for position, rank in enumerate(comm["ranks"])}
         return group
 
     def _store(self) -> Any:

@@ -1,18 +1,20 @@
 """A rank on a library whose waits block the host. Its queues are the engine's threads."""
 
 from collections import Counter, deque
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from commtrace._replay.brief import Brief
 from commtrace._replay.hardware import Hardware
+from commtrace._replay.kernels import Kernel
 from commtrace._replay.rank import Rank
 
 
 class HostRank(Rank):
-    def __init__(self, brief: Brief, hardware: Hardware) -> None:
-        super().__init__(brief, hardware)
+    def __init__(self, brief: Brief, hardware: Hardware, kernels: Mapping[str, Kernel]) -> None:
+        super().__init__(brief, hardware, kernels)
         self._started: list[deque[list[Any]]] = [deque() for _ in brief["priorities"]]
         self._has_streams = hardware.device.type != "cpu"
 
@@ -33,7 +35,7 @@ class HostRank(Rank):
         group = self.groups[recipe.comm]
         for step in recipe.before:
             step()
-        self._started[recipe.queue].append([call(group) for call in recipe.calls])
+        self._started[recipe.queue].append([call(group) for call in (*recipe.calls, *recipe.kernels)])
 
     def finish(self, form: int) -> None:
         """Wait for the oldest launch that was started on the form's queue, which is one of this form."""

@@ -1,6 +1,6 @@
 """Each op as calls on a process group. They are prepared before the run, with their tensors and options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from operator import methodcaller
@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from commtrace._replay.brief import Form, Item
+from commtrace._replay.brief import Comm, Custom, Form, Item
 from commtrace._replay.hardware import Hardware
+from commtrace._replay.kernels import Kernel
 
 Tensor = Any
 
@@ -55,6 +56,8 @@ class Recipe:
     coalesces: bool
     before: list[Callable[[], object]] = field(default_factory=list)
     calls: list[Callable[[Any], Any]] = field(default_factory=list)
+    kernels: list[Callable[[Any], Any]] = field(default_factory=list)
+    """Calls of the user's functions. They are in no batch, since they may begin their own."""
     after: list[Callable[[], object]] = field(default_factory=list)
 
     def call(self, method: str, *arguments: object) -> None:
@@ -64,23 +67,39 @@ class Recipe:
 class Cookbook:
     """Writes recipes. Where the library lacks an op it takes an equivalent, and says so in `notes`."""
 
-    def __init__(self, hardware: Hardware, pool: Tensor, premul_factor: int) -> None:
-        self._hardware, self._pool, self._factor = hardware, pool, premul_factor
+    def __init__(self, hardware: Hardware, pool: Tensor, premul_factor: int, kernels: Mapping[str, Kernel]) -> None:
+        self._hardware, self._pool, self._factor, self._kernels = hardware, pool, premul_factor, kernels
         self._is_gloo = hardware.library == "gloo"
         self._widened: dict[object, Tensor] = {}
         self.notes: set[str] = set()
 
-    def recipe(self, form: Form, position: int) -> Recipe:
-        """`position` is the rank's in the form's communicator."""
+    def recipe(self, form: Form, comm: Comm) -> Recipe:
         items = form["items"]
         # Outside a batch, a message would get a second communicator. An uneven op is a batch in itself.
         is_batch = _is_message(items[0]) or (len(items) > 1 and not any(item["is_uneven"] for item in items))
         recipe = Recipe(form["comm"], form["queue"], is_batch and not self._hardware.on_host)
+        items = []
+        for item in form["items"]:
+            if (custom := item["custom"]) and custom["name"] in self._kernels:
+                recipe.kernels.append(self._kernel_call(item, custom, comm["size"]))
+            else:
+                items.append(item)
         if self._is_gloo:
-            items = self._copy_own_messages(recipe, items, position)
+            items = self._copy_own_messages(recipe, items, comm["position"])
         for item in items:
             (self._reduce if item["reduction"] else self._move)(recipe, item)
         return recipe
+
+    def _kernel_call(self, item: Item, custom: Custom, size: int) -> Callable[[Any], Any]:
+        """`size` is that of the group which the function gets."""
+        dtype = getattr(torch, custom["dtype"], None)
+        if not isinstance(dtype, torch.dtype):
+            raise RuntimeError(f"custom op {custom['name']} is of {custom['dtype']}, which this torch does not have")
+        splits = [custom["out_splits"], custom["in_splits"]]
+        if _is_message(item):
+            splits = [[sum(shares) * (other == item["peer"]) for other in range(size)] for shares in splits]
+        target, source = self._view(item["output"], dtype), self._view(item["input"], dtype)
+        return partial(self._kernels[custom["name"]].call, target, source, *splits)
 
     def _note(self, lack: str, instead: str) -> None:
         self.notes.add(f"on {self._hardware.library}, {lack} is replayed as {instead}")

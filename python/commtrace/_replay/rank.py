@@ -2,31 +2,32 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from commtrace._replay.brief import Brief
+from commtrace._replay.brief import Brief, Deal, Form
 from commtrace._replay.groups import Groups, ProcessGroup
 from commtrace._replay.hardware import Hardware
-from commtrace._replay.ops import Cookbook
+from commtrace._replay.kernels import Kernel
+from commtrace._replay.ops import Cookbook, Recipe
 from commtrace._replay.verify import Verifier
 
 
 class Rank:
     has_graphs = False
 
-    def __init__(self, brief: Brief, hardware: Hardware) -> None:
-        hardware.bind()
+    def __init__(self, brief: Brief, hardware: Hardware, kernels: Mapping[str, Kernel]) -> None:
         self.hardware = hardware
         self.comms = {comm["id"]: comm for comm in brief["comms"]}
         self.groups: dict[int, ProcessGroup] = {}
         """By communicator, once it is created."""
         self.meeting = Groups(brief, hardware)
         pool = _allocate(brief["pool_bytes"], hardware)
-        cookbook = Cookbook(hardware, pool, brief["premul_factor"])
-        self.recipes = [cookbook.recipe(form, self.comms[form["comm"]]["position"]) for form in brief["forms"]]
-        self.notes = cookbook.notes
+        self._cookbook = Cookbook(hardware, pool, brief["premul_factor"], kernels)
+        self.recipes = [self._recipe(form) for form in brief["forms"]]
+        self.notes = self._cookbook.notes
         if tables := brief["tables"]:
             self._verifier = Verifier(pool, tables, brief["period"], len(brief["priorities"]))
         hardware.synchronize()
@@ -46,6 +47,14 @@ class Rank:
     def connect(self, comm: int) -> None:
         """Returns when all its ranks have come."""
         self.groups[comm] = self.meeting.create(self.comms[comm])
+
+    def deal(self, text: str) -> str:
+        """Take on a soak's next round."""
+        deal: Deal = json.loads(text)
+        self._verifier.replace(deal["tables"])
+        for number, form in deal["forms"]:
+            self.recipes[number] = self._recipe(form)
+        return "null"
 
     def used_memory(self) -> int | None:
         memory = self.hardware.memory()
@@ -67,6 +76,9 @@ class Rank:
 
     def abort(self) -> None:
         """End whatever runs on the device. The process exits afterwards."""
+
+    def _recipe(self, form: Form) -> Recipe:
+        return self._cookbook.recipe(form, self.comms[form["comm"]])
 
 
 def _allocate(size: int, hardware: Hardware) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import ErrorType
 from commtrace._replay.brief import Brief
 from commtrace._replay.compute import Computer
 from commtrace._replay.hardware import Hardware
+from commtrace._replay.kernels import Kernel
 from commtrace._replay.rank import Rank
 
 # In any other mode, the thread that reads completions would break a capture.
@@ -20,8 +21,8 @@ RELAXED = {"capture_error_mode": "relaxed"}
 
 
 class StreamRank(Rank):
-    def __init__(self, brief: Brief, hardware: Hardware) -> None:
-        super().__init__(brief, hardware)
+    def __init__(self, brief: Brief, hardware: Hardware, kernels: Mapping[str, Kernel]) -> None:
+        super().__init__(brief, hardware, kernels)
         device = hardware.device
         self._streams = [torch.Stream(device, priority=-1 if it < 0 else 0) for it in brief["priorities"]]
         self._side_stream = torch.Stream(device)
@@ -69,7 +70,10 @@ class StreamRank(Rank):
         self.enter(recipe.queue)
         for step in recipe.before:
             step()
-        self._run(recipe.comm, recipe.calls, recipe.coalesces)
+        if recipe.calls:
+            self._run(recipe.comm, recipe.calls, recipe.coalesces)
+        if recipe.kernels:
+            self._run(recipe.comm, recipe.kernels, coalesces=False)
         for step in recipe.after:
             step()
 

@@ -18,11 +18,15 @@ ROWS = 4096
 
 
 class Verifier:
-    def __init__(self, pool: Tensor, tables: list[int], period: int, queues: int) -> None:
+    def __init__(self, pool: Tensor, tables: str, period: int, queues: int) -> None:
         self._pool, self._period = pool, period
-        self._tables = torch.tensor(tables, dtype=torch.uint8).to(pool.device)
+        self._tables = _decode(tables).to(pool.device)
         self._verdicts = torch.full((queues + 1,), CLEAN, device=pool.device)
         self._warm_up()
+
+    def replace(self, tables: str) -> None:
+        """Take on other tables of the same layout. No stream may be reading them. Returns when they are there."""
+        self._tables.copy_(_decode(tables))
 
     def fill(self, offset: int, count: int, size: int, table: int, phase: int) -> None:
         for _, data, pattern in self._blocks(self._pool, offset, count, size, table, phase):
@@ -71,3 +75,7 @@ class Verifier:
                     data.copy_(pattern)
                     for tolerance in (0, 1):
                         self._compare(-1, data, pattern, tolerance, 0)
+
+
+def _decode(tables: str) -> Tensor:
+    return torch.frombuffer(bytearray.fromhex(tables), dtype=torch.uint8)

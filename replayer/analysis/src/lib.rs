@@ -9,6 +9,7 @@ mod intervals;
 pub mod minimize;
 mod quantile;
 pub mod replay;
+pub mod soak;
 pub mod start_up;
 pub mod steps;
 pub mod summary;

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::conditions::{self, Difference, Placement, SharedAs};
 use crate::findings::{Diagnosis, Finding};
+use crate::soak::Soak;
 use crate::time::Times;
 use crate::{bandwidth, fold_ranks, start_up, steps, summary};
 
@@ -62,8 +63,7 @@ pub struct Report {
     pub differences: Vec<Difference>,
     /// What was assumed in changing the number of ranks, or the sizes.
     pub assumptions: Vec<String>,
-    /// The custom ops that ran as the ordinary kind that they are like.
-    pub custom_ops: Vec<StandIn>,
+    pub custom_ops: Vec<CustomOp>,
     /// What a reader should be told about the trace, such as traffic that is not in it.
     pub notes: Vec<String>,
     /// What each group's communicators cost here, and in the job.
@@ -74,6 +74,17 @@ pub struct Report {
     /// The diagnosis of a hung replay's own trace.
     pub findings: Vec<Finding>,
     pub op_table: Vec<bandwidth::Row>,
+    /// If it was one. The table and the step time are then those of its last round.
+    pub soak: Option<Soak>,
+}
+
+/// The custom ops of one name and kind, and what ran them.
+#[derive(Debug, Serialize)]
+pub struct CustomOp {
+    #[serde(flatten)]
+    pub stand_in: StandIn,
+    /// The user's function, if they did not run as the ordinary kind that they are like.
+    pub function: Option<String>,
 }
 
 /// Ranks whose oldest unfinished call is the same.
@@ -141,14 +152,20 @@ impl Report {
             pace: if options.pace.is_some() { "recorded" } else { "none" },
             differences: conditions::differences(job, run),
             assumptions: Vec::new(),
-            custom_ops: plan.stand_ins(job),
+            custom_ops: plan.stand_ins(job).into_iter().map(|stand_in| CustomOp { stand_in, function: None }).collect(),
             notes: summary::caveats(job),
             start_up: start_up::rows(run),
             recorded_start_up: start_up::rows(job),
             stuck: stuck(run),
             findings: Vec::new(),
             op_table: bandwidth::rows(run, &Times::new(run, &run_plan)),
+            soak: None,
         }
+    }
+
+    /// `functions` has, by name, those that ran custom ops.
+    pub fn name_functions(&mut self, functions: &BTreeMap<String, String>) {
+        self.custom_ops.iter_mut().for_each(|op| op.function = functions.get(&op.stand_in.name).cloned());
     }
 
     pub fn conclude(&mut self, status: Status, error: Option<String>, checked: bool, hang: Option<&Diagnosis>) {

@@ -4,10 +4,11 @@ use commtrace_plan::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{End, EndState, GraphId, HostSync};
 
-use crate::Ending;
 use crate::journal::Journal;
 use crate::pause::Pacer;
 use crate::script::Script;
+use crate::soak::{Deal, Delay, Harm, Jitter, Lap};
+use crate::{Ending, Terms};
 
 /// An error is the ending that stops the lane.
 pub(crate) type Flow = Result<(), Ending>;
@@ -40,6 +41,10 @@ pub(crate) trait Backend: Sync {
     fn used_memory(&self) -> Option<u64>;
     /// Stops the host until all the rank's queues are empty and reported.
     fn drain(&self) -> Flow;
+    /// Takes on a soak's next round. The rank is drained, and no rank has begun that round.
+    fn deal(&self, deal: Deal) -> Flow;
+    /// Hands in a soak's round, stops the host until all ranks have, and says whether another follows.
+    fn gate(&self, round: u32, lap: Lap) -> Result<bool, Ending>;
     /// Says how many lines a lane has run, over all rounds.
     fn publish(&self, lane: LaneId, lines: u64);
     /// Stops the host until another lane has published that many.
@@ -50,7 +55,7 @@ pub(crate) struct Executor<'a, B> {
     pub script: &'a Script,
     pub journal: &'a Journal<'a>,
     pub backend: &'a B,
-    pub rounds: u32,
+    pub terms: Terms,
 }
 
 impl<B: Backend> Executor<'_, B> {
@@ -62,9 +67,12 @@ impl<B: Backend> Executor<'_, B> {
     /// Runs one lane through all rounds. Lane 0 ends each round, once the others have run out.
     pub fn run_lane(&self, lane: LaneId) -> Flow {
         let (lanes, mut pacer) = (&self.script.program.lanes, Pacer::default());
-        for round in 0..self.rounds {
+        for round in 0..self.terms.rounds {
             if lane != LaneId(0) {
                 self.backend.after(LaneId(0), self.count(LaneId(0), round, 0))?;
+            }
+            if round > 0 && self.journal.has_ended() {
+                break;
             }
             pacer.resume();
             let (lines, mut run) = (&lanes[lane.index()], 0);
@@ -75,9 +83,12 @@ impl<B: Backend> Executor<'_, B> {
                     publish(run);
                     continue;
                 }
-                let returns = first.call.is_some_and(|call| self.journal.enter(call, round));
                 let count =
                     first.call.map_or(1, |_| lines[run..].iter().take_while(|it| it.call == first.call).count());
+                if let Some(soak) = &self.terms.soak {
+                    self.delay(Jitter::new(soak, round, self.script), &lines[run..run + count], &mut pacer)?;
+                }
+                let returns = first.call.is_some_and(|call| self.journal.enter(call, round));
                 for line in &lines[run..run + count] {
                     self.run_line(lane, line, round, &mut pacer)?;
                     run += 1;
@@ -120,11 +131,11 @@ impl<B: Backend> Executor<'_, B> {
         let stop = match line.instr {
             Instr::Connect(comm) if self.connects_in(round) => self.start_up(comm, || self.backend.connect(comm)),
             Instr::Launch(id) if round == 0 && self.script.batch(id).sets_up => {
-                self.start_up(self.script.program.launch(id).comm, || self.backend.launch(id, round))
+                self.start_up(self.script.program.launch(id).comm, || self.launch(id, round))
             }
             Instr::Block(mark) => self.backend.block(mark),
             Instr::After(other, lines) => self.backend.after(other, self.count(other, round, lines as usize)),
-            Instr::Launch(id) => return self.backend.launch(id, round),
+            Instr::Launch(id) => return self.launch(id, round),
             Instr::Mark(mark, queue) => return self.backend.mark(mark, queue),
             Instr::Await(mark, queue) => return self.backend.hold(mark, queue),
             Instr::Pause(ns) => return pacer.pause(ns, || self.backend.pulse()),
@@ -132,7 +143,7 @@ impl<B: Backend> Executor<'_, B> {
                 self.journal.compute(lane, stream, ns);
                 return self.backend.compute(queue, ns);
             }
-            Instr::FirstStep(_) if round > 0 => return Ok(()),
+            Instr::FirstStep(_) if round > 0 && self.terms.soak.is_none() => return Ok(()),
             Instr::Step(stream) | Instr::FirstStep(stream) => {
                 self.journal.step(lane, stream);
                 return Ok(());
@@ -141,6 +152,27 @@ impl<B: Backend> Executor<'_, B> {
         };
         pacer.resume();
         stop
+    }
+
+    fn launch(&self, id: LaunchId, round: u32) -> Flow {
+        let fault = self.terms.soak.as_ref().and_then(|soak| soak.fault_in(round, self.script));
+        let is_dropped = fault.is_some_and(|fault| (fault.harm, fault.launch) == (Harm::Drop, id));
+        if is_dropped { Ok(()) } else { self.backend.launch(id, round) }
+    }
+
+    /// Spends a soak's delays for the launches among a call's lines, before the call is entered.
+    fn delay(&self, jitter: Jitter, lines: &[Line], pacer: &mut Pacer) -> Flow {
+        lines.iter().try_for_each(|line| {
+            let Instr::Launch(id) = line.instr else { return Ok(()) };
+            match jitter.before(id) {
+                None => Ok(()),
+                Some(Delay::Queue(ns)) => self.backend.compute(self.script.program.launch(id).queue, ns),
+                Some(Delay::Host(ns)) => {
+                    pacer.resume();
+                    pacer.pause(ns, || self.backend.pulse())
+                }
+            }
+        })
     }
 
     /// Does something whose time and memory count as start-up.
@@ -157,7 +189,10 @@ impl<B: Backend> Executor<'_, B> {
         for other in (1..self.script.program.lanes.len()).map(LaneId::new) {
             self.backend.after(other, self.count(other, round + 1, 0))?;
         }
-        let last = round + 1 == self.rounds;
+        if self.terms.soak.is_some() {
+            return self.end_soak_round(round);
+        }
+        let last = round + 1 == self.terms.rounds;
         if last && !self.script.unfinished.is_empty() {
             self.script.unfinished.iter().for_each(|entry| self.journal.write(entry.record.clone()));
             return self.backend.drain();
@@ -167,6 +202,24 @@ impl<B: Backend> Executor<'_, B> {
         self.journal.leave(LaneId(0));
         if last {
             self.journal.write(End::new(EndState::Finished));
+        }
+        Ok(())
+    }
+
+    /// Wrong data stops no rank here, so that all end the round and each can say what it found.
+    fn end_soak_round(&self, round: u32) -> Flow {
+        self.journal.write(HostSync::default());
+        let wrong = match self.backend.drain() {
+            Err(Ending::WrongData(wrong)) => Some(wrong),
+            other => other.map(|()| None)?,
+        };
+        self.journal.leave(LaneId(0));
+        self.journal.write(End::new(EndState::Finished));
+        // Before the gate: a copy to the device could wait behind the next round's op of a rank that shares it.
+        let next = Deal::new(self.script, self.terms, round + 1);
+        self.backend.deal(next.clone())?;
+        if self.backend.gate(round, Lap { ops: self.journal.measured(), wrong })? {
+            self.journal.renew(&next).map_err(|error| Ending::Failed(error.to_string()))?;
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ mod nccl;
 mod pause;
 mod protocol;
 mod script;
+pub mod soak;
 mod stretches;
 mod timeline;
 pub mod torch;
@@ -28,6 +29,7 @@ use commtrace_plan::{Job, Options, Plan, Transfer};
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 use serde::{Deserialize, Serialize};
+use soak::{Conductor, Soak, Soaked, Soaking};
 pub use torch::TorchBackend;
 pub use workers::Tools;
 
@@ -37,9 +39,9 @@ pub enum Backend<'a> {
     Torch(TorchBackend<'a>),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// How many times the programs run.
+    /// How many times the programs run. A soak may stop before.
     pub rounds: u32,
     /// The seed of the data, if every output is to be checked.
     pub verify: Option<u64>,
@@ -47,6 +49,27 @@ pub struct Settings {
     pub time_every_op: bool,
     /// How long nothing may complete before the run counts as hung.
     pub hang_timeout: Duration,
+}
+
+/// What each rank is told of how to run: the [`Settings`], and the soak if it is one.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Terms {
+    rounds: u32,
+    verify: Option<u64>,
+    time_every_op: bool,
+    hang_timeout: Duration,
+    soak: Option<Soak>,
+}
+
+impl Terms {
+    fn new(Settings { rounds, verify, time_every_op, hang_timeout }: Settings, soak: Option<Soak>) -> Self {
+        Self { rounds, verify: soak.map(|soak| soak.seed).or(verify), time_every_op, hang_timeout, soak }
+    }
+
+    /// The longest that a soak delays a launch.
+    fn jitter(&self) -> Duration {
+        self.soak.map_or(Duration::ZERO, |soak| soak.jitter)
+    }
 }
 
 /// The caller's side of a run in progress.
@@ -71,13 +94,19 @@ pub enum Ending {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-#[error("on rank {rank}, element {element} of the output of {kind} {key} is wrong")]
+#[error("on rank {rank}, element {element} of the output of {} {key} is wrong", name.as_deref().unwrap_or(kind.name()))]
 pub struct WrongData {
     pub rank: Rank,
     pub key: OpKey,
     pub kind: OpKind,
+    /// Of a custom op.
+    pub name: Option<String>,
     /// The first wrong element of the op's output.
     pub element: u64,
+    /// Where that begins, in bytes from the start of the output.
+    pub offset: u64,
+    /// The rank whose data belongs there, unless it is reduced from several.
+    pub sender: Option<Rank>,
 }
 
 /// A run that has ended.
@@ -85,7 +114,9 @@ pub struct Replay {
     pub ending: Ending,
     /// Over all ranks and rounds.
     pub ops_completed: u64,
+    /// Of a soak, only the last round.
     pub trace: Trace,
+    pub soaked: Option<Soaked>,
     /// Holds the shards that `trace` reads.
     _folder: tempfile::TempDir,
 }
@@ -145,17 +176,49 @@ impl Backend<'_> {
         settings: Settings,
         watcher: &Watcher<'_>,
     ) -> Result<Replay, Error> {
+        self.run(job, plan, options, Terms::new(settings, None), watcher, None)
+    }
+
+    /// As [`Self::replay`], in rounds that are all verified. The job must be one that finished.
+    pub fn soak(
+        &self,
+        job: &Job,
+        plan: &Plan,
+        options: &Options,
+        settings: Settings,
+        watcher: &Watcher<'_>,
+        soaking: Soaking<'_>,
+    ) -> Result<Replay, Error> {
+        let terms = Terms::new(settings, Some(soaking.soak));
+        let conductor = Conductor::new(plan, soaking, settings.rounds, watcher.cancelled);
+        self.run(job, plan, options, terms, watcher, Some(conductor))
+    }
+
+    fn run(
+        &self,
+        job: &Job,
+        plan: &Plan,
+        options: &Options,
+        terms: Terms,
+        watcher: &Watcher<'_>,
+        mut conductor: Option<Conductor<'_>>,
+    ) -> Result<Replay, Error> {
         let folder = shard_folder()?;
         let tuned =
             matches!(self, Self::Nccl(NcclBackend { tuned: true, .. }) | Self::Torch(TorchBackend { tuned: true, .. }));
-        let scripts = script::Scripts::new(job, plan, options, self.name(), tuned);
-        let snapshot = match self {
-            Self::Cpu => cpu::run(plan, &scripts, settings, folder.path(), watcher)?,
-            Self::Nccl(nccl) => nccl.workers(plan, &scripts).run(&scripts, settings, folder.path(), watcher)?,
-            Self::Torch(torch) => torch.workers(plan).run(&scripts, settings, folder.path(), watcher)?,
+        let mut scripts = script::Scripts::new(job, plan, options, self.name(), tuned);
+        if let Some(soak) = terms.soak {
+            scripts.soak(soak, watcher.on_warning);
+        }
+        let path = folder.path();
+        let Snapshot { mut ending, world } = match self {
+            Self::Cpu => cpu::run(plan, &scripts, terms, path, watcher, &mut conductor)?,
+            Self::Nccl(nccl) => nccl.workers(plan, &scripts).run(&scripts, terms, path, watcher, &mut conductor)?,
+            Self::Torch(torch) => torch.workers(plan).run(&scripts, terms, path, watcher, &mut conductor)?,
         };
-        let ops_completed = snapshot.world.shards().map(|shard| shard.header.status.progress).sum();
-        Ok(Replay { ending: snapshot.ending, ops_completed, trace: snapshot.world.into(), _folder: folder })
+        let ops_completed = world.shards().map(|shard| shard.header.status.progress).sum();
+        let soaked = conductor.map(|conductor| conductor.conclude(&mut ending));
+        Ok(Replay { ending, ops_completed, trace: world.into(), soaked, _folder: folder })
     }
 }
 

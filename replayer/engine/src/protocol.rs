@@ -3,9 +3,10 @@
 //! The supervisor, which has the plan, gives [`Command`]s to an agent on each node, and gets [`Event`]s back. An agent
 //! starts workers, each with a socket pair as its standard input. A worker gets an [`Order`], answers
 //! [`Report::Ready`], gets the [`Ids`], and runs its ranks, each of which sends [`Report::Ended`]. It keeps its
-//! communicators open until the socket closes, which it also does when the agent is killed.
+//! communicators open until the socket closes, which it also does when the agent is killed. In a soak each rank sends
+//! a [`Report::Lap`] after each round, and its worker gets one boolean: whether there is another.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 
@@ -15,7 +16,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::script::Script;
-use crate::{Ending, Settings};
+use crate::soak::Lap;
+use crate::{Ending, Terms};
 
 /// NCCL's id for each communicator.
 pub(crate) type Ids = BTreeMap<CommId, Vec<u8>>;
@@ -27,6 +29,8 @@ pub(crate) const STORE: CommId = CommId(u32::MAX);
 pub(crate) enum Command {
     Start(Surroundings, Order),
     Go(Ids),
+    /// Whether a soak has another round.
+    Next(bool),
     /// Ends the workers, each of which notes that it was interrupted.
     Interrupt,
     /// Asks for the ranks' records, as they stand.
@@ -52,7 +56,7 @@ pub(crate) struct Surroundings {
 pub(crate) struct Order {
     /// One for each rank, of which there is at least one.
     pub scripts: Vec<Script>,
-    pub settings: Settings,
+    pub terms: Terms,
     /// On `torch`, which alone knows the devices, how many ranks of the host come before.
     pub gpu: usize,
     /// The communicators whose ids this worker makes.
@@ -68,6 +72,8 @@ pub(crate) struct TorchOrder {
     /// Where rank 0's store listens, and the name by which the others reach it.
     pub listen: IpAddr,
     pub host: String,
+    /// The custom ops that the user's functions run. Each node has those from its own command line.
+    pub custom_ops: BTreeSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,6 +86,7 @@ pub(crate) enum Report {
     Warning(String),
     /// A warning that other ranks may have too, and that the user gets once.
     Note(String),
+    Lap(Lap),
     Ended(Ending),
 }
 

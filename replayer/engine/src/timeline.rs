@@ -4,7 +4,7 @@
 //! nothing between, the event that ends one starts the next.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use commtrace_plan::{Instr, LaunchId, Program};
@@ -18,6 +18,9 @@ type Result<T> = std::result::Result<T, String>;
 
 /// The most stretches that can be in flight on a stream. The driver stops a host well before this many.
 const MAX_IN_FLIGHT: usize = 4096;
+
+/// How often a soak ties the device's clock to the host's again. In hours they would drift many ops apart.
+const TIE_EVERY_NS: u64 = 2_000_000_000;
 
 /// A ring of events on one stream.
 pub(crate) trait Events {
@@ -34,6 +37,7 @@ pub(crate) struct Timeline<E> {
     in_flight: Mutex<VecDeque<Timed>>,
     /// The last event that has been read, and its time on the host's clock. Held while reading.
     last_read: Mutex<(usize, u64)>,
+    tied_ns: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +63,14 @@ impl<E: Events> Timeline<E> {
             let capacity = launches.min(MAX_IN_FLIGHT);
             let (len, in_flight) = (2 * capacity + 1, Mutex::new(VecDeque::with_capacity(capacity)));
             let (ring, last_read) = (ring(queue, len)?, Mutex::new((0, now_ns())));
-            Ok(Self { ring, len, last_recorded: AtomicUsize::new(0), in_flight, last_read })
+            Ok(Self {
+                ring,
+                len,
+                last_recorded: AtomicUsize::new(0),
+                in_flight,
+                last_read,
+                tied_ns: AtomicU64::new(now_ns()),
+            })
         });
         timelines.collect()
     }
@@ -101,6 +112,21 @@ impl<E: Events> Timeline<E> {
             }
             self.in_flight.lock().pop_front();
         }
+        Ok(())
+    }
+
+    /// Ties the clocks again, if that is due. The stream must be idle, with all its launches reported.
+    pub fn tie_clocks(&self) -> Result<()> {
+        if self.len == 1 || now_ns() - self.tied_ns.load(Relaxed) < TIE_EVERY_NS {
+            return Ok(());
+        }
+        let mut last_read = self.last_read.lock();
+        let number = self.record()?;
+        while self.ring.ns_between(last_read.0 % self.len, number % self.len)?.is_none() {
+            std::thread::yield_now();
+        }
+        *last_read = (number, now_ns());
+        self.tied_ns.store(last_read.1, Relaxed);
         Ok(())
     }
 

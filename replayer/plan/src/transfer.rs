@@ -109,6 +109,12 @@ impl Transfer {
         !self.in_splits.is_empty() || !self.out_splits.is_empty()
     }
 
+    /// An all-to-all like this one, with so many elements for each position and from each.
+    pub fn with_splits(&self, in_splits: Vec<u64>, out_splits: Vec<u64>) -> Self {
+        let (in_count, out_count) = (in_splits.iter().sum(), out_splits.iter().sum());
+        Self { in_count, out_count, in_splits, out_splits, name: self.name.clone(), ..*self }
+    }
+
     /// How many elements of the input bear on the output at position `to`.
     pub fn sent_to(&self, to: usize) -> u64 {
         match self.kind {

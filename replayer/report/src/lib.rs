@@ -6,6 +6,7 @@ mod crowds;
 pub mod dashboard;
 pub mod findings;
 pub mod replay;
+pub mod soak;
 mod start_up;
 pub mod summary;
 mod table;

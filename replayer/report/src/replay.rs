@@ -1,7 +1,7 @@
 //! The text of `replay`.
 
 use commtrace_analysis::conditions::{Difference, SharedAs};
-use commtrace_analysis::replay::{Report, Status, Stuck};
+use commtrace_analysis::replay::{CustomOp, Report, Status, Stuck};
 use commtrace_plan::StandIn;
 
 use crate::units::{count, seconds};
@@ -17,7 +17,7 @@ pub fn text(report: &Report) -> String {
             .map(|(version, path)| format!("NCCL {version} from {path}")),
     );
     lines.extend(report.differences.iter().map(difference));
-    lines.extend(report.custom_ops.iter().map(|op| stand_in(op, &report.backend)));
+    lines.extend(report.custom_ops.iter().map(|op| custom_op(op, &report.backend)));
     lines.extend(times(report));
     lines.push(outcome(report));
     lines.extend(report.stuck.iter().map(stuck));
@@ -33,7 +33,10 @@ fn difference(Difference { what, recorded, replayed }: &Difference) -> String {
     format!("{what}: {replayed} here, {recorded} in the job")
 }
 
-fn stand_in(StandIn { name, like, .. }: &StandIn, backend: &str) -> String {
+fn custom_op(CustomOp { stand_in: StandIn { name, like, .. }, function }: &CustomOp, backend: &str) -> String {
+    if let Some(function) = function {
+        return format!("custom op {name} ran as {function}, with the buffers of its {like}");
+    }
     let library = if backend == "nccl" { "NCCL's " } else { "" };
     format!("custom op {name} ran as {library}{like}, not as the library's own kernel")
 }

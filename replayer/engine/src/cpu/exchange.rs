@@ -4,6 +4,7 @@
 //! work goes in phases, one after another, and the tasks of a phase write to parts of those buffers that do not
 //! overlap. Inputs and outputs never overlap on this backend. That is what makes every slice below sound.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -50,7 +51,9 @@ pub(super) struct Exchange<'a> {
 struct Seat<'a> {
     rank: &'a RankState<'a>,
     launch: LaunchId,
-    item: &'a Item,
+    /// Its place in that launch.
+    index: usize,
+    item: Cow<'a, Item>,
     place: Place,
 }
 
@@ -66,21 +69,17 @@ impl<'a> Exchange<'a> {
         for &(rank, launch) in ready {
             let rank = &ranks[rank.index()];
             let items = rank.script.batch(launch).items.iter().zip(rank.memory.pool.places(launch));
-            seats.extend(items.filter(|(item, _)| item.meeting == meeting).map(|(item, &place)| Seat {
-                rank,
-                launch,
-                item,
-                place,
-            }));
+            for (index, (item, &place)) in items.enumerate().filter(|(_, (item, _))| item.meeting == meeting) {
+                let checks = item.leeway.and(rank.memory.checks.as_ref());
+                let varied = checks.and_then(|checks| checks.read().deal.varied.get(&(launch, index)).cloned());
+                seats.push(Seat { rank, launch, index, item: varied.map_or(Cow::Borrowed(item), Cow::Owned), place });
+            }
         }
         seats.sort_by_key(|seat| seat.item.transfer.position);
         seats.dedup_by_key(|seat| seat.item.transfer.position); // a batch may send to its own rank
         let (ranks, first) = (seats.len() as u64, &seats[0]);
         let copies = if first.item.transfer.kind == OpKind::AllToAll { ranks * ranks } else { ranks };
-        let bytes = seats.iter().map(|Seat { item: Item { transfer, .. }, .. }| {
-            transfer.in_count.max(transfer.out_count) * transfer.element_bytes()
-        });
-        let work = bytes.fold(copies * COPY_BYTES, u64::saturating_add);
+        let work = seats.iter().map(|seat| seat.item.bytes()).fold(copies * COPY_BYTES, u64::saturating_add);
         let is_small = work < SMALL_BYTES;
         let pieces = if work < PARALLEL_BYTES { 1 } else { movers };
         Self { meeting, seats, round, is_small, pieces, pieces_done: AtomicUsize::new(0) }
@@ -95,7 +94,7 @@ impl<'a> Exchange<'a> {
 
     /// The tasks of the phase after that of `last`, or of the first one.
     pub fn tasks_after(&self, last: Option<Task>) -> impl Iterator<Item = Task> + use<> {
-        let phase = match (last.map(|task| task.phase), self.seats[0].rank.memory.patterns.is_some()) {
+        let phase = match (last.map(|task| task.phase), self.seats[0].rank.memory.checks.is_some()) {
             (None, true) => Some(Phase::Fill),
             (None, false) | (Some(Phase::Fill), _) => Some(Phase::Move),
             (Some(Phase::Move), true) => Some(Phase::Check),
@@ -109,7 +108,7 @@ impl<'a> Exchange<'a> {
         let mut seats = self.seats.iter().skip(piece).step_by(self.pieces);
         match phase {
             // SAFETY: see the top of this file. Each seat is in one piece.
-            Phase::Fill => seats.for_each(|seat| unsafe { seat.rank.memory.fill(seat.item, seat.place, self.round) }),
+            Phase::Fill => seats.for_each(|seat| unsafe { seat.rank.memory.fill(&seat.item, seat.place, self.round) }),
             Phase::Move => self.move_piece(piece),
             Phase::Check => seats.try_for_each(|seat| self.check(seat))?,
         }
@@ -203,12 +202,19 @@ impl<'a> Exchange<'a> {
         reduce::reduce(Wire::of(&self.seats[0].item.transfer), inputs, output);
     }
 
-    fn check(&self, &Seat { rank, launch, item, place }: &Seat<'_>) -> Result<(), WrongData> {
-        // SAFETY: see the top of this file. Nothing is written in this phase.
-        match unsafe { rank.memory.first_wrong_byte(item, place, self.round) } {
-            Some(offset) => Err(WrongData::at(rank.script, launch, self.round, item, offset - place.output)),
-            None => Ok(()),
+    fn check(&self, &Seat { rank, launch, index, ref item, place }: &Seat<'_>) -> Result<(), WrongData> {
+        // SAFETY: see the top of this file. In this phase a seat's output is touched here alone.
+        let found = unsafe {
+            (index == 0).then(|| rank.memory.damage(launch));
+            rank.memory.first_wrong_byte(item, place, self.round)
+        };
+        let Some(offset) = found else { return Ok(()) };
+        let wrong = WrongData::at(rank.script, launch, self.round, item, offset - place.output);
+        let Some(mut first) = rank.wrong.as_ref().map(|first| first.lock()) else { return Err(wrong) };
+        if first.as_ref().is_none_or(|&(earliest, _)| launch < earliest) {
+            *first = Some((launch, wrong));
         }
+        Ok(())
     }
 }
 

@@ -2,28 +2,30 @@
 
 use std::{fs, io, slice};
 
+use commtrace_plan::LaunchId;
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use parking_lot::RwLock;
 
-use crate::data::{PERIOD, Patterns, Place, Pool, Span};
-use crate::script::{Item, Script};
+use crate::data::{Checks, PERIOD, Patterns, Place, Pool, Span};
+use crate::script::Item;
 
 const PAGE_BYTES: usize = 4096;
 
-pub(super) struct Memory {
+pub(super) struct Memory<'a> {
     pub pool: Pool,
     /// Set if outputs are to be checked.
-    pub patterns: Option<Patterns>,
+    pub checks: Option<RwLock<Checks<'a>>>,
     mapping: MmapRaw,
 }
 
-impl Memory {
-    pub fn new(script: &Script, pool: Pool, seed: Option<u64>) -> io::Result<Self> {
+impl<'a> Memory<'a> {
+    pub fn new(pool: Pool, checks: Option<Checks<'a>>) -> io::Result<Self> {
         let mut mapping = MmapOptions::new().len(pool.bytes as usize).map_anon()?;
         // Where the kernel has no huge pages, small ones do. Each is touched now, so that no op waits for it.
         let _ = mapping.advise(Advice::HugePage);
         mapping.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(0));
         let mapping = mapping.into();
-        Ok(Self { pool, patterns: seed.map(|seed| Patterns::new(seed, script)), mapping })
+        Ok(Self { pool, checks: checks.map(RwLock::new), mapping })
     }
 
     /// # Safety
@@ -44,13 +46,28 @@ impl Memory {
     /// # Safety
     /// Nothing else may touch the op's buffers meanwhile.
     pub unsafe fn fill(&self, item: &Item, place: Place, round: u32) {
-        let Some(patterns) = &self.patterns else { return };
-        patterns.fills(item, place, round, |span| {
-            for (offset, expected) in runs(patterns, span) {
-                // SAFETY: a span lies within the op's buffers.
-                unsafe { self.write(offset, expected.len() as u64) }.copy_from_slice(expected);
-            }
-        });
+        let Some(checks) = self.checks.as_ref().map(RwLock::read) else { return };
+        // SAFETY: a span lies within the op's buffers.
+        checks.fills(item, place, round, |span| unsafe { self.fill_span(&checks.patterns, span) });
+    }
+
+    /// Does what a test does to the first output of a launch, if anything.
+    ///
+    /// # Safety
+    /// Nothing else may touch that output meanwhile.
+    pub unsafe fn damage(&self, launch: LaunchId) {
+        let Some(checks) = self.checks.as_ref().map(RwLock::read) else { return };
+        // SAFETY: the span lies within that output.
+        checks.damage(launch, &self.pool).inspect(|&span| unsafe { self.fill_span(&checks.patterns, span) });
+    }
+
+    /// # Safety
+    /// Nothing else may touch the span meanwhile.
+    unsafe fn fill_span(&self, patterns: &Patterns, span: Span) {
+        for (offset, expected) in runs(patterns, span) {
+            // SAFETY: the caller vouches for the span.
+            unsafe { self.write(offset, expected.len() as u64) }.copy_from_slice(expected);
+        }
     }
 
     /// Where in the pool the first wrong element of an op's output is.
@@ -58,14 +75,14 @@ impl Memory {
     /// # Safety
     /// Nothing may write to the op's buffers meanwhile.
     pub unsafe fn first_wrong_byte(&self, item: &Item, place: Place, round: u32) -> Option<u64> {
-        let (patterns, mut first) = (self.patterns.as_ref()?, None);
-        patterns.checks(item, place, round, |span| {
+        let (checks, mut first) = (self.checks.as_ref()?.read(), None);
+        checks.checks(item, place, round, |span| {
             // SAFETY: a span lies within the op's buffers.
             let found = |offset, len: usize| unsafe { self.read(offset, len as u64) };
             let wrong = |(offset, expected): (u64, &[u8])| {
                 Some(offset + first_wrong(found(offset, expected.len()), expected, span)?)
             };
-            first = first.or_else(|| runs(patterns, span).find_map(wrong));
+            first = first.or_else(|| runs(&checks.patterns, span).find_map(wrong));
         });
         first
     }
@@ -114,11 +131,12 @@ pub(super) fn free_bytes() -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use commtrace_plan::{Job, LaunchId, Options, Plan};
+    use commtrace_plan::{Job, Options, Plan};
     use commtrace_schemas::{Dtype, Entry, Group, Op, OpKind, Rank, Run};
 
     use super::*;
     use crate::script::Scripts;
+    use crate::soak::Deal;
 
     /// On one rank, every op's right output is its input.
     #[test]
@@ -129,7 +147,7 @@ mod tests {
             let job = Job::new(Run::default(), vec![group], std::iter::once(vec![Entry::untimed(op)]));
             let (plan, options) = (Plan::new(&job, &Options::default()), Options::default());
             let script = Scripts::new(&job, &plan, &options, "cpu", false).iter().next().unwrap();
-            let memory = Memory::new(&script, Pool::new(&script, false), Some(7)).unwrap();
+            let memory = Memory::new(Pool::new(&script, false), Some(Checks::new(&script, Deal::fixed(7)))).unwrap();
             let (item, place) = (&script.launches[0].items[0], memory.pool.places(LaunchId(0))[0]);
             // SAFETY: there is one thread, and the input and output do not overlap.
             unsafe {

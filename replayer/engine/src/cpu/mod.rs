@@ -13,31 +13,42 @@ mod reduce;
 use std::path::Path;
 use std::thread;
 
-use commtrace_plan::{LaneId, Plan};
+use commtrace_plan::{LaneId, LaunchId, Plan};
 use commtrace_schemas::{Device, Process};
 use machine::{Host, Machine};
 use memory::Memory;
+use parking_lot::Mutex;
 
-use crate::data::Pool;
+use crate::data::{Checks, Pool};
 use crate::executor::Executor;
 use crate::journal::Journal;
 use crate::pause::sleep_among;
 use crate::script::{Script, Scripts};
-use crate::{Ending, Error, Settings, Snapshot, Watcher};
+use crate::soak::{Conductor, Deal};
+use crate::{Ending, Error, Snapshot, Terms, Watcher, WrongData};
 
 /// One rank's share of a run.
 pub(crate) struct RankState<'a> {
     script: &'a Script,
     journal: Journal<'a>,
-    memory: Memory,
+    memory: Memory<'a>,
+    /// In a soak, which lets its round end: the wrong element in the rank's earliest launch that has one.
+    wrong: Option<Mutex<Option<(LaunchId, WrongData)>>>,
+}
+
+impl RankState<'_> {
+    fn first_wrong(&self) -> Option<WrongData> {
+        self.wrong.as_ref()?.lock().clone().map(|(_, wrong)| wrong)
+    }
 }
 
 pub(crate) fn run(
     plan: &Plan,
     scripts: &Scripts<'_>,
-    settings: Settings,
+    terms: Terms,
     folder: &Path,
     watcher: &Watcher<'_>,
+    conductor: &mut Option<Conductor<'_>>,
 ) -> Result<Snapshot, Error> {
     let scripts: Vec<_> = scripts.iter().collect();
     let pools: Vec<_> = scripts.iter().map(|script| Pool::new(script, false)).collect();
@@ -57,35 +68,38 @@ pub(crate) fn run(
     let device = Device { kind: "cpu".to_owned(), name: processor_name(), ..Device::default() };
     let mut ranks = Vec::new();
     for (script, pool) in scripts.iter().zip(pools) {
-        let journal =
-            Journal::create(folder, script, Process::default(), device.clone(), 0).map_err(Error::records(folder))?;
-        ranks.push(RankState {
-            script,
-            journal,
-            memory: Memory::new(script, pool, settings.verify).map_err(|_| no_memory())?,
-        });
+        let journal = Journal::create(folder, script, terms, Process::default(), device.clone(), 0)
+            .map_err(Error::records(folder))?;
+        let checks = terms.verify.map(|_| Checks::new(script, Deal::new(script, terms, 0)));
+        let memory = Memory::new(pool, checks).map_err(|_| no_memory())?;
+        ranks.push(RankState { script, journal, memory, wrong: terms.soak.map(|_| Mutex::default()) });
     }
     let movers = thread::available_parallelism().map_or(1, usize::from).min(ranks.len());
     let machine = Machine::new(plan, &ranks, movers);
+    conductor.iter_mut().for_each(Conductor::start_clock);
     let ending = thread::scope(|scope| {
-        let started = start_threads(scope, &machine, &ranks, movers, settings.rounds);
+        let started = start_threads(scope, &machine, &ranks, movers, terms);
         if let Err(error) = started {
             machine.end(Ending::Failed(format!("cannot start a thread for every rank: {error}")));
         }
-        machine.watch(watcher)
+        machine.watch(watcher, conductor)
     });
     if ending == Ending::Cancelled {
         ranks.iter().for_each(|rank| rank.journal.interrupt());
     }
+    if let Some(conductor) = conductor {
+        conductor.stop_clock();
+        ranks.iter().for_each(|rank| conductor.found(rank.first_wrong()));
+    }
     Snapshot::take(folder, ending)
 }
 
-fn start_threads<'scope>(
+fn start_threads<'scope, 'a>(
     scope: &'scope thread::Scope<'scope, '_>,
-    machine: &'scope Machine<'_>,
-    ranks: &'scope [RankState<'scope>],
+    machine: &'scope Machine<'a>,
+    ranks: &'scope [RankState<'a>],
     movers: usize,
-    rounds: u32,
+    terms: Terms,
 ) -> std::io::Result<()> {
     for _ in 0..movers {
         thread::Builder::new().spawn_scoped(scope, || machine.move_data())?;
@@ -97,8 +111,9 @@ fn start_threads<'scope>(
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || {
                 sleep_among(ranks.len() / movers);
                 let backend = Host { machine, rank: script.program.rank };
-                // A lane stops early only for an ending that the machine already has.
-                let _ = Executor { script, journal, backend: &backend, rounds }.run_lane(lane);
+                if let Err(ending) = (Executor { script, journal, backend: &backend, terms }).run_lane(lane) {
+                    machine.end(ending);
+                }
                 machine.host_has_left();
             })?;
         }

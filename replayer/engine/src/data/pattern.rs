@@ -59,6 +59,18 @@ impl Patterns {
         patterns
     }
 
+    /// Adds a table of the largest size, with one bit of each element of a span's own table flipped. Returns its start.
+    pub fn add_flipped(&mut self, span: Option<Span>) -> u64 {
+        let start = self.bytes.len().next_multiple_of(8);
+        self.bytes.resize(start + 8 * PERIOD as usize, 0);
+        if let Some(Span { table, size, .. }) = span {
+            self.bytes.copy_within(table as usize..(table + PERIOD * size) as usize, start);
+            // A lower bit would be within an average's tolerance.
+            self.bytes[start..].iter_mut().step_by(size as usize).for_each(|byte| *byte ^= 1 << 4);
+        }
+        start as u64
+    }
+
     /// What to write before an op, in order: noise over its output, so that an unwritten one shows, and its input.
     pub fn fills(&self, item: &Item, place: Place, round: u32, mut fill: impl FnMut(Span)) {
         let (transfer, me) = (&item.transfer, item.transfer.position);
@@ -195,7 +207,7 @@ impl Values {
 }
 
 /// A hash built from SplitMix64's finalizer. It is spelled out so that a seed means the same in every release.
-fn mix<const N: usize>(words: [u64; N]) -> u64 {
+pub(crate) fn mix<const N: usize>(words: [u64; N]) -> u64 {
     words.into_iter().fold(0, |state: u64, word| {
         let z = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

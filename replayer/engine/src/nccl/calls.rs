@@ -10,6 +10,7 @@ use commtrace_schemas::{OpKind, ReduceOp};
 use super::cuda::Result;
 use crate::data::{self, Element, Pool, Wire};
 use crate::script::{Item, Script};
+use crate::soak::Deal;
 
 /// Why NCCL cannot run an op, if it cannot.
 pub(crate) fn refuses(transfer: &Transfer) -> Option<String> {
@@ -70,10 +71,10 @@ pub(super) struct Calls {
 
 impl Calls {
     /// `base` is the address of `pool`. Every call stays within its op's buffers.
-    pub fn new(script: &Script, pool: &Pool, base: u64) -> Result<Self> {
+    pub fn new(script: &Script, deal: &Deal, pool: &Pool, base: u64) -> Result<Self> {
         let (mut calls, mut starts) = (Vec::new(), vec![0]);
-        for (id, batch) in script.launches.iter().enumerate() {
-            for (item, place) in batch.items.iter().zip(pool.places(LaunchId::new(id))) {
+        for id in (0..script.launches.len()).map(LaunchId::new) {
+            for (item, place) in deal.items(script, id).zip(pool.places(id)) {
                 spell_out(item, base + place.input, base + place.output, &mut calls)?;
             }
             starts.push(calls.len());

@@ -132,9 +132,14 @@ impl Buffer {
 
     pub fn with(bytes: &[u8], stream: Stream) -> Result<Self> {
         let buffer = Self::zeroed(bytes.len(), stream)?;
+        buffer.write(bytes, stream).map(|()| buffer)
+    }
+
+    pub fn write(&self, bytes: &[u8], stream: Stream) -> Result<()> {
+        assert_eq!(bytes.len(), self.len, "a buffer is written whole");
         // SAFETY: both sides have that length, and the copy is over before `bytes` can go.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(buffer.address, bytes.as_ptr().cast(), bytes.len(), stream.0.0)) }?;
-        stream.synchronize().map(|()| buffer)
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(self.address, bytes.as_ptr().cast(), bytes.len(), stream.0.0)) }?;
+        stream.synchronize()
     }
 
     pub fn read<const N: usize>(&self, stream: Stream) -> Result<[u8; N]> {

@@ -8,6 +8,7 @@ use std::sync::{Once, OnceLock};
 use commtrace_nccl_sys::Nccl;
 use commtrace_plan::{CommId, CommKind, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
+use parking_lot::RwLock;
 
 use super::calls::Calls;
 use super::communicator::Communicator;
@@ -16,19 +17,29 @@ use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::graphs::Graphs;
 use super::ring::Ring;
 use super::verifier::Verifier;
-use crate::data::{Pool, Wire};
+use crate::data::{Checks, Pool, Wire};
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
 use crate::lanes::Lanes;
 use crate::protocol::{Ids, Report};
 use crate::script::Script;
+use crate::soak::{Deal, Lap};
 use crate::stretches::{Stretch, stretches};
 use crate::timeline::Timeline;
 use crate::wiring::Ways;
-use crate::{Ending, Error, Settings};
+use crate::workers::orders::Gate;
+use crate::{Ending, Error, Terms};
 
 /// The value of `last_queue` when the host's last act was no launch.
 const NO_QUEUE: u32 = u32::MAX;
+
+/// What comes from the supervisor.
+#[derive(Clone, Copy)]
+pub(super) struct Answers<'a> {
+    /// Set before the run starts.
+    pub ids: &'a OnceLock<Ids>,
+    pub gate: &'a Gate,
+}
 
 pub(super) struct Gpu<'a> {
     context: Context,
@@ -36,14 +47,13 @@ pub(super) struct Gpu<'a> {
     script: &'a Script,
     journal: &'a Journal<'a>,
     tell: &'a (dyn Fn(Report) + Sync),
-    /// Set before the run starts.
-    ids: &'a OnceLock<Ids>,
+    answers: Answers<'a>,
     comms: BTreeMap<CommId, OnceLock<Communicator<'a>>>,
     /// The communicators with an op on which the ranks disagree. Each warns of NCCL's error once.
     disputed: BTreeMap<CommId, Once>,
     pool: Pool,
     memory: Buffer,
-    calls: Calls,
+    calls: RwLock<Calls>,
     scratch: Buffer,
     /// For the replayer's own work, which no op waits for.
     side_stream: Stream,
@@ -51,7 +61,7 @@ pub(super) struct Gpu<'a> {
     stretches: Vec<Stretch>,
     marks: Vec<Event>,
     verifier: Option<Verifier<'a>>,
-    /// If the program has any compute.
+    /// If the program has any compute, or a soak adds some.
     computer: Option<Computer>,
     graphs: Graphs,
     last_queue: AtomicU32,
@@ -66,8 +76,8 @@ impl<'a> Gpu<'a> {
         nccl: &'a Nccl,
         script: &'a Script,
         journal: &'a Journal<'a>,
-        settings: Settings,
-        ids: &'a OnceLock<Ids>,
+        terms: Terms,
+        answers: Answers<'a>,
         tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
         let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new(0)?);
@@ -76,25 +86,26 @@ impl<'a> Gpu<'a> {
             Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or pass --scale-sizes" }
                 .to_string())
         })?;
+        let (deal, computes) = (Deal::new(script, terms, 0), script.computes() || !terms.jitter().is_zero());
         let gpu = Self {
             context: *context,
             nccl,
             script,
             journal,
             tell,
-            ids,
+            answers,
             comms: script.comms.keys().map(|&id| (id, OnceLock::new())).collect(),
             disputed: script.disputed_comms().map(|id| (id, Once::new())).collect(),
-            calls: Calls::new(script, &pool, memory.address)?,
+            calls: RwLock::new(Calls::new(script, &deal, &pool, memory.address)?),
             pool,
             memory,
             scratch: Buffer::zeroed(2, side_stream)?,
             side_stream,
             queues: Timeline::of(program, |queue, len| Ring::new(len, program.priorities[queue]))?,
-            stretches: stretches(script, !settings.time_every_op && settings.verify.is_none()),
+            stretches: stretches(script, !terms.time_every_op && terms.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
-            verifier: settings.verify.map(|seed| Verifier::new(context, script, seed, side_stream)).transpose()?,
-            computer: script.computes().then(|| Computer::new(context, side_stream)).transpose()?,
+            verifier: terms.verify.map(|_| Verifier::new(context, script, deal, side_stream)).transpose()?,
+            computer: computes.then(|| Computer::new(context, side_stream)).transpose()?,
             graphs: Graphs::default(),
             last_queue: AtomicU32::new(NO_QUEUE),
             round: AtomicU32::new(0),
@@ -144,7 +155,7 @@ impl<'a> Gpu<'a> {
 
     fn create(&self, id: CommId) -> Result<()> {
         let (script, comm) = (self.script, &self.script.comms[&id]);
-        let unique_id = self.ids.get().and_then(|ids| ids.get(&id)).ok_or("a communicator has no id")?;
+        let unique_id = self.answers.ids.get().and_then(|ids| ids.get(&id)).ok_or("a communicator has no id")?;
         let position =
             comm.ranks.iter().position(|&rank| rank == script.program.rank).ok_or("the rank is no member")?;
         let batches = script.program.launches.iter().zip(&script.launches).filter(|(launch, _)| launch.comm == id);
@@ -181,7 +192,7 @@ impl<'a> Gpu<'a> {
     fn call(&self, id: LaunchId) -> Result<()> {
         let launch = self.script.program.launch(id);
         // SAFETY: the calls were laid out in the pool.
-        unsafe { self.communicator(launch.comm)?.launch(self.calls.of(id), self.stream(launch.queue)) }
+        unsafe { self.communicator(launch.comm)?.launch(self.calls.read().of(id), self.stream(launch.queue)) }
     }
 
     fn stream(&self, queue: QueueId) -> Stream {
@@ -232,7 +243,7 @@ impl<'a> Gpu<'a> {
     }
 }
 
-impl Backend for Gpu<'_> {
+impl<'a> Backend for Gpu<'a> {
     fn connect(&self, comm: CommId) -> Flow {
         let pg_id = self.script.comms[&comm].pg_id;
         self.act(|| self.create(comm).map_err(|error| format!("creating a communicator of group {pg_id}: {error}")))
@@ -282,6 +293,21 @@ impl Backend for Gpu<'_> {
         let verdict =
             self.verifier.as_ref().map(|verifier| verifier.verdict(self.round.load(Relaxed), self.side_stream));
         verdict.transpose().map_err(Ending::Failed)?.flatten().map_or(Ok(()), |wrong| Err(Ending::WrongData(wrong)))
+    }
+
+    fn deal(&self, deal: Deal) -> Flow {
+        self.act(|| {
+            if !deal.varied.is_empty() {
+                *self.calls.write() = Calls::new(self.script, &deal, &self.pool, self.memory.address)?;
+            }
+            self.queues.iter().try_for_each(Timeline::tie_clocks)?;
+            let replace = |verifier: &Verifier<'a>| verifier.replace(Checks::new(self.script, deal), self.side_stream);
+            self.verifier.as_ref().map_or(Ok(()), replace)
+        })
+    }
+
+    fn gate(&self, round: u32, lap: Lap) -> std::result::Result<bool, Ending> {
+        Ok(self.answers.gate.pass(round, lap, self.tell))
     }
 
     fn publish(&self, lane: LaneId, lines: u64) {

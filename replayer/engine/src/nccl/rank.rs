@@ -17,7 +17,7 @@ use crate::protocol::Report;
 use crate::script::Script;
 use crate::wiring::Wiring;
 use crate::workers::environment;
-use crate::{Ending, Error};
+use crate::{Ending, Error, Terms};
 
 /// Room for the calls and returns between two polls, at the rate that NCCL takes them.
 const BACKLOG: usize = 8192;
@@ -25,6 +25,7 @@ const BACKLOG: usize = 8192;
 /// `library` is the file that `nccl` came from.
 pub(super) fn journal<'a>(
     script: &'a Script,
+    terms: Terms,
     context: &Context,
     nccl: &Nccl,
     library: &Path,
@@ -37,7 +38,8 @@ pub(super) fn journal<'a>(
         settings: environment::in_effect(),
         ..Process::default()
     };
-    Journal::create(folder, script, process, device, BACKLOG).map_err(|error| Error::records(folder)(error).to_string())
+    Journal::create(folder, script, terms, process, device, BACKLOG)
+        .map_err(|error| Error::records(folder)(error).to_string())
 }
 
 pub(super) struct Runner<'a> {
@@ -45,7 +47,7 @@ pub(super) struct Runner<'a> {
     pub script: &'a Script,
     pub journal: &'a Journal<'a>,
     pub gpu: Gpu<'a>,
-    pub rounds: u32,
+    pub terms: Terms,
     pub tell: &'a (dyn Fn(Report) + Sync),
 }
 
@@ -68,7 +70,7 @@ impl<'a> Runner<'a> {
     /// Writes what has happened since the last time, and says whether the device is still worth asking.
     pub fn poll(&self, is_healthy: bool) -> bool {
         self.journal.flush();
-        self.journal.status.beat();
+        self.journal.beat();
         let ask = || self.gpu.report().and_then(|()| self.gpu.health());
         is_healthy && ask().map_err(|error| self.end(Ending::Failed(error))).is_ok()
     }
@@ -102,7 +104,7 @@ impl<'a> Runner<'a> {
     }
 
     fn executor(&self) -> Executor<'_, Gpu<'a>> {
-        Executor { script: self.script, journal: self.journal, backend: &self.gpu, rounds: self.rounds }
+        Executor { script: self.script, journal: self.journal, backend: &self.gpu, terms: self.terms }
     }
 
     fn end(&self, ending: Ending) {

@@ -3,11 +3,13 @@
 use std::ffi::CStr;
 
 use commtrace_plan::LaunchId;
+use parking_lot::RwLock;
 
 use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};
 use crate::WrongData;
 use crate::data::{Checks, PERIOD, Pool, Span};
 use crate::script::Script;
+use crate::soak::Deal;
 
 const PTX: &CStr = ptx(concat!(include_str!("verify.ptx"), "\0"));
 
@@ -15,7 +17,7 @@ const PTX: &CStr = ptx(concat!(include_str!("verify.ptx"), "\0"));
 const CLEAN: u64 = u64::MAX;
 
 pub(super) struct Verifier<'a> {
-    checks: Checks<'a>,
+    checks: RwLock<Checks<'a>>,
     tables: Buffer,
     /// The label of the first wrong byte.
     verdict: Buffer,
@@ -24,22 +26,29 @@ pub(super) struct Verifier<'a> {
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(context: &Context, script: &'a Script, seed: u64, stream: Stream) -> Result<Self> {
-        let (checks, [fill, check]) = (Checks::new(script, seed), context.load(PTX, [c"fill", c"check"])?);
+    pub fn new(context: &Context, script: &'a Script, deal: Deal, stream: Stream) -> Result<Self> {
+        let (checks, [fill, check]) = (Checks::new(script, deal), context.load(PTX, [c"fill", c"check"])?);
         let tables = Buffer::with(&checks.patterns.bytes, stream)?;
-        Ok(Self { checks, tables, verdict: Buffer::with(&CLEAN.to_le_bytes(), stream)?, fill, check })
+        let verdict = Buffer::with(&CLEAN.to_le_bytes(), stream)?;
+        Ok(Self { checks: RwLock::new(checks), tables, verdict, fill, check })
+    }
+
+    /// Takes on other data. No kernel that reads the tables may be running or queued.
+    pub fn replace(&self, checks: Checks<'a>, stream: Stream) -> Result<()> {
+        self.tables.write(&checks.patterns.bytes, stream)?;
+        *self.checks.write() = checks;
+        Ok(())
     }
 
     /// `base` is the address of `pool`.
     pub fn fill(&self, launch: LaunchId, round: u32, pool: &Pool, base: u64, stream: Stream) -> Result<()> {
-        self.checks.before(launch, round, pool, |span| {
-            // SAFETY: these are the kernel's arguments, and a span lies within the op's buffers.
-            unsafe { self.fill.launch(span.count, self.arguments(span, base), stream) }
-        })
+        self.checks.read().before(launch, round, pool, |span| self.write(span, base, stream))
     }
 
     pub fn check(&self, launch: LaunchId, round: u32, pool: &Pool, base: u64, stream: Stream) -> Result<()> {
-        self.checks.after(launch, round, pool, |span, label| {
+        let checks = self.checks.read();
+        checks.damage(launch, pool).map_or(Ok(()), |span| self.write(span, base, stream))?;
+        checks.after(launch, round, pool, |span, label| {
             let [address, count, size, table, phase, period] = self.arguments(span, base);
             let arguments = [address, count, size, table, phase, period, span.tolerance, self.verdict.address, label];
             // SAFETY: these are the kernel's arguments, and a span lies within the op's buffers.
@@ -50,7 +59,12 @@ impl<'a> Verifier<'a> {
     /// The first wrong element among the checks that have run.
     pub fn verdict(&self, round: u32, stream: Stream) -> Result<Option<WrongData>> {
         let verdict = u64::from_le_bytes(self.verdict.read(stream)?);
-        (verdict != CLEAN).then(|| self.checks.wrong(verdict, round)).transpose()
+        (verdict != CLEAN).then(|| self.checks.read().wrong(verdict, round)).transpose()
+    }
+
+    fn write(&self, span: Span, base: u64, stream: Stream) -> Result<()> {
+        // SAFETY: these are the kernel's arguments, and a span lies within the op's buffers.
+        unsafe { self.fill.launch(span.count, self.arguments(span, base), stream) }
     }
 
     fn arguments(&self, span: Span, base: u64) -> [u64; 6] {

@@ -11,11 +11,11 @@ use commtrace_schemas::Rank;
 
 use super::communicator::Communicator;
 use super::cuda::{Context, Result};
-use super::gpu::Gpu;
+use super::gpu::{Answers, Gpu};
 use super::rank::{Runner, journal};
 use crate::protocol::{Ids, Order, Report};
 use crate::workers::environment::{HOST_ID, host_id};
-use crate::workers::orders::{POLL, Reporter, exit, obey};
+use crate::workers::orders::{Gate, POLL, Reporter, exit, obey};
 
 /// An executable that uses the `nccl` backend must call [`run_worker`] when this is its first argument. The next two
 /// are NCCL's file and the folder for the shards.
@@ -25,7 +25,7 @@ pub fn run_worker() -> ! {
     let Ok([library, folder]) = <[_; 2]>::try_from(Vec::from_iter(env::args_os().skip(2).map(PathBuf::from))) else {
         exit(1)
     };
-    obey(|order, orders, report| run(&order, &library, &folder, orders, report))
+    obey(|order, orders, report, gate| run(&order, &library, &folder, orders, report, gate))
 }
 
 fn run(
@@ -34,17 +34,18 @@ fn run(
     folder: &Path,
     orders: &Receiver<Ids>,
     report: Reporter<'_>,
+    gate: &Gate,
 ) -> Result<std::convert::Infallible> {
     let (scripts, context, ids) = (&order.scripts, Context::open(order.gpu)?, OnceLock::new());
     let ranks: Vec<_> = scripts.iter().map(|script| script.program.rank).collect();
     let libraries = load(library, &ranks)?;
-    let journals = scripts.iter().map(|script| journal(script, &context, &libraries[0], library, folder));
+    let journals = scripts.iter().map(|script| journal(script, order.terms, &context, &libraries[0], library, folder));
     let journals = journals.collect::<Result<Vec<_>>>()?;
     let tellers: Vec<_> = ranks.iter().map(|&rank| move |said| report(rank, said)).collect();
     let mut runners = Vec::new();
     for (((script, nccl), journal), tell) in scripts.iter().zip(&libraries).zip(&journals).zip(&tellers) {
-        let gpu = Gpu::new(&context, nccl, script, journal, order.settings, &ids, tell)?;
-        runners.push(Runner { context, script, journal, gpu, rounds: order.settings.rounds, tell });
+        let gpu = Gpu::new(&context, nccl, script, journal, order.terms, Answers { ids: &ids, gate }, tell)?;
+        runners.push(Runner { context, script, journal, gpu, terms: order.terms, tell });
     }
     let made = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&libraries[0])?)));
     report(ranks[0], Report::Ready(made.collect::<Result<_>>()?));

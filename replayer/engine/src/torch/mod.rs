@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 pub use bridge::Bridge;
-use commtrace_plan::Plan;
+use commtrace_plan::{Plan, custom};
 use commtrace_schemas::{Rank, Record, Trace};
 pub(crate) use python::Python;
 pub use worker::run_worker;
@@ -47,7 +47,8 @@ impl TorchBackend<'_> {
             }
         }
         let (listen, host) = cluster.address();
-        let torch = TorchOrder { library: self.library.clone(), device: self.device.clone(), listen, host };
+        let custom_ops = self.tools.custom_ops.keys().cloned().collect();
+        let torch = TorchOrder { library: self.library.clone(), device: self.device.clone(), listen, host, custom_ops };
         Workers { cluster, tools: &self.tools, teams, is_shared: false, torch: Some(torch) }
     }
 }
@@ -59,12 +60,12 @@ pub(crate) fn op_in_flight(folder: &Path, rank: Rank) -> Option<String> {
     trace.for_each_record(rank, |entry| match entry.record {
         Record::Op(op) => {
             issued += 1;
-            open.insert((op.key, op.member), (issued, op.kind));
+            open.insert((op.key, op.member), (issued, custom::name(&op).to_owned()));
         }
         Record::Done(done) => {
             open.retain(|&(key, member), _| Some(key) != done.key || (done.member.is_some() && member != done.member));
         }
         _ => {}
     });
-    open.into_iter().min_by_key(|&(_, (issued, _))| issued).map(|((key, _), (_, kind))| format!("{kind} {key}"))
+    open.into_iter().min_by_key(|&(_, (issued, _))| issued).map(|((key, _), (_, name))| format!("{name} {key}"))
 }

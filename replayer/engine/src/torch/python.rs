@@ -1,5 +1,6 @@
 //! Finds a Python that has torch, and starts workers in it.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,8 +14,9 @@ const PRELUDE: &str = "import sys; sys.path[:] = filter(None, sys.path)";
 const PROBE: &str = "import importlib.util, json
 torch, ours = (getattr(importlib.util.find_spec(name), 'origin', None) for name in ('torch', 'commtrace'))
 print(); print(json.dumps({'is_new': sys.version_info >= (3, 10), 'torch': torch, 'commtrace': ours}))";
-/// Its arguments are commtrace's `__init__.py`, this release's version, and the folder for the shards. The package is
-/// built for every Python from 3.10, so one that has only torch can borrow it from another.
+/// Its arguments are commtrace's `__init__.py`, this release's version, the functions of `--custom-op` as JSON, and the
+/// folder for the shards. The package is built for every Python from 3.10, so one that has only torch can borrow it
+/// from another.
 const WORKER: &str = "import importlib.util
 spec = importlib.util.spec_from_file_location('commtrace', sys.argv[1])
 package = sys.modules['commtrace'] = importlib.util.module_from_spec(spec)
@@ -22,7 +24,7 @@ spec.loader.exec_module(package)
 if package.__version__ != sys.argv[2]:
     sys.exit('error: %s is commtrace %s, and replay is %s' % (sys.argv[1], package.__version__, sys.argv[2]))
 from commtrace._replay import main
-main(sys.argv[3])";
+main(*sys.argv[3:])";
 
 /// Unless the user has set them. The replayer's watchdog ends a run, and torch's own only report.
 const DEFAULTS: [(&str, &str); 4] = [
@@ -79,9 +81,9 @@ impl Python {
     }
 
     /// The command of a worker, but for its last argument. `is_local` says that all ranks are on this machine.
-    pub fn worker(&self, is_local: bool) -> Command {
+    pub fn worker(&self, custom_ops: &BTreeMap<String, String>, is_local: bool) -> Command {
         let mut command = program(&self.executable, WORKER);
-        command.arg(&self.package).arg(env!("CARGO_PKG_VERSION"));
+        command.arg(&self.package).arg(env!("CARGO_PKG_VERSION")).arg(serde_json::json!(custom_ops).to_string());
         let defaults = DEFAULTS.into_iter().chain(is_local.then_some(("GLOO_SOCKET_IFNAME", "lo")));
         command.envs(defaults.filter(|(name, _)| env::var_os(name).is_none()));
         command

@@ -4,8 +4,10 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use commtrace_plan::{CommId, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
+use parking_lot::RwLock;
 
 use super::bridge::{Bridge, Result};
+use super::brief;
 use crate::Ending;
 use crate::data::{Checks, Pool, Span};
 use crate::executor::{Backend, Flow};
@@ -13,6 +15,8 @@ use crate::journal::Journal;
 use crate::lanes::Lanes;
 use crate::protocol::Report;
 use crate::script::Script;
+use crate::soak::{Deal, Lap};
+use crate::workers::orders::Gate;
 
 /// What a rank's lanes and queues all use.
 pub(super) struct Shared<'a> {
@@ -20,10 +24,11 @@ pub(super) struct Shared<'a> {
     pub script: &'a Script,
     pub journal: &'a Journal<'a>,
     pub tell: &'a (dyn Fn(Report) + Sync),
+    pub gate: &'a Gate,
     pub pool: Pool,
     /// By launch.
     pub forms: Vec<u64>,
-    pub checks: Option<Checks<'a>>,
+    pub checks: Option<RwLock<Checks<'a>>>,
 }
 
 impl Shared<'_> {
@@ -36,10 +41,13 @@ impl Shared<'_> {
     pub fn checked(&self, launch: LaunchId, round: u32, op: impl FnOnce() -> Result<()>) -> Result<()> {
         let Some(checks) = &self.checks else { return op() };
         let queue = self.script.program.launch(launch).queue.0.into();
-        checks.before(launch, round, &self.pool, |Span { offset, count, size, table, phase, .. }| {
+        let fill = |Span { offset, count, size, table, phase, .. }| {
             self.torch.run("fill", [queue, offset, count, size, table, phase])
-        })?;
+        };
+        checks.read().before(launch, round, &self.pool, fill)?;
         op()?;
+        let checks = checks.read();
+        checks.damage(launch, &self.pool).map_or(Ok(()), fill)?;
         checks.after(launch, round, &self.pool, |Span { offset, count, size, table, phase, tolerance }, label| {
             self.torch.run("check", [queue, offset, count, size, table, phase, tolerance, label])
         })
@@ -58,6 +66,10 @@ pub(super) trait Queues: Sync {
         None
     }
     fn drain(&self) -> Flow;
+    /// Comes between a soak's rounds.
+    fn tie_clocks(&self) -> Result<()> {
+        Ok(())
+    }
     /// Comes now and then from a thread of its own, to report what has completed or failed.
     fn poll(&self) -> Flow {
         Ok(())
@@ -125,7 +137,21 @@ impl Backend for TorchRank<'_> {
         self.queues.drain()?;
         let Some(checks) = &self.shared.checks else { return Ok(()) };
         let Some(label) = self.shared.torch.call("verdict", &[]).map_err(Ending::Failed)? else { return Ok(()) };
-        Err(checks.wrong(label, self.round.load(Relaxed)).map_or_else(Ending::Failed, Ending::WrongData))
+        Err(checks.read().wrong(label, self.round.load(Relaxed)).map_or_else(Ending::Failed, Ending::WrongData))
+    }
+
+    fn deal(&self, deal: Deal) -> Flow {
+        let Shared { torch, script, pool, forms, checks, .. } = self.shared;
+        let next = Checks::new(script, deal);
+        torch.get::<()>("deal", &brief::next_round(script, &next, pool, forms)).map_err(Ending::Failed)?;
+        if let Some(checks) = checks {
+            *checks.write() = next;
+        }
+        self.queues.tie_clocks().map_err(Ending::Failed)
+    }
+
+    fn gate(&self, round: u32, lap: Lap) -> std::result::Result<bool, Ending> {
+        Ok(self.shared.gate.pass(round, lap, self.shared.tell))
     }
 
     fn publish(&self, lane: LaneId, lines: u64) {

@@ -8,6 +8,7 @@ use std::thread;
 
 use commtrace_plan::{LaneId, QueueId};
 use commtrace_schemas::{Device, Process};
+use parking_lot::RwLock;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -20,8 +21,9 @@ use crate::data::{Checks, Pool};
 use crate::executor::{Executor, Flow};
 use crate::journal::Journal;
 use crate::protocol::{Ids, Order, Report, STORE};
+use crate::soak::Deal;
 use crate::workers::environment;
-use crate::workers::orders::{POLL, Reporter, exit, obey};
+use crate::workers::orders::{Gate, POLL, Reporter, exit, obey};
 use crate::{Ending, Error};
 
 /// The variable of `--torch-backend`, under which the run's trace has the library that ran.
@@ -49,7 +51,7 @@ struct Opened {
 /// Is the whole of a worker. `open` imports torch and makes the rank's object from its brief. The order is read before
 /// that, so the supervisor can start the next worker meanwhile.
 pub fn run_worker<B: Bridge>(folder: &Path, open: impl FnOnce(&str) -> Result<B>) -> ! {
-    obey(|order, orders, report| run(order, folder, open, orders, report))
+    obey(|order, orders, report, gate| run(order, folder, open, orders, report, gate))
 }
 
 fn run<B: Bridge>(
@@ -58,26 +60,29 @@ fn run<B: Bridge>(
     open: impl FnOnce(&str) -> Result<B>,
     orders: &Receiver<Ids>,
     report: Reporter<'_>,
+    gate: &Gate,
 ) -> Result<Infallible> {
-    brief::put_in_place(&mut order.scripts[0]);
-    let (script, settings) = (&order.scripts[0], order.settings);
-    let (pool, checks) = (Pool::new(script, true), settings.verify.map(|seed| Checks::new(script, seed)));
     let choice = order.torch.as_ref().ok_or("the order is not for torch")?;
-    let (brief, forms) = brief::write(&order, choice, &pool, checks.as_ref().map(|checks| &checks.patterns));
+    brief::put_in_place(&mut order.scripts[0], choice);
+    let (script, terms) = (&order.scripts[0], order.terms);
+    let pool = Pool::new(script, true);
+    let checks = terms.verify.map(|_| Checks::new(script, Deal::new(script, terms, 0)));
+    let (brief, forms) = brief::write(&order, choice, &pool, checks.as_ref());
     let torch: &dyn Bridge = &open(&brief)?;
     let (opened, tell) = (torch.get::<Opened>("describe", &Value::Null)?, |said| report(script.program.rank, said));
     opened.notes.iter().for_each(|note| tell(Report::Note(note.clone())));
     let (process, device) = opened.records();
     // No backlog: a library that meets ranks which disagree may end the process, and the shard then has the op.
-    let journal = Journal::create(folder, script, process, device, 0);
+    let journal = Journal::create(folder, script, terms, process, device, 0);
     let journal = journal.map_err(|error| Error::records(folder)(error).to_string())?;
-    let shared = Shared { torch, script, journal: &journal, tell: &tell, pool, forms, checks };
+    let shared =
+        Shared { torch, script, journal: &journal, tell: &tell, gate, pool, forms, checks: checks.map(RwLock::new) };
     let (threads, tasks) = opened.on_host.then(|| Threads::new(&shared)).unzip();
     let streams;
     let queues: &dyn Queues = match &threads {
         Some(threads) => threads,
         None => {
-            streams = Streams::new(&shared, settings, opened.has_graphs)?;
+            streams = Streams::new(&shared, terms, opened.has_graphs)?;
             &streams
         }
     };
@@ -86,7 +91,7 @@ fn run<B: Bridge>(
     let port = ids.get(&STORE).and_then(|id| Some(u16::from_le_bytes(id[..].try_into().ok()?)));
 
     let (backend, has_completed) = (TorchRank::new(&shared, queues), AtomicBool::new(false));
-    let executor = Executor { script, journal: &journal, backend: &backend, rounds: settings.rounds };
+    let executor = Executor { script, journal: &journal, backend: &backend, terms };
     let end = |flow: Flow| flow.err().into_iter().for_each(|ending| tell(Report::Ended(ending)));
     let (executor, end, has_completed, journal) = (&executor, &end, &has_completed, &journal);
     thread::scope(|scope| {
@@ -99,7 +104,7 @@ fn run<B: Bridge>(
             end(bound.map_err(Ending::Failed).and_then(|()| {
                 loop {
                     thread::sleep(POLL);
-                    journal.status.beat();
+                    journal.beat();
                     queues.poll()?;
                 }
             }));

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use commtrace_schemas::{Record, Trace};
 
@@ -27,14 +27,25 @@ pub(crate) fn serve(
 ) -> Result<Option<Dismissal>, Error> {
     let folder = shard_folder()?;
     let (mut crew, mut last_pulse) = (None::<Crew<'_>>, Pulse::default());
+    let mut poll_at = Instant::now() + POLL;
     loop {
-        let done = match commands.recv_timeout(POLL) {
+        // A soak's commands may never leave a pause.
+        let rest = poll_at.checked_duration_since(Instant::now());
+        let command = rest.map_or(Err(RecvTimeoutError::Timeout), |rest| commands.recv_timeout(rest));
+        if command.is_err() {
+            poll_at = Instant::now() + POLL;
+        }
+        let done = match command {
             Ok(Command::Dismiss(status, reason)) => return Ok(Some(Dismissal { status, reason })),
             Err(RecvTimeoutError::Disconnected) => return Ok(None),
             Ok(Command::Start(surroundings, order)) => {
                 crew.get_or_insert_with(|| Crew::new(tools, folder.path(), events.clone())).start(&surroundings, &order)
             }
             Ok(Command::Go(ids)) => crew.iter_mut().try_for_each(|crew| crew.go(&ids)),
+            Ok(Command::Next(goes_on)) => {
+                crew.iter().for_each(|crew| crew.next(goes_on));
+                Ok(())
+            }
             Ok(Command::Interrupt | Command::Stop) => {
                 crew.iter_mut().for_each(Crew::stop);
                 Ok(())

@@ -43,7 +43,10 @@ enum Program {
 
 impl Program {
     fn find(tools: &Tools, order: &Order) -> Result<Self, Error> {
-        if order.torch.is_some() {
+        if let Some(torch) = &order.torch {
+            if let Some(name) = torch.custom_ops.iter().find(|&name| !tools.custom_ops.contains_key(name)) {
+                return Err(Error::Start(format!("it has no --custom-op for {name}; each process names its own code")));
+            }
             return Python::find(tools.python.as_deref()).map(Self::Torch).map_err(Error::Start);
         }
         let library = commtrace_nccl_sys::locate(tools.nccl.as_deref())?.path();
@@ -51,14 +54,14 @@ impl Program {
     }
 
     /// It lacks only its last argument, the folder for the shards.
-    fn command(&self, is_local: bool) -> io::Result<Command> {
+    fn command(&self, tools: &Tools, is_local: bool) -> io::Result<Command> {
         Ok(match self {
             Self::Nccl(library) => {
                 let mut command = Command::new(env::current_exe()?);
                 command.arg(WORKER_FLAG).arg(library);
                 command
             }
-            Self::Torch(python) => python.worker(is_local),
+            Self::Torch(python) => python.worker(&tools.custom_ops, is_local),
         })
     }
 }
@@ -82,7 +85,7 @@ impl<'a> Crew<'a> {
         };
         let mut start = || {
             let (socket, theirs) = UnixStream::pair()?;
-            let mut command = program.command(surroundings.is_local)?;
+            let mut command = program.command(self.tools, surroundings.is_local)?;
             command.arg(self.folder).stdin(OwnedFd::from(theirs));
             // NCCL logs to standard output, which is for results. Ctrl-C is for this process, which then ends the rest.
             command.stdout(io::stderr()).process_group(0);
@@ -112,6 +115,11 @@ impl<'a> Crew<'a> {
         self.shards = shard_paths(self.folder)?;
         self.workers.iter().for_each(|worker| drop(protocol::send(&worker.socket, ids)));
         Ok(())
+    }
+
+    /// Says whether a soak has another round.
+    pub fn next(&self, goes_on: bool) {
+        self.workers.iter().for_each(|worker| drop(protocol::send(&worker.socket, &goes_on)));
     }
 
     pub fn pulse(&self) -> Result<Pulse, Error> {

@@ -8,6 +8,7 @@ pub(crate) mod orders;
 mod supervisor;
 mod watchdog;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -20,6 +21,8 @@ pub(crate) use supervisor::Workers;
 pub struct Tools {
     pub nccl: Option<PathBuf>,
     pub python: Option<PathBuf>,
+    /// By the name of a custom op, the `MODULE:FUNCTION` that runs it. Code is never named by a trace or another node.
+    pub custom_ops: BTreeMap<String, String>,
 }
 
 /// The ranks of one process.

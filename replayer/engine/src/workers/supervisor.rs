@@ -15,7 +15,8 @@ use super::{Team, Tools, ranks_of};
 use crate::cluster::Cluster;
 use crate::protocol::{Command, Event, Ids, Order, Report, STORE, Surroundings, TorchOrder};
 use crate::script::Scripts;
-use crate::{Ending, Error, Settings, Snapshot, Watcher};
+use crate::soak::Conductor;
+use crate::{Ending, Error, Snapshot, Terms, Watcher};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -34,21 +35,25 @@ impl Workers<'_> {
     pub fn run(
         &self,
         scripts: &Scripts<'_>,
-        settings: Settings,
+        terms: Terms,
         folder: &Path,
         watcher: &Watcher<'_>,
+        conductor: &mut Option<Conductor<'_>>,
     ) -> Result<Snapshot, Error> {
         let (cluster, ranks) = (self.cluster, self.teams.iter().map(|team| team.ranks.len()).sum());
         let crew = Crew::new(self.tools, folder, cluster.outbox());
         let mut run = Supervisor { cluster, crew, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() };
-        let (comms, silence) = run.start(self, scripts, settings)?;
-        let ids = run.gather_ids(self, START_TIMEOUT.max(settings.hang_timeout))?;
+        let (comms, silence) = run.start(self, scripts, terms)?;
+        let ids = run.gather_ids(self, START_TIMEOUT.max(terms.hang_timeout))?;
         run.crew.go(&ids)?;
         for (node, comms) in comms.iter().enumerate().skip(1) {
             let needed = comms.iter().chain([&STORE]).filter_map(|comm| Some((*comm, ids.get(comm)?.clone())));
             cluster.send(node, Command::Go(needed.collect()));
         }
-        let ending = run.watch(settings.hang_timeout.saturating_add(silence))?;
+        conductor.iter_mut().for_each(Conductor::start_clock);
+        let timeout = terms.hang_timeout.saturating_add(silence).saturating_add(terms.jitter());
+        let ending = run.watch(timeout, conductor)?;
+        conductor.iter_mut().for_each(Conductor::stop_clock);
         if ending == Ending::Cancelled {
             cluster.send_all(|| Command::Interrupt);
             run.crew.stop();
@@ -80,7 +85,7 @@ impl Supervisor<'_> {
         &mut self,
         &Workers { ref teams, is_shared, ref torch, .. }: &Workers<'_>,
         scripts: &Scripts<'_>,
-        settings: Settings,
+        terms: Terms,
     ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
         let mut wirings = (teams.len() < self.ranks).then(|| scripts.wirings());
         let (mut comms, mut led, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], BTreeSet::new(), 0);
@@ -91,7 +96,7 @@ impl Supervisor<'_> {
             let needed = || own.iter().flat_map(|script| script.comms.keys().copied());
             comms[node].extend(needed());
             let leads = needed().filter(|&comm| led.insert(comm)).collect();
-            let order = Order { leads, scripts: own, settings, gpu, torch: torch.clone() };
+            let order = Order { leads, scripts: own, terms, gpu, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
             let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };
             match node {
@@ -131,12 +136,14 @@ impl Supervisor<'_> {
         Ok(ids)
     }
 
-    fn watch(&mut self, timeout: Duration) -> Result<Ending, Error> {
+    fn watch(&mut self, timeout: Duration, conductor: &mut Option<Conductor<'_>>) -> Result<Ending, Error> {
         let (mut watchdog, mut running, mut polled) =
             (Watchdog::new(timeout, self.cluster.nodes()), self.ranks, Instant::now());
         while running > 0 {
             let event = self.next_event();
-            if self.watcher.cancelled.load(Relaxed) {
+            if self.watcher.cancelled.load(Relaxed)
+                && (event.is_err() || conductor.as_mut().is_none_or(Conductor::gives_up))
+            {
                 return Ok(Ending::Cancelled);
             }
             match event {
@@ -148,6 +155,13 @@ impl Supervisor<'_> {
                     Report::Connecting(comm, ranks) => watchdog.connecting(comm, ranks),
                     Report::Connected(comm) => watchdog.connected(comm),
                     Report::Warning(text) => (self.watcher.on_warning)(&format!("rank {rank}: {text}")),
+                    Report::Lap(lap) => {
+                        if let Some(goes_on) = conductor.as_mut().and_then(|conductor| conductor.take(rank, lap)) {
+                            self.cluster.send_all(|| Command::Next(goes_on));
+                            self.crew.next(goes_on);
+                        }
+                        watchdog.moved();
+                    }
                     Report::Ready(_) | Report::Note(_) => {}
                 },
                 Ok(_) => {}

@@ -37,7 +37,11 @@ impl Watchdog {
 
     pub fn connected(&mut self, comm: CommId) {
         self.creating.entry(comm).and_modify(|(_, unfinished)| *unfinished -= 1);
-        self.last_move = Instant::now(); // the longer limit ends here, and the rank's shard has yet to move
+        self.moved(); // the longer limit ends here, and the rank's shard has yet to move
+    }
+
+    pub fn moved(&mut self) {
+        self.last_move = Instant::now();
     }
 
     pub fn ops_completed(&self) -> u64 {

@@ -6,12 +6,14 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
 /// The options that make one run's times differ from another's, and that nothing else in its trace tells.
-const BEAR_ON_TIME: [&str; 16] = [
+const BEAR_ON_TIME: [&str; 19] = [
     "compute-scale",
+    "custom-op",
     "data-parallel",
     "default-settings",
     "graphs",
     "init",
+    "jitter",
     "keep-shape",
     "keep-size",
     "max-gap",
@@ -22,6 +24,7 @@ const BEAR_ON_TIME: [&str; 16] = [
     "steps",
     "time-every-op",
     "torch-backend",
+    "vary-splits",
     "verify",
 ];
 

@@ -1,5 +1,6 @@
 //! The options of `replay` that say what it runs on.
 
+mod custom_ops;
 mod torch;
 
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use anyhow::bail;
 use commtrace_analysis::conditions::{Placement, SharedAs};
 use commtrace_engine::cluster::Cluster;
 use commtrace_engine::{Backend, NcclBackend, NoGpu, Sharing, Tools, TorchBackend};
-use commtrace_plan::Job;
+use commtrace_plan::{Job, Plan};
 
 use crate::output::{tell, warn};
 
@@ -32,7 +33,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum BackendChoice {
-    /// nccl if there is a GPU, and else cpu; torch with --torch-backend or --device
+    /// nccl if there is a GPU, and else cpu; torch with --torch-backend, --device or --custom-op
     Auto,
     /// Real NCCL; ranks share GPUs if there are too few
     Nccl,
@@ -65,7 +66,13 @@ pub struct Case {
 impl Args {
     /// The files that this process was told to use.
     pub fn tools(&self) -> Tools {
-        Tools { nccl: self.nccl.clone(), python: self.torch.python.clone() }
+        let custom_ops = self.torch.custom_op.iter().cloned().collect();
+        Tools { nccl: self.nccl.clone(), python: self.torch.python.clone(), custom_ops }
+    }
+
+    /// Fails if `--custom-op` names an op that the plan lacks.
+    pub fn check_custom_ops(&self, job: &Job, plan: &Plan) -> anyhow::Result<()> {
+        self.torch.custom_op.iter().try_for_each(|(name, _)| custom_ops::check(name, job, plan))
     }
 
     /// Its ranks share GPUs as processes, until [`Self::choose_sharing`].
@@ -73,6 +80,8 @@ impl Args {
         let is_for_torch = self.torch.ask_for_torch();
         if self.backend == BackendChoice::Torch || (self.backend == BackendChoice::Auto && is_for_torch) {
             return self.torch(cluster).map(Backend::Torch);
+        } else if !self.torch.custom_op.is_empty() {
+            bail!("--custom-op names a Python function, which only the torch backend can call; pass --backend torch");
         } else if is_for_torch {
             warn("--torch-backend and --device have no effect without --backend torch");
         }

@@ -4,10 +4,13 @@ mod given;
 mod hardware;
 mod nodes;
 mod once;
+mod prepare;
 mod size;
+mod soak;
 mod timing;
 mod trim;
 mod versus;
+mod watch;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,6 +31,7 @@ const FIGURE_FEEDS: [&str; 3] = ["bencher", "github-benchmark", "prometheus"];
 const EXAMPLES: &str = "Examples:
   replay trace.msgpack --ranks 8
   replay trace.msgpack --verify --repeat 10 -o run.msgpack
+  replay trace.msgpack --soak 2h --seed 7 --vary-splits
   NCCL_ALGO=Tree replay trace.msgpack --steps 10..20 --warmup --compute-scale 0.5
   replay trace.msgpack --versus 'NCCL_MAX_NCHANNELS=1'
   replay hung.msgpack --hang-timeout 10 --init eager
@@ -55,9 +59,9 @@ pub struct Args {
     /// Fill every input from a seed, and check every output on every rank
     #[arg(long)]
     verify: bool,
-    /// The seed of --verify's data
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
+    /// The seed of --verify's data, or of a soak's rounds [default: 0, and for a soak a random one]
+    #[arg(long)]
+    seed: Option<u64>,
     /// On a GPU, time each op in a run of equal ones, rather than eight together; it costs microseconds an op
     #[arg(long)]
     time_every_op: bool,
@@ -76,7 +80,7 @@ pub struct Args {
     /// Fail on a fall-back to the CPU, on shared GPUs and on skipped ops; with --versus, also as `compare --strict` does
     #[arg(long, conflicts_with = "allow_skips")]
     strict: bool,
-    /// Save the run as a trace; - is standard output
+    /// Save the run, or a soak's last round, as a trace; - is standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Replace files that exist
@@ -87,6 +91,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     timing: timing::Args,
+    #[command(flatten)]
+    soak: soak::Args,
     #[command(flatten)]
     nodes: nodes::Args,
     #[command(flatten)]
@@ -104,7 +110,10 @@ enum InitChoice {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    if args.versus.is_asked() {
+    if let Some(flag) = args.given.any_of(&soak::ONLY_IN_A_SOAK).filter(|_| !args.soak.is_asked()) {
+        tell(format_args!("error: --{flag} is for a soak; add --soak"));
+        return Ok(Exit::Status(2));
+    } else if args.versus.is_asked() {
         return versus::run(&args);
     } else if let Some(flag) = args.given.any_of(&ONLY_WITH_VERSUS).filter(|_| args.versus.arm.is_none()) {
         tell(format_args!("error: --{flag} is for a comparison; add --versus, or use `commtrace compare`"));

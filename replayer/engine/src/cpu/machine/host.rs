@@ -7,7 +7,10 @@ use commtrace_plan::{CommId, LaneId, LaunchId, MarkId, QueueId};
 use commtrace_schemas::Rank;
 
 use super::{Condition, Machine, State};
+use crate::Ending;
+use crate::data::Checks;
 use crate::executor::{Backend, Flow};
+use crate::soak::{Deal, Lap};
 
 pub(crate) struct Host<'m, 'a> {
     pub machine: &'m Machine<'a>,
@@ -76,7 +79,24 @@ impl Backend for Host<'_, '_> {
     }
 
     fn drain(&self) -> Flow {
-        self.act(|_| Some(Condition::Model(Until::Drained)))
+        self.act(|_| Some(Condition::Model(Until::Drained)))?;
+        self.machine.ranks[self.rank.index()].first_wrong().map_or(Ok(()), |wrong| Err(Ending::WrongData(wrong)))
+    }
+
+    fn deal(&self, deal: Deal) -> Flow {
+        let rank = &self.machine.ranks[self.rank.index()];
+        if let Some(checks) = &rank.memory.checks {
+            *checks.write() = Checks::new(rank.script, deal);
+        }
+        Ok(())
+    }
+
+    fn gate(&self, round: u32, lap: Lap) -> Result<bool, Ending> {
+        self.act(|state| {
+            self.machine.hand_in(state, self.rank, lap);
+            Some(Condition::Answered(round))
+        })?;
+        Ok(self.machine.state.lock().gate.goes_on)
     }
 
     fn publish(&self, lane: LaneId, lines: u64) {

@@ -1,12 +1,12 @@
 //! Drives the model from many threads: who sleeps, who is woken, and when nobody can move.
 
 mod host;
+mod watch;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use commtrace_plan::model::{Fabric, Notice, Until};
 use commtrace_plan::{LaneId, MeetingId, Plan, QueueId};
@@ -17,8 +17,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::RankState;
 use super::exchange::{Exchange, Task};
+use crate::Ending;
 use crate::pause::{may_sleep, sleep_among};
-use crate::{Ending, Watcher};
 
 pub(crate) struct Machine<'a> {
     plan: &'a Plan,
@@ -29,7 +29,7 @@ pub(crate) struct Machine<'a> {
     host_wakers: Vec<Condvar>,
     mover_waker: Condvar,
     timer_waker: Condvar,
-    ended: Condvar,
+    watcher_waker: Condvar,
     /// Whether the state has an ending, for hosts that need nothing else of it.
     has_ended: AtomicBool,
 }
@@ -45,6 +45,7 @@ struct State<'a> {
     /// The hosts that are awake, the queues that compute and the meetings that run. At 0, nothing will ever move again.
     moving: usize,
     completed: u64,
+    gate: watch::Gate,
     ending: Option<Ending>,
 }
 
@@ -61,6 +62,8 @@ struct HostState {
 enum Condition {
     Model(Until),
     Lines(LaneId, u64),
+    /// The gate after this round of a soak has opened.
+    Answered(u32),
 }
 
 impl<'a> Machine<'a> {
@@ -81,6 +84,7 @@ impl<'a> Machine<'a> {
             hosts,
             moving: hosts,
             completed: 0,
+            gate: watch::Gate::default(),
             ending: None,
         };
         let host_wakers = ranks.iter().map(|_| Condvar::new()).collect();
@@ -92,24 +96,8 @@ impl<'a> Machine<'a> {
             host_wakers,
             mover_waker: Condvar::new(),
             timer_waker: Condvar::new(),
-            ended: Condvar::new(),
+            watcher_waker: Condvar::new(),
             has_ended: AtomicBool::new(false),
-        }
-    }
-
-    /// Reports progress until the run has ended.
-    pub fn watch(&self, watcher: &Watcher<'_>) -> Ending {
-        let mut state = self.state.lock();
-        loop {
-            let completed = state.completed;
-            MutexGuard::unlocked(&mut state, || (watcher.on_progress)(completed));
-            if watcher.cancelled.load(Relaxed) {
-                self.finish(&mut state, Ending::Cancelled);
-            }
-            if let Some(ending) = &state.ending {
-                return ending.clone();
-            }
-            self.ended.wait_for(&mut state, Duration::from_millis(50));
         }
     }
 
@@ -246,7 +234,7 @@ impl<'a> Machine<'a> {
         if state.ending.is_none() {
             state.ending = Some(ending);
             self.has_ended.store(true, Relaxed);
-            for waker in self.host_wakers.iter().chain([&self.mover_waker, &self.timer_waker, &self.ended]) {
+            for waker in self.host_wakers.iter().chain([&self.mover_waker, &self.timer_waker, &self.watcher_waker]) {
                 waker.notify_all();
             }
         }
@@ -258,6 +246,7 @@ impl State<'_> {
         match condition {
             Condition::Model(until) => self.fabric.holds(rank, until),
             Condition::Lines(lane, lines) => self.ranks[rank.index()].lines[lane.index()] >= lines,
+            Condition::Answered(round) => self.gate.answers > round,
         }
     }
 }

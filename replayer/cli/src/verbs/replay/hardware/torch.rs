@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use super::custom_ops;
+
 const HEADING: &str = "Through torch.distributed";
 
 #[derive(clap::Args)]
@@ -19,12 +21,16 @@ pub struct Args {
     /// or on the PATH]
     #[arg(long, value_name = "PATH", env = "COMMTRACE_PYTHON", help_heading = HEADING)]
     pub python: Option<PathBuf>,
+    /// Run the trace's custom ops of this name with a function of yours, which is called as function(group, output,
+    /// input, out_splits, in_splits). MODULE is importable, or a .py file. May be given several times
+    #[arg(long, value_name = "NAME=MODULE:FUNCTION", value_parser = custom_ops::parse, help_heading = HEADING)]
+    pub custom_op: Vec<(String, String)>,
 }
 
 impl Args {
     /// Whether any of them has a meaning only on this backend.
     pub fn ask_for_torch(&self) -> bool {
-        self.torch_backend.is_some() || self.device.is_some()
+        self.torch_backend.is_some() || self.device.is_some() || !self.custom_op.is_empty()
     }
 }
 

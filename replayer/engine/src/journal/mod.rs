@@ -3,21 +3,27 @@
 //! Encoding a call costs a tenth of what NCCL takes to enqueue it. So a lane may only note the time in a backlog, which
 //! is written ahead of any other record, or when someone calls [`Journal::flush`].
 
+mod lap;
+mod shard;
+
 use std::io;
 use std::path::Path;
 
 use commtrace_plan::{CallId, Comm, CommKind, LaneId, LaunchId};
-use commtrace_schemas::shard::{ShardWriter, Status, now_ns};
+use commtrace_schemas::shard::{Status, now_ns};
 use commtrace_schemas::{
-    Communicator, Compute, Device, Done, End, EndState, Process, Record, Return, Step, StreamId, ThreadId,
+    Communicator, Compute, Device, Done, End, EndState, Entry, Process, Record, Return, Step, StreamId, ThreadId,
 };
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use shard::Shard;
 
+use crate::Terms;
 use crate::script::{Logged, Script};
+use crate::soak::Deal;
 
 pub(crate) struct Journal<'a> {
     script: &'a Script,
-    pub status: Status,
+    status: RwLock<Status>,
     state: Mutex<State>,
     /// Never grows past the capacity that it starts with.
     backlog: Mutex<Vec<(u64, Note)>>,
@@ -32,22 +38,22 @@ enum Note {
 }
 
 struct State {
-    /// An error stops the writing. The shard then says so, and the run goes on.
-    writer: io::Result<ShardWriter>,
+    shard: Shard,
     /// A copy of the script's, whose keys are rewritten in place so that no round allocates.
     calls: Vec<Logged>,
     /// Trades places with the backlog while that is written.
     spare: Vec<(u64, Note)>,
     has_ended: bool,
+    /// Set when the run is being taken down.
+    is_closed: bool,
+    ops_completed: u64,
+    /// The round's.
+    deal: Deal,
+    /// In a soak, how long each launch took when it last ran.
+    durations_ns: Vec<u64>,
 }
 
 impl State {
-    fn write(writer: &mut io::Result<ShardWriter>, t_ns: Option<u64>, record: &Record) {
-        if let Ok(Err(error)) = writer.as_mut().map(|writer| writer.append(t_ns, record)) {
-            *writer = Err(error);
-        }
-    }
-
     fn write_note(&mut self, t_ns: u64, note: Note) {
         let record = match note {
             Note::Enter(call, round) => return self.write_call(t_ns, call, round),
@@ -57,7 +63,7 @@ impl State {
                 Compute { duration_ns, stream, thread: ThreadId(lane.0) }.into()
             }
         };
-        Self::write(&mut self.writer, Some(t_ns), &record);
+        self.shard.write(Some(t_ns), &record);
     }
 
     fn write_call(&mut self, t_ns: u64, call: CallId, round: u32) {
@@ -69,7 +75,7 @@ impl State {
                 (Record::Wait(wait), _) => wait.key = key,
                 _ => {}
             }
-            Self::write(&mut self.writer, Some(t_ns), &entry.record);
+            self.shard.write(Some(t_ns), &entry.record);
         }
     }
 }
@@ -79,31 +85,48 @@ impl<'a> Journal<'a> {
     pub fn create(
         folder: &Path,
         script: &'a Script,
+        terms: Terms,
         mut process: Process,
         device: Device,
         backlog: usize,
     ) -> io::Result<Self> {
-        let mut writer = ShardWriter::create(folder, &script.run, script.program.rank)?;
         process.host = Some(crate::cluster::host_name());
         process.pid = Some(std::process::id());
-        writer.append(None, &process.into())?;
-        writer.append(None, &Device { tracks_completion: true, ..device }.into())?;
-        script.preamble.iter().try_for_each(|entry| writer.append(None, &entry.record))?;
-        let status = writer.status().clone();
+        let opening = vec![Entry::untimed(process), Entry::untimed(Device { tracks_completion: true, ..device })];
+        let (shard, status) = Shard::create(folder, script, opening)?;
         // Filled once, so that their pages are there when the run begins.
         let [backlog, spare] = [(); 2].map(|()| {
             let mut notes = std::hint::black_box(vec![(u64::MAX, Note::Leave(LaneId(0))); backlog]);
             notes.clear();
             notes
         });
-        let state = State { writer: Ok(writer), calls: script.calls.clone(), spare, has_ended: false };
-        Ok(Self { script, status, state: Mutex::new(state), backlog: Mutex::new(backlog) })
+        let mut state = State {
+            shard,
+            calls: script.calls.clone(),
+            spare,
+            has_ended: false,
+            is_closed: false,
+            ops_completed: 0,
+            deal: Deal::new(script, terms, 0),
+            durations_ns: vec![0; terms.soak.map_or(0, |_| script.launches.len())],
+        };
+        state.restate(script);
+        Ok(Self { script, status: RwLock::new(status), state: Mutex::new(state), backlog: Mutex::new(backlog) })
     }
 
     pub fn write(&self, record: impl Into<Record>) {
         let (record, mut state) = (record.into(), self.caught_up());
         state.has_ended |= matches!(record, Record::End(_));
-        State::write(&mut state.writer, Some(now_ns()), &record);
+        state.shard.write(Some(now_ns()), &record);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.lock().has_ended
+    }
+
+    /// Shows that the process is alive.
+    pub fn beat(&self) {
+        self.status.read().beat();
     }
 
     pub fn flush(&self) {
@@ -112,6 +135,7 @@ impl<'a> Journal<'a> {
 
     /// Ends a rank that is still running as Ctrl-C would, so that it is not taken for a stalled one.
     pub fn interrupt(&self) {
+        self.state.lock().is_closed = true;
         if !self.caught_up().has_ended {
             self.write(End { signal: Some(libc::SIGINT), ..End::new(EndState::Died) });
         }
@@ -147,14 +171,20 @@ impl<'a> Journal<'a> {
         let batch = self.script.batch(launch);
         let (key, done_ns) = (self.script.key_of(launch, round), Some(done_ns));
         let record = Done { key, done_ns, duration_ns, member: batch.member, ..Done::default() };
-        State::write(&mut self.caught_up().writer, None, &record.into());
-        self.status.add_progress(batch.items.len() as u64);
+        let (mut state, ops) = (self.caught_up(), batch.items.len() as u64);
+        state.shard.write(None, &record.into());
+        state.ops_completed += ops;
+        if let Some(kept) = state.durations_ns.get_mut(launch.index()) {
+            *kept = duration_ns.unwrap_or(0);
+        }
+        self.status.read().add_progress(ops);
+        drop(state);
         self.moved();
     }
 
     /// Tells the watchdog that the rank has moved: it is stuck, if at all, only from now.
     pub fn moved(&self) {
-        self.status.set_stuck_since(Some(now_ns()));
+        self.status.read().set_stuck_since(Some(now_ns()));
     }
 
     fn note(&self, note: Note) {

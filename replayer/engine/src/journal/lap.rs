@@ -1,0 +1,54 @@
+//! What a soak needs of a journal: a round's figures, and a fresh start for the next.
+
+use commtrace_plan::LaunchId;
+use commtrace_schemas::Record;
+
+use super::{Journal, State};
+use crate::Error;
+use crate::script::Script;
+use crate::soak::Deal;
+
+impl Journal<'_> {
+    /// For [`crate::soak::Lap::ops`].
+    pub fn measured(&self) -> Vec<[u64; 2]> {
+        let state = self.state.lock();
+        let ops = state.durations_ns.iter().enumerate().flat_map(|(id, &ns)| {
+            let (launch, members) = (LaunchId::new(id), self.script.launches[id].items.len() as u64);
+            state.deal.items(self.script, launch).map(move |item| [item.bytes(), ns / members])
+        });
+        ops.collect()
+    }
+
+    /// Forgets the last round, and begins one that has this deal.
+    pub fn renew(&self, deal: &Deal) -> Result<(), Error> {
+        let mut state = self.caught_up();
+        if state.is_closed {
+            return Ok(());
+        }
+        let ops_completed = state.ops_completed;
+        *self.status.write() = state.shard.replace(self.script, ops_completed)?;
+        state.has_ended = false;
+        state.deal = deal.clone();
+        state.restate(self.script);
+        drop(state);
+        self.moved();
+        Ok(())
+    }
+}
+
+impl State {
+    /// Gives the records the splits that the deal has.
+    pub(super) fn restate(&mut self, script: &Script) {
+        let launches = &script.program.launches;
+        for (&(id, index), item) in &self.deal.varied {
+            let (call, transfer) = (launches[id.index()].call, &item.transfer);
+            let earlier = launches[..id.index()].iter().rev().take_while(|launch| launch.call == call);
+            let entry = earlier.map(|launch| launch.parts.len()).sum::<usize>() + index;
+            if let Record::Op(op) = &mut self.calls[call.index()].entries[entry].record {
+                (op.in_count, op.out_count) = (Some(transfer.in_count), Some(transfer.out_count));
+                (op.in_splits, op.out_splits) =
+                    (0..transfer.size).map(|other| (transfer.sent_to(other), transfer.received_from(other))).unzip();
+            }
+        }
+    }
+}

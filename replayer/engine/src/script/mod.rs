@@ -1,0 +1,138 @@
+//! All that one rank needs in order to run: its program, what its ops move, and the records that it will write.
+
+mod maker;
+mod records;
+
+use std::collections::BTreeMap;
+
+use commtrace_plan::{Comm, CommId, Instr, LaunchId, Line, MeetingId, Program, Transfer};
+use commtrace_schemas::{Entry, Group, OpKey, OpKind, PgId, Record, Run};
+pub(crate) use maker::Scripts;
+pub(crate) use records::Logged;
+use serde::{Deserialize, Serialize};
+
+use crate::Ending;
+use crate::data::out_shares;
+use crate::soak::Leeway;
+use crate::wiring::Wiring;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Script {
+    pub run: Run,
+    pub program: Program,
+    /// The communicators that the rank creates.
+    pub comms: BTreeMap<CommId, Comm>,
+    /// The library's options for those groups that have any.
+    pub options: BTreeMap<PgId, BTreeMap<String, String>>,
+    /// If it creates them all before it runs: the positions of its peers in sends and receives, on each.
+    pub wiring: Option<Wiring>,
+    /// By launch.
+    pub launches: Vec<Batch>,
+    /// By call.
+    pub calls: Vec<Logged>,
+    /// The records that come first: groups and stacks.
+    pub preamble: Vec<Entry>,
+    /// The last records of a rank that did not finish in the job. It stops in the same way, with its communicators open.
+    pub unfinished: Vec<Entry>,
+}
+
+/// What one launch moves.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Batch {
+    pub items: Vec<Item>,
+    /// Its place in its call, if the call makes several launches.
+    pub member: Option<u32>,
+    /// Whether a library may set up connections in it: it is the first of its kind on its communicator.
+    pub sets_up: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Item {
+    pub transfer: Transfer,
+    pub meeting: MeetingId,
+    /// For a send or receive, the peer's position in the communicator.
+    pub peer: usize,
+    /// If the ranks disagree on the op, the bytes that the largest of their views takes.
+    pub room: u64,
+    /// Whether the ranks' shares differ, which in a gather or a scatter only the root's op shows.
+    pub is_uneven: bool,
+    /// If a soak gives it other splits in each round.
+    pub leeway: Option<Leeway>,
+}
+
+impl Item {
+    /// Its size, as nccl-tests count it.
+    pub fn bytes(&self) -> u64 {
+        self.transfer.in_count.max(self.transfer.out_count) * self.transfer.element_bytes()
+    }
+
+    pub fn out_bytes(&self) -> u64 {
+        self.transfer.out_count * self.transfer.element_bytes()
+    }
+}
+
+impl Script {
+    pub fn batch(&self, id: LaunchId) -> &Batch {
+        &self.launches[id.index()]
+    }
+
+    /// The communicator of each launch with an op on which the ranks disagree.
+    pub fn disputed_comms(&self) -> impl Iterator<Item = CommId> {
+        let launches = self.program.launches.iter().zip(&self.launches);
+        launches.filter(|(_, batch)| batch.items.iter().any(|item| item.room > 0)).map(|(launch, _)| launch.comm)
+    }
+
+    /// The most compute that the rank is given between two launches: for that long, a healthy device may be silent.
+    pub fn longest_compute_ns(&self) -> u64 {
+        let stretches =
+            self.program.lanes.iter().flat_map(|lines| lines.split(|line| matches!(line.instr, Instr::Launch(_))));
+        let ns = |line: &Line| if let Instr::Compute(_, _, ns) = line.instr { ns } else { 0 };
+        stretches.map(|lines| lines.iter().map(ns).fold(0, u64::saturating_add)).max().unwrap_or(0)
+    }
+
+    pub fn computes(&self) -> bool {
+        self.program.lanes.iter().flatten().any(|line| matches!(line.instr, Instr::Compute(..)))
+    }
+
+    /// A group, as the run's trace has it.
+    pub fn group(&self, pg_id: PgId) -> Option<&Group> {
+        self.preamble.iter().find_map(|entry| match &entry.record {
+            Record::Group(group) if group.pg_id == pg_id => Some(group),
+            _ => None,
+        })
+    }
+
+    /// The ending for an error in a launch, which names its op.
+    pub fn failure(&self, launch: LaunchId, round: u32, error: &str) -> Ending {
+        let (op, key) = (&self.batch(launch).items[0].transfer, self.key_of(launch, round));
+        let name = op.name.as_deref().unwrap_or(op.kind.name());
+        Ending::Failed(format!("{name} {}: {error}", key.unwrap_or_default()))
+    }
+
+    pub fn key_of(&self, launch: LaunchId, round: u32) -> Option<OpKey> {
+        self.calls[self.program.launch(launch).call.index()].key_in(round)
+    }
+}
+
+impl crate::WrongData {
+    /// `offset` is in bytes from the start of the item's output.
+    pub(crate) fn at(script: &Script, launch: LaunchId, round: u32, item: &Item, offset: u64) -> Self {
+        let key = script.key_of(launch, round).unwrap_or_default();
+        let (transfer, element) = (&item.transfer, offset / item.transfer.element_bytes());
+        let position = match transfer.kind {
+            OpKind::Recv => Some(item.peer),
+            _ if transfer.reduction.is_some() => None,
+            _ => out_shares(transfer).position(|(start, count)| element < start + count),
+        };
+        let comm = script.comms.get(&script.program.launch(launch).comm);
+        Self {
+            rank: script.program.rank,
+            key,
+            kind: transfer.kind,
+            name: transfer.name.clone(),
+            element,
+            offset: element * transfer.element_bytes(),
+            sender: position.and_then(|position| comm?.ranks.get(position).copied()),
+        }
+    }
+}

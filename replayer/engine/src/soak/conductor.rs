@@ -1,0 +1,138 @@
+//! The one place that says whether a soak has another round.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use commtrace_plan::Plan;
+use commtrace_schemas::Rank;
+use serde::{Deserialize, Serialize};
+
+use super::Soaking;
+use crate::{Ending, WrongData};
+
+/// After Ctrl-C, the round in flight gets this long to end, so that the last round's trace is whole.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// What a rank hands in at the end of a round.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Lap {
+    /// For each op, in the order of launch: its size in bytes, and its share of its launch's time in ns.
+    pub ops: Vec<[u64; 2]>,
+    pub wrong: Option<WrongData>,
+}
+
+/// A round in which every output was right.
+#[derive(Clone, Copy, Debug)]
+pub struct CleanRound {
+    /// From the start of the soak to the round's end.
+    pub ended: Duration,
+    /// The sizes of its ops, each counted once, and the time that they took once their last rank was ready.
+    pub bytes: u64,
+    pub ns: u64,
+}
+
+/// How far a soak got.
+#[derive(Clone, Debug)]
+pub struct Soaked {
+    /// How many rounds began. The run's trace is that of the last.
+    pub rounds: u32,
+    pub elapsed: Duration,
+    /// The first wrong element of each rank that found one, in the last round.
+    pub wrong: Vec<WrongData>,
+}
+
+pub(crate) struct Conductor<'a> {
+    plan: &'a Plan,
+    soaking: Soaking<'a>,
+    most_rounds: u32,
+    began: Instant,
+    /// Set when the ranks have stopped.
+    elapsed: Duration,
+    cancelled: &'a AtomicBool,
+    cancelled_at: Option<Instant>,
+    was_cut_short: bool,
+    /// Those that have begun.
+    rounds: u32,
+    /// Of this round: how many laps are in, and for each meeting its largest size and least time.
+    laps: usize,
+    meetings: Vec<Option<[u64; 2]>>,
+    wrong: BTreeMap<Rank, WrongData>,
+}
+
+impl<'a> Conductor<'a> {
+    pub fn new(plan: &'a Plan, soaking: Soaking<'a>, most_rounds: u32, cancelled: &'a AtomicBool) -> Self {
+        Self {
+            plan,
+            soaking,
+            most_rounds,
+            began: Instant::now(),
+            elapsed: Duration::ZERO,
+            cancelled,
+            cancelled_at: None,
+            was_cut_short: false,
+            rounds: 1,
+            laps: 0,
+            meetings: vec![None; plan.meetings.len()],
+            wrong: BTreeMap::new(),
+        }
+    }
+
+    /// Comes when the ranks are ready to run.
+    pub fn start_clock(&mut self) {
+        self.began = Instant::now();
+    }
+
+    /// Comes when they have stopped, and before they are taken down.
+    pub fn stop_clock(&mut self) {
+        self.elapsed = self.began.elapsed();
+    }
+
+    /// At the last lap of a round, says whether another round follows.
+    pub fn take(&mut self, rank: Rank, lap: Lap) -> Option<bool> {
+        let parts = self.plan.program(rank).launches.iter().flat_map(|launch| &launch.parts);
+        for (part, [bytes, ns]) in parts.zip(lap.ops) {
+            let known = self.meetings[part.meeting.index()].get_or_insert([bytes, ns]);
+            *known = [known[0].max(bytes), known[1].min(ns)];
+        }
+        self.found(lap.wrong);
+        self.laps += 1;
+        (self.laps == self.plan.programs.len()).then(|| self.end_round())
+    }
+
+    /// Takes in wrong data, which may be from a rank that never ended its round.
+    pub fn found(&mut self, wrong: Option<WrongData>) {
+        self.wrong.extend(wrong.map(|wrong| (wrong.rank, wrong)));
+    }
+
+    /// Whether the user has stopped the soak, and its round has had its time to end.
+    pub fn gives_up(&mut self) -> bool {
+        self.cancelled.load(Relaxed) && self.cancelled_at.get_or_insert_with(Instant::now).elapsed() > GRACE
+    }
+
+    /// Turns how the ranks ended into how the soak did.
+    pub fn conclude(self, ending: &mut Ending) -> Soaked {
+        let wrong: Vec<_> = self.wrong.into_values().collect();
+        match (&*ending, wrong.first()) {
+            (Ending::Completed | Ending::Cancelled, Some(first)) => *ending = Ending::WrongData(first.clone()),
+            (Ending::Completed, None) if self.was_cut_short => *ending = Ending::Cancelled,
+            _ => {}
+        }
+        Soaked { rounds: self.rounds, elapsed: self.elapsed, wrong }
+    }
+
+    fn end_round(&mut self) -> bool {
+        if !self.wrong.is_empty() {
+            return false;
+        }
+        let ops = self.meetings.iter_mut().filter_map(Option::take).filter(|&[bytes, _]| bytes > 0);
+        let [bytes, ns] = ops.fold([0, 0], |sums: [u64; 2], op| [0, 1].map(|at| sums[at].saturating_add(op[at])));
+        let ended = self.began.elapsed();
+        (self.soaking.on_round)(CleanRound { ended, bytes, ns });
+        let is_over = self.rounds == self.most_rounds || self.soaking.soak.duration.is_some_and(|limit| ended >= limit);
+        self.was_cut_short = !is_over && self.cancelled.load(Relaxed);
+        let goes_on = !is_over && !self.was_cut_short;
+        (self.rounds, self.laps) = (self.rounds + u32::from(goes_on), 0);
+        goes_on
+    }
+}

@@ -1,0 +1,50 @@
+//! What one round holds for one rank.
+
+use commtrace_plan::LaunchId;
+use rustc_hash::FxHashMap;
+
+use super::{Fault, Harm};
+use crate::Terms;
+use crate::script::{Item, Script};
+
+/// Outside a soak there is one for all rounds.
+#[derive(Clone)]
+pub(crate) struct Deal {
+    /// Of the data.
+    pub seed: u64,
+    pub is_for_one_round: bool,
+    /// The ops that differ from the script's, by launch and place in it.
+    pub varied: FxHashMap<(LaunchId, usize), Item>,
+    /// The launch whose first output a test damages, and the element.
+    pub flip: Option<(LaunchId, u64)>,
+    /// Whether a test does that in any round.
+    pub may_flip: bool,
+}
+
+impl Deal {
+    /// The one of a run that is no soak.
+    pub fn fixed(seed: u64) -> Self {
+        Self { seed, is_for_one_round: false, varied: FxHashMap::default(), flip: None, may_flip: false }
+    }
+
+    pub fn new(script: &Script, terms: Terms, round: u32) -> Self {
+        let Some(soak) = terms.soak else { return Self::fixed(terms.verify.unwrap_or(0)) };
+        let seed = soak.seed_of(soak.number(round));
+        let items = script.launches.iter().enumerate().flat_map(|(id, batch)| {
+            batch.items.iter().enumerate().map(move |(index, item)| ((LaunchId::new(id), index), item))
+        });
+        let varied = items.filter_map(|(place, item)| Some((place, item.leeway?.vary(item, seed)))).collect();
+        let flip = |fault: Fault| match fault.harm {
+            Harm::Flip { element } => Some((fault.launch, element)),
+            Harm::Drop => None,
+        };
+        let may_flip = soak.fault.and_then(flip).is_some();
+        Self { seed, is_for_one_round: true, varied, flip: soak.fault_in(round, script).and_then(flip), may_flip }
+    }
+
+    /// What a launch moves.
+    pub fn items<'a>(&'a self, script: &'a Script, launch: LaunchId) -> impl Iterator<Item = &'a Item> {
+        let items = script.batch(launch).items.iter().enumerate();
+        items.map(move |(index, item)| self.varied.get(&(launch, index)).unwrap_or(item))
+    }
+}

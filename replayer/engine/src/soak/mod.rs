@@ -1,0 +1,64 @@
+//! A soak: the same programs again and again, each round with other data, timing and splits.
+//!
+//! A round is a function of its seed, which every rank works out for itself from the soak's seed and the round's number.
+//! Between two rounds each rank hands in a [`Lap`] and waits at a gate, until the one [`Conductor`] has them all and
+//! says whether there is another. So no rank is ever a round ahead: all stop at the same round, a fault belongs to one
+//! round, and that round can be run alone. Only the communicators and the buffers outlive a round. Each rank's shard is
+//! replaced at the gate, so the run's trace is always that of the latest round.
+
+mod conductor;
+mod deal;
+mod fault;
+mod jitter;
+mod splits;
+
+use std::time::Duration;
+
+pub use conductor::{CleanRound, Soaked};
+pub(crate) use conductor::{Conductor, Lap};
+pub(crate) use deal::Deal;
+pub use fault::{Fault, Harm};
+pub(crate) use jitter::{Delay, Jitter};
+use serde::{Deserialize, Serialize};
+pub(crate) use splits::{Leeway, Leeways};
+
+use crate::data::mix;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Soak {
+    pub seed: u64,
+    /// No round begins after this long. [`crate::Settings::rounds`] is the other limit.
+    pub duration: Option<Duration>,
+    /// The number that every round has, if they do not count from 1.
+    pub only_round: Option<u64>,
+    /// The longest delay before a launch.
+    pub jitter: Duration,
+    pub vary_splits: bool,
+    pub fault: Option<Fault>,
+}
+
+/// A soak, and what is called after each of its clean rounds, while the ranks wait.
+pub struct Soaking<'a> {
+    pub soak: Soak,
+    pub on_round: &'a dyn Fn(CleanRound),
+}
+
+impl Soak {
+    /// The number of the round that so many came before.
+    pub fn number(&self, round: u32) -> u64 {
+        self.only_round.unwrap_or(u64::from(round) + 1)
+    }
+
+    /// It has 53 bits, so that any reader of JSON keeps it exact.
+    pub fn seed_of(&self, number: u64) -> u64 {
+        mix([self.seed, number]) >> 11
+    }
+}
+
+/// What a round's seed is drawn on for, besides the data. They keep the draws apart.
+#[derive(Clone, Copy)]
+enum Draw {
+    Jitter = 1 << 32,
+    Shape,
+    Share,
+}
