@@ -158,6 +158,19 @@ mod tests {
                 assert_eq!((wrong(0), wrong(1)), (None, Some(0)));
                 memory.write(place.output + 35_001, 1)[0] ^= 1;
                 assert_eq!(wrong(0), Some(35_000));
+
+                // In a soak, the data follows from the round's seed, whatever came before.
+                let deal = |seed| {
+                    let mut checks = memory.checks.as_ref().unwrap().write();
+                    *checks = checks.next(Deal { round_seed: Some(seed), ..Deal::fixed(7) });
+                };
+                deal(1);
+                memory.fill(item, place, 0);
+                memory.write(place.output, 36_000).copy_from_slice(memory.read(place.input, 36_000));
+                deal(2);
+                assert_eq!(wrong(0), Some(0));
+                deal(1);
+                assert_eq!(wrong(5), None);
             }
         }
     }

@@ -4,6 +4,8 @@
 //! offset into all the rank's outputs, laid end to end in the order of launch. The device keeps the least label of any
 //! wrong element.
 
+use std::sync::Arc;
+
 use commtrace_plan::LaunchId;
 
 use super::{PERIOD, Patterns, Place, Pool, Span, Wire};
@@ -16,6 +18,8 @@ pub(crate) struct Checks<'a> {
     pub deal: Deal,
     /// Their layout is the same for every deal.
     pub patterns: Patterns,
+    /// Those of the run's seed, from which a soak makes each round's.
+    base: Arc<Patterns>,
     /// For each launch, the label at which its outputs begin.
     starts: Vec<u64>,
     /// The one element that a test writes over a launch's first output. Its offset is from that output.
@@ -24,10 +28,20 @@ pub(crate) struct Checks<'a> {
 
 impl<'a> Checks<'a> {
     pub fn new(script: &'a Script, deal: Deal) -> Self {
+        Self::on(Arc::new(Patterns::new(deal.seed, script)), script, deal)
+    }
+
+    /// Those of another round of the same soak.
+    pub fn next(&self, deal: Deal) -> Self {
+        Self::on(Arc::clone(&self.base), self.script, deal)
+    }
+
+    fn on(base: Arc<Patterns>, script: &'a Script, deal: Deal) -> Self {
+        let patterns = deal.round_seed.map_or_else(|| Patterns::clone(&base), |seed| base.for_round(seed));
         let launches = (0..script.launches.len()).map(LaunchId::new);
         let sizes = launches.map(|launch| deal.items(script, launch).map(Item::out_bytes).sum::<u64>());
         let starts = sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect();
-        let mut this = Self { script, patterns: Patterns::new(deal.seed, script), deal, starts, flip: None };
+        let mut this = Self { script, patterns, base, deal, starts, flip: None };
         if this.deal.may_flip {
             let target = this.deal.flip.and_then(|(launch, element)| Some((launch, this.element(launch, element)?)));
             let table = this.patterns.add_flipped(target.map(|(_, span)| span));
@@ -100,7 +114,7 @@ impl<'a> Checks<'a> {
 
     /// How many rounds before this one had the same tables.
     fn turn(&self, round: u32) -> u32 {
-        if self.deal.is_for_one_round { 0 } else { round }
+        if self.deal.round_seed.is_some() { 0 } else { round }
     }
 
     /// What must be in one element of a launch's first output, if it has that many.

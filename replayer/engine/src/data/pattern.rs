@@ -35,6 +35,7 @@ pub(crate) struct Span {
 }
 
 /// One rank's tables.
+#[derive(Clone)]
 pub(crate) struct Patterns {
     seed: u64,
     /// All tables end to end, the noise first.
@@ -57,6 +58,26 @@ impl Patterns {
             }
         }
         patterns
+    }
+
+    /// The tables of a soak's round, which have the same layout. A reduction's result takes a step for each rank to work
+    /// out, so its tables keep their numbers, and all ranks put them in the same new order.
+    pub fn for_round(&self, seed: u64) -> Self {
+        let mut round = Self { seed, ..self.clone() };
+        for (index, word) in (0..PERIOD).zip(round.bytes.chunks_exact_mut(8)) {
+            word.copy_from_slice(&mix([seed ^ index << 48]).to_le_bytes());
+        }
+        // Any stride visits every index, since the period is prime.
+        let stride = 1 + (mix([seed]) % (PERIOD - 1)) as usize;
+        for (&(Wire { element, .. }, ..), &[input, result, _]) in &self.reductions {
+            let (size, period) = (element.size() as usize, PERIOD as usize);
+            for table in [input as usize, result as usize] {
+                for (index, to) in round.bytes[table..][..period * size].chunks_exact_mut(size).enumerate() {
+                    to.copy_from_slice(&self.bytes[table + index * stride % period * size..][..size]);
+                }
+            }
+        }
+        round
     }
 
     /// Adds a table of the largest size, with one bit of each element of a span's own table flipped. Returns its start.

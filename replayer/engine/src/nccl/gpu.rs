@@ -17,7 +17,7 @@ use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::graphs::Graphs;
 use super::ring::Ring;
 use super::verifier::Verifier;
-use crate::data::{Checks, Pool, Wire};
+use crate::data::{Pool, Wire};
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
 use crate::lanes::Lanes;
@@ -243,7 +243,7 @@ impl<'a> Gpu<'a> {
     }
 }
 
-impl<'a> Backend for Gpu<'a> {
+impl Backend for Gpu<'_> {
     fn connect(&self, comm: CommId) -> Flow {
         let pg_id = self.script.comms[&comm].pg_id;
         self.act(|| self.create(comm).map_err(|error| format!("creating a communicator of group {pg_id}: {error}")))
@@ -301,8 +301,7 @@ impl<'a> Backend for Gpu<'a> {
                 *self.calls.write() = Calls::new(self.script, &deal, &self.pool, self.memory.address)?;
             }
             self.queues.iter().try_for_each(Timeline::tie_clocks)?;
-            let replace = |verifier: &Verifier<'a>| verifier.replace(Checks::new(self.script, deal), self.side_stream);
-            self.verifier.as_ref().map_or(Ok(()), replace)
+            self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.replace(deal, self.side_stream))
         })
     }
 

@@ -34,7 +34,8 @@ impl<'a> Verifier<'a> {
     }
 
     /// Takes on other data. No kernel that reads the tables may be running or queued.
-    pub fn replace(&self, checks: Checks<'a>, stream: Stream) -> Result<()> {
+    pub fn replace(&self, deal: Deal, stream: Stream) -> Result<()> {
+        let checks = self.checks.read().next(deal);
         self.tables.write(&checks.patterns.bytes, stream)?;
         *self.checks.write() = checks;
         Ok(())

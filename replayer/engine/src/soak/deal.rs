@@ -10,9 +10,9 @@ use crate::script::{Item, Script};
 /// Outside a soak there is one for all rounds.
 #[derive(Clone)]
 pub(crate) struct Deal {
-    /// Of the data.
+    /// The run's, and in a soak the round's.
     pub seed: u64,
-    pub is_for_one_round: bool,
+    pub round_seed: Option<u64>,
     /// The ops that differ from the script's, by launch and place in it.
     pub varied: FxHashMap<(LaunchId, usize), Item>,
     /// The launch whose first output a test damages, and the element.
@@ -24,7 +24,7 @@ pub(crate) struct Deal {
 impl Deal {
     /// The one of a run that is no soak.
     pub fn fixed(seed: u64) -> Self {
-        Self { seed, is_for_one_round: false, varied: FxHashMap::default(), flip: None, may_flip: false }
+        Self { seed, round_seed: None, varied: FxHashMap::default(), flip: None, may_flip: false }
     }
 
     pub fn new(script: &Script, terms: Terms, round: u32) -> Self {
@@ -39,7 +39,13 @@ impl Deal {
             Harm::Drop => None,
         };
         let may_flip = soak.fault.and_then(flip).is_some();
-        Self { seed, is_for_one_round: true, varied, flip: soak.fault_in(round, script).and_then(flip), may_flip }
+        Self {
+            seed: soak.seed,
+            round_seed: Some(seed),
+            varied,
+            flip: soak.fault_in(round, script).and_then(flip),
+            may_flip,
+        }
     }
 
     /// What a launch moves.

@@ -142,9 +142,9 @@ impl Backend for TorchRank<'_> {
 
     fn deal(&self, deal: Deal) -> Flow {
         let Shared { torch, script, pool, forms, checks, .. } = self.shared;
-        let next = Checks::new(script, deal);
-        torch.get::<()>("deal", &brief::next_round(script, &next, pool, forms)).map_err(Ending::Failed)?;
         if let Some(checks) = checks {
+            let next = checks.read().next(deal);
+            torch.get::<()>("deal", &brief::next_round(script, &next, pool, forms)).map_err(Ending::Failed)?;
             *checks.write() = next;
         }
         self.queues.tie_clocks().map_err(Ending::Failed)

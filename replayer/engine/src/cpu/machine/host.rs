@@ -8,7 +8,6 @@ use commtrace_schemas::Rank;
 
 use super::{Condition, Machine, State};
 use crate::Ending;
-use crate::data::Checks;
 use crate::executor::{Backend, Flow};
 use crate::soak::{Deal, Lap};
 
@@ -84,9 +83,9 @@ impl Backend for Host<'_, '_> {
     }
 
     fn deal(&self, deal: Deal) -> Flow {
-        let rank = &self.machine.ranks[self.rank.index()];
-        if let Some(checks) = &rank.memory.checks {
-            *checks.write() = Checks::new(rank.script, deal);
+        if let Some(checks) = &self.machine.ranks[self.rank.index()].memory.checks {
+            let next = checks.read().next(deal);
+            *checks.write() = next;
         }
         Ok(())
     }
