@@ -8,8 +8,17 @@ from support import processes_using, run
 
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stand_in")
-    run(["cc", "-shared", "-fPIC", Path(__file__).with_name("stand_in.c"), "-o", folder / "libnccl.so.2"])
+    return build_stand_in("stand_in.c", tmp_path_factory.mktemp("stand_in"))
+
+
+@pytest.fixture(scope="session")
+def stand_in_with_data(tmp_path_factory):
+    return build_stand_in("stand_in_with_data.c", tmp_path_factory.mktemp("stand_in_with_data"))
+
+
+def build_stand_in(source, folder):
+    """Gives the environment in which it plays CUDA and NCCL."""
+    run(["cc", "-shared", "-fPIC", Path(__file__).with_name(source), "-o", folder / "libnccl.so.2"])
     (folder / "libcuda.so").symlink_to("libnccl.so.2")
     return {"LD_LIBRARY_PATH": folder, "COMMTRACE_NCCL": folder}
 
