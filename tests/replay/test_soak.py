@@ -129,7 +129,7 @@ def test_a_dropped_message_is_found_and_found_again_at_once(soak, shell, backend
     # A group's first message makes its sender wait for its receiver, and the other way round.
     program.wait(0, program.op(0, "send", 70, peer=1))
     program.wait(1, program.op(1, "recv", 70, peer=0))
-    fault, timeout = f"drop:12:0:{MESSAGE + 1}", 10 if backend.startswith("gpu") else 2
+    fault, timeout = f"drop:12:0:{MESSAGE + 1}", 5 if backend.startswith("gpu") else 2
     result = soak(program, "--soak", 100, "--hang-timeout", timeout, "--test-fault", fault, status=3)
     found = result["soak"]["fault"]
     assert (result["status"], result["soak"]["rounds"], found["round"]) == ("hung", 11, 12)

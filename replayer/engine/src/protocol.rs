@@ -27,7 +27,7 @@ pub(crate) const STORE: CommId = CommId(u32::MAX);
 /// None names a file or a library: a node chooses those itself.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
-    Start(Surroundings, Order),
+    Start(Surroundings, Box<Order>),
     Go(Ids),
     /// Whether a soak has another round.
     Next(bool),

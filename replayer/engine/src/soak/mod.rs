@@ -57,6 +57,7 @@ impl Soak {
 
 /// What a round's seed is drawn on for, besides the data. They keep the draws apart.
 #[derive(Clone, Copy)]
+#[repr(u64)]
 enum Draw {
     Jitter = 1 << 32,
     Shape,

@@ -101,7 +101,7 @@ impl Supervisor<'_> {
             let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };
             match node {
                 0 => self.crew.start(&surroundings, &order)?,
-                _ => self.cluster.send(node, Command::Start(surroundings, order)),
+                _ => self.cluster.send(node, Command::Start(surroundings, Box::new(order))),
             }
         }
         Ok((comms, Duration::from_nanos(silence_ns)))
