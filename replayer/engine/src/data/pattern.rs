@@ -35,6 +35,7 @@ pub(crate) struct Span {
 }
 
 /// One rank's tables.
+#[derive(Clone)]
 pub(crate) struct Patterns {
     seed: u64,
     /// All tables end to end, the noise first.
@@ -57,6 +58,38 @@ impl Patterns {
             }
         }
         patterns
+    }
+
+    /// The tables of a soak's round, which have the same layout. A reduction's result takes a step for each rank to work
+    /// out, so its tables keep their numbers, and all ranks put them in the same new order.
+    pub fn for_round(&self, seed: u64) -> Self {
+        let mut round = Self { seed, ..self.clone() };
+        for (index, word) in (0..PERIOD).zip(round.bytes.chunks_exact_mut(8)) {
+            word.copy_from_slice(&mix([seed ^ index << 48]).to_le_bytes());
+        }
+        // Any stride visits every index, since the period is prime.
+        let stride = 1 + (mix([seed]) % (PERIOD - 1)) as usize;
+        for (&(Wire { element, .. }, ..), &[input, result, _]) in &self.reductions {
+            let (size, period) = (element.size() as usize, PERIOD as usize);
+            for table in [input as usize, result as usize] {
+                for (index, to) in round.bytes[table..][..period * size].chunks_exact_mut(size).enumerate() {
+                    to.copy_from_slice(&self.bytes[table + index * stride % period * size..][..size]);
+                }
+            }
+        }
+        round
+    }
+
+    /// Adds a table of the largest size, with one bit of each element of a span's own table flipped. Returns its start.
+    pub fn add_flipped(&mut self, span: Option<Span>) -> u64 {
+        let start = self.bytes.len().next_multiple_of(8);
+        self.bytes.resize(start + 8 * PERIOD as usize, 0);
+        if let Some(Span { table, size, .. }) = span {
+            self.bytes.copy_within(table as usize..(table + PERIOD * size) as usize, start);
+            // A lower bit would be within an average's tolerance.
+            self.bytes[start..].iter_mut().step_by(size as usize).for_each(|byte| *byte ^= 1 << 4);
+        }
+        start as u64
     }
 
     /// What to write before an op, in order: noise over its output, so that an unwritten one shows, and its input.
@@ -195,7 +228,7 @@ impl Values {
 }
 
 /// A hash built from SplitMix64's finalizer. It is spelled out so that a seed means the same in every release.
-fn mix<const N: usize>(words: [u64; N]) -> u64 {
+pub(crate) fn mix<const N: usize>(words: [u64; N]) -> u64 {
     words.into_iter().fold(0, |state: u64, word| {
         let z = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
