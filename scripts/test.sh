@@ -22,11 +22,11 @@ PATH=$PWD/.venvs/tools/bin:$PATH pip wheel --quiet --no-deps --no-build-isolatio
 prepare() {
     local venv=.venvs/$1
     [ -d "$venv" ] || $uv venv --quiet --python .venvs/tools/bin/python "$venv"
-    $uv pip install --quiet --python "$venv" --group test --upgrade-package torch "$2" --reinstall-package commtrace dist/*.whl
+    $uv pip install --quiet --python "$venv" --group test --upgrade-package torch "${@:2}" --reinstall-package commtrace dist/*.whl
     "$venv/bin/python" -c 'import importlib.metadata as m; print("testing on torch", m.version("torch"))'
 }
 
-prepare oldest "torch==$OLDEST_TORCH"
+prepare oldest "torch==$OLDEST_TORCH" --group frameworks
 if [ $# -gt 0 ]; then
     exec .venvs/oldest/bin/pytest "$@"
 fi
