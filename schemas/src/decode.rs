@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::de::{Error as _, SeqAccess, Visitor};
 
+use crate::limits::MAX_RECORD_BYTES;
 use crate::positional::Fields;
 use crate::stream::{REPEAT, repeated};
 use crate::unpack::{Elements, Input, Malformed};
@@ -97,11 +98,20 @@ fn walk<'a>(
     let (mut input, mut last_ns) = (Input::new(bytes), 0u64);
     while !input.rest.is_empty() && *left > 0 {
         *left -= 1;
+        if input.rest.len() > MAX_RECORD_BYTES {
+            check_size(input.rest)?;
+        }
         let mut array = input.array()?;
         let (code, t_ns) = type_and_time(&mut array, &mut last_ns)?;
         visit(code, t_ns, &mut array)?;
     }
     Ok(())
+}
+
+#[cold]
+fn check_size(bytes: &[u8]) -> Result<(), Malformed> {
+    let too_long = |_| Malformed::custom(format!("it does not end within {} MiB, the limit", MAX_RECORD_BYTES >> 20));
+    Input::new(&bytes[..MAX_RECORD_BYTES]).skip(1).map(drop).map_err(too_long)
 }
 
 /// An entry on its own is a run of one.

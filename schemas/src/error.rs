@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{FORMAT_VERSION, MAX_RANKS};
+use crate::FORMAT_VERSION;
+use crate::limits::Excess;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -25,8 +26,8 @@ pub enum Error {
     )]
     NewerFormat { path: PathBuf, found: u32 },
 
-    #[error("{} claims {found} ranks, and the limit is {MAX_RANKS}", path.display())]
-    TooManyRanks { path: PathBuf, found: u64 },
+    #[error("{} {excess}", path.display())]
+    TooLarge { path: PathBuf, excess: Excess },
 
     #[error("{} holds {count} worlds; choose one with --world NUMBER:\n{list}", path.display())]
     SeveralWorlds { path: PathBuf, count: usize, list: String },
@@ -41,6 +42,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| Self::Read { path: path.to_owned(), cause }
+    }
+
+    pub fn too_large(path: &Path) -> impl Fn(Excess) -> Self {
+        move |excess| Self::TooLarge { path: path.to_owned(), excess }
     }
 
     pub(crate) fn not_a_trace(path: &Path, found: impl Into<String>) -> Self {

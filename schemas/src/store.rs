@@ -106,7 +106,16 @@ impl Store {
         }
     }
 
-    /// About how many of those a reader of its tail can pass over.
+    /// About how many bytes of all ranks' records are not in memory.
+    pub fn bytes_on_disk(&self) -> u64 {
+        match self {
+            Self::File(file) => file.bytes_on_disk(),
+            Self::Shards(world) => world.shards().map(|shard| shard.bytes()).sum(),
+            Self::Memory(_) | Self::Made(_) => 0,
+        }
+    }
+
+    /// About how many of a rank's bytes a reader of its tail can pass over.
     pub fn skippable_bytes(&self, rank: Rank) -> u64 {
         match self {
             Self::File(file) => file.skippable_bytes(rank),

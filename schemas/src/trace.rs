@@ -13,8 +13,8 @@ use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
 use crate::store::{Store, Stretch};
 use crate::{
-    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, MAX_RANKS, PgId, Rank, Record, Result, Run, Written,
-    jsonl, shard,
+    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written,
+    jsonl, limits, shard,
 };
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.
@@ -63,9 +63,11 @@ impl Trace {
         trace.within_bounds(path)
     }
 
-    fn within_bounds(self, path: &Path) -> Result<Self> {
-        if self.run.world_size > MAX_RANKS {
-            return Err(Error::TooManyRanks { path: path.to_owned(), found: self.run.world_size.into() });
+    /// Refuses a trace that is past one of the [`limits`]. `path` names it in the error.
+    pub fn within_bounds(self, path: &Path) -> Result<Self> {
+        limits::check_ranks(self.run.world_size).map_err(Error::too_large(path))?;
+        if self.store.bytes_on_disk() <= limits::CENSUS_BYTES {
+            limits::take_census(&self).map_err(Error::too_large(path))?;
         }
         Ok(self)
     }

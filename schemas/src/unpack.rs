@@ -63,7 +63,7 @@ impl<'a> Input<'a> {
     }
 
     /// Passes over some values, and returns their bytes.
-    fn skip(&mut self, mut values: usize) -> Result<&'a [u8]> {
+    pub fn skip(&mut self, mut values: usize) -> Result<&'a [u8]> {
         let start = self.rest;
         while values > 0 {
             values = values.saturating_add(match self.head()? {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use commtrace_schemas::{End, EndState, Entry, Error, Group, Op, OpKey, OpKind, Rank, Record, Run, Trace};
+use commtrace_schemas::limits::MAX_RECORD_BYTES;
+use commtrace_schemas::{End, EndState, Entry, Error, Group, Note, Op, OpKey, OpKind, Rank, Record, Run, Trace};
 
 fn trace_of(ops: u64) -> Trace {
     let op = |seq| Op {
@@ -89,4 +90,32 @@ fn a_later_format_is_refused_by_name() {
     let (folder, mut bytes) = (tempfile::tempdir().unwrap(), bytes_of(&trace_of(1)));
     bytes[11] = 2;
     assert!(matches!(open(folder.path(), &bytes), Err(Error::NewerFormat { found: 2, .. })));
+}
+
+/// The head of a chunk of rank 0 that claims `length` bytes.
+fn false_head(ordinal: u32, length: u32) -> Vec<u8> {
+    let field = |marker: u8, value: u32| [&[marker][..], &value.to_be_bytes()].concat();
+    let fields = [(0xd2, 0), (0xce, ordinal), (0xce, length), (0xce, 0), (0xdd, 0)];
+    [b"\x96\xa5chunk".to_vec(), fields.map(|(marker, value)| field(marker, value)).concat()].concat()
+}
+
+/// Checking each would take a terabyte of reading.
+#[test]
+fn false_heads_that_each_claim_half_the_file_end_the_search() {
+    let (folder, original) = (tempfile::tempdir().unwrap(), trace_of(5));
+    let mut bytes = bytes_of(&original);
+    bytes.extend(false_head(1, 8 << 20).repeat(1 << 19));
+    assert_eq!(surviving_ops(&original, &open(folder.path(), &bytes).unwrap()), 10);
+}
+
+#[test]
+fn a_record_past_the_limit_is_lost_by_name() {
+    let note = |len| Entry::untimed(Note { text: "x".repeat(len) });
+    let first_read = |len| {
+        let ranks = BTreeMap::from([(Rank(0), vec![note(len)])]);
+        let trace = Trace::from_records(Run { world_size: 1, ..Run::default() }, Vec::new(), ranks);
+        Trace::from_bytes(bytes_of(&trace)).unwrap().read_rank(Rank(0)).remove(0)
+    };
+    assert!(first_read(MAX_RECORD_BYTES - 8) == note(MAX_RECORD_BYTES - 8));
+    assert!(matches!(first_read(MAX_RECORD_BYTES).record, Record::Lost(lost) if lost.reason.contains("32 MiB")));
 }

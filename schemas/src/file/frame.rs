@@ -50,6 +50,13 @@ impl<'a> Frame<'a> {
         })
     }
 
+    /// Whether a head begins as that of this frame would.
+    pub fn is_head_of(head: &[u8; HEAD_LEN], tag: &[u8; 7], rank: Option<Rank>, ordinal: u64) -> bool {
+        let field = |index: usize| &head[tag.len() + index * FIELD_LEN..][1..FIELD_LEN];
+        let has_ordinal = u32::try_from(ordinal).is_ok_and(|ordinal| field(1) == ordinal.to_be_bytes());
+        head.starts_with(tag) && field(0) == rank.map_or(u32::MAX, |rank| rank.0).to_be_bytes() && has_ordinal
+    }
+
     /// The size that a frame's head claims for it.
     pub fn size_of(head: &[u8; HEAD_LEN]) -> usize {
         let length = head[..CHECKED_HEAD_LEN].last_chunk().copied().map_or(0, u32::from_be_bytes);

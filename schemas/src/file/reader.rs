@@ -16,6 +16,9 @@ use crate::store::{Piece, Stretch};
 use crate::unpack::Input;
 use crate::{Entry, Rank};
 
+/// The search for chunks ends once it has checked so many times the file's bytes in vain.
+const MOST_VAIN_PASSES: usize = 64;
+
 /// Where chunks are read from. A file is read and not mapped, so that what has been decoded takes no memory.
 enum Source {
     File(File),
@@ -37,6 +40,8 @@ pub(crate) struct TraceFile {
     len: u64,
     /// The chunks of each rank and of the world, by their ordinals.
     chunks: BTreeMap<Option<Rank>, Vec<IndexRow>>,
+    /// Where frames begin, in order. None reaches past the next, so that no byte is read for two of them.
+    starts: Vec<u64>,
     pub has_index: bool,
 }
 
@@ -62,7 +67,14 @@ impl TraceFile {
             rows.sort_by_key(|row| row.ordinal);
             rows.dedup_by_key(|row| row.ordinal);
         }
-        Self { source: Source::Bytes(Vec::new()), len: bytes.len() as u64, chunks, has_index }
+        let frames = chunks.values().flatten().flat_map(|row| [row.offset, row.start, row.leans]);
+        let mut starts = Vec::from_iter(frames.filter(|&offset| offset != 0));
+        starts.sort_unstable();
+        Self { source: Source::Bytes(Vec::new()), len: bytes.len() as u64, chunks, starts, has_index }
+    }
+
+    pub fn bytes_on_disk(&self) -> u64 {
+        if matches!(self.source, Source::File(_)) { self.len } else { 0 }
     }
 
     /// The highest rank that has a chunk.
@@ -138,16 +150,18 @@ impl TraceFile {
     fn elements<'a>(
         &self,
         tag: &[u8; 7],
-        wanted: (Option<Rank>, u64),
+        (rank, ordinal): (Option<Rank>, u64),
         offset: u64,
         buffer: &'a mut Vec<u8>,
     ) -> Option<&'a [u8]> {
         let mut head = [0; HEAD_LEN];
         self.source.read_at(offset, &mut head)?;
-        buffer.resize(Some(Frame::size_of(&head)).filter(|&size| size as u64 <= self.len)?, 0);
+        let next = self.starts.get(self.starts.partition_point(|&start| start <= offset));
+        let room = next.map_or(self.len, |&next| next.min(self.len)).saturating_sub(offset);
+        let size = Frame::is_head_of(&head, tag, rank, ordinal).then(|| Frame::size_of(&head));
+        buffer.resize(size.filter(|&size| size as u64 <= room)?, 0);
         self.source.read_at(offset, buffer)?;
-        let frame = Frame::parse(tag, buffer)?;
-        ((frame.rank, frame.ordinal.into()) == wanted).then_some(frame.elements)
+        Frame::parse(tag, buffer).map(|frame| frame.elements)
     }
 }
 
@@ -162,17 +176,17 @@ fn read_index(bytes: &[u8]) -> Option<Vec<IndexRow>> {
 }
 
 fn scan(bytes: &[u8]) -> Vec<IndexRow> {
-    let (mut rows, mut offset) = (Vec::new(), 0);
-    while offset < bytes.len() {
-        offset += Frame::parse(CHUNK, &bytes[offset..]).map_or(1, |frame| {
-            rows.push(IndexRow {
-                rank: frame.rank,
-                ordinal: frame.ordinal,
-                offset: offset as u64,
-                ..IndexRow::default()
-            });
-            frame.size()
-        });
+    let (mut rows, mut offset, mut in_vain) = (Vec::new(), 0, 0);
+    while offset < bytes.len() && in_vain / MOST_VAIN_PASSES <= bytes.len() {
+        let rest = &bytes[offset..];
+        if let Some(frame @ Frame { rank, ordinal, .. }) = Frame::parse(CHUNK, rest) {
+            rows.push(IndexRow { rank, ordinal, offset: offset as u64, ..IndexRow::default() });
+            offset += frame.size();
+        } else {
+            let claimed = rest.first_chunk().filter(|head| head.starts_with(CHUNK)).map(Frame::size_of);
+            in_vain += claimed.filter(|&size| size <= rest.len()).unwrap_or(0);
+            offset += 1;
+        }
     }
     rows
 }

@@ -109,6 +109,11 @@ impl Numbering {
         Arc::clone(places)
     }
 
+    /// The sizes of the communicators in use.
+    pub fn seated_sizes(&self) -> impl Iterator<Item = u32> {
+        self.seatings.values().filter(|seating| seating.is_used).map(|seating| seating.size)
+    }
+
     /// Numbers the groups in the order of their creation, whatever the order in which the shards were read.
     /// Communicators come last, so that a job's other groups have the same ids whether or not those were recorded.
     pub fn finish(self, world_size: u32, absent: &[Rank]) -> Numbered {

@@ -14,6 +14,7 @@ use rayon::prelude::*;
 pub use seats::DIRECT_WORLD;
 use seats::Stray;
 
+use crate::limits::{self, Excess};
 use crate::shard::{EXTENSION, Shard};
 use crate::store::Stretch;
 use crate::{End, Entry, Error, Group, MAX_RANKS, PgId, Rank, Result, Run};
@@ -78,11 +79,12 @@ pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
     })));
     strays.into_iter().for_each(|(shard, run, groups)| add(shard, &run, &mut groups.iter()));
     let complete = |(mut world, numbering): (World, Numbering)| {
-        world.number_groups(numbering);
+        let folder = paths[0].parent().filter(|_| paths.len() > 1).unwrap_or(&paths[0]);
+        world.number_groups(numbering).map_err(Error::too_large(folder))?;
         world.warnings.extend(warnings.iter().cloned());
-        world
+        Ok(world)
     };
-    let mut worlds: Vec<_> = by_id.into_values().map(complete).collect();
+    let mut worlds = by_id.into_values().map(complete).collect::<Result<Vec<_>>>()?;
     worlds.sort_by_key(|world| world.run.started_ns);
     Ok(worlds)
 }
@@ -101,6 +103,9 @@ fn open(path: &Path, room: u64, definitions: &mut Definitions) -> Result<Opened>
         Err(Error::Read { cause, .. }) => return left_out(&cause),
         Err(_) => return left_out(&"it has no shard's header"),
     };
+    if shard.named_rank().is_some_and(|rank| rank != shard.header.rank) {
+        return left_out(&format!("its header is damaged, and says rank {}", shard.header.rank));
+    }
     shard.hold_if_turning(room);
     let mut own = Default::default();
     match shard.definitions(|group| definitions.add(group, &mut own)) {
@@ -136,8 +141,9 @@ impl World {
         self.numbered.groups.iter().flatten()
     }
 
-    fn number_groups(&mut self, numbering: Numbering) {
+    fn number_groups(&mut self, numbering: Numbering) -> std::result::Result<(), Excess> {
         let world_size = self.run.world_size.min(MAX_RANKS);
+        limits::check_members(numbering.seated_sizes())?;
         let absent = Vec::from_iter((0..world_size).map(Rank).filter(|rank| !self.shards.contains_key(rank)));
         self.numbered = numbering.finish(world_size, &absent);
         let guessed = self.numbered.groups.iter().flatten().filter(|group| group.guessed && group.comm_id.is_some());
@@ -147,6 +153,7 @@ impl World {
                 group.pg_id
             )
         }));
+        Ok(())
     }
 
     fn add(&mut self, shard: Shard, run: &Run, number_groups: impl FnOnce(Rank) -> Arc<Places>) {

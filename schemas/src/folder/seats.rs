@@ -15,7 +15,7 @@ pub const DIRECT_WORLD: &str = "nccl-";
 /// What the shards say of one communicator.
 #[derive(Default)]
 pub(super) struct Seating {
-    size: u32,
+    pub size: u32,
     /// The rank in the world, by the rank in the communicator.
     members: BTreeMap<u32, Rank>,
     pub is_used: bool,

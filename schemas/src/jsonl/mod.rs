@@ -10,6 +10,7 @@ pub(crate) use read::read;
 pub use schema::schema;
 use serde::Serialize;
 
+use crate::text::harmless;
 use crate::{Entry, Rank, Record, StackId, Trace};
 
 #[derive(Serialize)]
@@ -53,6 +54,7 @@ fn write_line(
         sites.extend(stack.site().map(|frame| (stack.id, frame.site())));
     }
     let site = record.stack_mut().and_then(|stack| sites.get(&(*stack)?)).map(String::as_str);
-    serde_json::to_writer(&mut *out, &Line { event: record.event(), rank, t_ns, record: &record, site })?;
+    let line = serde_json::to_string(&Line { event: record.event(), rank, t_ns, record: &record, site })?;
+    out.write_all(harmless(&line).as_bytes())?;
     out.write_all(b"\n")
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::limits::MAX_RECORD_BYTES;
 use crate::{
     End, EndState, Entry, Error, Frame, Group, MAX_RANKS, Origin, PgId, Rank, Record, Result, Run, Stack, StackId,
     Trace,
@@ -65,6 +66,9 @@ struct Reader {
 
 impl Reader {
     fn add_line(&mut self, number: usize, line: &[u8]) -> std::result::Result<(), String> {
+        if line.len() > MAX_RECORD_BYTES {
+            return Err(format!("it has {} bytes, and the limit is {} MiB", line.len(), MAX_RECORD_BYTES >> 20));
+        }
         let mut fields: Map<String, Value> = serde_json::from_slice(line).map_err(|error| {
             let problem = error.to_string();
             let problem = problem.split(" at line ").next().unwrap_or_default();
@@ -128,7 +132,8 @@ impl Reader {
         let world_size = self.highest.map_or(0, |(rank, _)| rank.0 + 1);
         let run = self.run.unwrap_or(Run { world_size, origin: Origin::Imported, ..Run::default() });
         let mut lines = self.ranks;
-        let ranks = (0..run.world_size.min(MAX_RANKS)).map(Rank);
+        // A world past the limit is about to be refused.
+        let ranks = (0..run.world_size).take_while(|_| run.world_size <= MAX_RANKS).map(Rank);
         let ranks = ranks.map(|rank| (rank, complete(lines.remove(&rank).unwrap_or_default()))).collect();
         let mut trace = Trace::from_records(run, self.groups.into_values().collect(), ranks);
         let ignored = self.ignored.into_iter();
@@ -145,7 +150,7 @@ fn complete(lines: Vec<(Entry, Option<String>)>) -> Vec<Entry> {
         lines.iter().filter_map(|(entry, _)| if let Record::Stack(s) = &entry.record { Some(s.id) } else { None });
     let defined: HashSet<_> = defined.collect();
     let mut free_ids = (0..=u32::MAX).map(StackId).filter(|id| !defined.contains(id));
-    let (mut entries, mut stacks) = (Vec::new(), HashMap::new());
+    let (mut entries, mut stacks) = (Vec::with_capacity(lines.len() + 1), HashMap::new());
     for (mut entry, site) in lines {
         if let (Some(stack @ None), Some(site)) = (entry.record.stack_mut(), site) {
             *stack = *stacks.entry(site).or_insert_with_key(|site: &String| {

@@ -12,7 +12,7 @@ use serde::de::SeqAccess;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::positional::{Fields, skip_rest};
-use crate::{PgId, StackId};
+use crate::{GraphId, PgId, StackId};
 
 macro_rules! record_types {
     ($($code:literal $event:literal $name:ident,)*) => {
@@ -128,12 +128,19 @@ impl Record {
             }
             Self::Stream(_) | Self::Note(_) | Self::NewGroup(_) | Self::GraphCapture(_) | Self::Communicator(_) => true,
             Self::DestroyGroup(_) => true,
+            _ => self.captured_in().is_some(),
+        }
+    }
+
+    /// The graph of whose body it is a part.
+    pub(crate) fn captured_in(&self) -> Option<GraphId> {
+        match self {
             Self::Op(Op { graph, .. })
             | Self::Wait(Wait { graph, .. })
             | Self::Source(Source { graph, .. })
             | Self::EventRecord(EventRecord { graph, .. })
-            | Self::StreamWait(StreamWait { graph, .. }) => graph.is_some(),
-            _ => false,
+            | Self::StreamWait(StreamWait { graph, .. }) => *graph,
+            _ => None,
         }
     }
 

@@ -101,6 +101,12 @@ impl Shard {
         Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, held: None })
     }
 
+    /// The rank in its name, if that still ends as its writer made it. No checksum covers the one in its header.
+    pub(crate) fn named_rank(&self) -> Option<Rank> {
+        let stem = self.path.file_stem()?.to_str()?.strip_suffix(&format!("-pid{}", self.header.writer.pid))?;
+        stem.rsplit_once("-rank")?.1.parse().ok().map(Rank)
+    }
+
     /// Gives its `group` records in their order, and returns its `run`.
     pub(crate) fn definitions(&self, mut visit: impl FnMut(RawGroup<'_>)) -> Option<Run> {
         let (file, mut bytes, mut run) = (File::open(&self.path).ok()?, Vec::new(), None);

@@ -59,7 +59,7 @@ impl StatusView {
             heartbeat_ns: words[header::HEARTBEAT_NS],
             stuck_since_ns: if_set(header::STUCK_SINCE_NS),
             progress: words[header::PROGRESS],
-            signal: if_set(header::SIGNAL).map(|signal| (signal as i32, words[header::SIGNAL_NS])),
+            signal: if_set(header::SIGNAL).map(|signal| signal as i32).zip(if_set(header::SIGNAL_NS)),
             stopped_errno: if_set(header::STOPPED_ERRNO).map(|errno| errno as i32),
             gone_ns: if_set(header::GONE_NS),
         }

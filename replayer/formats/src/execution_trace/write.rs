@@ -6,6 +6,7 @@
 use std::io::{self, Write};
 
 use commtrace_plan::{Action, CallId, History, Issue, Job, Moment, WaitCall};
+use commtrace_schemas::text::harmless;
 use commtrace_schemas::{Group, OpKey, OpKind, Rank, StepSource};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
@@ -104,7 +105,7 @@ impl Writer<'_> {
     }
 
     fn put(&mut self, node: &Node<'_>) -> io::Result<()> {
-        write!(self.out, "\n{},", node.json())
+        write!(self.out, "\n{},", harmless(&node.json().to_string()))
     }
 
     fn put_issue(&mut self, call: CallId, issue: &Issue) -> io::Result<()> {

@@ -10,6 +10,9 @@ use crate::capture::{Batch, Format, State};
 const SPLITS: &str = "an all_to_all's splits are made up to fit the ranks' totals";
 const OUTPUTS: &str = "an all_to_all's output is taken to be as large as its input";
 const UNBALANCED: &str = "in an all_to_all, the ranks send another number of elements in all than they expect";
+const TOO_WIDE: &str = "an all_to_all's splits are not made up for a group of more than 16,384 ranks";
+/// Making splits up takes time by the square of a group's size.
+const WIDEST: u32 = 1 << 14;
 const TAGS: &str = "messages that completed out of order are paired by their sizes, since the dumps have no tags";
 
 pub fn fill(world: &mut World) {
@@ -101,10 +104,16 @@ fn fill_splits(world: &mut World, group: usize, meeting: &[(u32, u32)]) {
     }
     let usual = totals[0].0;
     let is_even = totals.iter().all(|&it| it == (usual, usual)) && usual.is_multiple_of(members.size().into());
-    let table = (!is_even).then(|| Table::new(members.size() as usize, &places, &totals));
+    let is_too_wide = members.size() > WIDEST;
+    let make = || if is_too_wide { None } else { Table::new(members.size() as usize, &places, &totals) };
+    let table = (!is_even).then(make);
     for &(rank, index) in meeting {
         let (capture, place) = (world.capture(rank), place(rank));
-        capture.note(if matches!(table, Some(None)) { UNBALANCED } else { SPLITS });
+        capture.note(match table {
+            Some(None) if is_too_wide => TOO_WIDE,
+            Some(None) => UNBALANCED,
+            _ => SPLITS,
+        });
         capture.change_form(index as usize, |form| {
             (form.in_count, form.out_count, form.splits) = match &table {
                 None => (Some(usual), Some(usual), None),

@@ -1,6 +1,7 @@
 //! Reads every file that some paths lead to, several at a time.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -23,8 +24,16 @@ pub struct Found {
     /// In the order of their names.
     pub captures: Vec<Capture>,
     pub left_out: Vec<LeftOut>,
-    /// The name and content of a trace of commtrace's own that came compressed or through a pipe. It is left out too.
-    pub packed: Option<(String, Vec<u8>)>,
+    /// It is left out too.
+    pub packed: Option<Packed>,
+}
+
+/// A trace of commtrace's own that came compressed or through a pipe.
+pub struct Packed {
+    pub name: String,
+    pub content: Vec<u8>,
+    /// Whether unpacking it ended in an error.
+    pub is_cut_off: bool,
 }
 
 pub fn gather(paths: &[PathBuf]) -> Result<Found, Error> {
@@ -43,6 +52,7 @@ pub fn gather(paths: &[PathBuf]) -> Result<Found, Error> {
     files.sort();
     files.dedup();
     for found in files.par_iter().map(|file| read(file, paths == [file.clone()])).collect::<Vec<_>>() {
+        let found = found?;
         all.captures.extend(found.captures);
         all.left_out.extend(found.left_out);
         all.packed = found.packed;
@@ -51,26 +61,30 @@ pub fn gather(paths: &[PathBuf]) -> Result<Found, Error> {
     Ok(all)
 }
 
-fn read(file: &Path, is_alone: bool) -> Found {
-    let mut found = Found::default();
+fn read(file: &Path, is_alone: bool) -> Result<Found, Error> {
+    let (mut found, mut no_memory) = (Found::default(), None);
     let outcome = sources::unpack(file, &mut |label, syntax, bytes| {
         if syntax == Syntax::Own && is_alone && found.packed.is_none() {
             let mut content = Vec::new();
             // A trace that is cut off is read as far as it goes.
-            _ = bytes.read_to_end(&mut content);
-            found.packed = Some((label.name.clone(), content));
+            let error = bytes.read_to_end(&mut content).err();
+            found.packed = Some(Packed { name: label.name.clone(), content, is_cut_off: error.is_some() });
+            no_memory = error.filter(|error| error.kind() == ErrorKind::OutOfMemory);
         }
         match reading::read(label, syntax, bytes) {
             Ok(capture) => found.captures.push(capture),
             Err(what) => found.leave_out(&label.name, what.to_owned()),
         }
     });
-    if let Err(cause) = outcome {
+    if let Some(cause) = no_memory.or(outcome.err()) {
+        if matches!(cause.kind(), ErrorKind::FileTooLarge | ErrorKind::OutOfMemory) {
+            return Err(commtrace_schemas::Error::Read { path: file.to_owned(), cause }.into());
+        }
         let is_begun = !found.captures.is_empty() || !found.left_out.is_empty();
         let name = format!("{}{}", if is_begun { "the rest of " } else { "" }, file.display());
         found.leave_out(name, format!("unreadable: {cause}"));
     }
-    found
+    Ok(found)
 }
 
 impl Found {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 
-use super::guesses::{self, Choices};
+use super::guesses::Choices;
 use super::world::{Group, World};
 use crate::capture::{Capture, Hint};
 use crate::members::Members;
@@ -30,11 +30,16 @@ struct Resolver<'a> {
     groups: IndexMap<Identity, Group>,
 }
 
-pub fn resolve(world: &mut World) {
+/// Gives the world its groups, and returns those that each call can be on.
+pub fn resolve(world: &mut World) -> Choices {
     let mut resolver = Resolver { world, names: names(world), groups: IndexMap::new() };
     let choices: Choices = world.ranks.iter().map(|(&rank, capture)| (rank, resolver.choices(rank, capture))).collect();
     world.groups = resolver.groups.into_values().collect();
-    guesses::choose(world, &choices);
+    choices
+}
+
+/// Tells each rank what is not certain of the groups that its calls are on.
+pub fn note_doubts(world: &mut World) {
     for capture in world.ranks.values_mut() {
         for group in BTreeSet::from_iter(capture.calls.iter().map(|call| call.group as usize)) {
             let group = &world.groups[group];

@@ -2,7 +2,7 @@
 //!
 //! Each such file is read into a capture of one rank (`reading`). The captures are given their ranks (`ranks`), and
 //! those of one run are chosen (`runs`). Then what no single file says is worked out from all of them: which group an op
-//! is on (`groups`), which ops meet (`line_up`), roots and splits (`fill`), and whether the job hung (`endings`).
+//! is on (`groups`, `guesses`), which ops meet (`line_up`), roots and splits (`fill`), and whether the job hung (`endings`).
 
 mod endings;
 mod error;
@@ -20,9 +20,9 @@ mod world;
 
 use std::path::PathBuf;
 
-use commtrace_schemas::{Trace, folder};
+use commtrace_schemas::{Trace, folder, limits};
 pub use error::Error;
-use gather::Found;
+use gather::{Found, Packed};
 use world::World;
 
 use crate::sources::{self, Syntax};
@@ -50,7 +50,11 @@ pub fn open(paths: &[PathBuf], options: &Options) -> Result<Trace, Error> {
     let Found { captures, left_out, packed } = gather::gather(paths)?;
     if captures.is_empty() {
         return match (lone, packed) {
-            (_, Some((name, bytes))) if left_out.len() == 1 => Ok(Trace::from_memory(name.as_ref(), bytes)?),
+            (_, Some(Packed { name, content, is_cut_off })) if left_out.len() == 1 => {
+                let mut trace = Trace::from_memory(name.as_ref(), content)?;
+                trace.warnings.extend(is_cut_off.then(|| format!("{name} is cut off or damaged where it is packed")));
+                Ok(trace)
+            }
             // JSON Lines may be hard to tell, and their reader says best what is wrong with a text.
             (Some(path), _) if matches!(plain, Some(Syntax::Json | Syntax::Unknown)) => {
                 own(path).map_err(Error::with_all_formats)
@@ -59,7 +63,11 @@ pub fn open(paths: &[PathBuf], options: &Options) -> Result<Trace, Error> {
         };
     }
     let mut world = World::new(runs::choose(ranks::assign(captures, options)?, options)?, options)?;
-    groups::resolve(&mut world);
+    let choices = groups::resolve(&mut world);
+    let sizes = world.groups.iter().map(|group| group.members.size());
+    limits::check_members(sizes).map_err(commtrace_schemas::Error::too_large(&paths[0]))?;
+    guesses::choose(&mut world, &choices);
+    groups::note_doubts(&mut world);
     line_up::line_up(&mut world);
     lacks::note(&mut world);
     fill::fill(&mut world);
@@ -67,7 +75,7 @@ pub fn open(paths: &[PathBuf], options: &Options) -> Result<Trace, Error> {
     // In its stored form it is smaller than the captures, and its tail can be read alone.
     let mut stored = Vec::new();
     records::trace(world, ends).write(&mut stored).expect("memory takes every write");
-    let mut trace = Trace::from_bytes(stored)?;
+    let mut trace = Trace::from_bytes(stored)?.within_bounds(&paths[0])?;
     trace.warnings.extend(gather::describe(&left_out).into_iter().map(|line| format!("left out {line}")));
     Ok(trace)
 }

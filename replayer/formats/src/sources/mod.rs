@@ -1,5 +1,6 @@
 //! Finds files in folders and archives, unpacks them as they are read, and tells their syntax from their first bytes.
 
+mod allowance;
 pub mod json;
 pub mod pickle;
 
@@ -8,8 +9,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+use allowance::Allowance;
 use commtrace_schemas::Trace;
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
 use walkdir::WalkDir;
 
 /// A tar archive's first header, which is the longest of the signatures.
@@ -59,19 +62,23 @@ pub fn files(path: &Path) -> Vec<Result<PathBuf, (PathBuf, io::Error)>> {
 pub fn plain_syntax(path: &Path) -> Option<Syntax> {
     let (mut head, mut found) = (File::open(path).ok()?.take(2 * HEAD as u64), None);
     let label = Label { name: String::new(), written_ns: None, layers: 0 };
-    unwrap(label, &mut head, &mut |label, syntax, _| found = (label.layers == 0).then_some(syntax)).ok()?;
+    unwrap(label, &mut head, &Allowance::default(), &mut |label, syntax, _| found = (label.layers == 0).then_some(syntax)).ok()?;
     found
 }
 
 /// Visits the file, or each file in it. After an error, those before it have been visited.
+///
+/// The error is `FileTooLarge` if it unpacks to more than is allowed.
 pub fn unpack(path: &Path, visit: &mut Visit<'_>) -> io::Result<()> {
-    let mut file = File::open(path)?;
+    let (file, allowance) = (File::open(path)?, Allowance::default());
     let modified = file.metadata()?.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     let written_ns = modified.and_then(|time| time.as_nanos().try_into().ok());
-    unwrap(Label { name: path.display().to_string(), written_ns, layers: 0 }, &mut file, visit)
+    let label = Label { name: path.display().to_string(), written_ns, layers: 0 };
+    let outcome = unwrap(label, &mut allowance.earning(file), &allowance, visit);
+    allowance.check().and(outcome)
 }
 
-fn unwrap(label: Label, bytes: &mut dyn Read, visit: &mut Visit<'_>) -> io::Result<()> {
+fn unwrap(label: Label, bytes: &mut dyn Read, allowance: &Allowance, visit: &mut Visit<'_>) -> io::Result<()> {
     let mut head = Vec::with_capacity(HEAD);
     // What comes before an error may still be of use, and the error comes again.
     if let Err(error) = bytes.take(HEAD as u64).read_to_end(&mut head)
@@ -83,12 +90,12 @@ fn unwrap(label: Label, bytes: &mut dyn Read, visit: &mut Visit<'_>) -> io::Resu
     let inner = Label { layers: label.layers + 1, ..label.clone() };
     match head[..] {
         _ if label.layers > MOST_LAYERS => visit(&label, Syntax::Other("too many archives within archives"), &mut all),
-        [0x1f, 0x8b, ..] => unwrap(inner, &mut flate2::bufread::MultiGzDecoder::new(all), visit)?,
+        [0x1f, 0x8b, ..] => unwrap(inner, &mut allowance.spending(MultiGzDecoder::new(all)), allowance, visit)?,
         // pzstd begins with a frame to skip.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            unwrap(inner, &mut zstd::Decoder::with_buffer(all)?, visit)?;
+            unwrap(inner, &mut allowance.spending(zstd::Decoder::with_buffer(all)?), allowance, visit)?;
         }
-        _ if head.get(257..262) == Some(b"ustar") => untar(&inner, &mut all, visit)?,
+        _ if head.get(257..262) == Some(b"ustar") => untar(&inner, &mut all, allowance, visit)?,
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0xef, 0xbb, 0xbf, ..] => {
             let mut text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(all);
             let mut head = Vec::new();
@@ -100,7 +107,7 @@ fn unwrap(label: Label, bytes: &mut dyn Read, visit: &mut Visit<'_>) -> io::Resu
     Ok(())
 }
 
-fn untar(archive: &Label, bytes: &mut dyn Read, visit: &mut Visit<'_>) -> io::Result<()> {
+fn untar(archive: &Label, bytes: &mut dyn Read, allowance: &Allowance, visit: &mut Visit<'_>) -> io::Result<()> {
     for entry in tar::Archive::new(bytes).entries()? {
         let mut entry = entry?;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
@@ -109,7 +116,7 @@ fn untar(archive: &Label, bytes: &mut dyn Read, visit: &mut Visit<'_>) -> io::Re
             let name = format!("{}/{}", archive.name, path.trim_start_matches("./"));
             let written_ns = entry.header().mtime().ok().and_then(|time| time.checked_add(1)?.checked_mul(SECOND_NS));
             let label = Label { name, written_ns, layers: archive.layers };
-            if unwrap(label.clone(), &mut entry, visit).is_err() {
+            if unwrap(label.clone(), &mut entry, allowance, visit).is_err() {
                 visit(&label, Syntax::Other("damaged data"), &mut io::empty());
             }
         }

@@ -7,6 +7,11 @@ use std::os::unix::fs::FileExt;
 use crate::shard::layout::{BLOCK, HEADER_WORDS, header, read_words, segment};
 use crate::store::{Piece, Stretch};
 
+/// Up to this size, a shard's every head is looked at for one that is newer than its header's newest.
+const SMALL_SHARD: u64 = 16 * BLOCK as u64;
+/// A segment with less room than this may have been followed by another.
+const NEARLY_FULL: u64 = 4 << 10;
+
 pub(super) struct Segments {
     records: Records,
     /// The lasting segments, in their order.
@@ -40,12 +45,15 @@ impl Head {
         let piece = Piece {
             offset: offset + segment::HEAD_BYTES as u64,
             ordinal: words[segment::ORDINAL],
-            len: u64::from(commit as u32).min(file_len) as u32,
+            len: u64::from(commit as u32).min(size).min(file_len) as u32,
             crc: (commit >> 32) as u32,
-            lasting_before: words[segment::LASTING_BEFORE],
+            lasting_before: if words[segment::ORDINAL] == 0 { 0 } else { words[segment::LASTING_BEFORE] },
         };
         let is_head = matches!(magic, segment::MAGIC_VALUE | segment::LASTING_MAGIC_VALUE);
-        (is_head && size > 0 && size.is_multiple_of(BLOCK as u64)).then_some(Self {
+        let is_aligned = size > 0 && (size | offset).is_multiple_of(BLOCK as u64);
+        // No checksum covers a head, and a later segment must not pass for the first.
+        let is_false_first = piece.ordinal == 0 && words[segment::PREVIOUS] != 0;
+        (is_head && is_aligned && !is_false_first).then_some(Self {
             magic,
             size,
             flags: words[segment::FLAGS],
@@ -62,6 +70,17 @@ impl Head {
         })
     }
 
+    /// The newest record segment, if the header's link leads to this one. A damaged link can lead to an older one.
+    fn or_newer(self, file: &File, file_len: u64) -> Self {
+        let is_doubtful = file_len <= SMALL_SHARD || self.size - u64::from(self.piece.len) < NEARLY_FULL;
+        let heads = if is_doubtful { scan(file, file_len, segment::MAGIC_VALUE) } else { Vec::new() };
+        let follows = |last: Self, next: Self| {
+            let is_next = next.previous == last.piece.offset - segment::HEAD_BYTES as u64;
+            if is_next && next.piece.ordinal.checked_sub(1) == Some(last.piece.ordinal) { next } else { last }
+        };
+        heads.into_iter().fold(self, follows)
+    }
+
     fn end(&self) -> u64 {
         (self.piece.offset - segment::HEAD_BYTES as u64).saturating_add(self.size)
     }
@@ -74,6 +93,8 @@ impl Segments {
         let words = read_words::<HEADER_WORDS>(file, 0)?;
         let (file_len, newest_at) = (file.metadata()?.len(), words[header::NEWEST]);
         let newest = Head::read(file, newest_at, file_len).filter(|head| head.magic == segment::MAGIC_VALUE);
+        let is_settled = !is_growing && words[header::COPIED_NS] == 0;
+        let newest = newest.map(|head| if is_settled { head.or_newer(file, file_len) } else { head });
         let copies_at = read_words::<HEADER_WORDS>(file, 0)?[header::NEWEST_LASTING];
         let last_copies = Head::read(file, copies_at, file_len).filter(|it| it.magic == segment::LASTING_MAGIC_VALUE);
         let mut copies: Vec<_> = last_copies.into_iter().flat_map(|head| head.chain(file, file_len)).collect();

@@ -1,0 +1,119 @@
+//! What a trace may ask of its reader. `docs/limits.md` has the same figures.
+//!
+//! Most of what a reader holds grows with the bytes that it has read. Two things grow with a product instead: a launch
+//! stands for its graph's whole body, and a collective has a seat for every member of its group. A census counts both.
+
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use crate::{GraphId, MAX_RANKS, PgId, Rank, Record, Trace};
+
+/// One record, or one line of JSON Lines. A group of [`MAX_RANKS`] takes a quarter of it as text.
+pub const MAX_RECORD_BYTES: usize = 32 << 20;
+/// The members of all groups together, where the input does not list them one by one.
+pub const MAX_MEMBERS: u64 = 1 << 25;
+/// The calls that graph launches stand for, over all ranks.
+pub const MAX_LAUNCHED_CALLS: u64 = 1 << 32;
+/// Over all collectives, the members of their groups that never issue them.
+pub const MAX_EMPTY_SEATS: u64 = 1 << 30;
+/// A larger file or folder gets no census, so that its tail can be read alone.
+pub(crate) const CENSUS_BYTES: u64 = 16 << 20;
+
+/// A limit, and by how much a trace is past it.
+#[derive(Debug, thiserror::Error)]
+#[error("claims {found} {what}, and the limit is {limit}")]
+pub struct Excess {
+    what: &'static str,
+    found: u64,
+    limit: u64,
+}
+
+fn at_most(limit: u64, found: u64, what: &'static str) -> Result<(), Excess> {
+    if found > limit { Err(Excess { what, found, limit }) } else { Ok(()) }
+}
+
+pub(crate) fn check_ranks(world_size: u32) -> Result<(), Excess> {
+    at_most(MAX_RANKS.into(), world_size.into(), "ranks")
+}
+
+/// Refuses groups of these sizes before they are spelled out.
+pub fn check_members(sizes: impl Iterator<Item = u32>) -> Result<(), Excess> {
+    at_most(MAX_MEMBERS, sizes.map(u64::from).sum(), "members in all its groups")
+}
+
+/// Reads every rank once, and expands nothing.
+pub(crate) fn take_census(trace: &Trace) -> Result<(), Excess> {
+    let ranks = (0..trace.run.world_size).into_par_iter().map(|rank| Census::of(trace, Rank(rank)));
+    let Census { launched, collectives } = ranks.reduce(Census::default, Census::joined);
+    at_most(MAX_LAUNCHED_CALLS, launched, "calls in launches of graphs")?;
+    let empty = collectives.into_iter().filter_map(|(pg_id, Collectives { most, all })| {
+        Some(most.saturating_mul(trace.group(pg_id)?.ranks.len() as u64).saturating_sub(all))
+    });
+    at_most(MAX_EMPTY_SEATS, empty.fold(0, u64::saturating_add), "places in collectives to which no rank comes")
+}
+
+#[derive(Default)]
+struct Census {
+    launched: u64,
+    collectives: FxHashMap<PgId, Collectives>,
+}
+
+/// How many a group has on its busiest rank, and on all together.
+#[derive(Default)]
+struct Collectives {
+    most: u64,
+    all: u64,
+}
+
+/// One capture. A record that joins its body late counts for the earlier launches too, as a `source` does.
+#[derive(Default)]
+struct Graph {
+    calls: u64,
+    launches: u64,
+    collectives: FxHashMap<PgId, u64>,
+}
+
+impl Census {
+    fn of(trace: &Trace, rank: Rank) -> Self {
+        let (mut census, mut graphs) = (Self::default(), FxHashMap::<GraphId, Graph>::default());
+        let all = trace.store.stretch(rank, u64::MAX);
+        trace.store.read(rank, (&all, all.parts()), &|_| {}, &mut |entry| {
+            let collective = match &entry.record {
+                Record::Op(op) if !op.kind.is_p2p() => Some(op.key.pg_id),
+                Record::GraphLaunch(launch) => return graphs.entry(launch.graph).or_default().launches += 1,
+                Record::GraphCapture(capture) => return census.close(graphs.remove(&capture.graph).unwrap_or_default()),
+                _ => None,
+            };
+            match entry.record.captured_in().map(|id| graphs.entry(id).or_default()) {
+                Some(graph) => {
+                    graph.calls += 1;
+                    collective.into_iter().for_each(|pg_id| *graph.collectives.entry(pg_id).or_default() += 1);
+                }
+                None => collective.into_iter().for_each(|pg_id| census.issue(pg_id, 1)),
+            }
+        });
+        graphs.into_values().for_each(|graph| census.close(graph));
+        census
+    }
+
+    fn close(&mut self, Graph { calls, launches, collectives }: Graph) {
+        self.launched = self.launched.saturating_add(calls.saturating_mul(launches));
+        collectives.into_iter().for_each(|(pg_id, count)| self.issue(pg_id, count.saturating_mul(launches)));
+    }
+
+    /// Adds to the collectives of a census of one rank.
+    fn issue(&mut self, pg_id: PgId, count: u64) {
+        let group = self.collectives.entry(pg_id).or_default();
+        group.all = group.all.saturating_add(count);
+        group.most = group.all;
+    }
+
+    fn joined(mut self, other: Self) -> Self {
+        self.launched = self.launched.saturating_add(other.launched);
+        for (pg_id, Collectives { most, all }) in other.collectives {
+            let group = self.collectives.entry(pg_id).or_default();
+            (group.most, group.all) = (group.most.max(most), group.all.saturating_add(all));
+        }
+        self
+    }
+}
