@@ -8,5 +8,6 @@ mod kineto;
 mod members;
 pub mod perfetto;
 pub mod pytorch;
+pub mod redact;
 mod sources;
 mod torch;
