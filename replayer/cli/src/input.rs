@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::bail;
 use commtrace_analysis::steps::step_numbers;
 use commtrace_analysis::summary::caveats;
-use commtrace_formats::import;
+use commtrace_formats::{import, redact};
 use commtrace_plan::{Job, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{LeftOut, MAX_RANKS, Trace};
 
+use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::output::{tell, warn};
 
@@ -78,9 +79,30 @@ impl TraceArgs {
     pub fn open_stored(&self) -> anyhow::Result<Trace> {
         self.source.open(std::slice::from_ref(&self.trace))
     }
+
+    /// Another command on the same trace.
+    pub fn then(&self, command: &str) -> Next {
+        let SourceArgs { world, prefix, world_size, job } = &self.source;
+        let job = job.map(|state| if state == JobState::Hung { "hung" } else { "running" });
+        let next = Next::new(command).input(&self.trace).option("--world", world.as_ref());
+        next.option("--prefix", prefix.as_ref()).option("--world-size", *world_size).option("--job", job)
+    }
 }
 
-fn align(stored: &Trace) -> Trace {
+#[derive(clap::Args)]
+pub struct RedactArgs {
+    /// Leave out paths, hosts, labels and all else that tells whose job it was; findings and replays stay the same
+    #[arg(long)]
+    redact: bool,
+}
+
+impl RedactArgs {
+    pub fn apply(&self, trace: Trace) -> Trace {
+        if self.redact { during("redacting", None, || redact::redact(trace)) } else { trace }
+    }
+}
+
+pub fn align(stored: &Trace) -> Trace {
     let trace = during("lining the ranks up", None, || stored.aligned());
     if let Some(left_out) = trace.left_out() {
         tell(format_args!("note: {}", late_start(left_out)));

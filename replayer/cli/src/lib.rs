@@ -4,14 +4,13 @@ mod input;
 mod output;
 mod verbs;
 
-use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Record a PyTorch job's collectives, find out why it hung, and replay it without the model.
 #[derive(Parser)]
-#[command(name = "commtrace", version, after_help = EXIT_CODES)]
+#[command(name = "commtrace", version, after_help = AFTER_HELP)]
 struct Commtrace {
     #[command(subcommand)]
     verb: verbs::Verb,
@@ -25,8 +24,14 @@ struct Replay {
     args: verbs::replay::Args,
 }
 
-const EXIT_CODES: &str =
-    "Exit codes: 0 fine, 1 the command could not do its work, 2 usage, 3 the traced job is at fault, 4 a regression.";
+const AFTER_HELP: &str = "Examples:
+  commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 train.py
+  commtrace check trace.msgpack
+  replay trace.msgpack --ranks 8
+  commtrace doctor
+
+Exit codes: 0 fine, 1 the command could not do its work, 2 usage, 3 the traced job is at fault, 4 a regression.
+A command ends by naming the likely next one, unless COMMTRACE_HINTS=off.";
 
 /// How a command that ran to its end came out. One that did not returns an error, which is exit code 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +58,11 @@ impl Exit {
     }
 }
 
+/// The command lines that `commtrace` and `replay` take.
+pub fn commands() -> [clap::Command; 2] {
+    [Commtrace::command(), Replay::command()]
+}
+
 pub fn commtrace() -> ExitCode {
     main(|| Commtrace::parse().verb.run())
 }
@@ -65,29 +75,12 @@ fn main(run: impl FnOnce() -> anyhow::Result<Exit>) -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|flag| flag == commtrace_engine::WORKER_FLAG) {
         commtrace_engine::run_worker();
     }
-    let closed_pipe = |error: &anyhow::Error| {
-        error
-            .chain()
-            .filter_map(|cause| cause.downcast_ref::<io::Error>())
-            .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
-    };
     ExitCode::from(match run() {
         Ok(exit) => exit.code(),
-        Err(error) if closed_pipe(&error) => 0,
+        Err(error) if output::is_closed_pipe(&error) => 0,
         Err(error) => {
             output::tell(format_args!("error: {error:#}"));
             1
         }
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    #[test]
-    fn the_options_are_consistent() {
-        super::Commtrace::command().debug_assert();
-        super::Replay::command().debug_assert();
-    }
 }

@@ -1,6 +1,7 @@
 //! Results go to standard output or to a file, and everything else to standard error.
 
 pub mod folder;
+pub mod next;
 pub mod progress;
 
 use std::fmt::Display;
@@ -27,13 +28,23 @@ pub fn warn(message: impl Display) {
 
 /// Prints a result, as JSON or as text. A reader that stops early is no error, so the exit code still tells the result.
 pub fn report(json: bool, result: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
-    let text = if json { serde_json::to_string_pretty(result)? + "\n" } else { text() };
+    print(&if json { serde_json::to_string_pretty(result)? + "\n" } else { text() })
+}
+
+/// Prints text on standard output, of which the reader need not take all.
+pub fn print(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(error).context("cannot write to standard output")
         }
         _ => Ok(()),
     }
+}
+
+/// Whether all that went wrong is that the reader of the output has stopped, as `head` does.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }
 
 #[derive(clap::Args)]
@@ -71,6 +82,19 @@ impl Destination {
             this.draft().with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(this)
+    }
+
+    /// Refuses to fill a terminal with what only a program can read.
+    pub fn for_binary(self) -> anyhow::Result<Self> {
+        if self.is_stdout() && io::stdout().is_terminal() {
+            bail!("this output is binary, and standard output is a terminal; name a file with -o");
+        }
+        Ok(self)
+    }
+
+    /// Its path, if a later command can read it there.
+    pub fn file(&self) -> Option<&Path> {
+        (!self.is_stream()).then_some(&self.path)
     }
 
     pub fn is_stdout(&self) -> bool {
@@ -117,6 +141,11 @@ impl Destination {
             })
         };
         result.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    /// As [`Self::write`], for a command with a verdict, which a reader that stops early must not hide.
+    pub fn offer(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+        self.write(write).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
     }
 
     fn draft(&self) -> io::Result<NamedTempFile> {

@@ -1,5 +1,7 @@
 //! `commtrace check`.
 
+use std::path::Path;
+
 use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_tails_first, check_whole};
 use commtrace_report::plain;
@@ -8,6 +10,7 @@ use commtrace_schemas::{LeftOut, Trace};
 use serde::Serialize;
 
 use crate::input::{TraceArgs, late_start};
+use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::{Exit, output};
 
@@ -82,6 +85,14 @@ fn only_tails(LeftOut { step, ops, .. }: &LeftOut) -> String {
     )
 }
 
+/// Names what to do with a diagnosis. `then` gives a command on its trace.
+pub fn after_check(diagnosis: &Diagnosis, then: impl Fn(&str) -> Next, trace: &Path) {
+    match diagnosis.has_error() {
+        true => then("commtrace minimize").output(trace, "small.msgpack").suggest("to cut it down to the fault"),
+        false => then("commtrace show").suggest("to see where the time goes"),
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let Checked { job, diagnosis, left_out, is_tail } =
         diagnose(&args.input.open_stored()?, &args.platform.options(), args.whole);
@@ -96,5 +107,8 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         true => diagnosis.hosts().into_iter().map(|host| plain(host) + "\n").collect(),
         false => commtrace_report::findings::text(&job, &diagnosis),
     })?;
+    if !args.json && !args.hosts {
+        after_check(&diagnosis, |command| args.input.then(command), &args.input.trace);
+    }
     Ok(if diagnosis.has_error() { Exit::JobAtFault } else { Exit::Fine })
 }

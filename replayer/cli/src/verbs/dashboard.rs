@@ -14,6 +14,7 @@ use super::check::diagnose;
 use super::compare::gate::{loss, percent};
 use crate::Exit;
 use crate::input::{self, TraceArgs};
+use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::output::{OutputArgs, tell};
 
@@ -67,6 +68,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if !destination.is_stdout() {
         let (runs, size) = (count(args.traces.len(), "run"), bytes(page.len() as u64));
         tell(format_args!("wrote {}: {runs} in {size}", destination.path.display()));
+        Next::new("xdg-open").input(&destination.path).suggest("or copy it to any machine with a browser");
     }
     Ok(Exit::Fine)
 }

@@ -1,17 +1,16 @@
 //! `commtrace export`.
 
-use std::io::{self, IsTerminal};
-
-use anyhow::bail;
 use commtrace_analysis::findings::{CheckOptions, check};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
 use commtrace_plan::Job;
 use commtrace_report::units::count;
-use commtrace_schemas::{EndState, jsonl};
+use commtrace_schemas::{EndState, Trace, jsonl};
 
+use super::merge::save;
 use crate::Exit;
-use crate::input::{TraceArgs, read_job, read_with};
+use crate::input::{RedactArgs, TraceArgs, align, read_job, read_with};
 use crate::output::folder::Folder;
+use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::output::{OutputArgs, tell, warn};
 
@@ -19,12 +18,16 @@ use crate::output::{OutputArgs, tell, warn};
 #[command(after_help = "Examples:
   commtrace export trace.msgpack --format jsonl -o - | grep all_reduce
   commtrace export trace.msgpack --format perfetto -o trace.pftrace
-  commtrace export trace.msgpack --format execution-trace -o folder")]
+  commtrace export trace.msgpack --format execution-trace -o folder
+  commtrace export trace.msgpack --format msgpack --redact -o to-share.msgpack")]
 pub struct Args {
     #[command(flatten)]
     input: TraceArgs,
+    /// What to write
     #[arg(long, value_enum)]
     format: Format,
+    #[command(flatten)]
+    redact: RedactArgs,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -39,42 +42,73 @@ enum Format {
     ExecutionTrace,
     /// A script that needs only torch and makes the same calls; `minimize` first to keep it short
     Pytorch,
+    /// A trace file again, which is of use with --redact
+    Msgpack,
+}
+
+impl Args {
+    fn open_stored(&self) -> anyhow::Result<Trace> {
+        self.input.open_stored().map(|trace| self.redact.apply(trace))
+    }
+
+    fn open(&self) -> anyhow::Result<Trace> {
+        self.open_stored().map(|stored| align(&stored))
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let written = &args.output.output;
     match args.format {
-        Format::Jsonl => {
-            let (destination, trace) = (args.output.destination()?, args.input.open_stored()?);
-            destination.write_from(&trace, |out| jsonl::write(&trace, out))?;
+        Format::Msgpack => {
+            let destination = args.output.destination()?.for_binary()?;
+            return save(&args.open_stored()?, &destination);
         }
-        Format::ExecutionTrace => write_execution_traces(&args)?,
+        Format::Jsonl => {
+            let (destination, trace) = (args.output.destination()?, args.open_stored()?);
+            destination.write_from(&trace, |out| jsonl::write(&trace, out))?;
+            Next::new("commtrace show").input(written).suggest("or any other verb: each takes this file as a trace");
+        }
+        Format::ExecutionTrace => {
+            write_execution_traces(&args)?;
+            Next::new("commtrace show").input(written).suggest("to see what the files hold");
+        }
         Format::Perfetto => {
-            let destination = args.output.destination()?;
-            if destination.is_stdout() && io::stdout().is_terminal() {
-                bail!("Perfetto's format is binary, and standard output is a terminal; name a file with -o");
-            }
-            let (trace, mut is_timed) = (args.input.open()?, true);
-            let job = read_with(&trace, Job::abridged);
-            destination.write_from(&trace, |out| perfetto::write(&job, out).map(|timed| is_timed = timed))?;
-            if !is_timed {
-                warn("the trace has no times, so its ops stand in their order, a microsecond each");
-            }
+            write_timeline(&args)?;
+            let viewer = Next::new("xdg-open https://ui.perfetto.dev").about(written);
+            viewer.suggest(format_args!("and open {} there", written.display()));
         }
         Format::Pytorch => {
-            let (destination, mut job) = (args.output.destination()?, read_job(&args.input.open()?));
-            if during("checking", None, || check(&job, &CheckOptions::default())).is_interrupted() {
-                let dropped = job.cut_to_last_whole_point();
-                warn(format_args!("the job was cut short; {dropped} op(s) after its last whole point are left out"));
-            }
-            destination.write(|out| pytorch::write(&job, out))?;
+            let ranks = write_script(&args)?;
+            Next::new(&format!("torchrun --nproc-per-node {ranks}")).input(written).suggest("to make the same calls");
         }
     }
     Ok(Exit::Fine)
 }
 
+fn write_timeline(args: &Args) -> anyhow::Result<()> {
+    let (destination, trace, mut is_timed) = (args.output.destination()?.for_binary()?, args.open()?, true);
+    let job = read_with(&trace, Job::abridged);
+    destination.write_from(&trace, |out| perfetto::write(&job, out).map(|timed| is_timed = timed))?;
+    if !is_timed {
+        warn("the trace has no times, so its ops stand in their order, a microsecond each");
+    }
+    Ok(())
+}
+
+/// Returns how many ranks the script needs.
+fn write_script(args: &Args) -> anyhow::Result<usize> {
+    let (destination, mut job) = (args.output.destination()?, read_job(&args.open()?));
+    if during("checking", None, || check(&job, &CheckOptions::default())).is_interrupted() {
+        let dropped = job.cut_to_last_whole_point();
+        warn(format_args!("the job was cut short; {dropped} op(s) after its last whole point are left out"));
+    }
+    destination.write(|out| pytorch::write(&job, out))?;
+    Ok(job.ranks.len())
+}
+
 fn write_execution_traces(args: &Args) -> anyhow::Result<()> {
     let folder = Folder::new(&args.output.output, args.output.force, execution_trace::is_file_name)?;
-    let (job, mut left_out) = (read_job(&args.input.open()?), 0);
+    let (job, mut left_out) = (read_job(&args.open()?), 0);
     // A rank of which nothing is known must not pass for one that did nothing.
     let known = Vec::from_iter(job.ranks.iter().filter(|it| !it.calls.is_empty() || it.end.state != EndState::Unknown));
     during("writing", None, || {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::merge::write_trace;
+use super::merge::save;
 use crate::Exit;
 use crate::input::SourceArgs;
 use crate::output::OutputArgs;
@@ -28,7 +28,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let destination = args.output.destination()?;
-    write_trace(&args.source.open(&args.paths)?, &destination)?;
-    Ok(Exit::Fine)
+    let destination = args.output.destination()?.for_binary()?;
+    save(&args.source.open(&args.paths)?, &destination)
 }

@@ -11,13 +11,15 @@ use commtrace_report::units::count;
 use commtrace_schemas::{Trace, Written};
 
 use crate::Exit;
-use crate::input::TraceArgs;
+use crate::input::{RedactArgs, TraceArgs};
+use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::output::{Destination, OutputArgs, tell, warn};
 
 const AFTER_HELP: &str = "Examples:
   commtrace merge shards/ -o trace.msgpack
-  commtrace merge shards/ --last 200 -o small.msgpack";
+  commtrace merge shards/ --last 200 -o small.msgpack
+  commtrace merge shards/ --last 200 --redact -o to-share.msgpack";
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
@@ -31,6 +33,8 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = ops, allow_negative_numbers = true)]
     last: Option<u64>,
     #[command(flatten)]
+    redact: RedactArgs,
+    #[command(flatten)]
     output: OutputArgs,
 }
 
@@ -43,7 +47,7 @@ fn ops(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let destination = args.output.destination()?;
+    let destination = args.output.destination()?.for_binary()?;
     let mut trace = TraceArgs::new(args.folder, args.world).open_stored()?;
     if let Some(last) = args.last {
         match during("finding the last ops", None, || excerpt(&trace, last, FIRST_TAIL)) {
@@ -60,7 +64,18 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
             Err(_) => {}
         }
     }
-    write_trace(&trace, &destination)?;
+    save(&args.redact.apply(trace), &destination)
+}
+
+/// Writes a trace file as a command's last deed.
+pub fn save(trace: &Trace, destination: &Destination) -> anyhow::Result<Exit> {
+    let finished = write_trace(trace, destination)?;
+    if let Some(file) = destination.file() {
+        match finished {
+            true => Next::new("commtrace show").input(file).suggest("to see where the time goes"),
+            false => Next::new("commtrace check").input(file).suggest("to see why it did not finish"),
+        }
+    }
     Ok(Exit::Fine)
 }
 

@@ -5,13 +5,15 @@ use commtrace_analysis::minimize::minimize;
 use commtrace_report::units::count;
 
 use super::check::PlatformArgs;
-use crate::input::TraceArgs;
+use crate::input::{RedactArgs, TraceArgs, align};
 use crate::output::OutputArgs;
+use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::{Exit, output};
 
-const AFTER_HELP: &str = "Example:
+const AFTER_HELP: &str = "Examples:
   commtrace minimize trace.msgpack -o small.msgpack
+  commtrace minimize shards/ --redact -o to-share.msgpack
   commtrace export small.msgpack --format pytorch -o repro.py";
 
 #[derive(clap::Args)]
@@ -23,14 +25,17 @@ pub struct Args {
     output: OutputArgs,
     #[command(flatten)]
     platform: PlatformArgs,
+    #[command(flatten)]
+    redact: RedactArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let (destination, trace) = (args.output.destination()?, args.input.open()?);
+    let destination = args.output.destination()?.for_binary()?;
     anyhow::ensure!(!(args.json && destination.is_stdout()), "--json and -o - both need standard output; name a file");
+    let trace = align(&args.redact.apply(args.input.open_stored()?));
     let small = during("minimizing", None, || minimize(&trace, &args.platform.options()))
         .context("`check` finds no fault in this trace, so there is nothing to keep while cutting it down")?;
     destination.write(|out| small.trace.write(out))?;
@@ -41,6 +46,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     } else {
         let result = serde_json::json!({"ops_before": small.ops_before, "ops_after": after, "finding": small.finding});
         output::report(args.json, &result, || summary + "\n")?;
+    }
+    if let Some(file) = destination.file().filter(|_| !args.json) {
+        let export = Next::new("commtrace export").input(file).option("--format", Some("pytorch"));
+        export.output(file, "py").suggest("for a script that needs only torch");
     }
     Ok(Exit::Fine)
 }

@@ -2,7 +2,9 @@
 
 mod check;
 mod compare;
+mod completions;
 mod dashboard;
+mod doctor;
 mod export;
 mod import;
 mod merge;
@@ -35,6 +37,10 @@ pub enum Verb {
     Import(import::Args),
     /// Write a trace in another format
     Export(export::Args),
+    /// Say which Python, torch, hook, driver, GPUs and NCCL are here, and what is missing
+    Doctor(doctor::Args),
+    /// Print a script with which a shell completes these commands
+    Completions(completions::Args),
 }
 
 impl Verb {
@@ -50,6 +56,8 @@ impl Verb {
             Self::Merge(args) => merge::run(args),
             Self::Import(args) => import::run(args),
             Self::Export(args) => export::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Completions(args) => completions::run(args),
         }
     }
 }

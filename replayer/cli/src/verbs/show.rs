@@ -46,5 +46,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         lists.fold(commtrace_report::summary::text(&summary), |text, list| text + "\n" + &list)
     };
     output::report(args.json, &summary, text)?;
+    match job.finished() {
+        _ if args.json => {}
+        true => args.input.then("replay").suggest("to run its ops again"),
+        false => args.input.then("commtrace check").suggest("to see why it did not finish"),
+    }
     Ok(Exit::Fine)
 }

@@ -6,7 +6,7 @@ const PLATFORM: &str = "nccl gloo mpi ucc xccl hccl rccl custom fake torch cpu c
 /// What NCCL's tuning variables take, what it reports, and the values of `replay`'s options.
 const TUNING: &str = "ring tree collnet collnetdirect collnetchain direct chain nvls nvlstree pat ll simple allreduce \
     allgather reducescatter broadcast reduce sendrecv loc nvl nvb pix pxb pxn phb sys parallel group default \
-    efficiency zero true false on off none recorded lazy eager copy drop k m g p c";
+    efficiency zero true false on off none recorded lazy eager copy drop k m g p c s ms us";
 /// What torch, Megatron and their like call groups. Rescaling reads a group's role from these.
 const GROUPS: &str = "default pg world mesh dim group direct parallel with split dp ddp edp fsdp hsdp data batch \
     replicate shard zero tp etp pp cp sp ep expert tensor pipeline model context sequence embedding gloo";
@@ -15,7 +15,7 @@ const VENDORS: &str = "NVIDIA Tesla Quadro GeForce AMD Intel(R) Ascend";
 const VERSIONS: &str = "python torch cuda rocm nccl driver";
 const GROUP_OPTIONS: &str = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable \
     cta_policy shrink_share nvls_ctas";
-const REPLAY_OPTIONS: &str = "compute-scale custom-op data-parallel default-settings graphs init keep-shape keep-size \
+const REPLAY_OPTIONS: &str = "compute-scale custom-op data-parallel default-settings graphs init jitter keep-shape keep-size \
     max-gap missing-ranks pace scale-sizes serialize-groups steps time-every-op torch-backend vary-splits verify";
 const EXCEPTIONS: &str = "AssertionError AttributeError AcceleratorError BrokenPipeError ConnectionError \
     ConnectionResetError DistBackendError DistError DistNetworkError DistStoreError EOFError Exception \

@@ -1,6 +1,5 @@
 //! The files that a comparison, or a run alone, leaves for other programs.
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::bail;
@@ -78,11 +77,7 @@ impl Feeds {
     pub fn write(&self, runs: &[Profile], comparison: Option<&Comparison>) -> anyhow::Result<()> {
         for (file, render) in &self.files {
             let Some(text) = render(&self.name, runs, comparison) else { continue };
-            let is_closed = |error: &anyhow::Error| {
-                error.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.kind() == ErrorKind::BrokenPipe)
-            };
-            file.write(|out| out.write_all(text.as_bytes()))
-                .or_else(|it| if is_closed(&it) { Ok(()) } else { Err(it) })?;
+            file.offer(|out| out.write_all(text.as_bytes()))?;
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ pub use gate::{Gate, GateArgs};
 
 use crate::Exit;
 use crate::input::{self, TraceArgs, read_with};
+use crate::output::next::Next;
 use crate::output::progress::during;
 
 const EXAMPLES: &str = "Examples:
@@ -65,7 +66,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let gate = args.gate.open(args.json, args.force)?;
-    args.judge(&gate)
+    let exit = args.judge(&gate)?;
+    if !args.json && !gate.feeds.take_stdout() {
+        args.suggest_page();
+    }
+    Ok(exit)
 }
 
 /// A run that counted twice would make the noise between runs look smaller than it is.
@@ -85,6 +90,15 @@ impl Args {
         let [base, new] = sides.map(|paths| paths.into_iter().map(|path| self.profile(path)));
         let base = base.collect::<anyhow::Result<Vec<_>>>()?;
         gate.judge(&base, &new.collect::<anyhow::Result<Vec<_>>>()?, self.strict)
+    }
+
+    fn suggest_page(&self) {
+        let mut runs = Vec::from_iter(self.first.iter().chain(&self.base).chain(&self.second).chain(&self.new));
+        let mut seen = BTreeSet::new();
+        runs.retain(|path| seen.insert(path.canonicalize().ok()));
+        let page = runs.iter().fold(Next::new("commtrace dashboard"), |next, run| next.input(run));
+        let last = runs.last().expect("both sides are required");
+        page.option("--world", self.world.as_ref()).output(last, "html").suggest("to see the runs side by side");
     }
 
     fn profile(&self, path: &Path) -> anyhow::Result<Profile> {

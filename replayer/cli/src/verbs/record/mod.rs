@@ -1,6 +1,6 @@
 //! `commtrace record`: runs a command with recording switched on, and merges its shards.
 
-mod nccl_direct;
+pub mod nccl_direct;
 mod process_tree;
 mod supervise;
 
@@ -11,7 +11,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
-use commtrace_analysis::findings::CheckOptions;
+use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_plan::StepRange;
 use commtrace_schemas::folder::{self, World};
 use commtrace_schemas::shard::spool::Spooling;
@@ -19,8 +19,9 @@ use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, max_size};
 use commtrace_schemas::{Origin, Run, Trace};
 use supervise::{Outcome, Shards};
 
-use super::check::diagnose;
+use super::check::{after_check, diagnose};
 use super::merge::write_trace;
+use crate::output::next::Next;
 use crate::output::{Destination, tell, warn};
 use crate::{Exit, input};
 
@@ -80,7 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if args.nccl_direct {
         nccl_direct::refuse_other_plugin()?;
     }
-    let destination = Destination::new(&args.output, args.force)?;
+    let destination = Destination::new(&args.output, args.force)?.for_binary()?;
     let shards = Shards::in_folder(shard_folder(&args, &destination)?)?;
     let mut command = command(&args, &shards.folder);
     if destination.is_stdout() {
@@ -102,17 +103,43 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Outcome::Exited(status) => Exit::Status(status),
     };
     let stored = worlds.map_err(Into::into).and_then(|worlds| store_worlds(worlds, &shards, &destination, args.force));
-    if let Err(error) = stored {
-        let folder = shards.folder.display();
-        tell(format_args!("error: {error:#}\nThe shards are kept in {folder}; `commtrace merge` can join them later."));
-        return Ok(if exit == Exit::Status(0) { Exit::Failed } else { exit });
-    }
+    let stored = match stored {
+        Ok(stored) => stored,
+        Err(error) => {
+            let folder = shards.folder.display();
+            tell(format_args!(
+                "error: {error:#}\nThe shards are kept in {folder}; `commtrace merge` can join them later."
+            ));
+            return Ok(if exit == Exit::Status(0) { Exit::Failed } else { exit });
+        }
+    };
     if shards.any_alive() {
         warn(format_args!("ranks have outlived the command, and go on recording into {}", shards.folder.display()));
     } else {
         tidy();
     }
+    if let Some(file) = destination.file() {
+        stored.suggest(file);
+    }
     Ok(exit)
+}
+
+/// What the trace of a run holds.
+enum Stored {
+    Nothing,
+    Finished,
+    Unfinished(Diagnosis),
+}
+
+impl Stored {
+    fn suggest(&self, file: &Path) {
+        let then = |command: &str| Next::new(command).input(file);
+        match self {
+            Self::Nothing => Next::new("commtrace doctor").suggest("to see what is missing"),
+            Self::Finished => then("commtrace show").suggest("to see where the time goes"),
+            Self::Unfinished(diagnosis) => after_check(diagnosis, then, file),
+        }
+    }
 }
 
 /// Finishes the copies of this host's ranks that had no time to.
@@ -164,7 +191,12 @@ fn command(args: &Args, folder: &Path) -> Command {
 }
 
 /// Writes each world of this run. The one that is stuck, or else the last, takes the name that was asked for.
-fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destination, force: bool) -> anyhow::Result<()> {
+fn store_worlds(
+    mut worlds: Vec<World>,
+    shards: &Shards,
+    destination: &Destination,
+    force: bool,
+) -> anyhow::Result<Stored> {
     worlds.retain(|world| world.shards().any(|shard| shards.is_new(&shard.path)));
     let stuck_ns = |world: &World| world.shards().filter_map(|shard| supervise::stuck_ns(&shard.header)).max();
     let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(&worlds[index])) else {
@@ -174,7 +206,8 @@ fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destinati
              needs --nccl-direct, and NCCL 2.28 or later",
         );
         let run = Run { origin: Origin::Recorded, ..Run::default() };
-        return write_trace(&Trace::from_records(run, Vec::new(), BTreeMap::new()), destination).map(drop);
+        return write_trace(&Trace::from_records(run, Vec::new(), BTreeMap::new()), destination)
+            .map(|_| Stored::Nothing);
     };
     if worlds.len() > 1 {
         tell(format_args!("the job had {} worlds, and each gets a trace of its own", worlds.len()));
@@ -185,9 +218,10 @@ fn store_worlds(mut worlds: Vec<World>, shards: &Shards, destination: &Destinati
         let name = if destination.is_stream() { Path::new("trace.msgpack") } else { &destination.path };
         write_trace(trace, &Destination::new(&name.with_extension(format!("world{}.msgpack", index + 1)), force)?)?;
     }
-    if !write_trace(&traces[main], destination)? {
-        let checked = diagnose(&traces[main], &CheckOptions::default(), false);
-        tell(format_args!("\n{}", commtrace_report::findings::text(&checked.job, &checked.diagnosis)));
+    if write_trace(&traces[main], destination)? {
+        return Ok(Stored::Finished);
     }
-    Ok(())
+    let checked = diagnose(&traces[main], &CheckOptions::default(), false);
+    tell(format_args!("\n{}", commtrace_report::findings::text(&checked.job, &checked.diagnosis)));
+    Ok(Stored::Unfinished(checked.diagnosis))
 }

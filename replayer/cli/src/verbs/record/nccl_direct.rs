@@ -28,7 +28,8 @@ pub(super) fn add_to(command: &mut Command) {
     }
 }
 
-fn plugin() -> Option<PathBuf> {
+/// The plugin's file, for a program without Python.
+pub fn plugin() -> Option<PathBuf> {
     let beside = std::env::current_exe().ok().map(|exe| exe.with_file_name(NCCL_PLUGIN_FILE));
     let packaged = package_folders().into_iter().map(|folder| folder.join("commtrace").join(NCCL_PLUGIN_FILE));
     beside.into_iter().chain(packaged).find(|path| path.exists())
