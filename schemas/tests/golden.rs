@@ -4,16 +4,23 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use commtrace_schemas::{Trace, jsonl};
+use commtrace_schemas::{FORMAT_VERSION, Trace, jsonl};
 use serde_json::Value;
 
 fn golden(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
 }
 
+/// A golden's name begins with its version, as `v1-timed` does.
+fn version_of(name: &str) -> u32 {
+    name[1..].split(['-', '.']).next().unwrap().parse().unwrap()
+}
+
 fn lines_of(name: &str) -> Vec<String> {
     let (trace, mut text) = (Trace::open(&golden(name), None).unwrap(), Vec::new());
-    assert_eq!((trace.format_version, &trace.warnings[..]), (1, &[][..]));
+    // Text has no version of its own.
+    let version = if name.ends_with(".jsonl") { FORMAT_VERSION } else { version_of(name) };
+    assert_eq!((trace.format_version, &trace.warnings[..]), (version, &[][..]));
     jsonl::write(&trace, &mut text).unwrap();
     String::from_utf8(text).unwrap().lines().map(str::to_owned).collect()
 }
@@ -26,6 +33,11 @@ fn expected(trace: &str) -> Vec<String> {
 }
 
 #[test]
+fn every_version_of_the_format_has_a_golden_trace() {
+    assert_eq!(BTreeSet::from(TRACES.map(version_of)), BTreeSet::from_iter(1..=FORMAT_VERSION));
+}
+
+#[test]
 fn the_trace_file_and_the_text_hold_the_same_records() {
     for trace in TRACES {
         assert_eq!(lines_of(&format!("{trace}.msgpack")), expected(trace));
@@ -35,7 +47,7 @@ fn the_trace_file_and_the_text_hold_the_same_records() {
 
 #[test]
 fn the_writer_gives_the_same_bytes() {
-    for trace in TRACES {
+    for trace in TRACES.into_iter().filter(|name| version_of(name) == FORMAT_VERSION) {
         let mut bytes = Vec::new();
         Trace::open(&golden(&format!("{trace}.jsonl")), None).unwrap().write(&mut bytes).unwrap();
         assert_eq!(bytes, std::fs::read(golden(&format!("{trace}.msgpack"))).unwrap());

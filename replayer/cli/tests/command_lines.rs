@@ -1,0 +1,105 @@
+//! What the two executables take: it only ever grows, and the examples in `--help` keep to it.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::Path;
+use std::{env, fs};
+
+use clap::{Arg, Command};
+
+/// Every command and verb, by what is typed for it.
+fn commands() -> Vec<(String, Command)> {
+    let mut found = Vec::new();
+    for mut executable in commtrace_cli::commands() {
+        executable.build();
+        let verbs = executable.get_subcommands().filter(|verb| verb.get_name() != "help");
+        found.extend(verbs.map(|verb| (format!("commtrace {}", verb.get_name()), verb.clone())));
+        found.push((executable.get_name().to_owned(), executable));
+    }
+    found
+}
+
+/// What a script may count on. Each fact stands alone, so that none has to change when another is added.
+fn facts_of(argument: &Arg) -> Vec<String> {
+    let place = || format!("argument {}", argument.get_index().expect("what has no flag has a place"));
+    let name = argument.get_long().map_or_else(place, |long| format!("--{long}"));
+    let count = argument.get_num_args().expect("it is built");
+    let is_list = matches!(argument.get_action(), clap::ArgAction::Append);
+    let traits = [
+        (count.min_values() == 0, "goes without a value"),
+        (count.takes_values(), "takes a value"),
+        (count.max_values() > 1, "takes several values"),
+        (is_list && !argument.is_positional(), "can be repeated"),
+        (!argument.is_required_set(), "can be left out"),
+    ];
+    let mut facts = Vec::from_iter(traits.into_iter().filter(|it| it.0).map(|it| it.1.to_owned()));
+    facts.extend(argument.get_short().map(|short| format!("is also -{short}")));
+    facts.extend(argument.get_env().map(|variable| format!("is also {}", variable.display())));
+    if count.takes_values() {
+        facts.extend(argument.get_possible_values().iter().map(|value| format!("can be {}", value.get_name())));
+        facts.extend(argument.get_default_values().iter().map(|value| format!("defaults to {}", value.display())));
+    }
+    facts.into_iter().map(|fact| format!("{name} {fact}")).collect()
+}
+
+fn facts(command: &Command) -> Vec<String> {
+    let is_public = |argument: &&Arg| !argument.is_hide_set() && argument.get_id() != "help";
+    command.get_arguments().filter(is_public).flat_map(facts_of).collect()
+}
+
+#[test]
+fn the_commands_and_flags_are_the_pinned_ones() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/compatibility/commands.txt");
+    let pinned = BTreeSet::from_iter(fs::read_to_string(&path).unwrap().lines().map(str::to_owned));
+    let mut today = BTreeSet::new();
+    // The next test ties `commtrace replay` to `replay`.
+    for (name, command) in commands().into_iter().filter(|(name, _)| name != "commtrace replay") {
+        today.extend(facts(&command).into_iter().map(|fact| format!("{name}: {fact}")));
+    }
+    let (gone, new) = (Vec::from_iter(pinned.difference(&today)), Vec::from_iter(today.difference(&pinned)));
+    assert!(gone.is_empty(), "users' scripts count on these, so put them back: {gone:#?}");
+    if env::var_os("PIN_NEW_NAMES").is_some() {
+        let mut file = fs::OpenOptions::new().append(true).open(&path).unwrap();
+        new.iter().for_each(|line| writeln!(file, "{line}").unwrap());
+    } else {
+        assert!(new.is_empty(), "run this with PIN_NEW_NAMES=1 to promise these for good: {new:#?}");
+    }
+}
+
+#[test]
+fn replay_takes_all_that_commtrace_replay_does() {
+    let commands = commands();
+    let of = |wanted| facts(&commands.iter().find(|(name, _)| name == wanted).unwrap().1);
+    let mut alone = of("replay");
+    alone.retain(|fact| !fact.starts_with("--version "));
+    assert_eq!(alone, of("commtrace replay"));
+}
+
+#[test]
+fn every_help_has_examples_that_parse() {
+    let executables = commtrace_cli::commands();
+    for (name, command) in commands() {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let (_, examples) = help.split_once("Examples:\n").unwrap_or_else(|| panic!("{name} has no examples"));
+        let mut has_its_own = false;
+        for example in examples.lines().take_while(|line| !line.is_empty()) {
+            let words = shlex::split(example).unwrap_or_else(|| panic!("no shell takes {example}"));
+            let executable = |word: &String| executables.iter().find(|it| it.get_name() == word);
+            let words = words.iter().skip_while(|word| executable(word).is_none());
+            let words = Vec::from_iter(words.take_while(|word| !["|", ">"].contains(&word.as_str())));
+            let parser = words.first().and_then(|word| executable(word)).unwrap_or_else(|| panic!("{example}"));
+            parser.clone().try_get_matches_from(&words).unwrap_or_else(|error| panic!("{example}\n{error}"));
+            has_its_own |= words.iter().take(2).any(|word| *word == command.get_name());
+        }
+        assert!(has_its_own, "no example of {name} is of {name}");
+    }
+}
+
+#[test]
+fn every_option_says_what_it_is_for() {
+    let unexplained = |(name, command): (String, Command)| {
+        let arguments = command.get_arguments().filter(|argument| argument.get_help().is_none());
+        Vec::from_iter(arguments.map(|argument| format!("{name} {argument}")))
+    };
+    assert_eq!(Vec::from_iter(commands().into_iter().flat_map(unexplained)), [""; 0]);
+}
