@@ -81,7 +81,9 @@ impl Census {
             let collective = match &entry.record {
                 Record::Op(op) if !op.kind.is_p2p() => Some(op.key.pg_id),
                 Record::GraphLaunch(launch) => return graphs.entry(launch.graph).or_default().launches += 1,
-                Record::GraphCapture(capture) => return census.close(graphs.remove(&capture.graph).unwrap_or_default()),
+                Record::GraphCapture(capture) => {
+                    return census.close(graphs.remove(&capture.graph).unwrap_or_default());
+                }
                 _ => None,
             };
             match entry.record.captured_in().map(|id| graphs.entry(id).or_default()) {

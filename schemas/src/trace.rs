@@ -13,8 +13,8 @@ use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
 use crate::store::{Store, Stretch};
 use crate::{
-    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written,
-    jsonl, limits, shard,
+    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, jsonl,
+    limits, shard,
 };
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.

@@ -23,8 +23,7 @@ def test_every_op_that_was_entered_is_in_the_shard(tmp_path, hook, seed):
         (rank,) = trace.ranks
         assert begun - 1 <= arrived <= len(rank.ops) <= begun, shard
         assert [(op.key.seq, op.kind, op.in_count, op.is_async, op.site) for op in rank.ops] == [
-            (number, "all_gather", number, number % 3 == 0, SITE)
-            for number in range(1, len(rank.ops) + 1)
+            (number, "all_gather", number, number % 3 == 0, SITE) for number in range(1, len(rank.ops) + 1)
         ]
         for op in rank.ops:
             assert any(frame.file.endswith(f"folder/{op.key.seq // 2}.py") for frame in op.stack)

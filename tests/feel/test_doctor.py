@@ -61,7 +61,9 @@ def test_a_machine_with_a_gpu():
     checks, report = doctor()
     assert (statuses(checks, " ".join(NAMES)).split(), report["can_replay_on_gpu"]) == (["ok"] * len(NAMES), True)
     assert checks["gpus"]["found"] == f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    assert checks["nccl"]["version"] == checks["nccl_direct"]["version"] == ".".join(map(str, torch.cuda.nccl.version()))
+    assert (
+        checks["nccl"]["version"] == checks["nccl_direct"]["version"] == ".".join(map(str, torch.cuda.nccl.version()))
+    )
     hidden, report = doctor(*NO_PYTHON, CUDA_VISIBLE_DEVICES="")
     assert (statuses(hidden, "driver gpus"), report["can_replay_on_gpu"]) == ("ok missing", False)
 
@@ -112,7 +114,10 @@ def test_a_torch_that_fails_the_self_test(venv, tmp_path):
     )
     checks, _ = doctor("--python", folder, XDG_CACHE_HOME=tmp_path, STAND_IN_GPUS="a", **stand_in(tmp_path))
     assert checks["hook"]["found"].startswith("portable; torch 9.0 failed the self-test")
-    assert (statuses(checks, "torch hook"), "cannot use the GPUs" in checks["torch"]["found"]) == ("limited limited", True)
+    assert (statuses(checks, "torch hook"), "cannot use the GPUs" in checks["torch"]["found"]) == (
+        "limited limited",
+        True,
+    )
 
 
 def test_gpus_and_what_stands_in_the_way_of_direct_calls(tmp_path):

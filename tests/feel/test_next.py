@@ -25,6 +25,15 @@ def hint(result):
     [
         ("record -- true", "commtrace doctor"),
         ("show good.jsonl", "replay good.jsonl"),
+        ("replay good.jsonl --backend cpu", "commtrace dashboard good.jsonl -o good.html"),
+        ("replay good.jsonl --backend cpu -o r.msgpack", "commtrace show r.msgpack"),
+        ("replay hung.jsonl --backend cpu --hang-timeout 1", "commtrace check hung.jsonl"),
+        ("replay hung.jsonl --backend cpu --hang-timeout 1 -o r", "commtrace minimize r -o r.small.msgpack"),
+        ("replay good.jsonl --backend cpu --versus=--verify --pairs 1", "commtrace show good.jsonl"),
+        (
+            "replay good.jsonl --backend cpu --versus=--verify --pairs 1 --keep k",
+            "commtrace dashboard k/base-1.msgpack k/new-1.msgpack -o k.html",
+        ),
         ("check good.jsonl", "commtrace show good.jsonl"),
         ("check hung.jsonl", "commtrace minimize hung.jsonl -o hung.small.msgpack"),
         ("minimize hung.jsonl -o s.msgpack", "commtrace export s.msgpack --format pytorch -o s.py"),

@@ -24,7 +24,9 @@ def redacted(trace, folder, name="shared.msgpack"):
 def meaning(trace):
     diagnosis = check(trace)
     line = lambda site: site and site.rpartition(":")[2]  # noqa: E731
-    findings = [(it["kind"], it["severity"], it["culprits"], it["key"], line(it["site"])) for it in diagnosis["findings"]]
+    findings = [
+        (it["kind"], it["severity"], it["culprits"], it["key"], line(it["site"])) for it in diagnosis["findings"]
+    ]
     return findings, diagnosis["ops"], diagnosis["ops_before"], diagnosis["finished"], len(diagnosis["notes"])
 
 

@@ -160,7 +160,11 @@ def in_archive(content):
 
 @pytest.mark.parametrize(
     ("start", "pack"),
-    [(b'{"event": "step", "rank": 0}', bytes), (b'{"traceEvents": [', in_archive), (b"\x92\xa9commtrace\x01", gzip.compress)],
+    [
+        (b'{"event": "step", "rank": 0}', bytes),
+        (b'{"traceEvents": [', in_archive),
+        (b"\x92\xa9commtrace\x01", gzip.compress),
+    ],
     ids=["jsonl", "archive", "twice"],
 )
 def test_a_file_that_unpacks_without_end(tmp_path, start, pack):

@@ -42,10 +42,14 @@ def trace(tmp_path):
     path = str(tmp_path / MARK)
     options = {"net_name": MARK, "comm_name": path, "max_ctas": path}
     program = Program(1, name=path, backend=MARK, description=path, options=options)
-    program.add("run", world_size=1, world=f"../{MARK}", job_id=path, replay_backend=MARK, replay_options={"nccl": path})
+    program.add(
+        "run", world_size=1, world=f"../{MARK}", job_id=path, replay_backend=MARK, replay_options={"nccl": path}
+    )
     # A plain word is enough to name a plugin, and a name or a value may try to pass for two variables.
     settings = dict.fromkeys(NAMES, MARK) | {f"NCCL_ALGO={MARK}": "1", "NCCL_PROTO": f"LL\nNCCL_NET={MARK}"}
-    program.add("process", rank=0, library=path, settings=settings | {"NCCL_P2P_LEVEL": path, "NCCL_BUFFSIZE": "1048576"})
+    program.add(
+        "process", rank=0, library=path, settings=settings | {"NCCL_P2P_LEVEL": path, "NCCL_BUFFSIZE": "1048576"}
+    )
     program.add("device", rank=0, kind=MARK)
     program.op(0, "all_reduce", 8)
     return program.save(tmp_path)

@@ -65,7 +65,9 @@ def job(transfer_ms, ending=None):
         for name in {"run": ("failure", "imported_from")}.get(line["event"], ()) if ending != "lost" else ():
             del line[name]
         # Two runs that differ have more to say of each other.
-        line |= {name: f"{HOSTILE}{transfer_ms}" for name in ("host", "library", "site") if name in TEXTS[line["event"]]}
+        line |= {
+            name: f"{HOSTILE}{transfer_ms}" for name in ("host", "library", "site") if name in TEXTS[line["event"]]
+        }
     program.lines[-1][HOSTILE] = "a field that is not known"
     return program
 

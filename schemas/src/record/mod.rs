@@ -115,11 +115,6 @@ fn write_array<S: Serializer>(code: u8, dt: Option<i64>, fields: &impl Fields, t
 }
 
 impl Record {
-    /// Whether it describes the whole world, and so belongs to no rank in a trace.
-    pub fn is_of_world(&self) -> bool {
-        matches!(self, Self::Run(_) | Self::Group(_))
-    }
-
     /// Whether later records lean on it, so that a reader of a rank's tail needs it too.
     pub fn is_lasting(&self) -> bool {
         match self {

@@ -62,7 +62,10 @@ pub fn files(path: &Path) -> Vec<Result<PathBuf, (PathBuf, io::Error)>> {
 pub fn plain_syntax(path: &Path) -> Option<Syntax> {
     let (mut head, mut found) = (File::open(path).ok()?.take(2 * HEAD as u64), None);
     let label = Label { name: String::new(), written_ns: None, layers: 0 };
-    unwrap(label, &mut head, &Allowance::default(), &mut |label, syntax, _| found = (label.layers == 0).then_some(syntax)).ok()?;
+    unwrap(label, &mut head, &Allowance::default(), &mut |label, syntax, _| {
+        found = (label.layers == 0).then_some(syntax)
+    })
+    .ok()?;
     found
 }
 

@@ -13,8 +13,20 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestError, TestRunner};
 
-const NUMBERS: [&str; 12] =
-    ["0", "1", "2", "3", "5", "-1", "1e300", "4294967295", "4611686018427387904", "9223372036854775807", "18446744073709551615", "null"];
+const NUMBERS: [&str; 12] = [
+    "0",
+    "1",
+    "2",
+    "3",
+    "5",
+    "-1",
+    "1e300",
+    "4294967295",
+    "4611686018427387904",
+    "9223372036854775807",
+    "18446744073709551615",
+    "null",
+];
 
 #[derive(Clone, Debug)]
 enum Edit {
@@ -30,7 +42,9 @@ enum Edit {
 impl Edit {
     fn apply(&self, bytes: &mut Vec<u8>, place: Index) {
         let at = place.index(bytes.len());
-        let next = |from: usize, wanted: fn(&u8) -> bool| bytes[from..].iter().position(wanted).map_or(bytes.len(), |it| from + it);
+        let next = |from: usize, wanted: fn(&u8) -> bool| {
+            bytes[from..].iter().position(wanted).map_or(bytes.len(), |it| from + it)
+        };
         let line_end = |from| next(from, |&byte| byte == b'\n');
         match *self {
             Self::Set(byte) => bytes[at] = byte,
@@ -152,7 +166,8 @@ fn archives() {
 #[test]
 fn what_the_fuzzer_has_found() {
     use harness::{file, import, jsonl, records, shard};
-    let targets = [("file", file as Target), ("shard", shard), ("jsonl", jsonl), ("records", records), ("import", import)];
+    let targets =
+        [("file", file as Target), ("shard", shard), ("jsonl", jsonl), ("records", records), ("import", import)];
     let folders = targets.map(|(name, target)| (format!("fuzz/found/{name}"), target));
     let found = folders.iter().filter(|(folder, _)| in_repository(folder).is_dir());
     let inputs = found.map(|(folder, target)| files_in(folder).iter().filter(|bytes| target(bytes)).count());

@@ -1,5 +1,7 @@
 //! One run of a trace, from reading it to the report.
 
+use std::path::Path;
+
 use anyhow::bail;
 use commtrace_analysis::compare::{Profile, unfit};
 use commtrace_analysis::findings::{CheckOptions, check};
@@ -14,6 +16,7 @@ use super::soak::{self, Evidence};
 use super::watch::watch;
 use super::{Args, FIGURE_FEEDS, timing};
 use crate::Exit;
+use crate::output::next::Next;
 use crate::output::{self, Destination, tell, warn};
 
 pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
@@ -91,14 +94,34 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
     } else {
         output::report(json, &report, || text)?;
     }
-    if let Some(destination) = destination {
+    if let Some(destination) = &destination {
         destination.write(|out| replay.trace.write(out))?;
     }
     // The times of a run that went wrong would spoil a series.
     if let Some(feeds) = feeds.filter(|_| status == Status::Completed) {
         feeds.write(profile.as_slice(), None)?;
     }
+    // A soak's fault ends with a command of its own.
+    let has_said = report.soak.as_ref().is_some_and(|soak| soak.fault.is_some());
+    if !(json || trace_to_stdout || feed_to_stdout || arm.is_some() || has_said) {
+        suggest(args, &replay.ending, destination.as_ref().and_then(Destination::file));
+    }
     Ok(exit)
+}
+
+fn suggest(args: &Args, ending: &Ending, saved: Option<&Path>) {
+    match (ending, saved) {
+        (Ending::Failed(_), _) => Next::new("commtrace doctor").suggest("to see what this machine has"),
+        (Ending::Hung, Some(saved)) => {
+            let next = Next::new("commtrace minimize").input(saved).output(saved, "small.msgpack");
+            next.suggest("to cut it to the fewest ops that hang");
+        }
+        (Ending::Hung | Ending::WrongData(_), _) => {
+            args.input.then("commtrace check").suggest("to see whether the job itself was at fault");
+        }
+        (_, Some(saved)) => Next::new("commtrace show").input(saved).suggest("to see where this run's time went"),
+        (_, None) => args.input.then("commtrace dashboard").output(&args.input.trace, "html").suggest("to see the job"),
+    }
 }
 
 /// Saves a soak's faulty round, and returns where. If that fails, the report of the fault is all the more needed.

@@ -8,7 +8,21 @@ use commtrace_schemas::*;
 const EXTREMES: [u64; 8] = [0, 1 << 31, u32::MAX as u64, 1 << 40, 1 << 62, i64::MAX as u64, 1 << 63, u64::MAX];
 const KINDS: [OpKind; 13] = {
     use OpKind::*;
-    [AllReduce, Send, Recv, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce, Gather, Scatter, Barrier, Custom, Unknown]
+    [
+        AllReduce,
+        Send,
+        Recv,
+        AllGather,
+        ReduceScatter,
+        AllToAll,
+        Broadcast,
+        Reduce,
+        Gather,
+        Scatter,
+        Barrier,
+        Custom,
+        Unknown,
+    ]
 };
 
 struct Choices<'a> {
@@ -43,7 +57,8 @@ pub fn trace(bytes: &[u8]) -> Trace {
 
 /// Rank 1 is at the other end of rank 0's messages.
 fn as_of(rank: u32, mut record: Record) -> Record {
-    if let (1, Record::Op(op @ Op { kind: OpKind::Send | OpKind::Recv, peer: Some(Rank(1)), .. })) = (rank, &mut record) {
+    if let (1, Record::Op(op @ Op { kind: OpKind::Send | OpKind::Recv, peer: Some(Rank(1)), .. })) = (rank, &mut record)
+    {
         (op.kind, op.peer) = (if op.kind == OpKind::Send { OpKind::Recv } else { OpKind::Send }, Some(Rank(0)));
     }
     record
@@ -154,7 +169,12 @@ impl Choices<'_> {
             channels: it.list(channel),
             digest: it.id(),
         };
-        Counts { groups: self.list(group), steps: self.number(), launches: self.number(), longest_gap_ns: self.number() }
+        Counts {
+            groups: self.list(group),
+            steps: self.number(),
+            launches: self.number(),
+            longest_gap_ns: self.number(),
+        }
     }
 
     fn record(&mut self) -> Record {
@@ -163,7 +183,8 @@ impl Choices<'_> {
         match self.byte() % 48 {
             0..12 => Op { stream, thread, stack, ..self.op() }.into(),
             12..16 => {
-                let (key, blocks, member, graph) = (self.mostly(Self::key), self.flag(), self.rarely(Self::id), self.graph());
+                let (key, blocks, member, graph) =
+                    (self.mostly(Self::key), self.flag(), self.rarely(Self::id), self.graph());
                 Wait { key, blocks, stack, stream, thread, member, graph, by_future: false }.into()
             }
             16..20 => Return { thread, failed: id != 0 }.into(),
@@ -184,10 +205,19 @@ impl Choices<'_> {
             33 => EventRecord { event: EventId(id), stream, thread, graph: self.graph() }.into(),
             34 => StreamWait { event: EventId(id), stream, thread, graph: self.graph() }.into(),
             35 => Compute { duration_ns: self.number(), stream, thread }.into(),
-            36 => HostSync { stack, stream: self.mostly(|_| stream), thread, event: self.rarely(|_| EventId(id)) }.into(),
-            37 => Waited { key: Some(self.key()), stalled_ns: self.number(), reached_ns: self.mostly(Self::time) }.into(),
-            38 => Reached { call_ns: self.now_ns - self.pick(&[10, 5_000]), lag_ns: self.number(), passed: self.flag() }.into(),
-            39 => Source { key: self.key(), peer: self.rank(), member: self.rarely(Self::id), graph: self.graph() }.into(),
+            36 => {
+                HostSync { stack, stream: self.mostly(|_| stream), thread, event: self.rarely(|_| EventId(id)) }.into()
+            }
+            37 => {
+                Waited { key: Some(self.key()), stalled_ns: self.number(), reached_ns: self.mostly(Self::time) }.into()
+            }
+            38 => {
+                Reached { call_ns: self.now_ns - self.pick(&[10, 5_000]), lag_ns: self.number(), passed: self.flag() }
+                    .into()
+            }
+            39 => {
+                Source { key: self.key(), peer: self.rank(), member: self.rarely(Self::id), graph: self.graph() }.into()
+            }
             40 => {
                 let (duration_ns, memory_bytes) = (self.mostly(Self::number), self.mostly(Self::number));
                 Communicator { pg_id: PgId(id), duration_ns, memory_bytes, peer: self.rarely(Self::rank) }.into()

@@ -17,6 +17,7 @@ use commtrace_schemas::Trace;
 
 use super::catch_signals;
 use crate::Exit;
+use crate::output::next::Next;
 use crate::output::{Destination, tell};
 
 const SIDES: [&str; 2] = ["base", "new"];
@@ -95,8 +96,19 @@ pub fn run(args: &super::Args) -> anyhow::Result<Exit> {
         }
     }
     let gate = gate.filter(|_| runs.iter().all(|side| !side.is_empty()));
-    let verdict = gate.map(|gate| gate.judge(&runs[0], &runs[1], args.strict)).transpose()?;
+    let verdict = gate.as_ref().map(|gate| gate.judge(&runs[0], &runs[1], args.strict)).transpose()?;
+    if gate.is_some_and(|gate| !args.json && !gate.feeds.take_stdout()) {
+        suggest(args, keep);
+    }
     Ok(stop.or(verdict).unwrap_or(Exit::Fine))
+}
+
+fn suggest(args: &super::Args, keep: Option<&Path>) {
+    let Some(folder) = keep else {
+        return args.input.then("commtrace show").suggest("to see which of the job's ops cost the most");
+    };
+    let page = Next::new("commtrace dashboard").input(&file(folder, 0, 1)).input(&file(folder, 1, 1));
+    page.output(folder, "html").suggest("to see the first pair side by side");
 }
 
 fn file(folder: &Path, side: usize, pair: u32) -> PathBuf {
