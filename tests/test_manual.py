@@ -67,7 +67,7 @@ def files(tmp_path_factory):
     run(stuck, env, status=3, cwd=folder)
 
     timed = steady(Call(mib=1, compute_ms=1, transfer_ms=1), steps=24).save(folder, "timed.jsonl")
-    for name in ("before", "after", *(f"{place}/{run}" for place in ("nightly", "old", "tonight") for run in "abc")):
+    for name in ("before", "after", *(f"{place}/{it}" for place in ("nightly", "old", "tonight") for it in "abc")):
         (path := folder / f"{name}.msgpack").parent.mkdir(exist_ok=True)
         run(["commtrace", "import", timed, "-o", path])
     save(folder / "dumps", hang())

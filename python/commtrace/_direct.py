@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from commtrace import _native
+from commtrace import _exits, _native
 from commtrace._guard import warn
 from commtrace._patches import Patches
 
@@ -26,6 +26,7 @@ def load_plugin(patches: Patches) -> None:
         os.environ.update({} if before is None else {VARIABLE: before})
 
     patches.on_undo(restore)
+    _exits.watch_exit_at_once(patches)
 
 
 def is_on() -> bool:

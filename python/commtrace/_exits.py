@@ -67,7 +67,7 @@ atexit.register(_before_shutdown)
 
 
 def install(patches: Patches) -> None:
-    report, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
+    report, leave = sys.excepthook, sys.exit
     print_exception, set_handler = traceback.print_exc, signal.signal
 
     @patches.replace(sys)
@@ -89,6 +89,19 @@ def install(patches: Patches) -> None:
             _suspect_handled_exception()
         print_exception(*args, **kwargs)
 
+    @patches.replace(signal, "signal")
+    def set_signal(signalnum: int, handler: Any) -> Any:
+        previous = set_handler(signalnum, handler)
+        _native.intercept_signal(signalnum)
+        return previous
+
+    watch_exit_at_once(patches)
+
+
+def watch_exit_at_once(patches: Patches) -> None:
+    """`os._exit` runs no handler, and is how a forked worker leaves."""
+    leave_at_once = os._exit
+
     @patches.replace(os)
     def _exit(status: int) -> NoReturn:
         if isinstance(status, int):
@@ -97,9 +110,3 @@ def install(patches: Patches) -> None:
             _native.wind_down(status != 0)
             _native.exit(status & 0xFF)
         leave_at_once(status)
-
-    @patches.replace(signal, "signal")
-    def set_signal(signalnum: int, handler: Any) -> Any:
-        previous = set_handler(signalnum, handler)
-        _native.intercept_signal(signalnum)
-        return previous

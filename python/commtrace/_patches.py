@@ -47,7 +47,8 @@ class Patches:
 def hide_from_compiler(function: F, *, runs_job: bool = False) -> F:
     """Keep torch.compile from compiling `function` and, unless it runs the job's code, what it calls."""
     # The public way imports all of Dynamo, which takes seconds.
-    frames = getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
+    core = getattr(sys.modules.get("torch"), "_C", None)
+    frames = getattr(getattr(core, "_dynamo", None), "eval_frame", None)
     if frames is not None and hasattr(frames, "set_code_exec_strategy"):
         skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
         strategy = frames._FrameExecStrategy(skip, default if runs_job else skip)

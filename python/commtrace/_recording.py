@@ -48,9 +48,9 @@ class _Recording:
             self._waiting.cancel()
         _native.wind_down(failure is not None)
         _native.finish(failure)
-        self._patches.undo()
         if self.session:
             self.session.unhook()
+        self._patches.undo()
 
 
 _current: _Recording | None = None

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use crate::FORMAT_VERSION;
 use crate::limits::Excess;
+use crate::text::plain;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot read {}: {cause}", path.display())]
+    #[error("cannot read {}: {cause}", plain(&path.to_string_lossy()))]
     Read { path: PathBuf, cause: io::Error },
 
     #[error(
@@ -35,7 +36,7 @@ pub enum Error {
     #[error("{} has no world {wanted:?}; it holds:\n{list}", path.display())]
     NoSuchWorld { path: PathBuf, wanted: String, list: String },
 
-    #[error("{}, line {line}: {problem}", path.display())]
+    #[error("{}, line {line}: {}", path.display(), plain(problem))]
     Line { path: PathBuf, line: usize, problem: String },
 }
 
@@ -49,6 +50,6 @@ impl Error {
     }
 
     pub(crate) fn not_a_trace(path: &Path, found: impl Into<String>) -> Self {
-        Self::NotATrace { path: path.to_owned(), found: found.into() }
+        Self::NotATrace { path: path.to_owned(), found: plain(&found.into()) }
     }
 }

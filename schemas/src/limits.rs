@@ -15,9 +15,9 @@ pub const MAX_MEMBERS: u64 = 1 << 25;
 /// The calls that graph launches stand for, over all ranks.
 pub const MAX_LAUNCHED_CALLS: u64 = 1 << 32;
 /// Over all collectives, the members of their groups that never issue them.
-pub const MAX_EMPTY_SEATS: u64 = 1 << 30;
+pub const MAX_EMPTY_SEATS: u64 = 1 << 33;
 /// A larger file or folder gets no census, so that its tail can be read alone.
-pub(crate) const CENSUS_BYTES: u64 = 16 << 20;
+const CENSUS_BYTES: u64 = 16 << 20;
 
 /// A limit, and by how much a trace is past it.
 #[derive(Debug, thiserror::Error)]
@@ -41,8 +41,11 @@ pub fn check_members(sizes: impl Iterator<Item = u32>) -> Result<(), Excess> {
     at_most(MAX_MEMBERS, sizes.map(u64::from).sum(), "members in all its groups")
 }
 
-/// Reads every rank once, and expands nothing.
-pub(crate) fn take_census(trace: &Trace) -> Result<(), Excess> {
+/// For whoever is about to expand a trace. It reads every rank once, and expands nothing itself.
+pub fn take_census(trace: &Trace) -> Result<(), Excess> {
+    if trace.store.bytes_on_disk() > CENSUS_BYTES {
+        return Ok(());
+    }
     let ranks = (0..trace.run.world_size).into_par_iter().map(|rank| Census::of(trace, Rank(rank)));
     let Census { launched, collectives } = ranks.reduce(Census::default, Census::joined);
     at_most(MAX_LAUNCHED_CALLS, launched, "calls in launches of graphs")?;

@@ -63,12 +63,9 @@ impl Trace {
         trace.within_bounds(path)
     }
 
-    /// Refuses a trace that is past one of the [`limits`]. `path` names it in the error.
+    /// Refuses a trace with too many ranks. `path` names it in the error.
     pub fn within_bounds(self, path: &Path) -> Result<Self> {
         limits::check_ranks(self.run.world_size).map_err(Error::too_large(path))?;
-        if self.store.bytes_on_disk() <= limits::CENSUS_BYTES {
-            limits::take_census(&self).map_err(Error::too_large(path))?;
-        }
         Ok(self)
     }
 

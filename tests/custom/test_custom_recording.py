@@ -103,3 +103,16 @@ def test_a_declaration_needs_no_torch():
         "with op.waiting(): print('torch' in sys.modules, commtrace.is_recording())"
     )
     assert run([sys.executable, "-c", code]).stdout == "False False\n"
+
+
+def test_an_op_on_fake_tensors_is_not_recorded(tmp_path):
+    script = """if True:
+        import torch, torch.distributed as dist, commtrace
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        with torch._subclasses.FakeTensorMode(), commtrace.custom_op("traced", send_bytes=[8]):
+            pass
+        with commtrace.custom_op("real", send_bytes=[8]):
+            pass
+    """
+    run([sys.executable, "-c", script], {"COMMTRACE_DIR": tmp_path})
+    assert [op.name for op in commtrace.load(tmp_path).ops] == ["real"]

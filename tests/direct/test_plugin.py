@@ -51,7 +51,8 @@ def test_every_version_of_the_interface_gives_every_kind(job, tmp_path, version)
     script = """
         rank = ranks([0, 1])
         comm = nccl.join(b"a", 2, rank)
-        for dtype, name in enumerate("AllReduce AllGather ReduceScatter AlltoAll Broadcast Reduce Gather Scatter".split()):
+        names = "AllReduce AllGather ReduceScatter AlltoAll Broadcast Reduce Gather Scatter"
+        for dtype, name in enumerate(names.split()):
             call(name, comm, 1, dtype=dtype)
         call(["Send", "Recv"][rank], comm, 1 - rank, dtype=10)
         call("PutSignal", comm)
@@ -176,12 +177,17 @@ def test_a_hang_before_nccl_tells_the_peers_is_ended_and_blamed_on_the_absent_ra
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_call_is_in_the_shard_before_it_can_hang(job, tmp_path, number):
     with started(*job('call("Send", nccl.join(b"a", 1, 0))', STAND_IN_STUCK=1)) as running:
-        running.until(lambda: (trace := load_if_there(tmp_path)) and trace.ranks[0].ops or None)
+        running.until(lambda: ((trace := load_if_there(tmp_path)) and trace.ranks[0].ops) or None)
         running.process.send_signal(number)
         assert running.process.wait() == -number
     (rank,) = commtrace.load(tmp_path).ranks
     assert (open_calls(rank), rank.end.state) == (["op"], "died")
     assert rank.end.signal == (None if number == signal.SIGKILL else number)
+
+
+def test_a_worker_that_leaves_by_os_exit_has_finished(job, tmp_path):
+    run(*job('call("AllReduce", nccl.join(b"a", 1, 0)); os._exit(0)'))
+    assert [rank.end.state for rank in commtrace.load(tmp_path).ranks] == ["finished"]
 
 
 def test_a_communicator_with_unrecorded_members_is_not_checked(job, tmp_path):
@@ -240,7 +246,7 @@ def test_a_call_inside_a_declared_op_is_recorded_once(stand_ins, tmp_path):
         nccl, comm = Nccl(), None
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         for folder in ("first", "second"):
-            with commtrace.record(folder, nccl_direct=True):
+            with commtrace.record(folder, nccl_direct=True, idle_groups=["direct"] * (folder == "first")):
                 comm = comm or nccl.join(b"a", 1, 0)
                 with commtrace.custom_op("fused", send_bytes=[8], recv_bytes=[8]):
                     nccl("ncclAllGather", 0, 0, 8, 1, comm, 0)
@@ -249,6 +255,26 @@ def test_a_call_inside_a_declared_op_is_recorded_once(stand_ins, tmp_path):
     run([sys.executable, "-c", textwrap.dedent(script)], {"STAND_IN_NCCL": stand_ins / "libnccl.so.2"}, cwd=tmp_path)
     for folder in ("first", "second"):
         assert [op.kind for op in commtrace.load(tmp_path / folder).ranks[0].ops] == ["custom", "all_reduce"]
+        (direct,) = (group for group in commtrace.load(tmp_path / folder).groups.values() if group.comm_id)
+        assert direct.idle == (folder == "first")
+
+
+def test_a_communicator_made_after_the_chosen_steps_begins_no_other_world(stand_ins, tmp_path):
+    script = f"""
+        import sys, time, torch, torch.distributed as dist, commtrace
+        sys.path.insert(0, {str(JOBS)!r})
+        from pynccl import Nccl
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.barrier()
+        commtrace.step()
+        while commtrace._native.is_recording():
+            time.sleep(0.05)
+        nccl = Nccl()
+        nccl("ncclAllReduce", 0, 0, 8, 7, 0, nccl.join(b"a", 1, 0), 0)
+    """
+    env = {"COMMTRACE_DIR": tmp_path, "COMMTRACE_NCCL_DIRECT": 1, "COMMTRACE_STEPS": "0..1"}
+    run([sys.executable, "-c", textwrap.dedent(script)], env | {"STAND_IN_NCCL": stand_ins / "libnccl.so.2"})
+    assert [op.kind for op in commtrace.load(tmp_path).ops] == ["barrier"]
 
 
 @pytest.mark.parametrize("way", ["variable", "file", "default"])

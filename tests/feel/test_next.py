@@ -11,13 +11,10 @@ from importing.written import hang, save
 from support import environment, run
 
 
-def last_line(result):
-    return "".join(result.stderr.splitlines()[-1:])
-
-
 def hint(result):
-    assert last_line(result).startswith("next: "), result.stderr
-    return last_line(result).removeprefix("next: ")
+    purpose, line = result.stderr.splitlines()[-2:]
+    assert purpose.startswith("next, "), result.stderr
+    return line
 
 
 @pytest.mark.parametrize(
@@ -52,8 +49,8 @@ def hint(result):
 )
 def test_each_verb_names_the_next(folder, line, wanted):
     result = run(["commtrace", *line.split()], status=None, cwd=folder)
-    assert shlex.split(hint(result), comments=True) == wanted.split()
-    assert "next: " not in result.stdout
+    assert shlex.split(hint(result)) == wanted.split()
+    assert "next, " not in result.stdout
 
 
 @pytest.mark.parametrize("name", ["my run's $HOME; (1).jsonl", "-x.jsonl", "größe #1.jsonl"])
@@ -63,7 +60,7 @@ def test_the_lines_lead_a_shell_from_a_hang_to_a_script(folder, name):
     line = hint(run(["commtrace", "check", "--", name], status=3, cwd=folder))
     for _ in ("minimize", "export"):
         line = hint(run(["sh", "-c", line], cwd=folder))
-    assert "all_reduce" in (folder / shlex.split(line, comments=True)[-1]).read_text()
+    assert "all_reduce" in (folder / shlex.split(line)[-1]).read_text()
     assert (folder / name).with_suffix(".small.msgpack").read_text() == "an earlier file"
 
 

@@ -30,7 +30,7 @@ LINES = [
     *((f"export good.jsonl --format {name} -o -", 0) for name in ("jsonl", "perfetto", "pytorch", "msgpack")),
     (f"replay good.jsonl {CPU}", 0),
     (f"replay hung.jsonl {CPU}", 3),
-    ("record -o - -- true", 0),
+    (f"replay hung.jsonl {CPU} -o -", 3),
 ]
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
@@ -76,7 +76,14 @@ def test_reports_and_progress_have_no_colour(folder, line):
 
 @pytest.mark.parametrize(
     "line",
-    ["merge good.jsonl", "import good.jsonl", "minimize hung.jsonl", "export good.jsonl --format msgpack", "record"],
+    [
+        "merge good.jsonl",
+        "import good.jsonl",
+        "minimize hung.jsonl",
+        "export good.jsonl --format msgpack",
+        "record",
+        "replay good.jsonl",
+    ],
 )
 def test_a_terminal_is_not_filled_with_a_trace(folder, line):
     status, shown = on_terminal(folder, f"{line} -o -" + " -- true" * (line == "record"))

@@ -7,6 +7,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+
 from common import drain, start
 from pynccl import SUM, TYPES, Nccl
 

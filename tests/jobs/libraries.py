@@ -115,7 +115,8 @@ def inductor(backend: str, _folder: Path) -> Results:
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(WIDTH, WIDTH), Centred()).to(job.device))
     step = trainer(torch.compile(model, backend="inductor"), job.batch())
     losses = [step() for _ in range(STEPS)]
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert not torch._dynamo.utils.counters["graph_break"]
     return [*losses, *model.parameters()]
 
 

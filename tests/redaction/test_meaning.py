@@ -37,7 +37,7 @@ def replayed(trace, *options):
 
 def test_a_real_job_that_raises(tmp_path):
     trace = tmp_path / "trace.msgpack"
-    job = forked("faults.py", "raises", "--backend", "gloo")
+    job = forked("more_faults.py", "raises", "--backend", "gloo")
     run(["commtrace", "record", "-o", trace, "--label", "owner=wombat", "--", *job], status=1)
     shared = redacted(trace, tmp_path)
     assert meaning(shared) == meaning(trace)
@@ -110,12 +110,12 @@ def test_groups_keep_their_roles(tmp_path):
     assert after | {"assumptions": None} == whole | {"assumptions": None}
 
 
-@pytest.mark.parametrize("folder", ["/megatron/core/tensor_parallel/", "/torch/distributed/fsdp/"])
-def test_a_frameworks_code_still_tells_what_a_group_is_for(tmp_path, folder):
+@pytest.mark.parametrize("file", ["megatron/param_and_grad_buffer.py", "torch/distributed/fsdp/layers.py"])
+def test_a_frameworks_code_still_tells_what_a_group_is_for(tmp_path, file):
     program = mesh_job(names=False, dp=2, tp=2)
     for line in program.lines:
-        if line["event"] == "op" and line["kind"] == "all_reduce" and line["async"]:
-            line["site"] = f"/home/wombat{folder}layers.py:5"
+        if line["event"] == "op" and line["kind"] == "reduce_scatter":
+            line["site"] = f"/home/wombat/{file}:5"
     trace = program.save(tmp_path)
     after = replayed(redacted(trace, tmp_path), "--ranks", 8)
     assert (after, "calls it" in " ".join(after["assumptions"])) == (replayed(trace, "--ranks", 8), True)
@@ -129,3 +129,17 @@ def test_what_tunes_a_replay_is_kept(tmp_path):
     assert [it["settings"] for it in records(shared, "process")] == [tuning] * 4
     assert records(shared, "group")[1]["options"] == {"max_ctas": "4"}
     assert [it["uuid"] for it in records(shared, "device")] == ["gpu1", "gpu2", "gpu1", "gpu2"]
+
+
+def test_a_warning_of_missing_traffic_stays_and_look_alikes_of_public_names_go(tmp_path):
+    program = Program(1)
+    program.add("note", rank=0, text="the job loaded wombat, whose traffic is not in the trace")
+    program.add("device", rank=0, kind="cuda", name="NVIDIA H100 (wombat-7)")
+    frame = {"file": "/home/a/torch/nn/wombat.py", "line": 1, "function": "wombat", "internal": True}
+    program.add("stack", rank=0, id=0, frames=[frame])
+    program.op(0, "custom", 8, name="symm_mem::wombat", like="all_reduce", stack=0)
+    program.op(0, "custom", 8, name="symm_mem::two_shot_all_reduce_", like="all_reduce")
+    shared = redacted(program.save(tmp_path), tmp_path)
+    assert b"wombat" not in shared.read_bytes()
+    assert "traffic is not in the trace" in check(shared)["notes"][0]
+    assert records(shared, "op")[1]["name"] == "symm_mem::two_shot_all_reduce_"

@@ -106,14 +106,18 @@ def test_splits_are_not_made_up_for_a_huge_group(tmp_path):
 def test_a_large_graph_launched_often(tmp_path, verb):
     records = [barrier(seq, graph=0) for seq in range(20_000)] + [[27, None, 0]] * 250_000
     path = trace_file(tmp_path, [run_of(1), [2, None, 0, [0]]], records)
-    options = ["-o", tmp_path / "out"] if verb == "merge" else []
+    options = ["--last", 5, "-o", tmp_path / "out"] if verb == "merge" else []
     assert "claims 5000000000 calls in launches of graphs, and the limit is" in refusal(path, verb, *options)
 
 
 def test_one_rank_of_a_huge_group_with_many_collectives(tmp_path):
-    world = [run_of(50_001), [2, None, 0, list(range(50_001))]]
+    world = [run_of(300_001), [2, None, 0, list(range(300_001))]]
     path = trace_file(tmp_path, world, [barrier(seq) for seq in range(30_000)])
-    assert "claims 1500000000 places in collectives to which no rank comes" in refusal(path)
+    assert "claims 9000000000 places in collectives to which no rank comes" in refusal(path)
+    assert "too large to check" in capped("merge", path, "-o", tmp_path / "copy", status=0).stderr
+    assert (
+        capped("export", tmp_path / "copy", "--format", "jsonl", "-o", "-", status=0).stdout.count("barrier") == 30_000
+    )
 
 
 def test_a_line_that_is_too_long(tmp_path):

@@ -10,12 +10,10 @@ from commtrace import _native
 from commtrace._guard import contained, printable, warn
 from commtrace._patches import hide_from_compiler
 from commtrace._torch.declarations import Declaration, Traffic, declare
-from commtrace._torch.groups import HASHED_NAME_LENGTH, Groups, Route
+from commtrace._torch.groups import HASHED_NAME_LENGTH, HOST_BACKENDS, Groups, Route
 
 Request = tuple[Any, Any, Any, Any, Traffic]
 """As they were given: the name, the group, the device, whether it is async, and the rest."""
-
-HOST_BACKENDS = ("gloo", "mpi")
 
 
 class CustomOps:
@@ -32,7 +30,7 @@ class CustomOps:
         name, is_async = printable(str(name)), bool(is_async)
         group = dist.group.WORLD if group is None else group
         # new_group gives a plain number to a rank that is no member.
-        if _native.in_custom_op() or isinstance(group, int):
+        if _native.in_custom_op() or isinstance(group, int) or _is_faked():
             return None
         if not isinstance(group, dist.ProcessGroup):
             _complain(f"custom op {name} is not recorded: it needs a ProcessGroup, and has {type(group).__name__}")
@@ -73,6 +71,11 @@ class CustomOps:
                 )
                 self._twins[id(route), on_host] = (route, twin.pg_id(device_type) if twin else None)
             return self._twins[id(route), on_host][1]
+
+
+def _is_faked() -> bool:
+    """Whether a compiler is running the job's code on fake tensors, so that no op takes place."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def _device(given: Any, traffic: Traffic, route: Route) -> torch.device:

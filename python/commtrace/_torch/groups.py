@@ -16,6 +16,7 @@ from commtrace._torch.worlds import World, Worlds
 
 ProcessGroup = Any
 
+HOST_BACKENDS = ("gloo", "mpi")
 HASHED_NAME_LENGTH = 40
 
 
@@ -73,7 +74,7 @@ class Groups:
             return None
         pg_ids = {}
         for backend in dict.fromkeys(backends.values()):
-            on_host = backend in ("gloo", "mpi")
+            on_host = backend in HOST_BACKENDS
             group = as_json(
                 pg_id=0,
                 ranks=ranks,

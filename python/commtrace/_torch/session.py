@@ -45,6 +45,7 @@ class Options:
     main_thread: int
     device_kind: str
     blocking_wait: bool
+    idle_groups: list[str]
     times_device: bool
     sources: Sources
 
@@ -166,6 +167,7 @@ def _options(settings: Settings) -> Options:
         main_thread=threading.main_thread().ident or 0,
         device_kind="rocm" if torch.version.hip else getattr(accelerator, "type", "cuda"),
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
+        idle_groups=sorted(settings.idle_groups),
         times_device=settings.timing == "on",
         sources=Sources(list(map(printable, internal)), printable(f"{sysconfig.get_path('stdlib')}/")),
     )

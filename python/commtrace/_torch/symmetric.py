@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from commtrace import _native
 from commtrace._custom import CustomOp, Like, custom_op
-from commtrace._guard import contained
+from commtrace._guard import contained, printable
 from commtrace._imports import when_imported
 from commtrace._patches import Patches, hide_from_compiler
 from commtrace._torch.declarations import REDUCTIONS
@@ -108,6 +108,13 @@ def install(patches: Patches) -> None:
     patches.on_undo(library._destroy)
 
     def hook_ops() -> None:
+        """It leans on torch's internals, and most jobs have no such op, so a failure does not end the recording."""
+        try:
+            hook_new_ops()
+        except Exception as error:
+            _native.note(printable(f"symmetric-memory ops are not in the trace, because of {error!r}"))
+
+    def hook_new_ops() -> None:
         names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("symm_mem::"))
         for full_name in {name.removeprefix("symm_mem::") for name in names} - hooked:
             name, _, overload = full_name.partition(".")

@@ -29,12 +29,7 @@ impl Recorder {
             fn on_exit(function: extern "C" fn(i32, usize), argument: usize) -> i32;
         }
         extern "C" fn exiting(status: i32, _: usize) {
-            for recorder in bound() {
-                recorder.contain(|| {
-                    recorder.flush_device(status != 0);
-                    recorder.exit(status);
-                });
-            }
+            Recorder::exit_all(status);
         }
         static HOOKS: Once = Once::new();
         BOUND.push((self.clone(), std::process::id()));
@@ -43,6 +38,16 @@ impl Recorder {
             unsafe { on_exit(exiting, 0) };
             signals::listen(|signal, fate| bound().for_each(|recorder| recorder.note_signal(signal, fate)));
         });
+    }
+
+    /// Ends every recording that is to end with the process.
+    pub fn exit_all(status: i32) {
+        for recorder in bound() {
+            recorder.contain(|| {
+                recorder.flush_device(status != 0);
+                recorder.exit(status);
+            });
+        }
     }
 
     /// Writes that the rank is dying. The process may yet linger or be killed, so this cannot wait for its exit.

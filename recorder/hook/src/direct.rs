@@ -9,12 +9,16 @@ use crate::session::Session;
 /// The plugin that NCCL has loaded looks this up, and passes all its calls on.
 #[unsafe(no_mangle)]
 extern "C" fn commtrace_nccl_table() -> &'static Table {
-    table_for(|| Some(Session::current()?))
+    table_for(|| Some(Session::latest()?))
 }
 
 impl Host for Session {
     fn recorder(&self) -> &Recorder {
         &self.recorder
+    }
+
+    fn is_idle(&self, description: &str) -> bool {
+        self.idle_groups.iter().any(|name| name == description)
     }
 
     fn world(&self) -> Option<WorldId> {

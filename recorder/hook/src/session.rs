@@ -30,6 +30,8 @@ pub struct Session {
     pub device_kind: String,
     /// Whether the job has told NCCL to block the host in every wait.
     pub blocking_wait: bool,
+    /// By name or description.
+    pub idle_groups: Vec<String>,
     pub routes: Routes,
     /// By the address of a C++ `Work`.
     pub works: BriefLock<FxHashMap<usize, Arc<Handle>>>,
@@ -51,12 +53,23 @@ impl Session {
         adapter: Py<PyAny>,
         device_kind: String,
         blocking_wait: bool,
+        idle_groups: Vec<String>,
     ) {
         recorder.end_with_process();
         let (routes, works) = (Routes::new(), BriefLock::default());
         let (device, other_device) = (AtomicU32::new(NO_DEVICE), Once::new());
-        let session =
-            Self { recorder, stacks, adapter, device_kind, blocking_wait, routes, works, device, other_device };
+        let session = Self {
+            recorder,
+            stacks,
+            adapter,
+            device_kind,
+            blocking_wait,
+            idle_groups,
+            routes,
+            works,
+            device,
+            other_device,
+        };
         CURRENT.store(Box::into_raw(Box::new(session)), Release);
         static FORKS: Once = Once::new();
         FORKS.call_once(hook_forks);
@@ -64,8 +77,13 @@ impl Session {
 
     /// The session, if it is recording.
     pub fn current() -> Option<&'static Self> {
+        Self::latest().filter(|session| session.recorder.is_active())
+    }
+
+    /// The session, also if it has ended.
+    pub fn latest() -> Option<&'static Self> {
         // SAFETY: the pointer is null or comes from a box that is never freed.
-        unsafe { CURRENT.load(Acquire).as_ref() }.filter(|session| session.recorder.is_active())
+        unsafe { CURRENT.load(Acquire).as_ref() }
     }
 
     /// Runs `body` if a session is recording. A panic in it ends the recording, and goes no further.

@@ -7,7 +7,7 @@ use commtrace_recorder::{Recorder, Ticket, lock};
 use commtrace_schemas::{Group, Init, OpKey, PgId, Rank, Seat};
 use rustc_hash::FxHashMap;
 
-use crate::{Host, alone, framework};
+use crate::{Host, alone, framework, framework_has_ended};
 
 /// What a group is called in reports if the job has not named its communicator.
 const DESCRIPTION: &str = "direct";
@@ -56,7 +56,7 @@ impl Comm {
     pub fn join(identity: Identity, nccl: *const ()) -> Option<Self> {
         // SAFETY: no stream or event is passed to it.
         let device = unsafe { Cuda::load() }.and_then(|cuda| cuda.current_device());
-        let host = framework().or_else(|| alone::join(&identity, device, nccl))?;
+        let host = framework().or_else(|| (!framework_has_ended()).then(|| alone::join(&identity, device, nccl))?)?;
         let state = Mutex::new(State::at(Place::of(&identity, host)?));
         Some(Self { identity, device, state })
     }
@@ -116,8 +116,11 @@ impl Comm {
     }
 
     pub fn end(&self) {
-        self.kernel_launched();
-        let host = lock(&self.state).place.host;
+        // What has not been launched by now never will be, and its stream may be gone.
+        let mut state = lock(&self.state);
+        state.unlaunched.clear();
+        let host = state.place.host;
+        drop(state);
         host.comm_ends();
     }
 
@@ -144,12 +147,11 @@ impl Place {
     /// Every member writes the group at once, so that one that never calls is known to be a member.
     fn of(identity: &Identity, host: &'static dyn Host) -> Option<Self> {
         let description = identity.name.as_deref().unwrap_or(DESCRIPTION);
-        let idle_groups = std::env::var("COMMTRACE_IDLE_GROUPS").unwrap_or_default();
         let group = Group {
             backend: Some("nccl".to_owned()),
             init: Init::Eager,
             description: Some(description.to_owned()),
-            idle: idle_groups.split(',').any(|name| name.trim() == description),
+            idle: host.is_idle(description),
             comm_id: Some(identity.id.clone()),
             seat: Some(Seat { rank: identity.rank, size: identity.size, used: false }),
             ..Group::default()

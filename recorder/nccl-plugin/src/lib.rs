@@ -23,13 +23,19 @@ use commtrace_schemas::OpKey;
 const MODULE: &str = "_native.abi3.so";
 const MODULE_ENTRY: &CStr = c"commtrace_nccl_table";
 
-static FRAMEWORK: OnceLock<fn() -> Option<&'static dyn Host>> = OnceLock::new();
+static FRAMEWORK: OnceLock<Framework> = OnceLock::new();
+
+/// Gives the process's latest torch recording, also if that has ended.
+type Framework = fn() -> Option<&'static dyn Host>;
 
 /// A recording that direct calls go into.
 pub trait Host: Sync {
     fn recorder(&self) -> &Recorder;
 
     fn world(&self) -> Option<WorldId>;
+
+    /// Whether the user has said that a long wait on a group of this description is no hang.
+    fn is_idle(&self, description: &str) -> bool;
 
     /// The calling thread and its stack, for a call on `device`.
     fn caller(&'static self, device: Option<u32>) -> Caller;
@@ -49,14 +55,19 @@ pub enum Cover {
     Other,
 }
 
-/// This copy's functions, which from now on record into the host that `framework` gives, whenever it gives one.
-pub fn table_for(framework: fn() -> Option<&'static dyn Host>) -> &'static Table {
+/// This copy's functions, which from now on record into the host that `framework` gives, whenever that is recording.
+pub fn table_for(framework: Framework) -> &'static Table {
     FRAMEWORK.get_or_init(|| framework);
     &events::TABLE
 }
 
 fn framework() -> Option<&'static dyn Host> {
-    FRAMEWORK.get()?().filter(|host| host.world().is_some())
+    FRAMEWORK.get()?().filter(|host| host.recorder().is_active() && host.world().is_some())
+}
+
+/// As after its steps, or with a full disk. No recording of direct calls alone may then take its place.
+fn framework_has_ended() -> bool {
+    FRAMEWORK.get().and_then(|latest| latest()).is_some_and(|host| !host.recorder().is_active())
 }
 
 /// The functions of the copy that is in charge.

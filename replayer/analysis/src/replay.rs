@@ -120,10 +120,6 @@ impl Report {
         let devices = || run.ranks.iter().filter_map(|history| history.device.as_ref());
         let Placement { hosts, gpus, processes, shared_as } = Placement::of(run);
         let process = run.ranks.first().map(|history| &history.process);
-        let waits = |job: &Job, steps, matched| {
-            let calls = job.ranks.iter().flat_map(|history| &history.calls[history.window(steps).0]);
-            calls.filter(|call| call.wait().is_some_and(|wait| wait.target.is_some() == matched)).count() as u64
-        };
         Self {
             status: Status::Completed,
             error: None,
@@ -239,4 +235,10 @@ pub fn missing_gaps(job: &Job) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+/// How many waits in these steps have an op, or how many have none.
+pub fn waits(job: &Job, steps: StepRange, matched: bool) -> u64 {
+    let calls = job.ranks.iter().flat_map(|history| &history.calls[history.window(steps).0]);
+    calls.filter(|call| call.wait().is_some_and(|wait| wait.target.is_some() == matched)).count() as u64
 }

@@ -10,7 +10,7 @@ use commtrace_analysis::summary::caveats;
 use commtrace_formats::{import, redact};
 use commtrace_plan::{Job, StepRange};
 use commtrace_report::units::count;
-use commtrace_schemas::{LeftOut, MAX_RANKS, Trace};
+use commtrace_schemas::{Error, LeftOut, MAX_RANKS, Trace, limits};
 
 use crate::output::next::Next;
 use crate::output::progress::during;
@@ -57,12 +57,14 @@ impl SourceArgs {
         let options = import::Options { world, prefix, world_size: self.world_size, has_hung };
         let trace = during("opening", None, || import::open(paths, &options))?;
         trace.warnings.iter().for_each(warn);
-        if trace.run.imported_from.is_none()
-            && (self.prefix.is_some() || self.world_size.is_some() || self.job.is_some())
-        {
+        if trace.run.imported_from.is_none() && self.is_foreign() {
             warn("--prefix, --world-size and --job are for other tools' files, and change nothing here");
         }
         Ok(trace)
+    }
+
+    fn is_foreign(&self) -> bool {
+        self.prefix.is_some() || self.world_size.is_some() || self.job.is_some()
     }
 }
 
@@ -76,8 +78,21 @@ impl TraceArgs {
         self.open_stored().map(|stored| align(&stored))
     }
 
+    /// Opens all of the trace, unless it stands for more than can be looked at.
     pub fn open_stored(&self) -> anyhow::Result<Trace> {
+        let trace = self.open_to_copy()?;
+        during("counting", None, || limits::take_census(&trace)).map_err(Error::too_large(&self.trace))?;
+        Ok(trace)
+    }
+
+    /// Its records can be read one by one, however much they stand for.
+    pub fn open_to_copy(&self) -> anyhow::Result<Trace> {
         self.source.open(std::slice::from_ref(&self.trace))
+    }
+
+    /// Whether it takes options that only some verbs have.
+    pub fn is_foreign(&self) -> bool {
+        self.source.is_foreign()
     }
 
     /// Another command on the same trace.

@@ -3,6 +3,7 @@
 pub mod folder;
 pub mod next;
 pub mod progress;
+pub mod trace;
 
 use std::fmt::Display;
 use std::fs::{File, Permissions};
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use commtrace_report::plain;
 use commtrace_schemas::Trace;
+use commtrace_schemas::text::harmless;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
@@ -28,7 +30,7 @@ pub fn warn(message: impl Display) {
 
 /// Prints a result, as JSON or as text. A reader that stops early is no error, so the exit code still tells the result.
 pub fn report(json: bool, result: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
-    print(&if json { serde_json::to_string_pretty(result)? + "\n" } else { text() })
+    print(&harmless(&if json { serde_json::to_string_pretty(result)? + "\n" } else { text() }))
 }
 
 /// Prints text on standard output, of which the reader need not take all.
@@ -45,6 +47,13 @@ pub fn print(text: &str) -> anyhow::Result<()> {
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
     causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// A name in the current folder that no file has: `stem.extension`, or else with a number.
+pub fn free_name(stem: &str, extension: &str) -> PathBuf {
+    let numbers = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
+    let mut names = numbers.map(|number| PathBuf::from(format!("{stem}{number}.{extension}")));
+    names.find(|name| name.symlink_metadata().is_err()).expect("the numbers have no end")
 }
 
 #[derive(clap::Args)]

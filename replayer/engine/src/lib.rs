@@ -168,6 +168,7 @@ impl Backend<'_> {
     }
 
     /// Runs `plan`, which was made from `job` under `options`. No thread or process of the run outlives the call.
+    /// A soak's rounds are all verified, and its job must be one that finished.
     pub fn replay(
         &self,
         job: &Job,
@@ -175,23 +176,11 @@ impl Backend<'_> {
         options: &Options,
         settings: Settings,
         watcher: &Watcher<'_>,
+        soaking: Option<Soaking<'_>>,
     ) -> Result<Replay, Error> {
-        self.run(job, plan, options, Terms::new(settings, None), watcher, None)
-    }
-
-    /// As [`Self::replay`], in rounds that are all verified. The job must be one that finished.
-    pub fn soak(
-        &self,
-        job: &Job,
-        plan: &Plan,
-        options: &Options,
-        settings: Settings,
-        watcher: &Watcher<'_>,
-        soaking: Soaking<'_>,
-    ) -> Result<Replay, Error> {
-        let terms = Terms::new(settings, Some(soaking.soak));
-        let conductor = Conductor::new(plan, soaking, settings.rounds, watcher.cancelled);
-        self.run(job, plan, options, terms, watcher, Some(conductor))
+        let terms = Terms::new(settings, soaking.as_ref().map(|it| it.soak));
+        let conductor = soaking.map(|soaking| Conductor::new(plan, soaking, settings.rounds, watcher.cancelled));
+        self.run(job, plan, options, terms, watcher, conductor)
     }
 
     fn run(

@@ -49,6 +49,8 @@ pub fn wind_down(py: Python<'_>, failed: bool) {
 #[pyfunction]
 pub fn exit(status: i32) {
     record(|session| session.recorder.exit(status));
+    // Direct NCCL calls can have recordings of their own.
+    commtrace_recorder::Recorder::exit_all(status);
 }
 
 #[pyfunction]

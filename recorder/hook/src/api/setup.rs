@@ -28,6 +28,7 @@ pub struct Options {
     main_thread: u64,
     device_kind: String,
     blocking_wait: bool,
+    idle_groups: Vec<String>,
     times_device: bool,
     sources: Sources,
 }
@@ -91,7 +92,7 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
     if stacks.needs_gil() {
         recorder.note("this Python's frames cannot be read without the GIL, so a stall that holds it has no stacks");
     }
-    Session::begin(recorder, stacks, adapter, options.device_kind, options.blocking_wait);
+    Session::begin(recorder, stacks, adapter, options.device_kind, options.blocking_wait, options.idle_groups);
 }
 
 #[pyfunction]

@@ -99,6 +99,11 @@ impl Host for Alone {
         Some(self.world)
     }
 
+    fn is_idle(&self, description: &str) -> bool {
+        std::env::var("COMMTRACE_IDLE_GROUPS")
+            .is_ok_and(|names| names.split(',').any(|name| name.trim() == description))
+    }
+
     fn caller(&'static self, _: Option<u32>) -> Caller {
         let this = OsThread::current();
         let thread = if this == *self.main_thread.get_or_init(|| this) { MAIN_THREAD } else { this };

@@ -5,6 +5,7 @@ use commtrace_schemas::{End, EndState, Frame, Rank};
 
 use super::case::{Case, own_frames};
 use super::evidence::SECOND_NS;
+use super::telling::{OF_A_CASUALTY, OF_A_STOP};
 use super::{Finding, Kind, words};
 
 const SIGINT: i32 = 2;
@@ -49,9 +50,9 @@ fn death(case: Case<'_>, history: &History, is_stuck: bool) -> Death {
     let (rank, end) = (history.rank, &history.end);
     let failed_ns = case.evidence.failure(rank).map(|call| history.call(call).returned.t_ns());
     let mentions = |names: &[&str]| end.exception.as_ref().is_some_and(|text| names.iter().any(|n| text.contains(n)));
-    let fate = if by_keyboard(end) || (was_stopped(end) && mentions(&["SystemExit", "SignalException"])) {
+    let fate = if by_keyboard(end) || (was_stopped(end) && mentions(&OF_A_STOP)) {
         Fate::Stopped
-    } else if failed_ns.is_some() || mentions(&["DistBackendError", "DistNetworkError", "NCCL", "/gloo/"]) {
+    } else if failed_ns.is_some() || mentions(&OF_A_CASUALTY) {
         Fate::Casualty
     } else if end.exception.is_some() {
         Fate::Own

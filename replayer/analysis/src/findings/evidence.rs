@@ -7,6 +7,8 @@ use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::telling::speaks_of_timeout;
+
 pub(super) const SECOND_NS: u64 = 1_000_000_000;
 /// A rank that never found itself stalled is taken as stuck only after this long.
 const PATIENCE_NS: u64 = 10 * SECOND_NS;
@@ -102,11 +104,6 @@ impl<'a> Evidence<'a> {
         let usual_ns = patience_ns.max(self.ranks[rank.index()].longest_gap_ns.saturating_mul(2));
         self.has_stalled(rank) || timed_out || self.age_ns(rank, call).is_some_and(|age| age > usual_ns)
     }
-}
-
-fn speaks_of_timeout(exception: &str) -> bool {
-    let text = exception.to_lowercase();
-    text.contains("timed out") || text.contains("timeout")
 }
 
 impl Witness for Evidence<'_> {

@@ -28,6 +28,7 @@ mod lazy_init;
 mod notes;
 mod stalls;
 mod symbol;
+pub mod telling;
 pub mod wait_graph;
 mod waits;
 mod words;

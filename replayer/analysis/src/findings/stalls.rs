@@ -124,6 +124,9 @@ pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Fin
     let mut finding = case.about(first[0], Finding::new(Kind::UnexplainedHang, culprits, message));
     if let Some(closer) = custom_hang::explain(case, &first) {
         finding = closer;
+        finding.culprits.extend(likewise.iter().map(|spot| spot.0));
+        finding.culprits.sort();
+        finding.culprits.dedup();
     }
     let also = |&spot: &Spot| format!("likewise, rank {} alone never completed {}", spot.0, case.what_and_where(spot));
     finding.details.extend(likewise.iter().map(also));

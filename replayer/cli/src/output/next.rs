@@ -9,7 +9,7 @@ use std::path::Path;
 
 use commtrace_report::plain;
 
-use super::tell;
+use super::{free_name, tell};
 
 /// A command line, or none once it has a word that could not be pasted, or a file that cannot be read again.
 #[must_use]
@@ -36,10 +36,7 @@ impl Next {
     /// Adds `-o` and a name in the current folder that is free, after that of `source`.
     pub fn output(self, source: &Path, extension: &str) -> Self {
         let stem = source.file_stem().and_then(|stem| stem.to_str()).unwrap_or("trace");
-        let numbers = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
-        let mut names = numbers.map(|number| format!("{stem}{number}.{extension}"));
-        let free = names.find(|name| Path::new(name).symlink_metadata().is_err()).expect("the numbers have no end");
-        self.word("-o").path(free.as_ref())
+        self.word("-o").path(&free_name(stem, extension))
     }
 
     /// Adds the option if it has a value.
@@ -64,10 +61,10 @@ impl Next {
         }
     }
 
-    /// Prints it, with its purpose as a comment, if a person is likely to read it.
+    /// Prints it, if a person is likely to read it. It has a line to itself, since not every shell takes a comment.
     pub fn suggest(self, purpose: impl Display) {
         if let Some(line) = self.0.filter(|_| is_wanted()) {
-            tell(format_args!("next: {line}  # {}", plain(&purpose.to_string())));
+            tell(format_args!("next, {}:\n  {line}", plain(&purpose.to_string())));
         }
     }
 }

@@ -6,12 +6,12 @@ use commtrace_plan::Job;
 use commtrace_report::units::count;
 use commtrace_schemas::{EndState, Trace, jsonl};
 
-use super::merge::save;
 use crate::Exit;
 use crate::input::{RedactArgs, TraceArgs, align, read_job, read_with};
 use crate::output::folder::Folder;
 use crate::output::next::Next;
 use crate::output::progress::during;
+use crate::output::trace::save;
 use crate::output::{OutputArgs, tell, warn};
 
 #[derive(clap::Args)]
@@ -47,12 +47,12 @@ enum Format {
 }
 
 impl Args {
-    fn open_stored(&self) -> anyhow::Result<Trace> {
-        self.input.open_stored().map(|trace| self.redact.apply(trace))
+    fn open_to_copy(&self) -> anyhow::Result<Trace> {
+        self.input.open_to_copy().map(|trace| self.redact.apply(trace))
     }
 
     fn open(&self) -> anyhow::Result<Trace> {
-        self.open_stored().map(|stored| align(&stored))
+        self.input.open_stored().map(|stored| align(&self.redact.apply(stored)))
     }
 }
 
@@ -61,12 +61,12 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     match args.format {
         Format::Msgpack => {
             let destination = args.output.destination()?.for_binary()?;
-            return save(&args.open_stored()?, &destination);
+            return save(&args.open_to_copy()?, &destination);
         }
         Format::Jsonl => {
-            let (destination, trace) = (args.output.destination()?, args.open_stored()?);
+            let (destination, trace) = (args.output.destination()?, args.open_to_copy()?);
             destination.write_from(&trace, |out| jsonl::write(&trace, out))?;
-            Next::new("commtrace show").input(written).suggest("or any other verb: each takes this file as a trace");
+            Next::new("commtrace show").input(written).suggest("since every verb takes this file as a trace");
         }
         Format::ExecutionTrace => {
             write_execution_traces(&args)?;
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Format::Perfetto => {
             write_timeline(&args)?;
             let viewer = Next::new("xdg-open https://ui.perfetto.dev").about(written);
-            viewer.suggest(format_args!("and open {} there", written.display()));
+            viewer.suggest(format_args!("to open {} there", written.display()));
         }
         Format::Pytorch => {
             let ranks = write_script(&args)?;

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::merge::save;
 use crate::Exit;
 use crate::input::SourceArgs;
 use crate::output::OutputArgs;
+use crate::output::trace::save;
 
 const AFTER_HELP: &str =
     "The format is told from the content. `check`, `show` and `replay` take the same sources directly.

@@ -1,20 +1,15 @@
 //! `commtrace merge`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use commtrace_analysis::summary::caveats;
-use commtrace_analysis::tails::{FIRST_TAIL, excerpt, tail_if_long};
-use commtrace_plan::Job;
-use commtrace_report::ranks;
+use commtrace_analysis::tails::{FIRST_TAIL, excerpt};
 use commtrace_report::units::count;
-use commtrace_schemas::{Trace, Written};
 
 use crate::Exit;
 use crate::input::{RedactArgs, TraceArgs};
-use crate::output::next::Next;
 use crate::output::progress::during;
-use crate::output::{Destination, OutputArgs, tell, warn};
+use crate::output::trace::save;
+use crate::output::{OutputArgs, tell, warn};
 
 const AFTER_HELP: &str = "Examples:
   commtrace merge shards/ -o trace.msgpack
@@ -48,7 +43,8 @@ fn ops(text: &str) -> Result<u64, &'static str> {
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?.for_binary()?;
-    let mut trace = TraceArgs::new(args.folder, args.world).open_stored()?;
+    let input = TraceArgs::new(args.folder, args.world);
+    let mut trace = if args.last.is_some() { input.open_stored()? } else { input.open_to_copy()? };
     if let Some(last) = args.last {
         match during("finding the last ops", None, || excerpt(&trace, last, FIRST_TAIL)) {
             Ok(excerpt) => {
@@ -65,35 +61,4 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         }
     }
     save(&args.redact.apply(trace), &destination)
-}
-
-/// Writes a trace file as a command's last deed.
-pub fn save(trace: &Trace, destination: &Destination) -> anyhow::Result<Exit> {
-    let finished = write_trace(trace, destination)?;
-    if let Some(file) = destination.file() {
-        match finished {
-            true => Next::new("commtrace show").input(file).suggest("to see where the time goes"),
-            false => Next::new("commtrace check").input(file).suggest("to see why it did not finish"),
-        }
-    }
-    Ok(Exit::Fine)
-}
-
-/// Writes a trace file, and says what is in it and what is wrong with it. Returns whether every rank ran to its end.
-pub fn write_trace(trace: &Trace, destination: &Destination) -> anyhow::Result<bool> {
-    let mut written = Written::default();
-    destination.write_from(trace, |out| trace.write_counting(out).map(|found| written = found))?;
-    // A long trace is not held in memory for the sake of its caveats.
-    let recent = || Job::abridged(&tail_if_long(trace, FIRST_TAIL).unwrap_or_else(|| trace.aligned()));
-    let (job, mut holes) = (during("looking it over", None, recent), BTreeMap::<_, Vec<_>>::new());
-    caveats(&job).iter().for_each(warn);
-    for (rank, reason) in written.holes {
-        if !job.rank(rank).notes.iter().any(|note| note.ends_with(&reason)) {
-            holes.entry(reason).or_default().push(rank);
-        }
-    }
-    holes.iter().for_each(|(reason, holed)| warn(format_args!("rank(s) {}: records are lost: {reason}", ranks(holed))));
-    let (ranks, ops) = (count(job.ranks.len(), "rank"), count(written.ops as usize, "op"));
-    tell(format_args!("wrote {}: {ranks}, {ops}", destination.path.display()));
-    Ok(job.finished())
 }

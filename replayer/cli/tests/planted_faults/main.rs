@@ -26,7 +26,7 @@ fn replay(job: &Job) -> Replay {
     let (options, watcher) =
         (Options::default(), Watcher { on_progress: &|_| {}, on_warning: &|_| {}, cancelled: &AtomicBool::new(false) });
     let settings = Settings { rounds: 1, verify: None, time_every_op: false, hang_timeout: Duration::from_secs(600) };
-    Backend::Cpu.replay(job, &Plan::new(job, &options), &options, settings, &watcher).expect("the replay starts")
+    Backend::Cpu.replay(job, &Plan::new(job, &options), &options, settings, &watcher, None).expect("the replay starts")
 }
 
 fn lines(trace: &Trace) -> String {

@@ -86,7 +86,9 @@ pub fn replay(trace: &Trace) -> Replay {
     let (job, options, cancelled) = (Job::of(trace), Options::default(), &AtomicBool::new(false));
     let settings = Settings { rounds: 1, verify: None, time_every_op: false, hang_timeout: Duration::from_secs(600) };
     let watcher = Watcher { on_progress: &|_| {}, on_warning: &|_| {}, cancelled };
-    Backend::Cpu.replay(&job, &Plan::new(&job, &options), &options, settings, &watcher).expect("the replay starts")
+    Backend::Cpu
+        .replay(&job, &Plan::new(&job, &options), &options, settings, &watcher, None)
+        .expect("the replay starts")
 }
 
 pub fn lines(trace: &Trace) -> String {

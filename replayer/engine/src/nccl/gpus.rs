@@ -1,5 +1,6 @@
 //! Finds out whether this machine has GPUs, and else why not.
 
+use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +48,19 @@ impl Gpus {
         }
         let cards = (0..count).map(Card::describe).collect::<Result<Vec<_>>>().map_err(NoGpu::Broken)?;
         if cards.is_empty() { Err(NoGpu::NoDevice) } else { Ok(Self(cards)) }
+    }
+
+    pub fn models(&self) -> Vec<String> {
+        let model = |index| result::device::get(index as i32).and_then(result::device::get_name);
+        (0..self.0.len()).map(|index| model(index).unwrap_or_else(|_| "unnamed GPU".to_owned())).collect()
+    }
+
+    /// The newest CUDA that the driver supports, if there is a driver.
+    pub fn newest_cuda() -> Option<String> {
+        let mut version = 0;
+        // SAFETY: the library is looked for first, and the call writes one int.
+        let is_known = unsafe { sys::is_culib_present() && driver!(cuDriverGetVersion(&mut version)).is_ok() };
+        is_known.then(|| format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 }
 

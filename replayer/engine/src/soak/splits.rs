@@ -4,6 +4,7 @@
 //! number without a word, and in time that grows only with the size of the group. Each op first draws a shape, since
 //! the cases that break libraries, such as an expert that gets no token, would next to never come from independent draws.
 
+use commtrace_plan::rescale::gcd;
 use commtrace_plan::{Job, Meeting, MeetingId, Plan, Transfer};
 use commtrace_schemas::OpKind;
 use rustc_hash::FxHashMap;
@@ -39,7 +40,7 @@ impl Leeways {
             if let Some(name) = &name {
                 let shares = views.iter().flat_map(|view| (0..view.size).map(|to| view.sent_to(to)));
                 let unit = units.entry(name.clone()).or_default();
-                *unit = shares.fold(*unit, common_divisor);
+                *unit = shares.fold(*unit, gcd);
             }
             means.push((id, name, views.iter().map(|view| view.in_count).sum::<u64>().div_ceil(pairs)));
         }
@@ -115,7 +116,3 @@ const SHAPES: [Shape; 16] = {
     use Shape::*;
     [Recorded, Recorded, Any, Any, Any, Any, Any, Sparse, Sparse, Sparse, Tiny, NoneFrom, NoneTo, Idle, AllTo, Empty]
 };
-
-fn common_divisor(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { common_divisor(b, a % b) }
-}

@@ -19,6 +19,7 @@ pub use bridge::Bridge;
 use commtrace_plan::{Plan, custom};
 use commtrace_schemas::{Rank, Record, Trace};
 pub(crate) use python::Python;
+pub use python::pythons;
 pub use worker::run_worker;
 
 use crate::cluster::Cluster;

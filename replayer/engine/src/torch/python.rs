@@ -47,18 +47,11 @@ struct Found {
 }
 
 impl Python {
-    /// The chosen one. Without a choice, the first with torch: beside this executable, and then on the `PATH`.
+    /// The first of [`pythons`] that has torch.
     pub fn find(chosen: Option<&Path>) -> Result<Self, String> {
-        let beside = env::current_exe().ok().and_then(|path| python_in(path.parent()?));
-        let on_path = env::var_os("PATH").unwrap_or_default();
-        let on_path = env::split_paths(&on_path).filter(|folder| folder.is_absolute()).filter_map(|it| python_in(&it));
-        let candidates: Vec<_> = match chosen {
-            Some(path) => vec![python_in(&path.join("bin")).or_else(|| python_in(path)).unwrap_or(path.to_owned())],
-            None => beside.iter().cloned().chain(on_path).collect(),
-        };
-        let own_package = beside.as_deref().and_then(|python| probe(python).ok()?.commtrace);
+        let own_package = beside().and_then(|python| probe(&python).ok()?.commtrace);
         let mut lacks = Vec::new();
-        for executable in candidates {
+        for executable in pythons(chosen) {
             let lack = match probe(&executable) {
                 Err(error) => error,
                 Ok(Found { torch: None, .. }) => "has no torch".to_owned(),
@@ -88,6 +81,20 @@ impl Python {
         command.envs(defaults.filter(|(name, _)| env::var_os(name).is_none()));
         command
     }
+}
+
+/// The chosen Python, or else those to try in turn: the one beside this executable, and those on the `PATH`.
+pub fn pythons(chosen: Option<&Path>) -> Vec<PathBuf> {
+    if let Some(path) = chosen {
+        return vec![python_in(&path.join("bin")).or_else(|| python_in(path)).unwrap_or(path.to_owned())];
+    }
+    let listed = env::var_os("PATH").unwrap_or_default();
+    let on_path = env::split_paths(&listed).filter(|folder| folder.is_absolute()).filter_map(|it| python_in(&it));
+    beside().into_iter().chain(on_path).collect()
+}
+
+fn beside() -> Option<PathBuf> {
+    python_in(env::current_exe().ok()?.parent()?)
 }
 
 fn python_in(folder: &Path) -> Option<PathBuf> {

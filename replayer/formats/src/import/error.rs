@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use commtrace_schemas::text::plain;
+
 use super::gather::{self, LeftOut};
 
 #[derive(Debug, thiserror::Error)]
@@ -11,13 +13,15 @@ pub enum Error {
 
     #[error(
         "{sources} is not a trace: needed a trace file, a folder of shards, JSON Lines, Flight Recorder dumps, Execution \
-         Traces or profiler traces, and found {found}; make one with `commtrace record -o trace.msgpack -- COMMAND`"
+         Traces or profiler traces, and found {}; make one with `commtrace record -o trace.msgpack -- COMMAND`",
+        plain(found)
     )]
     Nothing { sources: String, found: String },
 
     #[error(
-        "{name} does not say which rank wrote it, and its name has no number that can be one{limit}; put the rank at the \
-         end of each name, or say what comes before it with --prefix TEXT"
+        "{} does not say which rank wrote it, and its name has no number that can be one{limit}; put the rank at the \
+         end of each name, or say what comes before it with --prefix TEXT",
+        plain(name)
     )]
     NoRank { name: String, limit: String },
 

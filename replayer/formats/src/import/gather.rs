@@ -77,7 +77,7 @@ fn read(file: &Path, is_alone: bool) -> Result<Found, Error> {
         }
     });
     if let Some(cause) = no_memory.or(outcome.err()) {
-        if matches!(cause.kind(), ErrorKind::FileTooLarge | ErrorKind::OutOfMemory) {
+        if cause.kind() == ErrorKind::OutOfMemory || (is_alone && cause.kind() == ErrorKind::FileTooLarge) {
             return Err(commtrace_schemas::Error::Read { path: file.to_owned(), cause }.into());
         }
         let is_begun = !found.captures.is_empty() || !found.left_out.is_empty();

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use commtrace_schemas::text::plain;
+
 use super::ranks::numbers;
 use super::{Error, Options};
 use crate::capture::Capture;
@@ -17,7 +19,7 @@ pub fn choose(captures: Vec<Capture>, options: &Options) -> Result<Vec<Capture>,
     let line = |(number, world): (usize, &Vec<Capture>)| {
         format!("  {number}: {}, {} file(s) such as {}", world[0].format.name(), world.len(), world[0].name)
     };
-    let list = Vec::from_iter((1..).zip(&worlds).map(line)).join("\n");
+    let list = Vec::from_iter((1..).zip(&worlds).map(|world| plain(&line(world)))).join("\n");
     let index = match &options.world {
         None if worlds.len() == 1 => 0,
         None => return Err(Error::SeveralWorlds { count: worlds.len(), list }),

@@ -43,9 +43,10 @@ fn one(aliases: &Aliases, frame: Frame) -> Frame {
     Frame { file: file_alias(aliases, file), line, function, internal }
 }
 
-/// Such as `/torch/distributed/utils.py`.
+/// Such as `/torch/distributed/utils.py`. Only an installed package counts, since a job can have a folder of that name.
 fn within_torch(file: &str) -> Option<String> {
-    let inner = file.rsplit_once("/torch/").map(|(_, inner)| inner).or_else(|| file.strip_prefix("torch/"))?;
+    let inner = file.rsplit_once("-packages/torch/").map(|(_, inner)| inner);
+    let inner = inner.or_else(|| file.trim_start_matches('/').strip_prefix("torch/"))?;
     let top = inner.split('/').next()?;
     TORCH.split(' ').any(|known| known == top).then(|| format!("/torch/{inner}"))
 }

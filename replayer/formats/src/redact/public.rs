@@ -12,6 +12,11 @@ const GROUPS: &str = "default pg world mesh dim group direct parallel with split
     replicate shard zero tp etp pp cp sp ep expert tensor pipeline model context sequence embedding gloo";
 const THREADS: &str = "mainthread thread pt autograd gloo runloop python main";
 const VENDORS: &str = "NVIDIA Tesla Quadro GeForce AMD Intel(R) Ascend";
+const MODELS: &str = "GeForce RTX GTX Tesla PRO Ti SUPER Ada Blackwell Generation Server Edition PCIe PCIE SXM NVL MIG \
+    HBM3e Instinct Radeon Data Center GPU Max";
+/// The words in the names of torch's symmetric-memory ops.
+const SYMMETRIC: &str = "all reduce gather scatter to one two shot multimem copy out low contention fused matmul scaled \
+    nccl nvshmem offset nd vdev d broadcast ce multicast tile multi root";
 const VERSIONS: &str = "python torch cuda rocm nccl driver";
 const GROUP_OPTIONS: &str = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable \
     cta_policy shrink_share nvls_ctas";
@@ -67,12 +72,17 @@ pub(super) fn is_thread(text: &str) -> bool {
 
 /// Whether it is a device's name as its driver gives it.
 pub(super) fn is_model(text: &str) -> bool {
-    VENDORS.split(' ').any(|vendor| text.starts_with(vendor))
+    // What has digits, such as H100 or 80GB, is a part number if it is short and in capitals.
+    let is_part = |word: &str| {
+        word.len() <= 8 && word.contains(|c: char| c.is_ascii_digit()) && !word.contains(char::is_lowercase)
+    };
+    let mut words = text.split([' ', '-']);
+    is_in(VENDORS, words.next().unwrap_or_default()) && words.all(|word| is_part(word) || is_in(MODELS, word))
 }
 
 /// Whether it is one of torch's own custom ops.
 pub(super) fn is_op(text: &str) -> bool {
-    text.starts_with("symm_mem::")
+    text.strip_prefix("symm_mem::").is_some_and(|name| is_made_of(SYMMETRIC, 1, name))
 }
 
 pub(super) fn is_version_of(name: &str) -> bool {

@@ -1,10 +1,12 @@
 //! Free text, of which only what a reader of the trace goes by is kept.
 
+use commtrace_analysis::findings::telling::telling_words;
+
 use super::aliases::Aliases;
 use super::public;
 
 /// How commtrace's own remarks begin. What follows may hold anything.
-const OPENINGS: [&str; 9] = [
+const OPENINGS: &[&str] = &[
     "its source ends here",
     "recording was limited to steps",
     "its shard is missing",
@@ -14,15 +16,24 @@ const OPENINGS: [&str; 9] = [
     "the end of its records is missing",
     "the portable hook was used",
     "events, stream waits and host syncs are missing",
+    "NCCL does not tell the reduce op or the buffers of a direct call",
+    "one NCCL group held calls that the trace has as separate batches",
+    "without torch, host syncs, waits between streams and steps are not in the trace",
+    "a graph was captured by other means than torch.cuda.CUDAGraph, so its launches are missing",
+    "a graph was captured before the recording began, so any ops in it are missing",
+    "the job has too many different call stacks, so later ones are missing",
 ];
-/// By these `check` tells a rank that was taken down from the one that failed.
-const TELLING: [&str; 6] = ["SystemExit", "SignalException", "DistBackendError", "DistNetworkError", "NCCL", "/gloo/"];
+/// Whatever else says that traffic is missing has one of these, among names that may be the job's own.
+const OF_MISSING_TRAFFIC: [&str; 3] = ["not in the trace", "are missing", "are not seen"];
 
 /// A note or a reason.
 pub(super) fn remark(aliases: &Aliases, text: String) -> String {
-    match OPENINGS.into_iter().find(|opening| text.starts_with(opening)) {
+    match OPENINGS.iter().copied().find(|opening| text.starts_with(opening)) {
         Some(opening) if opening == text => text,
         Some(opening) => format!("{opening} (redacted {})", aliases.of("text", &text)),
+        None if OF_MISSING_TRAFFIC.iter().any(|words| text.contains(words)) => {
+            format!("some of the job's traffic is not in the trace (redacted {})", aliases.of("text", &text))
+        }
         None => format!("redacted {}", aliases.of("text", &text)),
     }
 }
@@ -31,8 +42,7 @@ pub(super) fn remark(aliases: &Aliases, text: String) -> String {
 pub(super) fn exception(aliases: &Aliases, text: String) -> String {
     let path = text.split([':', '\n']).next().unwrap_or_default();
     let kind = aliases.unless(public::is_exception, "Error", path.rsplit('.').next().unwrap_or_default().to_owned());
-    let timeout = ["timed out", "timeout"].into_iter().filter(|words| text.to_lowercase().contains(words));
-    let told = Vec::from_iter(TELLING.into_iter().filter(|words| text.contains(words)).chain(timeout));
+    let told = telling_words(&text);
     let told = if told.is_empty() { String::new() } else { format!(", but for \"{}\"", told.join("\", \"")) };
     format!("{kind}: redacted{told}")
 }

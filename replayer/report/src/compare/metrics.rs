@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use commtrace_analysis::compare::{Profile, Quantity, figures};
+use commtrace_schemas::text::harmless;
 use serde_json::{Map, Value, json};
 
 /// Bencher Metric Format. The step time is Bencher's own `latency`, in ns, and each group is a benchmark of its own.
@@ -23,7 +24,7 @@ pub fn bencher(name: &str, runs: &[Profile]) -> String {
         let benchmark = figure.pg_id.map_or_else(|| name.to_owned(), |pg_id| format!("{name}/group {pg_id}"));
         benchmarks.entry(benchmark).or_default().insert(measure.to_owned(), metric);
     }
-    format!("{:#}\n", json!(benchmarks))
+    harmless(&format!("{:#}\n", json!(benchmarks))).into_owned()
 }
 
 /// The JSON of github-action-benchmark's `customSmallerIsBetter`. A bandwidth is therefore given as the time for a GB.
@@ -46,5 +47,5 @@ pub fn github_benchmark(name: &str, runs: &[Profile]) -> String {
         }
         entry
     });
-    format!("{:#}\n", Value::from_iter(entries))
+    harmless(&format!("{:#}\n", Value::from_iter(entries))).into_owned()
 }

@@ -8,7 +8,6 @@ use std::{env, fs};
 use commtrace_engine::{Gpus, NoGpu};
 use commtrace_nccl_sys::{LoadError, locate, profiler};
 use commtrace_schemas::NCCL_PLUGIN_FILE;
-use cudarc::driver::{result, sys};
 use serde::{Deserialize, Serialize};
 
 use super::check::Check;
@@ -71,17 +70,12 @@ pub fn look_at(subject: Subject, nccl: Option<&Path>) -> anyhow::Result<()> {
 }
 
 fn look_at_gpus(found: &mut Found) {
-    found.no_gpu = Gpus::find().err();
-    if matches!(found.no_gpu, None | Some(NoGpu::NoDevice)) {
-        let mut version = 0;
-        // SAFETY: the driver's library has been loaded, and the call writes one int.
-        let known = unsafe { sys::cuDriverGetVersion(&mut version) }.result();
-        found.cuda = known.ok().map(|()| format!("{}.{}", version / 1000, version % 1000 / 10));
+    match Gpus::find() {
+        Ok(gpus) => found.gpus = gpus.models(),
+        Err(why) => found.no_gpu = Some(why),
     }
-    if found.no_gpu.is_none() {
-        let model = |index| result::device::get(index).and_then(result::device::get_name);
-        let indices = 0..result::device::get_count().unwrap_or(0);
-        found.gpus = indices.map(|index| model(index).unwrap_or_else(|_| "unnamed GPU".to_owned())).collect();
+    if matches!(found.no_gpu, None | Some(NoGpu::NoDevice)) {
+        found.cuda = Gpus::newest_cuda();
     }
 }
 

@@ -26,7 +26,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// The job's Python, or its environment's folder [default: the one beside this executable, or else on the PATH]
+    /// The job's Python, or its environment's folder [default: the first with torch, beside this executable or on the PATH]
     #[arg(long, value_name = "PATH", env = "COMMTRACE_PYTHON")]
     python: Option<PathBuf>,
     /// The libnccl.so.2 that a replay would be given, or its folder [default: pip's, and else the system's]
@@ -71,9 +71,8 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 
 fn examine(args: &Args) -> Vec<Check> {
     // They run side by side, so one time limit holds for all.
-    let python = python::start(args.python.as_deref());
     let (gpus, nccl) = machine::start(args.nccl.as_deref());
-    let python = python.finish(args.timeout);
+    let python = python::ask(args.python.as_deref(), args.timeout);
     let (gpus, nccl) = (gpus.finish(args.timeout), nccl.finish(args.timeout));
 
     let mut checks = python::checks(&python, !gpus.said.gpus.is_empty());

@@ -1,10 +1,11 @@
 //! The job's Python, with its torch and its commtrace package.
 
-use std::env;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
+use commtrace_engine::torch::pythons;
 use serde::Deserialize;
 
 use super::check::Check;
@@ -49,25 +50,18 @@ struct Verdict {
     reason: String,
 }
 
-pub fn start(chosen: Option<&Path>) -> Probe<Found> {
-    let none = || io::Error::other("found no python3 or python beside this executable or on the PATH");
-    Probe::start(find(chosen).ok_or_else(none).map(|python| {
+/// What the first Python that has torch says, or else the first of all.
+pub fn ask(chosen: Option<&Path>, limit: Duration) -> Answer<Found> {
+    let mut answers = pythons(chosen).into_iter().map(|python| {
         let mut command = Command::new(python);
         // The variable has the package start as in a job. No process group is made, so nothing is written.
         command.args(["-c", SCRIPT]).env("COMMTRACE_DIR", "/dev/null");
-        command
-    }))
-}
-
-fn find(chosen: Option<&Path>) -> Option<PathBuf> {
-    let python_in =
-        |folder: &Path| ["python3", "python"].map(|name| folder.join(name)).into_iter().find(|it| it.is_file());
-    if let Some(path) = chosen {
-        return python_in(&path.join("bin")).or_else(|| python_in(path)).or(Some(path.to_owned()));
-    }
-    let (beside, listed) = (env::current_exe().ok().map(|it| it.with_file_name("")), env::var_os("PATH"));
-    let folders = beside.into_iter().chain(listed.iter().flat_map(env::split_paths));
-    folders.filter(|folder| folder.is_absolute()).find_map(|folder| python_in(&folder))
+        Probe::<Found>::start(Ok(command)).finish(limit)
+    });
+    let none = || io::Error::other("found no python3 or python beside this executable or on the PATH");
+    let first = answers.next().unwrap_or_else(|| Probe::start(Err(none())).finish(limit));
+    let lacks_torch = first.failure.is_none() && first.said.torch.is_none();
+    lacks_torch.then(|| answers.find(|it| it.said.torch.is_some())).flatten().unwrap_or(first)
 }
 
 pub fn checks(answer: &Answer<Found>, has_gpu: bool) -> Vec<Check> {

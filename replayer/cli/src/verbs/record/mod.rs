@@ -20,8 +20,8 @@ use commtrace_schemas::{Origin, Run, Trace};
 use supervise::{Outcome, Shards};
 
 use super::check::{after_check, diagnose};
-use super::merge::write_trace;
 use crate::output::next::Next;
+use crate::output::trace::write_trace;
 use crate::output::{Destination, tell, warn};
 use crate::{Exit, input};
 

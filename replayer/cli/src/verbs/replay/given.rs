@@ -6,14 +6,13 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
 /// The options that make one run's times differ from another's, and that nothing else in its trace tells.
-const BEAR_ON_TIME: [&str; 19] = [
+const BEAR_ON_TIME: [&str; 18] = [
     "compute-scale",
     "custom-op",
     "data-parallel",
     "default-settings",
     "graphs",
     "init",
-    "jitter",
     "keep-shape",
     "keep-size",
     "max-gap",

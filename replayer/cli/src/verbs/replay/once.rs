@@ -9,7 +9,7 @@ use commtrace_analysis::replay::{Report, Setup, Status};
 use commtrace_engine::cluster::Cluster;
 use commtrace_engine::{Backend, Ending};
 use commtrace_plan::{Job, Plan};
-use commtrace_schemas::{Run, Trace};
+use commtrace_schemas::Run;
 
 use super::prepare::{announce, load, prepare};
 use super::soak::{self, Evidence};
@@ -17,7 +17,7 @@ use super::watch::watch;
 use super::{Args, FIGURE_FEEDS, timing};
 use crate::Exit;
 use crate::output::next::Next;
-use crate::output::{self, Destination, tell, warn};
+use crate::output::{self, Destination, tell};
 
 pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
     // For an arm of --versus, the JSON and the feeds are those of the comparison.
@@ -25,7 +25,8 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
     let json = args.json && arm.is_none();
     let has_feeds = arm.is_none() && args.given.any_of(&FIGURE_FEEDS).is_some();
     let feeds = has_feeds.then(|| args.gate.open(json, args.force)).transpose()?.map(|gate| gate.feeds);
-    let mut destination = arm.or(args.output.as_ref()).map(|path| Destination::new(path, args.force)).transpose()?;
+    let saved_as = arm.or(args.output.as_ref());
+    let mut destination = saved_as.map(|path| Destination::new(path, args.force)?.for_binary()).transpose()?;
     let trace_to_stdout = destination.as_ref().is_some_and(Destination::is_stdout);
     let feed_to_stdout = feeds.as_ref().is_some_and(|feeds| feeds.take_stdout());
     if trace_to_stdout && (json || feed_to_stdout) {
@@ -41,10 +42,8 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
     let plan = Plan::new(&job, &options);
     let ops = announce(&job, &plan)?;
     args.hardware.check_custom_ops(&job, &plan)?;
-    if args.soak.is_asked() && !plan.skips.is_empty() && !args.allow_skips {
-        bail!(
-            "part of the trace cannot be replayed, so this soak would fail at its end; pass --allow-skips if that is acceptable"
-        );
+    if args.soak.is_asked() {
+        soak::refuse_if_doomed(args, &job, &plan, &options, &backend)?;
     }
     if options.pace.is_some() {
         timing::announce(&job, &plan);
@@ -52,9 +51,8 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
     let soak = args.soak.settle(args.seed);
     let unnamed = soak.filter(|_| destination.is_none());
     let evidence = unnamed.map(|soak| Evidence::new(soak.seed, args.force)).transpose()?;
-    let (mut replay, meter) = watch(backend.name(), ops, settings.rounds, soak, |watcher, soaking| match soaking {
-        Some(soaking) => backend.soak(&job, &plan, &options, settings, watcher, soaking),
-        None => backend.replay(&job, &plan, &options, settings, watcher),
+    let (mut replay, meter) = watch(backend.name(), ops, settings.rounds, soak, |watcher, soaking| {
+        backend.replay(&job, &plan, &options, settings, watcher, soaking)
     })?;
 
     let (rounds, warm_up) = (replay.soaked.as_ref().map_or(settings.rounds, |it| it.rounds), args.timing.warmup);
@@ -72,7 +70,7 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
         replay_options: args.given.bearing_on_time(),
         ..replay.trace.run
     };
-    run.run.replay_options.extend(soak.map(|_| ("verify".to_owned(), true.to_string())));
+    run.run.replay_options.extend(soak.iter().flat_map(soak::bearing_on_time));
     replay.trace.run = run.run.clone();
     let profile = (args.strict || has_feeds).then(|| Profile::of(&run, "the replay", None));
     let (status, exit, problem) = judge(args, &replay.ending, &run.run, profile.as_ref());
@@ -82,7 +80,7 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
         let mut summary = soak::summarize(soak, soaked, &replay.ending, meter, &report, cluster.nodes());
         if let Some(fault) = &mut summary.fault {
             let unnamed = || evidence.map(|evidence| evidence.destination(fault.round));
-            fault.trace = destination.take().map(Ok).or_else(unnamed).and_then(|to| keep(&replay.trace, to));
+            fault.trace = destination.take().map(Ok).or_else(unnamed).and_then(|to| soak::keep(&replay.trace, to));
         }
         report.add_soak(summary, u64::from(rounds - 1), &job, &plan, options.steps);
     }
@@ -95,7 +93,7 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
         output::report(json, &report, || text)?;
     }
     if let Some(destination) = &destination {
-        destination.write(|out| replay.trace.write(out))?;
+        destination.offer(|out| replay.trace.write(out))?;
     }
     // The times of a run that went wrong would spoil a series.
     if let Some(feeds) = feeds.filter(|_| status == Status::Completed) {
@@ -120,14 +118,9 @@ fn suggest(args: &Args, ending: &Ending, saved: Option<&Path>) {
             args.input.then("commtrace check").suggest("to see whether the job itself was at fault");
         }
         (_, Some(saved)) => Next::new("commtrace show").input(saved).suggest("to see where this run's time went"),
+        (_, None) if args.input.is_foreign() => args.input.then("commtrace show").suggest("to see the job"),
         (_, None) => args.input.then("commtrace dashboard").output(&args.input.trace, "html").suggest("to see the job"),
     }
-}
-
-/// Saves a soak's faulty round, and returns where. If that fails, the report of the fault is all the more needed.
-fn keep(trace: &Trace, destination: anyhow::Result<Destination>) -> Option<String> {
-    let saved = destination.and_then(|to| to.write(|out| trace.write(out)).map(|()| to.path.display().to_string()));
-    saved.inspect_err(|error| warn(format_args!("the round's trace is lost: {error:#}"))).ok()
 }
 
 /// What went wrong that the ranks' own records do not show.

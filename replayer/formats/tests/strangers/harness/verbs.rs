@@ -10,7 +10,7 @@ use commtrace_analysis::tails::{Checked, check_whole, excerpt};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
 use commtrace_plan::{Job, Options, Pace, Plan, StepRange, simulate};
 use commtrace_report::{self as report, dashboard};
-use commtrace_schemas::{Trace, jsonl};
+use commtrace_schemas::{Trace, jsonl, limits};
 
 /// A larger world has no other code, and takes long.
 const MOST_RANKS: u32 = 16;
@@ -21,6 +21,9 @@ pub fn run(stored: &Trace) -> bool {
         return false;
     }
     store_again(stored);
+    if limits::take_census(stored).is_err() {
+        return false;
+    }
     let (trace, options) = (stored.aligned(), CheckOptions::default());
     let Checked { job, diagnosis, .. } = check_whole(stored, &options);
     report::findings::text(&job, &diagnosis);

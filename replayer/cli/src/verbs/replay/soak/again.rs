@@ -8,8 +8,20 @@ use crate::verbs::replay::FIGURE_FEEDS;
 
 /// The options with a value that say how long the soak is, or name a file that it writes.
 const DROPPED: [&str; 5] = ["soak", "only-round", "seed", "output", "feed-name"];
-/// The variables that choose the library.
-const CHOOSERS: [&str; 4] = ["COMMTRACE_NCCL", "COMMTRACE_PYTHON", "COMMTRACE_TORCH_BACKEND", "PYTHONPATH"];
+/// The variables that choose the library, the GPUs or the network.
+const CHOOSERS: [&str; 11] = [
+    "COMMTRACE_NCCL",
+    "COMMTRACE_PYTHON",
+    "COMMTRACE_TORCH_BACKEND",
+    "CUDA_VISIBLE_DEVICES",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "NCCL_IB_HCA",
+    "NCCL_NET",
+    "NCCL_NET_PLUGIN",
+    "NCCL_SOCKET_IFNAME",
+    "PYTHONPATH",
+];
 
 /// It is this process's own command, after those of its variables that tune or choose the library.
 pub fn command(seed: u64, round: u64) -> String {

@@ -1,10 +1,9 @@
 //! Where the trace of a faulty round goes if the user has named no file.
 
-use std::path::PathBuf;
-
 use anyhow::Context;
+use commtrace_schemas::Trace;
 
-use crate::output::Destination;
+use crate::output::{Destination, free_name, warn};
 
 pub struct Evidence {
     seed: u64,
@@ -22,11 +21,14 @@ impl Evidence {
 
     /// A name that is taken gets a number, since a fault that is found again must not lose either trace.
     pub fn destination(&self, round: u64) -> anyhow::Result<Destination> {
-        let name = |copy: u64| {
-            let copy = if copy > 1 { format!("-{copy}") } else { String::new() };
-            PathBuf::from(format!("soak-{}-round-{round}{copy}.msgpack", self.seed))
-        };
-        let free = (1..).map(name).find(|path| self.force || path.symlink_metadata().is_err());
-        Destination::new(&free.expect("a folder holds only so many files"), self.force)
+        let stem = format!("soak-{}-round-{round}", self.seed);
+        let path = if self.force { format!("{stem}.msgpack").into() } else { free_name(&stem, "msgpack") };
+        Destination::new(&path, self.force)
     }
+}
+
+/// Saves a faulty round, and returns where. If that fails, the report of the fault is all the more needed.
+pub fn keep(trace: &Trace, destination: anyhow::Result<Destination>) -> Option<String> {
+    let saved = destination.and_then(|to| to.write(|out| trace.write(out)).map(|()| to.path.display().to_string()));
+    saved.inspect_err(|error| warn(format_args!("the round's trace is lost: {error:#}"))).ok()
 }

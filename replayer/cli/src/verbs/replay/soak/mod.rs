@@ -7,13 +7,15 @@ mod gauge;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use commtrace_analysis::replay::Report;
+use anyhow::ensure;
+use commtrace_analysis::replay::{Report, waits};
 use commtrace_analysis::soak::{self as summary, Meter, Wrong};
 use commtrace_engine::soak::{Fault, Soak, Soaked};
-use commtrace_engine::{Ending, WrongData};
+use commtrace_engine::{Backend, Ending, WrongData};
+use commtrace_plan::{Job, Options, Plan};
 use commtrace_report::soak::span;
 use commtrace_report::units::count;
-pub use evidence::Evidence;
+pub use evidence::{Evidence, keep};
 pub use gauge::Gauge;
 use humantime::parse_duration;
 
@@ -83,6 +85,29 @@ impl Args {
         let &Self { only_round, vary_splits, test_fault: fault, .. } = self;
         Some(Soak { seed, duration, only_round, jitter: self.jitter.unwrap_or(DEFAULT_JITTER), vary_splits, fault })
     }
+}
+
+/// Fails now where the soak would run for hours, and then fail for what is known already.
+pub fn refuse_if_doomed(
+    args: &super::Args,
+    job: &Job,
+    plan: &Plan,
+    options: &Options,
+    backend: &Backend,
+) -> anyhow::Result<()> {
+    let has_lone_waits = job.run.imported_from.is_none() && waits(job, options.steps, false) > 0;
+    ensure!(
+        args.allow_skips || (plan.skips.is_empty() && !has_lone_waits),
+        "part of the trace cannot be replayed, so this soak would fail at its end; pass --allow-skips if that is acceptable"
+    );
+    let is_shared = matches!(backend, Backend::Nccl(nccl) if nccl.shares_gpus(job.ranks.len()));
+    ensure!(!(args.strict && is_shared), "ranks share a GPU, so with --strict this soak would fail at its end");
+    Ok(())
+}
+
+/// The options that a soak has without being given them.
+pub fn bearing_on_time(soak: &Soak) -> [(String, String); 2] {
+    [("verify".to_owned(), true.to_string()), ("jitter".to_owned(), format!("{}us", soak.jitter.as_micros()))]
 }
 
 /// What to say of a soak whose last round has this concluded report.

@@ -3,6 +3,7 @@
 use clap::FromArgMatches;
 
 use crate::verbs::replay::given::Given;
+use crate::verbs::replay::soak::ONLY_IN_A_SOAK;
 use crate::verbs::replay::{ONLY_WITH_VERSUS, command};
 
 /// Options of the comparison as a whole.
@@ -38,7 +39,8 @@ impl Arm {
         let words = shlex::split(&text.replace("\r\n", "\n")).ok_or("a quote is not closed")?;
         let (mut settings, mut flags) = (Vec::new(), Vec::new());
         for word in words {
-            match word.split_once('=').filter(|(name, _)| is_variable(name)) {
+            let is_value = flags.last().is_some_and(|flag| flag == "--custom-op");
+            match word.split_once('=').filter(|(name, _)| is_variable(name) && !is_value) {
                 Some((name, value)) => settings.push((name.to_owned(), value.to_owned())),
                 None => flags.push(word),
             }
@@ -46,6 +48,9 @@ impl Arm {
         let given = check(&flags)?;
         if let Some(flag) = given.any_of(&FOR_BOTH).or(given.any_of(&ONLY_WITH_VERSUS)) {
             return Err(format!("--{flag} is for both arms; pass it outside --versus"));
+        }
+        if let Some(flag) = given.any_of(&["soak", "only-round"]).or(given.any_of(&ONLY_IN_A_SOAK)) {
+            return Err(format!("--{flag} is for a soak, which a comparison cannot be"));
         }
         Ok(Self { settings, flags, sways_sharing: given.any_of(&["init", "graphs"]).is_some() })
     }
@@ -77,6 +82,8 @@ mod tests {
         let arm = Arm::parse("A_1='x y' --compute-scale 3=0.5 B=\r\n--nccl=a=b").unwrap();
         assert_eq!(arm.settings, [("A_1".into(), "x y".into()), ("B".into(), String::new())]);
         assert_eq!(arm.flags, ["--compute-scale", "3=0.5", "--nccl=a=b"]);
+        assert_eq!(Arm::parse("--custom-op a=b:c D=e").unwrap().flags, ["--custom-op", "a=b:c"]);
+        assert!(Arm::parse("--soak 5").unwrap_err().contains("for a soak"));
         assert_eq!(Arm::parse(" ").unwrap(), Arm::default());
     }
 }
