@@ -44,7 +44,7 @@ def live(shared: torch.Tensor, ops_before: int, fuse_ns: int) -> None:
             light_fuse(fuse_ns)
         shared[0] = number
         # A new and long call stack for every other op has the shard start a segment every few ops.
-        site = f"{'folder/' * 1000}{number // 2}.py"
+        site = f"{'folder/' * 570}{number // 2}.py"
         exec(compile("gather(shared[1:], number)", site, "exec"))
 
 

@@ -19,6 +19,8 @@ from commtrace._torch.native import interpreter_slots
 from commtrace._torch.session import Session
 from commtrace._torch.verdict import Verdict
 
+ROOM = 1 << 20
+
 
 def expect(found: object, wanted: object) -> None:
     if found != wanted:
@@ -41,6 +43,9 @@ def gpu() -> None:
 def ops() -> None:
     """Record a job of one rank with the native hook."""
     with tempfile.TemporaryDirectory() as folder:
+        # A full disk must fail as an OSError, which is not held against torch.
+        with tempfile.TemporaryFile(dir=folder) as room:
+            room.write(bytes(ROOM))
         store = dist.HashStore()
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         session = Session(Settings(Path(folder), hook="native"), trusted=Verdict(ops=True))

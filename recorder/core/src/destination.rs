@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Creates this process's shard in a world. If it is a spool, its copier has been started.
 pub(crate) fn create(settings: &Settings, run: &Run, rank: Rank) -> io::Result<(ShardWriter, Option<Arc<Copier>>)> {
     let Settings { folder, spooling, max_bytes, .. } = settings;
-    let name = ShardWriter::file_name(run, rank);
+    let name = commtrace_schemas::shard::file_name(run, rank);
     if is_written_directly(folder, spooling)? {
         return Ok((ShardWriter::create_at(folder.join(name), run, rank, Bound::of(*max_bytes))?, None));
     }

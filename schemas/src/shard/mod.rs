@@ -19,6 +19,7 @@
 mod copy;
 mod layout;
 mod liveness;
+mod name;
 mod prefetch;
 mod reader;
 mod segment;
@@ -31,6 +32,7 @@ mod writer;
 
 pub use copy::ShardCopy;
 pub(crate) use layout::MAGIC;
+pub use name::{OWNER_VARIABLE, file_name, owner_of};
 pub use prefetch::prefetch_after;
 pub use reader::{Header, Shard, seal_if_gone};
 pub use size::{DEFAULT_MAX_SIZE, max_size};

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::layout::{BLOCK, MAGIC, header, segment};
 use super::liveness::Writer;
 use super::segment::{Mapping, Segment};
-use super::{Bound, EXTENSION, Status, Store};
+use super::{Bound, Status, Store};
 use crate::stream::{Encoder, RepeatEncoder};
 use crate::tally::Tally;
 use crate::{Counts, FORMAT_VERSION, Rank, Record, Run};
@@ -44,13 +44,7 @@ impl ShardWriter {
     /// Creates the shard of `rank` in `folder`, with `run` as its first record and no bound. It never replaces a file.
     pub fn create(folder: &Path, run: &Run, rank: Rank) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        Self::create_at(folder.join(Self::file_name(run, rank)), run, rank, Bound::NONE)
-    }
-
-    /// The name of this process's shard in a world.
-    pub fn file_name(run: &Run, rank: Rank) -> String {
-        let world: String = run.world.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
-        format!("{world}-rank{rank}-pid{}.{EXTENSION}", std::process::id())
+        Self::create_at(folder.join(super::file_name(run, rank)), run, rank, Bound::NONE)
     }
 
     /// Creates a shard that keeps within `bound` by dropping its oldest records.

@@ -84,6 +84,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = Destination::new(&args.output, args.force)?.for_binary()?;
     let shards = Shards::in_folder(shard_folder(&args, &destination)?)?;
     let mut command = command(&args, &shards.folder);
+    command.env(commtrace_schemas::shard::OWNER_VARIABLE, &shards.owner);
     if destination.is_stdout() {
         command.stdout(std::io::stderr());
     }
@@ -197,7 +198,7 @@ fn store_worlds(
     destination: &Destination,
     force: bool,
 ) -> anyhow::Result<Stored> {
-    worlds.retain(|world| world.shards().any(|shard| shards.is_new(&shard.path)));
+    worlds.retain(|world| world.shards().any(|shard| shards.is_own(&shard.path)));
     let stuck_ns = |world: &World| world.shards().filter_map(|shard| supervise::stuck_ns(&shard.header)).max();
     let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(&worlds[index])) else {
         warn(

@@ -1,6 +1,7 @@
 //! Runs the recorded command: passes signals on to it, and watches its shards for a hang.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use commtrace_schemas::folder::shard_paths;
-use commtrace_schemas::shard::{Header, seal_if_gone};
+use commtrace_schemas::shard::{Header, owner_of, seal_if_gone};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -31,20 +32,23 @@ pub(super) enum Outcome {
     Hung,
 }
 
-/// The shards of this run, in a folder that may hold older ones.
+/// The shards of this run, in a folder that may hold older ones, and those of runs beside it.
 #[derive(Clone)]
 pub(super) struct Shards {
     pub folder: PathBuf,
+    pub owner: String,
     older: BTreeSet<PathBuf>,
 }
 
 impl Shards {
     pub fn in_folder(folder: PathBuf) -> anyhow::Result<Self> {
-        Ok(Self { older: shard_paths(&folder)?.into_iter().collect(), folder })
+        let owner = format!("{:08x}", RandomState::new().hash_one(()) >> 32);
+        Ok(Self { older: shard_paths(&folder)?.into_iter().collect(), owner, folder })
     }
 
-    pub fn is_new(&self, path: &Path) -> bool {
-        !self.older.contains(path)
+    /// One without an owner counts, since a launcher may pass only the folder on to its ranks.
+    pub fn is_own(&self, path: &Path) -> bool {
+        !self.older.contains(path) && owner_of(path).is_none_or(|owner| owner == self.owner)
     }
 
     pub fn any_alive(&self) -> bool {
@@ -67,7 +71,7 @@ impl Shards {
     }
 
     fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        shard_paths(&self.folder).into_iter().flatten().filter(|path| self.is_new(path))
+        shard_paths(&self.folder).into_iter().flatten().filter(|path| self.is_own(path))
     }
 
     fn headers(&self) -> impl Iterator<Item = Header> {
