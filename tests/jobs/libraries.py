@@ -116,8 +116,9 @@ def inductor(backend: str, _folder: Path) -> Results:
     step = trainer(torch.compile(model, backend="inductor"), job.batch())
     losses = [step() for _ in range(STEPS)]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert not torch._dynamo.utils.counters["graph_break"]
-    return [*losses, *model.parameters()]
+    # DDP's own code breaks the graph, and recording must add no break.
+    breaks = sum(torch._dynamo.utils.counters["graph_break"].values())
+    return [torch.tensor(breaks), *losses, *model.parameters()]
 
 
 def checkpoint(backend: str, folder: Path) -> Results:
