@@ -12,7 +12,7 @@ use tempfile::TempDir;
 const BLOCK: usize = 64 << 10;
 const OPS_A_SEGMENT: usize = 3;
 
-/// Rank 1 of two, with three record segments and a lasting one.
+/// Rank 1 of two, with some record segments and a lasting one.
 struct Specimen {
     _folder: TempDir,
     path: PathBuf,
@@ -23,14 +23,15 @@ struct Specimen {
 }
 
 impl Specimen {
-    fn new() -> Self {
+    fn new(segments: usize) -> Self {
         let (folder, run) = (tempfile::tempdir().unwrap(), Run { world_size: 2, ..Run::default() });
         let mut writer = ShardWriter::create(folder.path(), &run, Rank(1)).unwrap();
         writer.append(None, &Group { ranks: vec![Rank(0), Rank(1)], ..Group::default() }.into()).unwrap();
         writer.append(None, &Stack::default().into()).unwrap();
-        for seq in 1..=3 * OPS_A_SEGMENT as u64 {
+        let last = (segments * OPS_A_SEGMENT) as u64;
+        for seq in 1..=last {
             writer.append(Some(seq), &Op { key: OpKey { seq, ..OpKey::default() }, ..Op::default() }.into()).unwrap();
-            if seq == 3 || seq == 6 {
+            if seq < last && seq.is_multiple_of(OPS_A_SEGMENT as u64) {
                 writer.append(None, &filler()).unwrap();
             }
         }
@@ -43,7 +44,7 @@ impl Specimen {
         fs::write(&name, &bytes).unwrap();
         let (file, trace) = (File::options().write(true).open(&name).unwrap(), Trace::open(&name, None).unwrap());
         let whole = records(&trace);
-        assert_eq!((bytes.len(), ops(&whole)), (5 * BLOCK, 3 * OPS_A_SEGMENT));
+        assert_eq!((bytes.len(), ops(&whole)), ((segments + 2) * BLOCK, segments * OPS_A_SEGMENT));
         Self { _folder: folder, path: name, file, bytes, groups: trace.groups, whole }
     }
 
@@ -72,6 +73,13 @@ impl Specimen {
         assert!(kept.all(|entry| rest.any(|other| other == entry)), "{what} gave a wrong record");
         assert_eq!(trace.groups, self.groups, "{what}");
         ops(&found)
+    }
+
+    fn ops_with_flip(&self, at: usize, bit: u8) -> usize {
+        self.file.write_all_at(&[self.bytes[at] ^ 1 << bit], at as u64).unwrap();
+        let ops = self.surviving_ops(&format!("bit {bit} of byte {at}"));
+        self.file.write_all_at(&self.bytes[at..=at], at as u64).unwrap();
+        ops
     }
 }
 
@@ -105,7 +113,7 @@ fn cut_at(shard: &Specimen, lengths: impl Iterator<Item = usize>) {
 
 #[test]
 fn a_cut_loses_only_the_segments_from_there_on() {
-    let shard = Specimen::new();
+    let shard = Specimen::new(3);
     let mut lengths = Vec::from_iter(shard.places().chain((0..shard.bytes.len()).step_by(1021)));
     lengths.sort_unstable();
     cut_at(&shard, lengths.into_iter().rev());
@@ -114,19 +122,33 @@ fn a_cut_loses_only_the_segments_from_there_on() {
 #[test]
 #[ignore = "takes minutes; the test above has every offset at which the bytes differ in kind"]
 fn a_cut_at_every_offset() {
-    let shard = Specimen::new();
+    let shard = Specimen::new(3);
     cut_at(&shard, (0..shard.bytes.len()).rev());
 }
 
 #[test]
 fn a_flipped_bit_costs_one_segment_unless_it_says_whose_the_shard_is() {
-    let shard = Specimen::new();
+    let shard = Specimen::new(3);
     let (identity, first_kept) = (0..4 * 8, 25 * 8..26 * 8);
     for (at, bit) in shard.places().flat_map(|at| (0..8).map(move |bit| (at, bit))) {
-        shard.file.write_all_at(&[shard.bytes[at] ^ 1 << bit], at as u64).unwrap();
-        let ops = shard.surviving_ops(&format!("bit {bit} of byte {at}"));
-        shard.file.write_all_at(&shard.bytes[at..=at], at as u64).unwrap();
+        let ops = shard.ops_with_flip(at, bit);
         let may_cost_more = identity.contains(&at) || first_kept.contains(&at);
         assert!(may_cost_more || ops >= 2 * OPS_A_SEGMENT, "bit {bit} of byte {at} left {ops} ops");
+    }
+}
+
+#[test]
+fn a_flipped_ordinal_or_link_never_moves_a_segment() {
+    let (ordinal, link) = (2 * 8, 5 * 8 + 2);
+    for segments in [2, 6, 18] {
+        let shard = Specimen::new(segments);
+        let places = (1..segments + 2).flat_map(|block| [ordinal, link].map(|field| block * BLOCK + field));
+        for (at, bit) in places.flat_map(|at| (0..5).map(move |bit| (at, bit))) {
+            let ops = shard.ops_with_flip(at, bit);
+            assert!(
+                ops >= (segments - 1) * OPS_A_SEGMENT,
+                "bit {bit} of byte {at} left {ops} ops of {segments} segments"
+            );
+        }
     }
 }

@@ -123,7 +123,8 @@ impl Shard {
             });
             whole.count() == pieces.len().max(1)
         };
-        if !read_whole(&self.segments.copies) {
+        let copies = &self.segments.copies;
+        if copies.first().is_none_or(|first| first.ordinal != 0) || !read_whole(copies) {
             read_whole(&self.segments.with_lasting(&file));
         }
         run

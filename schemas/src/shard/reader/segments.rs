@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use crate::shard::layout::{BLOCK, HEADER_WORDS, header, read_words, segment};
 use crate::store::{Piece, Stretch};
 
@@ -70,19 +72,28 @@ impl Head {
         })
     }
 
-    /// The newest record segment, if the header's link leads to this one. A damaged link can lead to an older one.
-    fn or_newer(self, file: &File, file_len: u64) -> Self {
-        let is_doubtful = file_len <= SMALL_SHARD || self.size - u64::from(self.piece.len) < NEARLY_FULL;
-        let heads = if is_doubtful { scan(file, file_len, segment::MAGIC_VALUE) } else { Vec::new() };
-        let follows = |last: Self, next: Self| {
-            let is_next = next.previous == last.piece.offset - segment::HEAD_BYTES as u64;
-            if is_next && next.piece.ordinal.checked_sub(1) == Some(last.piece.ordinal) { next } else { last }
-        };
-        heads.into_iter().fold(self, follows)
+    /// The newest record segment, if the header's link leads to this one. A damaged link can lead to an older one, and
+    /// a damaged ordinal can make this one seem older.
+    fn or_newer(self, file: &File, file_len: u64) -> Option<Self> {
+        let is_unlinked = self.piece.ordinal > 0 && self.chain(file, file_len).nth(1).is_none();
+        if !(is_unlinked || file_len <= SMALL_SHARD || self.size - u64::from(self.piece.len) < NEARLY_FULL) {
+            return Some(self);
+        }
+        let heads = scan(file, file_len, segment::MAGIC_VALUE);
+        let is_sound = !is_unlinked || heads.iter().any(|head| head.offset() == self.offset());
+        is_sound.then(|| heads.into_iter().fold(self, |last, next| if next.follows(&last) { next } else { last }))
+    }
+
+    fn follows(&self, earlier: &Self) -> bool {
+        self.previous == earlier.offset() && self.piece.ordinal.checked_sub(1) == Some(earlier.piece.ordinal)
+    }
+
+    fn offset(&self) -> u64 {
+        self.piece.offset - segment::HEAD_BYTES as u64
     }
 
     fn end(&self) -> u64 {
-        (self.piece.offset - segment::HEAD_BYTES as u64).saturating_add(self.size)
+        self.offset().saturating_add(self.size)
     }
 }
 
@@ -94,7 +105,7 @@ impl Segments {
         let (file_len, newest_at) = (file.metadata()?.len(), words[header::NEWEST]);
         let newest = Head::read(file, newest_at, file_len).filter(|head| head.magic == segment::MAGIC_VALUE);
         let is_settled = !is_growing && words[header::COPIED_NS] == 0;
-        let newest = newest.map(|head| if is_settled { head.or_newer(file, file_len) } else { head });
+        let newest = newest.and_then(|head| if is_settled { head.or_newer(file, file_len) } else { Some(head) });
         let copies_at = read_words::<HEADER_WORDS>(file, 0)?[header::NEWEST_LASTING];
         let last_copies = Head::read(file, copies_at, file_len).filter(|it| it.magic == segment::LASTING_MAGIC_VALUE);
         let mut copies: Vec<_> = last_copies.into_iter().flat_map(|head| head.chain(file, file_len)).collect();
@@ -191,6 +202,26 @@ fn scan(file: &File, file_len: u64, magic: u64) -> Vec<Head> {
     // The head of a later segment is read first: once it exists, the one before it is complete.
     let heads = offsets.iter().rev().filter_map(|&offset| Head::read(file, offset, file_len));
     let mut heads: Vec<_> = heads.filter(|head| head.magic == magic).collect();
+    drop_strays(&mut heads);
     heads.sort_by_key(|head| head.piece.ordinal);
     heads
+}
+
+/// Leaves out each head whose ordinal is damaged, which would put its records in another place.
+///
+/// Two heads that are linked bear each other out if their ordinals agree. One that nothing bears out is a stray if it
+/// is linked with one that is borne out, or if it has a successor and no link of its own though it is not the first.
+fn drop_strays(heads: &mut Vec<Head>) {
+    let by_offset: FxHashMap<_, _> = heads.iter().map(|head| (head.offset(), *head)).collect();
+    let links = Vec::from_iter(heads.iter().filter_map(|later| Some((*by_offset.get(&later.previous)?, *later))));
+    let agreeing =
+        links.iter().filter(|(earlier, later)| later.follows(earlier)).flat_map(|&(one, other)| [one, other]);
+    let first = heads.iter().copied().filter(|head| head.piece.ordinal == 0);
+    let borne_out: FxHashSet<_> = agreeing.chain(first).map(|head| head.offset()).collect();
+    let mut doubted = FxHashSet::default();
+    for (earlier, later) in &links {
+        doubted.extend((earlier.previous == 0 || borne_out.contains(&later.offset())).then(|| earlier.offset()));
+        doubted.extend(borne_out.contains(&earlier.offset()).then(|| later.offset()));
+    }
+    heads.retain(|head| borne_out.contains(&head.offset()) || !doubted.contains(&head.offset()));
 }
