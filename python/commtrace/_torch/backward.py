@@ -4,7 +4,6 @@ DDP waits for its futures in a callback that it queues with the autograd engine 
 is queued at the first bucket runs before that one, and a callback queued from there runs after it.
 """
 
-import contextlib
 from types import FrameType
 from typing import Any
 
@@ -52,5 +51,7 @@ def _before_ddp() -> None:
 
 
 def _queue(callback: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # the engine is not running after all
+    try:  # noqa: SIM105 - `suppress` would add three calls to the job's backward pass
         torch.autograd.Variable._execution_engine.queue_callback(callback)
+    except RuntimeError:  # the engine is not running after all
+        pass

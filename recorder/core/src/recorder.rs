@@ -63,7 +63,7 @@ pub struct Recorder {
     pub(crate) open_passes: AtomicUsize,
     /// Likewise, how many graphs are being captured.
     pub(crate) open_captures: AtomicUsize,
-    state: BriefLock<State>,
+    pub(crate) state: BriefLock<State>,
 }
 
 pub(crate) struct State {

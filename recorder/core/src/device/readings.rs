@@ -16,8 +16,6 @@ use crate::recorder::State;
 /// The library launches an op somewhere inside the call: in the middle, it is assumed, but at most this long before
 /// the end.
 const LAUNCH_TO_RETURN_NS: u64 = 500_000;
-/// How many records are written under one hold of the recorder's lock, for which the job may be waiting.
-const WRITTEN_AT_ONCE: usize = 64;
 
 /// All times here are the device's.
 #[derive(Default)]
@@ -78,10 +76,7 @@ impl Readings {
         self.landed.swap(0, 1);
         self.landed[0].clear();
         ends.extend(calls);
-        for some in ends.chunks(WRITTEN_AT_ONCE) {
-            let state = &mut *recorder.state();
-            some.iter().for_each(|reading| self.write(state, reading, now));
-        }
+        recorder.state.for_each_giving_way(&ends, |state, reading| self.write(state, reading, now));
         self.write_waits(recorder);
         spare
     }
