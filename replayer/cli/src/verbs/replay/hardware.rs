@@ -16,6 +16,7 @@ use crate::output::{tell, warn};
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
+    /// What runs the ops
     #[arg(long, value_enum, default_value = "auto")]
     backend: BackendChoice,
     /// The libnccl.so.2 to load, or its folder [default: pip's, and else the system's]
