@@ -11,7 +11,7 @@ import pytest
 
 from diagnoses import check, verdicts
 from importing.reading import imported, refusal, show
-from importing.written import hang, profile, save
+from importing.written import dumps, hang, profile, save
 from support import environment, run
 
 BLAME = [("rank_stalled", "error", [2])]
@@ -48,6 +48,14 @@ def test_names_that_give_no_rank_need_a_prefix(tmp_path):
     save(tmp_path, hang(), "{0}0.{0}7")
     assert "--prefix" in refusal(tmp_path)
     assert "no file's name has" in refusal(tmp_path, "--prefix", "trace_")
+
+
+def test_a_dump_under_another_ranks_name_is_pointed_out(tmp_path):
+    ranks = dumps(2)
+    ranks[0].collective()
+    ranks[1].messages(("recv", 0, 8))
+    ranks[0].rank, ranks[1].rank = 1, 0
+    assert "trace_0 was written by rank 1" in refusal(save(tmp_path, ranks))
 
 
 def test_two_runs_in_a_folder_need_a_choice(tmp_path):

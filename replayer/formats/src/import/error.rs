@@ -25,6 +25,13 @@ pub enum Error {
     )]
     NoRank { name: String, limit: String },
 
+    #[error(
+        "{} was written by rank {rank}, which is not in its name, so the names do not tell the other files' ranks; put \
+         the rank at the end of each name",
+        plain(name)
+    )]
+    Misnamed { name: String, rank: u32 },
+
     #[error("no file's name has {0:?} and then a number; check --prefix")]
     NoPrefix(String),
 

@@ -32,7 +32,7 @@ pub fn assign(mut captures: Vec<Capture>, options: &Options) -> Result<Vec<Captu
         let Some((ranks, note)) = with_size(stated.or(options.world_size)).or_else(|| with_size(stated)) else {
             let name = series.iter().find(|it| it.rank.is_none()).map(|it| it.name.clone()).unwrap_or_default();
             let limit = stated.map_or_else(String::new, |size| format!(" in a world of {size}"));
-            return Err(Error::NoRank { name, limit });
+            return Err(misnamed(&series).unwrap_or(Error::NoRank { name, limit }));
         };
         for (capture, rank) in series.iter_mut().zip(ranks).filter(|(capture, _)| capture.rank.is_none()) {
             capture.rank = Some(rank);
@@ -40,6 +40,14 @@ pub fn assign(mut captures: Vec<Capture>, options: &Options) -> Result<Vec<Captu
         }
     }
     Ok(captures)
+}
+
+/// The error for a file that states a rank which is not in its name, so that the other names cannot be trusted.
+fn misnamed(series: &[&mut Capture]) -> Option<Error> {
+    series.iter().find_map(|&&mut Capture { ref name, rank, .. }| {
+        let is_named = |rank: &u32| numbers(name).any(|at| name[at].ends_with(&rank.to_string()));
+        rank.filter(|rank| !is_named(rank)).map(|rank| Error::Misnamed { name: name.clone(), rank })
+    })
 }
 
 /// The ranks, and what was assumed in reading them.
