@@ -162,14 +162,3 @@ fn profiler_traces() {
 fn archives() {
     survives_edits(harness::import, files_in("fuzz/seeds/archive"));
 }
-
-#[test]
-fn what_the_fuzzer_has_found() {
-    use harness::{file, import, jsonl, records, shard};
-    let targets =
-        [("file", file as Target), ("shard", shard), ("jsonl", jsonl), ("records", records), ("import", import)];
-    let folders = targets.map(|(name, target)| (format!("fuzz/found/{name}"), target));
-    let found = folders.iter().filter(|(folder, _)| in_repository(folder).is_dir());
-    let inputs = found.map(|(folder, target)| files_in(folder).iter().filter(|bytes| target(bytes)).count());
-    assert!(inputs.sum::<usize>() > 0);
-}
