@@ -28,6 +28,7 @@ REPORTS = [
     (f"replay custom.jsonl {CPU}", 0),
     (f"replay mesh.jsonl {CPU} --ranks 4", 0),
     (f"replay hung.jsonl {CPU} --hang-timeout 1", 3),
+    (f"replay healthy.jsonl {CPU} --soak 40 --seed 1 --steps 0..2 --test-fault flip:30:1:0:3", 3),
     ("compare healthy.jsonl healthy.jsonl", 0),
     ("compare healthy.jsonl slower.jsonl", 4),
     ("compare healthy.jsonl rich.jsonl --bandwidth-threshold 10 --memory-threshold 10 --strict", 4),
