@@ -34,6 +34,16 @@ def test_a_batch_keeps_its_members_and_global_ranks(tmp_path):
     ]
 
 
+def test_the_wrapper_of_a_deprecated_collective_is_no_call_site(tmp_path):
+    ranks = dumps()
+    for dump in ranks:
+        dump.collective()
+        for file in ("typing_extensions.py", "torch/distributed/distributed_c10d.py"):
+            frame = {"name": "wrapper", "filename": f"/env/lib/python3.12/site-packages/{file}", "line": 7}
+            dump.entries[0]["frames"].insert(0, frame)
+    assert {op.site for op in imported(tmp_path, save(tmp_path / "dumps", ranks)).ops} == {"train.py:40"}
+
+
 @pytest.mark.parametrize("options", [{}, {"ring": 7}, {"ring": 10}, {"ring": 23}, {"only_active": True}], ids=str)
 def test_a_pipeline_is_blamed_only_if_it_hung(tmp_path, options):
     assert [it for it in verdicts(save(tmp_path / "healthy", pipeline(9), **options)) if it[1] == "error"] == []

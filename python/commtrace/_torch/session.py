@@ -5,6 +5,7 @@ patches that see a group being made. The first group starts the recorder proper.
 """
 
 import os
+import sys
 import sysconfig
 import threading
 import weakref
@@ -157,6 +158,9 @@ def _options(settings: Settings) -> Options:
     generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{os.environ.get('TMPDIR', '/tmp')}/torchinductor_"
     packages = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/"]
     internal = [*packages, generated, "<frozen ", "<eval_with_key>"]
+    # Its `deprecated` stands between the job and some collectives, such as torch 2.13's all_gather_into_tensor.
+    if backports := getattr(sys.modules.get("typing_extensions"), "__file__", None):
+        internal.append(backports)
     blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     return Options(
         folder=settings.folder,

@@ -118,7 +118,7 @@ impl RawFrame<'_> {
         let file = &*self.filename;
         let (in_package, in_torch) = (file.rsplit_once("-packages/"), |path: &str| path.starts_with("torch/"));
         let internal = match in_package {
-            Some((_, path)) => in_torch(path) || path.starts_with("commtrace/"),
+            Some((_, path)) => in_torch(path) || path.starts_with("commtrace/") || path == "typing_extensions.py",
             None => {
                 in_torch(file) || file.contains("/torch/") || file.contains("/lib/python3") || !file.ends_with(".py")
             }
