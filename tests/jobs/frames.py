@@ -48,6 +48,7 @@ def main() -> None:
         "main_thread": threading.get_ident(),
         "device_kind": "",
         "blocking_wait": False,
+        "idle_groups": [],
         "times_device": True,
     }
     _native.start(SimpleNamespace(folder=folder, sources=sources, **options), None)
