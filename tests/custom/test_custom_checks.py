@@ -74,7 +74,8 @@ def test_an_op_that_says_only_what_it_sends_can_be_rescaled(tmp_path, like):
         program.op(rank, "custom", 8, name="own", like=like, **({"root": 1} if like == "broadcast" else {}))
         program.lines[-1]["out_count"] = None
     result = replay(program.save(tmp_path), "cpu", "--verify", "--ranks", 4, "--data-parallel", 0)
-    assert (result["verified"], result["custom_ops"]) == (True, [{"name": "own", "like": like, "ops": 4}])
+    assert result["verified"]
+    assert result["custom_ops"] == [{"name": "own", "like": like, "ops": 4, "function": None}]
 
 
 def test_a_late_rank_that_alone_never_completes_an_op_on_a_device_is_blamed(tmp_path):

@@ -15,7 +15,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples/fsdp-8-ranks.msgpack"
 
 def export(trace, folder):
     """The file's slices, once it is seen to keep the rules of the format, and what the command warned of."""
-    result = run(["commtrace", "export", trace, "--format", "perfetto", "-o", folder / "trace.pftrace"])
+    command = ["commtrace", "export", trace, "--format", "perfetto", "-o", folder / "trace.pftrace"]
+    result = run(command, {"COMMTRACE_HINTS": "off"})
     parsed = Trace.FromString((folder / "trace.pftrace").read_bytes())
     size = parsed.ByteSize()
     parsed.DiscardUnknownFields()
