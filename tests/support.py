@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
+import pytest
+
 JOBS = Path(__file__).parent / "jobs"
+FORK_SERVER = Path(__file__).parent / "fork_server"
 WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "compiled", "same_seq", "decode")
 TIMEOUT_S = 300
 
@@ -31,16 +36,64 @@ def has_gpu() -> bool:
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
+@functools.cache
+def has_torch() -> bool:
+    """Under `scripts/test.sh --quick`, without_torch/ has taken its place."""
+    spec = importlib.util.find_spec("torch")
+    return spec is not None and Path(spec.origin).parent.name != "without_torch"
+
+
+def skip_if_torch_was_wanted() -> None:
+    """Skips the test if a process of it has tried to import torch in the quick tests."""
+    if (mark := os.environ.get("TESTS_TORCH_WANTED")) and os.path.exists(mark):
+        pytest.skip("needs torch")
+
+
+def can_fork() -> bool:
+    """CUDA does not survive a fork, so a machine with a GPU has no fork server."""
+    return has_torch() and not has_gpu()
+
+
+@contextlib.contextmanager
+def fork_server(env: Mapping[str, Argument] | None = None) -> Iterator[dict[str, Argument]]:
+    """Gives `env` with the address of a server for its jobs, which imports torch when the first of them comes.
+
+    conftest.py starts one. Jobs whose `env` has what is read before that import, such as LD_PRELOAD, need their own.
+    """
+    if not can_fork():
+        yield dict(env or {})
+        return
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(f"{folder}/socket")
+        listener.listen(256)
+        command = [sys.executable, "-u", FORK_SERVER / "server.py", str(listener.fileno())]
+        with subprocess.Popen(command, env=environment(env), stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
+            listener.close()
+            yield {**(env or {}), "TESTS_FORK_SERVER": f"{folder}/socket"}
+
+
+def warm(*args: Argument) -> list[Argument]:
+    """`python ARGS`, with torch imported already where that can be. fork_server/server.py says what differs."""
+    return [sys.executable, *(["-S", FORK_SERVER / "client.py"] if can_fork() else []), *args]
+
+
 def python(job: str | Path, *args: Argument) -> list[Argument]:
-    """The command that runs a script, by its name in tests/jobs or its full path."""
+    """The command that runs a script in a new process, by its name in tests/jobs or its full path."""
     return [sys.executable, JOBS / job, *args]
 
 
-def torchrun(job: str | Path, *args: Argument, ranks: int = 4, options: Sequence[str] = ()) -> list[Argument]:
-    """The command that runs a script on `ranks` ranks, which meet on a free port of loopback."""
+def torchrun(
+    job: str | Path, *args: Argument, ranks: int = 4, options: Sequence[str] = (), cold: bool = False
+) -> list[Argument]:
+    """The command that runs a script on `ranks` ranks, which meet on a free port of loopback.
+
+    It is the real torchrun. Unless `cold`, it and its ranks come from the fork server.
+    """
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *options]
-    return [*launcher, JOBS / job, *args]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *options]
+    if cold or not can_fork():
+        return [sys.executable, *launcher, JOBS / job, *args]
+    return warm(*launcher, "--no-python", *warm(JOBS / job, *args))
 
 
 def environment(extra: Mapping[str, Argument] | None = None) -> dict[str, str]:
@@ -69,6 +122,7 @@ class Running:
         deadline = time.monotonic() + timeout
         while True:
             is_over = self.process.poll() is not None or time.monotonic() > deadline
+            skip_if_torch_was_wanted()
             if value := found():
                 return value
             assert not is_over, f"gave up waiting: {_report(self.result())}"
@@ -98,6 +152,7 @@ def started(
             yield running
         finally:
             running.kill()
+            skip_if_torch_was_wanted()
 
 
 def run(
