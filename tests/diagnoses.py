@@ -3,28 +3,36 @@
 import json
 import re
 
-from support import JOBS, python, run
+from support import JOBS, run, warm
 
 FAULTS = json.loads((JOBS / "faults.json").read_text())
 HANG_TIMEOUT_S = {"gloo": 5, "nccl": 20}
 
 
 def forked(job, *args, ranks=4):
-    return python("forked.py", ranks, JOBS / job, *args)
+    return warm(JOBS / "forked.py", ranks, JOBS / job, *args)
 
 
 def check(trace, *options):
     """The diagnosis, once its exit code is seen to fit it."""
     result = run(["commtrace", "check", trace, "--json", *options], status=None)
-    assert result.returncode in (0, 3), result.stderr
+    assert result.stdout, result.stderr
     diagnosis = json.loads(result.stdout)
-    assert (result.returncode == 3) == any(finding["severity"] == "error" for finding in diagnosis["findings"])
+    assert result.returncode == exit_code(diagnosis), result.stderr
     return diagnosis
 
 
+def exit_code(diagnosis):
+    if any(finding["severity"] == "error" for finding in diagnosis["findings"]):
+        return 3
+    return 1 if diagnosis["missing"] else 0
+
+
 def verdicts(trace, *options):
-    """Each finding's kind, severity and culprits."""
-    return [(found["kind"], found["severity"], found["culprits"]) for found in check(trace, *options)["findings"]]
+    """Each finding's kind, severity and culprits. There are none only if `check` vouches for the job."""
+    diagnosis = check(trace, *options)
+    assert diagnosis["findings"] or not diagnosis["missing"], diagnosis["missing"]
+    return [(found["kind"], found["severity"], found["culprits"]) for found in diagnosis["findings"]]
 
 
 def marked_site(job, function):

@@ -291,7 +291,7 @@ class TestHazards:
 
 class TestWhatIsNotKnown:
     def test_an_empty_trace_is_not_called_healthy(self, tmp_path):
-        assert "holds no ops" in text(Program(2), tmp_path, status=0)
+        assert "holds no ops" in text(Program(2), tmp_path, status=1)
 
     def test_unmatched_waits_and_strange_ops_are_noted(self, tmp_path):
         program = Program(2)
@@ -309,3 +309,17 @@ class TestWhatIsNotKnown:
         for options in ([], ["--hosts"]):
             assert "\\u{1b}" in text(program, tmp_path, *options)
             assert "\x1b" not in text(program, tmp_path, *options)
+
+
+@pytest.mark.parametrize(("settings", "status"), [({}, 3), ({"NCCL_CUMEM_ENABLE": "0"}, 0)])
+def test_a_first_collective_blocks_no_host_if_nccl_connects_at_creation(tmp_path, settings, status):
+    program = Program(2, init="eager")
+    program.group([0, 1], init="eager")
+    for rank in program.ranks:
+        program.add("process", rank=rank, settings=settings)
+        keys = [program.op(rank, "all_reduce", 64, group=group, is_async=True) for group in (rank, 1 - rank)]
+        for key in sorted(keys):
+            program.wait(rank, key)
+    run(["commtrace", "merge", program.save(tmp_path), "--redact", "-o", tmp_path / "redacted"])
+    for trace in (program.save(tmp_path), tmp_path / "redacted"):
+        run(["commtrace", "check", trace], status=status)

@@ -204,7 +204,7 @@ def test_a_hang_keeps_its_ranks_and_survives_smaller_sizes(tmp_path):
 def test_missing_ranks_are_filled_in(tmp_path, job, present):
     assumed = assert_becomes(tmp_path, only(job(), present), job())
     assert "holds nothing of rank" in assumed
-    checked = json.loads(run(["commtrace", "check", tmp_path / "trace.jsonl", "--json"]).stdout)
+    checked = json.loads(run(["commtrace", "check", tmp_path / "trace.jsonl", "--json"], status=1).stdout)
     assert checked["unknown_ranks"] == sorted(set(job().ranks) - set(present))
 
 

@@ -116,14 +116,21 @@ pub fn by_ranks(texts: impl IntoIterator<Item = (Rank, String)>) -> Vec<String> 
     ranks_of.into_iter().map(|(text, ranks)| format!("{} {}: {text}", noun(&ranks), fold_ranks(&ranks))).collect()
 }
 
+/// What to say of a rank whose end is unknown, unless one of its notes says it.
+pub(crate) fn unknown_end(history: &History) -> Option<String> {
+    match &history.end.reason {
+        Some(reason) => (!history.notes.contains(reason)).then(|| format!("how it ended is unknown: {reason}")),
+        None => Some("how it ended is unknown".to_owned()),
+    }
+}
+
 /// What a reader of any result about this job should be told about its records.
 pub fn caveats(job: &Job) -> Vec<String> {
     let texts = job.ranks.par_iter().flat_map_iter(|history| {
         let mut texts = Vec::new();
         texts.extend(history.notes.iter().map(|note| (history.rank, note.clone())));
-        if history.end.state == commtrace_schemas::EndState::Unknown {
-            let reason = history.end.reason.as_ref().filter(|reason| !history.notes.contains(reason));
-            texts.extend(reason.map(|reason| (history.rank, format!("how it ended is unknown: {reason}"))));
+        if history.end.state == commtrace_schemas::EndState::Unknown && history.end.reason.is_some() {
+            texts.extend(unknown_end(history).map(|text| (history.rank, text)));
         }
         let mut unmatched = history.waits().filter(|wait| wait.target.is_none());
         if let Some(first) = unmatched.next() {

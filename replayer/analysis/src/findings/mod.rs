@@ -25,6 +25,7 @@ mod hazards;
 mod imported;
 mod jury;
 mod lazy_init;
+mod missing;
 mod notes;
 mod stalls;
 mod symbol;
@@ -57,6 +58,8 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
     /// What the trace lacks, and so what the diagnosis cannot vouch for.
     pub notes: Vec<String>,
+    /// Those of the notes that tell of evidence which the trace was meant to hold.
+    pub missing: Vec<String>,
     /// The ranks of which the trace does not say how they ended.
     pub unknown_ranks: Vec<Rank>,
     /// How many ops were checked, over all ranks.
@@ -68,6 +71,11 @@ pub struct Diagnosis {
 impl Diagnosis {
     pub fn has_error(&self) -> bool {
         self.findings.iter().any(Finding::is_error)
+    }
+
+    /// Whether it has no error to report, and too little evidence to say that there is none.
+    pub fn is_inconclusive(&self) -> bool {
+        !self.has_error() && !self.missing.is_empty()
     }
 
     /// Whether the trace stops before the job's end, through no fault that it shows.
@@ -110,8 +118,9 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
         finding.columns = columns::of(case, finding);
     }
     let ops = job.op_count();
-    let (notes, unknown_ranks) = (notes::of(case, ops), notes::unknown_ranks(job));
-    Diagnosis { findings, notes, unknown_ranks, ops, finished: job.finished() }
+    let missing = missing::of(case, ops);
+    let (notes, unknown_ranks) = (notes::of(case, &missing), notes::unknown_ranks(job));
+    Diagnosis { findings, notes, missing, unknown_ranks, ops, finished: job.finished() }
 }
 
 /// The groups whose ranks are out of step for a reason that has been reported. All else that is wrong there follows.

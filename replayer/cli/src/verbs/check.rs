@@ -4,6 +4,7 @@ use std::path::Path;
 
 use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_tails_first, check_whole};
+use commtrace_report::findings::NO_VERDICT;
 use commtrace_report::plain;
 use commtrace_report::units::count;
 use commtrace_schemas::{LeftOut, Trace};
@@ -14,7 +15,8 @@ use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::{Exit, output};
 
-const AFTER_HELP: &str = "Exits with 3 if it finds an error, and with 0 if it finds nothing or only warnings.
+const AFTER_HELP: &str =
+    "Exits with 3 if it finds an error, with 1 if it finds none and evidence is missing, and else with 0.
 
 Examples:
   commtrace check trace.msgpack
@@ -87,9 +89,12 @@ fn only_tails(LeftOut { step, ops, .. }: &LeftOut) -> String {
 
 /// Names what to do with a diagnosis. `then` gives a command on its trace.
 pub fn after_check(diagnosis: &Diagnosis, then: impl Fn(&str) -> Next, trace: &Path) {
-    match diagnosis.has_error() {
-        true => then("commtrace minimize").output(trace, "small.msgpack").suggest("to cut it down to the fault"),
-        false => then("commtrace show").suggest("to see where the time goes"),
+    if diagnosis.has_error() {
+        then("commtrace minimize").output(trace, "small.msgpack").suggest("to cut it down to the fault");
+    } else if diagnosis.is_inconclusive() {
+        then("commtrace show").suggest("to see what the trace does hold");
+    } else {
+        then("commtrace show").suggest("to see where the time goes");
     }
 }
 
@@ -98,6 +103,9 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         diagnose(&args.input.open_stored()?, &args.platform.options(), args.whole);
     if args.json || args.hosts {
         diagnosis.notes.iter().for_each(output::warn);
+        if diagnosis.is_inconclusive() {
+            output::tell(format_args!("error: {NO_VERDICT}"));
+        }
     }
     if args.hosts && diagnosis.has_error() && diagnosis.hosts().is_empty() {
         output::warn("there is an error, and the trace names no host for it; run `check` without --hosts");
@@ -110,5 +118,9 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if !args.json && !args.hosts {
         after_check(&diagnosis, |command| args.input.then(command), &args.input.trace);
     }
-    Ok(if diagnosis.has_error() { Exit::JobAtFault } else { Exit::Fine })
+    Ok(match diagnosis.has_error() {
+        true => Exit::JobAtFault,
+        false if diagnosis.is_inconclusive() => Exit::Failed,
+        false => Exit::Fine,
+    })
 }

@@ -12,7 +12,10 @@ use crate::sources::{self, Syntax};
 
 /// How many files of one kind are named.
 const SHOWN: usize = 3;
+/// What comes before the name of an archive that could be read only in part.
+pub const THE_REST_OF: &str = "the rest of ";
 
+#[derive(Clone)]
 pub struct LeftOut {
     pub name: String,
     /// What it is instead.
@@ -81,7 +84,7 @@ fn read(file: &Path, is_alone: bool) -> Result<Found, Error> {
             return Err(commtrace_schemas::Error::Read { path: file.to_owned(), cause }.into());
         }
         let is_begun = !found.captures.is_empty() || !found.left_out.is_empty();
-        let name = format!("{}{}", if is_begun { "the rest of " } else { "" }, file.display());
+        let name = format!("{}{}", if is_begun { THE_REST_OF } else { "" }, file.display());
         found.leave_out(name, format!("unreadable: {cause}"));
     }
     Ok(found)

@@ -1,8 +1,14 @@
 //! Says what a rank's file does not give.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use commtrace_analysis::findings::telling::UNREADABLE_FILE;
 use commtrace_analysis::list;
 use commtrace_schemas::{Dtype, OpKind, ReduceOp};
 
+use super::gather::{self, LeftOut, THE_REST_OF};
+use super::ranks::without_numbers;
 use super::world::World;
 use crate::capture::{Capture, Event, Form, Format};
 
@@ -16,6 +22,22 @@ pub fn note(world: &mut World) {
         if capture.hides_p2p {
             capture.note("it made sends or receives, which this torch leaves out of gloo's dumps");
         }
+    }
+}
+
+/// Tells a rank that nobody profiled from one whose file is there and unreadable: that file is named like the others,
+/// or is in an archive that is named like theirs or breaks off.
+pub fn note_unreadable(world: &mut World, left_out: &[LeftOut]) {
+    if world.is_size_known && world.ranks.len() == world.size as usize {
+        return;
+    }
+    let names = world.ranks.values().flat_map(|capture| Path::new(&capture.name).ancestors());
+    let patterns = BTreeSet::from_iter(names.filter_map(Path::to_str).map(without_numbers));
+    let is_a_ranks = |file: &&LeftOut| {
+        patterns.contains(&without_numbers(file.name.strip_prefix(THE_REST_OF).unwrap_or(&file.name)))
+    };
+    for line in gather::describe(&Vec::from_iter(left_out.iter().filter(is_a_ranks).cloned())) {
+        world.ranks.values_mut().for_each(|capture| capture.note(format!("{UNREADABLE_FILE}: {line}")));
     }
 }
 

@@ -70,6 +70,7 @@ pub fn open(paths: &[PathBuf], options: &Options) -> Result<Trace, Error> {
     groups::note_doubts(&mut world);
     line_up::line_up(&mut world);
     lacks::note(&mut world);
+    lacks::note_unreadable(&mut world, &left_out);
     fill::fill(&mut world);
     let ends = endings::settle(&mut world, options.has_hung);
     // In its stored form it is smaller than the captures, and its tail can be read alone.

@@ -132,7 +132,7 @@ pub fn numbers(name: &str) -> impl DoubleEndedIterator<Item = Range<usize>> {
 }
 
 /// The name with a 0 for each number, and without the ending of its compression.
-fn without_numbers(name: &str) -> String {
+pub fn without_numbers(name: &str) -> String {
     let mut name = name.trim_end_matches(".gz").trim_end_matches(".zst").to_owned();
     numbers(&name.clone()).rev().for_each(|at| name.replace_range(at, "0"));
     name

@@ -1,6 +1,6 @@
 //! Free text, of which only what a reader of the trace goes by is kept.
 
-use commtrace_analysis::findings::telling::telling_words;
+use commtrace_analysis::findings::telling::{NO_FILE, loss_words, telling_words};
 
 use super::aliases::Aliases;
 use super::public;
@@ -11,7 +11,7 @@ const OPENINGS: &[&str] = &[
     "recording was limited to steps",
     "its shard is missing",
     "its shard is stale",
-    "its file is missing",
+    NO_FILE,
     "its recording stopped",
     "the end of its records is missing",
     "the portable hook was used",
@@ -28,7 +28,7 @@ const OF_MISSING_TRAFFIC: [&str; 3] = ["not in the trace", "are missing", "are n
 
 /// A note or a reason.
 pub(super) fn remark(aliases: &Aliases, text: String) -> String {
-    match OPENINGS.iter().copied().find(|opening| text.starts_with(opening)) {
+    match OPENINGS.iter().copied().find(|opening| text.starts_with(opening)).or_else(|| loss_words(&text)) {
         Some(opening) if opening == text => text,
         Some(opening) => format!("{opening} (redacted {})", aliases.of("text", &text)),
         None if OF_MISSING_TRAFFIC.iter().any(|words| text.contains(words)) => {

@@ -2,6 +2,8 @@
 
 mod side_by_side;
 
+use std::collections::BTreeSet;
+
 use commtrace_analysis::findings::{Diagnosis, Finding, Placement, Severity};
 use commtrace_plan::Job;
 
@@ -11,6 +13,7 @@ use crate::units::count;
 /// The most findings, and the most culprits of one finding, that are spelled out.
 const SHOWN: usize = 6;
 const WIDTH: usize = 100;
+pub const NO_VERDICT: &str = "no verdict, since evidence is missing";
 
 pub fn text(job: &Job, diagnosis: &Diagnosis) -> String {
     let mut blocks: Vec<_> =
@@ -18,8 +21,11 @@ pub fn text(job: &Job, diagnosis: &Diagnosis) -> String {
     if let Some(hidden @ 1..) = diagnosis.findings.len().checked_sub(SHOWN) {
         blocks.push(format!("`check --json` has {} more.\n", count(hidden, "finding")));
     }
-    let notes: String = diagnosis.notes.iter().map(|note| paragraph("note: ", "      ", note)).collect();
-    blocks.push(notes + &verdict(job, diagnosis));
+    let is_missing = BTreeSet::from_iter(&diagnosis.missing);
+    let notes = diagnosis.notes.iter().filter(|note| !is_missing.contains(note));
+    let notes = notes.map(|note| paragraph("note: ", "      ", note));
+    let missing = diagnosis.missing.iter().map(|text| paragraph("missing: ", "         ", text));
+    blocks.push(notes.chain(missing).chain([verdict(job, diagnosis)]).collect());
     blocks.join("\n")
 }
 
@@ -57,6 +63,8 @@ fn placement(process: &Placement) -> Option<String> {
 fn verdict(job: &Job, diagnosis: &Diagnosis) -> String {
     let errors = diagnosis.findings.iter().filter(|finding| finding.is_error()).count();
     let found = match (errors, diagnosis.findings.len() - errors) {
+        (0, 0) if diagnosis.is_inconclusive() => NO_VERDICT.to_owned(),
+        (0, warnings) if diagnosis.is_inconclusive() => format!("{}, and {NO_VERDICT}", count(warnings, "warning")),
         (0, 0) if diagnosis.notes.is_empty() => "no findings".to_owned(),
         (0, 0) => "no findings in what the trace holds, but see the notes".to_owned(),
         (errors, warnings) => format!("{}, {}", count(errors, "error"), count(warnings, "warning")),

@@ -62,13 +62,13 @@ function findingBlock(finding, run, isFirst, waits) {
   );
 }
 
-function findingsCard(run, { findings, notes, waits }) {
+function findingsCard(run, { findings, notes, waits, is_inconclusive }) {
   const blocks = findings.shown.map((finding, at) => findingBlock(finding, run, at === 0, at === 0 && waits));
   const none = notes.total ? "None in what the trace holds, but see the notes." : "None: the ranks agree on every op.";
   return section(
     "findings",
     "Findings",
-    blocks.length ? null : none,
+    is_inconclusive ? "No verdict, since evidence is missing: see the notes." : blocks.length ? null : none,
     blocks,
     leftOut(findings, "finding", command("check", run, "--json")),
     notes.shown.map((text) => note(`Note: ${text}`)),

@@ -77,6 +77,7 @@ pub(super) fn detail(job: &Job, diagnosis: &Diagnosis, profile: &Profile, steps:
         let rest = json!({
             "findings": Head::of(diagnosis.findings.iter().map(faults::finding), (bars / 400).clamp(2, 50)),
             "notes": Head::of(diagnosis.notes.iter(), rows),
+            "is_inconclusive": diagnosis.is_inconclusive(),
             "doubts": doubts,
             "waits": graph.as_ref().map(|graph| faults::waits(graph, rows.min(24))),
             "steps": tables::steps(&shares, (bars / 20).clamp(8, 200)),
