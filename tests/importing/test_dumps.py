@@ -1,17 +1,19 @@
 """What is read from Flight Recorder dumps of NCCL, and what is concluded from them."""
 
 import os
+import shutil
+import tarfile
 
 import pytest
 
-from diagnoses import check, verdicts
+from diagnoses import check, exit_code, verdicts
 from importing.reading import fields, imported, notes, refusal, replay, show
 from importing.written import dumps, hang, save
 
 
-def pipeline(steps, stalled=None):
+def pipeline(steps, stalled=None, library="nccl"):
     """Neighbours exchange a batch in each step, of sizes that change. In the last, one rank may stay away."""
-    ranks = dumps()
+    ranks = dumps(library=library)
     for step in range(steps):
         for dump in ranks:
             peers = [peer for peer in (dump.rank - 1, dump.rank + 1) if 0 <= peer < 4]
@@ -44,10 +46,62 @@ def test_the_wrapper_of_a_deprecated_collective_is_no_call_site(tmp_path):
     assert {op.site for op in imported(tmp_path, save(tmp_path / "dumps", ranks)).ops} == {"train.py:40"}
 
 
+@pytest.mark.parametrize("library", ["nccl", "nccl2", "nccl-lazy"])
 @pytest.mark.parametrize("options", [{}, {"ring": 7}, {"ring": 10}, {"ring": 23}, {"only_active": True}], ids=str)
-def test_a_pipeline_is_blamed_only_if_it_hung(tmp_path, options):
-    assert [it for it in verdicts(save(tmp_path / "healthy", pipeline(9), **options)) if it[1] == "error"] == []
-    assert verdicts(save(tmp_path / "hung", pipeline(9, stalled=2), **options)) == [("rank_stalled", "error", [2])]
+def test_a_pipeline_is_blamed_only_if_it_hung(tmp_path, options, library):
+    healthy = check(save(tmp_path / "healthy", pipeline(9, library=library), **options))
+    # With only the unfinished entries, a healthy job's dumps hold no ops but the members of marked batches.
+    assert exit_code(healthy) == (1 if "only_active" in options and library != "nccl" else 0)
+    assert verdicts(save(tmp_path / "hung", pipeline(9, 2, library), **options)) == [("rank_stalled", "error", [2])]
+
+
+def exchanges(*states, between=True):
+    """Two ranks on nccl2 that both send first, once for each of these states of the messages."""
+    ranks = dumps(2, library="nccl2")
+    for dump in ranks:
+        for state, retired in states:
+            if between:
+                dump.collective(count=1 << 22)
+            dump.messages(("send", 1 - dump.rank, 1 << 22), ("recv", 1 - dump.rank, 1 << 22))
+            for entry in dump.entries[-2:]:
+                entry |= {"state": state, "retired": retired}
+    return ranks
+
+
+def called_through(entries, *functions, line=41):
+    for entry in entries:
+        inner = [{"name": it, "filename": "/env/torch/distributed/distributed_c10d.py", "line": 7} for it in functions]
+        entry["frames"] = [*inner, {"name": "step", "filename": "/job/train.py", "line": line}]
+
+
+DONE, RETIRED, PENDING = ("completed", True), ("scheduled", True), ("scheduled", False)
+
+
+@pytest.mark.parametrize("between", [True, False])
+@pytest.mark.parametrize("state", [DONE, RETIRED])
+def test_unmarked_batches_are_healthy_and_replay(tmp_path, state, between):
+    assert verdicts(save(tmp_path, exchanges(state, state, state, between=between))) == []
+    assert replay(tmp_path)["ops_replayed"] == (18 if between else 12)
+
+
+@pytest.mark.parametrize("between", [True, False])
+def test_an_unmarked_batch_that_is_stuck_is_no_cycle(tmp_path, between):
+    (finding,) = check(save(tmp_path, exchanges(DONE, DONE, PENDING, between=between)))["findings"]
+    assert (finding["kind"], finding["key"]) == ("unexplained_hang", [5, True, 0])
+
+
+def test_stacks_tell_unmarked_batches_apart(tmp_path):
+    ranks = exchanges(DONE, DONE, between=False)
+    for dump in ranks:
+        called_through(dump.entries[:2], "isend", "batch_isend_irecv", line=41)
+        called_through(dump.entries[2:], "isend", "batch_isend_irecv", line=42)
+        dump.messages(*[("recv" if dump.rank else "send", 1 - dump.rank, 8)] * 2)
+        called_through(dump.entries[4:], "isend", "send")
+    trace = imported(tmp_path, save(tmp_path / "dumps", ranks))
+    assert [(op.key.seq, op.member) for op in trace.ranks[0].ops] == [
+        *((seq, member) for seq in (1, 3) for member in (0, 1)),
+        *((seq, None) for seq in (5, 6)),
+    ]
 
 
 def test_wrapped_rings_are_lined_up_and_replay(tmp_path):
@@ -124,16 +178,58 @@ def test_without_the_groups_members_a_hang_blames_nobody(tmp_path):
     assert "at least 3" in refusal(tmp_path, "--world-size", 2)
 
 
-def test_dumps_of_a_running_job_are_no_hang(tmp_path):
+def staggered(lead_ns):
+    """Rank 2 was dumped first. The others have completed an op with it since, and are in the next."""
     ranks = hang()
-    save(tmp_path, ranks)
-    assert verdicts(tmp_path, "--job", "running") == [("interrupted", "warning", [])]
-    for path in tmp_path.iterdir():
-        os.utime(path, ns=(0, ranks[0].entries[-1]["time_created_ns"] + 1_000_000))
-    diagnosis = check(tmp_path)
-    assert [finding["kind"] for finding in diagnosis["findings"]] == ["interrupted"]
+    for dump in ranks[:2] + ranks[3:]:
+        dump.entries[-1] |= {"state": "completed", "retired": True}
+        dump.collective(count=5, done=False)
+        dump.entries[-1]["time_created_ns"] += lead_ns
+    return ranks
+
+
+def test_dumps_of_a_running_job_are_no_hang(tmp_path):
+    assert verdicts(save(tmp_path / "told", hang()), "--job", "running") == [("interrupted", "warning", [])]
+    diagnosis = check(save(tmp_path / "shown", staggered(10**8)))
+    assert ([finding["kind"] for finding in diagnosis["findings"]], exit_code(diagnosis)) == (["interrupted"], 0)
     assert any("--job hung" in note for note in diagnosis["notes"])
-    assert verdicts(tmp_path, "--job", "hung") == [("rank_stalled", "error", [2])]
+    assert verdicts(tmp_path / "shown", "--job", "hung") == [("rank_stalled", "error", [2])]
+
+
+def test_a_dump_from_long_before_the_others_gets_its_rank_no_blame(tmp_path):
+    diagnosis = check(save(tmp_path, staggered(3600 * 10**9)))
+    assert [(finding["kind"], finding["culprits"]) for finding in diagnosis["findings"]] == [("unexplained_hang", [])]
+    assert diagnosis["unknown_ranks"] == [2]
+
+
+def all_in_one_op():
+    ranks = dumps(2)
+    for dump in ranks:
+        for number in range(20):
+            dump.collective(done=number < 19)
+    return ranks
+
+
+def timed_out_on_gloo():
+    ranks = hang()
+    for entry in (entry for dump in ranks for entry in dump.entries):
+        entry |= {"profiling_name": "gloo:all_reduce", "state": "scheduled", "retired": True}
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"), [(hang, "rank_stalled"), (all_in_one_op, "unexplained_hang"), (timed_out_on_gloo, "rank_stalled")]
+)
+def test_no_verdict_rests_on_a_files_date(tmp_path, job, kind):
+    folder, last_ns = save(tmp_path / "dumps", job()), job()[0].entries[-1]["time_created_ns"]
+    copied = check(shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy))
+    assert copied["findings"][0]["kind"] == kind
+    for written_ns in (0, last_ns + 50_000_000):
+        for path in folder.iterdir():
+            os.utime(path, ns=(0, written_ns))
+        with tarfile.open(tmp_path / "archive", "w") as archive:
+            archive.add(folder, "dumps")
+        assert check(folder) == check(tmp_path / "archive") == copied
 
 
 def test_a_hang_replays_as_a_hang(tmp_path):

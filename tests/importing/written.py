@@ -8,8 +8,8 @@ from collections import Counter
 class Dump:
     """One rank's Flight Recorder. A group is named by its place in `groups`."""
 
-    def __init__(self, rank, groups):
-        self.rank, self.groups, self.entries = rank, groups, []
+    def __init__(self, rank, groups, library="nccl"):
+        self.rank, self.groups, self.library, self.entries = rank, groups, library, []
         self.counts, self.enqueued, self.completed = Counter(), {}, {}
 
     def collective(self, name="all_reduce", count=8, *, group=0, done=True, out=None, dtype="Float"):
@@ -18,8 +18,11 @@ class Dump:
 
     def messages(self, *messages, group=0, done=True, batch=True):
         """Each is ("send" or "recv", the peer's rank, elements)."""
-        self.counts[group, True] += 1
+        # The newer backends number each member of a batch, and write no closing entry.
+        batch = batch and self.library == "nccl"
+        self.counts[group, True] += batch
         for kind, peer, count in messages:
+            self.counts[group, True] += not batch
             own, other = map(self.groups[group].index, (self.rank, peer))
             name = f"{kind} {own}{'->' if kind == 'send' else '<-'}{other}"
             self._enter(name, group, True, None if batch else done, [[count]], [[count]], "Float")
@@ -36,7 +39,7 @@ class Dump:
                 "process_group": (str(group), "undefined" if group else "default_pg"),
                 "collective_seq_id": self.counts[group, False],
                 "p2p_seq_id": self.counts[group, True],
-                "profiling_name": f"nccl:{name}",
+                "profiling_name": f"{self.library}:{name}",
                 "time_created_ns": 1_700_000_000_000_000_000 + 1000 * len(self.entries),
                 "input_sizes": inputs,
                 "input_dtypes": [dtype] * len(inputs),
@@ -73,8 +76,8 @@ class Dump:
         }
 
 
-def dumps(world=4, *groups):
-    return [Dump(rank, [list(range(world)), *groups]) for rank in range(world)]
+def dumps(world=4, *groups, library="nccl"):
+    return [Dump(rank, [list(range(world)), *groups], library) for rank in range(world)]
 
 
 def save(folder, dumps, name="trace_{}", **options):

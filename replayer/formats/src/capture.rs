@@ -26,7 +26,6 @@ pub enum Format {
 pub struct Capture {
     pub format: Format,
     pub name: String,
-    pub written_ns: Option<u64>,
     /// As the file's content has them.
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
@@ -47,6 +46,8 @@ pub struct Capture {
     pub counts_p2p_apart: bool,
     /// Whether the rank made sends or receives that the file leaves out.
     pub hides_p2p: bool,
+    /// Whether its library creates each communicator with its group, and has none just for a pair.
+    pub is_eager: bool,
     pub is_cut_off: bool,
     pub notes: BTreeSet<String>,
 }

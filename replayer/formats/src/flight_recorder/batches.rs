@@ -1,7 +1,8 @@
 //! Batches. On NCCL their members have the sizes and share a number, and never change their state. A closing entry has
-//! the state.
+//! the state. torch's newer backends on NCCL mark no batch at all: each message has a number and a state of its own.
 
 use super::Trail;
+use super::entry::Caller;
 use crate::capture::{Batch, Call, Capture, State};
 
 /// Gives the calls before a closing entry its state. False if there are none, as old releases have none of collectives.
@@ -58,5 +59,24 @@ pub fn close_the_rest(capture: &mut Capture, trails: &[Trail], is_idle: impl Fn(
             call.batch = if index == 0 { Batch::First } else { Batch::Next };
             call.state = if is_over { State::Done } else { call.state };
         }
+    }
+}
+
+/// Takes adjacent messages that may have come from one call for a batch. If they were none, that frees them of an order
+/// in which they ran, and harms nothing. The opposite mistake would make a deadlock of every exchange.
+pub fn join_unmarked(capture: &mut Capture, trails: &[Trail]) {
+    let mut has_joined = false;
+    for pair in trails.windows(2) {
+        let [last, next] = [0, 1].map(|at| pair[at].call as usize);
+        let may_be_one_call = pair[0].caller == pair[1].caller && pair[0].caller != Caller::Apart;
+        if may_be_one_call && capture.calls[last].group == capture.calls[next].group {
+            if capture.calls[last].batch == Batch::Alone {
+                capture.calls[last].batch = Batch::First;
+            }
+            (capture.calls[next].batch, has_joined) = (Batch::Next, true);
+        }
+    }
+    if has_joined {
+        capture.note("this torch's dumps do not mark batches, so adjacent sends and receives are taken to be one");
     }
 }

@@ -1,9 +1,11 @@
 //! One entry of a dump, in any version from 2.0 on.
 
 use std::borrow::Cow;
+use std::hash::BuildHasher;
 use std::num::NonZeroU64;
 
 use commtrace_schemas::{Frame, OpKind};
+use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 
 use crate::capture::{Call, Capture, Hint, State, intern};
@@ -60,10 +62,50 @@ struct RawFrame<'a> {
     line: Whole,
 }
 
+/// What the stack of a message says of the call that made it, where batches are not marked.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Caller {
+    /// It is no such message, or is known to be in no batch.
+    Apart,
+    /// With a hash of the stack from which the batch was issued.
+    Batch(u64),
+    Unknown,
+}
+
 impl Entry<'_> {
+    fn library_and_op(&self) -> (&str, &str) {
+        self.profiling_name.rsplit_once(':').unwrap_or(("nccl", &self.profiling_name))
+    }
+
+    /// Whether it is from one of the backends on NCCL that torch records from outside, by a hook on each call.
+    pub(super) fn is_from_hook(&self) -> bool {
+        self.library_and_op().0.strip_prefix("nccl").is_some_and(|rest| !rest.is_empty())
+    }
+
+    pub(super) fn is_eager(&self) -> bool {
+        self.library_and_op().0 == "nccl2"
+    }
+
+    pub(super) fn caller(&self, facts: &Facts) -> Caller {
+        if !self.is_from_hook() || !matches!(facts.role, Role::Op(OpKind::Send | OpKind::Recv)) {
+            return Caller::Apart;
+        }
+        let find = |names: &[&str]| {
+            self.frames.iter().position(|it| it.filename.ends_with("distributed_c10d.py") && names.contains(&&*it.name))
+        };
+        match find(&["batch_isend_irecv"]) {
+            Some(at) => {
+                let outer = Vec::from_iter(self.frames[at + 1..].iter().map(|it| (&it.filename, it.line.0)));
+                Caller::Batch(FxBuildHasher.hash_one(outer))
+            }
+            None if find(&["send", "recv"]).is_some() => Caller::Apart,
+            None => Caller::Unknown,
+        }
+    }
+
     /// With the rank's own position in the group, which a send's or a receive's name has.
     pub(super) fn facts(&self) -> (Facts, Option<u32>) {
-        let (library, op) = self.profiling_name.rsplit_once(':').unwrap_or(("nccl", &self.profiling_name));
+        let (library, op) = self.library_and_op();
         let (op, own, position) = names::with_ends(op);
         let counts = |sizes: &Vec<Vec<u64>>| sizes.iter().map(|shape| elements(shape.iter().copied())).collect();
         let group = Hint {

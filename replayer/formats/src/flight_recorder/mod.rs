@@ -6,6 +6,7 @@ mod entry;
 use std::collections::BTreeMap;
 
 use commtrace_schemas::Device;
+use entry::Caller;
 pub use entry::Entry;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
@@ -49,6 +50,7 @@ struct Trail {
     call: u32,
     /// Whether the dump leaves out the entry after it, as one of only the unfinished entries does.
     precedes_gap: bool,
+    caller: Caller,
 }
 
 #[derive(Default)]
@@ -60,6 +62,7 @@ pub struct Reader {
     positions: FxHashMap<u32, u32>,
     has_completions: bool,
     has_batches: bool,
+    is_from_hook: bool,
 }
 
 pub fn read_pickle(pickle: &Pickle, capture: &mut Capture) -> Option<()> {
@@ -91,6 +94,8 @@ impl Reader {
         self.next_id = id.map(|id| id + 1);
         self.positions.extend(own_position.map(|position| (call.group, position)));
         self.has_completions |= call.state == State::Done;
+        self.is_from_hook |= entry.is_from_hook();
+        capture.is_eager |= entry.is_eager();
         capture.counts_p2p_apart |= entry.counts_p2p_apart();
         // gloo before torch's own hook counts its sends and receives, and has no entries for them.
         let unlisted = entry.unlisted_ops().filter(|_| facts.group.runs_on_host());
@@ -108,7 +113,7 @@ impl Reader {
             }
             _ => {}
         }
-        self.trails.push(Trail { call: first, precedes_gap: false });
+        self.trails.push(Trail { call: first, precedes_gap: false, caller: entry.caller(&facts) });
         let mut forms = facts.forms();
         // An uneven all-gather or reduce-scatter has one entry for each root in turn.
         if let Role::Share(_) = facts.role {
@@ -133,6 +138,7 @@ impl Reader {
         };
         let is_filtered = !self.has_completions && !capture.from_start;
         batches::close_the_rest(capture, &self.trails, |group| is_filtered && is_idle(group), self.has_batches);
+        batches::join_unmarked(capture, &self.trails);
         self.settle_states(capture);
 
         let rank_at =
@@ -163,7 +169,8 @@ impl Reader {
             && in_order()
                 .all(|(name, (&id, _))| name.parse::<u64>().is_ok() && id_of(name).is_none_or(|own| own == id));
         let last_issued: FxHashMap<_, _> = in_order()
-            .filter(|_| are_linked)
+            // The hook gives its own id for an op there, and not the op's number.
+            .filter(|_| are_linked && !self.is_from_hook)
             .map(|(name, (_, it))| (name.clone(), it.last_enqueued_collective.get()))
             .collect();
         for (name, Config { desc, ranks }) in configs {
@@ -185,8 +192,9 @@ impl Reader {
             let (on_host, on_nccl) = (hint.runs_on_host(), hint.backend.as_deref() == Some("nccl"));
             is_overtaken |= self.trails.pop_if(|trail| trail.call as usize >= at).is_some_and(|it| it.precedes_gap);
             let call = &mut capture.calls[at];
-            // Where ops are seen to complete, one that is retired without that has failed or timed out.
-            if call.state == State::Retired && (self.has_completions || on_nccl) {
+            // Where ops are seen to complete, one that is retired without that has failed or timed out. The hook
+            // retires no such op, but rather those of which it will hear no more.
+            if call.state == State::Retired && !self.is_from_hook && (self.has_completions || on_nccl) {
                 call.state = State::Pending;
             }
             call.is_async = match call.state {

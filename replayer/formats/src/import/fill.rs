@@ -45,8 +45,9 @@ fn fill_messages(world: &mut World, sequence: &Sequence) {
         is_reordered |= send.state == State::Done && recv.state == State::Done && !world.agree(&meeting);
     }
     // Only a group that was created at once lets a message in a batch meet one that is in none.
+    let is_eager = is_half_batched || sequence.sides.iter().any(|side| world.ranks[&side.rank].is_eager);
     let group = &mut world.groups[sequence.group];
-    group.is_eager |= is_half_batched && !group.runs_on_host();
+    group.is_eager |= is_eager && !group.runs_on_host();
     let has_tags = group.runs_on_host() && world.format == Format::FlightRecorder;
     let completed = |side: &Side| {
         let done = side.calls.iter().filter(|&&index| world.call(side.rank, index).state == State::Done);

@@ -29,7 +29,7 @@ const FIELDS: [&str; 11] = [
 
 /// The capture, or else what the file is instead.
 pub fn read(label: &Label, syntax: Syntax, bytes: &mut dyn BufRead) -> Result<Capture, &'static str> {
-    let mut capture = Capture { name: label.name.clone(), written_ns: label.written_ns, ..Capture::default() };
+    let mut capture = Capture { name: label.name.clone(), ..Capture::default() };
     match syntax {
         Syntax::Json => read_json(bytes, &mut capture).ok_or("JSON of another kind")?,
         Syntax::Pickle => flight_recorder::read_pickle(&Pickle::read(bytes)?, &mut capture)

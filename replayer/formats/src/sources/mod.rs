@@ -7,7 +7,6 @@ pub mod pickle;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
 use allowance::Allowance;
 use commtrace_schemas::Trace;
@@ -20,14 +19,11 @@ const HEAD: usize = 512;
 const BUFFER: usize = 64 << 10;
 /// The most wrappings around one file. A compressed archive of compressed files has three.
 const MOST_LAYERS: usize = 6;
-const SECOND_NS: u64 = 1_000_000_000;
 
 #[derive(Clone)]
 pub struct Label {
     /// Its path, which goes on into an archive.
     pub name: String,
-    /// A time by which it had been written, in ns since the Unix epoch.
-    pub written_ns: Option<u64>,
     layers: usize,
 }
 
@@ -61,7 +57,7 @@ pub fn files(path: &Path) -> Vec<Result<PathBuf, (PathBuf, io::Error)>> {
 /// The syntax of a file that is neither compressed nor an archive.
 pub fn plain_syntax(path: &Path) -> Option<Syntax> {
     let (mut head, mut found) = (File::open(path).ok()?.take(2 * HEAD as u64), None);
-    let label = Label { name: String::new(), written_ns: None, layers: 0 };
+    let label = Label { name: String::new(), layers: 0 };
     unwrap(label, &mut head, &Allowance::default(), &mut |label, syntax, _| {
         found = (label.layers == 0).then_some(syntax)
     })
@@ -74,9 +70,7 @@ pub fn plain_syntax(path: &Path) -> Option<Syntax> {
 /// The error is `FileTooLarge` if it unpacks to more than is allowed.
 pub fn unpack(path: &Path, visit: &mut Visit<'_>) -> io::Result<()> {
     let (file, allowance) = (File::open(path)?, Allowance::default());
-    let modified = file.metadata()?.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let written_ns = modified.and_then(|time| time.as_nanos().try_into().ok());
-    let label = Label { name: path.display().to_string(), written_ns, layers: 0 };
+    let label = Label { name: path.display().to_string(), layers: 0 };
     let outcome = unwrap(label, &mut allowance.earning(file), &allowance, visit);
     allowance.check().and(outcome)
 }
@@ -117,8 +111,7 @@ fn untar(archive: &Label, bytes: &mut dyn Read, allowance: &Allowance, visit: &m
         let is_hidden = path.rsplit('/').next().is_some_and(|name| name.starts_with('.'));
         if entry.header().entry_type().is_file() && !is_hidden {
             let name = format!("{}/{}", archive.name, path.trim_start_matches("./"));
-            let written_ns = entry.header().mtime().ok().and_then(|time| time.checked_add(1)?.checked_mul(SECOND_NS));
-            let label = Label { name, written_ns, layers: archive.layers };
+            let label = Label { name, layers: archive.layers };
             if unwrap(label.clone(), &mut entry, allowance, visit).is_err() {
                 visit(&label, Syntax::Other("damaged data"), &mut io::empty());
             }
