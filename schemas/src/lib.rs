@@ -6,6 +6,7 @@
 #[macro_use]
 mod positional;
 
+pub mod credentials;
 mod cut;
 mod decode;
 pub mod digest;
@@ -23,6 +24,7 @@ pub mod tally;
 pub mod text;
 mod trace;
 mod unpack;
+pub mod variables;
 mod vocabulary;
 
 pub use cut::LeftOut;
@@ -32,7 +34,7 @@ pub use ids::{EventId, GraphId, OpKey, PgId, Rank, StackId, StreamId, ThreadId};
 pub use record::*;
 pub use stream::Entry;
 pub use trace::Trace;
-pub use vocabulary::{Dtype, EndState, Init, OpKind, Origin, ReduceOp, StepSource};
+pub use vocabulary::{Dtype, EndState, Init, OpKind, Origin, ReduceOp, StepSource, Unseen};
 
 /// The version of the format that this release writes. It is apart from the release's own version.
 pub const FORMAT_VERSION: u32 = 1;

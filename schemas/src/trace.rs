@@ -13,8 +13,8 @@ use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
 use crate::store::{Store, Stretch};
 use crate::{
-    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, jsonl,
-    limits, shard,
+    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, credentials,
+    jsonl, limits, shard,
 };
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.
@@ -151,7 +151,7 @@ impl Trace {
     /// The trace from the first point that all its ranks have, where the ops of each group and channel line up.
     ///
     /// If that is not its beginning, each rank's records begin with `counts`, and there are no others. A rank whose
-    /// recording was limited to some steps has finished.
+    /// recording was limited to some steps has finished. No record has [`credentials`] in it, whatever is stored.
     pub fn aligned(&self) -> Self {
         self.with_cut(Cut::at_common_start(self))
     }
@@ -163,9 +163,11 @@ impl Trace {
     }
 
     fn with_cut(&self, cut: Option<Cut>) -> Self {
+        let mut run = self.run.clone();
+        credentials::strip_run(&mut run);
         Self {
             format_version: self.format_version,
-            run: self.run.clone(),
+            run,
             groups: self.groups.clone(),
             warnings: self.warnings.clone(),
             bytes_read: Arc::clone(&self.bytes_read),
@@ -207,9 +209,14 @@ impl Trace {
     /// Gives one rank's records in its own order: a `lost` record stands for each hole, and an `end` record is last.
     pub fn for_each_record(&self, rank: Rank, mut visit: impl FnMut(Entry)) {
         let (mut end, mut end_ns) = (End::unknown("the end of its records is missing"), None);
-        let mut take = |entry: Entry| match entry.record {
-            Record::End(found) => (end, end_ns) = (found, entry.t_ns),
-            _ => visit(entry),
+        let mut take = |mut entry: Entry| {
+            if self.alignment.is_some() && credentials::may_be_in(&entry.record) {
+                credentials::strip(&mut entry.record);
+            }
+            match entry.record {
+                Record::End(found) => (end, end_ns) = (found, entry.t_ns),
+                _ => visit(entry),
+            }
         };
         if let Some(cut) = self.cut() {
             cut.read(self, rank, &mut take);

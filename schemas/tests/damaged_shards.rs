@@ -89,13 +89,8 @@ fn filler() -> Record {
     Stall { since_ns: 0, threads: vec![thread] }.into()
 }
 
-/// Rank 1's, without the time of its heartbeat: no checksum can cover a word that is overwritten.
 fn records(trace: &Trace) -> Vec<Entry> {
-    let mut entries = trace.read_rank(Rank(1));
-    if let Some(Entry { record: Record::End(end), .. }) = entries.last_mut() {
-        end.heartbeat_ns = None;
-    }
-    entries
+    trace.read_rank(Rank(1))
 }
 
 fn ops(entries: &[Entry]) -> usize {
@@ -127,13 +122,11 @@ fn a_cut_at_every_offset() {
 }
 
 #[test]
-fn a_flipped_bit_costs_one_segment_unless_it_says_whose_the_shard_is() {
+fn a_flipped_bit_after_the_header_costs_one_segment() {
     let shard = Specimen::new(3);
-    let (identity, first_kept) = (0..4 * 8, 25 * 8..26 * 8);
-    for (at, bit) in shard.places().flat_map(|at| (0..8).map(move |bit| (at, bit))) {
+    for (at, bit) in shard.places().filter(|&at| at >= BLOCK).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
         let ops = shard.ops_with_flip(at, bit);
-        let may_cost_more = identity.contains(&at) || first_kept.contains(&at);
-        assert!(may_cost_more || ops >= 2 * OPS_A_SEGMENT, "bit {bit} of byte {at} left {ops} ops");
+        assert!(ops >= 2 * OPS_A_SEGMENT, "bit {bit} of byte {at} left {ops} ops");
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::bail;
 use commtrace_analysis::steps::step_numbers;
 use commtrace_analysis::summary::caveats;
-use commtrace_formats::{import, redact};
+use commtrace_formats::import;
+use commtrace_formats::redact::Redactor;
 use commtrace_plan::{Job, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{Error, LeftOut, MAX_RANKS, Trace, limits};
@@ -108,12 +109,14 @@ impl TraceArgs {
 pub struct RedactArgs {
     /// Leave out paths, hosts, labels and all else that tells whose job it was; findings and replays stay the same
     #[arg(long)]
-    redact: bool,
+    pub redact: bool,
+    #[arg(skip)]
+    redactor: Redactor,
 }
 
 impl RedactArgs {
     pub fn apply(&self, trace: Trace) -> Trace {
-        if self.redact { during("redacting", None, || redact::redact(trace)) } else { trace }
+        if self.redact { during("redacting", None, || self.redactor.redact(trace)) } else { trace }
     }
 }
 

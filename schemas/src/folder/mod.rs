@@ -40,14 +40,15 @@ pub fn worlds(folder: &Path) -> Result<Vec<World>> {
     worlds_of(&shard_paths(folder)?)
 }
 
-pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
+/// As [`worlds`], for some of a folder's shards.
+pub fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
     let (mut by_id, mut kinds, mut warnings) = (BTreeMap::new(), Kinds::default(), Vec::new());
     let mut add = |shard: Shard, run: &Run, own: &mut dyn Iterator<Item = &(Group, u32)>| {
         let new = || (World::new(run.clone()), Numbering::default());
         let (world, numbering) = by_id.entry((run.world.clone(), run.world_size)).or_insert_with(new);
         world.add(shard, run, |rank| numbering.add(rank, own));
     };
-    let mut strays = Vec::new();
+    let (mut strays, mut too_new) = (Vec::new(), None);
     let (threads, room) = (rayon::current_num_threads(), MOST_HELD / paths.len().max(1) as u64);
     let batch = paths.len().div_ceil(threads).clamp(1, BATCH);
     for round in paths.chunks(2 * threads * batch) {
@@ -58,8 +59,12 @@ pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
         for (shards, definitions) in round.par_chunks(batch).map(open_batch).collect::<Vec<_>>() {
             let definitions = definitions.sorted_into(&mut kinds);
             for opened in shards {
-                match opened? {
+                match opened {
                     Opened::LeftOut(warning) => warnings.push(warning),
+                    Opened::TooNew(error) => {
+                        warnings.push(format!("a shard was left out, whose header is damaged unless {error}"));
+                        too_new.get_or_insert(error);
+                    }
                     Opened::Shard(shard, run, own) => {
                         let mut own = own.iter().map(|&index| &definitions[index as usize]);
                         if run.world.starts_with(DIRECT_WORLD) {
@@ -78,6 +83,9 @@ pub(crate) fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
         groups,
     })));
     strays.into_iter().for_each(|(shard, run, groups)| add(shard, &run, &mut groups.iter()));
+    if let Some(error) = too_new.filter(|_| by_id.is_empty()) {
+        return Err(error);
+    }
     let complete = |(mut world, numbering): (World, Numbering)| {
         let folder = paths[0].parent().filter(|_| paths.len() > 1).unwrap_or(&paths[0]);
         world.number_groups(numbering).map_err(Error::too_large(folder))?;
@@ -93,15 +101,16 @@ enum Opened {
     /// With its groups, by their places among the definitions.
     Shard(Box<Shard>, Box<Run>, Vec<u32>),
     LeftOut(String),
+    TooNew(Error),
 }
 
-fn open(path: &Path, room: u64, definitions: &mut Definitions) -> Result<Opened> {
-    let left_out = |why: &dyn fmt::Display| Ok(Opened::LeftOut(format!("{} was left out: {why}", path.display())));
+fn open(path: &Path, room: u64, definitions: &mut Definitions) -> Opened {
+    let left_out = |why: &dyn fmt::Display| Opened::LeftOut(format!("{} was left out: {why}", path.display()));
     let mut shard = match Shard::open(path) {
         Ok(shard) => shard,
-        Err(error @ Error::NewerFormat { .. }) => return Err(error),
+        Err(error @ Error::NewerFormat { .. }) => return Opened::TooNew(error),
         Err(Error::Read { cause, .. }) => return left_out(&cause),
-        Err(_) => return left_out(&"it has no shard's header"),
+        Err(_) => return left_out(&"its header is damaged, or it is no shard"),
     };
     if shard.named_rank().is_some_and(|rank| rank != shard.header.rank) {
         return left_out(&format!("its header is damaged, and says rank {}", shard.header.rank));
@@ -109,7 +118,7 @@ fn open(path: &Path, room: u64, definitions: &mut Definitions) -> Result<Opened>
     shard.hold_if_turning(room);
     let mut own = Default::default();
     match shard.definitions(|group| definitions.add(group, &mut own)) {
-        Some(run) => Ok(Opened::Shard(Box::new(shard), Box::new(run), own.0)),
+        Some(run) => Opened::Shard(Box::new(shard), Box::new(run), own.0),
         None => left_out(&"its first segment is damaged"),
     }
 }

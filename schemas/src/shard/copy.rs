@@ -10,15 +10,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::layout::{BLOCK, HEADER_WORDS, header, read_words, segment};
+use super::layout::{BLOCK, header, read_words, segment};
 use super::liveness::Writer;
 use super::now_ns;
 use super::space::{Bound, Extent, Space};
+use super::votes::{Words, read_header, write_header};
 
 /// The most bytes of segments that are copied between two syncs.
 const BATCH: u64 = 4 << 20;
-
-type Words = [u64; HEADER_WORDS];
 
 /// A spool and its copy. After an error, the copy must be opened again. One of the kind `Interrupted` only means that
 /// the writer dropped a segment while it was being read.
@@ -78,11 +77,11 @@ impl ShardCopy {
     /// Takes up the copy of `spool` at `path` where it was left, or else makes it. It replaces no other file.
     pub fn open(spool: &Path, path: &Path, max_bytes: u64) -> io::Result<Self> {
         let (spool, mut options) = (File::open(spool)?, File::options());
-        let (mut header, bound) = (read_words::<HEADER_WORDS>(&spool, 0)?, Bound::of(max_bytes));
+        let (mut header, bound) = (read_header(&spool)?.0, Bound::of(max_bytes));
         let batch_bytes = BATCH.min(max_bytes / 8);
         match options.read(true).write(true).open(path) {
             Ok(file) => {
-                let (ours, header) = (header, read_words::<HEADER_WORDS>(&file, 0)?);
+                let (ours, header) = (header, read_header(&file)?.0);
                 if header[..header::WRITER + Writer::PROCESS_WORDS] != ours[..header::WRITER + Writer::PROCESS_WORDS] {
                     return Err(ErrorKind::AlreadyExists.into());
                 }
@@ -113,9 +112,9 @@ impl ShardCopy {
     pub fn update(&mut self, is_last: bool) -> io::Result<()> {
         // The status before the records, so that it claims nothing that they do not show. The lasting records after
         // them, so that none is missing that they lean on.
-        let status = read_words::<HEADER_WORDS>(&self.spool, 0)?;
+        let status = read_header(&self.spool)?.0;
         let mut records = chain(&self.spool, &status, Kind::Records, self.resumes_at(Kind::Records))?;
-        let lasting = chain(&self.spool, &read_words(&self.spool, 0)?, Kind::Lasting, self.resumes_at(Kind::Lasting))?;
+        let lasting = chain(&self.spool, &read_header(&self.spool)?.0, Kind::Lasting, self.resumes_at(Kind::Lasting))?;
         // Where the spool has dropped records that were not copied, nothing can be read across the gap.
         let oldest = records.first_mut().ok_or(ErrorKind::Interrupted)?;
         if oldest.ordinal() != self.resumes_at(Kind::Records) {
@@ -219,7 +218,7 @@ impl ShardCopy {
     }
 
     fn write_header(&self) -> io::Result<()> {
-        write_words(&self.file, &self.header, 0)?;
+        write_header(&self.file, &self.header)?;
         self.file.sync_data()
     }
 }

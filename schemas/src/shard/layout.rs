@@ -9,6 +9,8 @@ pub(crate) const MAGIC: &[u8; 16] = b"commtrace shard\n";
 pub(super) const BLOCK: usize = 64 << 10;
 /// How many words at the start of the header are in use or reserved.
 pub(super) const HEADER_WORDS: usize = 32;
+/// Those words are there so many times, end to end.
+pub(super) const HEADER_COPIES: usize = 3;
 
 pub(super) mod header {
     pub const VERSION: usize = 2;
@@ -17,6 +19,7 @@ pub(super) mod header {
     pub const WRITER: usize = 4;
     pub const HEARTBEAT_NS: usize = 16;
     pub const STUCK_SINCE_NS: usize = 17;
+    /// It changes with every op and no diagnosis goes by it, so only the first copy has it.
     pub const PROGRESS: usize = 18;
     pub const SIGNAL: usize = 19;
     pub const SIGNAL_NS: usize = 20;

@@ -14,7 +14,7 @@
 //! segments that are never dropped. Links from the header lead through both kinds, newest first.
 //!
 //! The header holds the [`Status`]: the few words that are overwritten rather than appended. They can be set from a
-//! signal handler, and when the disk is full.
+//! signal handler, and when the disk is full. It is kept three times over, so that damage to one copy changes nothing.
 
 mod copy;
 mod layout;
@@ -28,6 +28,7 @@ mod space;
 pub mod spool;
 mod status;
 mod store;
+mod votes;
 mod writer;
 
 pub use copy::ShardCopy;

@@ -6,15 +6,15 @@ mod segments;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use ending::Ending;
 use rustc_hash::FxHashMap;
 use segments::{Segments, first_kept, read_piece};
 
-use super::layout::{HEADER_WORDS, MAGIC, header, read_words};
+use super::layout::header;
 use super::liveness::{Liveness, Writer};
+use super::votes::{Vote, has_magic, read_header, write_word};
 use super::{StatusView, now_ns};
 use crate::decode::{RawGroup, decode_some, find_groups};
 use crate::store::{Piece, Stretch};
@@ -42,10 +42,9 @@ impl Header {
     }
 
     fn read_from(file: &File, path: &Path) -> Result<Self> {
-        let read = || {
-            let words = read_words::<HEADER_WORDS>(file, 0).ok();
-            let has_magic = |words: &[u64; HEADER_WORDS]| words[..2].iter().flat_map(|w| w.to_le_bytes()).eq(*MAGIC);
-            words.filter(has_magic).ok_or_else(|| Error::not_a_trace(path, "a file without a shard's header"))
+        let read = || match read_header(file) {
+            Ok((words, Vote::Agreed | Vote::Unopposed)) if has_magic(&words) => Ok(words),
+            _ => Err(Error::not_a_trace(path, "a file without a shard's header, or with a damaged one")),
         };
         let words = read()?;
         if words[header::VERSION] > FORMAT_VERSION.into() {
@@ -76,7 +75,7 @@ impl Header {
 pub fn seal_if_gone(path: &Path) -> io::Result<bool> {
     let header = Header::read(path).map_err(io::Error::other)?;
     if header.liveness == Liveness::Gone && header.status.gone_ns.is_none() {
-        File::options().write(true).open(path)?.write_all_at(&now_ns().to_le_bytes(), header::GONE_NS as u64 * 8)?;
+        write_word(&File::options().write(true).open(path)?, header::GONE_NS, now_ns())?;
     }
     Ok(header.liveness == Liveness::Gone)
 }
@@ -101,7 +100,7 @@ impl Shard {
         Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, held: None })
     }
 
-    /// The rank in its name, if that still ends as its writer made it. No checksum covers the one in its header.
+    /// The rank in its name, if that still ends as its writer made it.
     pub(crate) fn named_rank(&self) -> Option<Rank> {
         let stem = self.path.file_stem()?.to_str()?.strip_suffix(&format!("-pid{}", self.header.writer.pid))?;
         stem.rsplit_once("-rank")?.1.parse().ok().map(Rank)

@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::layout::segment;
-use super::prefetch_after;
 use super::space::Extent;
+use super::{Status, prefetch_after};
 
 pub(super) struct Segment {
     pub extent: Extent,
@@ -33,9 +33,9 @@ impl Segment {
     }
 
     /// Makes it a segment of the kind `magic`, and then points the header's word `newest` at it.
-    pub fn publish(&self, magic: u64, newest: &AtomicU64) {
+    pub fn publish(&self, magic: u64, status: &Status, newest: usize) {
         self.mapping.word(segment::MAGIC).store(magic, Release);
-        newest.store(self.extent.offset, Release);
+        status.set(newest, self.extent.offset);
     }
 
     #[inline]

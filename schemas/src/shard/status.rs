@@ -1,11 +1,12 @@
 //! The words of a shard's header that change while the rank runs.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::layout::header;
 use super::now_ns;
 use super::segment::Mapping;
+use super::votes::store_word;
 
 /// The writer's handle on its status. No method locks or allocates, so a signal handler may call any of them.
 #[derive(Clone)]
@@ -14,12 +15,12 @@ pub struct Status(pub(super) Arc<Mapping>);
 impl Status {
     /// Shows that the process is alive. A writer calls it at least once a second.
     pub fn beat(&self) {
-        self.0.word(header::HEARTBEAT_NS).store(now_ns(), Relaxed);
+        self.set(header::HEARTBEAT_NS, now_ns());
     }
 
     /// Says since when an op or a group's creation has been stuck, or that none is.
     pub fn set_stuck_since(&self, t_ns: Option<u64>) {
-        self.0.word(header::STUCK_SINCE_NS).store(t_ns.unwrap_or(0), Relaxed);
+        self.set(header::STUCK_SINCE_NS, t_ns.unwrap_or(0));
     }
 
     /// Counts ops that have completed.
@@ -29,13 +30,17 @@ impl Status {
 
     /// Notes a signal that may end the process. A later one replaces it.
     pub fn set_signal(&self, signal: i32) {
-        self.0.word(header::SIGNAL_NS).store(now_ns(), Relaxed);
-        self.0.word(header::SIGNAL).store(signal as u64, Release);
+        self.set(header::SIGNAL_NS, now_ns());
+        self.set(header::SIGNAL, signal as u64);
     }
 
     /// Notes that the rank goes on unrecorded, and the `errno` that says why.
     pub fn set_stopped(&self, errno: i32) {
-        self.0.word(header::STOPPED_ERRNO).store(errno as u64, Relaxed);
+        self.set(header::STOPPED_ERRNO, errno as u64);
+    }
+
+    pub(super) fn set(&self, index: usize, value: u64) {
+        store_word(&self.0, index, value);
     }
 }
 

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Status;
@@ -79,7 +78,7 @@ impl Store {
     /// Drops every record segment before the one with this ordinal.
     pub(super) fn drop_before(&self, ordinal: u64) -> io::Result<()> {
         let Inner { file, status, space, .. } = &mut *self.lock();
-        status.0.word(header::FIRST).store(ordinal, SeqCst);
+        status.set(header::FIRST, ordinal);
         space.drop_before(ordinal).into_iter().try_for_each(|extent| erase(file, extent))
     }
 
@@ -91,7 +90,7 @@ impl Store {
 impl Inner {
     fn allocate(&mut self, size: usize) -> io::Result<(u64, Mapping)> {
         let offset = self.space.take(size as u64, |dropped| {
-            self.status.0.word(header::FIRST).store(dropped.ordinal + 1, SeqCst);
+            self.status.set(header::FIRST, dropped.ordinal + 1);
             erase(&self.file, dropped)
         })?;
         let mapping = Mapping::allocate(&self.file, offset, size);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
@@ -14,7 +14,7 @@ use super::segment::{Mapping, Segment};
 use super::{Bound, Status, Store};
 use crate::stream::{Encoder, RepeatEncoder};
 use crate::tally::Tally;
-use crate::{Counts, FORMAT_VERSION, Rank, Record, Run};
+use crate::{Counts, FORMAT_VERSION, Rank, Record, Run, credentials};
 
 /// With less room than this, a segment ends at the next point from which a reader could start.
 const SLACK: usize = 4 << 10;
@@ -57,14 +57,14 @@ impl ShardWriter {
         let status = Status(Arc::new(Mapping::allocate(&file, 0, BLOCK)?));
         let fields = [(header::VERSION, FORMAT_VERSION.into()), (header::RANK, rank.0.into())];
         for (index, word) in fields.into_iter().chain((header::WRITER..).zip(Writer::this(&file)?.to_words())) {
-            status.0.word(index).store(word, Relaxed);
+            status.set(index, word);
         }
         status.beat();
         let store = Store::new(file, status.clone(), bound);
         let first = |magic, newest| {
             let (offset, mapping) = store.take(BLOCK)?;
             let segment = Segment::after(None, offset, mapping);
-            segment.publish(magic, status.0.word(newest));
+            segment.publish(magic, &status, newest);
             io::Result::Ok(segment)
         };
         let segment = first(segment::MAGIC_VALUE, header::NEWEST)?;
@@ -76,14 +76,26 @@ impl ShardWriter {
         writer.append(None, &run.clone().into())?;
         // Last, so that a reader never finds a shard that does not yet say whose it is.
         for (index, &bytes) in MAGIC.as_chunks().0.iter().enumerate() {
-            writer.status.0.word(index).store(u64::from_le_bytes(bytes), Release);
+            writer.status.set(index, u64::from_le_bytes(bytes));
         }
         Ok(writer)
     }
 
-    /// Adds a record, which survives the process from the moment that this returns.
+    /// Adds a record, without any credentials in it. It survives the process from the moment that this returns.
     #[inline]
     pub fn append(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
+        if credentials::may_be_in(record) { self.append_stripped(t_ns, record) } else { self.put(t_ns, record) }
+    }
+
+    #[cold]
+    fn append_stripped(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
+        let mut record = record.clone();
+        credentials::strip(&mut record);
+        self.put(t_ns, &record)
+    }
+
+    #[inline]
+    fn put(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
         self.encoder.encode(t_ns, record, &mut self.scratch);
         let (len, room) = (self.scratch.len(), self.segment.room());
         if len > room || (room < SLACK && self.tally.is_clean_before(record)) {
@@ -146,7 +158,7 @@ impl ShardWriter {
         next.mapping.word(segment::LASTING_BEFORE).store(self.lasting.count, Relaxed);
         next.flag(segment::COUNTED | flags);
         next.commit(&self.scratch);
-        next.publish(segment::MAGIC_VALUE, self.status.0.word(header::NEWEST));
+        next.publish(segment::MAGIC_VALUE, &self.status, header::NEWEST);
         let full = std::mem::replace(&mut self.segment, next);
         self.store.turn(self.segment.extent, Some(full.mapping));
         Ok(())
@@ -162,7 +174,7 @@ impl ShardWriter {
             encoder.encode(t_ns, record, &mut bytes);
             let (offset, mapping) = self.store.take((segment::HEAD_BYTES + bytes.len()).next_multiple_of(BLOCK))?;
             *segment = Segment::after(Some(segment.extent), offset, mapping);
-            segment.publish(segment::LASTING_MAGIC_VALUE, self.status.0.word(header::NEWEST_LASTING));
+            segment.publish(segment::LASTING_MAGIC_VALUE, &self.status, header::NEWEST_LASTING);
         }
         segment.commit(&bytes);
         *count += 1;

@@ -13,7 +13,7 @@ use commtrace_report::units::{bytes, count};
 use super::check::diagnose;
 use super::compare::gate::{loss, percent};
 use crate::Exit;
-use crate::input::{self, TraceArgs};
+use crate::input::{self, RedactArgs, TraceArgs};
 use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::output::{OutputArgs, tell};
@@ -47,6 +47,8 @@ pub struct Args {
     /// The standard deviation between equal runs [default: 1]
     #[arg(long, value_name = "PERCENT", value_parser = loss, allow_negative_numbers = true)]
     run_noise: Option<f64>,
+    #[command(flatten)]
+    redact: RedactArgs,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
@@ -61,7 +63,9 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let Args { threshold, bandwidth_threshold, run_noise, steps, .. } = args;
     let compare = Options { threshold, run_noise, ..Options::default() };
     let settings = Settings { compare, bandwidth_threshold, steps };
-    let runs = args.traces.iter().zip(names(&args.traces)).map(|(path, name)| args.read(path, &name, &settings));
+    let aliases = (1..=args.traces.len()).map(|number| format!("run{number}"));
+    let names = if args.redact.redact { aliases.collect() } else { names(&args.traces) };
+    let runs = args.traces.iter().zip(names).map(|(path, name)| args.read(path, &name, &settings));
     let runs = runs.collect::<anyhow::Result<Vec<_>>>()?;
     let page = during("comparing", None, || dashboard::page(runs, &settings));
     destination.write(|out| out.write_all(page.as_bytes()))?;
@@ -76,14 +80,15 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 impl Args {
     fn read(&self, path: &Path, name: &str, settings: &Settings) -> anyhow::Result<Run> {
         let (shown, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
-        let stored = TraceArgs::new(path.to_owned(), world).open_stored()?;
+        let stored = self.redact.apply(TraceArgs::new(path.to_owned(), world).open_stored()?);
         let mut checked = diagnose(&stored, &CheckOptions::default(), true);
         // Those who are sent the page do not see this command's warnings.
         checked.diagnosis.notes.extend(stored.warnings.iter().cloned());
         if let Some(steps) = self.steps.filter(|_| self.traces.len() == 1 || !checked.diagnosis.has_error()) {
             input::count_steps(&checked.job, steps).with_context(|| shown.clone())?;
         }
-        let sum_up = || Run::of(&checked.job, &checked.diagnosis, [&shown, name], self.traces.len(), settings);
+        let path = if self.redact.redact { name } else { &shown };
+        let sum_up = || Run::of(&checked.job, &checked.diagnosis, [path, name], self.traces.len(), settings);
         Ok(during("summing up", None, sum_up))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
+use commtrace_analysis::findings::telling::NO_FILE;
 use commtrace_schemas::{
     self as schemas, Done, End, Entry, Init, Note, Op, OpKey, OpKind, Origin, PgId, Rank, Record, ReduceOp, Run, Stack,
     StackId, Step, StepSource, Trace, Wait,
@@ -27,7 +28,7 @@ pub fn trace(world: World, ends: BTreeMap<u32, End>) -> Trace {
             Writer { world: &world, ids: &ids, rank, capture, visit }.write();
             visit(Entry::untimed(ends[&rank].clone()));
         }
-        None => visit(Entry::untimed(End::unknown("its file is missing"))),
+        None => visit(Entry::untimed(End::unknown(NO_FILE))),
     })
 }
 
@@ -80,7 +81,11 @@ impl Writer<'_> {
         // By call, its key's number, or 0 if it has been dropped.
         let (mut numbers, mut counters) = (Vec::with_capacity(capture.calls.len()), FxHashMap::<_, u64>::default());
         let mut marks = capture.marks.iter().peekable();
-        for batch in capture.calls.chunk_by(|_, next| next.batch == Batch::Next) {
+        // Messages that only may be a batch are none if one of them is over and the next is not.
+        let are_apart = |last: &Call, next: &Call| {
+            (last.state == State::Pending) != (next.state == State::Pending) && last.seq != next.seq
+        };
+        for batch in capture.calls.chunk_by(|last, next| next.batch == Batch::Next && !are_apart(last, next)) {
             while let Some(mark) = marks.next_if(|mark| mark.calls <= numbers.len()) {
                 self.put_mark(mark, &numbers);
             }
@@ -99,7 +104,9 @@ impl Writer<'_> {
     }
 
     fn put(&mut self, t_ns: Maybe, record: impl Into<Record>) {
-        (self.visit)(Entry { t_ns: t_ns.map(NonZeroU64::get), record: record.into() });
+        let mut record = record.into();
+        schemas::credentials::strip(&mut record);
+        (self.visit)(Entry { t_ns: t_ns.map(NonZeroU64::get), record });
     }
 
     fn key(&self, call: &Call, seq: u64) -> Option<OpKey> {

@@ -14,24 +14,30 @@ use std::sync::Arc;
 use aliases::Aliases;
 use commtrace_schemas::{Entry, Trace};
 
-/// It gives the same findings and the same replay. It is held in memory, in the form of a trace file.
-pub fn redact(trace: Trace) -> Trace {
-    let aliases = Aliases::default();
-    let run = records::run(&aliases, trace.run.clone());
-    let groups = trace.groups.iter().map(|group| records::group(&aliases, group.clone())).collect();
-    // Ranks are written in parallel. Names are numbered in order first, so that a trace always gets the same aliases.
-    for rank in trace.ranks() {
-        trace.for_each_record(rank, |entry| drop(records::any(&aliases, entry.record)));
-    }
-    let (bytes_read, mut stored) = (Arc::clone(&trace.bytes_read), Vec::new());
-    let redacted = Trace::streamed(run, groups, move |rank, visit| {
-        trace.for_each_record(rank, |Entry { t_ns, record }| {
-            visit(Entry { t_ns, record: records::any(&aliases, record) });
+/// Redacts traces. A name gets the same alias in all of them, so that they can still be compared.
+#[derive(Default)]
+pub struct Redactor(Arc<Aliases>);
+
+impl Redactor {
+    /// It gives the same findings and the same replay. It is held in memory, in the form of a trace file.
+    pub fn redact(&self, trace: Trace) -> Trace {
+        let aliases = Arc::clone(&self.0);
+        let run = records::run(&aliases, trace.run.clone());
+        let groups = trace.groups.iter().map(|group| records::group(&aliases, group.clone())).collect();
+        // Ranks are written in parallel. Names are numbered in order first, so that a trace always gets the same aliases.
+        for rank in trace.ranks() {
+            trace.for_each_record(rank, |entry| drop(records::any(&aliases, entry.record)));
+        }
+        let (bytes_read, mut stored) = (Arc::clone(&trace.bytes_read), Vec::new());
+        let redacted = Trace::streamed(run, groups, move |rank, visit| {
+            trace.for_each_record(rank, |Entry { t_ns, record }| {
+                visit(Entry { t_ns, record: records::any(&aliases, record) });
+            });
         });
-    });
-    // Only a stored trace can be cut to where its ranks line up, or to its tail.
-    redacted.write(&mut stored).expect("memory takes every write");
-    let mut redacted = Trace::from_bytes(stored).expect("it has just been written");
-    redacted.bytes_read = bytes_read;
-    redacted
+        // Only a stored trace can be cut to where its ranks line up, or to its tail.
+        redacted.write(&mut stored).expect("memory takes every write");
+        let mut redacted = Trace::from_bytes(stored).expect("it has just been written");
+        redacted.bytes_read = bytes_read;
+        redacted
+    }
 }

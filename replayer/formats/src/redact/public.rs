@@ -52,6 +52,11 @@ pub(super) fn is_tuning(text: &str) -> bool {
     is_hexadecimal || is_made_of(TUNING, 12, text)
 }
 
+/// Whether it is a number, or one of torch's words for a switch or a level.
+pub(super) fn is_switch(text: &str) -> bool {
+    text.parse::<i32>().is_ok() || is_in("y yes t true n no f false off info detail", &text.to_ascii_lowercase())
+}
+
 /// A replay's option may also have a fraction, a range or a library.
 pub(super) fn is_replay_value(text: &str) -> bool {
     is_tuning(&text.replace('.', " ")) || is_platform(text)

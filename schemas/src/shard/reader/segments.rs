@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::shard::layout::{BLOCK, HEADER_WORDS, header, read_words, segment};
+use crate::shard::layout::{BLOCK, header, read_words, segment};
+use crate::shard::votes::{Vote, read_header};
 use crate::store::{Piece, Stretch};
 
 /// Up to this size, a shard's every head is looked at for one that is newer than its header's newest.
@@ -84,6 +85,12 @@ impl Head {
         is_sound.then(|| heads.into_iter().fold(self, |last, next| if next.follows(&last) { next } else { last }))
     }
 
+    /// The oldest segment from which records lead to this one without a gap.
+    fn oldest_attached(self, file: &File, file_len: u64) -> Self {
+        let is_attached = |head: &Self| head.flags & segment::DETACHED == 0;
+        self.chain(file, file_len).fold(self, |later, earlier| if is_attached(&later) { earlier } else { later })
+    }
+
     fn follows(&self, earlier: &Self) -> bool {
         self.previous == earlier.offset() && self.piece.ordinal.checked_sub(1) == Some(earlier.piece.ordinal)
     }
@@ -101,19 +108,23 @@ impl Segments {
     /// `is_growing` says that the writer is running, and so may be in the middle of extending the file.
     pub fn find(file: &File, is_growing: bool) -> io::Result<Self> {
         // The newest record segment comes first: whatever it leans on is in the lasting segments by then.
-        let words = read_words::<HEADER_WORDS>(file, 0)?;
+        let (words, vote) = read_header(file)?;
         let (file_len, newest_at) = (file.metadata()?.len(), words[header::NEWEST]);
         let newest = Head::read(file, newest_at, file_len).filter(|head| head.magic == segment::MAGIC_VALUE);
         let is_settled = !is_growing && words[header::COPIED_NS] == 0;
         let newest = newest.and_then(|head| if is_settled { head.or_newer(file, file_len) } else { Some(head) });
-        let copies_at = read_words::<HEADER_WORDS>(file, 0)?[header::NEWEST_LASTING];
+        let copies_at = read_header(file)?.0[header::NEWEST_LASTING];
         let last_copies = Head::read(file, copies_at, file_len).filter(|it| it.magic == segment::LASTING_MAGIC_VALUE);
         let mut copies: Vec<_> = last_copies.into_iter().flat_map(|head| head.chain(file, file_len)).collect();
         copies.reverse();
         if copies_at != 0 && copies.first().is_none_or(|head| head.piece.ordinal != 0) {
             copies = scan(file, file_len, segment::LASTING_MAGIC_VALUE);
         }
-        let first = words[header::FIRST];
+        let mut first = words[header::FIRST];
+        // Nothing vouches for a lone copy of that word, and a segment that is still there has not been dropped.
+        if let Some(newest) = newest.filter(|_| first > 0 && is_settled && vote == Vote::Unopposed) {
+            first = first.min(newest.oldest_attached(file, file_len).piece.ordinal);
+        }
         let (records, is_whole) = match newest {
             Some(head) => (Records::Linked(head), head.end() <= file_len),
             None => {
@@ -182,7 +193,7 @@ impl Segments {
 
 /// The lowest ordinal that has not been dropped by now.
 pub(super) fn first_kept(file: &File) -> u64 {
-    read_words::<HEADER_WORDS>(file, 0).map_or(0, |words| words[header::FIRST])
+    read_header(file).map_or(0, |(words, _)| words[header::FIRST])
 }
 
 /// Reads a segment's records, and says whether they pass their checksum.

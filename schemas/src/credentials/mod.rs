@@ -1,0 +1,65 @@
+//! Keeps credentials out of a trace, and out of whatever is made of one.
+//!
+//! They come by three ways: variables, labels, and messages that quote a URL, a command or a header. Of a variable that
+//! is not [known](crate::variables) only the name is kept. From all else, `text` takes what has a credential's place
+//! or shape, and leaves the rest as it is.
+//!
+//! A shard's writer strips each record that it is given. So does an aligned trace as it is read, since a trace that was
+//! stored earlier or written by hand may hold anything.
+
+mod names;
+mod text;
+mod tokens;
+
+use std::collections::BTreeMap;
+
+use crate::{End, Frame, Lost, Note, Process, Record, Run, Stack, Stall, Thread, variables};
+
+/// What stands in a credential's place, and for the value of a variable that is not known. It is nobody's setting.
+pub const WITHHELD: &str = "<withheld>";
+
+/// Whether [`strip`] may change the record. No call does.
+#[inline]
+pub(crate) fn may_be_in(record: &Record) -> bool {
+    use Record::*;
+    matches!(record, Run(_) | Process(_) | Stack(_) | Thread(_) | Note(_) | Stall(_) | Lost(_) | End(_))
+}
+
+pub fn strip(record: &mut Record) {
+    match record {
+        Record::Run(run) => strip_run(run),
+        Record::Process(Process { settings, .. }) => strip_settings(settings),
+        Record::Stack(Stack { frames, .. }) => strip_frames(frames),
+        Record::Thread(Thread { name, .. }) => name.iter_mut().for_each(text::strip_message),
+        Record::Note(Note { text }) | Record::Lost(Lost { reason: text }) => text::strip_message(text),
+        Record::Stall(Stall { threads, .. }) => {
+            for thread in threads {
+                strip_frames(&mut thread.frames);
+                thread.name.iter_mut().for_each(text::strip_message);
+            }
+        }
+        Record::End(End { exception, traceback, reason, .. }) => {
+            exception.iter_mut().chain(reason).for_each(text::strip_message);
+            strip_frames(traceback);
+        }
+        _ => {}
+    }
+}
+
+pub(crate) fn strip_run(Run { labels, replay_options, job_id, failure, .. }: &mut Run) {
+    labels.iter_mut().chain(replay_options).for_each(|(name, value)| text::strip_value(name, value));
+    job_id.iter_mut().for_each(|id| text::strip_value("job_id", id));
+    failure.iter_mut().for_each(text::strip_message);
+}
+
+fn strip_settings(settings: &mut BTreeMap<String, String>) {
+    for (name, value) in settings {
+        if variables::is_known(name) { text::strip_value(name, value) } else { WITHHELD.clone_into(value) }
+    }
+}
+
+/// A file is a path, unless its code was fetched or compiled from a text.
+fn strip_frames(frames: &mut [Frame]) {
+    let odd = frames.iter_mut().filter(|frame| frame.file.contains(['@', '=', ' ', ':']));
+    odd.for_each(|frame| text::strip_value("file", &mut frame.file));
+}
