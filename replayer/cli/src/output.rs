@@ -1,22 +1,22 @@
 //! Results go to standard output or to a file, and everything else to standard error.
 
+mod draft;
 pub mod folder;
 pub mod next;
 pub mod progress;
 pub mod trace;
 
 use std::fmt::Display;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use commtrace_report::plain;
 use commtrace_schemas::Trace;
 use commtrace_schemas::text::harmless;
+use draft::Draft;
 use serde::Serialize;
-use tempfile::NamedTempFile;
 
 /// Says something on standard error. It may hold text from a trace.
 pub fn tell(message: impl Display) {
@@ -76,21 +76,34 @@ impl OutputArgs {
 pub struct Destination {
     pub path: PathBuf,
     force: bool,
+    /// The file whose permissions it gets, if it replaces none.
+    model: Option<PathBuf>,
+    is_wanted: Box<dyn Fn() -> bool>,
 }
 
 impl Destination {
     /// Fails now, before any long work, if the file cannot be written then.
     pub fn new(path: &Path, force: bool) -> anyhow::Result<Self> {
-        let this = Self { path: path.to_owned(), force };
+        let this = Self { path: path.to_owned(), force, model: None, is_wanted: Box::new(|| true) };
         if path.is_dir() {
             bail!("{} is a folder; name a file", path.display());
         } else if !this.is_stream() {
             if !force && path.symlink_metadata().is_ok() {
                 bail!("{} exists; pass --force to replace it", path.display());
             }
-            this.draft().with_context(|| format!("cannot write {}", path.display()))?;
+            Draft::new(this.folder()).with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(this)
+    }
+
+    /// Gives a new file the permissions of `model`, if that exists. One that replaces another has the other's.
+    pub fn as_private_as(self, model: &Path) -> Self {
+        Self { model: Some(model.to_owned()), ..self }
+    }
+
+    /// Has the writing fail unless `is_wanted` still holds once the file is whole.
+    pub fn only_while(self, is_wanted: impl Fn() -> bool + 'static) -> Self {
+        Self { is_wanted: Box::new(is_wanted), ..self }
     }
 
     /// Refuses to fill a terminal with what only a program can read.
@@ -132,21 +145,18 @@ impl Destination {
     }
 
     pub fn write(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-        let buffered = |out: &mut dyn Write| {
-            let mut out = BufWriter::new(out);
-            write(&mut out).and_then(|()| out.flush())
-        };
         let result = if self.is_stdout() {
-            buffered(&mut io::stdout().lock())
+            buffered(&mut io::stdout().lock(), write)
         } else if self.is_stream() {
-            File::create(&self.path).and_then(|mut file| buffered(&mut file))
+            File::create(&self.path).and_then(|mut file| buffered(&mut file, write))
         } else {
-            self.draft().and_then(|mut draft| {
-                buffered(draft.as_file_mut())?;
-                draft.as_file().sync_all()?;
-                let persisted =
-                    if self.force { draft.persist(&self.path) } else { draft.persist_noclobber(&self.path) };
-                persisted.map(drop).map_err(|error| error.error)
+            Draft::new(self.folder()).and_then(|mut draft| {
+                buffered(&mut draft.file, write)?;
+                if !(self.is_wanted)() {
+                    return Err(io::Error::other("another command has taken over"));
+                }
+                let model = self.model.as_ref().filter(|_| !self.path.exists()).unwrap_or(&self.path);
+                draft.publish(&self.path, model, self.force)
             })
         };
         result.with_context(|| format!("cannot write {}", self.path.display()))
@@ -156,10 +166,9 @@ impl Destination {
     pub fn offer(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
         self.write(write).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
     }
+}
 
-    fn draft(&self) -> io::Result<NamedTempFile> {
-        let mut builder = tempfile::Builder::new();
-        let draft = builder.prefix(".commtrace-").permissions(Permissions::from_mode(0o666)).tempfile_in(self.folder());
-        draft.map_err(|error| error.kind().into()) // its own message would name the draft
-    }
+fn buffered(out: &mut dyn Write, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut out = BufWriter::new(out);
+    write(&mut out).and_then(|()| out.flush())
 }

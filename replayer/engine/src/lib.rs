@@ -13,6 +13,7 @@ mod lanes;
 mod nccl;
 mod pause;
 mod protocol;
+mod scratch;
 mod script;
 pub mod soak;
 mod stretches;
@@ -28,6 +29,7 @@ use std::time::Duration;
 use commtrace_plan::{Job, Options, Plan, Transfer};
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
+pub use scratch::Scratch;
 use serde::{Deserialize, Serialize};
 use soak::{Conductor, Soak, Soaked, Soaking};
 pub use torch::TorchBackend;
@@ -118,7 +120,7 @@ pub struct Replay {
     pub trace: Trace,
     pub soaked: Option<Soaked>,
     /// Holds the shards that `trace` reads.
-    _folder: tempfile::TempDir,
+    _folder: Scratch,
 }
 
 /// Why a run could not start.
@@ -162,7 +164,7 @@ impl Backend<'_> {
     /// For [`Options::refuses`].
     pub fn refuses(&self) -> fn(&Transfer) -> Option<String> {
         match self {
-            Self::Nccl(_) => nccl::refuses,
+            Self::Nccl(nccl) => nccl.refuses(),
             Self::Cpu | Self::Torch(_) => data::refuses,
         }
     }
@@ -211,8 +213,9 @@ impl Backend<'_> {
     }
 }
 
-fn shard_folder() -> Result<tempfile::TempDir, Error> {
-    tempfile::Builder::new().prefix("commtrace-replay-").tempdir().map_err(Error::records(&std::env::temp_dir()))
+fn shard_folder() -> Result<Scratch, Error> {
+    let parent = std::env::temp_dir();
+    Scratch::new(&parent, "commtrace-replay").map_err(Error::records(&parent))
 }
 
 /// The shards as they stood when the run ended, before its ranks were taken down.

@@ -1,17 +1,18 @@
 //! A folder of files that are yet to be written. None appears before all are whole.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use tempfile::TempDir;
+use commtrace_engine::Scratch;
 
-use super::Destination;
+use super::buffered;
+use super::draft::{HIDDEN, copy_permissions};
 
 pub struct Folder {
     path: PathBuf,
-    draft: TempDir,
+    draft: Scratch,
     /// The files of an earlier export. One that stayed would pass for a part of this one.
     stale: Vec<PathBuf>,
 }
@@ -31,12 +32,21 @@ impl Folder {
             bail!("{} exists; pass --force to replace it and the other ranks' files", file.display());
         }
         let beside = if path.is_dir() { path.to_owned() } else { path.with_file_name(".") };
-        let draft = hidden_folder_in(&beside).with_context(|| format!("cannot write {}", path.display()))?;
+        let draft = Scratch::new(&beside, HIDDEN).map_err(unnamed);
+        let draft = draft.with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self { path: path.to_owned(), draft, stale })
     }
 
     pub fn write(&self, name: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-        Destination::new(&self.draft.path().join(name), false)?.write(write)
+        // A rank that the earlier export lacked is as private as the others.
+        let earlier = Some(self.path.join(name)).filter(|path| path.exists());
+        let model = earlier.or_else(|| self.stale.first().cloned()).unwrap_or_default();
+        let written = File::create_new(self.draft.path().join(name)).and_then(|file| {
+            buffered(&mut &file, write)?;
+            copy_permissions(&model, &file)?;
+            file.sync_all()
+        });
+        written.with_context(|| format!("cannot write {}", self.path.join(name).display()))
     }
 
     /// If it fails, the earlier export is as it was.
@@ -46,7 +56,8 @@ impl Folder {
 
     fn replace(&self) -> anyhow::Result<()> {
         fs::create_dir_all(&self.path)?;
-        let aside = hidden_folder_in(&self.path)?;
+        // No scratch folder, since for a moment it holds the only whole export.
+        let aside = tempfile::Builder::new().prefix(HIDDEN).tempdir_in(&self.path).map_err(unnamed)?;
         let drafts = self.draft.path().read_dir()?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
         let into = |folder: &Path, file: &PathBuf| (file.clone(), folder.join(file.file_name().unwrap_or_default()));
         let leaving = self.stale.iter().map(|file| into(aside.path(), file));
@@ -62,9 +73,9 @@ impl Folder {
     }
 }
 
-/// Its error does not name the folder, which the user never chose.
-fn hidden_folder_in(parent: &Path) -> io::Result<TempDir> {
-    tempfile::Builder::new().prefix(".commtrace-").tempdir_in(parent).map_err(|error| error.kind().into())
+/// The error without the name of a folder that the user never chose.
+fn unnamed(error: io::Error) -> io::Error {
+    error.kind().into()
 }
 
 #[cfg(test)]

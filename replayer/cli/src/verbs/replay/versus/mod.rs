@@ -11,6 +11,7 @@ use anyhow::{Context, bail};
 use arm::Arm;
 use child::Runner;
 use commtrace_analysis::compare::Profile;
+use commtrace_engine::Scratch;
 use commtrace_plan::Job;
 use commtrace_report::units::seconds;
 use commtrace_schemas::Trace;
@@ -56,7 +57,7 @@ pub fn run(args: &super::Args) -> anyhow::Result<Exit> {
     if gate.is_some() && args.input.trace.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
         bail!("--versus reads the trace for each run, and {} can be read once; save it", args.input.trace.display());
     }
-    let scratch = tempfile::Builder::new().prefix("commtrace-versus-").tempdir();
+    let scratch = Scratch::new(&std::env::temp_dir(), "commtrace-versus");
     let scratch = scratch.context("cannot make a folder for the runs; set TMPDIR")?;
     let keep = keep.as_deref().filter(|_| gate.is_some());
     keep.map(|folder| reserve(folder, *pairs, args.force)).transpose()?;
