@@ -1,34 +1,42 @@
 //! `commtrace record`: runs a command with recording switched on, and merges its shards.
 
+mod meeting;
 pub mod nccl_direct;
+mod places;
 mod process_tree;
+mod shards;
+mod store;
 mod supervise;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_plan::StepRange;
-use commtrace_schemas::folder::{self, World};
 use commtrace_schemas::shard::spool::Spooling;
-use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, max_size};
-use commtrace_schemas::{Origin, Run, Trace};
-use supervise::{Outcome, Shards};
+use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, OWNER_VARIABLE, max_size, seal_if_gone};
+use meeting::Meeting;
+use places::Places;
+use shards::{Shards, name_of};
+use store::{Stored, await_partners, is_scattered, store};
+use supervise::{Job, Outcome};
 
-use super::check::{after_check, diagnose};
+use super::check::after_check;
 use crate::output::next::Next;
-use crate::output::trace::write_trace;
 use crate::output::{Destination, tell, warn};
 use crate::{Exit, input};
+
+/// How long another process of this host may take over the last copy of a spool.
+const SPOOL_PATIENCE: Duration = Duration::from_secs(10);
 
 const EXAMPLES: &str = "Examples:
   commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 train.py
   commtrace record --steps 100..110 -- torchrun --nproc-per-node 8 train.py
   commtrace record --hang-timeout 120 --label nccl=2.28 -- python serve.py
+  srun commtrace record -o /shared/trace.msgpack -- python train.py
   commtrace record --nccl-direct -- mpirun -np 8 ./all_reduce_perf
 
 The exit code is the command's, or 3 if it was ended for hanging. The trace is written either way.";
@@ -81,31 +89,46 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if args.nccl_direct {
         nccl_direct::refuse_other_plugin()?;
     }
-    let destination = Destination::new(&args.output, args.force)?.for_binary()?;
-    let shards = Shards::in_folder(shard_folder(&args, &destination)?)?;
-    let mut command = command(&args, &shards.folder);
-    command.env(commtrace_schemas::shard::OWNER_VARIABLE, &shards.owner);
-    if destination.is_stdout() {
+    let destination = Destination::new(&args.output, true)?.for_binary()?;
+    // A node that joins late may find its own job's trace there already.
+    if !args.force && !Meeting::is_under_way(&destination) {
+        Destination::new(&args.output, false)?;
+    }
+    let places = Places::new(destination, args.force);
+    let meeting = Meeting::join(&places.asked)?;
+    let shards = Arc::new(Shards::new(meeting.clone(), args.dir.as_deref()).inspect_err(|_| _ = meeting.leave())?);
+    let exit = record(&args, &shards, &places);
+    shards.leave();
+    exit
+}
+
+fn record(args: &Args, shards: &Arc<Shards>, places: &Places) -> anyhow::Result<Exit> {
+    let mut command = command(args, &shards.folder);
+    command.env(OWNER_VARIABLE, shards.id());
+    if places.asked.is_stdout() {
         command.stdout(std::io::stderr());
     }
-    let tidy = || args.dir.is_none() && std::fs::remove_dir_all(&shards.folder).is_ok();
-    let mut job = supervise::Job::start(command).inspect_err(|_| _ = tidy())?;
-    let outcome = job.wait(&shards, args.hang_timeout);
-    rescue_spools(&args, &shards.folder);
-    // The worlds are fixed before a hung job is ended, so that the trace shows the hang and not its teardown.
-    let worlds = folder::worlds(&shards.folder);
+    let mut job = Job::start(command)?;
+    let outcome = job.wait(shards, args.hang_timeout);
+    shards.notice_vanishing();
+    complete_shards(args, shards);
+    // The trace is taken before a hung job is ended, so that it shows the hang and not its teardown.
+    let hang = (outcome == Outcome::Hung && !is_scattered(shards)).then(|| store(shards, places, true));
     if outcome == Outcome::Hung {
         job.end();
-        rescue_spools(&args, &shards.folder);
+        complete_shards(args, shards);
         tell(format_args!("\nthe job was stuck for {:?}, and has been ended", args.hang_timeout.unwrap_or_default()));
     }
+    let stored = hang.unwrap_or_else(|| {
+        await_partners(shards, || job.is_told_to_stop());
+        store(shards, places, false)
+    });
     let exit = match outcome {
         Outcome::Hung => Exit::JobAtFault,
         Outcome::Exited(status) => Exit::Status(status),
     };
-    let stored = worlds.map_err(Into::into).and_then(|worlds| store_worlds(worlds, &shards, &destination, args.force));
-    let stored = match stored {
-        Ok(stored) => stored,
+    match stored {
+        Ok(stored) => conclude(stored, !places.asked.is_stream()),
         Err(error) => {
             let folder = shards.folder.display();
             tell(format_args!(
@@ -113,60 +136,45 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
             ));
             return Ok(if exit == Exit::Status(0) { Exit::Failed } else { exit });
         }
-    };
-    if shards.any_alive() {
-        warn(format_args!("ranks have outlived the command, and go on recording into {}", shards.folder.display()));
-    } else {
-        tidy();
-    }
-    if let Some(file) = destination.file() {
-        stored.suggest(file);
     }
     Ok(exit)
 }
 
-/// What the trace of a run holds.
-enum Stored {
-    Nothing,
-    Finished,
-    Unfinished(Diagnosis),
-}
-
-impl Stored {
-    fn suggest(&self, file: &Path) {
-        let then = |command: &str| Next::new(command).input(file);
-        match self {
-            Self::Nothing => Next::new("commtrace doctor").suggest("to see what is missing"),
-            Self::Finished => then("commtrace show").suggest("to see where the time goes"),
-            Self::Unfinished(diagnosis) => after_check(diagnosis, then, file),
-        }
+/// Prints the diagnosis of a job that did not finish, and names the next command if the trace is a file.
+fn conclude(stored: Stored, is_file: bool) {
+    if let Stored::Unfinished(_, _, text) = &stored {
+        tell(format_args!("\n{text}"));
+    }
+    match stored {
+        _ if !is_file => {}
+        Stored::ByAnother => {}
+        Stored::Nothing => Next::new("commtrace doctor").suggest("to see what is missing"),
+        Stored::Finished(file) => Next::new("commtrace show").input(&file).suggest("to see where the time goes"),
+        Stored::Unfinished(file, diagnosis, _) => after_check(&diagnosis, |it| Next::new(it).input(&file), &file),
     }
 }
 
-/// Finishes the copies of this host's ranks that had no time to.
-fn rescue_spools(args: &Args, folder: &Path) {
-    let failures = args.spool.places(folder).into_iter().flat_map(|spools| spools.rescue(args.max_size));
-    for (spool, error) in failures.collect::<BTreeMap<_, _>>() {
-        warn(format_args!("cannot copy {} to {}: {error}", spool.display(), folder.display()));
+/// Finishes the copies of this host's ranks that had no time to, and notes in the shards which ranks have gone.
+fn complete_shards(args: &Args, shards: &Shards) {
+    let (places, start) = (args.spool.places(&shards.folder), Instant::now());
+    let failures = BTreeMap::from_iter(places.iter().flat_map(|spools| spools.rescue(args.max_size)));
+    for (spool, error) in &failures {
+        warn(format_args!("cannot copy {} to {}: {error}", spool.display(), shards.folder.display()));
+    }
+    for path in shards.own() {
+        // Another command on this host may have come to a spool first.
+        for spool in places.iter().map(|spools| spools.path(&name_of(&path))).filter(|it| !failures.contains_key(it)) {
+            while seal_if_gone(&spool).unwrap_or(false) && start.elapsed() < SPOOL_PATIENCE {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
+        let _ = seal_if_gone(&path);
     }
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
     let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
     pair.map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("needed KEY=VALUE")
-}
-
-/// Beside the trace rather than in /tmp: that is where there is room for it, and where other nodes may see it.
-fn shard_folder(args: &Args, destination: &Destination) -> anyhow::Result<PathBuf> {
-    let folder = if let Some(folder) = &args.dir {
-        std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        folder.clone()
-    } else {
-        let parent = if destination.is_stream() { std::env::temp_dir() } else { destination.folder().to_owned() };
-        let made = tempfile::Builder::new().prefix("commtrace-shards-").tempdir_in(&parent);
-        made.with_context(|| format!("cannot create a folder for the shards in {}", parent.display()))?.keep()
-    };
-    Ok(std::path::absolute(folder)?)
 }
 
 fn command(args: &Args, folder: &Path) -> Command {
@@ -189,40 +197,4 @@ fn command(args: &Args, folder: &Path) -> Command {
         command.env("COMMTRACE_LABELS", serde_json::Value::Object(labels.collect()).to_string());
     }
     command
-}
-
-/// Writes each world of this run. The one that is stuck, or else the last, takes the name that was asked for.
-fn store_worlds(
-    mut worlds: Vec<World>,
-    shards: &Shards,
-    destination: &Destination,
-    force: bool,
-) -> anyhow::Result<Stored> {
-    worlds.retain(|world| world.shards().any(|shard| shards.is_own(&shard.path)));
-    let stuck_ns = |world: &World| world.shards().filter_map(|shard| supervise::stuck_ns(&shard.header)).max();
-    let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(&worlds[index])) else {
-        warn(
-            "nothing was recorded. Either the command made no process group, or its Python has no commtrace: \
-             `pip install` it, not with -e, into the environment that runs the job. A job that calls NCCL itself \
-             needs --nccl-direct, and NCCL 2.28 or later",
-        );
-        let run = Run { origin: Origin::Recorded, ..Run::default() };
-        return write_trace(&Trace::from_records(run, Vec::new(), BTreeMap::new()), destination)
-            .map(|_| Stored::Nothing);
-    };
-    if worlds.len() > 1 {
-        tell(format_args!("the job had {} worlds, and each gets a trace of its own", worlds.len()));
-    }
-    let traces: Vec<Trace> = worlds.into_iter().map(Trace::from).collect();
-    traces.iter().flat_map(|trace| &trace.warnings).collect::<BTreeSet<_>>().into_iter().for_each(warn);
-    for (index, trace) in traces.iter().enumerate().filter(|&(index, _)| index != main) {
-        let name = if destination.is_stream() { Path::new("trace.msgpack") } else { &destination.path };
-        write_trace(trace, &Destination::new(&name.with_extension(format!("world{}.msgpack", index + 1)), force)?)?;
-    }
-    if write_trace(&traces[main], destination)? {
-        return Ok(Stored::Finished);
-    }
-    let checked = diagnose(&traces[main], &CheckOptions::default(), false);
-    tell(format_args!("\n{}", commtrace_report::findings::text(&checked.job, &checked.diagnosis)));
-    Ok(Stored::Unfinished(checked.diagnosis))
 }

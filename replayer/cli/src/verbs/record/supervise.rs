@@ -1,8 +1,5 @@
 //! Runs the recorded command: passes signals on to it, and watches its shards for a hang.
 
-use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -11,14 +8,15 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use commtrace_schemas::folder::shard_paths;
-use commtrace_schemas::shard::{Header, owner_of, seal_if_gone};
+use commtrace_schemas::shard::Header;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::process_tree;
+use super::shards::Shards;
+use super::store::hang_receipt;
 
 const POLL: Duration = Duration::from_millis(20);
 const SHARD_POLL: Duration = Duration::from_millis(250);
@@ -32,51 +30,24 @@ pub(super) enum Outcome {
     Hung,
 }
 
-/// The shards of this run, in a folder that may hold older ones, and those of runs beside it.
-#[derive(Clone)]
-pub(super) struct Shards {
-    pub folder: PathBuf,
-    pub owner: String,
-    older: BTreeSet<PathBuf>,
-}
-
-impl Shards {
-    pub fn in_folder(folder: PathBuf) -> anyhow::Result<Self> {
-        let owner = format!("{:08x}", RandomState::new().hash_one(()) >> 32);
-        Ok(Self { older: shard_paths(&folder)?.into_iter().collect(), owner, folder })
-    }
-
-    /// One without an owner counts, since a launcher may pass only the folder on to its ranks.
-    pub fn is_own(&self, path: &Path) -> bool {
-        !self.older.contains(path) && owner_of(path).is_none_or(|owner| owner == self.owner)
-    }
-
-    pub fn any_alive(&self) -> bool {
-        self.headers().any(|header| header.live_pid().is_some())
-    }
-
-    /// Sets the flag once a rank has been stuck for `timeout`, for as long as the flag is kept. That takes a thread,
-    /// since signals must be passed on while the folder does not answer.
-    fn watch(self, timeout: Duration) -> Arc<AtomicBool> {
-        let is_hung = Arc::new(AtomicBool::new(false));
-        let flag = is_hung.clone();
-        std::thread::spawn(move || {
-            while Arc::strong_count(&flag) > 1 {
-                let mut stuck = self.headers().filter_map(|header| stuck_ns(&header));
-                flag.fetch_or(stuck.any(|ns| Duration::from_nanos(ns) > timeout), Relaxed);
-                sleep(SHARD_POLL);
+/// Watches the folder for as long as the flag is kept, and sets that once the job has hung: a rank has been stuck for
+/// `timeout`, here or under another command. It takes a thread, since signals must be passed on while the folder does
+/// not answer.
+fn watch(shards: Arc<Shards>, timeout: Option<Duration>) -> Arc<AtomicBool> {
+    let is_hung = Arc::new(AtomicBool::new(false));
+    let flag = is_hung.clone();
+    std::thread::spawn(move || {
+        while Arc::strong_count(&flag) > 1 {
+            shards.notice_vanishing();
+            if let Some(timeout) = timeout {
+                let mut stuck = shards.headers().filter_map(|header| stuck_ns(&header));
+                let is_hung = stuck.any(|ns| Duration::from_nanos(ns) > timeout) || hang_receipt(&shards).is_some();
+                flag.fetch_or(is_hung, Relaxed);
             }
-        });
-        is_hung
-    }
-
-    fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        shard_paths(&self.folder).into_iter().flatten().filter(|path| self.is_own(path))
-    }
-
-    fn headers(&self) -> impl Iterator<Item = Header> {
-        self.paths().filter_map(|path| Header::read(&path).ok())
-    }
+            sleep(SHARD_POLL);
+        }
+    });
+    is_hung
 }
 
 /// How long a rank has been stuck, by its own clock, since another host's may differ.
@@ -102,8 +73,8 @@ impl Job {
         Ok(Self { pid: Pid::from_child(&child), signals })
     }
 
-    pub fn wait(&mut self, shards: &Shards, hang_timeout: Option<Duration>) -> Outcome {
-        let (hangs, mut told_to_stop) = (hang_timeout.map(|timeout| shards.clone().watch(timeout)), false);
+    pub fn wait(&mut self, shards: &Arc<Shards>, hang_timeout: Option<Duration>) -> Outcome {
+        let (is_hung, mut told_to_stop) = (watch(shards.clone(), hang_timeout), false);
         let outcome = loop {
             for signal in self.signals.pending() {
                 told_to_stop |= !matches!(signal.si_signo, SIGUSR1 | SIGUSR2);
@@ -117,7 +88,7 @@ impl Job {
             if let Some(status) = self.reap() {
                 break Outcome::Exited(status);
             }
-            if hangs.as_ref().is_some_and(|is_hung| is_hung.load(Relaxed)) {
+            if is_hung.load(Relaxed) {
                 break Outcome::Hung;
             }
             sleep(POLL);
@@ -125,8 +96,13 @@ impl Job {
         if told_to_stop && outcome != Outcome::Hung {
             self.end();
         }
-        shards.paths().for_each(|path| drop(seal_if_gone(&path)));
-        outcome
+        // The job's other commands end their ranks once it has hung, and these may have failed for that first.
+        if hang_timeout.is_some() && hang_receipt(shards).is_some() { Outcome::Hung } else { outcome }
+    }
+
+    /// Whether a signal has asked for the end since the job's own.
+    pub fn is_told_to_stop(&mut self) -> bool {
+        self.signals.pending().any(|signal| !matches!(signal.si_signo, SIGUSR1 | SIGUSR2))
     }
 
     /// Ends every process that the command started. SIGTERM comes first, so that a launcher can end its remote ranks.
