@@ -1,5 +1,6 @@
 //! The thread that copies a spool to the shards' folder. It alone touches that folder, and may be stuck there for good.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use commtrace_schemas::shard::spool::Spools;
 use commtrace_schemas::shard::{ShardCopy, now_ns};
 
 use crate::log::warn;
+use crate::vanished::{by_descriptor, has_vanished, warn_of};
 
 /// The pause between two copies that nobody has asked for.
 const PAUSE_NS: u64 = 1_000_000_000;
@@ -31,14 +33,18 @@ pub(crate) struct Copier {
 
 impl Copier {
     pub fn start(spools: Spools, name: &str, max_bytes: u64) -> std::io::Result<Arc<Self>> {
+        Self::spawn(spools.path(name), spools.folder.join(name), Some(spools), max_bytes)
+    }
+
+    /// Without `spools`, `spool` is a shard that has been removed from the place of its `copy`.
+    pub fn spawn(spool: PathBuf, copy: PathBuf, spools: Option<Spools>, max_bytes: u64) -> std::io::Result<Arc<Self>> {
         let (asked, served, is_closed, is_copied) = Default::default();
-        let (spool, copy) = (spools.path(name), spools.folder.join(name));
         let copier = Arc::new(Self { spool, copy, asked, served, is_closed, is_copied });
         let own = copier.clone();
         std::thread::Builder::new().name("commtrace-copy".to_owned()).spawn(move || {
             crate::signals::leave_to_other_threads();
             keep_files_private();
-            own.run(&spools, max_bytes);
+            own.run(spools.as_ref(), max_bytes);
         })?;
         Ok(copier)
     }
@@ -62,13 +68,22 @@ impl Copier {
         self.is_copied.load(SeqCst)
     }
 
-    fn run(&self, spools: &Spools, max_bytes: u64) {
+    fn run(&self, spools: Option<&Spools>, max_bytes: u64) {
         let (mut open, mut has_warned) = (None, false);
+        let (mut held, mut has_vanished_before) = (None, spools.is_none());
         loop {
             let (request, is_last) = (self.asked.load(SeqCst), self.is_closed.load(SeqCst));
+            if let Some(removed) = held.take_if(|_| has_vanished(&self.copy)) {
+                if !std::mem::replace(&mut has_vanished_before, true) {
+                    warn_of(&self.copy);
+                }
+                // The removed copy may have records that the spool has dropped.
+                let _ = ShardCopy::open(&by_descriptor("thread-self", &removed), &self.copy, max_bytes);
+                open = None;
+            }
             let copy = open.take().map_or_else(|| ShardCopy::open(&self.spool, &self.copy, max_bytes), Ok);
             match copy.and_then(|mut copy| copy.update(is_last).map(|()| copy)) {
-                Ok(copy) => open = Some(copy),
+                Ok(copy) => (open, held) = (Some(copy), held.or_else(|| File::open(&self.copy).ok())),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {
                     std::thread::sleep(POLL);
                     continue;
@@ -80,11 +95,11 @@ impl Copier {
                 Err(_) => {}
             }
             if is_last && open.is_some() {
-                let _ = std::fs::remove_file(&self.spool);
+                spools.map(|_| std::fs::remove_file(&self.spool));
                 self.is_copied.store(true, SeqCst);
             }
             // Before the process may exit, since a rank often ends because another was killed.
-            spools.rescue(max_bytes);
+            spools.map(|spools| spools.rescue(max_bytes));
             self.served.store(if is_last { u64::MAX } else { request }, SeqCst);
             if is_last {
                 return;

@@ -17,6 +17,7 @@ impl Recorder {
             let stores: Vec<_> = self.state().log.shards().map(|shard| shard.writer.store().clone()).collect();
             stores.iter().for_each(|store| store.prepare());
             if round.is_multiple_of(PAUSES_A_VISIT) {
+                self.save_vanished();
                 neighbour.visit(self);
             }
         }

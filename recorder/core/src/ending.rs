@@ -64,6 +64,7 @@ impl Recorder {
 
     /// Ends the process's part in one world, which it has left for another.
     pub fn close_world(&self, world: WorldId) {
+        self.save_vanished();
         self.state().log.close(world, End::new(EndState::Finished));
     }
 
@@ -78,6 +79,7 @@ impl Recorder {
 
     /// Writes `end` to every shard, and closes them.
     pub fn finish(&self, end: End) {
+        self.save_vanished();
         if end.state != EndState::Finished {
             self.witness_neighbour();
         }

@@ -32,6 +32,7 @@ pub mod signals;
 mod start_up;
 mod streams;
 mod threads;
+mod vanished;
 
 pub use brief::BriefLock;
 pub use calls::{Caller, Ticket, WaitMode};

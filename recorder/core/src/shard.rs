@@ -1,7 +1,8 @@
 //! One of the process's open shards, and which records go into it.
 
+use std::fs::File;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use commtrace_schemas::shard::{ShardWriter, now_ns};
 use commtrace_schemas::{End, Note, Rank, Record, Step};
@@ -14,6 +15,10 @@ use crate::range::Phase;
 pub(crate) struct Shard {
     pub writer: ShardWriter,
     pub copier: Option<Arc<Copier>>,
+    /// Of a shard that has no copier, so that it can still be read if it is removed.
+    pub file: Option<File>,
+    /// Set once that has happened: what copies it back, if that could be started.
+    pub restorer: OnceLock<Option<Arc<Copier>>>,
     pub phase: Phase,
     pub world_size: u32,
     steps: Steps,
@@ -30,7 +35,8 @@ impl Shard {
         if phase == Phase::Before {
             writer.append(None, &not_reached(steps))?;
         }
-        Ok(Self { writer, copier, phase, world_size, steps })
+        let file = copier.is_none().then(|| File::open(writer.path())).and_then(Result::ok);
+        Ok(Self { writer, copier, file, restorer: OnceLock::new(), phase, world_size, steps })
     }
 
     #[inline]
@@ -105,7 +111,7 @@ impl Drop for Shard {
     fn drop(&mut self) {
         // Nobody will clear this later, and a supervisor would take it for a hang.
         self.writer.status().set_stuck_since(None);
-        self.copier.as_deref().map(Copier::close);
+        self.copier.as_ref().or(self.restorer.get().and_then(Option::as_ref)).map(|copier| copier.close());
     }
 }
 
