@@ -3,11 +3,13 @@
 import dataclasses
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from commtrace import _direct, _native
+from commtrace import _children, _direct, _native
 from commtrace._exits import Failure
 from commtrace._guard import contained, warn
 from commtrace._imports import AfterImport
@@ -21,15 +23,16 @@ if TYPE_CHECKING:
 class _Recording:
     """Waits for the job to import torch, and then hooks it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, is_inherited: bool = False) -> None:
+        """One that `is_inherited` comes from the block of the process that has started this one."""
+        self.settings, self.is_inherited = settings, is_inherited
         self.session: Session | None = None
         self._waiting: AfterImport | None = None
         self._patches = Patches()
         if settings.nccl_direct:
             _direct.load_plugin(self._patches)
         if "torch" in sys.modules:
-            self._hook(job_is_running=True)
+            self._hook(job_is_running=not is_inherited)
         else:
             self._waiting = AfterImport({"torch": lambda: self._hook(job_is_running=False)})
 
@@ -41,6 +44,16 @@ class _Recording:
             self.session = Session(self.settings)
             if job_is_running:
                 self.session.catch_up()
+
+    def include_children(self) -> None:
+        _children.pass_on(self.settings, self._patches)
+
+    def is_rank(self) -> bool:
+        return self.session is not None and self.session.groups.worlds.default is not None
+
+    def gives_way_to(self, settings: Settings) -> bool:
+        """A process's own block counts before its parent's, unless that would split its records in one folder."""
+        return self.is_inherited and not (self.is_rank() and settings.folder == self.settings.folder)
 
     @contained
     def stop(self, failure: Failure | None) -> None:
@@ -60,7 +73,9 @@ _current: _Recording | None = None
 def start_from_environment() -> None:
     """Record the whole process. The package's .pth file calls this, perhaps twice, if COMMTRACE_DIR is set."""
     global _current
-    _current = _current or _Recording(Settings.from_environment(os.environ["COMMTRACE_DIR"]))
+    if not _current:
+        settings = Settings.from_environment(os.environ["COMMTRACE_DIR"])
+        _current = _Recording(settings, is_inherited=_children.BLOCK in os.environ)
 
 
 @contextmanager
@@ -77,10 +92,11 @@ def record(
     spool: str | os.PathLike[str] | None = None,
     nccl_direct: bool | None = None,
 ) -> Iterator[None]:
-    """Record this process's communication into a shard in `folder`, until the block is left.
+    """Record into shards in `folder`: this process until the block is left, and those that the block starts.
 
-    Every rank enters the block, before or after `init_process_group`. An option that is not given comes from its
-    COMMTRACE_* variable. If the process is being recorded already, that recording goes on and the block adds nothing.
+    Every rank enters the block, before or after `init_process_group`, or else the process that starts the ranks does.
+    An option that is not given comes from its COMMTRACE_* variable. If the process is being recorded already, that
+    recording goes on and the block adds nothing.
     """
     global _current
     given: dict[str, Any] = {
@@ -96,11 +112,17 @@ def record(
     }
     options = {name: value for name, value in given.items() if value is not None}
     settings = dataclasses.replace(Settings.from_environment(folder), **options)
-    if _current:
-        warn(f"nothing is written to {settings.folder}: the process is being recorded to {_current.settings.folder}")
+    if _current and _current.gives_way_to(settings):
+        _current.stop(None)
+    elif _current:
+        if not _current.is_inherited:
+            warn(
+                f"nothing is written to {settings.folder}: the process is being recorded to {_current.settings.folder}"
+            )
         yield
         return
     recording = _current = _Recording(settings)
+    recording.include_children()
     failure = None
     try:
         yield
@@ -108,8 +130,26 @@ def record(
         failure = Failure.of(error)
         raise
     finally:
-        _current = None
+        _current, is_rank = None, recording.is_rank()
         recording.stop(failure)
+    if not is_rank:
+        _warn_if_empty(settings.folder)
+
+
+@contained
+def _warn_if_empty(folder: Path) -> None:
+    def look() -> None:
+        with suppress(OSError):
+            if not any(folder.glob("*.shard")):
+                warn(
+                    f"nothing has been recorded in {folder}: no process group was made, here or in a process that the "
+                    "block started. Processes that are older than the block need COMMTRACE_DIR"
+                )
+
+    # The folder may not answer.
+    looking = threading.Thread(target=look, daemon=True)
+    looking.start()
+    looking.join(1)
 
 
 def session() -> "Session | None":

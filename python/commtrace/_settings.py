@@ -52,6 +52,23 @@ class Settings:
                     warn(f"{variable} is ignored: {error}")
         return cls(**options)
 
+    def variables(self) -> dict[str, str | None]:
+        """What `from_environment` makes these settings from. None stands for a variable that is not set."""
+        start, end = self.steps
+        texts = {
+            "dir": str(self.folder),
+            "labels": json.dumps(dict(self.labels)) if self.labels else None,
+            "hook": self.hook,
+            "timing": self.timing,
+            "max_size": self.max_size,
+            "steps": f"{start}..{end or ''}" if start or end else None,
+            "spool": self.spool,
+            "nccl_direct": "1" if self.nccl_direct else None,
+            "hang_timeout": None if self.hang_timeout is None else str(float(self.hang_timeout)),
+            "idle_groups": ",".join(sorted(self.idle_groups)) or None,
+        }
+        return {f"COMMTRACE_{name.upper()}": text for name, text in texts.items()}
+
 
 def step_range(steps: str | int | range) -> tuple[int, int | None]:
     """The first step and the one after the last, of `A..B`, `A..`, `..B`, one step's number or a range."""
