@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import statistics
 import subprocess
 from collections import Counter
 
@@ -29,8 +30,12 @@ def noisy_run(rng, pattern_ms, run_noise, correlation):
 
 
 def trial(folder, slowdown, *, runs=1, run_noise=0.01, correlation=0.0, uneven=0.0):
-    """The share of pairs that got each verdict, and under "covered" of those whose interval holds the truth."""
+    """The share of pairs that got each verdict, and under "covered" of those whose interval holds the truth.
+
+    "reach" is how far the typical interval's longer side goes, in units of what the estimates' own spread calls for.
+    """
     rng, seen = random.Random(f"{slowdown} {runs} {correlation}"), Counter()
+    changes, sides = [], []
     for _ in range(PAIRS):
         command = ["commtrace", "compare", "--json"]
         for side, factor in [("base", 1), ("new", 1 + slowdown)]:
@@ -42,15 +47,21 @@ def trial(folder, slowdown, *, runs=1, run_noise=0.01, correlation=0.0, uneven=0
         assert done.returncode == (4 if result["verdict"] == "regression" else 0)
         low, high = result["interval"]
         seen.update({result["verdict"]: 1, "covered": low <= slowdown <= high})
-    print(f"{slowdown:.0%} slower: " + ", ".join(f"{what} {count / PAIRS:.1%}" for what, count in sorted(seen.items())))
-    return Counter({what: count / PAIRS for what, count in seen.items()})
+        changes.append(result["step_change"])
+        sides.append(max(changes[-1] - low, high - changes[-1]))
+    reach = statistics.median(sides) / (1.96 * statistics.stdev(changes))
+    shares = {what: count / PAIRS for what, count in sorted(seen.items())}
+    print(f"{slowdown:.0%} slower:", *(f"{what} {share:.1%}," for what, share in shares.items()), f"reach {reach:.2f}")
+    return Counter(shares | {"reach": reach})
 
 
 def test_one_run_a_side(tmp_path):
     equal, slower = trial(tmp_path, 0), trial(tmp_path, 0.1)
     assert equal["regression"] <= 0.02
+    assert equal["same"] >= 0.7
     assert slower["regression"] >= 0.95
     assert min(equal["covered"], slower["covered"]) >= 0.9
+    assert max(equal["reach"], slower["reach"]) <= 1.3
 
 
 @pytest.mark.parametrize(
@@ -62,9 +73,12 @@ def test_other_noise_widens_the_interval(tmp_path, noise):
     equal = trial(tmp_path, 0, **noise)
     assert equal["regression"] <= 0.05
     assert equal["covered"] >= 0.9
+    # Student's t on the four degrees of freedom of six runs is 1.42 times as wide.
+    assert equal["reach"] <= 1.8
 
 
 def test_steps_of_uneven_length_hide_no_slowdown(tmp_path):
     slower = trial(tmp_path, 0.1, uneven=0.5)
     assert slower["regression"] >= 0.95
     assert slower["covered"] >= 0.9
+    assert slower["reach"] <= 1.3

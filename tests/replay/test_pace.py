@@ -1,4 +1,7 @@
-"""The time between ops. A replay is held only to what it cannot beat; plan's own tests have the exact gaps."""
+"""The time between ops. On the real clock, a replay is held only to what it cannot beat.
+
+The exact gaps are in plan's tests/gaps.rs, as planned, and in the engine's pause/tests.rs, as spent by a fake clock.
+"""
 
 import signal
 

@@ -1,10 +1,15 @@
 //! Waits that end on time.
 
+#[cfg_attr(test, path = "pause/fake_clock.rs")]
+pub(crate) mod clock;
+#[cfg(test)]
+mod tests;
+
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use commtrace_schemas::shard::now_ns;
+use clock::now_ns;
 
 /// A sleep can end this much too late, so the last of a wait is spent awake where a core is free for that.
 const AWAKE_NS: u64 = 300_000;
@@ -68,11 +73,11 @@ impl Pacer {
         self.since_ns = self.since_ns.max(now_ns() - MAX_CREDIT_NS) + ns;
         pulse()?;
         while let Some(rest) = may_sleep(self.since_ns) {
-            std::thread::sleep(rest.min(SLOWEST_PULSE.min(PULSE * lanes_a_core())));
+            clock::sleep(rest.min(SLOWEST_PULSE.min(PULSE * lanes_a_core())));
             pulse()?;
         }
         while now_ns() < self.since_ns {
-            std::thread::yield_now();
+            clock::spin();
         }
         Ok(())
     }

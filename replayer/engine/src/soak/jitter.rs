@@ -43,3 +43,21 @@ impl Jitter {
         (ns > 0).then(|| if draw(2).is_multiple_of(2) { Delay::Host(ns) } else { Delay::Queue(ns) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_reach_from_a_thousandth_of_the_longest_to_the_longest() {
+        let jitter = Jitter { seed: 7, odds: 4, longest_ns: 1_024_000.0 };
+        let delays = (0..8000).filter_map(|launch| jitter.before(LaunchId::new(launch)));
+        let mut lengths = Vec::from_iter(delays.map(|(Delay::Host(ns) | Delay::Queue(ns))| ns));
+        lengths.sort_unstable();
+        assert!((1800..2200).contains(&lengths.len()), "{}", lengths.len());
+        let [shortest, median, longest] = [0, lengths.len() / 2, lengths.len() - 1].map(|at| lengths[at]);
+        assert!((1000..1100).contains(&shortest), "{shortest}");
+        assert!((24_000..42_000).contains(&median), "{median}");
+        assert!((950_000..=1_024_000).contains(&longest), "{longest}");
+    }
+}

@@ -11,13 +11,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use commtrace_plan::model::{Fabric, Notice, Until};
 use commtrace_plan::{LaneId, MeetingId, Plan, QueueId};
 use commtrace_schemas::Rank;
-use commtrace_schemas::shard::now_ns;
 pub(super) use host::Host;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::RankState;
 use super::exchange::{Exchange, Task};
 use crate::Ending;
+use crate::pause::clock::{self, now_ns};
 use crate::pause::{may_sleep, sleep_among};
 
 pub(crate) struct Machine<'a> {
@@ -142,9 +142,9 @@ impl<'a> Machine<'a> {
                 continue;
             };
             if let Some(rest) = may_sleep(due_ns) {
-                self.timer_waker.wait_for(&mut state, rest);
+                clock::sleep_on(&self.timer_waker, &mut state, rest);
             } else if now_ns() < due_ns {
-                MutexGuard::unlocked(&mut state, std::thread::yield_now);
+                MutexGuard::unlocked(&mut state, clock::spin);
             } else {
                 state.computing.pop();
                 state.fabric.end_compute(rank, queue);
