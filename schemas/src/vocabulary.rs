@@ -62,6 +62,15 @@ words! {
         2 "eager" Eager,
     }
 
+    /// A sort of call that a recorder can fail to see.
+    Unseen {
+        1 "waits" Waits,
+        2 "batches" Batches,
+        3 "creations" Creations,
+        4 "launches" Launches,
+        5 "ops" Ops,
+    }
+
     /// What made a trace.
     Origin {
         1 "recorded" Recorded,

@@ -48,6 +48,10 @@ class Rank:
         """Returns when all its ranks have come."""
         self.groups[comm] = self.meeting.create(self.comms[comm])
 
+    def join_split(self, split: int, size: int) -> None:
+        """Returns when all the parent's ranks have come. Each group that comes of it is then created on its own."""
+        self.meeting.meet({f"split{split}": size})
+
     def deal(self, text: str) -> str:
         """Take on a soak's next round."""
         deal: Deal = json.loads(text)

@@ -8,17 +8,26 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from commtrace import _native
-from commtrace._guard import contained
+from commtrace import _features, _native
+from commtrace._features import Feature
 from commtrace._patches import Patches
-from commtrace._torch.groups import Groups, ProcessGroup, Route, backends_of
+from commtrace._torch import communicators, membership
+from commtrace._torch.groups import HOST_BACKENDS, Groups, ProcessGroup, Route, backends_of, pg_ids
 from commtrace._torch.worlds import Store, World
+
+NEW_GROUP = Feature(
+    "init_process_group and new_group are not seen, and a group is written at its first op", "creations"
+)
+SPLIT_GROUP = Feature("split_group is not seen, and such a group is written at its first op")
+OWN_GROUPS = Feature("a ProcessGroup that the job builds itself may be taken for a world of its own")
+DESTRUCTION = Feature("a group's destruction is not seen")
+RENDEZVOUS = Feature("rank 0 writes nothing while it waits for the others to reach its store")
 
 
 class _Thread(threading.local):
@@ -31,8 +40,22 @@ _thread = _Thread()
 
 
 def install(patches: Patches, groups: Groups) -> None:
-    create, split = c10d._new_process_group_helper, dist.ProcessGroup.split_group
-    register = dist.ProcessGroup._register_backend
+    with patches.of(NEW_GROUP) as new_group:
+        _watch_new_group(new_group, groups)
+        with new_group.of(RENDEZVOUS) as part:
+            _watch_rendezvous(part, groups)
+    with patches.of(SPLIT_GROUP) as part:
+        _watch_split_group(part, groups)
+    with patches.of(OWN_GROUPS) as part:
+        _watch_backends(part, groups)
+    for name in ("shutdown", "abort"):
+        with patches.of(DESTRUCTION) as part:
+            _watch_destruction(part, groups, name)
+    membership.install(patches, groups)
+
+
+def _watch_new_group(patches: Patches, groups: Groups) -> None:
+    create = c10d._new_process_group_helper
 
     # init_process_group, new_group and device meshes all come here, on members and on other ranks.
     @patches.replace(c10d)
@@ -41,40 +64,53 @@ def install(patches: Patches, groups: Groups) -> None:
         route = early[0] if early else _define_new(groups, create, args, kwargs)
         _thread.creating = True
         try:
-            with early[1] if early else _native.enter_creation(_pg_ids(route)):
+            with early[1] if early else _native.enter_creation(pg_ids(route)):
                 made = create(*args, **kwargs)
         finally:
             _thread.creating = False
-        # With a tag, torch may hand back a group that it had already.
-        if isinstance(made[0], dist.ProcessGroup) and (route or not groups.known(made[0])):
-            groups.bind(made[0], route)
+        _bind_new(groups, made, route)
         return made
+
+
+@NEW_GROUP.contained
+def _bind_new(groups: Groups, made: Any, route: Route | None) -> None:
+    """A group without a route is met at its first op. With a tag, torch may hand back one that it had already."""
+    if route and isinstance(made[0], dist.ProcessGroup):
+        groups.bind(made[0], route)
+    elif _features.is_unseen("creations"):
+        groups.worlds.start()
+
+
+def _watch_split_group(patches: Patches, groups: Groups) -> None:
+    split = dist.ProcessGroup.split_group
 
     @patches.replace(dist.ProcessGroup)
     def split_group(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         route = _define_split(groups, self, *args, **kwargs)
-        with _native.enter_creation(_pg_ids(route)):
+        with _native.enter_creation(pg_ids(route)):
             made = split(self, *args, **kwargs)
-        if made is not None:
+        if route and isinstance(made, dist.ProcessGroup):
             groups.bind(made, route)
         return made
 
+
+def _watch_backends(patches: Patches, groups: Groups) -> None:
+    register = dist.ProcessGroup._register_backend
+
     @patches.replace(dist.ProcessGroup)
-    def _register_backend(self: ProcessGroup, *args: Any, **kwargs: Any) -> None:
-        register(self, *args, **kwargs)
+    def _register_backend(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        result = register(self, *args, **kwargs)
         _note_backend(groups, self)
+        return result
 
-    def watch_destruction(name: str) -> None:
-        original = getattr(dist.ProcessGroup, name)
 
-        @patches.replace(dist.ProcessGroup, name)
-        def destroy(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            with _native.enter_destruction(_pg_ids(groups.known(self))):
-                return original(self, *args, **kwargs)
+def _watch_destruction(patches: Patches, groups: Groups, name: str) -> None:
+    original = getattr(dist.ProcessGroup, name)
 
-    watch_destruction("shutdown")
-    watch_destruction("abort")
-    _watch_rendezvous(patches, groups)
+    @patches.replace(dist.ProcessGroup, name)
+    def destroy(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        with _native.enter_destruction(pg_ids(groups.known(self))):
+            return original(self, *args, **kwargs)
 
 
 def _watch_rendezvous(patches: Patches, groups: Groups) -> None:
@@ -87,7 +123,7 @@ def _watch_rendezvous(patches: Patches, groups: Groups) -> None:
         server, route = _define_hosted(groups, *args, **kwargs) or (None, None)
         if route is None:
             return connect(*args, **kwargs)
-        call = _native.enter_creation(_pg_ids(route))
+        call = _native.enter_creation(pg_ids(route))
         try:
             store = connect(*args, **kwargs)
         except BaseException:
@@ -99,7 +135,7 @@ def _watch_rendezvous(patches: Patches, groups: Groups) -> None:
         return store
 
 
-@contained
+@RENDEZVOUS.contained
 def _define_hosted(
     groups: Groups, hostname: str, port: int, rank: int, world_size: int, timeout: object, use_libuv: bool = True
 ) -> tuple[Store, Route | None] | None:
@@ -124,15 +160,18 @@ def _define_hosted(
     except (RuntimeError, ValueError):
         return None  # torch is about to tell the job so
     world = groups.worlds.join_default(dist.PrefixStore("default_pg", server), 0, world_size) if backends else None
-    ranks, name, device = list(range(world_size)), given["group_name"], given["device_id"]
-    return server, _define(groups, world, ranks, backends, name, "default_pg", device, given["pg_options"])
+    arguments = {
+        "backend": given["backend"],
+        "group_name": given["group_name"],
+        "group_desc": "default_pg",
+        "device_id": given["device_id"],
+        "backend_options": given["pg_options"],
+        "enable_reconfigure": given.get("enable_reconfigure"),
+    }
+    return server, _define(groups, world, list(range(world_size)), backends, arguments)
 
 
-def _pg_ids(route: Route | None) -> list[int]:
-    return list(route.pg_ids.values()) if route else []
-
-
-@contained
+@NEW_GROUP.contained
 def _define_new(groups: Groups, create: Callable[..., Any], args: Any, kwargs: Any) -> Route | None:
     given = inspect.signature(create).bind(*args, **kwargs).arguments
     ranks, tag = list(map(int, given["global_ranks_in_group"])), given.get("pg_tag")
@@ -142,33 +181,47 @@ def _define_new(groups: Groups, create: Callable[..., Any], args: Any, kwargs: A
         return None  # torch is about to tell the job so
     if not backends or (tag and c10d._find_pg_by_ranks_and_tag(tag, ranks)):
         return None
-    world = groups.worlds.default
-    if not dist.is_initialized():
-        if given["group_size"] < 1:
-            return None  # MPI has not said yet
-        world = groups.worlds.join_default(given["store"], given["group_rank"], given["group_size"])
-    ranks, name, options = ranks or list(range(given["group_size"])), given["group_name"], given.get("backend_options")
-    return _define(groups, world, ranks, backends, name, given.get("group_desc"), given.get("device_id"), options)
+    ranks = ranks or list(range(given["group_size"]))
+    if dist.is_initialized():
+        return _define(groups, *groups.in_default_world(ranks), backends, given)
+    if not ranks:
+        return None  # MPI has not said yet
+    world = groups.worlds.join_default(given["store"], given["group_rank"], given["group_size"])
+    return _define(groups, world, ranks, backends, given)
 
 
 def _define(
-    groups: Groups,
-    world: World | None,
-    ranks: list[int],
-    backends: dict[str, str],
-    name: str,
-    description: str | None,
-    device: Any,
-    options: object,
+    groups: Groups, world: World | None, ranks: list[int], backends: dict[str, str], given: Mapping[str, Any]
 ) -> Route | None:
-    """torch creates the communicator with the group if it is told the device."""
-    if device is not None and device.type != "cpu" and device.index is not None:
-        _native.use_device(device.index)
-    eager = device is not None and not getattr(options, "lazy_init", False)
-    return groups.define(world, ranks, backends, name=name, description=description, eager=eager, options=options)
+    """`given` has the arguments of `_new_process_group_helper`."""
+    if world is None:
+        return None
+    config, device, options = given["backend"], given.get("device_id"), given.get("backend_options")
+    parents = _parents(groups, ranks, backends) if communicators.splits_default(config, options) else {}
+    reconfigures = bool(given.get("enable_reconfigure"))
+    made = communicators.of_new_group(config, device, options, reconfigures=reconfigures)
+    index = getattr(device, "index", None) if getattr(device, "type", "cpu") != "cpu" else None
+    if device is None and made.eager:
+        index = communicators.default_device(world.rank)
+    if index is not None:
+        _native.use_device(index)
+    name, description = given["group_name"], given.get("group_desc")
+    return groups.define(
+        world, ranks, backends, made, name=name, description=description, options=options, parents=parents
+    )
 
 
-@contained
+def _parents(groups: Groups, ranks: list[int], backends: dict[str, str]) -> dict[str, int]:
+    """For a `new_group` that splits the default group. A gloo group does that only on the ranks outside it."""
+    default, device_type = groups.meet(dist.group.WORLD), dist.group.WORLD.bound_device_id.type
+    if default is None or (parent := default.pg_id(device_type)) is None:
+        return {}
+    backend = backends.get(device_type) or next(iter(backends.values()))
+    splits_nowhere = backend in HOST_BACKENDS and len(ranks) == len(default.ranks)
+    return {} if splits_nowhere or default.backends[device_type] in HOST_BACKENDS else {backend: parent}
+
+
+@SPLIT_GROUP.contained
 def _define_split(
     groups: Groups,
     group: ProcessGroup,
@@ -190,16 +243,16 @@ def _define_split(
         parent.world,
         members,
         backends,
+        parent.communicators.derived(),
         name=group_name,
         description=group_desc,
-        eager=True,
         options=opts,
-        parent=parent,
+        parents=parent.pg_ids,
         meets_by_name=False,
     )
 
 
-@contained
+@OWN_GROUPS.contained
 def _note_backend(groups: Groups, group: ProcessGroup) -> None:
     """A group is being put together, by torch or by a server that builds its own. The latter is written at its first
     op, when it is whole."""

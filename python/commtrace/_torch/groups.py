@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from commtrace import _native
+from commtrace._features import Feature
 from commtrace._guard import contained, printable
+from commtrace._torch.communicators import Communicators, of_existing_group
 from commtrace._torch.process import as_json
 from commtrace._torch.worlds import World, Worlds
 
@@ -18,6 +20,9 @@ ProcessGroup = Any
 
 HOST_BACKENDS = ("gloo", "mpi")
 HASHED_NAME_LENGTH = 40
+
+EXISTING = Feature("the ops on a group whose creation was not seen are not recorded", "ops")
+OPTIONS = Feature("a group's NCCL options are not recorded")
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,14 @@ class Route:
     """By device type."""
     pg_ids: Mapping[str, int]
     """By backend."""
+    communicators: Communicators
 
     def pg_id(self, device_type: str) -> int | None:
         return self.pg_ids.get(self.backends.get(device_type, ""))
+
+
+def pg_ids(route: Route | None) -> list[int]:
+    return list(route.pg_ids.values()) if route else []
 
 
 def backends_of(config: str) -> dict[str, str]:
@@ -57,22 +67,22 @@ class Groups:
         world: World | None,
         ranks: list[int],
         backends: Mapping[str, str],
+        communicators: Communicators,
         *,
-        name: str | None,
-        description: str | None,
-        eager: bool,
+        name: str | None = None,
+        description: str | None = None,
         options: object = None,
-        parent: Route | None = None,
+        parents: Mapping[str, int] | None = None,
         meets_by_name: bool = True,
     ) -> Route | None:
-        """Write a group for each backend.
+        """Write a group for each backend. `parents` has, by backend, the group that it is split from.
 
-        The members of a split group meet through its parent, and torch may give each another name for it. Such a name
+        The members of a `split_group` meet through its parent, and torch may give each another name for it. Such a name
         is left out, since the merge would take the members for strangers.
         """
         if world is None:
             return None
-        pg_ids = {}
+        ids = {}
         for backend in dict.fromkeys(backends.values()):
             on_host = backend in HOST_BACKENDS
             group = as_json(
@@ -80,36 +90,37 @@ class Groups:
                 ranks=ranks,
                 name=name if name and meets_by_name else None,
                 backend=backend,
-                init="eager" if eager or on_host else "lazy",
+                init="eager" if communicators.eager or on_host else "lazy",
+                pairs=None if on_host else communicators.pairs,
+                nccl2=not on_host and communicators.pairs is not None,
                 description=description if description not in ("", "undefined") else None,
-                parent=parent.pg_ids.get(backend) if parent else None,
+                parent=parents.get(backend) if parents else None,
                 options=None if on_host else _library_options(options),
                 high_priority=not on_host and bool(getattr(options, "is_high_priority_stream", False)),
                 idle=name in self._idle or description in self._idle,
             )
             if (pg_id := _native.define_group(world.index, group)) is not None:
-                pg_ids[backend] = pg_id
-        return Route(world, ranks, backends, pg_ids)
+                ids[backend] = pg_id
+        return Route(world, ranks, backends, ids, communicators)
 
     @contained
     def bind(self, group: ProcessGroup, route: Route | None) -> None:
         """Send the ops on `group` by `route`, or leave them unrecorded."""
-        self._routes[group._id()] = route
+        self._routes[_native.address_of(group)] = route
         if route and inspect.isfunction(type(group).allreduce):
             name = type(group).__name__
             _native.note(printable(f"{name} is a ProcessGroup written in Python, so the ops that it has are not seen"))
         device_type = next((kind for kind in route.backends if kind != "cpu"), "") if route else ""
-        _native.set_route(
-            group._id(), route.pg_id("cpu") if route else None, route.pg_id(device_type) if route else None
-        )
+        on_host, on_device = (route.pg_id("cpu"), route.pg_id(device_type)) if route else (None, None)
+        _native.set_route(_native.address_of(group), on_host, on_device)
 
     def known(self, group: ProcessGroup) -> Route | None:
-        return self._routes.get(group._id())
+        return self._routes.get(_native.address_of(group))
 
     def forget(self, group: ProcessGroup) -> None:
         """A new group may have the address of one that is gone."""
-        self._routes.pop(group._id(), None)
-        _native.forget_route(group._id())
+        self._routes.pop(_native.address_of(group), None)
+        _native.forget_route(_native.address_of(group))
 
     def forget_all(self) -> None:
         self._routes, self._lock, self.worlds.default = {}, threading.RLock(), None
@@ -117,20 +128,30 @@ class Groups:
     @contained
     def meet(self, group: ProcessGroup) -> Route | None:
         """The route of any group. One whose creation was not seen is written now."""
-        if group._id() not in self._routes and _native.is_recording():
+        if _native.address_of(group) not in self._routes and _native.is_recording():
             with self._lock:
-                if group._id() not in self._routes:
+                if _native.address_of(group) not in self._routes:
                     self.bind(group, self._define_existing(group))
         return self.known(group)
 
-    @contained
+    @Feature("a group that was made before the recording is written only at its next op").contained
     def adopt_existing(self) -> None:
         """Write the groups that torch has now, in the order in which they were made."""
-        if dist.is_initialized() and backends_of(dist.get_backend_config()):
-            store = c10d._get_default_store()
-            self.worlds.join_default(getattr(store, "underlying_store", store), dist.get_rank(), dist.get_world_size())
+        self.join_running_world()
         for group in list(c10d._world.pg_map):
             self.meet(group)
+
+    def join_running_world(self) -> None:
+        """Open the default world, if torch has one whose creation was not seen."""
+        if self.worlds.default is None and dist.is_initialized() and backends_of(dist.get_backend_config()):
+            store = dist.group.WORLD.get_group_store()
+            self.worlds.join_default(getattr(store, "underlying_store", store), dist.get_rank(), dist.get_world_size())
+
+    def in_default_world(self, ranks: list[int]) -> tuple[World | None, list[int]]:
+        """The trace's world and numbers for some of torch's ranks, which change when the default group's members do."""
+        self.join_running_world()
+        default = self.known(dist.group.WORLD)
+        return (default.world, [default.ranks[rank] for rank in ranks]) if default else (self.worlds.default, ranks)
 
     def mark_idle(self, group: ProcessGroup) -> None:
         # new_group gives a plain number to a rank that is no member.
@@ -138,6 +159,7 @@ class Groups:
             for pg_id in route.pg_ids.values():
                 _native.mark_idle(pg_id)
 
+    @EXISTING.contained
     def _define_existing(self, group: ProcessGroup) -> Route | None:
         libraries = {device.type: group._get_backend(device) for device in group._device_types}
         registered = group in c10d._world.pg_group_ranks
@@ -148,24 +170,23 @@ class Groups:
         if not backends:
             return None
         if registered:
-            world, ranks = self.worlds.default, dist.get_process_group_ranks(group)
+            world, ranks = self.in_default_world(dist.get_process_group_ranks(group))
         else:
             world, ranks = self.worlds.place(group.get_group_store(), group.rank(), group.size())
-        options = next((getattr(it, "options", None) for device, it in libraries.items() if device != "cpu"), None)
-        name, description, eager = group.group_name, group.group_desc, group.bound_device_id is not None
-        may_be_split = len(name) == HASHED_NAME_LENGTH
+        library = next((it for device, it in libraries.items() if device != "cpu"), None)
         return self.define(
             world,
             ranks,
             backends,
-            name=name,
-            description=description,
-            eager=eager,
-            options=options,
-            meets_by_name=not may_be_split,
+            of_existing_group(group, library),
+            name=group.group_name,
+            description=group.group_desc,
+            options=getattr(library, "options", None),
+            meets_by_name=len(group.group_name) != HASHED_NAME_LENGTH,
         )
 
 
+@OPTIONS.contained
 def _library_options(options: object) -> dict[str, str]:
     """The fields of NCCL's configuration that are not at their default."""
     config = getattr(options, "config", None)

@@ -1,6 +1,7 @@
 """What a trace says of the run and the process, so that it is enough on another machine."""
 
 import contextlib
+import ctypes
 import json
 import os
 import platform
@@ -25,12 +26,13 @@ def attempt() -> int:
 
 def describe(hook: str) -> str:
     """The `process` record."""
+    library = _search("/proc/self/maps", r" (/.*/lib[nr]ccl\.so[.\d]*)\n")
     versions = {
         "python": platform.python_version(),
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
-        "nccl": _nccl_version(),
+        "nccl": _nccl_version(library),
         "driver": _search("/proc/driver/nvidia/version", r"\s(\d+\.\d+[.\d]*)\s"),
     }
     return as_json(
@@ -39,11 +41,18 @@ def describe(hook: str) -> str:
         hook=hook,
         versions={name: str(version) for name, version in versions.items() if version},
         settings=_native.job_settings(),
-        library=_search("/proc/self/maps", r" (/.*/lib[nr]ccl\.so[.\d]*)\n"),
+        library=library,
     )
 
 
-def _nccl_version() -> str | None:
+def _nccl_version(library: str | None) -> str | None:
+    """That of the NCCL that torch calls, looked up as the loader does. torch knows only what it was compiled with."""
+    for path in (None, library):
+        with contextlib.suppress(AttributeError, OSError):
+            code = ctypes.c_int()
+            if ctypes.CDLL(path, os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code)) == 0:
+                return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+    # It is linked into torch.
     with contextlib.suppress(AttributeError, RuntimeError):  # torch was built without it
         return ".".join(map(str, torch.cuda.nccl.version()))
     return None

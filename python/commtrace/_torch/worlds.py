@@ -35,6 +35,7 @@ class Worlds:
         self.start = start
         self.default: World | None = None
         self._storeless = 0
+        self._replacements: set[World] = set()
 
     def join_default(self, store: Store, rank: int, size: int) -> World | None:
         """The world of an `init_process_group`. A second one with the same rank and size continues the first."""
@@ -69,6 +70,16 @@ class Worlds:
                 return world, list(range(size))
         return self._open(store, rank, size), list(range(size))
 
+    def replace(self, old: World, world_id: str, rank: int, size: int) -> World | None:
+        """The world of a group that has taken in strangers. `old` ends if it was made in this way too."""
+        if old in self._replacements:
+            self._replacements.remove(old)
+            _native.close_world(old.index)
+        hook = self.start()
+        world = self._write(hook, world_id, rank, size) if hook else None
+        self._replacements.update([world] if world else [])
+        return world
+
     def _open(self, store: Store, rank: int, size: int) -> World | None:
         hook = self.start()
         if hook is None:
@@ -79,6 +90,9 @@ class Worlds:
             self._storeless += 1
             world_id = _launch_id(self._storeless)
             _native.note("the ranks had no store in which to agree on their world, so it is told by their launch")
+        return self._write(hook, world_id, rank, size)
+
+    def _write(self, hook: str, world_id: str, rank: int, size: int) -> World | None:
         run = process.as_json(
             world_size=size, world=world_id, attempt=process.attempt(), job_id=_native.job_id(), labels=self._labels
         )

@@ -4,7 +4,7 @@
 //! receive from each peer.
 
 use commtrace_schemas::shard::now_ns;
-use commtrace_schemas::{Communicator, Init, PgId, Rank, ThreadId};
+use commtrace_schemas::{Communicator, PgId, Rank, ThreadId};
 use rustc_hash::FxHashSet;
 
 use crate::Recorder;
@@ -37,7 +37,7 @@ impl GroupState {
         let Some(peer) = peer else {
             return (!std::mem::replace(&mut self.used.for_collectives, true)).then_some(None);
         };
-        let is_pair = !batched && self.record.init != Init::Eager;
+        let is_pair = !batched && self.record.has_pairs();
         self.used.peers.insert((peer, is_pair)).then(|| self.global(peer).filter(|_| is_pair))
     }
 }

@@ -129,7 +129,7 @@ impl<B: Backend> Executor<'_, B> {
 
     fn run_line(&self, lane: LaneId, line: &Line, round: u32, pacer: &mut Pacer) -> Flow {
         let stop = match line.instr {
-            Instr::Connect(comm) if self.connects_in(round) => self.start_up(comm, || self.backend.connect(comm)),
+            Instr::Connect(comm) if self.connects_in(round) => self.connect(comm),
             Instr::Launch(id) if round == 0 && self.script.batch(id).sets_up => {
                 self.start_up(self.script.program.launch(id).comm, || self.launch(id, round))
             }
@@ -152,6 +152,15 @@ impl<B: Backend> Executor<'_, B> {
         };
         pacer.resume();
         stop
+    }
+
+    /// A split counts as the start-up of the communicator that the rank gets from it.
+    fn connect(&self, id: CommId) -> Flow {
+        let connect = || self.backend.connect(id);
+        match self.script.splits.get(&id).map_or(Some(id), |split| split.child) {
+            Some(comm) => self.start_up(comm, connect),
+            None => connect(),
+        }
     }
 
     fn launch(&self, id: LaunchId, round: u32) -> Flow {

@@ -19,10 +19,17 @@ use crate::script::Script;
 use crate::soak::Lap;
 use crate::{Ending, Terms};
 
-/// NCCL's id for each communicator.
-pub(crate) type Ids = BTreeMap<CommId, Vec<u8>>;
+/// One of the ranks at which a communicator's members meet. A large communicator has several.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Root {
+    pub comm: CommId,
+    pub index: usize,
+}
+
+/// NCCL's id for each root.
+pub(crate) type Ids = BTreeMap<Root, Vec<u8>>;
 /// On `torch` the only id is this one, which is the port of the store.
-pub(crate) const STORE: CommId = CommId(u32::MAX);
+pub(crate) const STORE: Root = Root { comm: CommId(u32::MAX), index: 0 };
 
 /// None names a file or a library: a node chooses those itself.
 #[derive(Serialize, Deserialize)]
@@ -59,8 +66,8 @@ pub(crate) struct Order {
     pub terms: Terms,
     /// On `torch`, which alone knows the devices, how many ranks of the host come before.
     pub gpu: usize,
-    /// The communicators whose ids this worker makes.
-    pub leads: Vec<CommId>,
+    /// The roots whose ids this worker makes.
+    pub leads: Vec<Root>,
     pub torch: Option<TorchOrder>,
 }
 
@@ -80,7 +87,7 @@ pub(crate) struct TorchOrder {
 pub(crate) enum Report {
     /// From a worker's first rank, for all of them.
     Ready(Ids),
-    /// The rank has begun to create a communicator of this many ranks.
+    /// The rank has begun to create or split a communicator of this many ranks.
     Connecting(CommId, usize),
     Connected(CommId),
     Warning(String),

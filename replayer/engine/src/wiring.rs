@@ -23,6 +23,7 @@ pub(crate) fn of(job: &Job, plan: &Plan) -> Vec<Wiring> {
         (vec![Wiring::new(); job.ranks.len()], FxHashSet::default(), FxHashSet::default());
     for line in plan.programs.iter().flat_map(|program| program.lanes.iter().flatten()) {
         if let Instr::Connect(id) = line.instr
+            && !plan.splits.contains_key(&id)
             && comms.insert(id)
         {
             plan.comm(id).ranks.iter().for_each(|rank| drop(wirings[rank.index()].insert(id, BTreeMap::new())));

@@ -27,17 +27,17 @@ pub struct Config {
 }
 
 impl Config {
-    /// Takes the options that tune a communicator, if there are any. A network's name is not one of them.
-    pub fn of(options: &BTreeMap<String, String>) -> Option<Self> {
+    /// Takes the options that tune a communicator. A network's name is not one of them.
+    pub fn of(options: &BTreeMap<String, String>) -> Self {
         let names =
             ["cga_cluster_size", "min_ctas", "max_ctas", "traffic_class", "collnet_enable", "cta_policy", "nvls_ctas"];
         let values = names.map(|name| options.get(name).and_then(|value| value.parse().ok()).unwrap_or(UNSET));
         let [cga_cluster_size, min_ctas, max_ctas, traffic_class, collnet_enable, cta_policy, nvls_ctas] = values;
-        (values != [UNSET; 7]).then_some(Self {
+        Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
             version: 22700,
-            blocking: UNSET,
+            blocking: 1, // NCCL 2.14 to 2.16 reject it unset
             cga_cluster_size,
             min_ctas,
             max_ctas,
@@ -49,6 +49,6 @@ impl Config {
             cta_policy,
             shrink_share: UNSET,
             nvls_ctas,
-        })
+        }
     }
 }

@@ -71,6 +71,9 @@ impl RedOp {
 /// The `ncclScalarResidence_t` of a scalar that is read from host memory during the call.
 pub const SCALAR_HOST_IMMEDIATE: c_int = 1;
 
+/// The colour with which a rank joins a split and gets no communicator.
+pub const SPLIT_NO_COLOR: c_int = -1;
+
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     #[error(
@@ -83,12 +86,17 @@ pub enum LoadError {
 }
 
 macro_rules! calls {
-    ($($field:ident = $symbol:ident($($argument:ty),*) -> $result:ty;)*) => {
+    (
+        $($field:ident = $symbol:ident($($argument:ty),*) -> $result:ty;)*
+        [$($since:literal: $later:ident = $later_symbol:ident($($later_argument:ty),*);)*]
+    ) => {
         /// A loaded NCCL. It stays loaded for the life of the process, since it runs threads of its own.
         pub struct Nccl {
             $(#[doc = concat!("`", stringify!($symbol), "`.")] pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
-            /// `ncclCommInitRankConfig`, which NCCL has from 2.14.
-            pub comm_init_rank_config: Option<unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status>,
+            $(
+                #[doc = concat!("`", stringify!($later_symbol), "`, which NCCL has from ", $since, ".")]
+                pub $later: Option<unsafe extern "C" fn($($later_argument),*) -> Status>,
+            )*
         }
 
         impl Nccl {
@@ -97,8 +105,10 @@ macro_rules! calls {
             unsafe fn bind(library: &libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each type is the one that nccl.h declares for the symbol.
                 unsafe {
-                    let comm_init_rank_config = library.get("ncclCommInitRankConfig").ok().map(|symbol| *symbol);
-                    Ok(Self { $($field: *library.get(stringify!($symbol))?,)* comm_init_rank_config })
+                    Ok(Self {
+                        $($field: *library.get(stringify!($symbol))?,)*
+                        $($later: library.get(stringify!($later_symbol)).ok().map(|symbol| *symbol),)*
+                    })
                 }
             }
         }
@@ -126,6 +136,11 @@ calls! {
     reduce = ncclReduce(In, Out, usize, DataType, RedOp, c_int, Comm, Stream) -> Status;
     send = ncclSend(In, usize, DataType, c_int, Comm, Stream) -> Status;
     recv = ncclRecv(Out, usize, DataType, c_int, Comm, Stream) -> Status;
+    [
+        "2.14": comm_init_rank_config = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config);
+        "2.18": comm_split = ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config);
+        "2.23": comm_init_rank_scalable = ncclCommInitRankScalable(*mut Comm, c_int, c_int, c_int, *const UniqueId, *mut Config);
+    ]
 }
 
 impl Nccl {
@@ -181,9 +196,9 @@ impl Nccl {
         Some(OsStr::from_bytes(name.to_bytes()).into())
     }
 
-    /// NCCL's words for a status that is an error.
+    /// NCCL's words for a status that is an error. A call that goes on in the background has not failed.
     pub fn check(&self, status: Status) -> Result<(), String> {
-        if status == Status::SUCCESS {
+        if status == Status::SUCCESS || status == Status::IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: both calls return static strings, and ncclGetLastError ignores its argument.

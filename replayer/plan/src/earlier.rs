@@ -58,6 +58,7 @@ impl Earlier {
             // Counts do not say whether messages were in batches. A first batch needs every member.
             CommKind::Group => had(None) || ranks.iter().all(|&rank| self.correspondents.contains(&(pg_id, rank))),
             CommKind::Pair | CommKind::Channel => had(Some([first, last])) || had(Some([last, first])),
+            CommKind::Split => false,
         }
     }
 }

@@ -5,6 +5,7 @@
 //!    With a [`Pace`], the gaps between the calls become instructions too.
 //! 3. The [`model`] says when an instruction can go ahead. [`simulate`] runs it without data.
 
+mod connected;
 mod earlier;
 mod ids;
 mod job;
@@ -14,6 +15,7 @@ pub mod model;
 mod program;
 mod ranks;
 pub mod rescale;
+mod splits;
 mod stand_ins;
 mod time;
 mod transfer;
@@ -28,6 +30,13 @@ pub use job::{
 pub use model::{Absence, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
 pub use ranks::fold_ranks;
+pub use splits::Split;
 pub use stand_ins::StandIn;
 pub use time::{Pace, Passage, passages};
 pub use transfer::{Difference, Transfer};
+
+/// The major and minor version of one of a process's libraries.
+pub fn release(process: &commtrace_schemas::Process, library: &str) -> Option<[u32; 2]> {
+    let mut numbers = process.versions.get(library)?.split(|c: char| !c.is_ascii_digit());
+    Some([numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?])
+}

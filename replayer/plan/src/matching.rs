@@ -9,8 +9,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::custom::is_custom;
 use crate::earlier::Earlier;
+use crate::splits::Splits;
 use crate::{
-    Comm, CommId, CommKind, History, Job, Meeting, MeetingId, Options, Seat, Skip, Transfer, distinct_creations,
+    Comm, CommId, CommKind, History, Job, Meeting, MeetingId, Options, Seat, Skip, Transfer, connected,
+    distinct_creations,
 };
 
 /// A group, a sender and a receiver.
@@ -21,6 +23,7 @@ type CommKey = (PgId, Option<[Rank; 2]>, Option<i64>);
 #[derive(Default)]
 pub(crate) struct Matching {
     pub comms: Vec<Comm>,
+    pub splits: Splits,
     pub meetings: Vec<Meeting>,
     pub skips: Vec<Skip>,
     /// For each rank and each op that it issued, in order: its meeting and its position there.
@@ -59,6 +62,11 @@ impl Matching {
         matching.created.extend(distinct_creations(&job.ranks).flatten());
         job.ranks.iter().for_each(|history| matching.seat(job, history, options, &out_of_order));
         matching.older = Earlier::of(job).settle(job, &matching.comms, &mut matching.meetings);
+        connected::mark_connecting(job, options, &matching.comms, &mut matching.meetings);
+        let own = |pg_id| matching.by_key[&(pg_id, None, None)];
+        matching.splits = Splits::find(job, options, own, &mut matching.comms);
+        let children: FxHashSet<_> = matching.splits.by_id.values().flat_map(|split| &split.children).collect();
+        matching.older.iter_mut().for_each(|comms| comms.retain(|comm| !children.contains(comm)));
 
         let windows: Vec<_> = job.ranks.iter().map(|history| history.window(options.steps).0).collect();
         let is_chosen = |seat: &Seat| windows[seat.rank.index()].contains(&seat.call.index());
@@ -114,6 +122,7 @@ impl Matching {
                         message,
                         ordinal: ordinal as u64,
                         is_first: !is_custom(history.form(id)) && self.used.insert(sequence),
+                        connects: false,
                         seats: vec![None; message.map_or(self.comms[comm.index()].ranks.len(), |_| 2)],
                         difference: None,
                         skipped: false,
@@ -142,7 +151,7 @@ impl Matching {
             Some(pair) if options.runs_on_host(group) => {
                 (CommKind::Channel, Some(pair), out_of_order.contains(&(group.pg_id, pair)).then_some(op.tag))
             }
-            Some([a, b]) if !batched && !options.is_eager(group) => (CommKind::Pair, Some([a.min(b), a.max(b)]), None),
+            Some([a, b]) if !batched && options.has_pairs(group) => (CommKind::Pair, Some([a.min(b), a.max(b)]), None),
             _ => (CommKind::Group, None, None),
         };
         let comm = self.comm(group, kind, (group.pg_id, ranks, tag));

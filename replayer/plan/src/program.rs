@@ -1,5 +1,7 @@
 //! A plan: the communicators, the meetings of the ranks' ops on them, and each rank's program.
 
+use std::collections::BTreeMap;
+
 use commtrace_schemas::{GraphId, Group, Init, PgId, Rank, StreamId};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -7,8 +9,8 @@ use smallvec::SmallVec;
 
 use crate::model::Move;
 use crate::{
-    CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, Pace, QueueId, StepRange, Transfer,
-    lower, matching, time,
+    CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, Pace, QueueId, Split, StepRange,
+    Transfer, lower, matching, time,
 };
 
 /// How a job is to be run, where that differs from how it ran.
@@ -36,11 +38,17 @@ impl Options {
     pub fn is_eager(&self, group: &Group) -> bool {
         self.runs_on_host(group) || self.init.unwrap_or(group.init) == Init::Eager
     }
+
+    pub fn has_pairs(&self, group: &Group) -> bool {
+        self.init.map_or_else(|| group.has_pairs(), |init| init != Init::Eager)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub comms: Vec<Comm>,
+    /// For each of those that is a [`CommKind::Split`].
+    pub splits: BTreeMap<CommId, Split>,
     pub meetings: Vec<Meeting>,
     /// By rank.
     pub programs: Vec<Program>,
@@ -62,10 +70,12 @@ pub struct Comm {
 pub enum CommKind {
     /// The group's own.
     Group,
-    /// The one that two ranks of a lazily created group use for sends and receives outside batches.
+    /// The one that two ranks use for sends and receives outside batches, if their group has such pairs.
     Pair,
     /// Carries gloo messages from the first of its ranks to the last, so that they hold up nothing else.
     Channel,
+    /// No communicator, but a [`Split`] of one. It has the parent's ranks, and the id of the group that is asked for.
+    Split,
 }
 
 /// One collective, or one message, across the ranks that take part.
@@ -78,6 +88,8 @@ pub struct Meeting {
     pub ordinal: u64,
     /// Whether none came before it in the job, also before the trace begins. Custom ops do not count.
     pub is_first: bool,
+    /// Whether NCCL connects its ranks in it, which stops their hosts.
+    pub connects: bool,
     /// By position. A rank that never issues its op leaves its seat empty.
     pub seats: Vec<Option<Seat>>,
     /// Ranks that disagree on an op never complete it.
@@ -125,7 +137,7 @@ pub struct Line {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Instr {
-    /// Creates a communicator. The host stops until all its ranks have come.
+    /// Creates a communicator, or joins a split. The host stops until all its ranks have come.
     Connect(CommId),
     /// Puts an op or a batch in its queue. If it is a first use, the host stops until its partners have come.
     Launch(LaunchId),
@@ -169,7 +181,7 @@ pub struct Part {
     pub meeting: MeetingId,
     /// Its seat in the meeting.
     pub position: u32,
-    /// Whether it is NCCL's first collective on the communicator, or first message from one rank to the other.
+    /// Whether its meeting [connects](Meeting::connects).
     pub first_use: bool,
 }
 
@@ -204,7 +216,8 @@ impl Plan {
     }
 
     fn from_parts(matching: matching::Matching, (programs, moves): (Vec<Program>, Vec<Vec<Vec<Move>>>)) -> Self {
-        Self { comms: matching.comms, meetings: matching.meetings, programs, skips: matching.skips, moves }
+        let matching::Matching { comms, splits, meetings, skips, .. } = matching;
+        Self { comms, splits: splits.by_id, meetings, programs, skips, moves }
     }
 
     #[inline]
@@ -220,6 +233,14 @@ impl Plan {
     #[inline]
     pub fn program(&self, rank: Rank) -> &Program {
         &self.programs[rank.index()]
+    }
+
+    /// How many places a message's receiver is after its sender, around their communicator. For a collective it is 0.
+    pub fn distance(&self, meeting: &Meeting) -> usize {
+        let ranks = &self.comm(meeting.comm).ranks;
+        let position = |rank| ranks.binary_search(&rank).ok().or_else(|| ranks.iter().position(|&it| it == rank));
+        let [from, to] = meeting.message.map_or([0; 2], |pair| pair.map(|rank| position(rank).unwrap_or(0)));
+        (to + ranks.len() - from) % ranks.len()
     }
 
     /// The ranks that a meeting needs, by position.

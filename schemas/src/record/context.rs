@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use crate::vocabulary::Unseen;
 use crate::{Init, Origin, PgId, Rank, StackId, StreamId, ThreadId};
 
 records! {
@@ -58,7 +59,7 @@ records! {
         init: Init,
         /// What it is for, such as `mesh_tp`.
         description: Option<String>,
-        /// The group that it was split from.
+        /// The group that it was split from. Unless that is a `gloo` group, all its members join the split.
         parent: Option<PgId>,
         /// The library's options for it, such as NCCL's `max_ctas`, where they are not the default.
         options: BTreeMap<String, String>,
@@ -72,6 +73,10 @@ records! {
         comm_id: Option<String>,
         /// Only in a shard, which does not know such a group's `ranks`: the process's own place in it.
         seat: Option<Seat>,
+        /// Whether a send or receive outside a batch has a two-rank communicator. If absent, it has unless `init` is eager.
+        pairs: Option<bool>,
+        /// Whether torch's `nccl2` backend runs it, which makes other NCCL calls for some ops than the older one.
+        nccl2: bool,
     }
 
     /// A process's place in an NCCL communicator.
@@ -85,7 +90,7 @@ records! {
         used: bool,
     }
 
-    /// The process that ran the rank.
+    /// The process that ran the rank. A later record replaces an earlier one.
     Process {
         ..
         /// The host's name.
@@ -100,6 +105,8 @@ records! {
         settings: BTreeMap<String, String>,
         /// The file from which the communication library was loaded.
         library: Option<String>,
+        /// The sorts of call that the recorder could not see in this release of torch, so that their absence tells nothing.
+        unseen: Vec<Unseen>,
     }
 
     /// The accelerator that the rank uses. A later record replaces an earlier one.
@@ -172,6 +179,11 @@ impl Group {
     /// Whether the host is the stream, as on gloo: sync ops and waits block it, and p2p ops are matched by tag.
     pub fn runs_on_host(&self) -> bool {
         Self::backend_runs_on_host(self.backend.as_deref())
+    }
+
+    /// Whether a send or receive outside a batch has a two-rank communicator of its own.
+    pub fn has_pairs(&self) -> bool {
+        self.pairs.unwrap_or(self.init != Init::Eager)
     }
 
     /// [`Self::runs_on_host`], for a group of which only the backend is known yet.

@@ -3,12 +3,14 @@
 //! torch names a group by counting calls of `new_group`, and members meet under that name. Ranks may make different
 //! calls and be fine, as with `use_local_synchronization`, so a difference is reported only where it did harm.
 
+mod splits;
+
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Action, distinct_creations};
+use commtrace_plan::{Action, Obstacle, distinct_creations};
 use commtrace_schemas::{Group, PgId, Rank};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::case::{Case, Spot};
 use super::waits::Waits;
@@ -19,12 +21,26 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained)
     if waits.standstills.is_empty() && case.job.finished() {
         return findings;
     }
-    if let Some((a, b)) = strangers(case, waits).or_else(|| namesakes(case)) {
-        let parting = created(case, a).iter().zip(created(case, b)).take_while(|(a, b)| a == b).count();
-        explained.extend(distinct_creations(&case.job.ranks).flat_map(|groups| groups.iter().skip(parting)));
-        findings.extend(compare(case, [a, b], parting));
-    }
+    findings.extend(in_splits(case, waits, explained).or_else(|| {
+        let pair = strangers(case, waits).or_else(|| namesakes(case))?;
+        parted(case, pair, explained)
+    }));
     findings
+}
+
+/// The finding for a split that a rank will never join.
+pub(super) fn in_splits(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Option<Finding> {
+    let missed = splits::Missed::find(case, waits)?;
+    let finding = missed.pair_at_odds(case).and_then(|pair| parted(case, pair, explained));
+    explained.insert(waits.group(missed.standstill));
+    Some(finding.unwrap_or_else(|| missed.finding(case, waits)))
+}
+
+/// The finding for two ranks whose calls of `new_group` differ.
+fn parted(case: Case<'_>, (a, b): (Rank, Rank), explained: &mut Explained) -> Option<Finding> {
+    let parting = created(case, a).iter().zip(created(case, b)).take_while(|(a, b)| a == b).count();
+    explained.extend(distinct_creations(&case.job.ranks).flat_map(|groups| groups.iter().skip(parting)));
+    compare(case, [a, b], parting)
 }
 
 fn created<'a>(case: Case<'a>, rank: Rank) -> &'a [PgId] {
@@ -53,8 +69,9 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
 /// A rank that waits on a group, and a member which never created that group and never will.
 fn strangers(case: Case<'_>, waits: &Waits<'_>) -> Option<(Rank, Rank)> {
     let has = |rank: Rank, pg_id| created(case, rank).contains(&pg_id);
-    let knotted: FxHashSet<_> = waits.knots().iter().flat_map(|knot| &knot.standstills).map(|s| s.obstacle).collect();
-    waits.standstills.iter().find_map(|standstill| {
+    let knotted = waits.knotted();
+    let is_split = |obstacle| matches!(obstacle, Obstacle::Connect(comm) if case.plan.splits.contains_key(&comm));
+    waits.standstills.iter().filter(|standstill| !is_split(standstill.obstacle)).find_map(|standstill| {
         let (group, waiter) = (&case.job.groups[&waits.group(standstill)], standstill.present[0].0);
         let is_twin =
             |other: &&Group| (other.ranks == group.ranks || share_a_name(group, other)) && !has(waiter, other.pg_id);
@@ -89,9 +106,10 @@ fn namesakes(case: Case<'_>) -> Option<(Rank, Rank)> {
     })
 }
 
-/// Groups that were split from another share a name by design.
+/// The members of a split communicator meet through its parent, whatever its name.
 fn share_a_name(a: &Group, b: &Group) -> bool {
-    a.name.is_some() && a.name == b.name && a.backend == b.backend && a.parent.is_none() && b.parent.is_none()
+    let meets_by_name = |group: &Group| group.name.is_some() && (group.parent.is_none() || group.runs_on_host());
+    meets_by_name(a) && meets_by_name(b) && a.name == b.name && a.backend == b.backend
 }
 
 /// Judges the first call of `new_group` on which two ranks differ, with all ranks that got there as they did.
@@ -130,15 +148,22 @@ fn compare(case: Case<'_>, pair: [Rank; 2], parting: usize) -> Option<Finding> {
     };
     let (ours, theirs) = (words::capital(words::ranks(&camps[1])), words::ranks(&camps[0]));
     let mut message = format!("{ours} {} where {theirs} {}.", told(odd, usual), told(usual, odd));
-    message += " From there on their groups have different names, and the members cannot find each other.";
+    let is_split = |spot: Spot| matches!(case.call(spot).action, Action::NewGroup(id) if splits::is_child(case, id));
+    let is_split = usual.into_iter().chain(odd).any(is_split);
+    message += match is_split {
+        true => " Each such call splits the default group, so from there on the ranks' splits do not line up.",
+        false => " From there on their groups have different names, and the members cannot find each other.",
+    };
     if tied {
         message += " There is no majority.";
     }
     let culprits = camps.iter().skip(usize::from(!undecided)).flatten().copied();
     let (shown, other) = if skips(camps[1][0], camps[0][0]) { (usual, odd) } else { (odd, usual) };
+    let finding = Finding::new(Kind::GroupMismatch, culprits, message);
     Some(Finding {
+        advice: if is_split { splits::ADVICE } else { finding.advice },
         site: shown.and_then(|shown| case.parting_site(shown, other.unwrap_or(shown))),
         anchors: camps.iter().flatten().map(|&rank| spot(rank).unwrap_or_else(|| case.end_of(rank))).collect(),
-        ..Finding::new(Kind::GroupMismatch, culprits, message)
+        ..finding
     })
 }

@@ -1,14 +1,14 @@
 //! `lazy_init`: hangs that come from creating communicators at their first use.
 
 use commtrace_plan::{CommKind, Obstacle, Standstill};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::case::{Case, spot};
 use super::waits::{Waits, waiting};
 use super::{Explained, Finding, Kind, words};
 
 pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Vec<Finding> {
-    let knotted: FxHashSet<_> = waits.knots().iter().flat_map(|knot| &knot.standstills).map(|s| s.obstacle).collect();
+    let knotted = waits.knotted();
     let mut findings = Vec::new();
     for standstill in waits.standstills {
         let pg_id = waits.group(standstill);
@@ -38,11 +38,15 @@ fn early_batch(case: Case<'_>, waits: &Waits<'_>, standstill: &Standstill) -> Op
         words::ranks(&standstill.absent_ranks()),
     );
     let finding = case.about(first, Finding::new(Kind::LazyInit, batches.iter().map(|spot| spot.0), message));
-    let mut elsewhere: Vec<_> = standstill.absent.iter().flat_map(|absence| waits.holding(absence)).collect();
-    elsewhere.sort_by_key(|other| other.obstacle);
-    elsewhere.dedup_by_key(|other| other.obstacle);
+    let advice = match case.job.groups[&waits.group(standstill)].pairs {
+        Some(_) => {
+            "Leave out lazy_init=True, or run a collective such as a barrier on the group before its first message."
+        }
+        None => finding.advice,
+    };
+    let elsewhere = waits.holding_any(standstill);
     batches.extend(elsewhere.iter().flat_map(|other| waiting(other)));
-    Some(Finding { details: waits.describe_all(&elsewhere), anchors: batches, ..finding })
+    Some(Finding { details: waits.describe_all(&elsewhere), anchors: batches, advice, ..finding })
 }
 
 /// One end of a message is in a batch and the other is not, so the two are on different communicators.
@@ -64,14 +68,17 @@ fn half_batched(case: Case<'_>, waits: &Waits<'_>, standstill: &Standstill) -> O
         (meeting.comm == comm).then_some((seat, other)).or((other_comm == comm).then_some((other, seat)))
     })?;
     let message = format!(
-        "Rank {}'s {} is in no batch, and rank {}'s {} is in one. Under lazy init these use different communicators, \
-         and never meet.",
+        "Rank {}'s {} is in no batch, and rank {}'s {} is in one. On this group a message outside a batch has a \
+         communicator of its own, so the two never meet.",
         alone.rank,
         case.what_and_where(spot(alone)),
         batched.rank,
         case.what_and_where(spot(batched)),
     );
     let finding = case.about(spot(alone), Finding::new(Kind::LazyInit, [alone.rank, batched.rank], message));
-    let advice = "Use batch_isend_irecv at both ends or at neither, or pass device_id to init_process_group.";
+    let advice = match case.job.groups[&waits.group(standstill)].pairs {
+        Some(true) => "Use batch_isend_irecv at both ends or at neither, or the backend nccl in place of nccl-lazy.",
+        _ => "Use batch_isend_irecv at both ends or at neither, or pass device_id to init_process_group.",
+    };
     Some(Finding { advice, anchors: vec![spot(alone), spot(batched)], ..finding })
 }

@@ -44,6 +44,14 @@ impl<'a> Waits<'a> {
         absence.held_by.iter().filter_map(|&obstacle| Some(&self.standstills[self.index_of(obstacle)?]))
     }
 
+    /// Where any of a standstill's absent ranks waits instead, each place once.
+    pub fn holding_any(&self, standstill: &Standstill) -> Vec<&'a Standstill> {
+        let mut places: Vec<_> = standstill.absent.iter().flat_map(|absence| self.holding(absence)).collect();
+        places.sort_by_key(|place| place.obstacle);
+        places.dedup_by_key(|place| place.obstacle);
+        places
+    }
+
     pub fn group(&self, standstill: &Standstill) -> PgId {
         self.case.plan.comm(standstill.obstacle.comm(self.case.plan)).pg_id
     }
@@ -51,7 +59,7 @@ impl<'a> Waits<'a> {
     /// Whether it is a send or a receive, and so needs just one other rank.
     pub fn is_message(&self, standstill: &Standstill) -> bool {
         match standstill.obstacle {
-            Obstacle::Connect(comm) => self.case.plan.comm(comm).kind != CommKind::Group,
+            Obstacle::Connect(comm) => matches!(self.case.plan.comm(comm).kind, CommKind::Pair | CommKind::Channel),
             Obstacle::FirstUse(id) | Obstacle::Meeting(id) => self.case.plan.meeting(id).message.is_some(),
         }
     }
@@ -61,6 +69,11 @@ impl<'a> Waits<'a> {
         let held = other.absent.iter().filter(|absence| absence.held_by.contains(&place.obstacle));
         let held: FxHashSet<_> = held.map(|absence| absence.rank).collect();
         waiting(place).into_iter().filter(|(rank, _)| held.contains(rank)).collect()
+    }
+
+    /// The obstacles that are in any knot.
+    pub fn knotted(&self) -> FxHashSet<Obstacle> {
+        self.knots().iter().flat_map(|knot| &knot.standstills).map(|standstill| standstill.obstacle).collect()
     }
 
     /// Each set of standstills that wait for each other, with its cycles of two, or else with one longer cycle.
@@ -116,12 +129,7 @@ impl<'a> Waits<'a> {
     /// A line for each of the first few standstills, and a count of the rest.
     pub fn describe_all(&self, standstills: &[&Standstill]) -> Vec<String> {
         const SHOWN: usize = 8;
-        // An op that is a first use stops both the host and a queue, and one line does for both.
-        let twin = |standstill: &Standstill| match standstill.obstacle {
-            Obstacle::FirstUse(id) => standstills.iter().any(|other| other.obstacle == Obstacle::Meeting(id)),
-            _ => false,
-        };
-        let mut rest = standstills.iter().filter(|standstill| !twin(standstill));
+        let mut rest = standstills.iter();
         let mut lines: Vec<_> = rest.by_ref().take(SHOWN).map(|standstill| self.describe(standstill)).collect();
         lines.dedup(); // a batch can wait for one rank twice
         let rest: Vec<_> = rest.flat_map(|standstill| waiting(standstill)).collect();

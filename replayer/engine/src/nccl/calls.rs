@@ -20,6 +20,14 @@ pub(crate) fn refuses(transfer: &Transfer) -> Option<String> {
     data::refuses(transfer).or_else(|| (bitwise || data_type(wire.element).is_none()).then(lacks))
 }
 
+/// The same on GPUs before Hopper.
+pub(super) fn refuses_without_fp8(transfer: &Transfer) -> Option<String> {
+    let wire = Wire::of(transfer);
+    let reduces_fp8 = wire.reduction.is_some() && matches!(wire.element, Element::F8E4m3 | Element::F8E5m2);
+    let lacks = || format!("NCCL reduces {} only on GPUs of compute capability 9.0 or more", transfer.dtype);
+    refuses(transfer).or_else(|| reduces_fp8.then(lacks))
+}
+
 pub(super) fn data_type(element: Element) -> Option<DataType> {
     Some(match element {
         Element::I8 => DataType::Int8,

@@ -1,9 +1,11 @@
 //! One NCCL communicator, from its creation to its abort.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
-use commtrace_nccl_sys::{Comm, Config, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, UniqueId};
+use commtrace_nccl_sys::{
+    Comm, Config, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, SPLIT_NO_COLOR, Status, UniqueId,
+};
 use commtrace_schemas::ReduceOp;
 
 use super::calls::{Call, Function, data_type};
@@ -31,37 +33,58 @@ impl<'a> Communicator<'a> {
         nccl.check(unsafe { (nccl.get_unique_id)(&mut id) }).map(|()| id.0.to_vec())
     }
 
-    /// Returns when all `size` ranks have called it with this id. `wires` are those of the ops that will run on it.
-    pub fn create(
-        nccl: &'a Nccl,
-        id: &[u8],
-        size: usize,
-        position: usize,
-        options: Option<&BTreeMap<String, String>>,
-        wires: impl Iterator<Item = Wire>,
-    ) -> Result<Self> {
-        let id = UniqueId(id.try_into().map_err(|_| "a communicator's id is damaged")?);
+    /// Returns when all `size` ranks have called it with these ids, one for each root.
+    pub fn create(nccl: &'a Nccl, ids: &[&[u8]], size: usize, position: usize, mut config: Config) -> Result<Self> {
+        let ids: Option<Vec<_>> = ids.iter().map(|&id| id.try_into().ok().map(UniqueId)).collect();
+        let ids = ids.filter(|ids| !ids.is_empty()).ok_or("a communicator's id is missing or damaged")?;
         let mut this = Self { nccl, handle: std::ptr::null_mut(), premul_sums: Vec::new() };
         let (handle, size, position) = (&mut this.handle, size as c_int, position as c_int);
-        // SAFETY: each writes one handle, and reads the configuration during the call.
-        nccl.check(unsafe {
-            match options.and_then(Config::of).zip(nccl.comm_init_rank_config) {
-                Some((mut config, init)) => init(handle, size, id, position, &mut config),
-                None => (nccl.comm_init_rank)(handle, size, id, position),
+        // SAFETY: each writes one handle, and reads the ids and the configuration during the call.
+        let status = unsafe {
+            match (nccl.comm_init_rank_scalable.filter(|_| ids.len() > 1), nccl.comm_init_rank_config) {
+                (Some(init), _) => init(handle, size, position, ids.len() as c_int, ids.as_ptr(), &mut config),
+                (None, Some(init)) => init(handle, size, ids[0], position, &mut config),
+                (None, None) => (nccl.comm_init_rank)(handle, size, ids[0], position),
             }
-        })?;
+        };
+        this.finish(status).map(|()| this)
+    }
+
+    /// Returns when all this communicator's ranks have called it. Those that give one colour get a communicator
+    /// together, each at its position.
+    pub fn split(&self, color_and_position: Option<(u32, usize)>, mut config: Config) -> Result<Option<Self>> {
+        let too_old = || format!("NCCL {} cannot split a communicator; pass --init lazy", self.nccl.version());
+        let split = self.nccl.comm_split.ok_or_else(too_old)?;
+        let (color, key) = color_and_position.map_or((SPLIT_NO_COLOR, 0), |(color, at)| (color as c_int, at as c_int));
+        // A non-blocking split writes the handle later, from a thread of its own.
+        let handle: &AtomicPtr<c_void> = Box::leak(Box::default());
+        // SAFETY: the handle is never freed, and the configuration is read during the call.
+        self.finish(unsafe { split(self.handle, color, key, handle.as_ptr(), &mut config) })?;
+        if color_and_position.is_none() {
+            return Ok(None);
+        }
+        while handle.load(Acquire).is_null() {
+            self.health().map(|()| std::thread::yield_now())?;
+        }
+        let child = Self { nccl: self.nccl, handle: handle.load(Acquire), premul_sums: Vec::new() };
+        child.finish(Status::IN_PROGRESS).map(|()| Some(child))
+    }
+
+    /// Makes it ready for ops of these types and reductions.
+    pub fn prepared_for(mut self, wires: impl Iterator<Item = Wire>) -> Result<Self> {
+        let nccl = self.nccl;
         for wire in wires.filter(|wire| wire.reduction == Some(ReduceOp::PremulSum)) {
-            if let Some(data_type) = data_type(wire.element).filter(|&dtype| this.premul_sum(dtype).is_none()) {
+            if let Some(data_type) = data_type(wire.element).filter(|&dtype| self.premul_sum(dtype).is_none()) {
                 let (mut op, factor) = (RedOp::SUM, u64::from_le_bytes(wire.element.encode(PREMUL_FACTOR.into())));
                 let scalar = std::ptr::from_ref(&factor).cast();
                 // SAFETY: the scalar is of that type, and is read during the call.
                 nccl.check(unsafe {
-                    (nccl.red_op_create_pre_mul_sum)(&mut op, scalar, data_type, SCALAR_HOST_IMMEDIATE, this.handle)
+                    (nccl.red_op_create_pre_mul_sum)(&mut op, scalar, data_type, SCALAR_HOST_IMMEDIATE, self.handle)
                 })?;
-                this.premul_sums.push((data_type, op));
+                self.premul_sums.push((data_type, op));
             }
         }
-        Ok(this)
+        Ok(self)
     }
 
     /// Makes `calls` together.
@@ -96,10 +119,22 @@ impl<'a> Communicator<'a> {
 
     /// An error that NCCL's own threads have met, such as a lost connection.
     pub fn health(&self) -> Result<()> {
-        let mut status = commtrace_nccl_sys::Status::SUCCESS;
+        self.nccl.check(self.state()?)
+    }
+
+    fn state(&self) -> Result<Status> {
+        let mut status = Status::SUCCESS;
         // SAFETY: it writes one status.
-        self.nccl.check(unsafe { (self.nccl.comm_get_async_error)(self.handle, &mut status) })?;
-        if status == commtrace_nccl_sys::Status::IN_PROGRESS { Ok(()) } else { self.nccl.check(status) }
+        self.nccl.check(unsafe { (self.nccl.comm_get_async_error)(self.handle, &mut status) }).map(|()| status)
+    }
+
+    /// Waits for a call that goes on in the background, as calls do under `NCCL_COMM_BLOCKING=0`.
+    fn finish(&self, mut status: Status) -> Result<()> {
+        while status == Status::IN_PROGRESS {
+            std::thread::yield_now();
+            status = self.state()?;
+        }
+        self.nccl.check(status)
     }
 
     /// Ends its kernels and frees it.
@@ -116,7 +151,7 @@ impl<'a> Communicator<'a> {
         self.nccl.check(unsafe { (self.nccl.group_start)() })?;
         let result = calls();
         // SAFETY: as above.
-        result.and(self.nccl.check(unsafe { (self.nccl.group_end)() }))
+        result.and(self.finish(unsafe { (self.nccl.group_end)() }))
     }
 
     fn premul_sum(&self, dtype: DataType) -> Option<RedOp> {
@@ -138,7 +173,7 @@ impl<'a> Communicator<'a> {
             _ => RedOp::SUM,
         };
         // SAFETY: the caller vouches for the buffers.
-        nccl.check(unsafe {
+        self.finish(unsafe {
             match function {
                 Function::AllReduce => (nccl.all_reduce)(from, to, count, dtype, op, comm, stream),
                 Function::AllGather => (nccl.all_gather)(from, to, count, dtype, comm, stream),

@@ -1,12 +1,14 @@
 //! One rank's GPU as a backend. Everything that the loop needs is allocated before it starts.
 
+mod creation;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Once, OnceLock};
 
 use commtrace_nccl_sys::Nccl;
-use commtrace_plan::{CommId, CommKind, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
+use commtrace_plan::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
 use parking_lot::RwLock;
 
@@ -17,7 +19,7 @@ use super::cuda::{Buffer, Context, Event, Result, Stream};
 use super::graphs::Graphs;
 use super::ring::Ring;
 use super::verifier::Verifier;
-use crate::data::{Pool, Wire};
+use crate::data::Pool;
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
 use crate::lanes::Lanes;
@@ -153,31 +155,6 @@ impl<'a> Gpu<'a> {
         action().map_err(Ending::Failed)
     }
 
-    fn create(&self, id: CommId) -> Result<()> {
-        let (script, comm) = (self.script, &self.script.comms[&id]);
-        let unique_id = self.answers.ids.get().and_then(|ids| ids.get(&id)).ok_or("a communicator has no id")?;
-        let position =
-            comm.ranks.iter().position(|&rank| rank == script.program.rank).ok_or("the rank is no member")?;
-        let batches = script.program.launches.iter().zip(&script.launches).filter(|(launch, _)| launch.comm == id);
-        let wires = batches.flat_map(|(_, batch)| &batch.items).map(|item| Wire::of(&item.transfer));
-        (self.tell)(Report::Connecting(id, comm.ranks.len()));
-        let created = Communicator::create(
-            self.nccl,
-            unique_id,
-            comm.ranks.len(),
-            position,
-            script.options.get(&comm.pg_id),
-            wires,
-        )?;
-        self.comms[&id].get_or_init(|| created);
-        // gloo connects its ranks when it creates a group.
-        if comm.kind == CommKind::Channel && comm.ranks.len() == 2 && script.wiring.is_none() {
-            self.open(id, 1 - position, Ways { sends: position == 0, receives: position == 1 })?;
-        }
-        (self.tell)(Report::Connected(id));
-        Ok(())
-    }
-
     /// Sets up the connections for sends and receives with the rank at position `peer`.
     pub fn open(&self, id: CommId, peer: usize, ways: Ways) -> Result<()> {
         // SAFETY: the scratch bytes are for this alone.
@@ -245,8 +222,7 @@ impl<'a> Gpu<'a> {
 
 impl Backend for Gpu<'_> {
     fn connect(&self, comm: CommId) -> Flow {
-        let pg_id = self.script.comms[&comm].pg_id;
-        self.act(|| self.create(comm).map_err(|error| format!("creating a communicator of group {pg_id}: {error}")))
+        self.act(|| self.create_or_split(comm))
     }
 
     fn launch(&self, launch: LaunchId, round: u32) -> Flow {

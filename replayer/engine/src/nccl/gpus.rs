@@ -14,6 +14,8 @@ pub struct Gpus(pub(super) Vec<Card>);
 pub(super) struct Card {
     pub uuid: String,
     pub multiprocessors: usize,
+    /// The major version of its compute capability.
+    pub generation: i32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -66,14 +68,16 @@ impl Gpus {
 
 impl Card {
     fn describe(index: i32) -> Result<Self> {
-        let (mut device, mut count) = (0, 0);
+        let (mut device, mut count, mut generation) = (0, 0, 0);
         let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
         // SAFETY: each call writes one int.
         unsafe {
             driver!(cuDeviceGet(&mut device, index))?;
             driver!(cuDeviceGetAttribute(&mut count, attribute, device))?;
+            driver!(cuDeviceGetAttribute(&mut generation, major, device))?;
         }
-        Ok(Self { uuid: uuid_of(device)?, multiprocessors: count as usize })
+        Ok(Self { uuid: uuid_of(device)?, multiprocessors: count as usize, generation })
     }
 }
 

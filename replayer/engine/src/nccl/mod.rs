@@ -16,13 +16,15 @@ mod worker;
 use std::collections::BTreeSet;
 
 pub(crate) use calls::refuses;
-use commtrace_plan::Plan;
+use commtrace_plan::{Plan, Transfer};
 pub use gpus::{Gpus, NoGpu};
 pub use worker::{WORKER_FLAG, run_worker};
 
 use crate::cluster::Cluster;
 use crate::script::Scripts;
 use crate::workers::{Tools, Workers};
+
+const HOPPER: i32 = 9;
 
 pub struct NcclBackend<'a> {
     pub cluster: &'a Cluster,
@@ -44,6 +46,12 @@ pub enum Sharing {
 }
 
 impl NcclBackend<'_> {
+    /// For [`commtrace_plan::Options::refuses`].
+    pub(crate) fn refuses(&self) -> fn(&Transfer) -> Option<String> {
+        let has_fp8 = self.gpus.iter().flat_map(|gpus| &gpus.0).all(|card| card.generation >= HOPPER);
+        if has_fp8 { refuses } else { calls::refuses_without_fp8 }
+    }
+
     /// Whether a node would put several of so many ranks on one GPU, so that [`Sharing`] matters.
     pub fn shares_gpus(&self, ranks: usize) -> bool {
         placement::by_gpu(&self.gpus, ranks).values().any(|ranks| ranks.len() > 1)

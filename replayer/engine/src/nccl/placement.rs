@@ -95,7 +95,7 @@ mod tests {
     use super::*;
 
     fn placed(nodes: &[&str], ranks: usize) -> Vec<(usize, usize, Vec<u32>)> {
-        let card = |uuid: char| Card { uuid: uuid.into(), multiprocessors: 132 };
+        let card = |uuid: char| Card { uuid: uuid.into(), multiprocessors: 132, generation: 9 };
         let nodes: Vec<_> = nodes.iter().map(|cards| Gpus(cards.chars().map(card).collect())).collect();
         let numbers = |ranks: Vec<Rank>| ranks.iter().map(|rank| rank.0).collect();
         by_gpu(&nodes, ranks).into_iter().map(|((node, gpu), ranks)| (node, gpu, numbers(ranks))).collect()

@@ -1,12 +1,13 @@
 //! The process that runs one rank, or several that share a GPU.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 
-use commtrace_nccl_sys::Nccl;
+use commtrace_nccl_sys::{Config, Nccl};
 use commtrace_schemas::Rank;
 
 use super::communicator::Communicator;
@@ -47,7 +48,7 @@ fn run(
         let gpu = Gpu::new(&context, nccl, script, journal, order.terms, Answers { ids: &ids, gate }, tell)?;
         runners.push(Runner { context, script, journal, gpu, terms: order.terms, tell });
     }
-    let made = order.leads.iter().map(|&comm| Ok((comm, Communicator::new_id(&libraries[0])?)));
+    let made = order.leads.iter().map(|&root| Ok((root, Communicator::new_id(&libraries[0])?)));
     report(ranks[0], Report::Ready(made.collect::<Result<_>>()?));
     let Ok(given) = orders.recv() else { exit(0) };
     ids.get_or_init(|| given);
@@ -80,7 +81,8 @@ fn load(path: &Path, ranks: &[Rank]) -> Result<Vec<Nccl>> {
         for (nccl, &rank) in copies.iter().zip(ranks).filter(|_| ranks.len() > 1) {
             // SAFETY: the variable is set already, so only a pointer to its value changes, and glibc never frees the old one.
             unsafe { env::set_var(HOST_ID, host_id(rank)) };
-            let alone = Communicator::create(nccl, &Communicator::new_id(nccl)?, 1, 0, None, std::iter::empty())?;
+            let alone =
+                Communicator::create(nccl, &[&Communicator::new_id(nccl)?], 1, 0, Config::of(&BTreeMap::new()))?;
             // SAFETY: it is not used again. This takes half a second, so the next copy does not wait for it.
             scope.spawn(move || unsafe { alone.abort() });
         }

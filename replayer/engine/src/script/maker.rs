@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{History, Instr, Job, Options, Plan, Program, Transfer, tuning};
-use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, Rank, Record, Run, Stack, shard};
+use commtrace_plan::{CommId, History, Instr, Job, Options, Plan, Program, Transfer, tuning};
+use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Run, Stack, shard};
 use rustc_hash::FxHashSet;
 
 use super::records::log;
-use super::{Batch, Item, Script};
+use super::{Batch, Item, Script, Split, roots};
+use crate::protocol::Root;
 use crate::soak::{Leeways, Soak};
 use crate::wiring::Wiring;
 
@@ -17,6 +18,8 @@ pub(crate) struct Scripts<'a> {
     options: &'a Options,
     run: Run,
     tuned: bool,
+    /// For each group that the run splits from another, that one.
+    parents: BTreeMap<PgId, PgId>,
     /// Set for a soak.
     leeways: Option<Leeways>,
 }
@@ -34,7 +37,11 @@ impl<'a> Scripts<'a> {
             labels: job.run.labels.clone(),
             ..Run::default()
         };
-        Self { job, plan, options, run, tuned, leeways: None }
+        let pg_id = |comm: CommId| plan.comm(comm).pg_id;
+        let parents = plan.splits.iter().flat_map(|(id, split)| {
+            split.children.iter().chain([id]).map(move |&child| (pg_id(child), pg_id(split.parent)))
+        });
+        Self { job, plan, options, run, tuned, parents: parents.collect(), leeways: None }
     }
 
     /// Makes them a soak's. Each round is then a trace of its own, with the first one's keys.
@@ -68,6 +75,12 @@ impl<'a> Scripts<'a> {
         crate::wiring::of(self.job, self.plan)
     }
 
+    /// By rank, the roots whose ids it makes. A run that creates its communicators beforehand splits none.
+    pub fn roots(&self, is_prewired: bool) -> Vec<Vec<Root>> {
+        let settings = self.job.ranks.first().filter(|_| self.tuned).map(|history| &history.process.settings);
+        roots::by_rank(self.plan, settings, is_prewired)
+    }
+
     pub fn script(&self, rank: Rank, wiring: Option<Wiring>) -> Script {
         let history = self.job.rank(rank);
         let program = self.plan.program(history.rank).clone();
@@ -78,7 +91,8 @@ impl<'a> Scripts<'a> {
             .filter_map(|line| if let Instr::Connect(id) = line.instr { Some(id) } else { None });
         let mut stacks: Vec<_> = history.stacks.values().map(|stack| Stack::clone(stack)).collect();
         stacks.sort_by_key(|stack| stack.id);
-        let comms = connects.chain(wiring.iter().flat_map(Wiring::keys).copied());
+        let (splits, connects): (Vec<_>, Vec<_>) = connects.partition(|id| self.plan.splits.contains_key(id));
+        let comms = connects.into_iter().chain(wiring.iter().flat_map(Wiring::keys).copied());
         let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);
         let mut calls = log(history, &program);
@@ -86,6 +100,7 @@ impl<'a> Scripts<'a> {
         Script {
             run: self.run.clone(),
             comms: comms.map(|id| (id, self.plan.comm(id).clone())).collect(),
+            splits: splits.into_iter().map(|id| (id, self.split(id, rank))).collect(),
             wiring,
             options: with_options.map(|group| (group.pg_id, group.options.clone())).collect(),
             launches: self.batches(history, &program),
@@ -96,11 +111,21 @@ impl<'a> Scripts<'a> {
         }
     }
 
+    fn split(&self, id: CommId, rank: Rank) -> Split {
+        let split = &self.plan.splits[&id];
+        let is_member = |child: &CommId| self.job.position(self.plan.comm(*child).pg_id, rank).is_some();
+        Split { parent: split.parent, child: split.children.iter().copied().find(is_member) }
+    }
+
     fn group_as_run(&self, group: &Group) -> Group {
         let as_nccl = self.options.init.is_some() && group.runs_on_host();
         let backend = if as_nccl { Some("nccl".to_owned()) } else { group.backend.clone() };
         let options = if self.tuned { group.options.clone() } else { BTreeMap::new() };
-        Group { backend, init: self.options.init.unwrap_or(group.init), options, ..group.clone() }
+        let group = Group { backend, options, ..group.clone() };
+        match self.options.init {
+            Some(init) => Group { init, pairs: None, parent: self.parents.get(&group.pg_id).copied(), ..group },
+            None => group,
+        }
     }
 
     fn batches(&self, history: &History, program: &Program) -> Vec<Batch> {
@@ -125,6 +150,7 @@ impl<'a> Scripts<'a> {
                     meeting: part.meeting,
                     leeway: self.leeways.as_ref().and_then(|leeways| leeways.get(part.meeting)),
                     peer: op.peer.filter(|_| op.kind.is_p2p()).and_then(place).unwrap_or(0),
+                    distance: part.first_use.then(|| self.plan.distance(meeting)),
                     room: views.map(|op| op.in_bytes().max(op.out_bytes())).max().unwrap_or(0),
                 }
             });

@@ -2,6 +2,7 @@
 
 mod maker;
 mod records;
+mod roots;
 
 use std::collections::BTreeMap;
 
@@ -22,6 +23,8 @@ pub(crate) struct Script {
     pub program: Program,
     /// The communicators that the rank creates.
     pub comms: BTreeMap<CommId, Comm>,
+    /// The splits that it joins.
+    pub splits: BTreeMap<CommId, Split>,
     /// The library's options for those groups that have any.
     pub options: BTreeMap<PgId, BTreeMap<String, String>>,
     /// If it creates them all before it runs: the positions of its peers in sends and receives, on each.
@@ -34,6 +37,14 @@ pub(crate) struct Script {
     pub preamble: Vec<Entry>,
     /// The last records of a rank that did not finish in the job. It stops in the same way, with its communicators open.
     pub unfinished: Vec<Entry>,
+}
+
+/// A rank's part in a split.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Split {
+    pub parent: CommId,
+    /// The communicator that the rank gets, if any.
+    pub child: Option<CommId>,
 }
 
 /// What one launch moves.
@@ -52,6 +63,8 @@ pub(crate) struct Item {
     pub meeting: MeetingId,
     /// For a send or receive, the peer's position in the communicator.
     pub peer: usize,
+    /// If it is a first use, its turn among the launch's connections.
+    pub distance: Option<usize>,
     /// If the ranks disagree on the op, the bytes that the largest of their views takes.
     pub room: u64,
     /// Whether the ranks' shares differ, which in a gather or a scatter only the root's op shows.

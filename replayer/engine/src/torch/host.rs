@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use commtrace_plan::model::connections::{PASSES, Turn, turns};
 use commtrace_plan::{CommId, LaunchId, MarkId, QueueId};
 use commtrace_schemas::Group;
 use commtrace_schemas::shard::now_ns;
@@ -109,10 +110,11 @@ impl<'a> Threads<'a> {
     fn meet_first_uses(&self, id: LaunchId) -> Result<()> {
         let script = self.shared.script;
         let parts = script.program.launch(id).parts.iter().zip(&script.batch(id).items);
-        let firsts = parts.filter(|(part, _)| part.first_use);
-        let firsts: Vec<_> =
-            firsts.flat_map(|(part, item)| [part.meeting.0.into(), item.transfer.size as u64]).collect();
-        if firsts.is_empty() { Ok(()) } else { self.shared.torch.call("meet", &firsts).map(drop) }
+        let firsts = parts.filter_map(|(part, item)| Some((item.distance?, (part.meeting, item.transfer.size))));
+        turns(firsts.collect()).try_for_each(|Turn { pass, parts }| {
+            let numbers = parts.into_iter().flat_map(|(meeting, size)| [meeting.index() * PASSES + pass, size]);
+            self.shared.torch.call("meet", &Vec::from_iter(numbers.map(|number| number as u64))).map(drop)
+        })
     }
 }
 

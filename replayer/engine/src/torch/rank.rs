@@ -92,10 +92,15 @@ impl<'a> TorchRank<'a> {
 impl Backend for TorchRank<'_> {
     fn connect(&self, id: CommId) -> Flow {
         let Shared { torch, script, tell, .. } = self.shared;
-        let comm = &script.comms[&id];
+        let parent = script.splits.get(&id).map(|split| split.parent);
+        let comm = &script.comms[&parent.unwrap_or(id)];
         tell(Report::Connecting(id, comm.ranks.len()));
         let failure = |error| Ending::Failed(format!("creating a communicator of group {}: {error}", comm.pg_id));
-        torch.run("connect", [id.0.into()]).map_err(failure).map(|()| tell(Report::Connected(id)))
+        let result = match parent {
+            Some(_) => torch.run("join_split", [id.0.into(), comm.ranks.len() as u64]),
+            None => torch.run("connect", [id.0.into()]),
+        };
+        result.map_err(failure).map(|()| tell(Report::Connected(id)))
     }
 
     fn launch(&self, launch: LaunchId, round: u32) -> Flow {

@@ -47,8 +47,8 @@ impl Workers<'_> {
         let ids = run.gather_ids(self, START_TIMEOUT.max(terms.hang_timeout))?;
         run.crew.go(&ids)?;
         for (node, comms) in comms.iter().enumerate().skip(1) {
-            let needed = comms.iter().chain([&STORE]).filter_map(|comm| Some((*comm, ids.get(comm)?.clone())));
-            cluster.send(node, Command::Go(needed.collect()));
+            let needed = ids.iter().filter(|&(&root, _)| root == STORE || comms.contains(&root.comm));
+            cluster.send(node, Command::Go(needed.map(|(&root, id)| (root, id.clone())).collect()));
         }
         conductor.iter_mut().for_each(Conductor::start_clock);
         let timeout = terms.hang_timeout.saturating_add(silence).saturating_add(terms.jitter());
@@ -88,14 +88,14 @@ impl Supervisor<'_> {
         terms: Terms,
     ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
         let mut wirings = (teams.len() < self.ranks).then(|| scripts.wirings());
-        let (mut comms, mut led, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], BTreeSet::new(), 0);
+        let roots = scripts.roots(wirings.is_some());
+        let (mut comms, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], 0);
         for &Team { node, gpu, ref ranks } in teams {
             let mut wiring = |rank: Rank| wirings.as_mut().map(|all| std::mem::take(&mut all[rank.index()]));
             let own: Vec<_> = ranks.iter().map(|&rank| scripts.script(rank, wiring(rank))).collect();
             silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
-            let needed = || own.iter().flat_map(|script| script.comms.keys().copied());
-            comms[node].extend(needed());
-            let leads = needed().filter(|&comm| led.insert(comm)).collect();
+            comms[node].extend(own.iter().flat_map(|script| script.comms.keys()));
+            let leads = ranks.iter().flat_map(|rank| &roots[rank.index()]).copied().collect();
             let order = Order { leads, scripts: own, terms, gpu, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
             let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };

@@ -94,7 +94,7 @@ pub(super) fn run(aliases: &Aliases, run: Run) -> Run {
 pub(super) fn group(aliases: &Aliases, group: Group) -> Group {
     let is_tuning = |(name, value): &(String, String)| public::is_group_option(name) && value.parse::<i32>().is_ok();
     rebuilt! { Group from group;
-        kept: pg_id init parent high_priority idle guessed;
+        kept: pg_id init parent high_priority idle guessed pairs nccl2;
         ranks: numbers(ranks),
         name: name.map(|name| aliases.unless(public::is_group, "name", name)),
         backend: backend.map(|name| platform(aliases, name)),
@@ -116,13 +116,16 @@ fn process(aliases: &Aliases, process: Process) -> Process {
         versions: versions.into_iter().filter_map(release).collect(),
         settings: tuning_of(settings),
         library: dropped(library),
+        unseen: numbers(unseen),
     }
 }
 
-/// The settings that a replay applies.
+/// The settings that a replay applies, and torch's switches, which bear on what its calls mean.
 fn tuning_of(mut settings: BTreeMap<String, String>) -> BTreeMap<String, String> {
     let library = settings.remove_entry(TORCH_BACKEND).filter(|(_, name)| public::is_platform(name));
-    tuning::of(&settings).into_iter().filter(|(_, value)| public::is_tuning(value)).chain(library).collect()
+    let tuning = tuning::of(&settings).into_iter().filter(|(_, value)| public::is_tuning(value));
+    settings.retain(|name, value| name.starts_with("TORCH_") && variables::is_known(name) && public::is_switch(value));
+    tuning.chain(settings).chain(library).collect()
 }
 
 fn device(aliases: &Aliases, device: Device) -> Device {

@@ -26,6 +26,11 @@ impl Creations {
         self.calls.binary_search_by_key(&place, |&(place, _)| place).ok().map(|at| self.calls[at].1)
     }
 
+    /// The places that have a call, each with it.
+    pub fn calls(&self) -> impl Iterator<Item = (usize, CallId)> {
+        self.calls.iter().copied()
+    }
+
     /// Keeps what the first so many calls created.
     pub(super) fn truncate(&mut self, calls: usize) {
         let kept = self.calls.partition_point(|(_, call)| call.index() < calls);

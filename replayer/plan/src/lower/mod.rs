@@ -3,7 +3,8 @@
 //! - A sync op runs on the caller's stream. An async op runs on its communicator's stream, after what the caller's
 //!   stream holds so far. A wait makes the caller's stream wait. The host runs ahead until a barrier or a sync.
 //! - On gloo the host is the stream: every op runs on its communicator, and sync ops and waits block the host.
-//! - A communicator is created with its group if that is eager, and else at its first use.
+//! - A communicator is created with its group if that is eager, and else at its first use. That of a pair always
+//!   is. A call that splits a group's communicator joins that split first, whether or not the rank is in the new group.
 //! - A custom op is ordered like any other, but it is no use of the communicator and a first one stops no host.
 //! - Lanes are independent, except that they use a communicator in the recorded order and may wait for each other's ops.
 
@@ -18,8 +19,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::custom::{is_custom, stops_host};
 use crate::matching::Matching;
 use crate::{
-    Action, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MeetingId, Moment, Options, Part,
-    Program, WaitCall,
+    Action, CallId, CommId, CommKind, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MeetingId, Moment, Options,
+    Part, Program, WaitCall,
 };
 
 /// The most urgent that a stream can be. A driver takes it for the most that it has.
@@ -109,7 +110,10 @@ impl Lowering<'_> {
         match call.action {
             Action::Issue(ref issue) => self.issue(id, issue),
             Action::Wait(ref wait) => self.wait(wait),
-            Action::NewGroup(pg_id) => self.create_if_eager(pg_id),
+            Action::NewGroup(pg_id) => {
+                self.join_split(id);
+                self.create_if_eager(pg_id);
+            }
             Action::DestroyGroup(_) | Action::Compute { .. } => {}
             Action::EventRecord { event, stream } => {
                 self.events.insert(event, self.out.mark(Queue::Stream(stream)));
@@ -160,11 +164,21 @@ impl Lowering<'_> {
         }
     }
 
+    fn join_split(&mut self, call: CallId) {
+        if let Some((id, split)) = self.matching.splits.joined_in(self.history.rank, call) {
+            let previous = self.take_turn(split.parent);
+            self.out.emit(Instr::Connect(id));
+            self.comms.insert(split.parent, (self.out.lane(), self.out.lines(), previous));
+        }
+    }
+
     fn create_if_eager(&mut self, pg_id: PgId) {
         let (matching, rank) = (self.matching, self.history.rank);
         if self.job.position(pg_id, rank).is_some() && self.options.is_eager(&self.job.groups[&pg_id]) {
-            for comm in matching.comms_of(pg_id).filter(|comm| matching.comms[comm.index()].ranks.contains(&rank)) {
-                self.take_turn(comm);
+            for (id, comm) in matching.comms_of(pg_id).map(|id| (id, &matching.comms[id.index()])) {
+                if comm.kind != CommKind::Pair && comm.ranks.contains(&rank) {
+                    self.take_turn(id);
+                }
             }
         }
     }
@@ -204,7 +218,7 @@ impl Lowering<'_> {
         let part = |op, place: &Option<(MeetingId, u32)>| {
             let (id, position) = (*place)?;
             let meeting = Some(&meetings[id.index()]).filter(|meeting| !meeting.skipped)?;
-            Some((meeting, Part { op, meeting: id, position, first_use: !on_host && meeting.is_first }))
+            Some((meeting, Part { op, meeting: id, position, first_use: meeting.connects }))
         };
         if let [place] = places {
             let Some((meeting, part)) = part(issue.ops[0], place) else { return };

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use commtrace_schemas::Rank;
 
+use super::connections::Connections;
 use crate::{CommId, LaunchId, MarkId, MeetingId, Plan, QueueId};
 
 pub struct Fabric<'a> {
@@ -11,7 +12,9 @@ pub struct Fabric<'a> {
     ranks: Vec<RankState>,
     /// For each communicator, the ranks that have come to create it.
     pub(super) connecting: Vec<Vec<Rank>>,
-    meetings: Vec<MeetingState>,
+    pub(super) connections: Connections,
+    /// For each meeting, the launches that are ready in it.
+    ready: Vec<Vec<(Rank, LaunchId)>>,
     notices: VecDeque<Notice>,
 }
 
@@ -20,7 +23,7 @@ pub struct Fabric<'a> {
 pub enum Until {
     /// All ranks have come to create the communicator.
     Connected(CommId),
-    /// The partners in each first use within the launch have launched too.
+    /// The launch is connected to the partners in each of its first uses.
     PartnersArrived(LaunchId),
     /// The point that the mark holds has been passed.
     Passed(MarkId),
@@ -49,7 +52,7 @@ struct RankState {
     marks: Vec<(QueueId, u64)>,
     /// For each launch, how many of its parts are not complete.
     parts_left: Vec<u32>,
-    /// For each launch, whether the host has made it.
+    /// For each launch, whether it has entered its queue.
     launched: Vec<bool>,
 }
 
@@ -68,13 +71,6 @@ enum Item {
     Compute(u64),
 }
 
-#[derive(Clone, Default)]
-struct MeetingState {
-    /// How many of its ops have been launched, over all rounds.
-    launched: usize,
-    ready: Vec<(Rank, LaunchId)>,
-}
-
 impl<'a> Fabric<'a> {
     pub fn new(plan: &'a Plan) -> Self {
         let ranks = plan.programs.iter().map(|program| RankState {
@@ -87,7 +83,8 @@ impl<'a> Fabric<'a> {
             plan,
             ranks: ranks.collect(),
             connecting: vec![Vec::new(); plan.comms.len()],
-            meetings: vec![MeetingState::default(); plan.meetings.len()],
+            connections: Connections::default(),
+            ready: vec![Vec::new(); plan.meetings.len()],
             notices: VecDeque::new(),
         }
     }
@@ -101,18 +98,33 @@ impl<'a> Fabric<'a> {
     }
 
     pub fn launch(&mut self, rank: Rank, id: LaunchId) -> Until {
-        let launch = self.plan.program(rank).launch(id);
-        for part in &launch.parts {
-            let (meeting, state) = (self.plan.meeting(part.meeting), &mut self.meetings[part.meeting.index()]);
-            state.launched += 1;
-            if part.first_use && state.launched == meeting.seats.len() {
-                self.notices.extend(self.plan.ranks_of(meeting).iter().copied().map(Notice::Wake));
-            }
+        if self.plan.program(rank).launch(id).parts.iter().any(|part| part.first_use) {
+            let connected = self.connections.begin(self.plan, (rank, id));
+            self.resume(connected);
+        } else {
+            self.enqueue(rank, id);
         }
+        Until::PartnersArrived(id)
+    }
+
+    /// Lets a launch enter its queue without waiting for its partners.
+    pub(super) fn waive(&mut self, rank: Rank, id: LaunchId) {
+        let connected = self.connections.waive(self.plan, (rank, id));
+        self.resume(connected);
+    }
+
+    fn resume(&mut self, connected: Vec<(Rank, LaunchId)>) {
+        for (rank, id) in connected {
+            self.enqueue(rank, id);
+            self.notices.push_back(Notice::Wake(rank));
+        }
+    }
+
+    fn enqueue(&mut self, rank: Rank, id: LaunchId) {
+        let launch = self.plan.program(rank).launch(id);
         self.ranks[rank.index()].parts_left[id.index()] = launch.parts.len() as u32;
         self.ranks[rank.index()].launched[id.index()] = true;
         self.push(rank, launch.queue, Item::Launch(id));
-        Until::PartnersArrived(id)
     }
 
     pub fn mark(&mut self, rank: Rank, mark: MarkId, queue: QueueId) {
@@ -140,7 +152,7 @@ impl<'a> Fabric<'a> {
         let state = &self.ranks[rank.index()];
         match until {
             Until::Connected(comm) => self.connecting[comm.index()].len() == self.plan.comm(comm).ranks.len(),
-            Until::PartnersArrived(launch) => self.awaited_first_use(rank, launch).is_none(),
+            Until::PartnersArrived(launch) => state.launched[launch.index()],
             Until::Passed(mark) => {
                 let (queue, point) = state.marks[mark.index()];
                 state.queues[queue.index()].passed >= point
@@ -150,7 +162,7 @@ impl<'a> Fabric<'a> {
     }
 
     pub fn complete(&mut self, meeting: MeetingId) {
-        for (rank, launch) in std::mem::take(&mut self.meetings[meeting.index()].ready) {
+        for (rank, launch) in std::mem::take(&mut self.ready[meeting.index()]) {
             let left = &mut self.ranks[rank.index()].parts_left[launch.index()];
             if *left > 1 {
                 *left -= 1;
@@ -175,15 +187,7 @@ impl<'a> Fabric<'a> {
 
     /// The launches that are ready in a meeting that has not completed.
     pub fn ready_in(&self, meeting: MeetingId) -> &[(Rank, LaunchId)] {
-        &self.meetings[meeting.index()].ready
-    }
-
-    /// A first use within the launch for which a partner has yet to come.
-    pub(super) fn awaited_first_use(&self, rank: Rank, launch: LaunchId) -> Option<MeetingId> {
-        let first_uses = self.plan.program(rank).launch(launch).parts.iter().filter(|part| part.first_use);
-        first_uses
-            .map(|part| part.meeting)
-            .find(|&id| self.meetings[id.index()].launched < self.plan.meeting(id).seats.len())
+        &self.ready[meeting.index()]
     }
 
     pub(super) fn has_launched(&self, rank: Rank, launch: LaunchId) -> bool {
@@ -247,11 +251,10 @@ impl<'a> Fabric<'a> {
                     queues[queue].head_is_ready = true;
                     self.notices.push_back(Notice::Ready(rank, id));
                     for part in &launch.parts {
-                        let (meeting, state) =
-                            (self.plan.meeting(part.meeting), &mut self.meetings[part.meeting.index()]);
-                        state.ready.reserve_exact(meeting.seats.len().saturating_sub(state.ready.len()));
-                        state.ready.push((rank, id));
-                        if state.ready.len() == meeting.seats.len() && meeting.difference.is_none() {
+                        let (meeting, ready) = (self.plan.meeting(part.meeting), &mut self.ready[part.meeting.index()]);
+                        ready.reserve_exact(meeting.seats.len().saturating_sub(ready.len()));
+                        ready.push((rank, id));
+                        if ready.len() == meeting.seats.len() && meeting.difference.is_none() {
                             self.notices.push_back(Notice::Runnable(part.meeting));
                         }
                     }

@@ -5,13 +5,14 @@
 //! launches are ready and they agree on the op. So a send needs its receive, however small it is: a transport may
 //! buffer a message, but no program can count on that.
 //!
-//! Two things stop a host until other *hosts* arrive, whatever their queues hold: creating a communicator, and the
-//! first use of one.
+//! Two things stop a host until other *hosts* arrive, whatever their queues hold: creating a communicator, and
+//! [connecting](connections) its ranks at a first use. Such a launch enters its queue only afterwards.
 //!
 //! [`Fabric`] is that state for all ranks. It moves no data and has no threads: whoever drives it takes each runnable
 //! meeting, does what it likes, and reports the meeting complete. [`simulate`] does nothing in between, and the `cpu`
 //! backend moves the data. No step ever disables another, so every order of driving it ends in the same state.
 
+pub mod connections;
 mod fabric;
 mod moves;
 mod simulate;

@@ -103,10 +103,14 @@ fn run_lane(
         }
         // A move without a call creates a group that the rank must have had before its first call.
         let returned = || witness.returned(rank, step.call(plan.program(rank)).unwrap_or_default());
-        let waived = |until| !matches!(until, Until::Passed(_)) && returned();
-        hosts[lane].stopped_by = until.filter(|&until| !fabric.holds(rank, until) && !waived(until));
-        if hosts[lane].stopped_by.is_some() {
-            break;
+        match until.filter(|&until| !fabric.holds(rank, until)) {
+            None => {}
+            Some(Until::Connected(_)) if returned() => {}
+            Some(Until::PartnersArrived(launch)) if returned() => fabric.waive(rank, launch),
+            stopped_by => {
+                hosts[lane].stopped_by = stopped_by;
+                break;
+            }
         }
         hosts[lane].line += 1;
     }

@@ -10,7 +10,7 @@ use crate::{CallId, CommId, LaunchId, MeetingId, Plan, QueueId, Seat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Obstacle {
-    /// The host is creating a communicator.
+    /// The host is creating a communicator, or in a split.
     Connect(CommId),
     /// The host is in a communicator's first use.
     FirstUse(MeetingId),
@@ -93,19 +93,28 @@ impl State<'_> {
     fn met_by_host(&self, rank: Rank, host: &Host) -> Option<Obstacle> {
         match host.stopped_by? {
             Until::Connected(comm) => Some(Obstacle::Connect(comm)),
-            Until::PartnersArrived(launch) => self.fabric.awaited_first_use(rank, launch).map(Obstacle::FirstUse),
+            Until::PartnersArrived(launch) => {
+                self.fabric.connections.awaited(self.plan, (rank, launch)).map(Obstacle::FirstUse)
+            }
             Until::Passed(_) | Until::Drained => None,
         }
     }
 
     fn absences(&self, obstacle: Obstacle) -> Vec<Absence> {
         let by_host = |rank| Absence { rank, held_by: self.holding_host(rank) };
-        let Some(id) = obstacle.meeting() else {
-            let comm = obstacle.comm(self.plan);
-            let mut came = self.fabric.connecting[comm.index()].clone();
+        let others = |needed: &[Rank], mut came: Vec<Rank>| {
             came.sort_unstable();
-            let ranks = self.plan.comm(comm).ranks.iter().copied();
-            return ranks.filter(|rank| came.binary_search(rank).is_err()).map(by_host).collect();
+            needed.iter().copied().filter(|rank| came.binary_search(rank).is_err()).map(by_host).collect()
+        };
+        let id = match obstacle {
+            Obstacle::Connect(id) => {
+                return others(&self.plan.comm(id).ranks, self.fabric.connecting[id.index()].clone());
+            }
+            Obstacle::FirstUse(id) => {
+                let came = self.fabric.connections.present(self.plan, id).collect();
+                return others(self.plan.ranks_of(self.plan.meeting(id)), came);
+            }
+            Obstacle::Meeting(id) => id,
         };
         let (meeting, mut ready) = (self.plan.meeting(id), self.fabric.ready_in(id).to_vec());
         ready.sort_unstable();
@@ -114,7 +123,7 @@ impl State<'_> {
             let Some(launch) = launch.filter(|&launch| self.fabric.has_launched(rank, launch)) else {
                 return Some(by_host(rank));
             };
-            let came = obstacle == Obstacle::FirstUse(id) || ready.binary_search(&(rank, launch)).is_ok();
+            let came = ready.binary_search(&(rank, launch)).is_ok();
             let queue = self.plan.program(rank).launch(launch).queue;
             (!came).then(|| Absence { rank, held_by: self.holding_queue(rank, queue) })
         };

@@ -70,6 +70,20 @@ pub(super) fn cycle(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) ->
         message +=
             " The first message between two ranks blocks the host until the peer comes, also for isend and irecv.";
     }
-    let finding = Finding::new(Kind::P2pCycle, spots.iter().map(|spot| spot.0), message);
+    // The peer has issued its end of this message, and is busy connecting to another rank.
+    let is_behind_another = |(place, next): (&&Standstill, &&Standstill)| {
+        let Obstacle::FirstUse(id) = place.obstacle else { return false };
+        waits.torn(next, place).into_iter().any(|peer| case.meetings(peer).any(|meeting| meeting == id))
+    };
+    let in_turns = cycle.iter().zip(cycle.iter().cycle().skip(1)).any(is_behind_another);
+    if in_turns {
+        message +=
+            " NCCL connects a batch's new peers one after another, and lets none go on before the last has come.";
+    }
+    let mut finding = Finding::new(Kind::P2pCycle, spots.iter().map(|spot| spot.0), message);
+    if in_turns {
+        finding.advice = "Connect these ranks beforehand, with one small all_to_all on the group. Or give each message \
+                          a batch of its own the first time.";
+    }
     Finding { anchors: spots, ..first.iter().fold(finding, |finding, &spot| case.about(spot, finding)) }
 }

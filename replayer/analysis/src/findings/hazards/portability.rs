@@ -1,11 +1,14 @@
 //! Deadlocks that the run was spared: by a transport that buffered a send, or by being on gloo and not on NCCL.
 
-use commtrace_plan::{Options, Plan, simulate};
+use commtrace_plan::{Options, Plan, release, simulate};
 use commtrace_schemas::Init;
 
 use crate::findings::case::{Case, spot};
 use crate::findings::waits::Waits;
-use crate::findings::{Explained, Finding, Kind, deadlock, imported, lazy_init};
+use crate::findings::{Explained, Finding, Kind, creation, deadlock, imported, lazy_init};
+
+/// The first torch whose NCCL groups are eager by default.
+const EAGER_SINCE: [u32; 2] = [2, 15];
 
 pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     if imported::is_imported(case) {
@@ -16,9 +19,11 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     if !findings.is_empty() || !super::is_trial(case) || !(has_messages || case.job.groups.len() > 1) {
         return findings;
     }
-    let plan = Plan::for_simulation(case.job, &Options { init: Some(Init::Lazy), ..Options::default() });
+    let torch = case.job.ranks.iter().find_map(|history| release(&history.process, "torch"));
+    let init = if torch.is_some_and(|version| version >= EAGER_SINCE) { Init::Eager } else { Init::Lazy };
+    let plan = Plan::for_simulation(case.job, &Options { init: Some(init), ..Options::default() });
     let case = Case { plan: &plan, ..case };
-    let mut findings = deadlocks(case, "This passed on gloo, and would hang on NCCL with lazy init.");
+    let mut findings = deadlocks(case, &format!("This passed on gloo, and would hang on NCCL with {init} init."));
     findings.extend(crossed_tags(case));
     findings
 }
@@ -26,9 +31,10 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
 fn deadlocks(case: Case<'_>, verdict: &str) -> Vec<Finding> {
     let (outcome, mut explained) = (simulate(case.plan), Explained::default());
     let waits = Waits::new(case, &outcome.standstills);
-    let mut findings = lazy_init::find(case, &waits, &mut explained);
-    findings.extend(deadlock::cycles(case, &waits, &explained));
-    findings.retain(|finding| matches!(finding.kind, Kind::LazyInit | Kind::P2pCycle | Kind::GroupOrder));
+    let mut findings = Vec::from_iter(creation::in_splits(case, &waits, &mut explained));
+    findings.extend(lazy_init::find(case, &waits, &mut explained));
+    let cycles = deadlock::cycles(case, &waits, &explained).into_iter();
+    findings.extend(cycles.filter(|finding| matches!(finding.kind, Kind::P2pCycle | Kind::GroupOrder)));
     findings.iter_mut().for_each(|finding| finding.message = format!("{verdict} {}", finding.message));
     findings
 }
