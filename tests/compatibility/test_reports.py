@@ -1,10 +1,11 @@
-"""The exit codes stay, and the fields of each verb's JSON only ever grow."""
+"""The exit codes stay, and so do the fields of each verb's JSON that the manual shows."""
 
 import json
+import re
 
 import pytest
 
-from compatibility.pins import assert_pinned
+from compatibility.pins import assert_pinned, shown_in
 from meshes import mesh_job
 from programs import Program
 from runs import Call, steady
@@ -14,6 +15,15 @@ from support import run
 # The keys of these objects come from the trace.
 MAPS = ("ops", "labels", "versions", "options", "settings")
 TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "list", dict: "object"}
+# The pages that describe each verb's JSON.
+PAGES = {
+    "show": "commands replay time custom-ops",
+    "check": "hangs",
+    "minimize": "hangs",
+    "replay": "replay soak hangs rescaling time clusters torch custom-ops",
+    "compare": "comparing time custom-ops",
+    "doctor": "commands",
+}
 CPU = "--backend cpu --pace none"
 REPORTS = [
     ("show healthy.jsonl --by-op", 0),
@@ -61,10 +71,10 @@ def folder(tmp_path_factory):
 
 def fields(path, value):
     """Each field's path and type. A null says only that the field is there."""
-    yield path
+    yield path, ""
     # What doctor finds, and so which of its fields are null, depends on the machine.
     if value is not None and not path.startswith("doctor.checks[]."):
-        yield f"{path}: {TYPES[type(value)]}"
+        yield path, f": {TYPES[type(value)]}"
     if isinstance(value, list):
         for item in value:
             yield from fields(f"{path}[]", item)
@@ -73,12 +83,14 @@ def fields(path, value):
             yield from fields(f"{path}.{name}", item)
 
 
-def test_the_json_fields_are_the_pinned_ones(folder):
-    found = set()
+def test_the_pinned_json_fields_are_there(folder):
+    found = {}
     for line, status in REPORTS:
         verb, *arguments = line.split()
         result = run(["commtrace", verb, *arguments, "--json"], status=status, cwd=folder)
-        found.update(fields(verb, json.loads(result.stdout)))
+        shown = shown_in(*(f"docs/{page}.md" for page in PAGES[verb].split()))
+        for path, kind in fields(verb, json.loads(result.stdout)):
+            found[path + kind] = shown.issuperset(re.findall(r"\.(\w+)", path))
     assert_pinned("json.txt", found)
 
 

@@ -1,7 +1,6 @@
-//! What the two executables take: it only ever grows, and the examples in `--help` keep to it.
+//! What the two executables take: what the manual shows stays, and the examples in `--help` keep to it.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::path::Path;
 use std::{env, fs};
 
@@ -47,22 +46,43 @@ fn facts(command: &Command) -> Vec<String> {
     command.get_arguments().filter(is_public).flat_map(facts_of).collect()
 }
 
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|it: char| !it.is_alphanumeric() && !"-_".contains(it)).filter(|word| !word.is_empty())
+}
+
+/// Whether one paragraph or table row of the manual has a fact's flag, and the value or other name that it gives.
+fn is_shown(fact: &str, manual: &str) -> bool {
+    let value = ["is also ", "can be ", "defaults to "].iter().find_map(|verb| Some(fact.split_once(verb)?.1));
+    let value = value.filter(|value| !["left out", "repeated"].contains(value));
+    let flag = words(fact).next().filter(|word| word.starts_with("--") && !fact.contains("is also "));
+    let wanted = Vec::from_iter(flag.into_iter().chain(value.into_iter().flat_map(words)));
+    let mut passages = manual.split("\n\n").flat_map(|paragraph| paragraph.split("|\n"));
+    passages.any(|passage| wanted.iter().all(|&word| words(passage).any(|it| it == word)))
+}
+
+/// A release adds to the list what its manual shows, with PIN=1.
 #[test]
-fn the_commands_and_flags_are_the_pinned_ones() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/compatibility/commands.txt");
+fn the_pinned_commands_and_flags_are_there() {
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let path = repository.join("tests/compatibility/commands.txt");
     let pinned = BTreeSet::from_iter(fs::read_to_string(&path).unwrap().lines().map(str::to_owned));
     let mut today = BTreeSet::new();
     // The next test ties `commtrace replay` to `replay`.
     for (name, command) in commands().into_iter().filter(|(name, _)| name != "commtrace replay") {
         today.extend(facts(&command).into_iter().map(|fact| format!("{name}: {fact}")));
     }
-    let (gone, new) = (Vec::from_iter(pinned.difference(&today)), Vec::from_iter(today.difference(&pinned)));
-    assert!(gone.is_empty(), "users' scripts count on these, so put them back: {gone:#?}");
-    if env::var_os("PIN_NEW_NAMES").is_some() {
-        let mut file = fs::OpenOptions::new().append(true).open(&path).unwrap();
-        new.iter().for_each(|line| writeln!(file, "{line}").unwrap());
-    } else {
-        assert!(new.is_empty(), "run this with PIN_NEW_NAMES=1 to promise these for good: {new:#?}");
+    let gone = Vec::from_iter(pinned.difference(&today));
+    assert!(!pinned.is_empty());
+    assert!(
+        gone.is_empty(),
+        "users count on these; put them back, or give the upgrade step in CHANGELOG.md: {gone:#?}"
+    );
+    if env::var_os("PIN").is_some() {
+        let pages = fs::read_dir(repository.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let pages = pages.chain([repository.join("README.md")]).filter(|page| page.extension() == Some("md".as_ref()));
+        let manual = String::from_iter(pages.map(|page| fs::read_to_string(page).unwrap() + "\n"));
+        today.retain(|line| pinned.contains(line) || is_shown(line.split_once(": ").unwrap().1, &manual));
+        fs::write(&path, String::from_iter(today.iter().map(|line| format!("{line}\n")))).unwrap();
     }
 }
 
