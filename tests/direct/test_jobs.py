@@ -33,7 +33,8 @@ def record_mixed(where, stand_ins, trace, *skipper):
 def record_program(where, stand_ins, trace, *skipper, debug="-g"):
     """The program is linked with the stand-ins. On a GPU it finds the real libraries instead."""
     program = trace.with_name("program")
-    run(["c++", debug, PROGRAM, "-o", program, stand_ins / "libnccl.so.2", stand_ins / "libcuda.so.1"])
+    libraries = [f"-L{stand_ins}", "-Wl,--no-as-needed", "-l:libnccl.so.2", "-l:libcuda.so.1"]
+    run(["c++", debug, PROGRAM, "-o", program, *libraries])
     if where == "gpu":
         (package,) = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
         env = {"LD_LIBRARY_PATH": f"{package}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"}

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 import commtrace
+import stand_in
 from support import environment, processes_using, run
 
 NAMES = ["python", "torch", "package", "activation", "hook", "driver", "gpus", "nccl", "nccl_direct"]
 PACKAGE = Path(commtrace.__file__).parent
 NO_PYTHON = ["--python", "/dev/null"]
-# A driver with two GPUs, and NCCL.
-STAND_IN = Path(__file__).parents[1] / "replay/stand_in.c"
 
 
 def doctor(*options, executable="commtrace", **variables):
@@ -36,13 +35,6 @@ def venv(tmp_path):
     """An environment with nothing in it, and its site-packages."""
     run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
     return tmp_path / "venv", next(tmp_path.glob("venv/lib/python*/site-packages"))
-
-
-def stand_in(folder, change=("", "")):
-    (folder / "stand_in.c").write_text(STAND_IN.read_text().replace(*change))
-    run(["cc", "-shared", "-fPIC", folder / "stand_in.c", "-o", folder / "libnccl.so.2"])
-    (folder / "libcuda.so").symlink_to("libnccl.so.2")
-    return {"LD_LIBRARY_PATH": folder, "COMMTRACE_NCCL": folder}
 
 
 def test_the_environment_of_the_tests():
@@ -112,7 +104,7 @@ def test_a_torch_that_fails_the_self_test(venv, tmp_path):
         "__version__, version = '9.0', Bag(git_version='')\n"
         "distributed, cuda = Bag(is_available=lambda: True), Bag(is_available=lambda: False)\n"
     )
-    checks, _ = doctor("--python", folder, XDG_CACHE_HOME=tmp_path, STAND_IN_GPUS="a", **stand_in(tmp_path))
+    checks, _ = doctor("--python", folder, XDG_CACHE_HOME=tmp_path, STAND_IN_GPUS="a", **stand_in.for_replay())
     assert checks["hook"]["found"].startswith("portable; torch 9.0 failed the self-test")
     assert (statuses(checks, "torch hook"), "cannot use the GPUs" in checks["torch"]["found"]) == (
         "limited limited",
@@ -120,25 +112,25 @@ def test_a_torch_that_fails_the_self_test(venv, tmp_path):
     )
 
 
-def test_gpus_and_what_stands_in_the_way_of_direct_calls(tmp_path):
-    machine = stand_in(tmp_path) | {"STAND_IN_GPUS": "ab"}
+def test_gpus_and_what_stands_in_the_way_of_direct_calls():
+    machine = stand_in.for_replay() | {"STAND_IN_GPUS": "ab"}
     checks, report = doctor(*NO_PYTHON, **machine)
     assert (statuses(checks, "driver gpus nccl nccl_direct"), report["can_replay_on_gpu"]) == ("ok ok ok ok", True)
-    assert (checks["gpus"]["found"][:4], "CUDA up to 12.0" in checks["driver"]["found"]) == ("2 x ", True)
-    assert (checks["nccl"]["version"], checks["nccl"]["path"]) == ("2.28.9", str(tmp_path / "libnccl.so.2"))
+    assert (checks["gpus"]["found"][:4], "CUDA up to 13.0" in checks["driver"]["found"]) == ("2 x ", True)
+    assert (checks["nccl"]["version"], checks["nccl"]["path"]) == ("2.28.9", str(stand_in.folder() / "libnccl.so.2"))
 
     checks, _ = doctor(*NO_PYTHON, **machine | {"STAND_IN_GPUS": "", "NCCL_PROFILER_PLUGIN": "inspector"})
     assert statuses(checks, "driver gpus nccl nccl_direct") == "ok missing ok missing"
     assert "inspector" in checks["nccl_direct"]["found"]
 
 
-def test_an_nccl_too_old_for_direct_calls(tmp_path):
-    checks, _ = doctor(*NO_PYTHON, **stand_in(tmp_path, ("22809", "22705")))
+def test_an_nccl_too_old_for_direct_calls():
+    checks, _ = doctor(*NO_PYTHON, **stand_in.for_replay(), STAND_IN_NCCL_VERSION=22705)
     assert (statuses(checks, "nccl nccl_direct"), checks["nccl_direct"]["version"]) == ("ok missing", "2.27.5")
 
 
-def test_a_driver_that_hangs(tmp_path):
-    machine = stand_in(tmp_path, ("DOES_NOTHING(cuInit)", "int cuInit(void) { return wait_until(-1); }"))
+def test_a_driver_that_hangs():
+    machine = stand_in.for_replay() | {"STAND_IN_DRIVER_HANGS": 1}
     checks, _ = doctor(*NO_PYTHON, "--timeout", 3, **machine)
     assert (statuses(checks, "driver gpus"), checks["driver"]["found"]) == (
         "missing unchecked",

@@ -1,34 +1,24 @@
+import functools
 import json
-from pathlib import Path
 
 import pytest
 
+from stand_in import for_replay, read_log
 from support import processes_using, run
 
 
-@pytest.fixture(scope="session")
-def stand_in(tmp_path_factory):
-    return build_stand_in("stand_in.c", tmp_path_factory.mktemp("stand_in"))
-
-
-@pytest.fixture(scope="session")
-def stand_in_with_data(tmp_path_factory):
-    return build_stand_in("stand_in_with_data.c", tmp_path_factory.mktemp("stand_in_with_data"))
-
-
-def build_stand_in(source, folder):
-    """Gives the environment in which it plays CUDA and NCCL."""
-    run(["cc", "-shared", "-fPIC", Path(__file__).with_name(source), "-o", folder / "libnccl.so.2"])
-    (folder / "libcuda.so").symlink_to("libnccl.so.2")
-    return {"LD_LIBRARY_PATH": folder, "COMMTRACE_NCCL": folder}
+@pytest.fixture
+def stand_in():
+    """The environment in which the stand-in plays CUDA and NCCL."""
+    return for_replay()
 
 
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
-    """Give the stand-in's log so far, as lists of words."""
+    """Gives the entries that the stand-in has logged so far for some functions."""
     log = tmp_path / "calls.log"
     monkeypatch.setenv("STAND_IN_LOG", str(log))
-    return lambda: [line.split() for line in log.read_text().splitlines()]
+    return functools.partial(read_log, log)
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
-"""What the nccl backend asks of CUDA and NCCL so that a replay runs as the job did. stand_in.c plays both."""
+"""What the nccl backend asks of CUDA and NCCL so that a replay runs as the job did. The stand-in plays both."""
 
 import pytest
 
 from programs import Program
+from stand_in.listing import config_of
 
 SETTINGS = {
     "NCCL_ALGO": "^Tree",
@@ -16,8 +17,18 @@ SETTINGS = {
 }
 
 
-def told(stderr):
-    return [line.removeprefix("stand-in: ") for line in stderr.splitlines() if line.startswith("stand-in: ")]
+def variables(calls):
+    return {call["variable"] for call in calls("getenv")}
+
+
+def tuning(calls):
+    """What the creation of each communicator sets, and the priority of each stream that has one."""
+    configs = [config_of(call) for call in calls("ncclCommInitRank", "ncclCommInitRankConfig")]
+    return configs, {call["priority"] for call in calls("cuStreamCreateWithPriority")}
+
+
+def graph_calls(calls):
+    return [(call["function"], call["ops"]) for call in calls("cuGraphInstantiate", "cuGraphLaunch")]
 
 
 def tuned_job():
@@ -27,10 +38,10 @@ def tuned_job():
     return program
 
 
-def test_the_jobs_tuning_applies_and_nothing_that_names_a_host_a_device_or_a_file(on_stand_in):
-    result, stderr = on_stand_in(tuned_job(), status=0)
-    variables = {"NCCL_ALGO=^Tree", "NCCL_BUFFSIZE=1048576", "NCCL_SOCKET_IFNAME=lo"}
-    assert set(told(stderr)) == {*variables, "max_ctas 4", "priority -100"}
+def test_the_jobs_tuning_applies_and_nothing_that_names_a_host_a_device_or_a_file(on_stand_in, calls):
+    result, _ = on_stand_in(tuned_job(), status=0)
+    assert variables(calls) == {"NCCL_ALGO=^Tree", "NCCL_BUFFSIZE=1048576", "NCCL_SOCKET_IFNAME=lo"}
+    assert tuning(calls) == ([{"blocking": 1, "max_ctas": 4}], {-100})
     differences = {it["what"]: (it["recorded"], it["replayed"]) for it in result["differences"]}
     assert differences == {
         "placement": ("1 rank on 1 host with no GPU", "1 rank on 1 host with 1 × stand-in"),  # noqa: RUF001
@@ -39,15 +50,15 @@ def test_the_jobs_tuning_applies_and_nothing_that_names_a_host_a_device_or_a_fil
     }
 
 
-def test_the_users_settings_come_first(on_stand_in):
-    result, stderr = on_stand_in(tuned_job(), status=0, NCCL_BUFFSIZE=4096, NCCL_ALGO="")
-    assert {line for line in told(stderr) if "NCCL" in line} == {"NCCL_BUFFSIZE=4096", "NCCL_SOCKET_IFNAME=lo"}
+def test_the_users_settings_come_first(on_stand_in, calls):
+    result, _ = on_stand_in(tuned_job(), status=0, NCCL_BUFFSIZE=4096, NCCL_ALGO="")
+    assert variables(calls) == {"NCCL_BUFFSIZE=4096", "NCCL_SOCKET_IFNAME=lo"}
     assert {"what": "NCCL_BUFFSIZE", "recorded": "1048576", "replayed": "4096"} in result["differences"]
 
 
-def test_default_settings_leave_out_the_jobs(on_stand_in):
-    result, stderr = on_stand_in(tuned_job(), "--default-settings", status=0)
-    assert set(told(stderr)) == {"NCCL_SOCKET_IFNAME=lo", "priority -100"}
+def test_default_settings_leave_out_the_jobs(on_stand_in, calls):
+    result, _ = on_stand_in(tuned_job(), "--default-settings", status=0)
+    assert (variables(calls), tuning(calls)) == ({"NCCL_SOCKET_IFNAME=lo"}, ([{"blocking": 1}], {-100}))
     assert {"NCCL_ALGO", "options"} <= {it["what"] for it in result["differences"]}
 
 
@@ -82,16 +93,25 @@ def graph_job(warm):
 
 
 @pytest.mark.parametrize(("warm", "launches"), [(True, 8), (False, 7)])
-def test_a_graph_is_captured_once_and_never_in_a_first_use(on_stand_in, warm, launches):
+def test_a_graph_is_captured_once_and_never_in_a_first_use(on_stand_in, calls, warm, launches):
     result, stderr = on_stand_in(graph_job(warm), "--repeat", 2, status=0)
-    assert [line for line in told(stderr) if "ops" in line] == ["captured 3 ops"] + ["launched 3 ops"] * launches
+    assert graph_calls(calls) == [("cuGraphInstantiate", 3)] + [("cuGraphLaunch", 3)] * launches
     assert result["ops_replayed"] == 2 * (16 + warm)
     assert "compute inside a graph is not replayed" in stderr
 
 
-def test_graphs_off_runs_their_ops_one_by_one(on_stand_in):
-    result, stderr = on_stand_in(graph_job(True), "--graphs", "off", status=0)
-    assert (result["ops_replayed"], [line for line in told(stderr) if "ops" in line]) == (17, [])
+def test_graphs_off_runs_their_ops_one_by_one(on_stand_in, calls):
+    result, _ = on_stand_in(graph_job(True), "--graphs", "off", status=0)
+    assert (result["ops_replayed"], graph_calls(calls)) == (17, [])
+
+
+def test_a_kernel_is_asked_for_the_recorded_time_less_its_launch(on_stand_in, calls):
+    program = Program(1)
+    program.op(0, "all_reduce", 8, t_ns=0)
+    program.add("compute", rank=0, duration_ns=30_000_000, t_ns=30_000_000)
+    program.op(0, "all_reduce", 8, t_ns=30_000_000)
+    on_stand_in(program, status=0)
+    assert [call["ns"] for call in calls("compute") if call["ns"]] == [30_000_000 - 3_000]
 
 
 def test_long_gaps_are_no_hang(on_stand_in):

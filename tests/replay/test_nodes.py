@@ -1,4 +1,4 @@
-"""A replay under a launcher, as two nodes on this machine. Without a GPU, stand_in.c plays CUDA and NCCL."""
+"""A replay under a launcher, as two nodes on this machine. Without a GPU, the stand-in plays CUDA and NCCL."""
 
 import contextlib
 import json
@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from programs import Program, has_issued, records
+from stand_in import NEVER_ENDS
 from support import processes_using, run, started
 
-NEVER_ENDS = 1001
 REPLAY = Path(sys.executable).with_name("replay")
 
 
@@ -118,8 +118,8 @@ def test_only_the_first_reads_the_trace_and_all_share_nccls_ids(trace, node, cal
     result = assert_whole(ended(first, 0).stdout, tmp_path / "run.msgpack", [])
     assert (result["gpus"], result["shared_gpus"], ended(second, 0).stderr.count("error")) == (4, False, 0)
     members = {}
-    for _, name, size, rank, _ in (call for call in calls() if call[0] == "create"):
-        members.setdefault((name, int(size)), []).append(int(rank))
+    for call in calls("created"):
+        members.setdefault((call["comm"], call["size"]), []).append(call["rank"])
     assert sorted(map(sorted, members.values())) == [[0, 1]] * 4 + [[0, 1, 2, 3]]
     assert list(scratch.glob("*/*")) == []
 

@@ -1,10 +1,9 @@
-"""Ranks that share a GPU, as threads or as processes. stand_in.c plays CUDA and NCCL, unless a test needs a GPU."""
+"""Ranks that share a GPU, as threads or as processes. The stand-in plays CUDA and NCCL, unless a test needs a GPU."""
 
 import pytest
 
 from programs import Program, replay
-
-NEVER_ENDS, KILLS = 1001, 1003
+from stand_in import KILLS, NEVER_ENDS
 
 
 def all_reduces(ranks, streams=1, **group):
@@ -60,13 +59,13 @@ def test_ranks_with_gpus_of_their_own_share_nothing(on_stand_in, calls):
     result, stderr = on_stand_in(all_reduces(2), status=0, share="threads", STAND_IN_GPUS="ab")
     assert (result["share_gpu"], result["gpus"], result["processes"]) == (None, 2, 2)
     assert "share a GPU" not in stderr
-    assert {host for *_, host in calls()} == {"unset"}
+    assert {call["host"] for call in calls("created")} == {"unset"}
 
 
 def test_each_thread_has_an_nccl_of_its_own(on_stand_in, calls):
     result, _ = on_stand_in(all_reduces(8), status=0, share="threads")
     assert (result["ops_replayed"], result["processes"]) == (8, 1)
-    members = sorted((int(rank), host) for _, _, size, rank, host in calls() if size == "8")
+    members = sorted((call["rank"], call["host"]) for call in calls("created") if call["size"] == 8)
     assert members == [(rank, f"commtrace-rank{rank}") for rank in range(8)]
 
 
@@ -78,11 +77,12 @@ def test_threads_create_and_connect_everything_before_any_op(on_stand_in, calls)
     for rank in program.ranks:
         program.op(rank, "gather", 64, 192 if rank == 1 else 0, root=1, group=late)
     on_stand_in(program, status=0, share="threads")
-    phases = [0 if call[0] == "create" else 1 if call[3] == "1" else 2 for call in calls()]
+    made = calls("created", "ncclSend", "ncclRecv")
+    phases = [0 if call["function"] == "created" else 1 if call["count"] == 1 else 2 for call in made]
     assert phases == sorted(phases)
-    for way in ("send", "recv"):
-        opened = sorted(call[1] + call[2] for call in calls() if call[0] == way and call[3] == "1")
-        assert opened == ["01", "02", "21"]
+    for function, source, target in (("ncclSend", "rank", "peer"), ("ncclRecv", "peer", "rank")):
+        opened = sorted((call[source], call[target]) for call in calls(function) if call["count"] == 1)
+        assert opened == [(0, 1), (0, 2), (2, 1)]
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,11 @@ def test_a_process_takes_only_ranks_that_can_all_run_at_once(on_stand_in, progra
     assert (result["share_gpu"], result["processes"]) == ("threads", processes)
 
 
-def test_threads_run_a_graphs_ops_one_by_one(on_stand_in):
+def test_threads_run_a_graphs_ops_one_by_one(on_stand_in, calls):
     result, stderr = on_stand_in(with_a_graph(), status=0, share="auto")
     assert (result["share_gpu"], result["ops_replayed"]) == ("threads", 8)
     assert "one by one" in stderr
-    assert "stand-in: captured" not in stderr
+    assert calls("cuGraphInstantiate") == []
 
 
 def test_threads_get_every_queue_whatever_the_job_had(on_stand_in):

@@ -10,6 +10,7 @@ import pytest
 
 from op_kinds import add_every_kind
 from programs import Program, records
+from stand_in import with_data
 from support import processes_using, run, started
 
 NCCL = ["--backend", "nccl", "--share-gpu"]
@@ -49,12 +50,8 @@ def backend(request):
 
 
 @pytest.fixture
-def env(backend, scratch, tmp_path, request):
-    env = {"TMPDIR": scratch}
-    if backend.startswith("stand-in"):
-        (tmp_path / "mail").mkdir()
-        env |= request.getfixturevalue("stand_in_with_data") | {"STAND_IN_MAIL": tmp_path / "mail"}
-    return env
+def env(backend, scratch):
+    return {"TMPDIR": scratch} | (with_data() if backend.startswith("stand-in") else {})
 
 
 @pytest.fixture

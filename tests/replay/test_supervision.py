@@ -1,14 +1,12 @@
-"""How the nccl backend ends when the library misbehaves. stand_in.c plays CUDA and NCCL, so no GPU is needed."""
+"""How the nccl backend ends when the library misbehaves. The stand-in plays CUDA and NCCL, so no GPU is needed."""
 
 import time
 
 import pytest
 
 from programs import Program, has_issued, records
+from stand_in import GIVEN_UP, KILLS, NEVER_ENDS
 from support import processes_using, started
-
-# An all-reduce of so many elements gets this fault from the stand-in.
-NEVER_ENDS, GIVEN_UP, KILLS = 1001, 1002, 1003
 
 
 def all_reduces(*counts):

@@ -74,6 +74,7 @@ int cuLaunchKernel(const Kernel *kernel, int grid_x, int grid_y, int grid_z, int
                    Stream *stream, uint64_t **arguments) {
     uint64_t *values = malloc(sizeof(Span));
     for (int at = 0; at < kernel->arguments; at++) values[at] = *arguments[at];
+    if (kernel->run == compute) log_call("compute", ",\"ns\":%lu", values[0]);
     enqueue(stream, kernel->run, values);
     return OK;
 }

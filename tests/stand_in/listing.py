@@ -73,12 +73,17 @@ def name_communicators(entries):
     return names
 
 
+def config_of(entry):
+    """The fields of ncclConfig_t that a creation sets."""
+    return {name: value for name, value in entry["config"].items() if value != UNSET}
+
+
 def parse(entry, names):
     function, comm = entry["function"], names[entry["comm"]]
     if "config" in entry:
-        config = {name: value for name, value in entry["config"].items() if value != UNSET}
         parent = names[entry["parent"]] if "parent" in entry else None
-        return Creation(function, None if entry.get("color") == NO_COLOR else comm, parent, entry.get("ids"), config)
+        child = None if entry.get("color") == NO_COLOR else comm
+        return Creation(function, child, parent, entry.get("ids"), config_of(entry))
     if "count" not in entry:
         return Ending(function, comm)
     reduction = REDUCTIONS.get(entry["reduction"], "premul_sum")

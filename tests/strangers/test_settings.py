@@ -1,11 +1,11 @@
 """A trace chooses no library to load and no path to write, in a replay's workers or in an exported script."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from programs import Program
+from stand_in import for_replay
 from support import run
 
 MARK = "planted"
@@ -26,15 +26,11 @@ __attribute__((constructor)) static void witness(int count, char** arguments, ch
 
 
 @pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    """A folder with the witness, and with the stand-in for CUDA and NCCL."""
-    folder = tmp_path_factory.mktemp("libraries")
+def witness(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("witness")
     (folder / "witness.c").write_text(WITNESS)
-    stand_in = Path(__file__).parents[1] / "replay/stand_in.c"
-    for source, name in ((folder / "witness.c", "witness.so"), (stand_in, "libnccl.so.2")):
-        run(["cc", "-shared", "-fPIC", source, "-o", folder / name])
-    (folder / "libcuda.so").symlink_to("libnccl.so.2")
-    return folder
+    run(["cc", "-shared", "-fPIC", folder / "witness.c", "-o", folder / "witness.so"])
+    return folder / "witness.so"
 
 
 @pytest.fixture
@@ -56,10 +52,10 @@ def trace(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "nccl", "torch"])
-def test_a_replay_takes_only_what_tunes(trace, libraries, tmp_path, scratch, backend):
+def test_a_replay_takes_only_what_tunes(trace, witness, tmp_path, scratch, backend):
     log = tmp_path / "witness.log"
-    env = {"LD_PRELOAD": libraries / "witness.so", "WITNESS_LOG": log, "TMPDIR": scratch}
-    env |= {"LD_LIBRARY_PATH": libraries, "COMMTRACE_NCCL": libraries} if backend == "nccl" else {}
+    env = {"LD_PRELOAD": witness, "WITNESS_LOG": log, "TMPDIR": scratch}
+    env |= for_replay() if backend == "nccl" else {}
     options = ["--torch-backend", "gloo"] if backend == "torch" else []
     result = run(["replay", trace, "--backend", backend, "--json", *options], env, cwd=scratch)
     assert json.loads(result.stdout)["ops_replayed"] == 1
