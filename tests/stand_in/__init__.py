@@ -13,13 +13,14 @@ NEVER_ENDS, GIVEN_UP, KILLS = 1001, 1002, 1003
 
 
 @functools.cache
-def folder():
-    """Holds the library under each name that it goes by, until this process ends."""
+def folder(without=None):
+    """Holds the library under each name that it goes by, until this process ends. It may lack one function."""
     built = Path(tempfile.mkdtemp(prefix="stand-in-"))
     atexit.register(shutil.rmtree, built, ignore_errors=True)
     sources = sorted(Path(__file__).parent.glob("*.c"))
     # -Bsymbolic keeps its own calls within it, in a process that has the real libraries too.
     options = ["-shared", "-fPIC", "-pthread", "-Wall", "-Wl,-Bsymbolic"]
+    options += [f"-D{without}=absent"] if without else []
     subprocess.run(["cc", *options, *sources, "-o", built / "libnccl.so.2", "-ldl"], check=True)
     for name in ("libcuda.so", "libcuda.so.1"):
         (built / name).symlink_to("libnccl.so.2")

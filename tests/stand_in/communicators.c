@@ -64,7 +64,8 @@ static void place_in_split(Creation *creation) {
 static void log_created(Comm *comm) {
     static const char *host;  // NCCL too reads it only once
     if (!host) host = strdup(getenv("NCCL_HOSTID") ?: "unset");
-    log_call("created", ",\"comm\":\"%016lx\",\"size\":%d,\"rank\":%d,\"host\":\"%s\"", comm->id, comm->size, comm->rank, host);
+    log_call("created", ",\"comm\":\"%016lx\",\"size\":%d,\"rank\":%d,\"host\":\"%s\",\"is_blocking\":%s", comm->id,
+             comm->size, comm->rank, host, comm->is_blocking ? "true" : "false");
     for (char **variable = environ; *variable; variable++)
         if (!strncmp(*variable, "NCCL_", 5) && !strpbrk(*variable, "\"\\\n"))
             log_call("getenv", ",\"variable\":\"%.1000s\"", *variable);
@@ -102,6 +103,7 @@ static int start(Creation creation, const char *function, const Config *config, 
              config->min_ctas, config->max_ctas, config->split_share);
     if (config->magic != NO_CONFIG.magic || comm->size > MAX_RANKS) return INVALID_ARGUMENT;
     if (config != &NO_CONFIG) comm->is_blocking = config->blocking != 0;
+    comm->is_blocking = setting("NCCL_COMM_BLOCKING", comm->is_blocking);
     *creation.out = creation.parent ? NULL : comm;
     creation.device = current_device();
     Creation *work = memcpy(malloc(sizeof creation), &creation, sizeof creation);

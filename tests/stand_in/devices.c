@@ -29,7 +29,8 @@ int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 0, 16), *uu
 // An H100's multiprocessors and compute capability, and no optional feature.
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75 };
-    *value = attribute == MULTIPROCESSOR_COUNT ? 132 : attribute == COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
+    *value = attribute == MULTIPROCESSOR_COUNT ? 132 : 0;
+    if (attribute == COMPUTE_CAPABILITY_MAJOR) *value = setting("STAND_IN_CAPABILITY", 9);
     return OK;
 }
 

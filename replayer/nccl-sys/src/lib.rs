@@ -55,6 +55,17 @@ pub enum DataType {
     Float8E5m2 = 11,
 }
 
+impl DataType {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Int8 | Self::Uint8 | Self::Float8E4m3 | Self::Float8E5m2 => 1,
+            Self::Float16 | Self::Bfloat16 => 2,
+            Self::Int32 | Self::Uint32 | Self::Float32 => 4,
+            Self::Int64 | Self::Uint64 | Self::Float64 => 8,
+        }
+    }
+}
+
 /// `ncclRedOp_t`. It is no enum, since NCCL makes further values at run time.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -140,6 +151,7 @@ calls! {
         "2.14": comm_init_rank_config = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config);
         "2.18": comm_split = ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config);
         "2.23": comm_init_rank_scalable = ncclCommInitRankScalable(*mut Comm, c_int, c_int, c_int, *const UniqueId, *mut Config);
+        "2.28": all_to_all = ncclAlltoAll(In, Out, usize, DataType, Comm, Stream);
     ]
 }
 

@@ -26,6 +26,8 @@ pub struct Transfer {
     pub in_count: u64,
     pub out_count: u64,
     pub in_place: bool,
+    /// Whether torch moves each rank's share with an NCCL call of its own, even if the shares are equal.
+    pub by_share: bool,
     /// Empty for equal shares.
     in_splits: Vec<u64>,
     out_splits: Vec<u64>,
@@ -80,6 +82,10 @@ impl Transfer {
         }
         let split_in = matches!(op.kind, ReduceScatter | AllToAll) || (op.kind == Scatter && position == root);
         let split_out = matches!(op.kind, AllGather | AllToAll) || (op.kind == Gather && position == root);
+        let by_share = match op.kind {
+            AllToAll => op.scattered || !op.in_splits.is_empty() || !op.out_splits.is_empty(),
+            _ => op.scattered && group.nccl2,
+        };
         let transfer = Self {
             kind: op.kind,
             name: op.like.map(|_| custom::name(op).to_owned()),
@@ -91,6 +97,7 @@ impl Transfer {
             in_count,
             out_count,
             in_place: op.in_place,
+            by_share,
             in_splits: if split_in { shares("input", &op.in_splits, in_count, size)? } else { Vec::new() },
             out_splits: if split_out { shares("output", &op.out_splits, out_count, size)? } else { Vec::new() },
         };

@@ -6,6 +6,7 @@ use std::ffi::c_int;
 use commtrace_nccl_sys::DataType;
 use commtrace_plan::{LaunchId, Transfer};
 use commtrace_schemas::{OpKind, ReduceOp};
+use rustc_hash::FxHashSet;
 
 use super::cuda::Result;
 use crate::data::{self, Element, Pool, Wire};
@@ -23,9 +24,13 @@ pub(crate) fn refuses(transfer: &Transfer) -> Option<String> {
 /// The same on GPUs before Hopper.
 pub(super) fn refuses_without_fp8(transfer: &Transfer) -> Option<String> {
     let wire = Wire::of(transfer);
-    let reduces_fp8 = wire.reduction.is_some() && matches!(wire.element, Element::F8E4m3 | Element::F8E5m2);
+    let reduces_fp8 = wire.reduction.is_some() && is_fp8(wire.element);
     let lacks = || format!("NCCL reduces {} only on GPUs of compute capability 9.0 or more", transfer.dtype);
     refuses(transfer).or_else(|| reduces_fp8.then(lacks))
+}
+
+fn is_fp8(element: Element) -> bool {
+    matches!(element, Element::F8E4m3 | Element::F8E5m2)
 }
 
 pub(super) fn data_type(element: Element) -> Option<DataType> {
@@ -51,10 +56,13 @@ pub(super) enum Function {
     AllReduce,
     AllGather,
     ReduceScatter,
+    AllToAll,
     Broadcast,
     Reduce,
     Send,
     Recv,
+    /// No call of NCCL's, but a copy of so many bytes on the device.
+    Copy,
 }
 
 /// One call's arguments. A function takes those that it has a use for.
@@ -66,8 +74,29 @@ pub(super) struct Call {
     pub count: usize,
     pub dtype: DataType,
     pub reduction: ReduceOp,
-    /// The root, or the other side of a send or receive.
+    /// The root, the other side of a send or receive, or the number of ranks in an all-to-all.
     pub peer: c_int,
+    /// Whether the next call of its launch is in another NCCL group.
+    pub ends_group: bool,
+}
+
+impl Call {
+    /// An all-to-all as torch makes it on an NCCL that has no call for one.
+    pub fn as_messages(&self) -> Vec<Self> {
+        let messages = (0..self.peer).flat_map(|peer| {
+            let offset = peer as u64 * (self.count * self.dtype.bytes()) as u64;
+            let (source, target) = (self.source + offset, self.target + offset);
+            [Function::Send, Function::Recv].map(|function| Self {
+                function,
+                source,
+                target,
+                peer,
+                ends_group: false,
+                ..*self
+            })
+        });
+        messages.collect()
+    }
 }
 
 /// The calls of all a rank's launches.
@@ -80,10 +109,20 @@ pub(super) struct Calls {
 impl Calls {
     /// `base` is the address of `pool`. Every call stays within its op's buffers.
     pub fn new(script: &Script, deal: &Deal, pool: &Pool, base: u64) -> Result<Self> {
+        // Ranks that are threads share the GPU's queues for copies, where one rank's could block another's for ever.
+        let may_copy = script.wiring.is_none();
+        let comms = script.comms.iter().filter(|(_, comm)| script.group(comm.pg_id).is_some_and(|group| group.nccl2));
+        let on_nccl2: FxHashSet<_> = comms.map(|(&id, _)| id).collect();
         let (mut calls, mut starts) = (Vec::new(), vec![0]);
         for id in (0..script.launches.len()).map(LaunchId::new) {
-            for (item, place) in deal.items(script, id).zip(pool.places(id)) {
-                spell_out(item, base + place.input, base + place.output, &mut calls)?;
+            // nccl2 launches a batch's collectives one by one, and then its messages together.
+            let is_nccl2 = on_nccl2.contains(&script.program.launch(id).comm);
+            for alone in [true, false] {
+                let items = deal.items(script, id).zip(pool.places(id));
+                for (item, place) in items.filter(|(item, _)| alone == (is_nccl2 && !item.transfer.kind.is_p2p())) {
+                    spell_out(item, may_copy, base + place.input, base + place.output, &mut calls)?;
+                    calls.last_mut().expect("an op has a call").ends_group = alone;
+                }
             }
             starts.push(calls.len());
         }
@@ -95,10 +134,10 @@ impl Calls {
     }
 }
 
-fn spell_out(item: &Item, input: u64, output: u64, calls: &mut Vec<Call>) -> Result<()> {
+fn spell_out(item: &Item, may_copy: bool, input: u64, output: u64, calls: &mut Vec<Call>) -> Result<()> {
     let (op, wire) = (&item.transfer, Wire::of(&item.transfer));
     // What is only moved goes as bytes unless every NCCL has its type.
-    let typed = data_type(wire.element).filter(|_| wire.reduction.is_some() || wire.element.size() > 1);
+    let typed = data_type(wire.element).filter(|_| wire.reduction.is_some() || !is_fp8(wire.element));
     let (dtype, factor) = typed.map_or((DataType::Uint8, op.element_bytes()), |dtype| (dtype, wire.factor));
     let call = |function, elements: u64, peer: usize| Call {
         function,
@@ -108,6 +147,7 @@ fn spell_out(item: &Item, input: u64, output: u64, calls: &mut Vec<Call>) -> Res
         dtype,
         reduction: wire.reduction.unwrap_or_default(),
         peer: peer as c_int,
+        ends_group: false,
     };
     let share_to = |function, to| Call {
         source: input + op.in_offset(to) * op.element_bytes(),
@@ -118,13 +158,23 @@ fn spell_out(item: &Item, input: u64, output: u64, calls: &mut Vec<Call>) -> Res
         ..call(function, op.received_from(from), from)
     };
     let (send, recv) = (|to| share_to(Function::Send, to), |from| share_from(Function::Recv, from));
-    let (ranks, if_root) = (0..op.size, 0..if op.position == op.root { op.size } else { 0 });
+    let own = op.position;
+    let (ranks, others) = (0..op.size, (0..op.size).filter(|&peer| peer != own));
+    let own_share = || {
+        let (source, target, bytes) = (send(own).source, recv(own).target, op.sent_to(own) * op.element_bytes());
+        let copy = Call { function: Function::Copy, source, target, count: bytes as usize, ..send(own) };
+        if may_copy { vec![copy] } else { vec![send(own), recv(own)] }
+    };
+    let by_share = op.by_share || item.is_uneven;
     match op.kind {
-        OpKind::AllGather if op.is_uneven() => calls.extend(ranks.map(|from| share_from(Function::Broadcast, from))),
-        OpKind::ReduceScatter if op.is_uneven() => calls.extend(ranks.map(|to| share_to(Function::Reduce, to))),
+        OpKind::AllGather if by_share => calls.extend(ranks.map(|from| share_from(Function::Broadcast, from))),
+        OpKind::ReduceScatter if by_share => calls.extend(ranks.map(|to| share_to(Function::Reduce, to))),
+        OpKind::AllToAll if !by_share => calls.push(call(Function::AllToAll, op.sent_to(own), op.size)),
         OpKind::AllToAll => calls.extend(ranks.flat_map(|peer| [send(peer), recv(peer)])),
-        OpKind::Gather => calls.extend([send(op.root)].into_iter().chain(if_root.map(recv))),
-        OpKind::Scatter => calls.extend([recv(op.root)].into_iter().chain(if_root.map(send))),
+        OpKind::Gather if own == op.root => calls.extend(own_share().into_iter().chain(others.map(recv))),
+        OpKind::Scatter if own == op.root => calls.extend(own_share().into_iter().chain(others.map(send))),
+        OpKind::Gather => calls.push(send(op.root)),
+        OpKind::Scatter => calls.push(recv(op.root)),
         OpKind::AllReduce => calls.push(call(Function::AllReduce, op.in_count, 0)),
         OpKind::AllGather => calls.push(call(Function::AllGather, op.in_count, 0)),
         OpKind::ReduceScatter => calls.push(call(Function::ReduceScatter, op.out_count, 0)),

@@ -7,9 +7,10 @@ use commtrace_nccl_sys::{
     Comm, Config, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, SPLIT_NO_COLOR, Status, UniqueId,
 };
 use commtrace_schemas::ReduceOp;
+use cudarc::driver::sys;
 
 use super::calls::{Call, Function, data_type};
-use super::cuda::{Result, Stream};
+use super::cuda::{Result, Stream, check, driver};
 use crate::data::{PREMUL_FACTOR, Wire};
 use crate::wiring::Ways;
 
@@ -87,14 +88,17 @@ impl<'a> Communicator<'a> {
         Ok(self)
     }
 
-    /// Makes `calls` together.
+    /// Makes `calls`, together as far as each that ends a group.
     ///
     /// # Safety
     /// Their addresses must be those of device buffers with room for their counts, which are never freed.
     pub unsafe fn launch(&self, calls: &[Call], stream: Stream) -> Result<()> {
         // SAFETY: the caller vouches for the buffers.
         let make = |call| unsafe { self.call(call, stream) };
-        if let [only] = calls { make(only) } else { self.grouped(|| calls.iter().try_for_each(make)) }
+        calls.split_inclusive(|call| call.ends_group).try_for_each(|group| match group {
+            [only] => make(only),
+            _ => self.grouped(|| group.iter().try_for_each(make)),
+        })
     }
 
     /// Sets up the connections with one peer, which does the same, by moving a byte over each.
@@ -110,6 +114,7 @@ impl<'a> Communicator<'a> {
             dtype: DataType::Uint8,
             reduction: ReduceOp::Sum,
             peer: peer as c_int,
+            ends_group: false,
         };
         let functions = [ways.sends.then_some(Function::Send), ways.receives.then_some(Function::Recv)];
         // SAFETY: the caller vouches for the bytes.
@@ -160,8 +165,8 @@ impl<'a> Communicator<'a> {
 
     /// # Safety
     /// As for [`Self::launch`].
-    unsafe fn call(&self, call: &Call, stream: Stream) -> Result<()> {
-        let (nccl, comm, stream) = (self.nccl, self.handle, stream.raw());
+    unsafe fn call(&self, call: &Call, on: Stream) -> Result<()> {
+        let (nccl, comm, stream) = (self.nccl, self.handle, on.raw());
         let &Call { function, count, dtype, peer, .. } = call;
         let (from, to) = (call.source as *const c_void, call.target as *mut c_void);
         let op = match call.reduction {
@@ -178,10 +183,16 @@ impl<'a> Communicator<'a> {
                 Function::AllReduce => (nccl.all_reduce)(from, to, count, dtype, op, comm, stream),
                 Function::AllGather => (nccl.all_gather)(from, to, count, dtype, comm, stream),
                 Function::ReduceScatter => (nccl.reduce_scatter)(from, to, count, dtype, op, comm, stream),
+                Function::AllToAll => match nccl.all_to_all {
+                    Some(all_to_all) => all_to_all(from, to, count, dtype, comm, stream),
+                    None => return self.launch(&call.as_messages(), on),
+                },
                 Function::Broadcast => (nccl.broadcast)(from, to, count, dtype, peer, comm, stream),
                 Function::Reduce => (nccl.reduce)(from, to, count, dtype, op, peer, comm, stream),
                 Function::Send => (nccl.send)(from, count, dtype, peer, comm, stream),
                 Function::Recv => (nccl.recv)(to, count, dtype, peer, comm, stream),
+                Function::Copy if call.source == call.target || count == 0 => Status::SUCCESS,
+                Function::Copy => return driver!(cuMemcpyDtoDAsync_v2(call.target, call.source, count, stream.cast())),
             }
         })
     }
