@@ -192,13 +192,14 @@ WORKLOADS = {f.__name__: f for f in (ddp, fsdp, tensor_parallel, pipeline, exper
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo")
+    parser.add_argument("--backend", choices=("gloo", "nccl", "nccl-lazy"), default="gloo")
     parser.add_argument("--eager", action="store_true", help="pass device_id to init_process_group")
+    parser.add_argument("--lazy-init", action="store_true", help="set the default group's lazy_init option")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--width", type=int, default=256)
     args = parser.parse_args()
 
-    job = Job(*start(args.backend, args.eager), args.width)
+    job = Job(*start(args.backend, args.eager, args.lazy_init), args.width)
     step = WORKLOADS[args.workload](job)
     seconds, checksum = [], 0.0
     for _ in range(args.steps):
