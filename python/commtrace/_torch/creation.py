@@ -24,10 +24,10 @@ from commtrace._torch.worlds import Store, World
 NEW_GROUP = Feature(
     "init_process_group and new_group are not seen, and a group is written at its first op", "creations"
 )
-SPLIT_GROUP = Feature("split_group is not seen, and such a group is written at its first op")
+SPLIT_GROUP = Feature("split_group is not seen, and such a group is written at its first op", "creations")
 OWN_GROUPS = Feature("a ProcessGroup that the job builds itself may be taken for a world of its own")
 DESTRUCTION = Feature("a group's destruction is not seen")
-RENDEZVOUS = Feature("rank 0 writes nothing while it waits for the others to reach its store")
+RENDEZVOUS = Feature("rank 0 writes nothing while it waits for the others to reach its store", "creations")
 
 
 class _Thread(threading.local):

@@ -14,8 +14,8 @@ from commtrace._features import Feature
 from commtrace._patches import Patches
 from commtrace._torch.groups import Groups, ProcessGroup, Route, pg_ids
 
-SHRINKING = Feature("shrink_group is not seen")
-RECONFIGURING = Feature("the ops on a group that has been reconfigured are not recorded")
+SHRINKING = Feature("shrink_group is not seen", "creations")
+RECONFIGURING = Feature("the ops on a group that has been reconfigured are not recorded", "ops")
 
 
 class _Thread(threading.local):

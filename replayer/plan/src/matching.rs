@@ -28,7 +28,7 @@ pub(crate) struct Matching {
     pub skips: Vec<Skip>,
     /// For each rank and each op that it issued, in order: its meeting and its position there.
     pub places: Vec<Vec<Option<(MeetingId, u32)>>>,
-    /// The groups for which any rank's trace has a creation.
+    /// The groups whose creation lies within the trace: some rank has the call, and none uses the group without it.
     pub created: FxHashSet<PgId>,
     /// By rank, the communicators in use that it had before its records begin, in an order that all ranks share.
     pub older: Vec<Vec<CommId>>,
@@ -60,6 +60,12 @@ impl Matching {
         }
         let out_of_order = out_of_order(job, options);
         matching.created.extend(distinct_creations(&job.ranks).flatten());
+        for history in &job.ranks {
+            let used: FxHashSet<_> = history.ops.forms().map(|op| op.key.pg_id).collect();
+            for pg_id in used.iter().filter(|pg_id| !history.creations.groups.contains(pg_id)) {
+                matching.created.remove(pg_id);
+            }
+        }
         job.ranks.iter().for_each(|history| matching.seat(job, history, options, &out_of_order));
         matching.older = Earlier::of(job).settle(job, &matching.comms, &mut matching.meetings);
         connected::mark_connecting(job, options, &matching.comms, &mut matching.meetings);

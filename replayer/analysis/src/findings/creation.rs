@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use commtrace_plan::{Action, Obstacle, distinct_creations};
 use commtrace_schemas::{Group, PgId, Rank};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::case::{Case, Spot};
 use super::waits::Waits;
@@ -22,8 +22,8 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained)
         return findings;
     }
     findings.extend(in_splits(case, waits, explained).or_else(|| {
-        let pair = strangers(case, waits).or_else(|| namesakes(case))?;
-        parted(case, pair, explained)
+        let (a, b) = strangers(case, waits).or_else(|| namesakes(case))?;
+        parted(case, &[a, b], explained)
     }));
     findings
 }
@@ -31,16 +31,16 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained)
 /// The finding for a split that a rank will never join.
 pub(super) fn in_splits(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Option<Finding> {
     let missed = splits::Missed::find(case, waits)?;
-    let finding = missed.pair_at_odds(case).and_then(|pair| parted(case, pair, explained));
+    let finding = missed.ranks_at_odds(case).and_then(|ranks| parted(case, &ranks, explained));
     explained.insert(waits.group(missed.standstill));
     Some(finding.unwrap_or_else(|| missed.finding(case, waits)))
 }
 
-/// The finding for two ranks whose calls of `new_group` differ.
-fn parted(case: Case<'_>, (a, b): (Rank, Rank), explained: &mut Explained) -> Option<Finding> {
-    let parting = created(case, a).iter().zip(created(case, b)).take_while(|(a, b)| a == b).count();
+/// The finding for ranks that will make no more calls of `new_group`, and of which the first two have made different ones.
+fn parted(case: Case<'_>, stuck: &[Rank], explained: &mut Explained) -> Option<Finding> {
+    let parting = created(case, stuck[0]).iter().zip(created(case, stuck[1])).take_while(|(a, b)| a == b).count();
     explained.extend(distinct_creations(&case.job.ranks).flat_map(|groups| groups.iter().skip(parting)));
-    compare(case, [a, b], parting)
+    compare(case, stuck, parting)
 }
 
 fn created<'a>(case: Case<'a>, rank: Rank) -> &'a [PgId] {
@@ -113,13 +113,14 @@ fn share_a_name(a: &Group, b: &Group) -> bool {
 }
 
 /// Judges the first call of `new_group` on which two ranks differ, with all ranks that got there as they did.
-fn compare(case: Case<'_>, pair: [Rank; 2], parting: usize) -> Option<Finding> {
+fn compare(case: Case<'_>, stuck: &[Rank], parting: usize) -> Option<Finding> {
+    let (first, stuck) = (stuck[0], FxHashSet::from_iter(stuck));
     let groups = |rank: Rank| created(case, rank).iter().copied();
     let mut by_group = BTreeMap::<_, Vec<Rank>>::new();
     for rank in case.job.ranks.iter().map(|history| history.rank) {
         let choice = groups(rank).nth(parting);
-        if created(case, rank).starts_with(&created(case, pair[0])[..parting])
-            && (choice.is_some() || pair.contains(&rank))
+        if created(case, rank).starts_with(&created(case, first)[..parting])
+            && (choice.is_some() || stuck.contains(&rank))
         {
             by_group.entry(choice).or_default().push(rank);
         }

@@ -157,10 +157,8 @@ impl Lowering<'_> {
         let (history, matching) = (self.history, self.matching);
         self.out.begin(LaneId(0), None);
         matching.older[history.rank.index()].iter().for_each(|&comm| _ = self.take_turn(comm));
-        for pg_id in self.job.groups_of(history.rank).filter(|pg_id| !history.creations.groups.contains(pg_id)) {
-            if !matching.created.contains(&pg_id) || history.ops.forms().any(|op| op.key.pg_id == pg_id) {
-                self.create_if_eager(pg_id);
-            }
+        for pg_id in self.job.groups_of(history.rank).filter(|pg_id| !matching.created.contains(pg_id)) {
+            self.create_if_eager(pg_id);
         }
     }
 

@@ -29,6 +29,9 @@ pub fn resize(trace: Trace, to: &Resize) -> Result<Rescaled, String> {
     if !(1..=MAX_RANKS).contains(&to.ranks) {
         return Err(format!("a trace has from 1 to {MAX_RANKS} ranks"));
     }
+    if trace.run.world_size == 0 {
+        return Err("the trace has no ranks to make others from".to_owned());
+    }
     let survey = Survey::of(&trace);
     let choice = choose(&survey, to)?;
     let replica = survey.world_size() / choice.axis.length;

@@ -45,14 +45,15 @@ impl<'a> Missed<'a> {
         })
     }
 
-    /// A rank that waits and one that is absent, if they disagree on which groups there are. They do not if the absent
-    /// ones have only left out a group that they are not in.
-    pub fn pair_at_odds(&self, case: Case<'_>) -> Option<(Rank, Rank)> {
+    /// A rank that waits and then those that are absent, if they disagree on which groups there are. They do not if the
+    /// absent ones have only left out a group that they are not in.
+    pub fn ranks_at_odds(&self, case: Case<'_>) -> Option<Vec<Rank>> {
         let pg_id = self.child.pg_id;
         let knows = |&rank: &Rank| case.job.position(pg_id, rank).is_some() || created(case, rank).contains(&pg_id);
-        let other = self.absent.iter().map(|absence| absence.rank).find(knows)?;
+        let absent = || self.absent.iter().map(|absence| absence.rank);
+        let ranks = [self.call.0, absent().find(knows)?].into_iter().chain(absent());
         // Ranks that call split_group ask for different groups by design.
-        (self.child.name.is_some() && !self.child.runs_on_host()).then_some((self.call.0, other))
+        (self.child.name.is_some() && !self.child.runs_on_host()).then(|| ranks.collect())
     }
 
     pub fn finding(&self, case: Case<'_>, waits: &Waits<'_>) -> Finding {
