@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from commtrace import _direct, _native
-from commtrace._guard import contained
+from commtrace._features import Feature
 from commtrace._imports import when_imported
 from commtrace._patches import Patches
 
@@ -65,7 +65,7 @@ class Bypasses:
         if not _direct.is_on():
             self._found(library, "use `commtrace record --nccl-direct`")
 
-    @contained
+    @Feature("the trace does not say whether the job used Transformer Engine's userbuffers").contained
     def _watch_userbuffers(self) -> None:
         def found() -> None:
             self._found("Transformer Engine's userbuffers", "turn off the overlap of tensor-parallel communication")

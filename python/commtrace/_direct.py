@@ -26,7 +26,8 @@ def load_plugin(patches: Patches) -> None:
         os.environ.update({} if before is None else {VARIABLE: before})
 
     patches.on_undo(restore)
-    _exits.watch_exit_at_once(patches)
+    with patches.of(_exits.ENDINGS) as part:
+        _exits.watch_exit_at_once(part)
 
 
 def is_on() -> bool:

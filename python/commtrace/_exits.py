@@ -10,11 +10,13 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from commtrace import _native
+from commtrace._features import Feature
 from commtrace._guard import contained, printable
 from commtrace._patches import Patches
 
 MAX_FRAMES = 128
 MAX_MESSAGE = 8192
+ENDINGS = Feature("the trace may not say how the rank ended")
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,10 @@ class Failure:
             for frame, line in traceback.walk_tb(error.__traceback__)
         ]
         text = "".join(traceback.format_exception_only(error)).strip()
+        if len(text) > MAX_MESSAGE:  # half of a credential would not be known for one
+            text = text[:MAX_MESSAGE].rsplit(maxsplit=1)[0]
         interrupt = int(signal.SIGINT) if isinstance(error, KeyboardInterrupt) else None
-        return cls(printable(text[:MAX_MESSAGE]), frames[::-1][:MAX_FRAMES], interrupt)
+        return cls(printable(text), frames[::-1][:MAX_FRAMES], interrupt)
 
 
 @contained
@@ -67,35 +71,50 @@ atexit.register(_before_shutdown)
 
 
 def install(patches: Patches) -> None:
-    report, leave = sys.excepthook, sys.exit
-    print_exception, set_handler = traceback.print_exc, signal.signal
+    for watch in (_watch_exceptions, _watch_exit, _watch_children, _watch_handlers, watch_exit_at_once):
+        with patches.of(ENDINGS) as part:
+            watch(part)
+
+
+def _watch_exceptions(patches: Patches) -> None:
+    report = sys.excepthook
 
     @patches.replace(sys)
     def excepthook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         _dying(error)
         report(kind, error, frames)
 
-    # torch.multiprocessing.spawn, like many a main(), catches the exception and exits while handling it.
+
+def _watch_exit(patches: Patches) -> None:
+    """torch.multiprocessing.spawn, like many a main(), catches the exception and exits while handling it."""
+    leave = sys.exit
+
     @patches.replace(sys)
     def exit(status: Any = None) -> NoReturn:
         if status:
             _suspect_handled_exception()
         leave(status)
 
-    # This is all that multiprocessing does with an exception that ends a child.
+
+def _watch_children(patches: Patches) -> None:
+    """Printing it is all that multiprocessing does with an exception that ends a child."""
+    print_exception = traceback.print_exc
+
     @patches.replace(traceback)
     def print_exc(*args: Any, **kwargs: Any) -> None:
         if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
             _suspect_handled_exception()
         print_exception(*args, **kwargs)
 
+
+def _watch_handlers(patches: Patches) -> None:
+    set_handler = signal.signal
+
     @patches.replace(signal, "signal")
     def set_signal(signalnum: int, handler: Any) -> Any:
         previous = set_handler(signalnum, handler)
         _native.intercept_signal(signalnum)
         return previous
-
-    watch_exit_at_once(patches)
 
 
 def watch_exit_at_once(patches: Patches) -> None:

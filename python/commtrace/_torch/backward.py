@@ -4,21 +4,27 @@ DDP waits for its futures in a callback that it queues with the autograd engine 
 is queued at the first bucket runs before that one, and a callback queued from there runs after it.
 """
 
-from types import FrameType
+import inspect
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch.autograd import graph
 
 from commtrace import _native
+from commtrace._features import Feature
 from commtrace._patches import Patches, hide_from_compiler
 
-_ENGINE_CODE = graph._engine_run_backward.__code__
+PASSES = Feature("DDP's waits are not seen, and an op in a backward pass may have no call site", "waits")
+
+_engine_code: CodeType | None = None
 
 
 def install(patches: Patches) -> None:
-    for module in (graph, torch.autograd):
-        _patch(patches, module)
+    global _engine_code
+    with patches.of(PASSES) as part:
+        _engine_code = inspect.unwrap(torch.autograd.graph._engine_run_backward).__code__
+        for module in (torch.autograd.graph, torch.autograd):
+            _patch(part, module)
 
 
 def _patch(patches: Patches, module: Any) -> None:
@@ -37,7 +43,7 @@ def _patch(patches: Patches, module: Any) -> None:
 
 def is_engine_frame(frame: FrameType | None) -> bool:
     """Whether what `frame` calls is called by the autograd engine, with no Python in between."""
-    return frame is None or frame.f_code is _ENGINE_CODE
+    return frame is None or frame.f_code is _engine_code
 
 
 def bracket_futures() -> None:
@@ -51,7 +57,9 @@ def _before_ddp() -> None:
 
 
 def _queue(callback: Any) -> None:
-    try:  # noqa: SIM105 - `suppress` would add three calls to the job's backward pass
+    try:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
     except RuntimeError:  # the engine is not running after all
         pass
+    except Exception as error:
+        PASSES.lose(error)

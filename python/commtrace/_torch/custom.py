@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 
 from commtrace import _native
+from commtrace._features import Feature
 from commtrace._guard import contained, printable, warn
 from commtrace._patches import hide_from_compiler
+from commtrace._torch.communicators import Communicators
 from commtrace._torch.declarations import Declaration, Traffic, declare
 from commtrace._torch.groups import HASHED_NAME_LENGTH, HOST_BACKENDS, Groups, Route
 
@@ -64,15 +66,16 @@ class CustomOps:
                     route.world,
                     route.ranks,
                     {device_type: "gloo" if on_host else "custom"},
+                    Communicators(eager=False),
                     name=f"{group.group_name}/custom",
                     description="custom ops",
-                    eager=False,
                     meets_by_name=len(group.group_name) != HASHED_NAME_LENGTH,
                 )
                 self._twins[id(route), on_host] = (route, twin.pg_id(device_type) if twin else None)
             return self._twins[id(route), on_host][1]
 
 
+@Feature("a custom op that a compiler only traces is recorded as if it ran").contained
 def _is_faked() -> bool:
     """Whether a compiler is running the job's code on fake tensors, so that no op takes place."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

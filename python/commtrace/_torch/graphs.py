@@ -6,27 +6,36 @@ from typing import Any
 import torch
 
 from commtrace import _native
+from commtrace._features import Feature
 from commtrace._patches import Patches
+
+GRAPHS = Feature("the launches of CUDA graphs are not seen", "launches")
 
 
 def install(patches: Patches) -> None:
+    with patches.of(GRAPHS) as part:
+        _patch(part)
+
+
+def _patch(patches: Patches) -> None:
     graph_type = torch.cuda.CUDAGraph
     begin, end, launch = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
     # Each graph's id and device, or None for one that does not communicate.
     graphs: weakref.WeakKeyDictionary[Any, tuple[int, int] | None] = weakref.WeakKeyDictionary()
 
     @patches.replace(graph_type)
-    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
-        begin(self, *args, **kwargs)
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = begin(self, *args, **kwargs)
         device = torch.cuda.current_device()
         graph = _native.begin_capture(device)
         graphs[self] = None if graph is None else (graph, device)
+        return result
 
     @patches.replace(graph_type)
-    def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
+    def capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (known := graphs.get(self)) and not _native.end_capture(known[0]):
             graphs[self] = None
-        end(self, *args, **kwargs)
+        return end(self, *args, **kwargs)
 
     @patches.replace(graph_type)
     def replay(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,29 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from commtrace import _native
 from commtrace._guard import printable
 from commtrace._patches import Patches
+from commtrace._torch.dispatch import argument_names, c10d_ops
 from commtrace._torch.verdict import Verdict
-
-
-def c10d_ops() -> dict[str, Any]:
-    """Each `c10d::` op's overload, by name."""
-    names = sorted(
-        name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name[:6] == "c10d::"
-    )
-    parts = (name.partition(".") for name in names)
-    return {
-        op + dot + overload: getattr(getattr(torch.ops.c10d, op), overload or "default") for op, dot, overload in parts
-    }
-
-
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
 
 
 def install(patches: Patches) -> None:
@@ -53,5 +38,5 @@ def trace_gpu(allowed: Verdict) -> None:
         if not allowed.gpu:
             raise RuntimeError(allowed.reason)
         _native.trace_gpu(interpreter_slots())
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         _native.note(printable(f"events, stream waits and host syncs are missing, because {error}"))

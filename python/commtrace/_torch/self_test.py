@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.cuda import _gpu_trace
 
 from commtrace import _native, load
+from commtrace._features import is_unseen
 from commtrace._settings import Settings
 from commtrace._torch.native import interpreter_slots
 from commtrace._torch.session import Session
@@ -29,6 +29,8 @@ def expect(found: object, wanted: object) -> None:
 
 def gpu() -> None:
     """Call torch's own GPU callbacks at the slots that the header gives, and see that the right ones answer."""
+    from torch.cuda import _gpu_trace
+
     _native.locate_torch(Path(torch.__file__).parent / "lib")
     slots, heard = interpreter_slots(), []
     handles = {"event_record": (1, 2), "event_wait": (1, 2), "event_deletion": (1,), "device_synchronization": ()}
@@ -65,7 +67,10 @@ def ops() -> None:
     ]
     expect([(o.kind, o.dtype, o.in_count, o.out_count, o.is_async, o.reduce_op, o.in_splits) for o in rank.ops], wanted)
     expect(rank.ops[0].in_addr, address)
-    expect([wait.key for wait in rank.waits], [rank.ops[index].key for index in (0, 1, 2, 4)])
+    waits, awaited = [wait.key for wait in rank.waits], [rank.ops[index].key for index in (0, 1, 2, 4)]
+    # The last takes patches too, whose loss says nothing of the binary interface.
+    expect(waits, awaited[: max(len(waits), 3)] if is_unseen("waits") else awaited)
+    expect(rank.events("process")[-1]["hook"], "native")
     expect([record.get("failed", False) for record in rank.events("return")].count(True), 1)
 
 

@@ -4,6 +4,7 @@ Many processes import torch and never communicate: launchers, data loaders, comp
 patches that see a group being made. The first group starts the recorder proper.
 """
 
+import contextlib
 import os
 import sys
 import sysconfig
@@ -16,16 +17,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commtrace import _exits, _native
+from commtrace import _exits, _features, _native
 from commtrace._bypass import Bypasses
+from commtrace._features import Feature
 from commtrace._guard import contained, printable, warn
 from commtrace._patches import Patches
 from commtrace._settings import Settings
 from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams, symmetric
 from commtrace._torch.custom import CustomOps
+from commtrace._torch.dispatch import OPS
 from commtrace._torch.groups import Groups
 from commtrace._torch.verdict import Verdict, verdict
 from commtrace._torch.worlds import Worlds
+
+THREAD_NAMES = Feature("some threads have no names")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Session:
         self._settings, self._trusted = settings, trusted
         self._patches = Patches()
         self._hook: str | None = None
+        self._why_portable: str | None = None
         self._started = False
         self._lock = threading.RLock()
         self.groups = Groups(Worlds(settings, self._start), settings.idle_groups)
@@ -64,6 +70,7 @@ class Session:
         self._bypasses = Bypasses(self._patches)
         creation.install(self._patches, self.groups)
         _sessions.add(self)
+        self._start_unless_creation_is_seen()
 
     def catch_up(self) -> None:
         """Start in a process that may have groups already."""
@@ -73,12 +80,18 @@ class Session:
     def unhook(self) -> None:
         self._patches.undo()
 
+    @OPS.contained
     def meet_group(self, boxed: object) -> None:
         """The native hook has seen an op on a group that it does not know."""
         self.groups.meet(dist.ProcessGroup.unbox(boxed))
 
     def bracket_futures(self) -> None:
         backward.bracket_futures()
+
+    def _start_unless_creation_is_seen(self) -> None:
+        """Then only the hook on the ops can tell that the process has a group."""
+        if _features.is_unseen("creations"):
+            self._start()
 
     def _start(self) -> str | None:
         """Start the recorder, once in each process. Returns the hook's name for as long as it is recording."""
@@ -91,9 +104,7 @@ class Session:
     @contained
     def _start_recorder(self) -> None:
         _native.locate_torch(Path(torch.__file__).parent / "lib")
-        probe = dist.ProcessGroup(0, 1)
-        if _native.address_of(probe) != probe._id():
-            raise RuntimeError(f"the objects of torch {torch.__version__} have a layout that is not known")
+        _check_layout()
         has_gpu = bool(torch.version.hip or (torch.version.cuda and _native.has_cuda_driver()))
         needs_test = has_gpu or self._settings.hook != "portable"
         allowed = self._trusted or (verdict() if needs_test else Verdict())
@@ -101,40 +112,46 @@ class Session:
         for thread in threading.enumerate():
             _name(thread)
         self._hook = self._hook or self._install(allowed)  # a forked child has its parent's hooks
-        if self._hook == "portable" and self._settings.hook != "portable":
-            _native.note(printable(f"the portable hook was used, because {allowed.reason}"))
+        if self._why_portable:
+            _native.note(printable(f"the portable hook was used, because {self._why_portable}"))
         self._bypasses.write()
+        _features.write_losses()
         if has_gpu:
             native.trace_gpu(allowed)
 
     def _install(self, allowed: Verdict) -> str:
         patches = self._patches
-        is_native = allowed.ops and self._settings.hook != "portable"
-        if is_native:
-            native.install(patches)
-        else:
+        is_native = self._settings.hook != "portable" and self._install_native(allowed)
+        if not is_native:
             portable.install(patches, self.groups)
             if self._settings.hook == "native":
-                warn(f"the portable hook is used, because {allowed.reason}")
+                warn(f"the portable hook is used, because {self._why_portable}")
         batches.install(patches, self.groups, is_native)
         for part in (futures, backward, graphs, steps, symmetric, _exits):
             part.install(patches)
         if self._settings.timing == "on":
             streams.install(patches)
-        start_thread = threading.Thread.start
-
-        @patches.replace(threading.Thread)
-        def start(self: threading.Thread) -> None:
-            start_thread(self)
-            _name(self)
-
+        with patches.of(THREAD_NAMES) as naming:
+            _name_new_threads(naming)
         return "native" if is_native else "portable"
+
+    def _install_native(self, allowed: Verdict) -> bool:
+        if not allowed.ops:
+            self._why_portable = allowed.reason
+            return False
+        try:
+            native.install(self._patches)
+        except Exception as error:
+            self._why_portable = f"the native one could not be installed: {error!r}"
+            return False
+        return True
 
     def _forked(self) -> None:
         """The child is no rank, until it makes a group of its own."""
         self._started, self._lock = False, threading.RLock()
         self.groups.forget_all()
         self.custom_ops = CustomOps(self.groups)
+        self._start_unless_creation_is_seen()
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -146,6 +163,23 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def _check_layout() -> None:
+    """Groups and `Work`s are told apart by their addresses, which torch itself gives only for a group."""
+    with contextlib.suppress(AttributeError, TypeError):
+        probe = dist.ProcessGroup(0, 1)
+        if _native.address_of(probe) != probe._id():
+            raise RuntimeError(f"the objects of torch {torch.__version__} have a layout that is not known")
+
+
+def _name_new_threads(patches: Patches) -> None:
+    start_thread = threading.Thread.start
+
+    @patches.replace(threading.Thread)
+    def start(self: threading.Thread, *args: Any, **kwargs: Any) -> None:
+        start_thread(self, *args, **kwargs)
+        _name(self)
 
 
 def _name(thread: threading.Thread) -> None:

@@ -5,10 +5,12 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from commtrace import _native
+from commtrace._features import Feature
 from commtrace._patches import Patches, hide_from_compiler
+
+STEPS = Feature("optimizers mark no steps; call commtrace.step()")
 
 
 class _Pace:
@@ -31,11 +33,14 @@ def install(patches: Patches) -> None:
     pace = _Pace()
 
     @hide_from_compiler
-    def stepped(optimizer: Any, args: object, kwargs: object) -> None:
+    def stepped(optimizer: Any, *_args: object, **_kwargs: object) -> None:
         if not torch.compiler.is_dynamo_compiling() and not _inside_another_step() and pace.ends_step(optimizer):
             _native.step(True)
 
-    patches.on_undo(register_optimizer_step_post_hook(stepped).remove)
+    with patches.of(STEPS) as part:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        part.on_undo(register_optimizer_step_post_hook(stepped).remove)
 
 
 def _inside_another_step() -> bool:

@@ -15,13 +15,17 @@ from torch.distributed import distributed_c10d as c10d
 
 from commtrace import _native
 from commtrace._custom import CustomOp, Like, custom_op
-from commtrace._guard import contained, printable
+from commtrace._features import Feature
 from commtrace._imports import when_imported
 from commtrace._patches import Patches, hide_from_compiler
+from commtrace._torch import dispatch
 from commtrace._torch.declarations import REDUCTIONS
 
 MODULE = "torch.distributed._symmetric_memory"
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+SYMMETRIC_OPS = Feature("symmetric-memory ops are not in the trace", "ops")
+UNUSED_OPS = Feature(SYMMETRIC_OPS.without)
+"""The same, in a job that has not imported their module, and so has no memory to run them on."""
+SYMMETRIC_WAITS = Feature("the waits for symmetric-memory ops are not seen", "waits")
 
 Arguments = Mapping[str, Any]
 
@@ -104,49 +108,47 @@ _thread = _Thread()
 
 
 def install(patches: Patches) -> None:
-    library, hooked = torch.library.Library("symm_mem", "IMPL"), set(LOCAL)
-    patches.on_undo(library._destroy)
+    hooked = set(LOCAL)
 
-    def hook_ops() -> None:
-        """It leans on torch's internals, and most jobs have no such op, so a failure does not end the recording."""
-        try:
-            hook_new_ops()
-        except Exception as error:
-            _native.note(printable(f"symmetric-memory ops are not in the trace, because of {error!r}"))
+    def hook_ops(feature: Feature) -> None:
+        with patches.of(feature) as part:
+            hooked.update(_hook_new_ops(dispatch.library(part, "symm_mem"), hooked))
 
-    def hook_new_ops() -> None:
-        names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("symm_mem::"))
-        for full_name in {name.removeprefix("symm_mem::") for name in names} - hooked:
-            name, _, overload = full_name.partition(".")
-            # An op can have a kernel before it has a schema.
-            if (op := getattr(getattr(torch.ops.symm_mem, name, None), overload or "default", None)) is None:
-                continue
-            hooked.add(full_name)
-            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"symm_mem::{full_name}", "BackendSelect"):
-                library.impl(op, _kernel(op, name, FORMS.get(full_name)), "BackendSelect", with_keyset=True)
-
-    @contained
     def hook_module() -> None:
-        hook_ops()
-        if work := getattr(sys.modules[MODULE], "Work", None):
-            _patch_work(patches, work)
+        hook_ops(SYMMETRIC_OPS)
+        with patches.of(SYMMETRIC_WAITS) as part:
+            _patch_work(part, sys.modules[MODULE].Work)
 
-    hook_ops()
+    hook_ops(UNUSED_OPS)
     patches.on_undo(when_imported({MODULE: hook_module}).cancel)
 
 
+def _hook_new_ops(library: torch.library.Library, hooked: set[str]) -> list[str]:
+    new = []
+    for full_name in set(dispatch.op_names("symm_mem")) - hooked:
+        name, _, overload = full_name.partition(".")
+        # An op can have a kernel before it has a schema.
+        if (op := getattr(getattr(torch.ops.symm_mem, name, None), overload or "default", None)) is None:
+            continue
+        new.append(full_name)
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"symm_mem::{full_name}", "BackendSelect"):
+            library.impl(op, _kernel(op, name, FORMS.get(full_name)), "BackendSelect", with_keyset=True)
+    return new
+
+
 def _kernel(op: Any, name: str, form: Form | None) -> Callable[..., Any]:
-    names = [argument.name for argument in op._schema.arguments]
+    names, (redispatch, below) = dispatch.argument_names(op), dispatch.next_kernel(op)
+    has_key, meta = torch._C.DispatchKeySet.has, torch._C.DispatchKey.Meta
 
     @hide_from_compiler
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # The compiler runs ops on tensors without data.
-        if keys.has(torch._C.DispatchKey.Meta) or _native.in_custom_op():
-            return op.redispatch(keys & _BELOW, *args, **kwargs)
+        if has_key(keys, meta) or _native.in_custom_op():
+            return redispatch(keys & below, *args, **kwargs)
         with _declare(f"symm_mem::{name}", form, dict(zip(names, args, strict=False), **kwargs)) as declared:
             _thread.op = declared if form and form.is_async else None
             try:
-                return op.redispatch(keys & _BELOW, *args, **kwargs)
+                return redispatch(keys & below, *args, **kwargs)
             finally:
                 _thread.op = None
 
@@ -168,14 +170,13 @@ def _declare(name: str, form: Form | None, given: Arguments) -> CustomOp:
             fields |= {"send_bytes": share, "recv_bytes": share * group.size()}
     except Exception:
         _native.note(f"calls of {name} are missing: their arguments were not understood")
+        _native.mark_unseen("ops")
         return CustomOp()
     return custom_op(name, group, like=form.like, async_op=form.is_async, **fields)
 
 
 def _patch_work(patches: Patches, work: Any) -> None:
     """An async op ends by making a `Work` on its own stream, and `wait_tensor` calls that one's `wait`."""
-    if not {"__init__", "wait"} <= vars(work).keys():
-        return
     make, block = work.__init__, work.wait
 
     @patches.replace(work)

@@ -70,7 +70,7 @@ def _run_self_test() -> tuple[Verdict, bool]:
 def _build_id() -> str:
     files = [Path(_native.__file__), *sorted((Path(torch.__file__).parent / "lib").glob("libtorch*.so"))]
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    build = [torch.__version__, torch.version.git_version, sys.version, os.uname().machine, stamps]
+    build = [torch.__version__, getattr(torch.version, "git_version", None), sys.version, os.uname().machine, stamps]
     return hashlib.sha256(ascii(build).encode()).hexdigest()[:24]
 
 

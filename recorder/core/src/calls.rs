@@ -31,12 +31,21 @@ pub struct Ticket {
     pub(crate) graph: Option<GraphId>,
     pub(crate) is_async: bool,
     pub(crate) is_barrier: bool,
+    /// Whether the library puts it on the caller's stream.
+    pub(crate) is_on_stream: bool,
     /// Whether it is in a coalescing block that is still open.
     pub(crate) in_block: bool,
     /// Whether it runs on a device, where no marker follows it yet.
     pub needs_marker: bool,
     /// Stands before it on the caller's stream, until that marker takes it over.
     pub(crate) start: Option<Stamp>,
+}
+
+impl Ticket {
+    /// Whether a wait on `stream` holds up neither it nor the host. torch makes one after each sync op that has a `Work`.
+    pub fn is_idle_wait(&self, stream: impl FnOnce() -> Option<Stream>, blocks: bool) -> bool {
+        self.is_on_stream && !self.is_barrier && !blocks && stream() == self.stream
+    }
 }
 
 /// How the job waits.
@@ -68,6 +77,7 @@ impl Recorder {
             graph,
             is_async,
             is_barrier: kind == OpKind::Barrier,
+            is_on_stream: !is_async && kind != OpKind::Custom && caller.stream.is_some() && !group.on_host,
             in_block: matches!(slot.batch, Some((BatchKind::Block, _))),
             needs_marker: caller.stream.is_some() && !group.on_host && graph.is_none(),
             start: None,

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_schemas::shard::{errno_of, now_ns};
-use commtrace_schemas::{End, Process, Rank, Record};
+use commtrace_schemas::{End, Process, Rank, Record, Unseen};
 
 use crate::range::Phase;
 use crate::shard::Shard;
@@ -28,6 +28,8 @@ pub(crate) struct Log {
     /// Indexed by `WorldId`. A closed shard leaves a hole.
     shards: Vec<Option<Shard>>,
     ranks: Vec<Rank>,
+    processes: Vec<Process>,
+    unseen: Vec<Unseen>,
     /// What every shard must define, also one that is opened later.
     definitions: Vec<Record>,
     switches: Arc<Switches>,
@@ -37,19 +39,34 @@ pub(crate) struct Log {
 
 impl Log {
     pub fn new(switches: Arc<Switches>) -> Self {
-        Self { shards: Vec::new(), ranks: Vec::new(), definitions: Vec::new(), switches, moved_ns: now_ns() }
+        let (shards, ranks, processes, unseen, definitions) = Default::default();
+        Self { shards, ranks, processes, unseen, definitions, switches, moved_ns: now_ns() }
     }
 
     pub fn open(&mut self, shard: Shard, rank: Rank, process: Process) -> WorldId {
         let world = WorldId(self.shards.len());
         self.shards.push(Some(shard));
         self.ranks.push(rank);
-        for record in std::iter::once(process.into()).chain(self.definitions.clone()) {
+        self.processes.push(process);
+        self.write_process(world);
+        for record in self.definitions.clone() {
             self.write(world, None, &record);
         }
         self.moved_ns = now_ns();
         self.follow_range();
         world
+    }
+
+    pub fn mark_unseen(&mut self, calls: Unseen) {
+        if !self.unseen.contains(&calls) {
+            self.unseen.push(calls);
+            self.worlds().for_each(|world| self.write_process(world));
+        }
+    }
+
+    fn write_process(&mut self, world: WorldId) {
+        let process = Process { unseen: self.unseen.clone(), ..self.processes[world.0].clone() };
+        self.write(world, None, &process.into());
     }
 
     /// Takes in that a shard may have entered or left the range of steps.

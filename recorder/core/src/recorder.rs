@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use commtrace_schemas::shard::spool::Spooling;
-use commtrace_schemas::{End, Frame, Note, Process, Rank, Run, Stack, StackId};
+use commtrace_schemas::{End, Frame, Note, Process, Rank, Run, Stack, StackId, Unseen};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::Pass;
@@ -193,6 +193,11 @@ impl Recorder {
     /// Tells the trace's readers something, once.
     pub fn note(&self, text: &str) {
         self.state().note(text);
+    }
+
+    /// Says that some such calls may be missing, so that no finding rests on the absence of one.
+    pub fn mark_unseen(&self, calls: Unseen) {
+        self.state().log.mark_unseen(calls);
     }
 }
 

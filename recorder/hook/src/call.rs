@@ -7,18 +7,21 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_recorder::device::{Loan, Stream};
 use commtrace_recorder::{Launch, Ticket, WaitMode};
-use commtrace_schemas::{Op, OpKey, PgId, ThreadId};
+use commtrace_schemas::{Op, OpKey, PgId, ThreadId, Unseen};
 use nccl_profiler_commtrace::Cover;
 use pyo3::prelude::*;
 
 use crate::api::custom::in_custom_op;
 use crate::forms::{Form, Location, Value};
 use crate::routes::Route;
-use crate::session::{JobThread, Session};
+use crate::session::{JobThread, Session, current_stream};
 
 thread_local! {
     /// Set while the thread is in a call.
     static INSIDE: Cell<Option<Recorded>> = const { Cell::new(None) };
+    /// The library's own stream, if the thread's last op ran on one.
+    static LIBRARY_STREAM: Cell<Option<usize>> = const { Cell::new(None) };
+    static EXPECTS_FUTURE: Cell<bool> = const { Cell::new(false) };
     static KEEPS_LAST_OP: Cell<bool> = const { Cell::new(false) };
     static LAST_OP: Cell<Option<Arc<Handle>>> = const { Cell::new(None) };
 }
@@ -54,10 +57,16 @@ pub fn cover() -> Cover {
     INSIDE.get().map_or(Cover::None, |call| call.key.map_or(Cover::Other, Cover::Op))
 }
 
+/// Says that C++ may be about to take the last op's future unseen. An event on that op's stream then is the future's.
+pub fn expect_future() {
+    EXPECTS_FUTURE.set(true);
+}
+
 /// Notes an event that has been recorded, and returns whether it is the library's.
 pub fn library_recorded(event: usize, stream: usize) -> bool {
     INSIDE.with(|inside| {
-        let Some(before) = inside.get() else { return false };
+        let is_for_future = EXPECTS_FUTURE.take() && LIBRARY_STREAM.get() == Some(stream);
+        let Some(before) = inside.get() else { return is_for_future };
         let events = [event, if before.stream == Some(stream) { before.events[0] } else { 0 }];
         inside.set(Some(Recorded { stream: Some(stream), events, ..before }));
         true
@@ -118,6 +127,8 @@ pub enum What {
     /// The last op that it waits for, if nothing follows that on the device yet, and the waiting stream.
     Wait(Option<(Ticket, Option<Stream>)>),
     Launch(Launch),
+    /// Nothing is written of it. Its events and syncs are the library's.
+    Hidden,
     Other,
 }
 
@@ -146,6 +157,7 @@ impl Call {
                 (&Some(session).filter(|now| std::ptr::eq(*now, self.session))?.recorder, self.thread);
             match what {
                 What::Op(mut ticket) => {
+                    LIBRARY_STREAM.set(ran_on.filter(|&it| ticket.stream.is_some_and(|own| own.handle != it)));
                     if let Some(ran_on) = ran_on {
                         recorder.follow_by_loan(&mut ticket, ran_on, || lend(events));
                     }
@@ -157,6 +169,7 @@ impl Call {
                     return handle;
                 }
                 What::Launch(launch) => recorder.leave_launch(thread, &launch, failed),
+                What::Hidden => {}
                 What::Wait(_) | What::Other => {
                     if let (What::Wait(Some((ticket, stream))), false) = (what, failed) {
                         recorder.waited(&ticket, stream);
@@ -199,6 +212,7 @@ impl Session {
         if form.describe(arguments, &mut ops).is_none() {
             self.recorder
                 .note(&format!("calls of c10d::{} are missing: their arguments were not understood", form.name));
+            self.recorder.mark_unseen(Unseen::Ops);
             return None;
         }
         let ticket = self.recorder.enter_op(pg_id, caller, &mut ops);
@@ -219,14 +233,23 @@ impl Session {
         ops: impl IntoIterator<Item = (&'a Ticket, bool)>,
         mode: WaitMode,
     ) -> Call {
-        let mut last = None;
+        let mut what = What::Hidden;
         for (ticket, is_first) in ops {
-            let caller = self.caller(ticket.stream.map(|stream| stream.device));
+            let device = ticket.stream.map(|stream| stream.device);
             let blocks = mode.blocks || (self.blocking_wait && !mode.by_future);
+            if !mode.by_future && ticket.is_idle_wait(|| device.and_then(current_stream), blocks) {
+                continue;
+            }
+            let caller = self.caller(device);
             self.recorder.enter_wait(ticket, caller, WaitMode { blocks, ..mode });
-            last = (is_first && ticket.needs_marker).then_some((*ticket, caller.stream));
+            what = What::Wait((is_first && ticket.needs_marker).then_some((*ticket, caller.stream)));
         }
-        Call::new(self, self.thread().id, What::Wait(last))
+        Call::new(self, self.thread().id, what)
+    }
+
+    /// Enters a `Work`'s `getFuture`, in which a backend may record an event on its own stream.
+    pub fn enter_get_future(&'static self) -> Call {
+        Call::new(self, self.thread().id, What::Hidden)
     }
 
     /// Enters the launch of a coalescing block, whose members have been written.

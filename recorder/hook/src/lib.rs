@@ -21,8 +21,8 @@ mod _native {
     #[pymodule_export]
     use crate::api::calls::{
         Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
-        enter_destruction, enter_launch, enter_op, enter_stream_wait, enter_wait, launch_block, leave_backward,
-        leave_bracket, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
+        enter_destruction, enter_get_future, enter_launch, enter_op, enter_stream_wait, enter_wait, expect_future,
+        launch_block, leave_backward, leave_bracket, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
     };
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};
@@ -33,8 +33,8 @@ mod _native {
     #[pymodule_export]
     use crate::api::setup::{
         abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, job_id,
-        job_settings, mark_idle, name_thread, note, open_world, other_nccl_plugin, parse_max_size, set_route, start,
-        use_device,
+        job_settings, mark_idle, mark_unseen, name_thread, note, open_world, other_nccl_plugin, parse_max_size,
+        set_route, start, use_device,
     };
     #[pymodule_export]
     use crate::replay::run_replay_worker;

@@ -150,6 +150,16 @@ pub fn enter_wait(handles: Vec<Bound<'_, Handle>>, blocks: bool, by_future: bool
     })
 }
 
+#[pyfunction]
+pub fn expect_future() {
+    call::expect_future();
+}
+
+#[pyfunction]
+pub fn enter_get_future() -> Call {
+    enter(|session| Some(session.enter_get_future()))
+}
+
 fn enter_for_groups(pg_ids: Vec<u32>, write: impl Fn(&Session, PgId, Caller)) -> Call {
     enter(|session| {
         let caller = (!pg_ids.is_empty()).then(|| session.caller_with_stack(None))?;

@@ -8,7 +8,7 @@ use commtrace_recorder::device::{Cuda, Driver};
 use commtrace_recorder::{OsThread, Recorder, Settings, Steps, WorldId, environment};
 use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{max_size, now_ns};
-use commtrace_schemas::{NCCL_PLUGIN_FILE, Origin, PgId, Rank, Run};
+use commtrace_schemas::{NCCL_PLUGIN_FILE, Origin, PgId, Rank, Run, Unseen};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -108,6 +108,11 @@ pub fn abandon(reason: &str) {
 #[pyfunction]
 pub fn note(text: &str) {
     record(|session| session.recorder.note(text));
+}
+
+#[pyfunction]
+pub fn mark_unseen(calls: &str) {
+    record(|session| session.recorder.mark_unseen(Unseen::from_name(calls).unwrap_or_default()));
 }
 
 #[pyfunction]

@@ -7,6 +7,7 @@
 //!   every Python mode, and above the backends, so it sees each op once, whoever issues it.
 //! - [`ivalue`] reads that kernel's arguments.
 //! - [`work`] points each `Work` that an op returns at a copy of its vtable, in which the ways to wait are ours.
+//!   [`work_class`] first checks each class, by what [`loaded`] can read of it without a crash.
 //! - [`end_event`] borrows from such a `Work` the CUDA event that follows its op.
 //! - [`gpu`] takes the callbacks that torch offers to its CUDA sanitizer: every event, stream wait and host sync.
 //!
@@ -19,7 +20,9 @@ mod end_event;
 pub mod gpu;
 mod ivalue;
 pub mod kernel;
+mod loaded;
 mod work;
+mod work_class;
 
 use std::path::Path;
 use std::sync::OnceLock;

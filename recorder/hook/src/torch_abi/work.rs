@@ -1,73 +1,68 @@
 //! Sees the waits on a `c10d::Work`, also those made from C++.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use commtrace_recorder::WaitMode;
 use commtrace_recorder::device::Loan;
-use commtrace_schemas::Rank;
+use commtrace_schemas::{Rank, Unseen};
 
 use super::end_event::EndEvent;
-use super::symbol;
+use super::work_class::{Base, SLOTS, Table};
 use crate::call::Handle;
 use crate::session::Session;
 
-/// More virtual functions than any `Work` has. What follows a shorter vtable is other constant data of its library.
-const SLOTS: usize = 48;
 const DELETING_DESTRUCTOR: usize = 1;
 
-/// The places of `Work`'s virtual functions.
-struct Slots {
-    wait: usize,
-    get_future: usize,
-    is_completed: usize,
-    source_rank: usize,
-}
+static BASE: OnceLock<Base> = OnceLock::new();
+/// The classes that have been met, as a list that needs no lock and so survives a fork.
+static CLASSES: AtomicPtr<Class> = AtomicPtr::new(std::ptr::null_mut());
 
-static PLACES: OnceLock<Slots> = OnceLock::new();
-/// The copies that have been made, as a list that needs no lock and so survives a fork.
-static COPIES: AtomicPtr<Vtable> = AtomicPtr::new(std::ptr::null_mut());
+struct Class {
+    next: *const Class,
+    /// Its objects' vtable pointer.
+    original: *const usize,
+    /// Or the note that says why its objects are left alone.
+    copy: Result<&'static Vtable, String>,
+    end_event: OnceLock<Option<EndEvent>>,
+}
 
 /// A copy of one class's vtable. An object's vtable pointer points at `slots`.
 #[repr(C)]
 struct Vtable {
-    next: *const Vtable,
     original: *const usize,
-    end_event: OnceLock<Option<EndEvent>>,
-    /// The offset to the top of the object, and the type's identity.
     prefix: [usize; 2],
     slots: [usize; SLOTS],
 }
 
 pub fn link() -> Result<(), String> {
-    // SAFETY: the symbols are read as addresses only, and a vtable's symbol is at its prefix.
-    let place = |name| unsafe {
-        let (function, vtable) = (symbol::<usize>(name)?, symbol::<*const usize>("_ZTVN4c10d4WorkE")?);
-        (0..SLOTS).find(|slot| *vtable.add(2 + slot) == function).ok_or_else(|| format!("{name} is not virtual"))
-    };
-    let slots = Slots {
-        wait: place("_ZN4c10d4Work4waitENSt6chrono8durationIlSt5ratioILl1ELl1000EEEE")?,
-        get_future: place("_ZN4c10d4Work9getFutureEv")?,
-        is_completed: place("_ZN4c10d4Work11isCompletedEv")?,
-        source_rank: place("_ZNK4c10d4Work10sourceRankEv")?,
-    };
-    PLACES.get_or_init(|| slots);
+    let base = Base::link()?;
+    BASE.get_or_init(|| base);
     Ok(())
 }
 
-/// Makes every wait on `work` a wait for `handle`.
+/// Makes every wait on `work` a wait for `handle`, or says in the trace why it cannot.
 ///
 /// # Safety
 ///
-/// `work` must be a live `Work`, and the native hook must have been installed.
+/// `work` must be a live object of at least a word, and the native hook must have been installed.
 pub unsafe fn adopt(work: usize, handle: Arc<Handle>) {
-    handle.session.works.lock().insert(work, handle);
-    // SAFETY: an object's first word points into its vtable. The backend's threads may be calling through it, and
-    // find the same behaviour on either side of this atomic store.
-    unsafe {
-        let vtable = &*(work as *const AtomicUsize);
-        vtable.store(copy_of(vtable.load(Relaxed) as *const usize).slots.as_ptr() as usize, Release);
+    // SAFETY: the word is the object's.
+    let vtable = unsafe { &*(work as *const AtomicUsize) };
+    match &class_of(vtable.load(Relaxed) as *const usize).copy {
+        Ok(copy) => {
+            handle.session.works.lock().insert(work, handle);
+            // The backend's threads may be calling through it, and find the same behaviour on either side of this.
+            vtable.store(copy.slots.as_ptr() as usize, Release);
+        }
+        Err(note) => {
+            Session::with(|session| {
+                session.recorder.note(note);
+                session.recorder.mark_unseen(Unseen::Waits);
+                Some(())
+            });
+        }
     }
 }
 
@@ -80,33 +75,36 @@ pub unsafe fn adopt(work: usize, handle: Arc<Handle>) {
 pub unsafe fn borrow_end(work: usize, recorded: [usize; 2]) -> Option<Loan> {
     // SAFETY: an object's first word points into its vtable, and the event is looked for once for each class.
     unsafe {
-        let class = copy_of((*(work as *const AtomicUsize)).load(Relaxed) as *const usize);
+        let class = class_of((*(work as *const AtomicUsize)).load(Relaxed) as *const usize);
         class.end_event.get_or_init(|| EndEvent::find(work, recorded)).as_ref()?.borrow(work, recorded)
     }
 }
 
-/// # Safety
-///
-/// `original` must be the vtable pointer of a `Work`.
-unsafe fn copy_of(original: *const usize) -> &'static Vtable {
-    let head = COPIES.load(std::sync::atomic::Ordering::Acquire);
-    // SAFETY: copies are never freed, and a vtable has its prefix before it and readable data after it.
-    unsafe {
-        let mut copies = std::iter::successors(head.as_ref(), |copy| copy.next.as_ref());
-        if let Some(copy) = copies.find(|copy| copy.original == original || copy.slots.as_ptr() == original) {
-            return copy;
-        }
-        let (places, mut slots) = (PLACES.wait(), original.cast::<[usize; SLOTS]>().read());
+fn class_of(vtable: *const usize) -> &'static Class {
+    let head = CLASSES.load(Acquire);
+    // SAFETY: the list's pointers are null, or come from boxes that are never freed.
+    let mut classes = unsafe { std::iter::successors(head.as_ref(), |class| class.next.as_ref()) };
+    let is_copy = |class: &Class| class.copy.as_ref().is_ok_and(|copy| copy.slots.as_ptr() == vtable);
+    classes.find(|class| class.original == vtable || is_copy(class)).unwrap_or_else(|| meet_class(vtable, head))
+}
+
+#[cold]
+fn meet_class(original: *const usize, head: *mut Class) -> &'static Class {
+    let base = BASE.wait();
+    let copy = base.check(original as usize).map(|Table { prefix, mut slots }| {
         slots[DELETING_DESTRUCTOR] = delete as *const () as usize;
-        slots[places.wait] = wait as *const () as usize;
-        slots[places.get_future] = get_future as *const () as usize;
-        slots[places.is_completed] = is_completed as *const () as usize;
-        let prefix = original.sub(2).cast::<[usize; 2]>().read();
-        let copy = Box::into_raw(Box::new(Vtable { next: head, original, end_event: OnceLock::new(), prefix, slots }));
-        // A copy that loses a race with another thread's is left off the list, and works all the same.
-        let _ = COPIES.compare_exchange(head, copy, Release, Relaxed);
-        &*copy
+        slots[base.wait] = wait as *const () as usize;
+        slots[base.get_future] = get_future as *const () as usize;
+        slots[base.is_completed] = is_completed as *const () as usize;
+        &*Box::leak(Box::new(Vtable { original, prefix, slots }))
+    });
+    let copy = copy.map_err(|why| format!("the waits for some ops are not seen, because {why}"));
+    let class = Box::leak(Box::new(Class { next: head, original, copy, end_event: OnceLock::new() }));
+    // No class is ever left off the list, or its copy would be taken for a stranger's.
+    while let Err(newer) = CLASSES.compare_exchange(class.next.cast_mut(), class, Release, Acquire) {
+        class.next = newer;
     }
+    class
 }
 
 /// The class's own function at `slot`.
@@ -143,13 +141,12 @@ unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
     });
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
     let completed =
-        unsafe { original::<extern "C-unwind" fn(usize, i64) -> bool>(work, PLACES.wait().wait) }(work, timeout_ms);
+        unsafe { original::<extern "C-unwind" fn(usize, i64) -> bool>(work, BASE.wait().wait) }(work, timeout_ms);
     if let Some((mut call, learns_source)) = entered {
         call.leave(!completed);
         if let Some((session, ticket)) = learns_source.filter(|_| completed) {
             // SAFETY: as above. A receive from any source has a sender once it has completed.
-            let sender =
-                unsafe { original::<extern "C-unwind" fn(usize) -> i32>(work, PLACES.wait().source_rank) }(work);
+            let sender = unsafe { original::<extern "C-unwind" fn(usize) -> i32>(work, BASE.wait().source_rank) }(work);
             session.recorder.received_from(&ticket, Rank(sender as u32));
         }
     }
@@ -159,14 +156,15 @@ unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
 /// On x86-64, the hidden pointer for the result comes before `this`.
 unsafe extern "C-unwind" fn get_future(result: usize, work: usize) -> usize {
     with_handle(work, Handle::take_future);
+    let _call = for_job(|session| Some(session.enter_get_future()));
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
-    let get_future = unsafe { original::<extern "C-unwind" fn(usize, usize) -> usize>(work, PLACES.wait().get_future) };
+    let get_future = unsafe { original::<extern "C-unwind" fn(usize, usize) -> usize>(work, BASE.wait().get_future) };
     get_future(result, work)
 }
 
 unsafe extern "C-unwind" fn is_completed(work: usize) -> bool {
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
-    let completed = unsafe { original::<extern "C-unwind" fn(usize) -> bool>(work, PLACES.wait().is_completed) }(work);
+    let completed = unsafe { original::<extern "C-unwind" fn(usize) -> bool>(work, BASE.wait().is_completed) }(work);
     if completed {
         with_handle(work, Handle::found_complete);
     }

@@ -30,6 +30,7 @@ mod notes;
 mod stalls;
 mod symbol;
 pub mod telling;
+mod unseen;
 pub mod wait_graph;
 mod waits;
 mod words;
@@ -109,6 +110,7 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
     findings.extend(faults);
     findings.extend(endings::find(case, &waits, &outcome.order, !findings.is_empty()));
     findings.extend(if findings.iter().any(Finding::is_error) { hazards } else { hazards::all(case, hazards) });
+    unseen::vet(case, &mut findings);
     imported::vet(case, &mut findings);
     findings.sort_by_key(|finding| (finding.severity, finding.kind == Kind::Interrupted));
 

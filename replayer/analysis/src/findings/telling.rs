@@ -4,9 +4,10 @@
 pub const NO_FILE: &str = "its file is missing";
 pub const UNREADABLE_FILE: &str = "a rank's file could not be read";
 /// What marks a note as one of records that were lost, and not as one of a source's limits.
-const OF_A_LOSS: [&str; 6] = [
+const OF_A_LOSS: [&str; 7] = [
     UNREADABLE_FILE,
     "its records are cut off",
+    "some or all ops are not seen",
     "its last calls may be missing",
     "that may be ops were left out",
     "are missing: their arguments were not understood",

@@ -15,6 +15,8 @@ const OPENINGS: &[&str] = &[
     "its recording stopped",
     "the end of its records is missing",
     "the portable hook was used",
+    "a patch of the recorder's failed",
+    "the waits for some ops are not seen",
     "events, stream waits and host syncs are missing",
     "NCCL does not tell the reduce op or the buffers of a direct call",
     "one NCCL group held calls that the trace has as separate batches",

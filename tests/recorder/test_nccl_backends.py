@@ -1,0 +1,61 @@
+"""torch's real NCCL backend, on the stand-in. The expected values are the same for the old one and for nccl2."""
+
+import pytest
+
+import commtrace
+import stand_in
+from diagnoses import forked
+from support import fork_server, has_gpu, run
+from traces import assert_sound, calls
+
+pytestmark = pytest.mark.skipif(has_gpu(), reason="the stand-in takes the place of a driver")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with fork_server(stand_in.for_torch()) as env:
+        yield env
+
+
+@pytest.fixture
+def record(server, tmp_path):
+    def record(job, *args, **env):
+        run(forked(job, *args, ranks=2), server | stand_in.for_torch() | {"COMMTRACE_DIR": tmp_path} | env)
+        return commtrace.load(tmp_path)
+
+    return record
+
+
+def counts(rank, event):
+    """The element count by which nccl_waits.py names the op of each such record."""
+    names = {op.key: op.out_count if op.kind == "reduce_scatter" else op.in_count or op.out_count for op in rank.ops}
+    return [names[tuple(record["key"])] for record in rank.events(event)]
+
+
+@pytest.mark.parametrize("timing", ["on", "off"])
+def test_each_async_op_has_one_wait_and_each_op_one_completion(record, hook, timing):
+    trace = record("nccl_waits.py", COMMTRACE_HOOK=hook, COMMTRACE_TIMING=timing)
+    assert_sound(trace, hook)
+    for rank in trace.ranks:
+        # Only nccl2 stops the host for a barrier in its wait, and not in its call.
+        assert counts(rank, "wait") in ([2, 3, 4, 6, 7, 8, 10, 11], [2, 3, 4, 6, 7, 8, 10, 11, 0])
+        assert [wait.blocks for wait in rank.waits] == [count in (11, 0) for count in counts(rank, "wait")]
+        assert sorted(counts(rank, "done")) == list(range(12))
+        assert (rank.events("event_record"), rank.events("stream_wait")) == ([], [])
+        assert calls(rank).count("op op return") == 2, "a block's members are left only when it is launched"
+
+
+@pytest.mark.parametrize(
+    ("call", "done"), [("AllReduce:1", 0), ("AllReduce:2", 1), ("Send:1", 6), ("ReduceScatter:1", 9)]
+)
+def test_an_op_that_hangs_is_not_done_and_those_before_it_are(record, call, done):
+    rank = record("nccl_waits.py", "stuck", STAND_IN_INCOMPLETE=call).ranks[0]
+    assert sorted(counts(rank, "done")) == list(range(1, done + 1))
+
+
+def test_the_events_of_ddps_futures_are_not_taken_for_the_jobs(record, hook):
+    trace = record("workloads.py", "ddp", "--backend=nccl", "--steps=3", "--width=16", COMMTRACE_HOOK=hook)
+    assert_sound(trace, hook)
+    for rank in trace.ranks:
+        assert len(rank.ops) == len(rank.waits) == len(rank.events("done")) > 3
+        assert (rank.events("stream"), rank.events("stream_wait")) == ([], [])
