@@ -42,6 +42,11 @@ def job(stand_ins, tmp_path):
     return make
 
 
+def completed(folder):
+    """The seq of each op of the first rank that has a `done` record."""
+    return sorted(done["key"][0] for done in commtrace.load(folder).ranks[0].events("done"))
+
+
 def notes(rank):
     return " ".join(note["text"] for note in rank.events("note"))
 
@@ -87,7 +92,7 @@ def test_one_thread_that_drives_several_devices_is_several_ranks(job, tmp_path):
             for comm in comms:
                 call("AllReduce", comm)
     """
-    run(*job(script))
+    run(*job(script, STAND_IN_GPUS="abc"))
     ranks = commtrace.load(tmp_path).ranks
     assert [(rank.events("device")[0]["index"], len(rank.ops), rank.end.state) for rank in ranks] == [
         (device, 1, "finished") for device in range(3)
@@ -136,6 +141,71 @@ def test_an_op_of_a_non_blocking_communicator_is_done_only_after_its_launch(job,
     assert op.done_ns - op.t_ns >= 15_000_000, "the stand-in launches 20 ms after the call"
 
 
+BROADCAST_AND_A_PAUSE = """
+    import time
+    comm = nccl.join(b"a", 1, 0)
+    call("Broadcast", comm)
+    time.sleep(0.2)
+    call("AllReduce", comm)
+    call("Broadcast", comm)
+    nccl("ncclCommDestroy", comm)
+"""
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"STAND_IN_SILENT": "Broadcast"},
+        {"STAND_IN_SILENT": "Broadcast", "STAND_IN_INIT_ALL": 1},
+        {"STAND_IN_COPIES": "Broadcast", "STAND_IN_VERSION": 6},
+        {"STAND_IN_COPIES": "Broadcast", "STAND_IN_VERSION": 6, "STAND_IN_LATE": 1},
+    ],
+    ids=["unreported", "unreported-init-all", "copy-engines", "copy-engines-non-blocking"],
+)
+def test_an_op_without_a_kernel_launch_event_is_followed_from_its_own_launch(job, tmp_path, env):
+    run(*job(BROADCAST_AND_A_PAUSE, **env))
+    first, second, last = commtrace.load(tmp_path).ranks[0].ops
+    assert first.ready_ns <= first.done_ns < second.t_ns, "the pause is no part of it"
+    assert last.ready_ns <= last.done_ns
+
+
+def test_an_unreported_launch_of_a_non_blocking_communicator_is_done_by_the_next_call_and_has_no_times(job, tmp_path):
+    run(*job(BROADCAST_AND_A_PAUSE, STAND_IN_SILENT="Broadcast", STAND_IN_LATE=1))
+    assert completed(tmp_path) == [1, 2]
+    assert [op.done_ns is None for op in commtrace.load(tmp_path).ranks[0].ops[:2]] == [True, False]
+
+
+@pytest.mark.parametrize("env", [{}, {"STAND_IN_INIT_ALL": 1}, {"STAND_IN_LATE": 1}])
+def test_an_op_with_an_unreported_launch_is_not_done_while_it_hangs(job, tmp_path, env):
+    script = """
+        comm = nccl.join(b"a", 1, 0)
+        for _ in range(3):
+            call("Broadcast", comm)
+        os._exit(0)
+    """
+    run(*job(script, STAND_IN_SILENT="Broadcast", STAND_IN_INCOMPLETE="Broadcast:2", **env))
+    assert completed(tmp_path) == [1]
+
+
+def test_no_marker_for_an_unreported_launch_goes_into_a_later_capture(job, tmp_path):
+    script = """
+        comm = nccl.join(b"a", 1, 0)
+        call("Broadcast", comm)
+        with nccl.group():  # which waits for the launch
+            pass
+        cuda.cuStreamBeginCapture_v2(stream, 0)
+        call("AllReduce", comm)
+        with nccl.group():
+            pass
+        cuda.cuStreamEndCapture(stream, None)
+        cuda.cuStreamCreate(ctypes.byref(stream), 0)
+        call("AllReduce", comm)
+        nccl("ncclCommDestroy", comm)
+    """
+    run(*job(script, STAND_IN_SILENT="Broadcast", STAND_IN_LATE=1, STAND_IN_ABORT_ON_CAPTURED_EVENT=1))
+    assert completed(tmp_path) == [1, 3]
+
+
 def test_a_capture_is_recorded_with_the_peers_that_its_launch_tells(job, tmp_path):
     script = """
         rank = ranks([0, 1])
@@ -144,10 +214,10 @@ def test_a_capture_is_recorded_with_the_peers_that_its_launch_tells(job, tmp_pat
         call("AllReduce", comm)
         call(["Send", "Recv"][rank], comm, 1 - rank)
         cuda.cuStreamEndCapture(stream, None)
-        nccl("standInGraphLaunch")
-        nccl("standInGraphLaunch")
+        cuda.cuGraphLaunch(None)
+        cuda.cuGraphLaunch(None)
     """
-    run(*job(script))
+    run(*job(script, STAND_IN_ABORT_ON_CAPTURED_EVENT=1))
     rank = commtrace.load(tmp_path).ranks[0]
     assert [(op.kind, op.graph, op.peer) for op in rank.ops] == [("all_reduce", 0, None), ("send", 0, 1)]
     assert (len(rank.events("source")), rank.events("done")) == (1, [])
@@ -197,9 +267,9 @@ def test_a_communicator_with_unrecorded_members_is_not_checked(job, tmp_path):
         call("AllReduce", wider, count=1 + rank)
     """
     run(*job(script))
-    result = run(["commtrace", "check", tmp_path], status=None)
+    result = run(["commtrace", "check", tmp_path], status=1)
     assert "not all members of group 0, an NCCL communicator, were recorded" in result.stderr
-    assert "size_mismatch" not in [kind for kind, *_ in verdicts(tmp_path)]
+    assert "size_mismatch" not in [found["kind"] for found in check(tmp_path)["findings"]]
 
 
 def test_a_shard_that_has_dropped_its_oldest_ops_still_pairs_sends_with_receives(job, tmp_path):
@@ -277,14 +347,47 @@ def test_a_communicator_made_after_the_chosen_steps_begins_no_other_world(stand_
     assert [op.kind for op in commtrace.load(tmp_path).ops] == ["barrier"]
 
 
-@pytest.mark.parametrize("way", ["variable", "file", "default"])
-def test_another_plugin_is_never_replaced(tmp_path, way):
+@pytest.fixture(scope="module")
+def net_plugins(tmp_path_factory):
+    """A folder with net plugins: the default and `both` have a profiler, and `plain` only names one."""
+    folder = tmp_path_factory.mktemp("net-plugins")
+    sources = {
+        "libnccl-net-both.so": "int ncclNet_v11, ncclProfiler_v4;",
+        "libnccl-net-plain.so": "extern int ncclProfiler_v5; void *ncclNet_v11 = &ncclProfiler_v5;",
+    }
+    for name, source in sources.items():
+        (folder / "net.c").write_text(source)
+        run(["cc", "-shared", "-fPIC", folder / "net.c", "-o", folder / name])
+    (folder / "libnccl-net.so").symlink_to("libnccl-net-both.so")
+    (folder / "libnccl-net-cut.so").write_bytes((folder / "libnccl-net.so").read_bytes()[:100])
+    return folder
+
+
+@pytest.mark.parametrize("name", ["plain", "cut", "absent", "none", ""])
+def test_a_net_plugin_without_a_profiler_is_no_obstacle(tmp_path, net_plugins, name):
+    env = {
+        "LD_LIBRARY_PATH": net_plugins,
+        "NCCL_NET_PLUGIN": name,
+        "COMMTRACE_DIR": tmp_path,
+        "COMMTRACE_NCCL_DIRECT": 1,
+    }
+    result = run([sys.executable, "-c", "import os; print(os.environ['NCCL_PROFILER_PLUGIN'])"], env)
+    assert (result.stdout, result.stderr) == (f"{PLUGIN}\n", "")
+
+
+@pytest.mark.parametrize("way", ["variable", "file", "default", "default net", "listed net", "net path", "net in file"])
+def test_another_plugin_is_never_replaced(tmp_path, net_plugins, way):
     (tmp_path / "nccl.conf").write_text("NCCL_DEBUG=WARN\nNCCL_PROFILER_PLUGIN=theirs\n")
+    (tmp_path / "net.conf").write_text(f"NCCL_NET_PLUGIN={net_plugins}/libnccl-net-both.so\n")
     (tmp_path / "libnccl-profiler.so").touch()
     env = {
         "variable": {"NCCL_PROFILER_PLUGIN": "theirs"},
         "file": {"NCCL_CONF_FILE": tmp_path / "nccl.conf"},
         "default": {"LD_LIBRARY_PATH": tmp_path},
+        "default net": {"LD_LIBRARY_PATH": net_plugins},
+        "listed net": {"LD_LIBRARY_PATH": net_plugins, "NCCL_NET_PLUGIN": "absent,plain,both"},
+        "net path": {"NCCL_NET_PLUGIN": net_plugins / "libnccl-net-both.so"},
+        "net in file": {"NCCL_CONF_FILE": tmp_path / "net.conf"},
     }[way]
     tell = [sys.executable, "-c", "import os; print(os.environ.get('NCCL_PROFILER_PLUGIN'))"]
     record = ["commtrace", "record", "--nccl-direct", "-o", tmp_path / "trace.msgpack", "--", *tell]
@@ -293,4 +396,8 @@ def test_another_plugin_is_never_replaced(tmp_path, way):
     unsupervised = run(tell, env | {"COMMTRACE_DIR": tmp_path, "COMMTRACE_NCCL_DIRECT": 1})
     assert unsupervised.stdout == f"{env.get('NCCL_PROFILER_PLUGIN')}\n"
     assert "direct NCCL calls are not recorded" in unsupervised.stderr
+    block = f"import commtrace\nwith commtrace.record({str(tmp_path)!r}, nccl_direct=True): {tell[-1]}"
+    in_block = run([sys.executable, "-c", block], env)
+    assert in_block.stdout == unsupervised.stdout
+    assert unsupervised.stderr in in_block.stderr
     assert run(record, env | {"NCCL_PROFILER_PLUGIN": "none"}).stdout == f"{PLUGIN}\n"

@@ -3,6 +3,7 @@
 use commtrace_schemas::{Done, OpKey, PgId, Rank, Source};
 use rustc_hash::FxHashMap;
 
+use crate::device::Stream;
 use crate::progress::Subject;
 use crate::{Recorder, Ticket, WorldId};
 
@@ -40,6 +41,12 @@ impl Recorder {
         if let Some(stream) = ticket.stream.filter(|_| std::mem::take(&mut ticket.needs_marker)) {
             self.watch(Subject::Op(ticket.key), ticket.start.take(), stream, true);
         }
+    }
+
+    /// Follows an op that is complete once `stream` has done all that it holds, which may be more. It gets no times.
+    pub fn launched_earlier(&self, ticket: Ticket, stream: Stream) {
+        self.discard(stream, ticket.start);
+        self.watch(Subject::Op(ticket.key), None, stream, true);
     }
 
     /// Keeps NCCL's choices for an op's `done` record. Of a batch's, the first count.

@@ -16,9 +16,11 @@ pub(crate) mod event {
     pub const COLL_API: u64 = 1 << 9;
     pub const P2P_API: u64 = 1 << 10;
     pub const KERNEL_LAUNCH: u64 = 1 << 11;
+    /// From version 6 on.
+    pub const COPY_ENGINE_LAUNCH: u64 = 1 << 12;
 
     /// The kernels' own events are left out: they add work to every op, and change how graphs are launched.
-    pub const ALL: u64 = COLL | P2P | GROUP_API | COLL_API | P2P_API | KERNEL_LAUNCH;
+    pub const ALL: u64 = COLL | P2P | GROUP_API | COLL_API | P2P_API | KERNEL_LAUNCH | COPY_ENGINE_LAUNCH;
 }
 
 /// The state of a group whose `ncclGroupEnd` has begun. Up to there, nothing waits for another rank.

@@ -102,7 +102,7 @@ fn dtype(name: &str) -> Dtype {
 /// Takes a call, and returns the token by which NCCL is to name it when it has planned it.
 pub(crate) fn add(comm: &Arc<Comm>, call: Call<'_>) -> Option<usize> {
     static TOKENS: AtomicUsize = AtomicUsize::new(1);
-    let (place, token) = (comm.place()?, TOKENS.fetch_add(1, Relaxed));
+    let (place, token) = (comm.call_begins()?, TOKENS.fetch_add(1, Relaxed));
     let recorder = place.host.recorder();
     match place.host.cover() {
         Cover::Op(key) if call.is_tuned => comm.expect(token, Awaited::Tuning(key)),
@@ -146,7 +146,7 @@ pub(crate) fn enter_group() {
 pub(crate) fn leave_group() {
     enter_group();
     for Entered { comm, place, thread, ticket } in ENTERED.take() {
-        comm.call_returns(place.host, ticket);
+        comm.call_returns(ticket);
         place.host.recorder().contain(|| place.host.recorder().leave(thread, false));
     }
 }
@@ -158,7 +158,6 @@ impl Batch {
         if recorder.mark_used(place.pg_id) {
             recorder.note(UNSEEN);
         }
-        comm.begin_launch();
         if is_batch {
             recorder.open_batch(place.pg_id, thread, BatchKind::Block);
         }
@@ -173,6 +172,7 @@ impl Batch {
             }
         }
         let ticket = if is_batch { recorder.close_block(place.pg_id, thread) } else { last }?;
+        comm.begin_launch(&ticket);
         Some(Entered { comm, place, thread, ticket })
     }
 }

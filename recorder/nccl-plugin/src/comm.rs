@@ -2,15 +2,18 @@
 
 use std::sync::Mutex;
 
-use commtrace_recorder::device::Cuda;
+use commtrace_recorder::device::{Cuda, Stream};
 use commtrace_recorder::{Recorder, Ticket, lock};
 use commtrace_schemas::{Group, Init, OpKey, PgId, Rank, Seat};
 use rustc_hash::FxHashMap;
 
+use crate::launch::Launches;
 use crate::{Host, alone, framework, framework_has_ended};
 
 /// What a group is called in reports if the job has not named its communicator.
 const DESCRIPTION: &str = "direct";
+/// More calls than can be in flight. The rest are those whose tuning NCCL never tells, as it tells no launch.
+const MOST_AWAITED: usize = 1 << 16;
 
 pub(crate) struct Identity {
     /// The same on all its ranks.
@@ -45,10 +48,7 @@ struct State {
     place: Place,
     /// By token.
     awaited: FxHashMap<usize, Awaited>,
-    /// Whether a kernel has been launched since the last group was entered.
-    has_launched: bool,
-    /// The ops whose calls returned before their launch, as on a non-blocking communicator.
-    unlaunched: Vec<Ticket>,
+    launches: Launches,
 }
 
 impl Comm {
@@ -57,21 +57,29 @@ impl Comm {
         // SAFETY: no stream or event is passed to it.
         let device = unsafe { Cuda::load() }.and_then(|cuda| cuda.current_device());
         let host = framework().or_else(|| (!framework_has_ended()).then(|| alone::join(&identity, device, nccl))?)?;
-        let state = Mutex::new(State::at(Place::of(&identity, host)?));
+        let place = Place::of(&identity, host)?;
+        let state = Mutex::new(State { place, awaited: FxHashMap::default(), launches: Launches::new() });
         Some(Self { identity, device, state })
     }
 
-    /// A communicator can outlive one `commtrace.record` block, and is then taken up by the next.
-    pub fn place(&self) -> Option<Place> {
+    /// Where the call goes. A communicator can outlive one `commtrace.record` block, and is then taken up by the next.
+    pub fn call_begins(&self) -> Option<Place> {
         let state = &mut *lock(&self.state);
         if !state.place.host.recorder().is_active() {
-            *state = State::at(Place::of(&self.identity, framework()?)?);
+            state.launches.clear();
+            state.awaited.clear();
+            state.place = Place::of(&self.identity, framework()?)?;
         }
+        state.launches.call_begins();
         Some(state.place)
     }
 
     pub fn expect(&self, token: usize, awaited: Awaited) {
-        lock(&self.state).awaited.insert(token, awaited);
+        let all = &mut lock(&self.state).awaited;
+        if all.len() >= MOST_AWAITED {
+            all.retain(|_, awaited| matches!(awaited, Awaited::Peer(..)));
+        }
+        all.insert(token, awaited);
     }
 
     /// NCCL may tell this, and a peer, on a thread that must not call CUDA, and again at each launch of a graph.
@@ -92,33 +100,41 @@ impl Comm {
         });
     }
 
-    pub fn begin_launch(&self) {
-        lock(&self.state).has_launched = false;
-    }
-
-    pub fn kernel_launched(&self) {
+    /// NCCL is about to launch the op.
+    pub fn begin_launch(&self, ticket: &Ticket) {
         let mut state = lock(&self.state);
-        state.has_launched = true;
-        let (host, tickets) = (state.place.host, std::mem::take(&mut state.unlaunched));
+        let stream = ticket.stream.filter(|_| ticket.needs_marker);
+        let (host, earlier) = (state.place.host, state.launches.group_ends(stream));
         drop(state);
-        tickets.into_iter().for_each(|ticket| follow(host, ticket));
+        follow_earlier(host, earlier, stream);
     }
 
-    /// Follows an op on the device, as soon as its kernel is on the stream.
-    pub fn call_returns(&self, host: &dyn Host, ticket: Ticket) {
+    pub fn launch_reported(&self) {
+        let tickets = lock(&self.state).launches.reported();
+        tickets.into_iter().for_each(|ticket| self.follow(ticket));
+    }
+
+    /// Follows an op on the device, as soon as it is on the stream.
+    pub fn call_returns(&self, ticket: Ticket) {
+        if ticket.needs_marker && lock(&self.state).launches.call_returns(ticket) {
+            self.follow(ticket);
+        }
+    }
+
+    fn follow(&self, mut ticket: Ticket) {
         let mut state = lock(&self.state);
-        if state.has_launched {
-            drop(state);
-            follow(host, ticket);
-        } else if ticket.needs_marker {
-            state.unlaunched.push(ticket);
+        let (host, earlier) = (state.place.host, state.launches.take_overdue());
+        drop(state);
+        follow_earlier(host, earlier, ticket.stream);
+        if host.recorder().is_active() {
+            host.recorder().contain(|| host.recorder().launched(&mut ticket));
         }
     }
 
     pub fn end(&self) {
         // What has not been launched by now never will be, and its stream may be gone.
         let mut state = lock(&self.state);
-        state.unlaunched.clear();
+        state.launches.clear();
         let host = state.place.host;
         drop(state);
         host.comm_ends();
@@ -131,15 +147,10 @@ impl Comm {
     }
 }
 
-fn follow(host: &dyn Host, mut ticket: Ticket) {
-    if host.recorder().is_active() {
-        host.recorder().contain(|| host.recorder().launched(&mut ticket));
-    }
-}
-
-impl State {
-    fn at(place: Place) -> Self {
-        Self { place, awaited: FxHashMap::default(), has_launched: false, unlaunched: Vec::new() }
+fn follow_earlier(host: &dyn Host, tickets: Vec<Ticket>, stream: Option<Stream>) {
+    let recorder = host.recorder();
+    if let Some(stream) = stream.filter(|_| recorder.is_active()) {
+        recorder.contain(|| tickets.into_iter().for_each(|ticket| recorder.launched_earlier(ticket, stream)));
     }
 }
 

@@ -1,6 +1,6 @@
 //! The functions that NCCL calls. Each succeeds, whatever becomes of the recording.
 //!
-//! An event's handle is [`GROUP`], a call's odd token, or for a kernel's launch the address of its communicator.
+//! An event's handle is [`GROUP`], a call's odd token, or for a launch the address of its communicator.
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -67,7 +67,7 @@ unsafe extern "C" fn start_event(context: Handle, handle: *mut Handle, event: *c
             event::GROUP_API => Some(without_provenance_mut(GROUP)),
             event::COLL_API => token(Call::collective(&of.coll_api)),
             event::P2P_API => token(Call::message(&of.p2p_api)),
-            event::KERNEL_LAUNCH => Some(context),
+            event::KERNEL_LAUNCH | event::COPY_ENGINE_LAUNCH => Some(context),
             event::COLL => {
                 comm.as_ref()?.tuned(parent.addr() >> 1, of.coll.algorithm.get(), of.coll.protocol.get());
                 None
@@ -86,8 +86,8 @@ unsafe extern "C" fn start_event(context: Handle, handle: *mut Handle, event: *c
 unsafe extern "C" fn stop_event(handle: Handle) -> c_int {
     contained(|| match handle.addr() {
         GROUP => calls::leave_group(),
-        // SAFETY: an even handle is the context of a communicator that is launching a kernel.
-        even if even % 2 == 0 => unsafe { comm_at(handle) }.iter().for_each(|comm| comm.kernel_launched()),
+        // SAFETY: an even handle is the context of a communicator that is launching an op.
+        even if even % 2 == 0 => unsafe { comm_at(handle) }.iter().for_each(|comm| comm.launch_reported()),
         _ => {}
     });
     SUCCESS

@@ -10,6 +10,7 @@ mod alone;
 mod calls;
 mod comm;
 mod events;
+mod launch;
 mod objects;
 
 use std::ffi::CStr;

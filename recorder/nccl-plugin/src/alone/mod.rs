@@ -136,5 +136,6 @@ fn process(nccl: *const ()) -> Process {
         versions: BTreeMap::from_iter(version),
         settings: environment::settings(),
         library: library.map(|path| path.to_string_lossy().into_owned()),
+        ..Process::default()
     }
 }

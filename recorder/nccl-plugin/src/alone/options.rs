@@ -20,6 +20,10 @@ pub(super) struct Options {
 impl Options {
     /// `None` if the process is not to be recorded.
     pub fn from_environment() -> Option<Self> {
+        // A `commtrace.record` block sets the variables for its children. Its own process is recorded by the block.
+        if env::var("COMMTRACE_BLOCK").is_ok_and(|pid| pid == std::process::id().to_string()) {
+            return None;
+        }
         let folder = std::path::absolute(env::var_os("COMMTRACE_DIR")?).ok()?;
         let hang_timeout = variable("HANG_TIMEOUT", seconds);
         variable("STEPS", |_| Err::<(), _>("a job without torch has no steps".to_owned()));
