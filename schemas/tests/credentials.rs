@@ -90,6 +90,8 @@ fn a_word_with_a_tokens_shape_is_stripped() {
         assert_stripped("ValueError: 401 for {}. Try again", token);
         assert_stripped("at commit 5, the login with key '{}' failed", token);
     }
+    assert_stripped("the token is {}", "tok_9f8e7d6c5b4a3928");
+    assert_stripped("the run of this group was refused {}", &random(24));
     assert_stripped("POST https://hooks.example/services/T1/{}", &random(24));
 }
 

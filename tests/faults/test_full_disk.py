@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import commtrace
-from diagnoses import forked, verdicts
+from diagnoses import check, exit_code, forked
 from programs import Program, show
 from support import run, started
 
@@ -79,7 +79,7 @@ def test_the_job_goes_on_when_its_shards_fill_the_disk(disk, tmp_path):
     for rank in commtrace.load(trace).ranks:
         assert OPS_A_STEP < len(rank.ops) < STEPS * OPS_A_STEP
         assert (rank.end.state, "recording stopped" in rank.end.reason) == ("unknown", True)
-    assert "error" not in [severity for _, severity, _ in verdicts(trace)]
+    assert exit_code(check(trace)) == 1
     assert disk.files()["earlier.msgpack"] == EARLIER
 
 

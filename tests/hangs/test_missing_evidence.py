@@ -1,18 +1,17 @@
 """`check` vouches for a job only if the trace has all that it was meant to have."""
 
 import json
-import shutil
+import struct
 import tarfile
-from pathlib import Path
+import zlib
 
+import msgpack
 import pytest
 
 from diagnoses import check, exit_code
 from importing.written import dumps, hang, profile, save
 from programs import Program
 from support import run
-
-GOLDEN = Path(__file__).parents[2] / "schemas" / "golden"
 
 
 def healthy(ops=3):
@@ -26,6 +25,18 @@ def profiles(folder, ranks):
     folder.mkdir()
     for rank in ranks:
         profile(folder / f"rank{rank}.json", rank, 4, range(1, 9))
+    return folder
+
+
+def shards(folder):
+    """Two ranks that finish after an all-reduce. Each record is its type, its time and its fields."""
+    records = [[1, None, 2], [2, None, 0, [0, 1]], [20, None, [1, False, 0], 1, 1, 4, 4, False], [48, None, 1]]
+    body = b"".join(map(msgpack.packb, records))
+    segment = b"segment\n" + struct.pack("<3Q2I3Q", 1 << 16, 0, 1, len(body), zlib.crc32(body), 0, 0, 0) + body
+    folder.mkdir()
+    for rank in (0, 1):
+        header = b"commtrace shard\n" + struct.pack("<2Q", 1, rank)
+        (folder / f"{rank}.shard").write_bytes(header.ljust(1 << 16, b"\0") + segment.ljust(1 << 16, b"\0"))
     return folder
 
 
@@ -84,13 +95,14 @@ def test_a_trace_file_of_which_a_quarter_is_unreadable(tmp_path, harm):
     assert_inconclusive(path, tmp_path, "rank")
 
 
-@pytest.mark.parametrize("content", [None, b"", b"commtrace shard\n" + bytes(1000)])
+@pytest.mark.parametrize("content", [None, b"", b"commtrace shard\n" + bytes(1000)], ids=["gone", "empty", "zeroed"])
 def test_a_shard_that_is_missing_or_unreadable(tmp_path, content):
-    # It has the shard of the first of two ranks.
-    shards = shutil.copytree(GOLDEN / "v1-shards", tmp_path / "shards")
+    folder = shards(tmp_path / "shards")
+    assert exit_code(check(folder)) == 0
+    (folder / "1.shard").unlink()
     if content is not None:
-        (shards / "rank1.shard").write_bytes(content)
-    assert_inconclusive(shards, tmp_path, "rank 1: how it ended is unknown")
+        (folder / "1.shard").write_bytes(content)
+    assert_inconclusive(folder, tmp_path, "rank 1: how it ended is unknown")
 
 
 def test_a_missing_dump(tmp_path):

@@ -46,7 +46,7 @@ pub fn strip(record: &mut Record) {
     }
 }
 
-pub(crate) fn strip_run(Run { labels, replay_options, job_id, failure, .. }: &mut Run) {
+pub fn strip_run(Run { labels, replay_options, job_id, failure, .. }: &mut Run) {
     labels.iter_mut().chain(replay_options).for_each(|(name, value)| text::strip_value(name, value));
     job_id.iter_mut().for_each(|id| text::strip_value("job_id", id));
     failure.iter_mut().for_each(text::strip_message);

@@ -103,10 +103,6 @@ fn find_assigned(text: &str, spans: &mut Spans) {
     let mut end = 0;
     for (at, name) in runs(text, is_in_name) {
         let is_bearer = name.eq_ignore_ascii_case("bearer");
-        let secrecy = if is_bearer { Secrecy::Certain } else { names::secrecy(name) };
-        if at < end || secrecy == Secrecy::No {
-            continue;
-        }
         let after = text[at + name.len()..].trim_start_matches(['"', '\'', '\\']);
         let (rest, is_assigned) = match after.trim_start_matches(' ').split_at_checked(1) {
             Some(("=", rest)) => (rest, true),
@@ -114,6 +110,10 @@ fn find_assigned(text: &str, spans: &mut Spans) {
             _ if after.starts_with(' ') && (is_bearer || name.starts_with("--")) => (after, !is_bearer),
             _ => continue,
         };
+        let secrecy = if is_bearer { Secrecy::Certain } else { names::secrecy(name) };
+        if at < end || secrecy == Secrecy::No {
+            continue;
+        }
         let (value, is_quoted) = value_at(text, text.len() - rest.len());
         // As in "bad password: try again", or "needs a bearer token".
         let goes_on = text[value.end..].strip_prefix(' ').is_some_and(|rest| rest.starts_with(char::is_alphabetic));
@@ -148,23 +148,31 @@ fn is_plain_word(word: &str) -> bool {
 
 /// Words that are tokens by their shape. `name` is that of the label or the variable whose value the text is.
 fn find_tokens(text: &str, name: Option<&str>, spans: &mut Spans) {
-    let mut is_about_id = name.is_some_and(names::is_of_an_id);
+    let has_ids_name = name.is_some_and(names::is_of_an_id);
+    // The last two words, and whether the text has spoken of an id since it last did of a secret.
+    let (mut before, mut is_about_hashes) = (["", ""], name.is_some());
     for (start, phrase) in runs(text, |c| is_in_name(c) || "./+".contains(c)) {
         let (phrase, is_path) = (phrase.trim_end_matches('.'), phrase.contains('/') && !phrase.starts_with("//"));
         let padding = text[start + phrase.len()..].bytes().take(2).take_while(|&byte| byte == b'=').count();
         let padded = start..start + phrase.len() + padding;
-        if tokens::is_issued(phrase) && !is_path || !is_about_id && tokens::is_base64(&text[padded.clone()]) {
+        if tokens::is_issued(phrase) && !is_path || !has_ids_name && tokens::is_base64(&text[padded.clone()]) {
             spans.push(padded);
             continue;
         }
         for (at, word) in runs(phrase, is_in_name) {
-            let is_plain = is_about_id || is_path;
-            let is_token = match tokens::is_hash(word) {
-                true => !is_plain && name.is_none() && word.len() == phrase.len(),
-                false => tokens::is_issued(word) || !is_plain && tokens::is_random(word) && !has_hash(word),
+            let is_announced = || before.iter().any(|word| names::secrecy(word) >= Secrecy::Likely);
+            let is_token = match () {
+                () if word.len() < tokens::SHORTEST => false,
+                () if tokens::is_issued(word) => true,
+                () if is_path || has_ids_name || names::is_of_an_id(before[1]) => false,
+                () if tokens::may_be_random(word) && is_announced() => true,
+                () if tokens::is_hash(word) => !is_about_hashes && word.len() == phrase.len(),
+                () => tokens::is_random(word) && !has_hash(word),
             };
             spans.extend(is_token.then_some(start + at..start + at + word.len()));
-            is_about_id = names::is_of_an_id(word) || (is_about_id && names::secrecy(word) == Secrecy::No);
+            is_about_hashes =
+                name.is_some() || names::is_of_an_id(word) || (is_about_hashes && names::secrecy(word) == Secrecy::No);
+            before = [before[1], word];
         }
     }
 }

@@ -5,6 +5,9 @@
 const PREFIXES: &str = "hf_ sk- sk_ ghp_ gho_ ghs_ ghu_ ghr_ github_pat_ glpat- xoxb- xoxp- xoxa- xoxs- xapp- AKIA ASIA \
     AIza ya29. pypi- npm_ nvapi- wandb_v1_ eyJ";
 
+/// No shorter word can be told from a name.
+pub(super) const SHORTEST: usize = 12;
+
 fn longest_run(word: &str) -> &str {
     word.split(|c: char| !c.is_ascii_alphanumeric()).max_by_key(|run| run.len()).unwrap_or_default()
 }
@@ -22,7 +25,8 @@ fn turns(text: &str) -> usize {
 /// `hf_hub_download` has such a prefix too, and no long run of letters or digits after it.
 pub(super) fn is_issued(word: &str) -> bool {
     let mut rests = PREFIXES.split(' ').filter_map(|prefix| word.strip_prefix(prefix));
-    rests.any(|rest| rest.len() >= 16 && (longest_run(rest).len() >= 14 || 4 * turns(rest) >= rest.len()))
+    word.len() > 16
+        && rests.any(|rest| rest.len() >= 16 && (longest_run(rest).len() >= 14 || 4 * turns(rest) >= rest.len()))
 }
 
 /// Whether it is too long and too mixed for a name. C++ symbols are both, and are kept.
@@ -49,5 +53,5 @@ pub(super) fn is_base64(text: &str) -> bool {
 pub(super) fn may_be_random(value: &str) -> bool {
     let run = longest_run(value);
     let is_uuid = value.len() == 36 && value.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-    is_uuid || (run.len() >= 12 && 6 * turns(run) >= run.len()) || is_hash(run)
+    is_uuid || (run.len() >= SHORTEST && 6 * turns(run) >= run.len()) || is_hash(run)
 }

@@ -71,6 +71,7 @@ pub fn run(args: &Args, cluster: &Cluster) -> anyhow::Result<Exit> {
         ..replay.trace.run
     };
     run.run.replay_options.extend(soak.iter().flat_map(soak::bearing_on_time));
+    commtrace_schemas::credentials::strip_run(&mut run.run);
     replay.trace.run = run.run.clone();
     let profile = (args.strict || has_feeds).then(|| Profile::of(&run, "the replay", None));
     let (status, exit, problem) = judge(args, &replay.ending, &run.run, profile.as_ref());
