@@ -5,7 +5,7 @@
 | `nccl2`, which is now `nccl` | with the group, or at first use with `lazy_init` | none                          |
 | `nccl-lazy`                  | as `nccl2`                                       | one for each pair             |
 
-Once the default group has a communicator and a device, `new_group` splits that.
+Once the default group has a communicator and a device, `new_group` splits that. A split of `nccl-lazy` is an `nccl2`.
 """
 
 import inspect
@@ -28,8 +28,10 @@ class Communicators:
     pairs: bool | None = None
     """Set for nccl2 alone. On the older backend it follows from `eager`."""
 
-    def derived(self) -> "Communicators":
-        """Those of a group that comes of this one, by a split or a change of members."""
+    def split(self) -> "Communicators":
+        return Communicators(True, None if self.pairs is None else False)
+
+    def with_other_members(self) -> "Communicators":
         return Communicators(True, self.pairs)
 
 

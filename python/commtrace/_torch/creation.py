@@ -200,6 +200,7 @@ def _define(
     parents = _parents(groups, ranks, backends) if communicators.splits_default(config, options) else {}
     reconfigures = bool(given.get("enable_reconfigure"))
     made = communicators.of_new_group(config, device, options, reconfigures=reconfigures)
+    made = made.split() if parents else made
     index = getattr(device, "index", None) if getattr(device, "type", "cpu") != "cpu" else None
     if device is None and made.eager:
         index = communicators.default_device(world.rank)
@@ -243,7 +244,7 @@ def _define_split(
         parent.world,
         members,
         backends,
-        parent.communicators.derived(),
+        parent.communicators.split(),
         name=group_name,
         description=group_desc,
         options=opts,

@@ -65,7 +65,12 @@ def _define_shrunk(groups: Groups, library: Any, ranks_to_exclude: list[int], *_
             backends = {device: name for device, name in old.backends.items() if device in devices}
             options = getattr(library, "options", None)
             return groups.define(
-                old.world, ranks, backends, old.communicators.derived(), description="shrunk", options=options
+                old.world,
+                ranks,
+                backends,
+                old.communicators.with_other_members(),
+                description="shrunk",
+                options=options,
             )
     return None
 
@@ -116,7 +121,7 @@ def _define_reconfigured(groups: Groups, group: ProcessGroup, opts: Any) -> Rout
         if opened is None:
             return None
         world, ranks = opened, list(range(len(handles)))
-    return groups.define(world, ranks, old.backends, old.communicators.derived(), description="reconfigured")
+    return groups.define(world, ranks, old.backends, old.communicators.with_other_members(), description="reconfigured")
 
 
 @RECONFIGURING.contained
