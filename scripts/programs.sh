@@ -42,6 +42,11 @@ hash -r
 command -v promtool > /dev/null || unpack_from_apt promtool .venvs/promtool ||
     unpack_from_apt prometheus .venvs/promtool || lacks promtool Prometheus
 
+# The tests of many hosts make them of network namespaces.
+PATH=$PATH:/usr/sbin:/sbin
+command -v ip > /dev/null || from_apt iproute2 || lacks ip iproute2
+command -v unshare > /dev/null || from_apt util-linux || lacks unshare util-linux
+
 # The dashboard's tests drive a real browser.
 [ -n "${CHROMIUM:-}" ] || command -v chromium chromium-browser google-chrome > /dev/null ||
     from_apt chromium fonts-liberation || lacks chromium Chromium

@@ -40,13 +40,7 @@ def has_gpu() -> bool:
 def has_torch() -> bool:
     """Under `scripts/test.sh --quick`, without_torch/ has taken its place."""
     spec = importlib.util.find_spec("torch")
-    return spec is not None and Path(spec.origin).parent.name != "without_torch"
-
-
-def skip_if_torch_was_wanted() -> None:
-    """Skips the test if a process of it has tried to import torch in the quick tests."""
-    if (mark := os.environ.get("TESTS_TORCH_WANTED")) and os.path.exists(mark):
-        pytest.skip("needs torch")
+    return spec is not None and Path(spec.origin).resolve().parents[1].name != "without_torch"
 
 
 def can_fork() -> bool:
@@ -75,6 +69,11 @@ def fork_server(env: Mapping[str, Argument] | None = None) -> Iterator[dict[str,
 def warm(*args: Argument) -> list[Argument]:
     """`python ARGS`, with torch imported already where that can be. fork_server/server.py says what differs."""
     return [sys.executable, *(["-S", FORK_SERVER / "client.py"] if can_fork() else []), *args]
+
+
+def warm_workers() -> list[Argument]:
+    """The options that give a replay on `torch` its workers from the fork server."""
+    return ["--python", FORK_SERVER / "python"] if can_fork() else []
 
 
 def python(job: str | Path, *args: Argument) -> list[Argument]:
@@ -109,6 +108,12 @@ class Running:
     process: "subprocess.Popen[bytes]"
     _stdout: IO[bytes]
     _stderr: IO[bytes]
+    _torch_wanted: IO[bytes]
+
+    def skip_if_torch_was_wanted(self) -> None:
+        """In the quick tests, without_torch/ writes to this file from any process of the command."""
+        if os.fstat(self._torch_wanted.fileno()).st_size:
+            pytest.skip("needs torch")
 
     def result(self) -> "subprocess.CompletedProcess[str]":
         """The status, None while it runs, and what it has printed so far."""
@@ -122,7 +127,7 @@ class Running:
         deadline = time.monotonic() + timeout
         while True:
             is_over = self.process.poll() is not None or time.monotonic() > deadline
-            skip_if_torch_was_wanted()
+            self.skip_if_torch_was_wanted()
             if value := found():
                 return value
             assert not is_over, f"gave up waiting: {_report(self.result())}"
@@ -142,17 +147,22 @@ def started(
     command: Sequence[Argument], env: Mapping[str, Argument] | None = None, cwd: Path | None = None
 ) -> Iterator[Running]:
     """Run a command for the length of the block."""
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+    with (
+        tempfile.TemporaryFile() as stdout,
+        tempfile.TemporaryFile() as stderr,
+        tempfile.NamedTemporaryFile() as wanted,
+    ):
         arguments = list(map(str, command))
+        env = {**(env or {}), "TESTS_TORCH_WANTED": wanted.name}
         process = subprocess.Popen(
             arguments, env=environment(env), cwd=cwd, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
         )
-        running = Running(process, stdout, stderr)
+        running = Running(process, stdout, stderr, wanted)
         try:
             yield running
         finally:
             running.kill()
-            skip_if_torch_was_wanted()
+            running.skip_if_torch_was_wanted()
 
 
 def run(

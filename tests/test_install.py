@@ -21,16 +21,18 @@ def record_and_replay(scripts, folder):
     assert "completed: 1040 ops replayed, 0 skipped" in printed
 
 
-def test_the_wheel(tmp_path):
+def test_the_installed_commands(tmp_path):
     record_and_replay(Path(sys.executable).parent, tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="needs a git checkout")
 def test_an_install_from_git(tmp_path):
     venv = tmp_path / "venv"
     run([sys.executable, "-m", "venv", venv])
-    shared_build = {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")}
-    run([venv / "bin/pip", "install", f"git+file://{REPOSITORY}"], shared_build, cwd=tmp_path, timeout=1800)
+    # Cargo would take the clone's crates for the working tree's, so they get a folder of their own.
+    own_build = {"CARGO_TARGET_DIR": Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target"), "git").absolute()}
+    run([venv / "bin/pip", "install", f"git+file://{REPOSITORY}"], own_build, cwd=tmp_path, timeout=1800)
     # Borrow torch. The new environment's own packages come first, so commtrace is the one just built.
     (packages,) = venv.glob("lib/python*/site-packages")
     (packages / "borrowed-torch.pth").write_text("\n".join(site.getsitepackages()))

@@ -1,8 +1,8 @@
 """The commands in the README and the manual run as they are written, and their links lead somewhere."""
 
 import re
+import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +11,7 @@ from diagnoses import forked
 from importing.written import hang, profile, save
 from programs import Program
 from runs import Call, steady
-from support import JOBS, run
+from support import JOBS, run, warm
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -57,7 +57,8 @@ def files(tmp_path_factory):
     (folder / "serve.py").write_text("")
     (kernels,) = re.findall(r"^# kernels.py\n(.*?)^```", (REPOSITORY / "docs/torch.md").read_text(), re.M | re.S)
     (folder / "kernels.py").write_text(kernels)
-    (folder / "torchrun").write_text(f'#!/bin/sh\nshift\nexec "{sys.executable}" "{JOBS}/forked.py" "$@"\n')
+    launcher = shlex.join(map(str, warm(JOBS / "forked.py")))
+    (folder / "torchrun").write_text(f'#!/bin/sh\nshift\nexec {launcher} "$@"\n')
     (folder / "torchrun").chmod(0o755)
 
     job, env = forked(folder / "train.py", ranks=8), {"PYTHONPATH": JOBS}

@@ -47,9 +47,7 @@ def serve(listener):
     own = circumstances()
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         client, _ = listener.accept()
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        reap()
         request, descriptors, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
         if request and (fields := marshal.loads(request))[0] == own:
             for name in PRELOADED:
@@ -61,7 +59,14 @@ def serve(listener):
         client.close()
         for descriptor in descriptors:
             os.close(descriptor)
+    reap()
     os._exit(0)
+
+
+def reap():
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def keep(client, job):

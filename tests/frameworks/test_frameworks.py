@@ -36,6 +36,7 @@ KINDS = {
 }
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.parametrize("hook", ["native", "portable"]),
     pytest.mark.parametrize("name", MODULES),
     pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]),

@@ -26,7 +26,7 @@ def warnings(stderr: str) -> list[str]:
 def test_one_variable_records_an_unchanged_job(tmp_path: Path) -> None:
     env = {"COMMTRACE_DIR": tmp_path, "COMMTRACE_LABELS": "model=mlp, lr=1e-3", "SLURM_JOB_ID": 7}
     env |= {"NCCL_BUFFSIZE": 1024, "NCCL_AUTH_TOKEN": "hunter2", "MY_PASSWORD": "hunter2"}
-    run(torchrun("workloads.py", "ddp", "--steps=2", ranks=2), env)
+    run(torchrun("workloads.py", "ddp", "--steps=2", ranks=2, cold=True), env)
     trace = commtrace.load(tmp_path)
     assert_sound(trace, "native")
     assert (trace.world_size, trace.labels) == (2, {"model": "mlp", "lr": "1e-3"})

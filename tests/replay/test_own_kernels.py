@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from programs import Program, records
-from support import run
+from support import run, warm_workers
 
 KERNELS = Path(__file__).with_name("own_kernels.py")
 GPU = pytest.param("nccl", marks=pytest.mark.gpu)
@@ -25,7 +25,7 @@ def dispatches(ranks=2):
 
 
 def with_function(trace, function, *options):
-    return ["replay", trace, "--device", "cpu", "--custom-op", f"dispatch={function}", *options]
+    return ["replay", trace, "--device", "cpu", "--custom-op", f"dispatch={function}", *warm_workers(), *options]
 
 
 @pytest.mark.parametrize("library", ["gloo", "streams", GPU])

@@ -2,17 +2,15 @@
 
 import functools
 import json
-import sys
 
 import pytest
 
+from diagnoses import forked
 from meshes import calls, rescaled
 from programs import records, replay, show
-from support import JOBS, WORKLOADS, run, torchrun
+from support import WORKLOADS, run, torchrun, warm_workers
 
 STEPS = 5
-# What each rank would spend seconds importing is imported once, before they are forked.
-FORKED = "import torch._dynamo, torch.distributed.fsdp, forked; forked.main()"
 GPU = pytest.mark.gpu
 CASES = [
     *[pytest.param(name, 4, "gloo", backend) for name in WORKLOADS for backend in ("cpu", "torch")],
@@ -30,9 +28,11 @@ def recording(tmp_path_factory):
     def record(name, ranks, backend):
         trace = tmp_path_factory.mktemp(name) / "trace.msgpack"
         job = ["workloads.py", name, "--backend", backend, "--steps", STEPS, "--width", 64]
-        forked = [sys.executable, "-c", FORKED, ranks, *job]
-        launch = forked if backend == "gloo" and ranks != 4 else torchrun(*job, ranks=ranks)
-        printed = run(["commtrace", "record", "-o", trace, "--label", "job=a,b", "--", *launch], cwd=JOBS).stdout
+        # Only in a new process is torch._dynamo imported after the recorder's patches.
+        launch = torchrun(*job, ranks=ranks, cold=name == "compiled")
+        if backend == "gloo" and ranks != 4:
+            launch = forked(*job, ranks=ranks)
+        printed = run(["commtrace", "record", "-o", trace, "--label", "job=a,b", "--", *launch]).stdout
         assert json.loads(printed.splitlines()[-1])["workload"] == name
         assert list(trace.parent.iterdir()) == [trace]
         return trace
@@ -47,7 +47,7 @@ def test_a_workload_replays_whole(tmp_path, recording, name, ranks, recorded_on,
     assert (recorded["world_size"], recorded["steps"], recorded["labels"]) == (ranks, STEPS, {"job": "a,b"})
     assert all(rank["ops"] and rank["unmatched_waits"] == 0 for rank in recorded["ranks"])
 
-    library = ["--torch-backend", recorded_on] if backend == "torch" else []
+    library = ["--torch-backend", recorded_on, *warm_workers()] if backend == "torch" else []
     result = replay(trace, backend, *library, "--ranks", ranks, "--verify", "-o", saved)
     assert (result["status"], result["verified"], result["ops_skipped"]) == ("completed", True, 0)
     assert result["ops_replayed"] == sum(sum(rank["ops"].values()) for rank in recorded["ranks"])

@@ -5,5 +5,6 @@ import sys
 
 if "pytest" in sys.modules:
     sys.modules["pytest"].skip("needs torch", allow_module_level=True)
-open(os.environ["TESTS_TORCH_WANTED"], "w").close()
+with open(os.environ["TESTS_TORCH_WANTED"], "w") as wanted:
+    wanted.write("torch")
 raise ImportError("there is no torch in the quick tests")
