@@ -15,7 +15,9 @@ static _Thread_local int depth;
 
 bool is_p2p(const Call *call) { return !strcmp(call->function, "Send") || !strcmp(call->function, "Recv"); }
 
-static bool asks_for(const Call *call, size_t fault) { return call->count == fault && !strcmp(call->function, "AllReduce"); }
+static bool asks_for(const Call *call, size_t fault) {
+    return call->count == fault && !strcmp(call->function, "AllReduce");
+}
 
 // STAND_IN_INCOMPLETE=ReduceScatter:3 chooses a process's third call of ncclReduceScatter.
 static bool is_chosen_to_stick(const Call *call) {
@@ -92,8 +94,9 @@ int ncclGroupEnd(void) {
 static int make(Call call) {
     char name[64];
     snprintf(name, sizeof name, "nccl%s", call.function);
-    log_call(name, ",\"comm\":\"%016lx\",\"rank\":%d,\"count\":%zu,\"type\":%d,\"reduction\":%d,\"peer\":%d,\"stream\":%d",
-             call.comm->id, call.comm->rank, call.count, call.type, call.reduction, call.peer, stream_number(call.stream));
+    log_call(name, ",\"comm\":\"%016lx\",\"rank\":%d,\"count\":%zu,\"type\":%d,\"reduction\":%d,\"peer\":%d,"
+             "\"stream\":%d", call.comm->id, call.comm->rank, call.count, call.type, call.reduction, call.peer,
+             stream_number(call.stream));
     int error = refusal(call.comm);
     if (error) return error;
     if (moves_data() && (call.peer >= call.comm->size || (call.reduction >= 0 && !can_reduce(call.type))))
@@ -125,4 +128,6 @@ int ncclSend(const void *in, size_t count, int type, int peer, ON) { return MAKE
 int ncclRecv(void *out, size_t count, int type, int peer, ON) { return MAKE("Recv", NULL, out, -1, peer); }
 
 // Any function by its name, with no buffers.
-int standInCall(const char *name, size_t count, int type, int peer, ON) { return MAKE(strdup(name), NULL, NULL, -1, peer); }
+int standInCall(const char *name, size_t count, int type, int peer, ON) {
+    return MAKE(strdup(name), NULL, NULL, -1, peer);
+}

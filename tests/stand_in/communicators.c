@@ -37,13 +37,16 @@ static void stay_in_progress(Comm *comm) {
     comm->ready_at_ms = comm->is_blocking ? 0 : now_ms() + setting("STAND_IN_IN_PROGRESS_MS", 0);
 }
 
-int ncclCommGetAsyncError(Comm *comm, int *error) { return *error = is_in_progress(comm) ? IN_PROGRESS : comm->error, OK; }
+int ncclCommGetAsyncError(Comm *comm, int *error) {
+    return *error = is_in_progress(comm) ? IN_PROGRESS : comm->error, OK;
+}
 int refusal(Comm *comm) { return is_in_progress(comm) ? INVALID_ARGUMENT : comm->error; }
 int finish_call(Comm *comm) { return stay_in_progress(comm), is_in_progress(comm) ? IN_PROGRESS : OK; }
 
 // Returns once every rank has come, with each one's choice, or the communicator is aborted.
 static void meet(Comm *comm, char channel, int number, Choice own, Choice *all) {
-    for (int to = 0; to < comm->size; to++) post((Address){comm->id, channel, number, comm->rank, to}, &own, sizeof own);
+    for (int to = 0; to < comm->size; to++)
+        post((Address){comm->id, channel, number, comm->rank, to}, &own, sizeof own);
     for (int from = 0, polls = 0; from < comm->size; from++) {
         Address address = {comm->id, channel, number, from, comm->rank};
         while (collect(address, &all[from], sizeof own) == NOT_READY && !comm->is_aborted) pause_polling(&polls);
@@ -121,7 +124,9 @@ static int init(const char *function, Comm **out, int size, int rank, int id_cou
     return start((Creation){comm, NULL, out}, function, config, details);
 }
 
-int ncclCommInitRank(Comm **out, int size, UniqueId id, int rank) { return init(__func__, out, size, rank, 1, &id, NULL); }
+int ncclCommInitRank(Comm **out, int size, UniqueId id, int rank) {
+    return init(__func__, out, size, rank, 1, &id, NULL);
+}
 
 int ncclCommInitRankConfig(Comm **out, int size, UniqueId id, int rank, Config *config) {
     return init(__func__, out, size, rank, 1, &id, config);
@@ -141,7 +146,8 @@ int ncclCommSplit(Comm *parent, int color, int key, Comm **out, Config *config) 
     snprintf(details, sizeof details, ",\"parent\":\"%016lx\",\"color\":%d,\"key\":%d", parent->id, color, key);
     if (refusal(parent) || color < NO_COLOR) return refusal(parent) ?: INVALID_ARGUMENT;
     int split = parent->splits++;
-    return start((Creation){new_child(parent, 's', split, color), parent, out, split, {color, key}}, __func__, config, details);
+    Creation creation = {new_child(parent, 's', split, color), parent, out, split, {color, key}};
+    return start(creation, __func__, config, details);
 }
 
 // Only the ranks that stay call it.

@@ -4,7 +4,12 @@
 // With no `from`, every byte becomes `value`.
 typedef struct { void *to; const void *from; size_t bytes; int value; char staged[]; } Copy;
 // The arguments of `fill` and `check`, in the order of verify.ptx.
-typedef struct { char *address; uint64_t count, size; char *table; uint64_t phase, period, tolerance, *verdict, label; } Span;
+typedef struct {
+    char *address;
+    uint64_t count, size;
+    char *table;
+    uint64_t phase, period, tolerance, *verdict, label;
+} Span;
 
 static bool run_copy(void *work, Stream *stream) {
     Copy *copy = work;
@@ -39,7 +44,9 @@ int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, Stream *strea
 
 static bool compute(void *ns, Stream *stream) { return keep_busy(stream, *(uint64_t *)ns / 1e6), true; }
 
-static char *wanted(Span *span, uint64_t index) { return span->table + (index + span->phase) % span->period * span->size; }
+static char *wanted(Span *span, uint64_t index) {
+    return span->table + (index + span->phase) % span->period * span->size;
+}
 
 static bool fill(void *work, Stream *stream) {
     Span *span = work;

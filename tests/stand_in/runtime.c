@@ -36,7 +36,9 @@ int cudaSetDevice(int device) { return cuCtxSetCurrent(device + 1); }
 int cudaGetDevice(int *device) { return cudaSetDevice(*device = current_device()); }
 int cudaGetDeviceCount(int *count) { return cuDeviceGetCount(count); }
 int cudaDriverGetVersion(int *version) { return cuDriverGetVersion(version); }
-int cudaDeviceGetAttribute(int *value, int attribute, int device) { return cuDeviceGetAttribute(value, attribute, device); }
+int cudaDeviceGetAttribute(int *value, int attribute, int device) {
+    return cuDeviceGetAttribute(value, attribute, device);
+}
 int cudaDeviceGetPCIBusId(char *id, int size, int device) { return snprintf(id, size, "0000:%02x:00.0", device), OK; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -3, OK; }
 int cudaDeviceSynchronize(void) { return cuCtxSynchronize(); }
@@ -54,7 +56,9 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
 int cudaMemGetInfo(size_t *free, size_t *total) { return cuMemGetInfo_v2(free, total); }
 int cudaMalloc(char **address, size_t bytes) { return cuMemAlloc_v2(address, (bytes + 511) / 512 * 512); }
 int cudaHostAlloc(char **address, size_t bytes) { return cudaMalloc(address, bytes); }
-int cudaMemsetAsync(void *to, int value, size_t bytes, Stream *stream) { return cuMemsetD8Async(to, value, bytes, stream); }
+int cudaMemsetAsync(void *to, int value, size_t bytes, Stream *stream) {
+    return cuMemsetD8Async(to, value, bytes, stream);
+}
 GIVES(cudaPointerGetAttributes, int, 0)  // its first field: the memory is not pinned
 SUCCEEDS(cudaFree)
 SUCCEEDS(cudaFreeHost)
@@ -67,14 +71,18 @@ int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int direction, Str
     return (direction == DEVICE_TO_HOST ? cuMemcpyDtoHAsync_v2 : cuMemcpyDtoDAsync_v2)(to, from, bytes, stream);
 }
 
-int cudaStreamCreateWithPriority(Stream **out, unsigned flags, int priority) { return cuStreamCreateWithPriority(out, flags, priority); }
+int cudaStreamCreateWithPriority(Stream **out, unsigned flags, int priority) {
+    return cuStreamCreateWithPriority(out, flags, priority);
+}
 int cudaStreamCreateWithFlags(Stream **out, unsigned flags) { return cuStreamCreateWithPriority(out, flags, 0); }
 int cudaStreamGetPriority(Stream *stream, int *priority) { return cuStreamGetPriority(stream, priority); }
 int cudaStreamQuery(Stream *stream) { return cuStreamQuery(stream); }
 int cudaStreamSynchronize(Stream *stream) { return cuStreamSynchronize(stream); }
 int cudaStreamWaitEvent(Stream *stream, Event *event) { return cuStreamWaitEvent(stream, event); }
 int cudaStreamIsCapturing(Stream *stream, int *status) { return cuStreamGetCaptureInfo_v2(stream, status, NULL); }
-int cudaStreamGetCaptureInfo(Stream *stream, int *status, uint64_t *id) { return cuStreamGetCaptureInfo_v2(stream, status, id); }
+int cudaStreamGetCaptureInfo(Stream *stream, int *status, uint64_t *id) {
+    return cuStreamGetCaptureInfo_v2(stream, status, id);
+}
 SUCCEEDS(cudaStreamDestroy)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 

@@ -44,6 +44,7 @@ void log_call(const char *function, const char *format, ...) {
     va_end(arguments);
     int file = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
     if (file < 0) perror(path), abort();
-    dprintf(file, "{\"function\":\"%s\",\"device\":%d,\"thread\":%d%s}\n", function, current_device(), gettid(), members);
+    dprintf(file, "{\"function\":\"%s\",\"device\":%d,\"thread\":%d%s}\n",
+            function, current_device(), gettid(), members);
     close(file);
 }

@@ -39,7 +39,8 @@ def created(function, *arguments, at=0, status=0):
 
 
 def asked(function, comm):
-    assert function(comm, ctypes.byref(answer := ctypes.c_int())) == 0
+    answer = ctypes.c_int()
+    assert function(comm, ctypes.byref(answer)) == 0
     return answer.value
 
 

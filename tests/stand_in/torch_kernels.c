@@ -32,7 +32,8 @@ void __cudaRegisterFunction(void *module, const void *function, char *symbol, co
 
 static bool run_sum(void *work, Stream *stream) {
     Sum *sum = work;
-    if (sum->element_bytes != sizeof(int64_t)) fputs("stand-in: this torch's ReduceOp has another layout\n", stderr), abort();
+    if (sum->element_bytes != sizeof(int64_t))
+        fputs("stand-in: this torch's ReduceOp has another layout\n", stderr), abort();
     if (sum->outputs != 1) return true;
     *sum->target = 0;
     for (int at = 0; at < sum->inputs; at++) *sum->target += (uint64_t)sum->source[at];
@@ -53,7 +54,7 @@ static Add *new_add(void **arguments) {
     return add;
 }
 
-int cudaLaunchKernel(const void *function, Dim3 grid, Dim3 block, void **arguments, size_t shared_bytes, Stream *stream) {
+int cudaLaunchKernel(const void *function, Dim3 grid, Dim3 block, void **arguments, size_t shared, Stream *stream) {
     for (Known *kernel = known; kernel < known + known_count; kernel++) {
         if (kernel->function != function) continue;
         if (kernel->is_sum) enqueue(stream, run_sum, memcpy(malloc(sizeof(Sum)), arguments[0], sizeof(Sum)));
@@ -74,8 +75,8 @@ int __cudaPopCallConfiguration(Dim3 *grid, Dim3 *block, size_t *shared_bytes, St
 
 int __cudaGetKernel(const void **kernel, const void *function) { return *kernel = function, OK; }
 
-int __cudaLaunchKernel(const void *kernel, Dim3 grid, Dim3 block, void **arguments, size_t shared_bytes, Stream *stream) {
-    return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
+int __cudaLaunchKernel(const void *kernel, Dim3 grid, Dim3 block, void **arguments, size_t shared, Stream *stream) {
+    return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
 
 SUCCEEDS(cudaFuncSetAttribute)
