@@ -83,3 +83,9 @@ def test_what_no_function_can_stand_in_for_is_left_alone_with_the_rest_of_its_pa
         part.replace(owner, "first")(lambda self: "seen")
         part.replace(owner, "second")(lambda self: "seen")
     assert (owner().first(), vars(owner)["second"], _features.is_unseen("waits")) == ("plain", target, True)
+
+
+def test_a_lost_patch_does_not_fail_the_self_test():
+    code = "import torch; del torch.autograd.graph._engine_run_backward\n"
+    code += "from commtrace._torch import self_test; self_test.run(self_test.ops)"
+    assert run(warm("-c", code)).stdout == "passed ops\n"
