@@ -39,7 +39,7 @@ impl Recorder {
             let Some(file) = shard.file.as_ref().filter(|_| shard.restorer.get().is_none()) else { continue };
             let restorer = file.try_clone().and_then(|file| {
                 // The copier may outlive the shard, so the file stays open for good, as the status's mapping does.
-                let removed = by_descriptor("self", &*ManuallyDrop::new(file));
+                let removed = by_descriptor("self", &ManuallyDrop::new(file));
                 Copier::spawn(removed, path.clone(), None, self.settings.max_bytes)
             });
             self.statuses.push(shard.writer.status().clone(), shard.restorer.get_or_init(|| restorer.ok()).clone());

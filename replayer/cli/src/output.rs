@@ -97,7 +97,7 @@ impl Destination {
     }
 
     /// Gives a new file the permissions of `model`, if that exists. One that replaces another has the other's.
-    pub fn as_private_as(self, model: &Path) -> Self {
+    pub fn with_permissions_of(self, model: &Path) -> Self {
         Self { model: Some(model.to_owned()), ..self }
     }
 

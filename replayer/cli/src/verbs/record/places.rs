@@ -75,7 +75,7 @@ impl Places {
             }
         });
         let (path, replaces) = free.next().expect("the numbers have no end");
-        Ok(Destination::new(&path, replaces)?.as_private_as(&self.asked.path))
+        Ok(Destination::new(&path, replaces)?.with_permissions_of(&self.asked.path))
     }
 
     /// Whether another command has written the file since this one began, or it was not given up.
