@@ -101,7 +101,7 @@ records! {
         hook: Option<String>,
         /// Versions, under the names `python`, `torch`, `cuda`, `rocm`, `nccl` and `driver`.
         versions: BTreeMap<String, String>,
-        /// NCCL, torch and CUDA environment variables, from an allow-list.
+        /// NCCL, torch and CUDA environment variables. `<withheld>` stands for a value, or a part of one, that is not kept.
         settings: BTreeMap<String, String>,
         /// The file from which the communication library was loaded.
         library: Option<String>,
