@@ -16,7 +16,7 @@ from support import JOBS, run, warm
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 # What needs a cluster, a library or a program that is not here. Such a command's options must still parse.
-ELSEWHERE = ("--rendezvous", "--no-python", "--nccl other/", "hccl", "all_reduce_perf", "./solver")
+ELSEWHERE = ("--rendezvous", "--no-python", "--nccl other/", "hccl", "all_reduce_perf", "./solver", "srun ")
 # What only takes time.
 SHORTER = {"--soak 2h": "--soak 1s", "--soak 10000": "--soak 10", "--hang-timeout 120": "--hang-timeout 8"}
 # The exit code is 0, unless a line has one of these.

@@ -7,7 +7,8 @@ goes to the job's process group, and the client then lasts until all the job's d
 record` expects of its own. If the client is killed, so are they. Otherwise the client ends with the job's status.
 
 The server never imports commtrace. Each job runs the installed .pth file, and then `import torch`, which finds the
-module that is there. The one difference from a new process is that PRELOADED comes before the recorder's patches.
+module that is there. Two things differ from a new process: PRELOADED comes before the recorder's patches, and each
+stack of the main thread ends in two frames of this file.
 """
 
 import contextlib
