@@ -113,7 +113,7 @@ wait $preparing
 
 if [ $scope = quick ]; then
     use_build quick tests/without_torch/torch
-    test_in quick -m 'not long and not gpu'
+    test_in quick -rfE -m 'not long and not gpu'
 else
     use_build oldest
     use_build newest

@@ -8,12 +8,28 @@ from support import fork_server, has_gpu
 
 pytest.register_assert_rewrite("traces")
 
+SLOWEST = (
+    "tests/compare/test_rates.py",
+    "tests/dashboard/test_command.py",
+    "tests/faults/test_kills.py",
+    "tests/hangs/test_faults.py",
+    "tests/oracle/test_replay.py",
+    "tests/replay/test_torch.py",
+    "tests/replay/test_workloads.py",
+    "tests/test_manual.py",
+)
+
 
 def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the server
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
         os.environ.update(stack.enter_context(fork_server()))
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """The files that take longest start first, so that no core idles at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

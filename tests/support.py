@@ -117,6 +117,7 @@ class Running:
 
     def result(self) -> "subprocess.CompletedProcess[str]":
         """The status, None while it runs, and what it has printed so far."""
+        self.skip_if_torch_was_wanted()
         stdout, stderr = (
             os.pread(file.fileno(), 1 << 26, 0).decode(errors="replace") for file in (self._stdout, self._stderr)
         )
@@ -175,8 +176,10 @@ def run(
 ) -> "subprocess.CompletedProcess[str]":
     """Run a command to its end, which must come in time and with `status`, unless that is None."""
     with started(command, env, cwd) as running:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            running.process.wait(timeout)
+        deadline = time.monotonic() + timeout
+        while running.process.poll() is None and time.monotonic() < deadline:
+            running.skip_if_torch_was_wanted()
+            time.sleep(0.005)
         result = running.result()
     assert result.returncode is not None, f"still running after {timeout} s: {_report(result)}"
     assert status in (None, result.returncode), f"expected status {status}: {_report(result)}"

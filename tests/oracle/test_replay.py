@@ -9,9 +9,9 @@ import stand_in
 from diagnoses import verdicts
 from oracle.comparison import differences, lines
 from programs import records
-from support import run
+from support import has_torch, run
 
-HAS_NCCL2 = tuple(map(int, version("torch").split(".")[:2])) >= (2, 15)
+HAS_NCCL2 = has_torch() and tuple(map(int, version("torch").split(".")[:2])) >= (2, 15)
 ON_NCCL2 = pytest.mark.skipif(not HAS_NCCL2, reason="needs torch 2.15 or later")
 SMALL = ["--steps", 3, "--width", 16]
 WAYS = {

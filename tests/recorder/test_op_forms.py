@@ -28,8 +28,9 @@ def folders() -> dict[str, Path]:
 @pytest.fixture
 def recorded(backend: str, hook: str, folders: dict[str, Path], tmp_path_factory: pytest.TempPathFactory) -> Recorded:
     if backend not in folders:
-        folders[backend] = tmp_path_factory.mktemp(backend)
-        run(torchrun("op_forms.py", folders[backend], backend, cold=True))  # whole stacks are compared
+        folder = tmp_path_factory.mktemp(backend)
+        run(torchrun("op_forms.py", folder, backend, cold=True))  # whole stacks are compared
+        folders[backend] = folder
 
     def load(form: str, rank: int = 2, sound: bool = True) -> RankTrace:
         trace = commtrace.load(folders[backend] / form / hook)

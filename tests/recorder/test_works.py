@@ -8,7 +8,7 @@ import pytest
 
 import commtrace
 from diagnoses import check
-from support import JOBS, run, warm
+from support import JOBS, has_torch, run, warm
 from traces import assert_sound
 
 START = """
@@ -19,9 +19,9 @@ from commtrace import _native
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
+    if not has_torch():
+        pytest.skip("needs torch's headers")
     folder, torch = tmp_path_factory.mktemp("works"), Path(importlib.util.find_spec("torch").origin).parent
-    if torch.name != "torch":
-        pytest.skip("needs torch")
     build = ["c++", "-std=c++20", "-w", "-shared", "-fPIC", "-I", torch / "include", JOBS / "works.cc"]
     link = ["-L", torch / "lib", "-ltorch_cpu", "-lc10"]
     run([*build, *link, "-o", folder / "same.so"])
