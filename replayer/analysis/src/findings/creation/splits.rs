@@ -1,5 +1,7 @@
 //! Splits of a communicator that some of its ranks never join.
 
+use std::cell::LazyCell;
+
 use commtrace_plan::{Absence, Action, Obstacle, Standstill};
 use commtrace_schemas::{Group, PgId, Rank};
 
@@ -28,11 +30,12 @@ pub(super) struct Missed<'a> {
 
 impl<'a> Missed<'a> {
     pub fn find(case: Case<'a>, waits: &Waits<'a>) -> Option<Self> {
+        let knotted = LazyCell::new(|| waits.knotted());
         waits.standstills.iter().find_map(|standstill| {
             let Obstacle::Connect(comm) = standstill.obstacle else { return None };
             let split = case.plan.splits.get(&comm)?;
             let parent = case.plan.comm(split.parent).pg_id;
-            let (&call, knotted) = (waiting(standstill).first()?, waits.knotted());
+            let call = *waiting(standstill).first()?;
             let Action::NewGroup(child) = case.call(call).action else { return None };
             let is_gone = |absence: &&Absence| {
                 let is_deadlocked = absence.held_by.iter().any(|obstacle| knotted.contains(obstacle));
