@@ -1,0 +1,60 @@
+"""The jobs whose traces are in traces/, and the name of each trace."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+JOBS = Path(__file__).parent.parent / "jobs"
+TRACES = Path(__file__).parent / "traces"
+
+WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "compiled", "same_seq", "decode")
+STEPS = ("parameter_groups", "gathered_groups", "varying_batches")
+FLAGS = {"gloo": ["--backend", "gloo"], "nccl": ["--backend", "nccl"], "nccl-eager": ["--backend", "nccl", "--eager"]}
+
+
+@dataclass(frozen=True)
+class Job:
+    script: str
+    name: str
+    backend: str
+    flags: tuple = ()
+    ranks: int = 4
+    expected: dict | None = None
+    """For a fault, its entry in the script's .json."""
+
+    @property
+    def id(self):
+        return f"{self.backend}/{self.script}.{self.name}"
+
+    @property
+    def trace(self):
+        return TRACES / f"{self.id}.msgpack"
+
+    @property
+    def arguments(self):
+        return [JOBS / f"{self.script}.py", self.name, *FLAGS[self.backend], *self.flags]
+
+    @property
+    def is_timed(self):
+        """Whether its times are its point, so that it must run alone."""
+        return self.script in ("slowdowns", "steps") or self.name == "straggler"
+
+
+def faults(script):
+    for name, expected in json.loads((JOBS / f"{script}.json").read_text()).items():
+        if "--eager" in expected.get("flags", ()):
+            backends = ["nccl-eager"]
+        else:
+            backends = dict.fromkeys([*expected["seen"], "nccl"])
+        yield from (Job(script, name, backend, expected=expected) for backend in backends)
+
+
+def all_jobs():
+    slowdowns = json.loads((JOBS / "slowdowns.json").read_text())
+    return [
+        *faults("faults"),
+        *faults("harder_faults"),
+        *(Job("workloads", name, backend, ("--steps", "5")) for name in WORKLOADS for backend in FLAGS),
+        *(Job("slowdowns", name, "gloo") for name in slowdowns),
+        *(Job("steps", name, backend, ranks=2) for name in STEPS for backend in ("gloo", "nccl")),
+    ]

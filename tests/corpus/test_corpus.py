@@ -1,0 +1,82 @@
+"""`check`, `show` and `replay` on traces of real jobs, recorded on gloo and on NCCL. record.py makes them.
+
+`UPDATE=1` writes the snapshots anew. They hold what the commands print, right or not; the other tests judge that.
+"""
+
+import os
+import re
+
+import pytest
+
+from corpus.jobs import TRACES, all_jobs
+from diagnoses import check, marked_site
+from programs import replay
+from support import run
+
+JOBS = all_jobs()
+CURED = {"nccl-eager/faults.batch_before_init"}
+FAULTS = [job for job in JOBS if job.expected and job.expected["severity"] != "none" and job.id not in CURED]
+HEALTHY = [job for job in JOBS if job not in FAULTS and job.script != "slowdowns"]
+# `check` gets these wrong. One that it comes to get right fails its test until it is taken off the list.
+MISDIAGNOSED = set((TRACES.parent / "misdiagnosed.txt").read_text().split())
+
+
+def each(jobs, *, judged=False):
+    wrong = pytest.mark.xfail(strict=True, raises=AssertionError, reason="listed in misdiagnosed.txt")
+    marks = {job.id: [wrong] * (judged and job.id in MISDIAGNOSED) for job in jobs}
+    return pytest.mark.parametrize("job", [pytest.param(job, id=job.id, marks=marks[job.id]) for job in jobs])
+
+
+def printed(verb, job):
+    result = run(["commtrace", verb, job.trace.name], status=None, cwd=job.trace.parent)
+    return f"$ commtrace {verb} {job.trace.name}\n{result.stdout}{result.stderr}[exit code {result.returncode}]\n"
+
+
+def test_each_trace_is_a_jobs():
+    assert set(TRACES.glob("*/*.msgpack")) == {job.trace for job in JOBS}
+    assert {job.id for job in JOBS} >= MISDIAGNOSED
+
+
+@each(JOBS)
+def test_check_and_show_print_what_they_did(job):
+    text, snapshot = f"{printed('check', job)}\n{printed('show', job)}", job.trace.with_suffix(".txt")
+    if os.environ.get("UPDATE"):
+        snapshot.write_text(text)
+    assert text == snapshot.read_text()
+
+
+@each(FAULTS, judged=True)
+def test_a_fault_gets_its_diagnosis(job):
+    expected, diagnosis = job.expected, check(job.trace)
+    findings = diagnosis["findings"]
+    assert findings
+    assert findings[0]["kind"] in expected["kinds"]
+    severity = expected["severity"] if diagnosis["finished"] else "error"
+    assert severity in ("any", findings[0]["severity"])
+    blamed = {rank for finding in findings if finding["kind"] in expected["kinds"] for rank in finding["culprits"]}
+    assert set(expected["culprits"]) <= blamed <= {*expected["culprits"], *expected.get("may_also_blame", [])}
+    assert marked_site(f"{job.script}.py", job.name) in (None, findings[0]["site"])
+
+
+@each(HEALTHY, judged=True)
+def test_a_healthy_job_has_no_finding(job):
+    diagnosis = check(job.trace)
+    assert (diagnosis["findings"], diagnosis["notes"], diagnosis["finished"]) == ([], [], True)
+
+
+@each([job for job in JOBS if not job.expected])
+def test_a_job_without_a_fault_replays_to_its_end(job):
+    assert replay(job.trace, "cpu", "--pace", "none")["status"] == "completed"
+
+
+@each([job for job in FAULTS if job.expected["seen"].get(job.backend) == "hangs" and "outside_ops" not in job.expected])
+def test_a_job_that_hung_hangs_again(job):
+    assert replay(job.trace, "cpu", "--pace", "none", status=3)["status"] == "hung"
+
+
+def test_no_trace_names_the_machine_that_made_it():
+    for job in JOBS:
+        text = run(["commtrace", "export", job.trace, "--format", "jsonl", "-o", "-"]).stdout
+        assert set(re.findall(r'"(?:file|library)":\s*"(/[^/"]*)', text)) <= {
+            *("/job", "/site-packages", "/python", "/torchinductor")
+        }, job.id
