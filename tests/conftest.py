@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ pytest.register_assert_rewrite("traces")
 SLOWEST = (
     "tests/compare/test_rates.py",
     "tests/dashboard/test_command.py",
-    "tests/faults/test_kills.py",
     "tests/hangs/test_faults.py",
     "tests/oracle/test_replay.py",
     "tests/replay/test_torch.py",
@@ -21,6 +21,9 @@ SLOWEST = (
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # A shell starts a background command with these ignored, and every job would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the server
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)

@@ -36,7 +36,7 @@ def record_program(where, stand_ins, trace, *skipper, debug="-g"):
     libraries = [f"-L{stand_ins}", "-Wl,--no-as-needed", "-l:libnccl.so.2", "-l:libcuda.so.1"]
     run(["c++", debug, PROGRAM, "-o", program, *libraries])
     if where == "gpu":
-        (package,) = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
+        package, *_ = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
         env = {"LD_LIBRARY_PATH": f"{package}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"}
         record(trace, [program, *skipper], env, "--hang-timeout", 15, status=None if skipper else 0)
     else:

@@ -12,6 +12,7 @@ VICTIMS = 250
 SITE = site_of("victims.py", "dist.all_gather_into_tensor")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("hook", "seed"), [("native", 1), ("portable", 2)])
 def test_every_op_that_was_entered_is_in_the_shard(tmp_path, hook, seed):
     result = run(python("victims.py", seed, VICTIMS), {"COMMTRACE_DIR": tmp_path, "COMMTRACE_HOOK": hook}, timeout=900)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -93,7 +94,10 @@ def test_a_torch_that_does_not_import(venv, scratch, torch, said):
     (packages / "torch.py").write_text(torch)
     checks, _ = doctor("--python", folder, "--timeout", 5 if "sleep" in torch else 120, TMPDIR=scratch)
     assert (statuses(checks, "python torch"), said in checks["torch"]["found"]) == ("ok missing", True), checks
-    assert processes_using(scratch) == []
+    deadline = time.monotonic() + 30  # a process that has been killed needs a turn on a core to die
+    while processes_using(scratch):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_a_torch_that_fails_the_self_test(venv, tmp_path):

@@ -48,7 +48,7 @@ def test_a_healthy_job_that_is_stopped_is_interrupted_and_replays(tmp_path, numb
     with started(torchrun("more_faults.py", "endless", ranks=3), {"COMMTRACE_DIR": tmp_path}) as job:
         job.until(lambda: job.result().stdout.count("step") > 60)
         job.process.send_signal(number)
-        job.process.wait()
+        job.process.wait(60)
     assert verdicts(tmp_path) == [("interrupted", "warning", [])]
     replay = json.loads(run(["replay", tmp_path, "--backend", "cpu", "--json"]).stdout)
     assert replay["status"] == "completed"
