@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import stand_in
 from support import fork_server, has_gpu
 
-pytest.register_assert_rewrite("traces")
+pytest.register_assert_rewrite("diagnoses", "traces")
 
 SLOWEST = (
     "tests/compare/test_rates.py",
@@ -38,6 +39,13 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU, and this machine has none")
+
+
+@pytest.fixture(scope="session")
+def stand_in_server():
+    """A fork server that imports torch once, with the stand-in loaded."""
+    with fork_server(stand_in.for_torch()) as env:
+        yield env
 
 
 @pytest.fixture

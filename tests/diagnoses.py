@@ -35,6 +35,15 @@ def verdicts(trace, *options):
     return [(found["kind"], found["severity"], found["culprits"]) for found in diagnosis["findings"]]
 
 
+def assert_cause(findings, expected, site):
+    """The findings fit a fault's entry in its .json, and the first shows `site` if there is one."""
+    assert findings
+    assert findings[0]["kind"] in expected["kinds"]
+    blamed = {rank for finding in findings if finding["kind"] in expected["kinds"] for rank in finding["culprits"]}
+    assert set(expected["culprits"]) <= blamed <= {*expected["culprits"], *expected.get("may_also_blame", [])}
+    assert site in (None, findings[0]["site"])
+
+
 def marked_site(job, function):
     """`job.py:41` for the line marked `# here` in a function or in the helper that it ends with, if there is one."""
     text = (JOBS / job).read_text()

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-JOBS = Path(__file__).parent.parent / "jobs"
+from support import JOBS, WORKLOADS
+
 TRACES = Path(__file__).parent / "traces"
 
-WORKLOADS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "compiled", "same_seq", "decode")
 STEPS = ("parameter_groups", "gathered_groups", "varying_batches")
 FLAGS = {"gloo": ["--backend", "gloo"], "nccl": ["--backend", "nccl"], "nccl-eager": ["--backend", "nccl", "--eager"]}
 

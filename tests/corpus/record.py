@@ -17,8 +17,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from corpus.jobs import JOBS, TRACES, all_jobs
-from support import python, run, started
+from corpus.jobs import TRACES, all_jobs
+from support import JOBS, python, run, started
 
 HANG_TIMEOUT_S = 10
 # Some jobs hang where `record --hang-timeout` does not end them.

@@ -9,7 +9,7 @@ import re
 import pytest
 
 from corpus.jobs import TRACES, all_jobs
-from diagnoses import check, marked_site
+from diagnoses import assert_cause, check, marked_site
 from programs import replay
 from support import run
 
@@ -49,13 +49,9 @@ def test_check_and_show_print_what_they_did(job):
 def test_a_fault_gets_its_diagnosis(job):
     expected, diagnosis = job.expected, check(job.trace)
     findings = diagnosis["findings"]
-    assert findings
-    assert findings[0]["kind"] in expected["kinds"]
+    assert_cause(findings, expected, marked_site(f"{job.script}.py", job.name))
     severity = expected["severity"] if diagnosis["finished"] else "error"
     assert severity in ("any", findings[0]["severity"])
-    blamed = {rank for finding in findings if finding["kind"] in expected["kinds"] for rank in finding["culprits"]}
-    assert set(expected["culprits"]) <= blamed <= {*expected["culprits"], *expected.get("may_also_blame", [])}
-    assert marked_site(f"{job.script}.py", job.name) in (None, findings[0]["site"])
 
 
 @each(HEALTHY, judged=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from diagnoses import FAULTS, check, marked_site, verdicts
+from diagnoses import FAULTS, assert_cause, check, marked_site, verdicts
 from support import WORKLOADS
 
 MORE_FAULTS = [
@@ -24,12 +24,8 @@ def test_a_fault_is_diagnosed(record, backend, name):
     recording = record("faults.py", name, backend)
     findings = check(recording.trace)["findings"]
 
-    assert findings[0]["kind"] in expected["kinds"]
+    assert_cause(findings, expected, marked_site("faults.py", name))
     assert findings[0]["severity"] == (expected["severity"] if seen == "finishes" else "error")
-    blamed = {rank for finding in findings if finding["kind"] in expected["kinds"] for rank in finding["culprits"]}
-    assert set(expected["culprits"]) <= blamed <= {*expected["culprits"], *expected.get("may_also_blame", [])}
-    if site := marked_site("faults.py", name):
-        assert findings[0]["site"] == site
     if seen == "hangs":
         assert recording.result.returncode == 3
         assert f"error: {findings[0]['kind']}" in recording.result.stderr

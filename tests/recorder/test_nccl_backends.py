@@ -5,22 +5,16 @@ import pytest
 import commtrace
 import stand_in
 from diagnoses import forked
-from support import fork_server, has_gpu, run
+from support import has_gpu, run
 from traces import assert_sound, calls
 
 pytestmark = pytest.mark.skipif(has_gpu(), reason="the stand-in takes the place of a driver")
 
 
-@pytest.fixture(scope="module")
-def server():
-    with fork_server(stand_in.for_torch()) as env:
-        yield env
-
-
 @pytest.fixture
-def record(server, tmp_path):
+def record(stand_in_server, tmp_path):
     def record(job, *args, **env):
-        run(forked(job, *args, ranks=2), server | stand_in.for_torch() | {"COMMTRACE_DIR": tmp_path} | env)
+        run(forked(job, *args, ranks=2), stand_in_server | stand_in.for_torch() | {"COMMTRACE_DIR": tmp_path} | env)
         return commtrace.load(tmp_path)
 
     return record
