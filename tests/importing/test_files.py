@@ -50,13 +50,12 @@ def test_names_that_give_no_rank_need_a_prefix(tmp_path):
     assert "no file's name has" in refusal(tmp_path, "--prefix", "trace_")
 
 
-def test_a_dump_under_another_ranks_name_is_pointed_out(tmp_path, monkeypatch):
+def test_a_dump_under_another_ranks_name_is_pointed_out(tmp_path):
     ranks = dumps(2)
     ranks[0].collective()
     ranks[1].messages(("recv", 0, 8))
     ranks[0].rank, ranks[1].rank = 1, 0
-    monkeypatch.chdir(save(tmp_path, ranks))  # a 1 in the folder's path could be the rank
-    assert "trace_0 was written by rank 1" in refusal(".")
+    assert "trace_0 was written by rank 1" in refusal(save(tmp_path / "run1", ranks))
 
 
 def test_two_runs_in_a_folder_need_a_choice(tmp_path):

@@ -44,10 +44,24 @@ pub fn assign(mut captures: Vec<Capture>, options: &Options) -> Result<Vec<Captu
 
 /// The error for a file that states a rank which is not in its name, so that the other names cannot be trusted.
 fn misnamed(series: &[&mut Capture]) -> Option<Error> {
-    series.iter().find_map(|&&mut Capture { ref name, rank, .. }| {
-        let is_named = |rank: &u32| numbers(name).any(|at| name[at].ends_with(&rank.to_string()));
+    let columns = columns(series);
+    series.iter().enumerate().find_map(|(at, &&mut Capture { ref name, rank, .. })| {
+        let is_named = |rank: &u32| columns.iter().any(|column| column[at].ends_with(&rank.to_string()));
         rank.filter(|rank| !is_named(rank)).map(|rank| Error::Misnamed { name: name.clone(), rank })
     })
+}
+
+/// The numbers that stand in one place of the names, from the last place to the first. A folder's number that all
+/// the names share is left out.
+fn columns<'a>(series: &'a [&mut Capture]) -> Vec<Vec<&'a str>> {
+    let file_name = |capture: &Capture| capture.name.rsplit('/').next().unwrap_or_default().len();
+    let places: Vec<Vec<_>> =
+        series.iter().map(|it| numbers(&it.name).rev().map(|at| &it.name[at]).collect()).collect();
+    let in_file_name =
+        numbers(&series[0].name).filter(|at| at.start >= series[0].name.len() - file_name(series[0])).count();
+    let columns = (0..places[0].len()).map(|at| (at, Vec::from_iter(places.iter().map(|numbers| numbers[at]))));
+    let varies = |column: &[&str]| column.iter().any(|number| *number != column[0]);
+    columns.filter(|(at, column)| varies(column) || *at < in_file_name).map(|it| it.1).collect()
 }
 
 /// The ranks, and what was assumed in reading them.
@@ -57,15 +71,7 @@ fn read_names(series: &[&mut Capture], stated: Option<u32>, is_alone: bool) -> O
         pairs.all(|(capture, &rank)| rank < stated.unwrap_or(MAX_RANKS) && capture.rank.is_none_or(|own| own == rank))
     };
     let by_word = |word| series.iter().map(|it| after(&it.name.to_lowercase(), word)).collect::<Option<Vec<_>>>();
-    let file_name = |capture: &Capture| capture.name.rsplit('/').next().unwrap_or_default().len();
-    // The numbers that stand in one place of the names, from the last place to the first.
-    let places: Vec<Vec<_>> =
-        series.iter().map(|it| numbers(&it.name).rev().map(|at| &it.name[at]).collect()).collect();
-    let in_file_name =
-        numbers(&series[0].name).filter(|at| at.start >= series[0].name.len() - file_name(series[0])).count();
-    let columns = (0..places[0].len()).map(|at| (at, Vec::from_iter(places.iter().map(|numbers| numbers[at]))));
-    let varies = |column: &[&str]| column.iter().any(|number| *number != column[0]);
-    let columns: Vec<_> = columns.filter(|(at, column)| varies(column) || *at < in_file_name).map(|it| it.1).collect();
+    let columns = columns(series);
 
     let worded = ["rank", "rank_", "rank-"].into_iter().filter_map(by_word).filter(fits);
     let is_telling = |ranks: &Vec<u32>| series.len() == 1 || ranks.iter().any(|&rank| rank != ranks[0]);
