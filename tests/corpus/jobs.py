@@ -37,7 +37,7 @@ class Job:
     @property
     def is_timed(self):
         """Whether its times are its point, so that it must run alone."""
-        return self.script in ("slowdowns", "steps") or self.name == "straggler"
+        return self.script in ("slowdowns", "steps", "resized") or self.name == "straggler"
 
 
 def faults(script):
@@ -49,6 +49,9 @@ def faults(script):
         yield from (Job(script, name, backend, expected=expected) for backend in backends)
 
 
+RESIZED = [Job("resized", factor, "gloo", ranks=2) for factor in ("1", "4")]
+
+
 def all_jobs():
     slowdowns = json.loads((JOBS / "slowdowns.json").read_text())
     return [
@@ -57,4 +60,5 @@ def all_jobs():
         *(Job("workloads", name, backend, ("--steps", "5")) for name in WORKLOADS for backend in FLAGS),
         *(Job("slowdowns", name, "gloo") for name in slowdowns),
         *(Job("steps", name, backend, ranks=2) for name in STEPS for backend in ("gloo", "nccl")),
+        *RESIZED,
     ]
