@@ -17,10 +17,14 @@ fn reached(rig: &Rig) -> Vec<Reached> {
     rig.records(|record| if let Record::Reached(reached) = record { Some(reached) } else { None })
 }
 
+fn later() -> u64 {
+    std::thread::sleep(std::time::Duration::from_millis(2));
+    now_ns()
+}
+
 /// Lets a stream reach what it holds a little later, and returns when that was.
 fn complete(rig: &Rig, stream: usize) -> u64 {
-    std::thread::sleep(std::time::Duration::from_millis(2));
-    let now = now_ns();
+    let now = later();
     rig.gpu.complete_at(stream, now);
     now
 }
@@ -31,11 +35,16 @@ fn an_op_is_ready_when_its_caller_and_its_communicator_are() {
     let group = rig.group("nccl", &[0, 1]);
     rig.issue(group, AllReduce, on(DEFAULT), Some(LIBRARY));
     rig.issue(group, AllReduce, on(DEFAULT), Some(SIDE));
-    let [called, first, second] = [DEFAULT, LIBRARY, SIDE].map(|stream| complete(&rig, stream));
+    // This later marker sets the clock. Else the caller's stream could pass for idle, depending on when a poll falls.
+    let stepped = later();
+    rig.recorder.step(StepSource::User, on(DEFAULT));
+    let called = complete(&rig, DEFAULT);
+    until(|| !reached(&rig).is_empty());
+    let [first, second] = [LIBRARY, SIDE].map(|stream| complete(&rig, stream));
     until(|| done(&rig).len() == 2);
     let times: Vec<_> = done(&rig).iter().map(|done| (done.queued_ns.unwrap(), done.duration_ns.unwrap())).collect();
     assert_eq!(times, [(0, first - called), (first - called, second - first)]);
-    assert!((called - 2_000_000..=second).contains(&done(&rig)[1].done_ns.unwrap()));
+    assert!((stepped..=second).contains(&done(&rig)[1].done_ns.unwrap()));
 }
 
 #[test]
