@@ -69,7 +69,7 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
 /// A rank that waits on a group, and a member which never created that group and never will.
 fn strangers(case: Case<'_>, waits: &Waits<'_>) -> Option<(Rank, Rank)> {
     let has = |rank: Rank, pg_id| created(case, rank).contains(&pg_id);
-    let knotted = waits.knotted();
+    let knotted = &waits.knotted;
     let is_split = |obstacle| matches!(obstacle, Obstacle::Connect(comm) if case.plan.splits.contains_key(&comm));
     waits.standstills.iter().filter(|standstill| !is_split(standstill.obstacle)).find_map(|standstill| {
         let (group, waiter) = (&case.job.groups[&waits.group(standstill)], standstill.present[0].0);

@@ -8,7 +8,7 @@ use super::waits::{Waits, waiting};
 use super::{Explained, Finding, Kind, words};
 
 pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Vec<Finding> {
-    let knotted = waits.knotted();
+    let knotted = &waits.knotted;
     let mut findings = Vec::new();
     for standstill in waits.standstills {
         let pg_id = waits.group(standstill);

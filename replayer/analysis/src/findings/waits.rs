@@ -15,6 +15,9 @@ pub(super) struct Waits<'a> {
     case: Case<'a>,
     pub standstills: &'a [Standstill],
     graph: DiGraphMap<usize, ()>,
+    pub knots: Vec<Knot<'a>>,
+    /// The obstacles that are in any knot.
+    pub knotted: FxHashSet<Obstacle>,
 }
 
 /// The calls in which ranks wait at a standstill.
@@ -24,7 +27,8 @@ pub(super) fn waiting(standstill: &Standstill) -> Vec<Spot> {
 
 impl<'a> Waits<'a> {
     pub fn new(case: Case<'a>, standstills: &'a [Standstill]) -> Self {
-        let mut waits = Self { case, standstills, graph: DiGraphMap::new() };
+        let mut waits =
+            Self { case, standstills, graph: DiGraphMap::new(), knots: Vec::new(), knotted: FxHashSet::default() };
         for (from, standstill) in standstills.iter().enumerate() {
             for &obstacle in standstill.absent.iter().flat_map(|absence| &absence.held_by) {
                 if let Some(to) = waits.index_of(obstacle) {
@@ -32,6 +36,8 @@ impl<'a> Waits<'a> {
                 }
             }
         }
+        waits.knots = waits.find_knots();
+        waits.knotted = waits.knots.iter().flat_map(|knot| &knot.standstills).map(|place| place.obstacle).collect();
         waits
     }
 
@@ -71,13 +77,8 @@ impl<'a> Waits<'a> {
         waiting(place).into_iter().filter(|(rank, _)| held.contains(rank)).collect()
     }
 
-    /// The obstacles that are in any knot.
-    pub fn knotted(&self) -> FxHashSet<Obstacle> {
-        self.knots().iter().flat_map(|knot| &knot.standstills).map(|standstill| standstill.obstacle).collect()
-    }
-
     /// Each set of standstills that wait for each other, with its cycles of two, or else with one longer cycle.
-    pub fn knots(&self) -> Vec<Knot<'a>> {
+    fn find_knots(&self) -> Vec<Knot<'a>> {
         let at = |indices: &[usize]| indices.iter().map(|&index| &self.standstills[index]).collect::<Vec<_>>();
         let mut components = kosaraju_scc(&self.graph);
         components.iter_mut().for_each(|component| component.sort_unstable());

@@ -1,7 +1,5 @@
 //! Splits of a communicator that some of its ranks never join.
 
-use std::cell::LazyCell;
-
 use commtrace_plan::{Absence, Action, Obstacle, Standstill};
 use commtrace_schemas::{Group, PgId, Rank};
 
@@ -30,7 +28,7 @@ pub(super) struct Missed<'a> {
 
 impl<'a> Missed<'a> {
     pub fn find(case: Case<'a>, waits: &Waits<'a>) -> Option<Self> {
-        let knotted = LazyCell::new(|| waits.knotted());
+        let knotted = &waits.knotted;
         waits.standstills.iter().find_map(|standstill| {
             let Obstacle::Connect(comm) = standstill.obstacle else { return None };
             let split = case.plan.splits.get(&comm)?;

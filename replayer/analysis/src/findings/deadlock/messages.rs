@@ -21,11 +21,11 @@ pub(in crate::findings) fn of_lone_messages(
         let mut meetings = waiting(standstill).into_iter().flat_map(|spot| case.meetings(spot));
         waits.is_message(standstill) && meetings.all(|id| case.plan.meeting(id).seats.contains(&None))
     };
-    let mut cycles: Vec<_> = waits.knots().into_iter().flat_map(|knot| knot.cycles).collect();
+    let mut cycles: Vec<_> = waits.knots.iter().flat_map(|knot| &knot.cycles).collect();
     cycles.retain(|cycle| cycle.iter().all(|place| is_lone(place) && !explained.contains(&waits.group(place))));
-    explained.extend(cycles.iter().flatten().map(|standstill| waits.group(standstill)));
+    explained.extend(cycles.iter().copied().flatten().map(|standstill| waits.group(standstill)));
     let finding = |found: &Vec<_>| Finding { details: waits.describe_all(found), ..cycle(case, waits, found) };
-    cycles.iter().map(finding).collect()
+    cycles.into_iter().map(finding).collect()
 }
 
 /// The finding if the rank at `waiter` skipped the collective: its peer has issued the message's other end, or the job's

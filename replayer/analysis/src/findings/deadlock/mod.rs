@@ -19,7 +19,7 @@ pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -
     let (mut findings, doubts_messages) = (Vec::new(), imported::has_plainer_cause(case, waits));
     let is_explained =
         |standstill| explained.contains(&waits.group(standstill)) || (doubts_messages && waits.is_message(standstill));
-    for knot in waits.knots() {
+    for knot in &waits.knots {
         if knot.standstills.iter().copied().any(is_explained) {
             continue;
         }
