@@ -186,6 +186,14 @@ def run(
     return result
 
 
+def assert_goes(left: Callable[[], object], timeout: float = 60) -> None:
+    """Poll until `left` gives nothing. It is a failure if the time is up first."""
+    deadline = time.monotonic() + timeout
+    while found := left():
+        assert time.monotonic() < deadline, f"left after {timeout} s: {found}"
+        time.sleep(0.05)
+
+
 def processes_using(folder: Path) -> list[Path]:
     """The processes that have `folder` as their TMPDIR, as a replay's workers inherit it."""
     found = []

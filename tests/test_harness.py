@@ -1,13 +1,12 @@
 """The tests' own fork server: its jobs are recorded, signalled and ended as new processes are."""
 
 import signal
-import time
 from pathlib import Path
 
 import pytest
 
 import commtrace
-from support import can_fork, run, started, torchrun, warm
+from support import assert_goes, can_fork, run, started, torchrun, warm
 
 pytestmark = pytest.mark.skipif(not can_fork(), reason="needs the fork server")
 
@@ -66,7 +65,4 @@ def test_a_client_that_is_killed_takes_its_job_along():
         job.until(lambda: job.result().stdout.endswith("\n"))
         family = [Path("/proc", pid) for pid in job.result().stdout.split()]
         assert [process.exists() for process in family] == [True, True]
-    deadline = time.monotonic() + 60
-    while any(process.exists() for process in family):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    assert_goes(lambda: [process for process in family if process.exists()])

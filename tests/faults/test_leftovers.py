@@ -5,14 +5,13 @@ import os
 import signal
 import stat
 import struct
-import time
 from pathlib import Path
 
 import pytest
 
 import commtrace
 from programs import Program, has_issued
-from support import run, started
+from support import assert_goes, run, started
 
 KILLED_AT_A_WRITE = ["env", "--default-signal=XFSZ", "prlimit", "--fsize=16", "--core=0"]
 
@@ -31,10 +30,7 @@ def out(tmp_path):
 
 
 def assert_emptied(folder):
-    deadline = time.monotonic() + 60
-    while left := os.listdir(folder):
-        assert time.monotonic() < deadline, f"{left} stay"
-        time.sleep(0.05)
+    assert_goes(lambda: os.listdir(folder))
 
 
 def endless(trace):

@@ -2,13 +2,12 @@
 
 import os
 import signal
-import time
 
 import pytest
 
 from diagnoses import verdicts
 from programs import Program, has_issued, replay, show
-from support import processes_using, run, started, torchrun
+from support import assert_goes, processes_using, run, started, torchrun
 from traces import load_if_there
 
 GPU = pytest.mark.gpu
@@ -38,10 +37,7 @@ def interrupt(request, scratch):
             status = running.process.wait(120)
         assert processes_using(scratch) == []
         # The driver takes a moment to clear up after a process.
-        deadline = time.monotonic() + 30
-        while on_gpu and gpu_memory_mib() > idle_mib:
-            assert time.monotonic() < deadline, "GPU memory is still in use"
-            time.sleep(0.2)
+        assert_goes(lambda: on_gpu and gpu_memory_mib() > idle_mib and "GPU memory in use", 30)
         return status
 
     yield run_and_stop

@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import pytest
 
 import commtrace
 import stand_in
-from support import environment, processes_using, run
+from support import assert_goes, environment, processes_using, run
 
 NAMES = ["python", "torch", "package", "activation", "hook", "driver", "gpus", "nccl", "nccl_direct"]
 PACKAGE = Path(commtrace.__file__).parent
@@ -94,10 +93,7 @@ def test_a_torch_that_does_not_import(venv, scratch, torch, said):
     (packages / "torch.py").write_text(torch)
     checks, _ = doctor("--python", folder, "--timeout", 5 if "sleep" in torch else 120, TMPDIR=scratch)
     assert (statuses(checks, "python torch"), said in checks["torch"]["found"]) == ("ok missing", True), checks
-    deadline = time.monotonic() + 30  # a process that has been killed needs a turn on a core to die
-    while processes_using(scratch):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    assert_goes(lambda: processes_using(scratch), 30)  # a process that has been killed needs a turn on a core to die
 
 
 def test_a_torch_that_fails_the_self_test(venv, tmp_path):
