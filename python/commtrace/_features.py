@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, ParamSpec, TypeVar
 
 from commtrace import _native
-from commtrace._guard import printable, warn
+from commtrace._guard import own, printable, warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Feature:
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
             try:
                 return function(*args, **kwargs)
-            except Exception as error:
+            except own(Exception) as error:
                 self.lose(error)
                 return None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from commtrace._features import Feature
+from commtrace._guard import own
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,10 +23,10 @@ class Patches:
         part = Patches()
         try:
             yield part
-        except Exception as error:
+        except own(Exception) as error:
             part.undo()
             feature.lose(error)
-        else:
+        finally:
             self.on_undo(part.undo)
 
     def replace(self, owner: object, name: str | None = None, *, runs_job: bool = False) -> Callable[[F], F]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from commtrace import _native
-from commtrace._guard import warn
+from commtrace._guard import own, warn
 
 HOOKS = ("auto", "native", "portable")
 TIMINGS = ("on", "off")
@@ -48,7 +48,7 @@ class Settings:
             if text := os.environ.get(variable):
                 try:
                     options[name] = getattr(cls(**options, **{name: parse(text)}), name)
-                except ValueError as error:
+                except own(ValueError) as error:
                     warn(f"{variable} is ignored: {error}")
         return cls(**options)
 

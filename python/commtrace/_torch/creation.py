@@ -16,6 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from commtrace import _features, _native
 from commtrace._features import Feature
+from commtrace._guard import own
 from commtrace._patches import Patches
 from commtrace._torch import communicators, membership
 from commtrace._torch.groups import HOST_BACKENDS, Groups, ProcessGroup, Route, backends_of, pg_ids
@@ -157,7 +158,7 @@ def _define_hosted(
             backends_of(given["backend"]),
             dist.TCPStore(hostname, port, world_size, True, timeout, **options),
         )
-    except (RuntimeError, ValueError):
+    except own(RuntimeError, ValueError):
         return None  # torch is about to tell the job so
     world = groups.worlds.join_default(dist.PrefixStore("default_pg", server), 0, world_size) if backends else None
     arguments = {
@@ -177,7 +178,7 @@ def _define_new(groups: Groups, create: Callable[..., Any], args: Any, kwargs: A
     ranks, tag = list(map(int, given["global_ranks_in_group"])), given.get("pg_tag")
     try:
         backends = backends_of(given["backend"])
-    except ValueError:
+    except own(ValueError):
         return None  # torch is about to tell the job so
     if not backends or (tag and c10d._find_pg_by_ranks_and_tag(tag, ranks)):
         return None

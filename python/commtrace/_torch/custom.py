@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from commtrace import _native
 from commtrace._features import Feature
-from commtrace._guard import contained, printable, warn
+from commtrace._guard import contained, own, printable, warn
 from commtrace._patches import hide_from_compiler
 from commtrace._torch.communicators import Communicators
 from commtrace._torch.declarations import Declaration, Traffic, declare
@@ -43,7 +43,7 @@ class CustomOps:
         try:
             place = _device(device, traffic, route)
             declaration = declare(name, is_async, traffic, group.size(), group.rank())
-        except (ValueError, TypeError, RuntimeError) as error:
+        except own(ValueError, TypeError, RuntimeError) as error:
             _complain(f"custom op {name} is recorded without its sizes: {error}")
             place, declaration = place or _device(None, (None,) * 8, route), Declaration(name, is_async=is_async)
         if place.type == "meta" or (pg_id := self._pg_id(group, route, place.type)) is None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from commtrace import _native
 from commtrace._features import Feature
+from commtrace._guard import weak_key
 from commtrace._patches import Patches
 
 Future = Any
@@ -15,7 +16,7 @@ Future = Any
 FUTURES = Feature("some waits for an op's future are not seen", "waits")
 JOIN = Feature("DDP's waits under join() are not seen", "waits")
 
-_ops: "weakref.WeakKeyDictionary[Future, list[_native.Handle]]" = weakref.WeakKeyDictionary()
+_ops: dict[weakref.ref[Future], list[_native.Handle]] = {}
 """The ops that must complete before each future does."""
 
 
@@ -58,7 +59,7 @@ def _patch_collect(patches: Patches) -> None:
 def _collected(futures: list[Future], *_later: object) -> list[_native.Handle]:
     if not isinstance(futures, list | tuple):
         raise TypeError(f"_collect_all was given a {type(futures).__name__}")
-    return [handle for future in futures for handle in _ops.get(future, ())]
+    return [handle for future in futures for handle in _ops.get(weakref.ref(future), ())]
 
 
 def _patch_wait(patches: Patches) -> None:
@@ -66,7 +67,7 @@ def _patch_wait(patches: Patches) -> None:
 
     @patches.replace(torch._C.Future)
     def wait(self: Future, *args: Any, **kwargs: Any) -> Any:
-        with _native.enter_wait(_ops.pop(self, ()), by_future=True):
+        with _native.enter_wait(_ops.pop(weakref.ref(self), ()), by_future=True):
             return block(self, *args, **kwargs)
 
 
@@ -77,14 +78,14 @@ def _patch_done(patches: Patches) -> None:
     def done(self: Future, *args: Any, **kwargs: Any) -> Any:
         is_done = poll(self, *args, **kwargs)
         if is_done:
-            _write_waits([handle for handle in _ops.get(self, ()) if not handle.awaited])
+            _write_waits([handle for handle in _ops.get(weakref.ref(self), ()) if not handle.awaited])
         return is_done
 
 
 @FUTURES.contained
 def _follow(future: Future, handles: list[_native.Handle] | None) -> None:
     if future is not None and handles:
-        _ops[future] = handles
+        _ops[weak_key(_ops, future)] = handles
 
 
 def _write_waits(handles: list[_native.Handle]) -> None:
@@ -97,7 +98,7 @@ def _patch_chaining(patches: Patches, name: str) -> None:
 
     @patches.replace(torch._C.Future, name, runs_job=True)
     def chain(self: Future, *args: Any, **kwargs: Any) -> Future:
-        if handles := _ops.get(self):
+        if handles := _ops.get(weakref.ref(self)):
             if not any(map(callable, (*args, *kwargs.values()))):
                 FUTURES.lose(TypeError(f"{name} was given no callback"))
             args = tuple(_after_waits(handles, given) for given in args)

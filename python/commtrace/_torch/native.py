@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from commtrace import _native
-from commtrace._guard import printable
+from commtrace._guard import own, printable
 from commtrace._patches import Patches
 from commtrace._torch.dispatch import argument_names, c10d_ops
 from commtrace._torch.verdict import Verdict
@@ -38,5 +38,5 @@ def trace_gpu(allowed: Verdict) -> None:
         if not allowed.gpu:
             raise RuntimeError(allowed.reason)
         _native.trace_gpu(interpreter_slots())
-    except (OSError, RuntimeError, ValueError) as error:
+    except own(OSError, RuntimeError, ValueError) as error:
         _native.note(printable(f"events, stream waits and host syncs are missing, because {error}"))

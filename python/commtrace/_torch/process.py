@@ -1,6 +1,5 @@
 """What a trace says of the run and the process, so that it is enough on another machine."""
 
-import contextlib
 import ctypes
 import json
 import os
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from commtrace import _native
-from commtrace._guard import printable
+from commtrace._guard import printable, suppress_own
 
 
 def as_json(**fields: Any) -> str:
@@ -48,18 +47,18 @@ def describe(hook: str) -> str:
 def _nccl_version(library: str | None) -> str | None:
     """That of the NCCL that torch calls, looked up as the loader does. torch knows only what it was compiled with."""
     for path in (None, library):
-        with contextlib.suppress(AttributeError, OSError):
+        with suppress_own(AttributeError, OSError):
             code = ctypes.c_int()
             if ctypes.CDLL(path, os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code)) == 0:
                 return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
     # It is linked into torch.
-    with contextlib.suppress(AttributeError, RuntimeError):  # torch was built without it
+    with suppress_own(AttributeError, RuntimeError):  # torch was built without it
         return ".".join(map(str, torch.cuda.nccl.version()))
     return None
 
 
 def _search(path: str, pattern: str) -> str | None:
-    with contextlib.suppress(OSError):
+    with suppress_own(OSError):
         found = re.search(pattern, Path(path).read_text(errors="replace"))
         return found[1] if found else None
     return None

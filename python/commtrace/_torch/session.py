@@ -4,7 +4,6 @@ Many processes import torch and never communicate: launchers, data loaders, comp
 patches that see a group being made. The first group starts the recorder proper.
 """
 
-import contextlib
 import os
 import sys
 import sysconfig
@@ -20,7 +19,7 @@ import torch.distributed as dist
 from commtrace import _exits, _features, _native
 from commtrace._bypass import Bypasses
 from commtrace._features import Feature
-from commtrace._guard import contained, printable, warn
+from commtrace._guard import contained, own, printable, suppress_own, warn
 from commtrace._patches import Patches
 from commtrace._settings import Settings
 from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams, symmetric
@@ -43,7 +42,7 @@ class Sources:
 
 @dataclass(frozen=True)
 class Options:
-    folder: Path
+    folder: str
     max_bytes: int
     spool: str
     steps: tuple[int, int | None]
@@ -85,9 +84,6 @@ class Session:
         """The native hook has seen an op on a group that it does not know."""
         self.groups.meet(dist.ProcessGroup.unbox(boxed))
 
-    def bracket_futures(self) -> None:
-        backward.bracket_futures()
-
     def _start_unless_creation_is_seen(self) -> None:
         """Then only the hook on the ops can tell that the process has a group."""
         if _features.is_unseen("creations"):
@@ -97,8 +93,14 @@ class Session:
         """Start the recorder, once in each process. Returns the hook's name for as long as it is recording."""
         with self._lock:
             if not self._started:
-                self._started = True
-                self._start_recorder()
+                try:
+                    self._started = True
+                    self._start_recorder()
+                except BaseException:
+                    # Half of the hooks would give a wrong trace. Before the first, the next group can start afresh.
+                    self._started = _native.is_recording()
+                    _native.abandon("a signal handler raised an exception while the recorder was starting")
+                    raise
         return self._hook if _native.is_recording() else None
 
     @contained
@@ -141,7 +143,7 @@ class Session:
             return False
         try:
             native.install(self._patches)
-        except Exception as error:
+        except own(Exception) as error:
             self._why_portable = f"the native one could not be installed: {error!r}"
             return False
         return True
@@ -167,7 +169,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def _check_layout() -> None:
     """Groups and `Work`s are told apart by their addresses, which torch itself gives only for a group."""
-    with contextlib.suppress(AttributeError, TypeError):
+    with suppress_own(AttributeError, TypeError):
         probe = dist.ProcessGroup(0, 1)
         if _native.address_of(probe) != probe._id():
             raise RuntimeError(f"the objects of torch {torch.__version__} have a layout that is not known")
@@ -197,7 +199,7 @@ def _options(settings: Settings) -> Options:
         internal.append(backports)
     blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     return Options(
-        folder=settings.folder,
+        folder=os.fspath(settings.folder),
         max_bytes=_native.parse_max_size(settings.max_size),
         spool=settings.spool,
         steps=settings.steps,

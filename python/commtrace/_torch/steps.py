@@ -8,6 +8,7 @@ import torch
 
 from commtrace import _native
 from commtrace._features import Feature
+from commtrace._guard import weak_key
 from commtrace._patches import Patches, hide_from_compiler
 
 STEPS = Feature("optimizers mark no steps; call commtrace.step()")
@@ -18,14 +19,14 @@ class _Pace:
 
     def __init__(self) -> None:
         self._leader: int | None = None
-        self._since_leader: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._since_leader: dict[weakref.ref[Any], None] = {}
 
     def ends_step(self, optimizer: Any) -> bool:
-        if self._leader in (None, id(optimizer)) or optimizer in self._since_leader:
+        if self._leader in (None, id(optimizer)) or weakref.ref(optimizer) in self._since_leader:
             self._leader = id(optimizer)
             self._since_leader.clear()
             return True
-        self._since_leader.add(optimizer)
+        self._since_leader[weak_key(self._since_leader, optimizer)] = None
         return False
 
 

@@ -16,6 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 from commtrace import _native
 from commtrace._custom import CustomOp, Like, custom_op
 from commtrace._features import Feature
+from commtrace._guard import own
 from commtrace._imports import when_imported
 from commtrace._patches import Patches, hide_from_compiler
 from commtrace._torch import dispatch
@@ -168,7 +169,7 @@ def _declare(name: str, form: Form | None, given: Arguments) -> CustomOp:
             # Left open, the shares would be taken to be uneven by design, and ranks that differ would pass.
             share = fields["input"].numel() * fields["input"].element_size()
             fields |= {"send_bytes": share, "recv_bytes": share * group.size()}
-    except Exception:
+    except own(Exception):
         _native.note(f"calls of {name} are missing: their arguments were not understood")
         _native.mark_unseen("ops")
         return CustomOp()

@@ -17,6 +17,7 @@ from typing import IO
 import torch
 
 from commtrace import _native
+from commtrace._guard import own, suppress_own
 
 TIMEOUT_S = 120
 # Crashing is one of the self-test's ways to say no. Being killed says nothing of torch.
@@ -35,11 +36,11 @@ class Verdict:
 @functools.cache
 def verdict() -> Verdict:
     with _locked_cache() as cache:
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with suppress_own(OSError, ValueError, TypeError):
             return Verdict(**json.load(cache))
         found, is_final = _run_self_test()
         if is_final:
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 cache.truncate(0)
                 json.dump(asdict(found), cache)
         return found
@@ -55,7 +56,7 @@ def _run_self_test() -> tuple[Verdict, bool]:
         child = subprocess.run(
             command, env=environment, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_S
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except own(OSError, subprocess.TimeoutExpired) as error:
         return Verdict(reason=f"the self-test could not run: {error}"), False
     lines = child.stdout.decode(errors="replace").splitlines()
     failures = [line for line in lines if line.startswith("failed ")]
@@ -84,15 +85,15 @@ def _locked_cache() -> Iterator[IO[str]]:
             if folder.stat().st_uid != os.getuid():
                 continue
             cache = (folder / f"self-test-{_build_id()}.json").open("a+")
-        except OSError:
+        except own(OSError):
             continue
         try:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
+            with suppress_own(OSError):  # some network file systems have no locks
                 fcntl.lockf(cache, fcntl.LOCK_EX)
             cache.seek(0)
             yield cache
         finally:
-            with contextlib.suppress(OSError):
+            with suppress_own(OSError):
                 cache.close()
         return
     yield io.StringIO()

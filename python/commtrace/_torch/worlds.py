@@ -1,6 +1,5 @@
 """Finds the world that a group belongs to, by a few keys in the job's own store. No rank waits for another."""
 
-import contextlib
 import hashlib
 import os
 import time
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from commtrace import _native
+from commtrace._guard import own, suppress_own
 from commtrace._settings import Settings
 from commtrace._torch import process
 
@@ -44,13 +44,13 @@ class Worlds:
             self.default = None
         self.default = self.default or self._open(store, rank, size)
         if self.default:
-            with contextlib.suppress(*STORE_ERRORS):
+            with suppress_own(*STORE_ERRORS):
                 _root(store).set(f"commtrace/{self.default.id}", "")
         return self.default
 
     def announce(self, store: Store, rank: int) -> World | None:
         """If a directly built group comes from the default world's rendezvous, tell its members who this one is."""
-        with contextlib.suppress(*STORE_ERRORS):
+        with suppress_own(*STORE_ERRORS):
             if self.default and _root(store).check([f"commtrace/{self.default.id}"]):
                 store.set(f"commtrace/{self.default.id}/member{rank}", str(self.default.rank))
                 return self.default
@@ -61,7 +61,7 @@ class Worlds:
         if world := self.announce(store, rank):
             keys = [f"commtrace/{world.id}/member{member}" for member in range(size)]
             deadline = time.monotonic() + MEMBERS_PATIENCE_S
-            with contextlib.suppress(*STORE_ERRORS):
+            with suppress_own(*STORE_ERRORS):
                 while not (complete := store.check(keys)) and time.monotonic() < deadline:
                     time.sleep(0.01)
                 if complete:
@@ -86,7 +86,7 @@ class Worlds:
             return None
         try:
             world_id = _agree_on_id(store, rank, size)
-        except STORE_ERRORS:
+        except own(*STORE_ERRORS):
             self._storeless += 1
             world_id = _launch_id(self._storeless)
             _native.note("the ranks had no store in which to agree on their world, so it is told by their launch")

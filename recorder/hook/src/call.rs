@@ -9,7 +9,6 @@ use commtrace_recorder::device::{Loan, Stream};
 use commtrace_recorder::{Launch, Ticket, WaitMode};
 use commtrace_schemas::{Op, OpKey, PgId, ThreadId, Unseen};
 use nccl_profiler_commtrace::Cover;
-use pyo3::prelude::*;
 
 use crate::api::custom::in_custom_op;
 use crate::forms::{Form, Location, Value};
@@ -102,7 +101,7 @@ impl Handle {
             && !self.bracketed.swap(true, Relaxed)
             && session.recorder.take_future(self.ticket, id, is_worker)
         {
-            session.request_bracket();
+            crate::bracket::request();
         }
     }
 
@@ -256,10 +255,5 @@ impl Session {
     pub fn launch_block(&'static self, pg_id: PgId) -> Option<Call> {
         let thread = self.thread().id;
         Some(Call::new(self, thread, What::Op(self.recorder.close_block(pg_id, thread)?)))
-    }
-
-    /// Has the Python side bracket the wait at the end of the running backward pass.
-    pub fn request_bracket(&self) {
-        Python::try_attach(|py| self.unless_raised(self.adapter.call_method0(py, "bracket_futures").map(drop)));
     }
 }

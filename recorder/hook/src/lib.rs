@@ -5,9 +5,11 @@
 //! one [`session`], so they write the same records. `python/commtrace/_native.pyi` describes the module to Python.
 
 mod api;
+mod bracket;
 mod call;
 mod direct;
 mod forms;
+mod interruptions;
 mod replay;
 mod routes;
 mod session;
@@ -20,9 +22,9 @@ mod _native {
     use crate::api::abi::{NativeKernels, address_of, locate_torch, probe_gpu_trace, trace_gpu};
     #[pymodule_export]
     use crate::api::calls::{
-        Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_bracket, enter_creation,
+        Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_creation,
         enter_destruction, enter_get_future, enter_launch, enter_op, enter_stream_wait, enter_wait, expect_future,
-        launch_block, leave_backward, leave_bracket, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
+        launch_block, leave_backward, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
     };
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};
@@ -36,6 +38,10 @@ mod _native {
         job_settings, mark_idle, mark_unseen, name_thread, note, open_world, other_nccl_plugin, parse_max_size,
         set_route, start, use_device,
     };
+    #[pymodule_export]
+    use crate::bracket::use_autograd_engine;
+    #[pymodule_export]
+    use crate::interruptions::is_interruption;
     #[pymodule_export]
     use crate::replay::run_replay_worker;
 

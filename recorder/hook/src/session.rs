@@ -9,11 +9,12 @@ use std::sync::{Arc, Once};
 
 use commtrace_recorder::device::Stream;
 use commtrace_recorder::{BriefLock, Caller, OsThread, Recorder};
-use commtrace_schemas::ThreadId;
+use commtrace_schemas::{ThreadId, Unseen};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Handle;
+use crate::interruptions::{interrupts, raise_later};
 use crate::routes::Routes;
 use crate::stacks::Stacks;
 use crate::torch_abi::gpu;
@@ -21,12 +22,14 @@ use crate::torch_abi::gpu;
 /// Sessions are never freed, so that a hook on another thread, or a signal handler, can hold one without counting.
 static CURRENT: AtomicPtr<Session> = AtomicPtr::new(null_mut());
 const NO_DEVICE: u32 = u32::MAX;
+/// How often the job's exceptions are held back in one call. Someone who presses Ctrl-C twice should not have to wait.
+const MAX_INTERRUPTIONS: usize = 2;
 
 pub struct Session {
     pub recorder: Arc<Recorder>,
     pub stacks: Stacks,
-    /// The Python side's answers to what only it can do: `meet_group` and `bracket_futures`.
-    pub adapter: Py<PyAny>,
+    /// The Python side's answer to what only it can do: `meet_group`.
+    adapter: Py<PyAny>,
     pub device_kind: String,
     /// Whether the job has told NCCL to block the host in every wait.
     pub blocking_wait: bool,
@@ -169,9 +172,25 @@ impl Session {
         });
     }
 
-    /// Stops the recording if the Python side has raised an error.
-    pub fn unless_raised<T>(&self, result: PyResult<T>) -> Option<T> {
-        result.map_err(|error| self.recorder.abandon(&format!("the recorder failed: {error}"))).ok()
+    /// Has the Python side write a group that has no route, from inside an op on it.
+    #[cold]
+    pub fn meet_group(&self, boxed: &Bound<'_, PyAny>) {
+        let py = boxed.py();
+        let mut interruptions = Vec::new();
+        // The op goes ahead whatever is raised here, so an interrupted call is made again.
+        while let Err(error) = self.adapter.call_method1(py, "meet_group", (boxed,)) {
+            if !interrupts(py, &error) {
+                self.recorder.abandon(&format!("the recorder failed: {error}"));
+                break;
+            }
+            interruptions.push(error);
+            if interruptions.len() == MAX_INTERRUPTIONS {
+                self.recorder.note("an op is missing: signal handlers kept raising while its group was written");
+                self.recorder.mark_unseen(Unseen::Ops);
+                break;
+            }
+        }
+        interruptions.into_iter().for_each(|error| raise_later(py, error));
     }
 }
 

@@ -10,9 +10,10 @@ use pyo3::prelude::*;
 use super::custom::in_custom_op;
 use super::record;
 use crate::call::{self, What};
-use crate::forms;
+use crate::interruptions::Interruptible;
 use crate::session::{JobThread, Session, current_stream};
 use crate::torch_abi::{self, address_of, gpu};
+use crate::{bracket, forms};
 
 /// The portable hook is not told when a `Work` is destroyed. Past this many, it forgets those that have had a wait.
 const MAX_WORKS: usize = 1 << 16;
@@ -190,7 +191,7 @@ pub fn open_batch(pg_id: u32, count: Option<u32>) {
 #[pyfunction]
 pub fn announce_batch(pg_id: u32, members: &Bound<'_, PyAny>) {
     let op = |member: PyResult<Bound<'_, PyAny>>| {
-        let (sends, tensor, peer, tag): (bool, Bound<'_, PyAny>, u32, i64) = member.ok()?.extract().ok()?;
+        let (sends, tensor, peer, tag): (bool, Bound<'_, PyAny>, u32, i64) = member.or_pass_on()?.extract().ok()?;
         let forms::Tensor { dtype, count, address } = forms::Value::tensor(&tensor)?;
         let (peer, empty) = (Some(Rank(peer)), Some(0));
         let op = Op { dtype, is_async: true, peer, tag, in_count: empty, out_count: empty, ..Op::default() };
@@ -219,31 +220,9 @@ pub fn leave_backward(failed: bool) {
     record(|session| {
         let JobThread { id, is_worker } = session.thread();
         if session.recorder.leave_backward(id, is_worker, failed) {
-            session.request_bracket();
+            bracket::request();
         }
     });
-}
-
-/// Enters DDP's wait, and returns whether there is one. What torch does in it is not hidden, as it is in a `Call`:
-/// other callbacks of the job's may run before it is left.
-#[pyfunction]
-pub fn enter_bracket() -> bool {
-    let entered = Session::with(|session| {
-        let JobThread { id, is_worker } = session.thread();
-        let tickets = session.recorder.bracket(id, is_worker);
-        let caller = session.caller(tickets.first()?.stream.map(|stream| stream.device));
-        for (index, ticket) in tickets.iter().enumerate() {
-            let mode = WaitMode { blocks: false, by_future: true, follows_wait: index > 0 };
-            session.recorder.enter_wait(ticket, caller, mode);
-        }
-        Some(())
-    });
-    entered.is_some()
-}
-
-#[pyfunction]
-pub fn leave_bracket() {
-    record(|session| session.recorder.leave(session.thread().id, false));
 }
 
 #[pyfunction]

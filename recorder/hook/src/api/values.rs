@@ -6,22 +6,24 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::forms::{Location, Tensor, Value};
+use crate::interruptions::Interruptible;
 
 impl Value for Bound<'_, PyAny> {
     fn tensor(&self) -> Option<Tensor> {
         let py = self.py();
-        let count = self.call_method0(intern!(py, "numel")).ok()?.extract().ok()?;
-        let dtype = self.getattr(intern!(py, "dtype")).ok()?.str().ok()?;
-        let dtype = Dtype::from_name(dtype.to_str().ok()?.trim_start_matches("torch.")).unwrap_or_default();
-        let address = self.call_method0(intern!(py, "data_ptr")).and_then(|address| address.extract()).ok();
+        let count = self.call_method0(intern!(py, "numel")).or_pass_on()?.extract().ok()?;
+        // `str()` would run the handlers of pending signals.
+        let dtype = self.getattr(intern!(py, "dtype")).or_pass_on()?.call_method0(intern!(py, "__repr__")).ok()?;
+        let dtype = Dtype::from_name(dtype.extract::<&str>().ok()?.trim_start_matches("torch.")).unwrap_or_default();
+        let address = self.call_method0(intern!(py, "data_ptr")).and_then(|address| address.extract()).or_pass_on();
         Some(Tensor { dtype, count, address: address.filter(|&address| address != 0 && count > 0) })
     }
 
     fn location(&self) -> Option<Location> {
         let py = self.py();
-        let device = self.getattr_opt(intern!(py, "device")).ok()??;
+        let device = self.getattr_opt(intern!(py, "device")).or_pass_on()??;
         let index = || Some(device.getattr(intern!(py, "index")).ok()?.extract().unwrap_or(0));
-        Some(match device.getattr(intern!(py, "type")).ok()?.str().ok()?.to_str().ok()? {
+        Some(match device.getattr(intern!(py, "type")).ok()?.extract::<&str>().ok()? {
             "cpu" => Location::Host,
             "meta" => Location::Nowhere,
             "cuda" => Location::Cuda(index()?),
@@ -42,6 +44,6 @@ impl Value for Bound<'_, PyAny> {
     }
 
     fn reduce_op(&self) -> Option<u8> {
-        self.call_method0(intern!(self.py(), "op")).ok()?.extract().ok()
+        self.call_method0(intern!(self.py(), "op")).or_pass_on()?.extract().ok()
     }
 }

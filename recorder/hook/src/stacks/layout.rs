@@ -7,6 +7,7 @@ use pyo3::types::PyType;
 
 use super::memory::Memory;
 use super::{MAX_DEPTH, Sources, lines, this_thread_state, with_gil};
+use crate::interruptions::Interruptible;
 
 const OBJECT_TYPE: usize = 8;
 const OBJECT_LENGTH: usize = 16;
@@ -51,9 +52,10 @@ impl Layout {
                 12 => (&[56, 0], 8, 0, 56, 68, 112, 136),
                 _ => (&[72], 8, 0, 56, 68, 112, 136),
             };
-        let code_type = py.import("types").ok()?.getattr("CodeType").ok()?.cast_into::<PyType>().ok()?;
+        let code_type = py.import("types").or_pass_on()?.getattr("CodeType").ok()?.cast_into::<PyType>().ok()?;
         let bytecode = code_type.getattr("__basicsize__").ok()?.extract().ok()?;
-        let ident: usize = py.import("threading").ok()?.call_method0("get_ident").ok()?.extract().ok()?;
+        let ident: usize =
+            py.import("threading").or_pass_on()?.call_method0("get_ident").or_pass_on()?.extract().ok()?;
         let (memory, code_type) = (Memory::open(), code_type.as_ptr() as usize);
         let thread_id = (0..512).step_by(8).find(|at| memory.word(this_thread_state() + at) == Some(ident))?;
         let name = file + 8;
@@ -76,7 +78,7 @@ impl Layout {
     /// Whether it gives this thread the stack that Python does.
     pub fn agrees_with_python(&self, py: Python<'_>, sources: &Sources) -> bool {
         let found = self.frames(&Memory::open(), this_thread_state(), sources);
-        with_gil::this_thread(py, sources).is_ok_and(|frames| !frames.is_empty() && frames == found)
+        with_gil::this_thread(py, sources).or_pass_on().is_some_and(|frames| !frames.is_empty() && frames == found)
     }
 
     /// Calls `visit` with each frame's address and its code's, from the innermost, for as long as `word` can read.

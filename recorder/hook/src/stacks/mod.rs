@@ -23,6 +23,8 @@ pub use memory::Memory;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use crate::interruptions::Interruptible;
+
 /// How many frames a stack keeps, from the innermost.
 const MAX_DEPTH: usize = 128;
 
@@ -108,7 +110,7 @@ impl Stacks {
 
     #[cold]
     fn write_with_gil(&self, recorder: &Recorder) -> Option<StackId> {
-        Some(recorder.stack(Python::try_attach(|py| with_gil::this_thread(py, self.sources()).ok())??))
+        Some(recorder.stack(Python::try_attach(|py| with_gil::this_thread(py, self.sources()).or_pass_on())??))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use commtrace_recorder::OsThread;
 use commtrace_schemas::Frame;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use super::{MAX_DEPTH, Sources};
 
@@ -22,7 +22,7 @@ fn frames_from(mut frame: Bound<'_, PyAny>, sources: &Sources) -> PyResult<Vec<F
     let mut frames = Vec::new();
     while !frame.is_none() && frames.len() < MAX_DEPTH {
         let code = frame.getattr("f_code")?;
-        let text = |name| PyResult::Ok(code.getattr(name)?.str()?.to_string_lossy().into_owned());
+        let text = |name| PyResult::Ok(code.getattr(name)?.cast::<PyString>()?.to_string_lossy().into_owned());
         let line = frame.getattr("f_lineno")?.extract().ok().filter(|&line| line > 0);
         frames.push(sources.frame(text("co_filename")?, line, text("co_name")?));
         frame = frame.getattr("f_back")?;

@@ -170,9 +170,7 @@ fn enter(session: &'static Session, form: &Form, arguments: &[IValue]) -> Option
     let boxed = arguments.get(form.group)?;
     let group = boxed.custom_class()?;
     let route = session.routes.get(group).or_else(|| {
-        Python::try_attach(|py| {
-            session.unless_raised(session.adapter.call_method1(py, "meet_group", (boxed.to_python(py)?,)).map(drop))
-        });
+        Python::try_attach(|py| boxed.to_python(py).map(|boxed| session.meet_group(&boxed)));
         session.routes.get(group)
     })?;
     session.enter_op(form, arguments, route)
