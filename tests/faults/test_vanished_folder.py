@@ -1,11 +1,12 @@
 """The shards' folder is removed while the job runs."""
 
 import shutil
+import sys
 
 import pytest
 
 import commtrace
-from support import started, warm
+from support import run, started, warm
 from traces import load_if_there
 
 JOB = """
@@ -17,6 +18,19 @@ for count, gate in enumerate(sys.argv[1:], 1):
     while not os.path.exists(gate):
         time.sleep(0.01)
 dist.all_reduce(torch.ones(9))
+"""
+
+REMOVES_THE_FIRST_COPY = """
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+int rename(const char *from, const char *to) {
+    static int copies;
+    return strstr(to, ".shard") && copies++ == 0 ? unlink(from) : renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
 """
 
 
@@ -43,6 +57,19 @@ def test_the_rank_warns_once_and_writes_its_shard_again(tmp_path, scratch, spool
         (warning,) = (line for line in running.result().stderr.splitlines() if line.startswith("commtrace:"))
     assert "was removed while the job ran" in warning
     assert (counts(folder), commtrace.load(folder).ranks[0].end.state) == ([1, 2, 9], "finished")
+
+
+def test_a_copy_that_is_removed_as_soon_as_it_appears(tmp_path, scratch):
+    folder, gate, shim = tmp_path / "shards", tmp_path / "gate", tmp_path / "shim.so"
+    (source := tmp_path / "shim.c").write_text(REMOVES_THE_FIRST_COPY)
+    run(["cc", "-shared", "-fPIC", "-o", shim, source])
+    env = {"COMMTRACE_DIR": folder, "COMMTRACE_SPOOL": "on", "TMPDIR": scratch, "LD_PRELOAD": shim}
+    with started([sys.executable, "-c", JOB, gate], env) as running:
+        running.until(lambda: counts(folder) == [1])
+        gate.touch()
+        assert running.process.wait(120) == 0
+        assert running.result().stderr.count("was removed while the job ran") == 1
+    assert counts(folder) == [1, 9]
 
 
 def test_record_warns_and_writes_the_whole_trace(tmp_path):

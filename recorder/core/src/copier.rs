@@ -1,6 +1,5 @@
 //! The thread that copies a spool to the shards' folder. It alone touches that folder, and may be stuck there for good.
 
-use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -82,8 +81,9 @@ impl Copier {
                 open = None;
             }
             let copy = open.take().map_or_else(|| ShardCopy::open(&self.spool, &self.copy, max_bytes), Ok);
+            held = held.or_else(|| copy.as_ref().ok()?.file().try_clone().ok());
             match copy.and_then(|mut copy| copy.update(is_last).map(|()| copy)) {
-                Ok(copy) => (open, held) = (Some(copy), held.or_else(|| File::open(&self.copy).ok())),
+                Ok(copy) => open = Some(copy),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {
                     std::thread::sleep(POLL);
                     continue;

@@ -108,6 +108,11 @@ impl ShardCopy {
         }
     }
 
+    /// The copy's file, which may have lost its name since.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
     /// Copies what the spool has gained. `is_last` says that it will gain no more, so that the copy then lacks nothing.
     pub fn update(&mut self, is_last: bool) -> io::Result<()> {
         // The status before the records, so that it claims nothing that they do not show. The lasting records after
