@@ -6,7 +6,6 @@ patches that see a group being made. The first group starts the recorder proper.
 
 import os
 import sys
-import sysconfig
 import threading
 import weakref
 from dataclasses import dataclass
@@ -209,5 +208,5 @@ def _options(settings: Settings) -> Options:
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
         idle_groups=sorted(settings.idle_groups),
         times_device=settings.timing == "on",
-        sources=Sources(list(map(printable, internal)), printable(f"{sysconfig.get_path('stdlib')}/")),
+        sources=Sources(list(map(printable, internal)), printable(f"{Path(threading.__file__).parent}/")),
     )
