@@ -55,17 +55,17 @@ class Patches:
         return decorate
 
     def _set(self, owner: object, attribute: str, function: object) -> None:
-        own = vars(owner).get(attribute)
+        previous = vars(owner).get(attribute)
         setattr(owner, attribute, function)
 
         def undo() -> None:
             # Someone else's patch on top of this one still calls it, and it does nothing when not recording.
             if vars(owner).get(attribute) is not function:
                 return
-            if own is None:
+            if previous is None:
                 delattr(owner, attribute)
             else:
-                setattr(owner, attribute, own)
+                setattr(owner, attribute, previous)
 
         self.on_undo(undo)
 

@@ -10,6 +10,7 @@ use commtrace_recorder::{Launch, Ticket, WaitMode};
 use commtrace_schemas::{Op, OpKey, PgId, ThreadId, Unseen};
 use nccl_profiler_commtrace::Cover;
 
+use crate::api::bracket;
 use crate::api::custom::in_custom_op;
 use crate::forms::{Form, Location, Value};
 use crate::routes::Route;
@@ -101,7 +102,7 @@ impl Handle {
             && !self.bracketed.swap(true, Relaxed)
             && session.recorder.take_future(self.ticket, id, is_worker)
         {
-            crate::bracket::request();
+            bracket::request();
         }
     }
 

@@ -5,7 +5,6 @@
 //! one [`session`], so they write the same records. `python/commtrace/_native.pyi` describes the module to Python.
 
 mod api;
-mod bracket;
 mod call;
 mod direct;
 mod forms;
@@ -20,6 +19,8 @@ mod torch_abi;
 mod _native {
     #[pymodule_export]
     use crate::api::abi::{NativeKernels, address_of, locate_torch, probe_gpu_trace, trace_gpu};
+    #[pymodule_export]
+    use crate::api::bracket::use_autograd_engine;
     #[pymodule_export]
     use crate::api::calls::{
         Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_creation,
@@ -38,8 +39,6 @@ mod _native {
         job_settings, mark_idle, mark_unseen, name_thread, note, open_world, other_nccl_plugin, parse_max_size,
         set_route, start, use_device,
     };
-    #[pymodule_export]
-    use crate::bracket::use_autograd_engine;
     #[pymodule_export]
     use crate::interruptions::is_interruption;
     #[pymodule_export]

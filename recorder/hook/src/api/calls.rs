@@ -8,12 +8,12 @@ use commtrace_schemas::{GraphId, Op, OpKind, PgId, Rank, StepSource};
 use pyo3::prelude::*;
 
 use super::custom::in_custom_op;
-use super::record;
+use super::{bracket, record};
 use crate::call::{self, What};
+use crate::forms;
 use crate::interruptions::Interruptible;
 use crate::session::{JobThread, Session, current_stream};
 use crate::torch_abi::{self, address_of, gpu};
-use crate::{bracket, forms};
 
 /// The portable hook is not told when a `Work` is destroyed. Past this many, it forgets those that have had a wait.
 const MAX_WORKS: usize = 1 << 16;

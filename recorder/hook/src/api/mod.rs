@@ -1,6 +1,7 @@
 //! The functions and classes of `commtrace._native`. Those that record do nothing when no session is recording.
 
 pub mod abi;
+pub mod bracket;
 pub mod calls;
 pub mod custom;
 pub mod endings;

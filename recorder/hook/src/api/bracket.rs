@@ -12,6 +12,7 @@ use commtrace_recorder::WaitMode;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
+use super::record;
 use crate::interruptions::Interruptible;
 use crate::session::{JobThread, Session};
 
@@ -65,8 +66,5 @@ fn enter(py: Python<'_>) {
 
 #[pyfunction]
 fn leave() {
-    Session::with(|session| {
-        session.recorder.leave(session.thread().id, false);
-        Some(())
-    });
+    record(|session| session.recorder.leave(session.thread().id, false));
 }
