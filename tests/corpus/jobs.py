@@ -58,7 +58,7 @@ def all_jobs():
         *faults("faults"),
         *faults("harder_faults"),
         *(Job("workloads", name, backend, ("--steps", "5")) for name in WORKLOADS for backend in FLAGS),
-        *(Job("slowdowns", name, "gloo") for name in slowdowns),
+        *(Job("slowdowns", name, backend) for name in slowdowns for backend in ("gloo", "nccl")),
         *(Job("steps", name, backend, ranks=2) for name in STEPS for backend in ("gloo", "nccl")),
         *RESIZED,
     ]
