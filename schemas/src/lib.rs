@@ -17,6 +17,7 @@ mod ids;
 pub mod jsonl;
 pub mod limits;
 mod record;
+pub mod rows;
 pub mod shard;
 mod store;
 mod stream;

@@ -54,7 +54,7 @@ macro_rules! records {
         }
     )*) => {$(
         $(#[$meta])*
-        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         // The derives become inherent functions, which the trait impls below call for the JSON form.
         #[serde(remote = "Self")]
         #[schemars(!remote)]

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::cut::Cut;
 use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
+use crate::rows::Stacks;
 use crate::store::{Store, Stretch};
 use crate::{
     End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, credentials,
@@ -29,6 +30,7 @@ pub struct Trace {
     /// How many of [`Self::stored_bytes`] have been read, for whoever shows progress.
     pub bytes_read: Arc<AtomicU64>,
     pub(crate) store: Arc<Store>,
+    pub(crate) stacks: Arc<Stacks>,
     /// Set once its ranks line up. The cut is `None` if they did by themselves.
     alignment: Option<Option<Cut>>,
 }
@@ -116,6 +118,7 @@ impl Trace {
             warnings,
             bytes_read: Arc::default(),
             store: Arc::new(store),
+            stacks: Arc::default(),
             alignment: None,
         }
     }
@@ -172,6 +175,7 @@ impl Trace {
             warnings: self.warnings.clone(),
             bytes_read: Arc::clone(&self.bytes_read),
             store: Arc::clone(&self.store),
+            stacks: Arc::clone(&self.stacks),
             alignment: Some(cut),
         }
     }

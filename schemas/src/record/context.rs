@@ -134,7 +134,6 @@ records! {
     }
 
     /// One frame of a call stack.
-    #[derive(Eq, Hash)]
     Frame {
         /// The source file.
         file: String,

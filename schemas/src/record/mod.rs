@@ -17,7 +17,7 @@ use crate::{GraphId, PgId, StackId};
 macro_rules! record_types {
     ($($code:literal $event:literal $name:ident,)*) => {
         /// Any record. Serde sees just its fields: `stream` and `jsonl` each add its type in their own way.
-        #[derive(Clone, Debug, PartialEq, Serialize)]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
         #[serde(untagged)]
         pub enum Record {
             $($name($name),)*
