@@ -29,13 +29,19 @@ mkdir "$unpacked/$name"
 install "$unpacked"/*.data/scripts/* "$unpacked"/commtrace/libnccl_profiler_commtrace.so "$unpacked/$name"
 cp LICENSE README.md "$unpacked/$name"
 
-# maturin checks only the module against the wheel's tag.
-needed=$(objdump --dynamic-syms "$unpacked/$name"/{commtrace,replay,*.so} | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -1)
+# maturin checks only the recorder's module against the wheel's tag.
+needed=$(objdump --dynamic-syms "$unpacked/$name"/{commtrace,replay} "$unpacked"/commtrace/*.so |
+    grep -o 'GLIBC_[0-9.]*' | sort -V | tail -1)
 if [ "$(printf '%s\n' "$needed" GLIBC_$GLIBC | sort -V | tail -1)" != GLIBC_$GLIBC ]; then
-    echo "the executables need $needed, and the wheel's tag promises $GLIBC" >&2
+    echo "the executables and libraries need $needed, and the wheel's tag promises $GLIBC" >&2
     exit 1
 fi
 "$unpacked/$name/replay" examples/fsdp-8-ranks.msgpack --backend cpu --pace none --verify > /dev/null
+if objdump --private-headers "$unpacked"/commtrace/*.abi3.so | grep 'NEEDED.*libpython' >&2; then
+    echo "a module links libpython, and so fits only this Python" >&2
+    exit 1
+fi
+PYTHONPATH=$unpacked python -c 'from commtrace._engine import run_worker'
 tested=$(UV_SYSTEM_CERTS=1 uv run --quiet --no-project --isolated --with "$wheel" --with torch --with numpy \
     python -m commtrace._torch.self_test)
 if [[ $(uname -m) == x86_64 && $tested != *"passed gpu"*"passed ops"* ]]; then

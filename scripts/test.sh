@@ -59,6 +59,7 @@ build() {
     stage build
     cargo build --quiet --workspace --locked --lib --bins "$@"
     put "$built/lib_native.so" python/commtrace/_native.abi3.so
+    put "$built/lib_engine.so" python/commtrace/_engine.abi3.so
     put "$built/libnccl_profiler_commtrace.so" python/commtrace/libnccl_profiler_commtrace.so
 }
 

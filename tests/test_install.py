@@ -1,6 +1,7 @@
 """What the README tells a newcomer to type works, from outside the checkout."""
 
 import os
+import re
 import site
 import sys
 from pathlib import Path
@@ -19,6 +20,9 @@ def record_and_replay(scripts, folder):
     assert "step 9" in run([scripts / "commtrace", "record", "-o", "trace.msgpack", "--", *job], cwd=folder).stdout
     printed = run([scripts / "replay", "trace.msgpack", "--ranks", 8], cwd=folder).stdout
     assert "completed: 1040 ops replayed, 0 skipped" in printed
+    # The torch backend needs the engine's own module.
+    command = [scripts / "replay", "trace.msgpack", "--ranks", 2, "--backend", "torch", "--torch-backend", "gloo"]
+    assert "completed: 260 ops replayed, 0 skipped" in run(command, cwd=folder).stdout
 
 
 def test_the_installed_commands(tmp_path):
@@ -39,6 +43,21 @@ def test_an_install_from_git(tmp_path):
     where = run([venv / "bin/python", "-c", "import commtrace; print(commtrace.__file__)"], cwd=tmp_path).stdout
     assert where.startswith(str(packages))
     record_and_replay(venv / "bin", tmp_path)
+
+
+def test_the_recorder_links_no_replay_engine():
+    """Every recorded process maps the recorder's libraries."""
+    lock = (REPOSITORY / "Cargo.lock").read_text()
+    packages = (re.findall(r'^(?:name =)? "([\w-]+)', block, re.MULTILINE) for block in lock.split("[[package]]")[1:])
+    needs = {name: dependencies for name, *dependencies in packages}
+    linked = ["commtrace-hook", "commtrace-nccl-plugin"]
+    for crate in linked:
+        linked += set(needs[crate]) - set(linked)
+    assert "commtrace-schemas" in linked
+    assert "commtrace-engine" not in linked
+    imported = run([sys.executable, "-c", "import commtrace, sys; print(*sys.modules)"]).stdout.split()
+    assert "commtrace._native" in imported
+    assert "commtrace._engine" not in imported
 
 
 def test_the_example_trace():

@@ -1,10 +1,12 @@
-"""The PEP 517 backend: maturin's, and the two executables and the NCCL plugin, which maturin leaves out."""
+"""The PEP 517 backend: maturin's, which builds one module, and the executables, the engine and the NCCL plugin."""
 
 import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,7 +37,12 @@ Settings = Mapping[str, Any] | None
 
 # maturin puts this folder into the wheel, and an installer puts its scripts on the PATH.
 DATA = Path("commtrace._native.data")
-PLUGIN = Path("python/commtrace/libnccl_profiler_commtrace.so")
+CRATES = ["commtrace-cli", "commtrace-engine-python", "commtrace-nccl-plugin"]
+# Where each library goes, by cargo's name for it.
+LIBRARIES = {
+    "lib_engine.so": Path("python/commtrace/_engine.abi3.so"),
+    "libnccl_profiler_commtrace.so": Path("python/commtrace/libnccl_profiler_commtrace.so"),
+}
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
@@ -58,17 +65,20 @@ def _cargo_command(arguments: list[str]) -> list[str]:
         verb = "zigbuild"
         if glibc := re.fullmatch(r"manylinux_(\d+)_(\d+)", options.get("--compatibility", "")):
             target = target and f"{target}.{glibc[1]}.{glibc[2]}"
-    command = ["cargo", verb, "--package", "commtrace-cli", "--package", "commtrace-nccl-plugin"]
+    command = ["cargo", verb, *(f"--package={crate}" for crate in CRATES)]
     return [*command, "--profile", options.get("--profile", "release"), *(["--target", target] if target else [])]
 
 
 @contextmanager
 def _executables(settings: Settings) -> Iterator[None]:
-    """Build the executables into the wheel's data and the plugin into the package."""
+    """Build the executables into the wheel's data and the libraries into the package."""
     if not shutil.which("cargo"):
         raise SystemExit("building commtrace needs Rust, and found no cargo on the PATH; install Rust with rustup")
     command = _cargo_command(" ".join(maturin.get_maturin_pep517_args(settings)).replace("=", " ").split())
-    build = subprocess.run([*command, "--message-format=json-render-diagnostics"], stdout=subprocess.PIPE, check=True)
+    # As maturin does for its own module, which must not link libpython either.
+    env = {"PYO3_PYTHON": sys.executable, **os.environ, "PYO3_BUILD_EXTENSION_MODULE": "1"}
+    command.append("--message-format=json-render-diagnostics")
+    build = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True)
     scripts = DATA / "scripts"
     shutil.rmtree(DATA, ignore_errors=True)
     scripts.mkdir(parents=True)
@@ -76,9 +86,10 @@ def _executables(settings: Settings) -> Iterator[None]:
         for message in map(json.loads, build.stdout.splitlines()):
             if message.get("executable"):
                 shutil.copy(message["executable"], scripts)
-            for library in (Path(it) for it in message.get("filenames", ()) if Path(it).name == PLUGIN.name):
-                PLUGIN.unlink(missing_ok=True)  # a running job may have it mapped
-                shutil.copy(library, PLUGIN)
+            for built in message.get("filenames", ()):
+                if place := LIBRARIES.get(Path(built).name):
+                    place.unlink(missing_ok=True)  # a running job may have it mapped
+                    shutil.copy(built, place)
         yield
     finally:
         shutil.rmtree(DATA)

@@ -1,18 +1,18 @@
 """The calls into torch of `replay --backend torch`.
 
-`replay` starts a Python process for each rank, which runs the engine in `commtrace._native`. The engine walks the plan,
+`replay` starts a Python process for each rank, which runs the engine in `commtrace._engine`. The engine walks the plan,
 keeps the time and writes the trace. For all that only torch can do, it calls the methods of one `Rank`, by their names.
 """
 
 import json
 from functools import partial
 
-from commtrace import _native
+from commtrace import _engine
 
 
 def main(functions: str, folder: str) -> None:
     """`functions` is this node's `--custom-op`, as JSON."""
-    _native.run_replay_worker(folder, partial(_open_rank, json.loads(functions)))
+    _engine.run_worker(folder, partial(_open_rank, json.loads(functions)))
 
 
 def _open_rank(functions: dict[str, str], text: str) -> object:

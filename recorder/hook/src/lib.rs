@@ -9,7 +9,6 @@ mod call;
 mod direct;
 mod forms;
 mod interruptions;
-mod replay;
 mod routes;
 mod session;
 mod stacks;
@@ -41,8 +40,6 @@ mod _native {
     };
     #[pymodule_export]
     use crate::interruptions::is_interruption;
-    #[pymodule_export]
-    use crate::replay::run_replay_worker;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

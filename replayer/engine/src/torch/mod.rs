@@ -1,7 +1,7 @@
 //! The `torch` backend: a Python process for each rank, which makes its calls through torch.distributed.
 //!
 //! The executable starts and watches these workers as it does those of `nccl`, and links no Python. A worker loads this
-//! crate again, inside `commtrace._native`, and runs the same executor, journal and checks. Only the calls into torch
+//! crate again, inside `commtrace._engine`, and runs the same executor, journal and checks. Only the calls into torch
 //! are Python: they are the methods of an object from `commtrace._replay`, behind a [`Bridge`].
 
 mod bridge;

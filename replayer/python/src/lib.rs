@@ -1,16 +1,23 @@
-//! Runs the engine inside a worker of `replay --backend torch`, and carries its calls to `commtrace._replay`.
+//! `commtrace._engine`: runs the engine inside a worker of `replay --backend torch`, and carries its calls to
+//! `commtrace._replay`. It is apart from the recorder's module, which every recorded process maps.
 
 use std::path::PathBuf;
 
-use commtrace_engine::torch::{Bridge, run_worker};
+use commtrace_engine::torch::{self, Bridge};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+#[pymodule]
+mod _engine {
+    #[pymodule_export]
+    use super::run_worker;
+}
+
 /// Obeys the order on standard input, and then ends the process. `open_rank` makes the rank's object from its brief.
 #[pyfunction]
-pub fn run_replay_worker(py: Python<'_>, folder: PathBuf, open_rank: Py<PyAny>) {
-    py.detach(|| run_worker(&folder, |brief| in_python(|py| open_rank.call1(py, (brief,))).map(Rank)))
+fn run_worker(py: Python<'_>, folder: PathBuf, open_rank: Py<PyAny>) {
+    py.detach(|| torch::run_worker(&folder, |brief| in_python(|py| open_rank.call1(py, (brief,))).map(Rank)))
 }
 
 struct Rank(Py<PyAny>);
