@@ -19,6 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
+from shapes import build_generator
 
 LIMIT = 10_000_000
 # The number of runs, and the generator's options for each.
@@ -31,13 +32,6 @@ CASES = {
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 ZOOM_OUT = "[...document.querySelectorAll('button')].find(it => it.textContent == 'All').click()"
-
-
-def build_generator() -> Path:
-    root = Path(__file__).parents[1]
-    command = ["cargo", "build", "-q", "--release", "-p", "commtrace-plan", "--example", "large_trace"]
-    subprocess.run(command, cwd=root, check=True)
-    return root / "target/release/examples/large_trace"
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -74,7 +68,7 @@ def read(browser: Browser, path: Path) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--generator", type=Path, help="a built large_trace")
+    parser.add_argument("--generator", type=Path, help="benchmarks/generator, if it has been built")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     generator, sizes, yardstick = args.generator or build_generator(), [], None

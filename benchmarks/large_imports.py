@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from large_traces import run
+from measure import run
 
 MOST_MB_A_GB = 500
 WORLD = 8

@@ -15,7 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from large_traces import CULPRIT, FINDINGS, Run, generate, quickest, run
+from measure import Run, quickest, run
+from shapes import CULPRIT, FINDINGS, build_generator
 
 LENGTHS = (1, 10, 100)
 MOST_GROWTH = 2
@@ -25,7 +26,7 @@ FORMS = ("folder", "file")
 def write_job(folder: Path, ops: int, args: argparse.Namespace) -> dict[str, Path]:
     paths = {"folder": folder / f"{ops}", "file": folder / f"{ops}.msgpack"}
     flags = [f"--ranks={args.ranks}", f"--ops={ops}", "--tp=2", "--pp=1", f"--hang={args.hang}", f"--culprit={CULPRIT}"]
-    generate(args.generator, *flags, "--shards", paths["folder"])
+    subprocess.run([args.generator or build_generator(), *flags, "--shards", paths["folder"]], check=True)
     subprocess.run([args.commtrace, "merge", paths["folder"], "-o", paths["file"]], check=True, capture_output=True)
     return paths
 
@@ -76,7 +77,7 @@ def main() -> int:
     parser.add_argument("--last", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--commtrace", default="commtrace", help="the executable")
-    parser.add_argument("--generator", type=Path, help="the example large_trace, if it has been built")
+    parser.add_argument("--generator", type=Path, help="benchmarks/generator, if it has been built")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="commtrace-long-job-") as folder:
         return 0 if measure(Path(folder), args) else 1
