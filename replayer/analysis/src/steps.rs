@@ -88,3 +88,19 @@ pub fn wall_s(job: &Job, first: usize) -> Option<f64> {
     let span = job.ranks.iter().filter_map(span_of).reduce(whole)?;
     Some((span.end.saturating_sub(span.start) - start_up::spans(&job.ranks).length_within(&span)) as f64 / 1e9)
 }
+
+/// Refuses steps that the job does not have, and returns how many of them it has.
+pub fn count_steps(job: &Job, steps: StepRange) -> Result<usize, String> {
+    let Range { start: first, end: count } = step_numbers(job);
+    let lacking = match steps.end.unwrap_or(steps.start.max(first).saturating_add(1)) {
+        _ if steps == StepRange::default() => return Ok(count - first),
+        _ if count == first => {
+            return Err("--steps needs steps, and the trace has none; call commtrace.step() in the job".to_owned());
+        }
+        end if end > count || end <= first => end - 1,
+        // `..B` begins wherever the trace does.
+        _ if (1..first).contains(&steps.start) => steps.start,
+        _ => return Ok(steps.end.unwrap_or(count) - steps.start.max(first)),
+    };
+    Err(format!("--steps needs step {lacking}, and the trace has steps {first} to {}", count - 1))
+}

@@ -1,11 +1,8 @@
 //! The arguments that several verbs share, and reading the trace that they name.
 
-use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::bail;
-use commtrace_analysis::steps::step_numbers;
 use commtrace_analysis::summary::caveats;
 use commtrace_formats::import;
 use commtrace_formats::redact::Redactor;
@@ -169,16 +166,7 @@ pub fn steps(text: &str) -> Result<StepRange, String> {
     }
 }
 
-/// Refuses steps that the job does not have, and returns how many of them it has.
+/// Refuses steps that the job does not have.
 pub fn count_steps(job: &Job, steps: StepRange) -> anyhow::Result<usize> {
-    let Range { start: first, end: count } = step_numbers(job);
-    let lacking = match steps.end.unwrap_or(steps.start.max(first).saturating_add(1)) {
-        _ if steps == StepRange::default() => return Ok(count - first),
-        _ if count == first => bail!("--steps needs steps, and the trace has none; call commtrace.step() in the job"),
-        end if end > count || end <= first => end - 1,
-        // `..B` begins wherever the trace does.
-        _ if (1..first).contains(&steps.start) => steps.start,
-        _ => return Ok(steps.end.unwrap_or(count) - steps.start.max(first)),
-    };
-    bail!("--steps needs step {lacking}, and the trace has steps {first} to {}", count - 1)
+    commtrace_analysis::steps::count_steps(job, steps).map_err(anyhow::Error::msg)
 }

@@ -8,7 +8,7 @@ use crate::journal::Journal;
 use crate::pause::Pacer;
 use crate::script::Script;
 use crate::soak::{Deal, Delay, Harm, Jitter, Lap};
-use crate::{Ending, Terms};
+use crate::{Ending, RunConfig};
 
 /// An error is the ending that stops the lane.
 pub(crate) type Flow = Result<(), Ending>;
@@ -55,7 +55,7 @@ pub(crate) struct Executor<'a, B> {
     pub script: &'a Script,
     pub journal: &'a Journal<'a>,
     pub backend: &'a B,
-    pub terms: Terms,
+    pub config: RunConfig,
 }
 
 impl<B: Backend> Executor<'_, B> {
@@ -67,7 +67,7 @@ impl<B: Backend> Executor<'_, B> {
     /// Runs one lane through all rounds. Lane 0 ends each round, once the others have run out.
     pub fn run_lane(&self, lane: LaneId) -> Flow {
         let (lanes, mut pacer) = (&self.script.program.lanes, Pacer::default());
-        for round in 0..self.terms.rounds {
+        for round in 0..self.config.rounds {
             if lane != LaneId(0) {
                 self.backend.after(LaneId(0), self.count(LaneId(0), round, 0))?;
             }
@@ -85,7 +85,7 @@ impl<B: Backend> Executor<'_, B> {
                 }
                 let count =
                     first.call.map_or(1, |_| lines[run..].iter().take_while(|it| it.call == first.call).count());
-                if let Some(soak) = &self.terms.soak {
+                if let Some(soak) = &self.config.soak {
                     self.delay(Jitter::new(soak, round, self.script), &lines[run..run + count], &mut pacer)?;
                 }
                 let returns = first.call.is_some_and(|call| self.journal.enter(call, round));
@@ -143,7 +143,7 @@ impl<B: Backend> Executor<'_, B> {
                 self.journal.compute(lane, stream, ns);
                 return self.backend.compute(queue, ns);
             }
-            Instr::FirstStep(_) if round > 0 && self.terms.soak.is_none() => return Ok(()),
+            Instr::FirstStep(_) if round > 0 && self.config.soak.is_none() => return Ok(()),
             Instr::Step(stream) | Instr::FirstStep(stream) => {
                 self.journal.step(lane, stream);
                 return Ok(());
@@ -164,7 +164,7 @@ impl<B: Backend> Executor<'_, B> {
     }
 
     fn launch(&self, id: LaunchId, round: u32) -> Flow {
-        let fault = self.terms.soak.as_ref().and_then(|soak| soak.fault_in(round, self.script));
+        let fault = self.config.soak.as_ref().and_then(|soak| soak.fault_in(round, self.script));
         let is_dropped = fault.is_some_and(|fault| (fault.harm, fault.launch) == (Harm::Drop, id));
         if is_dropped { Ok(()) } else { self.backend.launch(id, round) }
     }
@@ -198,10 +198,10 @@ impl<B: Backend> Executor<'_, B> {
         for other in (1..self.script.program.lanes.len()).map(LaneId::new) {
             self.backend.after(other, self.count(other, round + 1, 0))?;
         }
-        if self.terms.soak.is_some() {
+        if self.config.soak.is_some() {
             return self.end_soak_round(round);
         }
-        let last = round + 1 == self.terms.rounds;
+        let last = round + 1 == self.config.rounds;
         if last && !self.script.unfinished.is_empty() {
             self.script.unfinished.iter().for_each(|entry| self.journal.write(entry.record.clone()));
             return self.backend.drain();
@@ -225,7 +225,7 @@ impl<B: Backend> Executor<'_, B> {
         self.journal.leave(LaneId(0));
         self.journal.write(End::new(EndState::Finished));
         // Before the gate: a copy to the device could wait behind the next round's op of a rank that shares it.
-        let next = Deal::new(self.script, self.terms, round + 1);
+        let next = Deal::new(self.script, self.config, round + 1);
         self.backend.deal(next.clone())?;
         if self.backend.gate(round, Lap { ops: self.journal.measured(), wrong })? {
             self.journal.renew(&next).map_err(|error| Ending::Failed(error.to_string()))?;

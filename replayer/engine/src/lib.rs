@@ -1,5 +1,7 @@
 //! Runs a plan, and records the run as a trace.
 //!
+//! [`replay`] makes the choices that come before a run, and judges it afterwards.
+//!
 //! Each rank gets a script. The executor walks it, writes each call to the rank's shard before making it, and hands
 //! the instructions to a backend. A backend reports each completion to the same shard. So a run has no result format
 //! of its own: all that is said about it afterwards is read from its trace.
@@ -13,6 +15,7 @@ mod lanes;
 mod nccl;
 mod pause;
 mod protocol;
+pub mod replay;
 mod scratch;
 mod script;
 pub mod soak;
@@ -26,12 +29,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use commtrace_analysis::soak::Meter;
 use commtrace_plan::{Job, Options, Plan, Transfer};
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 pub use scratch::Scratch;
 use serde::{Deserialize, Serialize};
-use soak::{Conductor, Soak, Soaked, Soaking};
+use soak::{Conductor, Soak, Soaked};
 pub use torch::TorchBackend;
 pub use workers::Tools;
 
@@ -41,8 +45,9 @@ pub enum Backend<'a> {
     Torch(TorchBackend<'a>),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
+/// What each rank is told of how to run.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RunConfig {
     /// How many times the programs run. A soak may stop before.
     pub rounds: u32,
     /// The seed of the data, if every output is to be checked.
@@ -51,23 +56,16 @@ pub struct Settings {
     pub time_every_op: bool,
     /// How long nothing may complete before the run counts as hung.
     pub hang_timeout: Duration,
+    pub soak: Option<Soak>,
 }
 
-/// What each rank is told of how to run: the [`Settings`], and the soak if it is one.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Terms {
-    rounds: u32,
-    verify: Option<u64>,
-    time_every_op: bool,
-    hang_timeout: Duration,
-    soak: Option<Soak>,
-}
-
-impl Terms {
-    fn new(Settings { rounds, verify, time_every_op, hang_timeout }: Settings, soak: Option<Soak>) -> Self {
-        Self { rounds, verify: soak.map(|soak| soak.seed).or(verify), time_every_op, hang_timeout, soak }
+impl Default for RunConfig {
+    fn default() -> Self {
+        Self { rounds: 1, verify: None, time_every_op: false, hang_timeout: Duration::from_secs(60), soak: None }
     }
+}
 
+impl RunConfig {
     /// The longest that a soak delays a launch.
     fn jitter(&self) -> Duration {
         self.soak.map_or(Duration::ZERO, |soak| soak.jitter)
@@ -80,8 +78,18 @@ pub struct Watcher<'a> {
     pub on_progress: &'a dyn Fn(u64),
     /// Called with what the user should know, and does not end the run.
     pub on_warning: &'a dyn Fn(&str),
+    /// Called after each clean round of a soak, while the ranks wait, with the time since the soak began.
+    pub on_round: &'a dyn Fn(&Meter, Duration),
     /// Ends the run when it is set.
     pub cancelled: &'a AtomicBool,
+}
+
+/// One that hears nothing, and never ends the run.
+impl Default for Watcher<'_> {
+    fn default() -> Self {
+        static NEVER: AtomicBool = AtomicBool::new(false);
+        Self { on_progress: &|_| {}, on_warning: &|_| {}, on_round: &|_, _| {}, cancelled: &NEVER }
+    }
 }
 
 /// Why a run ended.
@@ -126,6 +134,11 @@ pub struct Replay {
 /// Why a run could not start.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// What is asked for does not fit the trace or the machine.
+    #[error("{0}")]
+    Refused(String),
+    #[error("it holds no ops, so there is nothing to replay")]
+    Empty,
     #[error(transparent)]
     Nccl(#[from] commtrace_nccl_sys::LoadError),
     #[error("cannot write the run's records in {}: {cause}; free some space there or set TMPDIR", folder.display())]
@@ -170,42 +183,28 @@ impl Backend<'_> {
     }
 
     /// Runs `plan`, which was made from `job` under `options`. No thread or process of the run outlives the call.
-    /// A soak's rounds are all verified, and its job must be one that finished.
+    /// A soak must verify its data, and its job must be one that finished.
     pub fn replay(
         &self,
         job: &Job,
         plan: &Plan,
         options: &Options,
-        settings: Settings,
+        config: RunConfig,
         watcher: &Watcher<'_>,
-        soaking: Option<Soaking<'_>>,
     ) -> Result<Replay, Error> {
-        let terms = Terms::new(settings, soaking.as_ref().map(|it| it.soak));
-        let conductor = soaking.map(|soaking| Conductor::new(plan, soaking, settings.rounds, watcher.cancelled));
-        self.run(job, plan, options, terms, watcher, conductor)
-    }
-
-    fn run(
-        &self,
-        job: &Job,
-        plan: &Plan,
-        options: &Options,
-        terms: Terms,
-        watcher: &Watcher<'_>,
-        mut conductor: Option<Conductor<'_>>,
-    ) -> Result<Replay, Error> {
+        let mut conductor = config.soak.map(|soak| Conductor::new(plan, soak, config.rounds, watcher));
         let folder = shard_folder()?;
         let tuned =
             matches!(self, Self::Nccl(NcclBackend { tuned: true, .. }) | Self::Torch(TorchBackend { tuned: true, .. }));
         let mut scripts = script::Scripts::new(job, plan, options, self.name(), tuned);
-        if let Some(soak) = terms.soak {
+        if let Some(soak) = config.soak {
             scripts.soak(soak, watcher.on_warning);
         }
         let path = folder.path();
         let Snapshot { mut ending, world } = match self {
-            Self::Cpu => cpu::run(plan, &scripts, terms, path, watcher, &mut conductor)?,
-            Self::Nccl(nccl) => nccl.workers(plan, &scripts).run(&scripts, terms, path, watcher, &mut conductor)?,
-            Self::Torch(torch) => torch.workers(plan).run(&scripts, terms, path, watcher, &mut conductor)?,
+            Self::Cpu => cpu::run(plan, &scripts, config, path, watcher, &mut conductor)?,
+            Self::Nccl(nccl) => nccl.workers(plan, &scripts).run(&scripts, config, path, watcher, &mut conductor)?,
+            Self::Torch(torch) => torch.workers(plan).run(&scripts, config, path, watcher, &mut conductor)?,
         };
         let ops_completed = world.shards().map(|shard| shard.header.status.progress).sum();
         let soaked = conductor.map(|conductor| conductor.conclude(&mut ending));

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::script::Script;
 use crate::soak::Lap;
-use crate::{Ending, Terms};
+use crate::{Ending, RunConfig};
 
 /// One of the ranks at which a communicator's members meet. A large communicator has several.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -63,7 +63,7 @@ pub(crate) struct Surroundings {
 pub(crate) struct Order {
     /// One for each rank, of which there is at least one.
     pub scripts: Vec<Script>,
-    pub terms: Terms,
+    pub config: RunConfig,
     /// On `torch`, which alone knows the devices, how many ranks of the host come before.
     pub gpu: usize,
     /// The roots whose ids this worker makes.

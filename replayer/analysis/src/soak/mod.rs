@@ -65,8 +65,8 @@ pub struct Wrong {
 }
 
 impl Fault {
-    /// `report` is concluded, and `wrong` is in the order of ranks. It has no trace yet.
-    pub fn new(report: &Report, round: u64, round_seed: u64, wrong: Vec<Wrong>, command: String) -> Self {
+    /// `report` is concluded, and `wrong` is in the order of ranks. It has no trace and no command yet.
+    pub fn new(report: &Report, round: u64, round_seed: u64, wrong: Vec<Wrong>) -> Self {
         let blamed = report.findings.iter().find_map(|finding| finding.key);
         let stuck = report.stuck.iter().find(|stuck| stuck.key == blamed).or(report.stuck.first());
         let (key, op, ranks) = match (wrong.first(), stuck) {
@@ -81,7 +81,18 @@ impl Fault {
             (None, None) => (None, None, BTreeSet::new()),
         };
         let (offset, ranks) = (wrong.first().map(|first| first.offset), Vec::from_iter(ranks));
-        Self { kind: report.status, round, round_seed, key, op, ranks, offset, wrong, trace: None, command }
+        Self {
+            kind: report.status,
+            round,
+            round_seed,
+            key,
+            op,
+            ranks,
+            offset,
+            wrong,
+            trace: None,
+            command: String::new(),
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! `commtrace export`.
 
-use commtrace_analysis::findings::{CheckOptions, check};
+use commtrace_engine::replay::{Trimmed, trim};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
-use commtrace_plan::Job;
+use commtrace_plan::{Job, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{EndState, Trace, jsonl};
 
@@ -98,9 +98,8 @@ fn write_timeline(args: &Args) -> anyhow::Result<()> {
 /// Returns how many ranks the script needs.
 fn write_script(args: &Args) -> anyhow::Result<usize> {
     let (destination, mut job) = (args.output.destination()?, read_job(&args.open()?));
-    if during("checking", None, || check(&job, &CheckOptions::default())).is_interrupted() {
-        let dropped = job.cut_to_last_whole_point();
-        warn(format_args!("the job was cut short; {dropped} op(s) after its last whole point are left out"));
+    if let Some(Trimmed { reason, ops }) = during("checking", None, || trim(&mut job, StepRange::default(), None)) {
+        warn(format_args!("{reason}; {ops} op(s) after its last whole point are left out"));
     }
     destination.write(|out| pytorch::write(&job, out))?;
     Ok(job.ranks.len())

@@ -4,12 +4,9 @@
 mod faults;
 mod program;
 
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
-
 use commtrace_analysis::findings::{CheckOptions, Diagnosis, Kind, check};
 use commtrace_analysis::minimize::minimize;
-use commtrace_engine::{Backend, Ending, Replay, Settings, Watcher};
+use commtrace_engine::{Backend, Ending, Replay, RunConfig, Watcher};
 use commtrace_plan::{Job, Options, Plan};
 use commtrace_schemas::{End, EndState, OpKey, Rank, Trace, jsonl};
 use program::{Program, healthy};
@@ -23,10 +20,10 @@ fn diagnose(job: &Job) -> Diagnosis {
 }
 
 fn replay(job: &Job) -> Replay {
-    let (options, watcher) =
-        (Options::default(), Watcher { on_progress: &|_| {}, on_warning: &|_| {}, cancelled: &AtomicBool::new(false) });
-    let settings = Settings { rounds: 1, verify: None, time_every_op: false, hang_timeout: Duration::from_secs(600) };
-    Backend::Cpu.replay(job, &Plan::new(job, &options), &options, settings, &watcher, None).expect("the replay starts")
+    let options = Options::default();
+    Backend::Cpu
+        .replay(job, &Plan::new(job, &options), &options, RunConfig::default(), &Watcher::default())
+        .expect("the replay starts")
 }
 
 fn lines(trace: &Trace) -> String {

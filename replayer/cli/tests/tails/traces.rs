@@ -1,9 +1,6 @@
 //! Long programs, and what a bounded shard would keep of a trace.
 
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
-
-use commtrace_engine::{Backend, Replay, Settings, Watcher};
+use commtrace_engine::{Backend, Replay, RunConfig, Watcher};
 use commtrace_plan::{Job, Options, Plan};
 use commtrace_schemas::tally::Tally;
 use commtrace_schemas::{Entry, Rank, Record, Step, StepSource, Trace, jsonl};
@@ -83,11 +80,9 @@ pub fn without_oldest(trace: &Trace, lose: impl Fn(Rank, usize) -> usize) -> Tra
 }
 
 pub fn replay(trace: &Trace) -> Replay {
-    let (job, options, cancelled) = (Job::of(trace), Options::default(), &AtomicBool::new(false));
-    let settings = Settings { rounds: 1, verify: None, time_every_op: false, hang_timeout: Duration::from_secs(600) };
-    let watcher = Watcher { on_progress: &|_| {}, on_warning: &|_| {}, cancelled };
+    let (job, options) = (Job::of(trace), Options::default());
     Backend::Cpu
-        .replay(&job, &Plan::new(&job, &options), &options, settings, &watcher, None)
+        .replay(&job, &Plan::new(&job, &options), &options, RunConfig::default(), &Watcher::default())
         .expect("the replay starts")
 }
 

@@ -25,7 +25,7 @@ use crate::journal::Journal;
 use crate::pause::sleep_among;
 use crate::script::{Script, Scripts};
 use crate::soak::{Conductor, Deal};
-use crate::{Ending, Error, Snapshot, Terms, Watcher, WrongData};
+use crate::{Ending, Error, RunConfig, Snapshot, Watcher, WrongData};
 
 /// One rank's share of a run.
 pub(crate) struct RankState<'a> {
@@ -45,7 +45,7 @@ impl RankState<'_> {
 pub(crate) fn run(
     plan: &Plan,
     scripts: &Scripts<'_>,
-    terms: Terms,
+    config: RunConfig,
     folder: &Path,
     watcher: &Watcher<'_>,
     conductor: &mut Option<Conductor<'_>>,
@@ -68,17 +68,17 @@ pub(crate) fn run(
     let device = Device { kind: "cpu".to_owned(), name: processor_name(), ..Device::default() };
     let mut ranks = Vec::new();
     for (script, pool) in scripts.iter().zip(pools) {
-        let journal = Journal::create(folder, script, terms, Process::default(), device.clone(), 0)
+        let journal = Journal::create(folder, script, config, Process::default(), device.clone(), 0)
             .map_err(Error::records(folder))?;
-        let checks = terms.verify.map(|_| Checks::new(script, Deal::new(script, terms, 0)));
+        let checks = config.verify.map(|_| Checks::new(script, Deal::new(script, config, 0)));
         let memory = Memory::new(pool, checks).map_err(|_| no_memory())?;
-        ranks.push(RankState { script, journal, memory, wrong: terms.soak.map(|_| Mutex::default()) });
+        ranks.push(RankState { script, journal, memory, wrong: config.soak.map(|_| Mutex::default()) });
     }
     let movers = thread::available_parallelism().map_or(1, usize::from).min(ranks.len());
     let machine = Machine::new(plan, &ranks, movers);
     conductor.iter_mut().for_each(Conductor::start_clock);
     let ending = thread::scope(|scope| {
-        let started = start_threads(scope, &machine, &ranks, movers, terms);
+        let started = start_threads(scope, &machine, &ranks, movers, config);
         if let Err(error) = started {
             machine.end(Ending::Failed(format!("cannot start a thread for every rank: {error}")));
         }
@@ -99,7 +99,7 @@ fn start_threads<'scope, 'a>(
     machine: &'scope Machine<'a>,
     ranks: &'scope [RankState<'a>],
     movers: usize,
-    terms: Terms,
+    config: RunConfig,
 ) -> std::io::Result<()> {
     for _ in 0..movers {
         thread::Builder::new().spawn_scoped(scope, || machine.move_data())?;
@@ -111,7 +111,7 @@ fn start_threads<'scope, 'a>(
             thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, move || {
                 sleep_among(ranks.len() / movers);
                 let backend = Host { machine, rank: script.program.rank };
-                if let Err(ending) = (Executor { script, journal, backend: &backend, terms }).run_lane(lane) {
+                if let Err(ending) = (Executor { script, journal, backend: &backend, config }).run_lane(lane) {
                     machine.end(ending);
                 }
                 machine.host_has_left();

@@ -17,7 +17,7 @@ use commtrace_schemas::{
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use shard::Shard;
 
-use crate::Terms;
+use crate::RunConfig;
 use crate::script::{Logged, Script};
 use crate::soak::Deal;
 
@@ -85,7 +85,7 @@ impl<'a> Journal<'a> {
     pub fn create(
         folder: &Path,
         script: &'a Script,
-        terms: Terms,
+        config: RunConfig,
         mut process: Process,
         device: Device,
         backlog: usize,
@@ -107,8 +107,8 @@ impl<'a> Journal<'a> {
             has_ended: false,
             is_closed: false,
             ops_completed: 0,
-            deal: Deal::new(script, terms, 0),
-            durations_ns: vec![0; terms.soak.map_or(0, |_| script.launches.len())],
+            deal: Deal::new(script, config, 0),
+            durations_ns: vec![0; config.soak.map_or(0, |_| script.launches.len())],
         };
         state.restate(script);
         Ok(Self { script, status: RwLock::new(status), state: Mutex::new(state), backlog: Mutex::new(backlog) })

@@ -30,7 +30,7 @@ use crate::stretches::{Stretch, stretches};
 use crate::timeline::Timeline;
 use crate::wiring::Ways;
 use crate::workers::orders::Gate;
-use crate::{Ending, Error, Terms};
+use crate::{Ending, Error, RunConfig};
 
 /// The value of `last_queue` when the host's last act was no launch.
 const NO_QUEUE: u32 = u32::MAX;
@@ -78,7 +78,7 @@ impl<'a> Gpu<'a> {
         nccl: &'a Nccl,
         script: &'a Script,
         journal: &'a Journal<'a>,
-        terms: Terms,
+        config: RunConfig,
         answers: Answers<'a>,
         tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
@@ -88,7 +88,7 @@ impl<'a> Gpu<'a> {
             Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or pass --scale-sizes" }
                 .to_string())
         })?;
-        let (deal, computes) = (Deal::new(script, terms, 0), script.computes() || !terms.jitter().is_zero());
+        let (deal, computes) = (Deal::new(script, config, 0), script.computes() || !config.jitter().is_zero());
         let gpu = Self {
             context: *context,
             nccl,
@@ -104,9 +104,9 @@ impl<'a> Gpu<'a> {
             scratch: Buffer::zeroed(2, side_stream)?,
             side_stream,
             queues: Timeline::of(program, |queue, len| Ring::new(len, program.priorities[queue]))?,
-            stretches: stretches(script, !terms.time_every_op && terms.verify.is_none()),
+            stretches: stretches(script, !config.time_every_op && config.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
-            verifier: terms.verify.map(|_| Verifier::new(context, script, deal, side_stream)).transpose()?,
+            verifier: config.verify.map(|_| Verifier::new(context, script, deal, side_stream)).transpose()?,
             computer: computes.then(|| Computer::new(context, side_stream)).transpose()?,
             graphs: Graphs::default(),
             last_queue: AtomicU32::new(NO_QUEUE),

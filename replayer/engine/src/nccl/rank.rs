@@ -17,7 +17,7 @@ use crate::protocol::Report;
 use crate::script::Script;
 use crate::wiring::Wiring;
 use crate::workers::environment;
-use crate::{Ending, Error, Terms};
+use crate::{Ending, Error, RunConfig};
 
 /// Room for the calls and returns between two polls, at the rate that NCCL takes them.
 const BACKLOG: usize = 8192;
@@ -25,7 +25,7 @@ const BACKLOG: usize = 8192;
 /// `library` is the file that `nccl` came from.
 pub(super) fn journal<'a>(
     script: &'a Script,
-    terms: Terms,
+    config: RunConfig,
     context: &Context,
     nccl: &Nccl,
     library: &Path,
@@ -38,7 +38,7 @@ pub(super) fn journal<'a>(
         settings: environment::in_effect(),
         ..Process::default()
     };
-    Journal::create(folder, script, terms, process, device, BACKLOG)
+    Journal::create(folder, script, config, process, device, BACKLOG)
         .map_err(|error| Error::records(folder)(error).to_string())
 }
 
@@ -47,7 +47,7 @@ pub(super) struct Runner<'a> {
     pub script: &'a Script,
     pub journal: &'a Journal<'a>,
     pub gpu: Gpu<'a>,
-    pub terms: Terms,
+    pub config: RunConfig,
     pub tell: &'a (dyn Fn(Report) + Sync),
 }
 
@@ -104,7 +104,7 @@ impl<'a> Runner<'a> {
     }
 
     fn executor(&self) -> Executor<'_, Gpu<'a>> {
-        Executor { script: self.script, journal: self.journal, backend: &self.gpu, terms: self.terms }
+        Executor { script: self.script, journal: self.journal, backend: &self.gpu, config: self.config }
     }
 
     fn end(&self, ending: Ending) {

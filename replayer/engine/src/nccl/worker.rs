@@ -40,13 +40,13 @@ fn run(
     let (scripts, context, ids) = (&order.scripts, Context::open(order.gpu)?, OnceLock::new());
     let ranks: Vec<_> = scripts.iter().map(|script| script.program.rank).collect();
     let libraries = load(library, &ranks)?;
-    let journals = scripts.iter().map(|script| journal(script, order.terms, &context, &libraries[0], library, folder));
+    let journals = scripts.iter().map(|script| journal(script, order.config, &context, &libraries[0], library, folder));
     let journals = journals.collect::<Result<Vec<_>>>()?;
     let tellers: Vec<_> = ranks.iter().map(|&rank| move |said| report(rank, said)).collect();
     let mut runners = Vec::new();
     for (((script, nccl), journal), tell) in scripts.iter().zip(&libraries).zip(&journals).zip(&tellers) {
-        let gpu = Gpu::new(&context, nccl, script, journal, order.terms, Answers { ids: &ids, gate }, tell)?;
-        runners.push(Runner { context, script, journal, gpu, terms: order.terms, tell });
+        let gpu = Gpu::new(&context, nccl, script, journal, order.config, Answers { ids: &ids, gate }, tell)?;
+        runners.push(Runner { context, script, journal, gpu, config: order.config, tell });
     }
     let made = order.leads.iter().map(|&root| Ok((root, Communicator::new_id(&libraries[0])?)));
     report(ranks[0], Report::Ready(made.collect::<Result<_>>()?));

@@ -1,13 +1,12 @@
 //! The gaps that a replay schedules, neither shorter nor longer, by the fake clock. Times here are in µs.
 
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use commtrace_plan::{Job, Options, Pace, Plan};
 use commtrace_schemas::{Compute, Dtype, Entry, Group, Op, OpKey, OpKind, PgId, Rank, Record, Return, Run};
 
 use super::{Pacer, clock};
-use crate::{Backend, Ending, Settings, Watcher};
+use crate::{Backend, Ending, RunConfig, Watcher};
 
 const US: u64 = 1_000;
 /// One that is spent awake, one sleep, and many sleeps.
@@ -47,9 +46,9 @@ fn replayed(backend: &str, entries: Vec<Entry>, pace: Option<Pace>) -> Vec<u64> 
         Job::new(Run { world_size: 1, ..Run::default() }, vec![group], [entries].into_iter()),
         Options { pace, ..Options::default() },
     );
-    let settings = Settings { rounds: 1, verify: None, time_every_op: false, hang_timeout: Duration::from_secs(600) };
-    let watcher = Watcher { on_progress: &|_| {}, on_warning: &|_| {}, cancelled: &AtomicBool::new(false) };
-    let replay = Backend::Cpu.replay(&job, &Plan::new(&job, &options), &options, settings, &watcher, None).unwrap();
+    let replay = Backend::Cpu
+        .replay(&job, &Plan::new(&job, &options), &options, RunConfig::default(), &Watcher::default())
+        .unwrap();
     assert_eq!((replay.ending, replay.ops_completed), (Ending::Completed, 4));
     let mut done_ns = Vec::new();
     replay.trace.for_each_record(Rank(0), |entry| {

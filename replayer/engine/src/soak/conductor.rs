@@ -1,15 +1,16 @@
 //! The one place that says whether a soak has another round.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use commtrace_analysis::soak::Meter;
 use commtrace_plan::Plan;
 use commtrace_schemas::Rank;
 use serde::{Deserialize, Serialize};
 
-use super::Soaking;
-use crate::{Ending, WrongData};
+use super::Soak;
+use crate::{Ending, Watcher, WrongData};
 
 /// After Ctrl-C, the round in flight gets this long to end, so that the last round's trace is whole.
 const GRACE: Duration = Duration::from_secs(1);
@@ -22,34 +23,26 @@ pub(crate) struct Lap {
     pub wrong: Option<WrongData>,
 }
 
-/// A round in which every output was right.
-#[derive(Clone, Copy, Debug)]
-pub struct CleanRound {
-    /// From the start of the soak to the round's end.
-    pub ended: Duration,
-    /// The sizes of its ops, each counted once, and the time that they took once their last rank was ready.
-    pub bytes: u64,
-    pub ns: u64,
-}
-
 /// How far a soak got.
-#[derive(Clone, Debug)]
 pub struct Soaked {
     /// How many rounds began. The run's trace is that of the last.
     pub rounds: u32,
     pub elapsed: Duration,
+    /// Of the clean rounds.
+    pub meter: Meter,
     /// The first wrong element of each rank that found one, in the last round.
     pub wrong: Vec<WrongData>,
 }
 
 pub(crate) struct Conductor<'a> {
     plan: &'a Plan,
-    soaking: Soaking<'a>,
+    soak: Soak,
+    meter: Meter,
     most_rounds: u32,
     began: Instant,
     /// Set when the ranks have stopped.
     elapsed: Duration,
-    cancelled: &'a AtomicBool,
+    watcher: &'a Watcher<'a>,
     cancelled_at: Option<Instant>,
     was_cut_short: bool,
     /// Those that have begun.
@@ -61,14 +54,15 @@ pub(crate) struct Conductor<'a> {
 }
 
 impl<'a> Conductor<'a> {
-    pub fn new(plan: &'a Plan, soaking: Soaking<'a>, most_rounds: u32, cancelled: &'a AtomicBool) -> Self {
+    pub fn new(plan: &'a Plan, soak: Soak, most_rounds: u32, watcher: &'a Watcher<'a>) -> Self {
         Self {
             plan,
-            soaking,
+            soak,
+            meter: Meter::default(),
             most_rounds,
             began: Instant::now(),
             elapsed: Duration::ZERO,
-            cancelled,
+            watcher,
             cancelled_at: None,
             was_cut_short: false,
             rounds: 1,
@@ -107,7 +101,7 @@ impl<'a> Conductor<'a> {
 
     /// Whether the user has stopped the soak, and its round has had its time to end.
     pub fn gives_up(&mut self) -> bool {
-        self.cancelled.load(Relaxed) && self.cancelled_at.get_or_insert_with(Instant::now).elapsed() > GRACE
+        self.watcher.cancelled.load(Relaxed) && self.cancelled_at.get_or_insert_with(Instant::now).elapsed() > GRACE
     }
 
     /// Turns how the ranks ended into how the soak did.
@@ -118,19 +112,21 @@ impl<'a> Conductor<'a> {
             (Ending::Completed, None) if self.was_cut_short => *ending = Ending::Cancelled,
             _ => {}
         }
-        Soaked { rounds: self.rounds, elapsed: self.elapsed, wrong }
+        Soaked { rounds: self.rounds, elapsed: self.elapsed, meter: self.meter, wrong }
     }
 
     fn end_round(&mut self) -> bool {
         if !self.wrong.is_empty() {
             return false;
         }
+        // Each op counts once, with the time that it took once its last rank was ready.
         let ops = self.meetings.iter_mut().filter_map(Option::take).filter(|&[bytes, _]| bytes > 0);
         let [bytes, ns] = ops.fold([0, 0], |sums: [u64; 2], op| [0, 1].map(|at| sums[at].saturating_add(op[at])));
         let ended = self.began.elapsed();
-        (self.soaking.on_round)(CleanRound { ended, bytes, ns });
-        let is_over = self.rounds == self.most_rounds || self.soaking.soak.duration.is_some_and(|limit| ended >= limit);
-        self.was_cut_short = !is_over && self.cancelled.load(Relaxed);
+        self.meter.add(ended.as_secs_f64(), bytes, ns);
+        (self.watcher.on_round)(&self.meter, ended);
+        let is_over = self.rounds == self.most_rounds || self.soak.duration.is_some_and(|limit| ended >= limit);
+        self.was_cut_short = !is_over && self.watcher.cancelled.load(Relaxed);
         let goes_on = !is_over && !self.was_cut_short;
         (self.rounds, self.laps) = (self.rounds + u32::from(goes_on), 0);
         goes_on

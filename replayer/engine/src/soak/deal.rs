@@ -4,7 +4,7 @@ use commtrace_plan::LaunchId;
 use rustc_hash::FxHashMap;
 
 use super::{Fault, Harm};
-use crate::Terms;
+use crate::RunConfig;
 use crate::script::{Item, Script};
 
 /// Outside a soak there is one for all rounds.
@@ -27,8 +27,8 @@ impl Deal {
         Self { seed, round_seed: None, varied: FxHashMap::default(), flip: None, may_flip: false }
     }
 
-    pub fn new(script: &Script, terms: Terms, round: u32) -> Self {
-        let Some(soak) = terms.soak else { return Self::fixed(terms.verify.unwrap_or(0)) };
+    pub fn new(script: &Script, config: RunConfig, round: u32) -> Self {
+        let Some(soak) = config.soak else { return Self::fixed(config.verify.unwrap_or(0)) };
         let seed = soak.seed_of(soak.number(round));
         let items = script.launches.iter().enumerate().flat_map(|(id, batch)| {
             batch.items.iter().enumerate().map(move |(index, item)| ((LaunchId::new(id), index), item))

@@ -12,9 +12,10 @@ mod fault;
 mod jitter;
 mod splits;
 
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-pub use conductor::{CleanRound, Soaked};
+pub use conductor::Soaked;
 pub(crate) use conductor::{Conductor, Lap};
 pub(crate) use deal::Deal;
 pub use fault::{Fault, Harm};
@@ -27,7 +28,7 @@ use crate::data::mix;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Soak {
     pub seed: u64,
-    /// No round begins after this long. [`crate::Settings::rounds`] is the other limit.
+    /// No round begins after this long. [`crate::RunConfig::rounds`] is the other limit.
     pub duration: Option<Duration>,
     /// The number that every round has, if they do not count from 1.
     pub only_round: Option<u64>,
@@ -37,10 +38,12 @@ pub struct Soak {
     pub fault: Option<Fault>,
 }
 
-/// A soak, and what is called after each of its clean rounds, while the ranks wait.
-pub struct Soaking<'a> {
-    pub soak: Soak,
-    pub on_round: &'a dyn Fn(CleanRound),
+/// One with a random seed, which only [`crate::RunConfig::rounds`] ends.
+impl Default for Soak {
+    fn default() -> Self {
+        let (seed, jitter) = (RandomState::new().hash_one(()) >> 32, Duration::from_millis(1));
+        Self { seed, duration: None, only_round: None, jitter, vary_splits: false, fault: None }
+    }
 }
 
 impl Soak {

@@ -26,7 +26,7 @@ pub(super) fn put_in_place(script: &mut Script, torch: &TorchOrder) {
 /// The brief, as JSON, and the form of each launch.
 pub(super) fn write(order: &Order, torch: &TorchOrder, pool: &Pool, checks: Option<&Checks<'_>>) -> (String, Vec<u64>) {
     let (script, mut numbers, mut forms) = (&order.scripts[0], FxHashMap::default(), Vec::new());
-    let (program, deal) = (&script.program, Deal::new(script, order.terms, 0));
+    let (program, deal) = (&script.program, Deal::new(script, order.config, 0));
     let form_of = program.launches.iter().zip(&script.launches).enumerate().map(|(id, (launch, batch))| {
         let places = pool.places(LaunchId::new(id));
         let key =
@@ -63,7 +63,7 @@ pub(super) fn write(order: &Order, torch: &TorchOrder, pool: &Pool, checks: Opti
         "pool_bytes": pool.bytes,
         "priorities": program.priorities,
         "marks": program.marks,
-        "computes": script.computes() || !order.terms.jitter().is_zero(),
+        "computes": script.computes() || !order.config.jitter().is_zero(),
         "comms": Vec::from_iter(comms),
         "forms": forms,
         "custom_ops": torch.custom_ops,

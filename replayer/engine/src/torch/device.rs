@@ -11,7 +11,7 @@ use crate::executor::Flow;
 use crate::protocol::Report;
 use crate::stretches::{Stretch, stretches};
 use crate::timeline::{Events, Timeline};
-use crate::{Ending, Terms};
+use crate::{Ending, RunConfig};
 
 /// What makes two launches of a graph alike: its id, the queue whose buffers it uses, and how many of its ops run.
 type Shape = (GraphId, QueueId, usize);
@@ -40,7 +40,7 @@ impl Events for Ring<'_> {
 }
 
 impl<'a> Streams<'a> {
-    pub fn new(shared: &'a Shared<'a>, terms: Terms, has_graphs: bool) -> Result<Self> {
+    pub fn new(shared: &'a Shared<'a>, config: RunConfig, has_graphs: bool) -> Result<Self> {
         let &Shared { torch, script, .. } = shared;
         let ring = |queue: usize, len: usize| {
             torch.run("make_ring", [queue as u64, len as u64]).map(|()| Ring { torch, queue: queue as u64 })
@@ -51,7 +51,7 @@ impl<'a> Streams<'a> {
         Ok(Self {
             shared,
             queues: Timeline::of(&script.program, ring)?,
-            stretches: stretches(script, !terms.time_every_op && terms.verify.is_none()),
+            stretches: stretches(script, !config.time_every_op && config.verify.is_none()),
             graphs: has_graphs.then(Mutex::default),
         })
     }

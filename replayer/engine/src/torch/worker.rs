@@ -64,16 +64,16 @@ fn run<B: Bridge>(
 ) -> Result<Infallible> {
     let choice = order.torch.as_ref().ok_or("the order is not for torch")?;
     brief::put_in_place(&mut order.scripts[0], choice);
-    let (script, terms) = (&order.scripts[0], order.terms);
+    let (script, config) = (&order.scripts[0], order.config);
     let pool = Pool::new(script, true);
-    let checks = terms.verify.map(|_| Checks::new(script, Deal::new(script, terms, 0)));
+    let checks = config.verify.map(|_| Checks::new(script, Deal::new(script, config, 0)));
     let (brief, forms) = brief::write(&order, choice, &pool, checks.as_ref());
     let torch: &dyn Bridge = &open(&brief)?;
     let (opened, tell) = (torch.get::<Opened>("describe", &Value::Null)?, |said| report(script.program.rank, said));
     opened.notes.iter().for_each(|note| tell(Report::Note(note.clone())));
     let (process, device) = opened.records();
     // No backlog: a library that meets ranks which disagree may end the process, and the shard then has the op.
-    let journal = Journal::create(folder, script, terms, process, device, 0);
+    let journal = Journal::create(folder, script, config, process, device, 0);
     let journal = journal.map_err(|error| Error::records(folder)(error).to_string())?;
     let shared =
         Shared { torch, script, journal: &journal, tell: &tell, gate, pool, forms, checks: checks.map(RwLock::new) };
@@ -82,7 +82,7 @@ fn run<B: Bridge>(
     let queues: &dyn Queues = match &threads {
         Some(threads) => threads,
         None => {
-            streams = Streams::new(&shared, terms, opened.has_graphs)?;
+            streams = Streams::new(&shared, config, opened.has_graphs)?;
             &streams
         }
     };
@@ -91,7 +91,7 @@ fn run<B: Bridge>(
     let port = ids.get(&STORE).and_then(|id| Some(u16::from_le_bytes(id[..].try_into().ok()?)));
 
     let (backend, has_completed) = (TorchRank::new(&shared, queues), AtomicBool::new(false));
-    let executor = Executor { script, journal: &journal, backend: &backend, terms };
+    let executor = Executor { script, journal: &journal, backend: &backend, config };
     let end = |flow: Flow| flow.err().into_iter().for_each(|ending| tell(Report::Ended(ending)));
     let (executor, end, has_completed, journal) = (&executor, &end, &has_completed, &journal);
     thread::scope(|scope| {

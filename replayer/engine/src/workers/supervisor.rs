@@ -16,7 +16,7 @@ use crate::cluster::Cluster;
 use crate::protocol::{Command, Event, Ids, Order, Report, STORE, Surroundings, TorchOrder};
 use crate::script::Scripts;
 use crate::soak::Conductor;
-use crate::{Ending, Error, Snapshot, Terms, Watcher};
+use crate::{Ending, Error, RunConfig, Snapshot, Watcher};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -35,7 +35,7 @@ impl Workers<'_> {
     pub fn run(
         &self,
         scripts: &Scripts<'_>,
-        terms: Terms,
+        config: RunConfig,
         folder: &Path,
         watcher: &Watcher<'_>,
         conductor: &mut Option<Conductor<'_>>,
@@ -43,15 +43,15 @@ impl Workers<'_> {
         let (cluster, ranks) = (self.cluster, self.teams.iter().map(|team| team.ranks.len()).sum());
         let crew = Crew::new(self.tools, folder, cluster.outbox());
         let mut run = Supervisor { cluster, crew, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() };
-        let (comms, silence) = run.start(self, scripts, terms)?;
-        let ids = run.gather_ids(self, START_TIMEOUT.max(terms.hang_timeout))?;
+        let (comms, silence) = run.start(self, scripts, config)?;
+        let ids = run.gather_ids(self, START_TIMEOUT.max(config.hang_timeout))?;
         run.crew.go(&ids)?;
         for (node, comms) in comms.iter().enumerate().skip(1) {
             let needed = ids.iter().filter(|&(&root, _)| root == STORE || comms.contains(&root.comm));
             cluster.send(node, Command::Go(needed.map(|(&root, id)| (root, id.clone())).collect()));
         }
         conductor.iter_mut().for_each(Conductor::start_clock);
-        let timeout = terms.hang_timeout.saturating_add(silence).saturating_add(terms.jitter());
+        let timeout = config.hang_timeout.saturating_add(silence).saturating_add(config.jitter());
         let ending = run.watch(timeout, conductor)?;
         conductor.iter_mut().for_each(Conductor::stop_clock);
         if ending == Ending::Cancelled {
@@ -85,7 +85,7 @@ impl Supervisor<'_> {
         &mut self,
         &Workers { ref teams, is_shared, ref torch, .. }: &Workers<'_>,
         scripts: &Scripts<'_>,
-        terms: Terms,
+        config: RunConfig,
     ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
         let mut wirings = (teams.len() < self.ranks).then(|| scripts.wirings());
         let roots = scripts.roots(wirings.is_some());
@@ -96,7 +96,7 @@ impl Supervisor<'_> {
             silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
             comms[node].extend(own.iter().flat_map(|script| script.comms.keys()));
             let leads = ranks.iter().flat_map(|rank| &roots[rank.index()]).copied().collect();
-            let order = Order { leads, scripts: own, terms, gpu, torch: torch.clone() };
+            let order = Order { leads, scripts: own, config, gpu, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
             let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };
             match node {

@@ -33,13 +33,18 @@ const BEAR_ON_TIME: [&str; 18] = [
 pub struct Given(BTreeMap<String, String>);
 
 impl Given {
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
     /// The first of `names` that was given.
     pub fn any_of<'a>(&self, names: &[&'a str]) -> Option<&'a str> {
+        let is_option = |name| super::command().get_arguments().any(|option| option.get_long() == Some(name));
+        debug_assert!(names.iter().copied().all(is_option), "{names:?}");
         names.iter().copied().find(|&name| self.0.contains_key(name))
+    }
+
+    /// The first option of a group of arguments that was given.
+    pub fn any_in<Group: clap::Args>(&self) -> Option<&str> {
+        let group = Group::augment_args(Command::new("group"));
+        let mut given = group.get_arguments().filter_map(|option| self.0.get_key_value(option.get_long()?));
+        given.next().map(|(name, _)| name.as_str())
     }
 
     pub fn bearing_on_time(&self) -> BTreeMap<String, String> {

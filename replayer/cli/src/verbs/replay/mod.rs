@@ -4,11 +4,9 @@ mod given;
 mod hardware;
 mod nodes;
 mod once;
-mod prepare;
 mod size;
 mod soak;
 mod timing;
-mod trim;
 mod versus;
 mod watch;
 
@@ -16,6 +14,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
+
+use commtrace_engine::replay::Request;
+use commtrace_schemas::Init;
 
 use super::compare::GateArgs;
 use crate::Exit;
@@ -110,7 +111,7 @@ enum InitChoice {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    if let Some(flag) = args.given.any_of(&soak::ONLY_IN_A_SOAK).filter(|_| !args.soak.is_asked()) {
+    if let Some(flag) = args.given.any_in::<soak::Args>().filter(|_| !args.soak.is_asked()) {
         tell(format_args!("error: --{flag} is for a soak; add --soak"));
         return Ok(Exit::Status(2));
     } else if args.versus.is_asked() {
@@ -119,7 +120,28 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         tell(format_args!("error: --{flag} is for a comparison; add --versus, or use `commtrace compare`"));
         return Ok(Exit::Status(2));
     }
-    args.nodes.run(&args.hardware.tools(), |cluster| once::run(&args, cluster))
+    let request = args.request();
+    args.nodes.run(&request.hardware.tools, |cluster| once::run(&args, &request, cluster))
+}
+
+impl Args {
+    fn request(&self) -> Request {
+        Request {
+            hardware: self.hardware.request(),
+            timing: self.timing.request(),
+            graphs: self.graphs.as_ref().map(|choice| choice == "on"),
+            rounds: self.soak.rounds().unwrap_or(self.repeat),
+            verify: self.verify.then_some(self.seed.unwrap_or(0)),
+            soak: self.soak.request(self.seed),
+            time_every_op: self.time_every_op,
+            hang_timeout: self.hang_timeout,
+            init: self.init.map(|init| if matches!(init, InitChoice::Lazy) { Init::Lazy } else { Init::Eager }),
+            serialize_groups: self.serialize_groups,
+            allow_skips: self.allow_skips,
+            strict: self.strict,
+            as_written: self.given.bearing_on_time(),
+        }
+    }
 }
 
 /// The options, for whoever looks at them by name.

@@ -1,15 +1,8 @@
 //! The options that change how many ranks a replay has, and how large its messages are.
 
-use anyhow::{anyhow, bail};
-use commtrace_analysis::findings::{CheckOptions, Finding, check};
-use commtrace_analysis::fold_ranks;
-use commtrace_plan::Job;
-use commtrace_plan::rescale::{self, DataParallel, Keep, Resize};
-use commtrace_report::plain;
-use commtrace_report::units::count;
-use commtrace_schemas::{EndState, MAX_RANKS, Rank, Trace};
-
-use crate::output::warn;
+use commtrace_engine::replay::{MissingRanks, Size};
+use commtrace_plan::rescale::{DataParallel, Keep};
+use commtrace_schemas::MAX_RANKS;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Size")]
@@ -29,7 +22,7 @@ pub struct Args {
     keep_size: Option<KeepChoice>,
     /// What to do about ranks of which the trace holds nothing [default: copy, unless the job hung or died]
     #[arg(long, value_enum, ignore_case = true)]
-    missing_ranks: Option<MissingChoice>,
+    missing_ranks: Option<MissingRanks>,
     /// Multiply the size of every message: 0.1, 1/16 or 25%
     #[arg(long, value_name = "FACTOR", value_parser = factor)]
     scale_sizes: Option<f64>,
@@ -41,14 +34,6 @@ enum KeepChoice {
     Total,
     /// Each rank's part
     Share,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum MissingChoice {
-    /// Fill them in by symmetry
-    Copy,
-    /// Leave them missing
-    Absent,
 }
 
 fn data_parallel(text: &str) -> Result<DataParallel, &'static str> {
@@ -68,83 +53,11 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Args {
-    /// The trace to replay, and what was assumed in making it.
-    pub fn apply(&self, trace: Trace) -> anyhow::Result<(Trace, Vec<String>)> {
-        let mut assumptions = Vec::new();
-        let trace = self.complete(trace, &mut assumptions)?;
-        let mut trace = self.resize(trace, &mut assumptions)?;
-        if let Some(factor) = self.scale_sizes.filter(|&factor| factor != 1.0) {
-            trace = rescale::scale_sizes(trace, factor).noted_in(&mut assumptions);
-        }
-        Ok((trace, assumptions))
+    pub fn request(&self) -> Size {
+        let keep_size =
+            self.keep_size.map(|it| if matches!(it, KeepChoice::Total) { Keep::Total } else { Keep::Share });
+        let (data_parallel, keep_shape) = (self.data_parallel.clone(), self.keep_shape.clone());
+        let &Self { ranks, missing_ranks, scale_sizes, .. } = self;
+        Size { ranks, data_parallel, keep_shape, keep_size, missing_ranks, scale_sizes }
     }
-
-    fn complete(&self, trace: Trace, assumptions: &mut Vec<String>) -> anyhow::Result<Trace> {
-        if self.missing_ranks == Some(MissingChoice::Absent) {
-            return Ok(trace);
-        }
-        let missing = rescale::missing_ranks(&trace, self.ranks.is_some() || self.missing_ranks.is_some());
-        if missing.is_empty() || missing.len() == trace.run.world_size as usize {
-            return Ok(trace);
-        }
-        let lack = format!(
-            "the trace holds nothing of rank{} {}",
-            if missing.len() > 1 { "s" } else { "" },
-            fold_ranks(&missing)
-        );
-        let job = Job::of(&trace);
-        let ended_well =
-            |rank: Rank| missing.binary_search(&rank).is_ok() || job.rank(rank).end.state == EndState::Finished;
-        let has_finished = trace.ranks().all(ended_well);
-        let is_faulty = !has_finished && fault(&job).is_some();
-        drop(job);
-        let doubt = format!("{lack}, and the job hung or died, so the cause may lie there");
-        if is_faulty && self.missing_ranks.is_none() {
-            warn(format_args!("{doubt}. Nothing is filled in; pass --missing-ranks copy to do so all the same"));
-            return Ok(trace);
-        }
-        let symmetric = "the job is taken to be symmetric; else pass --missing-ranks absent";
-        assumptions.push(match (is_faulty, has_finished) {
-            (true, _) => {
-                format!("{doubt}; with copies of other ranks in their place, this replay says nothing of that")
-            }
-            (_, true) => format!("{lack}, so {symmetric}"),
-            (_, false) => {
-                format!("{lack}; the others are not known to have finished, but show no hang, so {symmetric}")
-            }
-        });
-        let refused = |why: &str| anyhow!("{lack}, and {}. Add the trace of such a rank", plain(why));
-        let whole = rescale::complete(trace, &missing).map_err(|why| refused(&why))?.noted_in(assumptions);
-        // A hang of the copies' making must not pass for the job's.
-        let is_new = |found: &Finding| found.culprits.iter().any(|rank| missing.binary_search(rank).is_ok());
-        match (!is_faulty).then(|| fault(&Job::of(&whole))).flatten().filter(is_new) {
-            Some(found) => Err(refused(&format!("copies of the other ranks do not fit there ({})", found.kind.name()))),
-            None => Ok(whole),
-        }
-    }
-
-    fn resize(&self, trace: Trace, assumptions: &mut Vec<String>) -> anyhow::Result<Trace> {
-        let size = trace.run.world_size;
-        let Some(ranks) = self.ranks.filter(|&ranks| ranks != size) else { return Ok(trace) };
-        let refusal = format!("cannot rescale from {} to {ranks}", count(size as usize, "rank"));
-        let job = Job::of(&trace);
-        if let Some(Finding { kind, .. }) = fault(&job) {
-            bail!(
-                "{refusal}: the job is at fault ({}), and copying or dropping its culprit would make another fault, or \
-                 none. See `commtrace check`, and pass --ranks {size}; --scale-sizes makes that fit a smaller machine",
-                kind.name()
-            );
-        } else if job.run.thinned {
-            bail!("{refusal}: the trace was minimized, so its ranks are not alike; pass --ranks {size}");
-        }
-        drop(job);
-        let keep = self.keep_size.map(|keep| if matches!(keep, KeepChoice::Total) { Keep::Total } else { Keep::Share });
-        let to = Resize { ranks, data_parallel: self.data_parallel.clone(), keep_shape: self.keep_shape.clone(), keep };
-        Ok(rescale::resize(trace, &to).map_err(|why| anyhow!("{refusal}: {}", plain(&why)))?.noted_in(assumptions))
-    }
-}
-
-/// The first error that `check` finds.
-fn fault(job: &Job) -> Option<Finding> {
-    check(job, &CheckOptions::default()).findings.into_iter().find(Finding::is_error)
 }

@@ -1,10 +1,10 @@
-//! Measures a soak as it runs, and shows how far it has got: as a bar on a terminal, and else as lines for a log.
+//! Shows how far a soak has got: as a bar on a terminal, and else as lines for a log.
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use commtrace_analysis::soak::Meter;
-use commtrace_engine::soak::{CleanRound, Soak};
+use commtrace_engine::soak::Soak;
 use commtrace_report::soak::{rate, span};
 use commtrace_report::units::count;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -18,7 +18,6 @@ const REDRAW: Duration = Duration::from_millis(100);
 const PAUSES: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)];
 
 pub struct Gauge {
-    pub meter: Meter,
     pub bar: ProgressBar,
     duration: Option<Duration>,
     rounds: u32,
@@ -32,15 +31,14 @@ impl Gauge {
         let style = ProgressStyle::with_template(&format!("soaking on {backend} {{wide_bar}} {{msg}}, {{elapsed}}"))?;
         let bar = ProgressBar::new(TICKS).with_style(style).with_message("starting");
         let due = if io::stderr().is_terminal() { Duration::ZERO } else { PAUSES[0] };
-        Ok(Self { meter: Meter::default(), bar, duration: soak.duration, rounds, due })
+        Ok(Self { bar, duration: soak.duration, rounds, due })
     }
 
-    pub fn add(&mut self, CleanRound { ended, bytes, ns }: CleanRound) {
-        self.meter.add(ended.as_secs_f64(), bytes, ns);
+    pub fn show(&mut self, meter: &Meter, ended: Duration) {
         if ended < self.due {
             return;
         }
-        let (rounds, bandwidth) = (self.meter.rounds(), self.meter.bandwidth());
+        let (rounds, bandwidth) = (meter.rounds(), meter.bandwidth());
         let by_time = self.duration.map_or(0.0, |duration| ended.div_duration_f64(duration));
         let done = by_time.max(rounds as f64 / f64::from(self.rounds)).min(1.0);
         let mut figures = vec![count(rounds as usize, "clean round")];

@@ -1,18 +1,13 @@
-//! `replay --soak`: its options, and what it adds to a run.
+//! `replay --soak`: its options, and what is said and saved of it.
 
 mod again;
 mod evidence;
 mod gauge;
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use anyhow::ensure;
-use commtrace_analysis::replay::{Report, waits};
-use commtrace_analysis::soak::{self as summary, Meter, Wrong};
-use commtrace_engine::soak::{Fault, Soak, Soaked};
-use commtrace_engine::{Backend, Ending, WrongData};
-use commtrace_plan::{Job, Options, Plan};
+pub use again::command;
+use commtrace_engine::soak::{Fault, Soak};
 use commtrace_report::soak::span;
 use commtrace_report::units::count;
 pub use evidence::{Evidence, keep};
@@ -21,10 +16,7 @@ use humantime::parse_duration;
 
 use crate::output::{tell, warn};
 
-/// The options that mean nothing outside a soak.
-pub const ONLY_IN_A_SOAK: [&str; 3] = ["vary-splits", "jitter", "test-fault"];
 const NOT_IN_A_SOAK: [&str; 3] = ["repeat", "warmup", "versus"];
-const DEFAULT_JITTER: Duration = Duration::from_millis(1);
 const MAX_JITTER: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
@@ -61,87 +53,25 @@ impl Args {
         self.soak.is_some() || self.only_round.is_some()
     }
 
-    /// The most that there can be.
-    pub fn rounds(&self) -> u32 {
-        match self.soak {
-            Some(Length::Time(_)) => u32::MAX,
-            Some(Length::Rounds(rounds)) => rounds,
-            None => 1,
-        }
+    /// The most that there can be, if a length is given.
+    pub fn rounds(&self) -> Option<u32> {
+        self.soak.map(|length| if let Length::Rounds(rounds) = length { rounds } else { u32::MAX })
     }
 
-    /// `None` unless one is asked for. It says its seed now, so that a log has it however the soak ends.
-    pub fn settle(&self, seed: Option<u64>) -> Option<Soak> {
-        if !self.is_asked() {
-            return None;
-        }
-        let seed = seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
+    pub fn request(&self, seed: Option<u64>) -> Option<Soak> {
+        let (&Self { only_round, vary_splits, test_fault: fault, .. }, default) = (self, Soak::default());
         let duration = if let Some(Length::Time(time)) = self.soak { Some(time) } else { None };
-        let length = duration.map_or_else(|| count(self.rounds() as usize, "round"), |time| span(time.as_secs_f64()));
-        tell(format_args!("note: soaking for {length} with --seed {seed}"));
-        if self.test_fault.is_some() {
-            warn("--test-fault damages this run on purpose, so what it finds is no fault of the library");
-        }
-        let &Self { only_round, vary_splits, test_fault: fault, .. } = self;
-        Some(Soak { seed, duration, only_round, jitter: self.jitter.unwrap_or(DEFAULT_JITTER), vary_splits, fault })
+        let (seed, jitter) = (seed.unwrap_or(default.seed), self.jitter.unwrap_or(default.jitter));
+        self.is_asked().then_some(Soak { seed, duration, only_round, jitter, vary_splits, fault })
     }
 }
 
-/// Fails now where the soak would run for hours, and then fail for what is known already.
-pub fn refuse_if_doomed(
-    args: &super::Args,
-    job: &Job,
-    plan: &Plan,
-    options: &Options,
-    backend: &Backend,
-) -> anyhow::Result<()> {
-    let has_lone_waits = job.run.imported_from.is_none() && waits(job, options.steps, false) > 0;
-    ensure!(
-        args.allow_skips || (plan.skips.is_empty() && !has_lone_waits),
-        "part of the trace cannot be replayed, so this soak would fail at its end; pass --allow-skips if that is acceptable"
-    );
-    let is_shared = matches!(backend, Backend::Nccl(nccl) if nccl.shares_gpus(job.ranks.len()));
-    ensure!(!(args.strict && is_shared), "ranks share a GPU, so with --strict this soak would fail at its end");
-    Ok(())
-}
-
-/// The options that a soak has without being given them.
-pub fn bearing_on_time(soak: &Soak) -> [(String, String); 2] {
-    [("verify".to_owned(), true.to_string()), ("jitter".to_owned(), format!("{}us", soak.jitter.as_micros()))]
-}
-
-/// What to say of a soak whose last round has this concluded report.
-pub fn summarize(
-    soak: &Soak,
-    soaked: &Soaked,
-    ending: &Ending,
-    meter: &Meter,
-    report: &Report,
-    nodes: usize,
-) -> summary::Soak {
-    let wrong = |&WrongData { rank, key, kind, ref name, element, offset, sender }| Wrong {
-        rank,
-        key,
-        op: kind,
-        name: name.clone(),
-        element,
-        offset,
-        sender,
-    };
-    let fault = (!matches!(ending, Ending::Completed | Ending::Cancelled)).then(|| {
-        let (round, wrong) = (soak.number(soaked.rounds - 1), soaked.wrong.iter().map(wrong).collect());
-        summary::Fault::new(report, round, soak.seed_of(round), wrong, again::command(soak.seed, round))
-    });
-    summary::Soak {
-        seed: soak.seed,
-        rounds: meter.rounds(),
-        elapsed_s: soaked.elapsed.as_secs_f64(),
-        jitter_s: soak.jitter.as_secs_f64(),
-        vary_splits: soak.vary_splits,
-        launched: nodes,
-        interrupted: *ending == Ending::Cancelled,
-        bandwidth: meter.bandwidth(),
-        fault,
+/// Says the seed before the soak begins, so that a log has it however the soak ends.
+pub fn announce(soak: &Soak, rounds: u32) {
+    let length = soak.duration.map_or_else(|| count(rounds as usize, "round"), |time| span(time.as_secs_f64()));
+    tell(format_args!("note: soaking for {length} with --seed {}", soak.seed));
+    if soak.fault.is_some() {
+        warn("--test-fault damages this run on purpose, so what it finds is no fault of the library");
     }
 }
 

@@ -2,28 +2,12 @@
 
 use clap::FromArgMatches;
 
+use crate::verbs::compare::GateArgs;
 use crate::verbs::replay::given::Given;
-use crate::verbs::replay::soak::ONLY_IN_A_SOAK;
-use crate::verbs::replay::{ONLY_WITH_VERSUS, command};
+use crate::verbs::replay::{command, nodes, soak};
 
-/// Options of the comparison as a whole.
-const FOR_BOTH: [&str; 15] = [
-    "alone",
-    "arm",
-    "bencher",
-    "feed-name",
-    "force",
-    "github-benchmark",
-    "json",
-    "listen",
-    "node-timeout",
-    "output",
-    "prometheus",
-    "rendezvous",
-    "strict",
-    "versus",
-    "world",
-];
+/// Options of the comparison as a whole, besides its own, its gates' and the launcher's.
+const FOR_BOTH: [&str; 5] = ["force", "json", "output", "strict", "world"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Arm {
@@ -46,10 +30,11 @@ impl Arm {
             }
         }
         let given = check(&flags)?;
-        if let Some(flag) = given.any_of(&FOR_BOTH).or(given.any_of(&ONLY_WITH_VERSUS)) {
+        let of_comparison = given.any_in::<super::Args>().or(given.any_in::<GateArgs>());
+        if let Some(flag) = given.any_of(&FOR_BOTH).or(of_comparison).or(given.any_in::<nodes::Args>()) {
             return Err(format!("--{flag} is for both arms; pass it outside --versus"));
         }
-        if let Some(flag) = given.any_of(&["soak", "only-round"]).or(given.any_of(&ONLY_IN_A_SOAK)) {
+        if let Some(flag) = given.any_in::<soak::Args>() {
             return Err(format!("--{flag} is for a soak, which a comparison cannot be"));
         }
         Ok(Self { settings, flags, sways_sharing: given.any_of(&["init", "graphs"]).is_some() })

@@ -12,6 +12,7 @@ use arm::Arm;
 use child::Runner;
 use commtrace_analysis::compare::Profile;
 use commtrace_engine::Scratch;
+use commtrace_engine::replay::versus::{ARMS, Turn, take_turns};
 use commtrace_plan::Job;
 use commtrace_report::units::seconds;
 use commtrace_schemas::Trace;
@@ -20,8 +21,6 @@ use super::catch_signals;
 use crate::Exit;
 use crate::output::next::Next;
 use crate::output::{Destination, tell};
-
-const SIDES: [&str; 2] = ["base", "new"];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Two arms")]
@@ -62,46 +61,45 @@ pub fn run(args: &super::Args) -> anyhow::Result<Exit> {
     let keep = keep.as_deref().filter(|_| gate.is_some());
     keep.map(|folder| reserve(folder, *pairs, args.force)).transpose()?;
 
-    let pins_sharing = arms[1].sways_sharing && args.given.get("share-gpu").is_none();
+    let pins_sharing = arms[1].sways_sharing && args.given.any_of(&["share-gpu"]).is_none();
     let cancelled = catch_signals();
     let mut runner = Runner::new(if pins_sharing { &["--share-gpu", "processes"] } else { &[] }, &cancelled);
-    let (mut runs, mut stop) = ([Vec::new(), Vec::new()], None);
-    'pairs: for pair in 1..=*pairs {
-        // Who goes first changes, so that a machine that warms up or slows down favours neither.
-        for side in if pair % 2 == 1 { [0, 1] } else { [1, 0] } {
-            let (name, path) = (format!("{} {pair}", SIDES[side]), file(keep.unwrap_or(scratch.path()), side, pair));
-            match runner.run(&arms[side], &path)? {
-                _ if cancelled.load(Relaxed) => {
-                    stop = Some(Exit::Status(130));
-                    break 'pairs;
-                }
-                0 => {}
-                // The other arm still runs, since whether it hangs too is worth knowing.
-                status if status == Exit::JobAtFault.code() => stop = Some(Exit::JobAtFault),
-                status => {
-                    tell(format_args!("error: run {name} ended with exit code {status}, so nothing is compared"));
-                    return Ok(Exit::Status(status));
-                }
+    let (mut runs, mut failure) = ([Vec::new(), Vec::new()], None);
+    let ending = take_turns(*pairs, |arm, pair| {
+        let (name, path) = (format!("{} {pair}", ARMS[arm]), file(keep.unwrap_or(scratch.path()), arm, pair));
+        let turn = match runner.run(&arms[arm], &path)? {
+            _ if cancelled.load(Relaxed) => return Ok(Turn::Cancelled),
+            0 => Turn::Completed,
+            status if status == Exit::JobAtFault.code() => Turn::AtFault,
+            status => {
+                tell(format_args!("error: run {name} ended with exit code {status}, so nothing is compared"));
+                failure = Some(Exit::Status(status));
+                return Ok(Turn::Cancelled);
             }
-            if gate.is_some() {
-                let profile = Profile::of(&Job::abridged(&Trace::open(&path, None)?), &name, None);
-                tell(format_args!("{name} of {pairs}: {}", outcome(&profile)));
-                runs[side].push(profile);
-                if keep.is_none() {
-                    fs::remove_file(&path)?;
-                }
+        };
+        if gate.is_some() {
+            let profile = Profile::of(&Job::abridged(&Trace::open(&path, None)?), &name, None);
+            tell(format_args!("{name} of {pairs}: {}", outcome(&profile)));
+            runs[arm].push(profile);
+            if keep.is_none() {
+                fs::remove_file(&path)?;
             }
         }
-        if stop.is_some() {
-            break;
-        }
+        anyhow::Ok(turn)
+    })?;
+    if let Some(exit) = failure {
+        return Ok(exit);
     }
     let gate = gate.filter(|_| runs.iter().all(|side| !side.is_empty()));
     let verdict = gate.as_ref().map(|gate| gate.judge(&runs[0], &runs[1], args.strict)).transpose()?;
     if gate.is_some_and(|gate| !args.json && !gate.feeds.take_stdout()) {
         suggest(args, keep);
     }
-    Ok(stop.or(verdict).unwrap_or(Exit::Fine))
+    Ok(match ending {
+        Turn::Completed => verdict.unwrap_or(Exit::Fine),
+        Turn::AtFault => Exit::JobAtFault,
+        Turn::Cancelled => Exit::Status(130),
+    })
 }
 
 fn suggest(args: &super::Args, keep: Option<&Path>) {
@@ -113,7 +111,7 @@ fn suggest(args: &super::Args, keep: Option<&Path>) {
 }
 
 fn file(folder: &Path, side: usize, pair: u32) -> PathBuf {
-    folder.join(format!("{}-{pair}.msgpack", SIDES[side]))
+    folder.join(format!("{}-{pair}.msgpack", ARMS[side]))
 }
 
 /// Fails now, before any long work, if a run cannot be saved then.
