@@ -7,7 +7,7 @@ use commtrace_schemas::{End, EndState, GraphId, HostSync};
 use crate::journal::Journal;
 use crate::pause::Pacer;
 use crate::script::Script;
-use crate::soak::{Deal, Delay, Harm, Jitter, Lap};
+use crate::soak::{Deal, Delay, Jitter, Lap};
 use crate::{Ending, RunConfig};
 
 /// An error is the ending that stops the lane.
@@ -75,7 +75,7 @@ impl<B: Backend> Executor<'_, B> {
                 break;
             }
             pacer.resume();
-            let (lines, mut run) = (&lanes[lane.index()], 0);
+            let (lines, mut run) = (self.config.lines(self.script, lane, round), 0);
             let publish = |run| (lanes.len() > 1).then(|| self.backend.publish(lane, self.count(lane, round, run)));
             while let Some(first) = lines.get(run) {
                 if let Some(count) = self.run_graph(lane, &lines[run..], round)? {
@@ -131,11 +131,11 @@ impl<B: Backend> Executor<'_, B> {
         let stop = match line.instr {
             Instr::Connect(comm) if self.connects_in(round) => self.connect(comm),
             Instr::Launch(id) if round == 0 && self.script.batch(id).sets_up => {
-                self.start_up(self.script.program.launch(id).comm, || self.launch(id, round))
+                self.start_up(self.script.program.launch(id).comm, || self.backend.launch(id, round))
             }
             Instr::Block(mark) => self.backend.block(mark),
             Instr::After(other, lines) => self.backend.after(other, self.count(other, round, lines as usize)),
-            Instr::Launch(id) => return self.launch(id, round),
+            Instr::Launch(id) => return self.backend.launch(id, round),
             Instr::Mark(mark, queue) => return self.backend.mark(mark, queue),
             Instr::Await(mark, queue) => return self.backend.hold(mark, queue),
             Instr::Pause(ns) => return pacer.pause(ns, || self.backend.pulse()),
@@ -161,12 +161,6 @@ impl<B: Backend> Executor<'_, B> {
             Some(comm) => self.start_up(comm, connect),
             None => connect(),
         }
-    }
-
-    fn launch(&self, id: LaunchId, round: u32) -> Flow {
-        let fault = self.config.soak.as_ref().and_then(|soak| soak.fault_in(round, self.script));
-        let is_dropped = fault.is_some_and(|fault| (fault.harm, fault.launch) == (Harm::Drop, id));
-        if is_dropped { Ok(()) } else { self.backend.launch(id, round) }
     }
 
     /// Spends a soak's delays for the launches among a call's lines, before the call is entered.

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{CommId, Instr, Job, Plan};
+use commtrace_plan::{CommId, Job, Plan};
 use commtrace_schemas::OpKind;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
+
+use crate::script::created_comms;
 
 /// One rank's communicators and, on each, its peers in sends and receives, by their positions. All ranks can go through
 /// theirs in this order without one waiting for another in a circle.
@@ -19,15 +21,9 @@ pub(crate) struct Ways {
 
 /// By rank. What any rank needs is in the wiring of all who take part, even of one that would never get that far.
 pub(crate) fn of(job: &Job, plan: &Plan) -> Vec<Wiring> {
-    let (mut wirings, mut comms, mut seen) =
-        (vec![Wiring::new(); job.ranks.len()], FxHashSet::default(), FxHashSet::default());
-    for line in plan.programs.iter().flat_map(|program| program.lanes.iter().flatten()) {
-        if let Instr::Connect(id) = line.instr
-            && !plan.splits.contains_key(&id)
-            && comms.insert(id)
-        {
-            plan.comm(id).ranks.iter().for_each(|rank| drop(wirings[rank.index()].insert(id, BTreeMap::new())));
-        }
+    let (mut wirings, mut seen) = (vec![Wiring::new(); job.ranks.len()], FxHashSet::default());
+    for id in created_comms(plan) {
+        plan.comm(id).ranks.iter().for_each(|rank| drop(wirings[rank.index()].insert(id, BTreeMap::new())));
     }
     for (history, program) in job.ranks.iter().zip(&plan.programs) {
         for (id, part) in program.launches.iter().flat_map(|it| it.parts.iter().map(|part| (it.comm, part))) {

@@ -1,10 +1,11 @@
 //! One rank's pool in host memory, and the filling and checking of it.
 
-use std::{fs, io, slice};
+use std::{io, slice};
 
 use commtrace_plan::LaunchId;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::RwLock;
+use sysinfo::System;
 
 use crate::data::{Checks, PERIOD, Patterns, Place, Pool, Span};
 use crate::script::Item;
@@ -118,15 +119,16 @@ fn first_wrong(found: &[u8], expected: &[u8], span: Span) -> Option<u64> {
     Some(pairs.position(|(a, b)| number(a).abs_diff(number(b)) > span.tolerance)? as u64 * span.size)
 }
 
-/// How much more this process can take: what the machine has free, within its container's limit.
+/// How much more this process can take: what the machine has free, within what its container has left. The page
+/// cache does not count as in use, since the kernel gives it up.
 pub(super) fn free_bytes() -> u64 {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let info = read("/proc/meminfo");
-    let free_kib = info
-        .lines()
-        .find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse::<u64>().ok());
-    let limit = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(u64::MAX);
-    free_kib.map_or(u64::MAX, |kib| kib << 10).min(limit)
+    let mut system = System::new();
+    system.refresh_memory();
+    if system.total_memory() == 0 {
+        return u64::MAX;
+    }
+    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    in_container.min(system.available_memory())
 }
 
 #[cfg(test)]

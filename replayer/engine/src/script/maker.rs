@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{CommId, History, Instr, Job, Options, Plan, Program, Transfer, tuning};
+use commtrace_plan::{CommId, History, Job, Options, Plan, Program, Transfer, tuning};
 use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Run, Stack, shard};
 use rustc_hash::FxHashSet;
 
 use super::records::log;
-use super::{Batch, Item, Script, Split, roots};
+use super::{Batch, Item, Script, Split, connects, roots};
 use crate::protocol::Root;
 use crate::soak::{Leeways, Soak};
 use crate::wiring::Wiring;
@@ -84,14 +84,9 @@ impl<'a> Scripts<'a> {
     pub fn script(&self, rank: Rank, wiring: Option<Wiring>) -> Script {
         let history = self.job.rank(rank);
         let program = self.plan.program(history.rank).clone();
-        let connects = program
-            .lanes
-            .iter()
-            .flatten()
-            .filter_map(|line| if let Instr::Connect(id) = line.instr { Some(id) } else { None });
         let mut stacks: Vec<_> = history.stacks.values().map(|stack| Stack::clone(stack)).collect();
         stacks.sort_by_key(|stack| stack.id);
-        let (splits, connects): (Vec<_>, Vec<_>) = connects.partition(|id| self.plan.splits.contains_key(id));
+        let (splits, connects): (Vec<_>, Vec<_>) = connects(&program).partition(|id| self.plan.splits.contains_key(id));
         let comms = connects.into_iter().chain(wiring.iter().flat_map(Wiring::keys).copied());
         let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);

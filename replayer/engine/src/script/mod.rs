@@ -4,9 +4,9 @@ mod maker;
 mod records;
 mod roots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Comm, CommId, Instr, LaunchId, Line, MeetingId, Program, Transfer};
+use commtrace_plan::{Comm, CommId, Instr, LaunchId, Line, MeetingId, Plan, Program, Transfer};
 use commtrace_schemas::{Entry, Group, OpKey, OpKind, PgId, Record, Run};
 pub(crate) use maker::Scripts;
 pub(crate) use records::Logged;
@@ -82,6 +82,19 @@ impl Item {
     pub fn out_bytes(&self) -> u64 {
         self.transfer.out_count * self.transfer.element_bytes()
     }
+}
+
+/// The communicators that a program creates or splits, in the order of its lanes.
+fn connects(program: &Program) -> impl Iterator<Item = CommId> {
+    let lines = program.lanes.iter().flatten();
+    lines.filter_map(|line| if let Instr::Connect(id) = line.instr { Some(id) } else { None })
+}
+
+/// The communicators that any rank creates.
+pub(crate) fn created_comms(plan: &Plan) -> BTreeSet<CommId> {
+    let mut created = BTreeSet::new();
+    created.extend(plan.programs.iter().flat_map(connects).filter(|id| !plan.splits.contains_key(id)));
+    created
 }
 
 impl Script {

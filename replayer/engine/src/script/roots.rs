@@ -1,9 +1,9 @@
 //! Which ranks make the ids under which NCCL's ranks meet. As in torch, a large communicator has several such roots, so
 //! that no one rank has to hear from all the others.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use commtrace_plan::{CommKind, Instr, Plan};
+use commtrace_plan::{CommKind, Plan};
 
 use crate::protocol::Root;
 
@@ -13,9 +13,7 @@ const RANKS_PER_ROOT: (&str, usize) = ("TORCH_NCCL_RANKS_PER_ROOT", 128);
 pub(super) fn by_rank(plan: &Plan, settings: Option<&BTreeMap<String, String>>, is_prewired: bool) -> Vec<Vec<Root>> {
     let asked = settings.and_then(|settings| settings.get(RANKS_PER_ROOT.0)?.parse().ok());
     let ranks_per_root = asked.filter(|&count| count > 0).unwrap_or(RANKS_PER_ROOT.1);
-    let lines = plan.programs.iter().flat_map(|program| program.lanes.iter().flatten());
-    let created = lines.filter_map(|line| if let Instr::Connect(id) = line.instr { Some(id) } else { None });
-    let mut created: BTreeSet<_> = created.filter(|id| !plan.splits.contains_key(id)).collect();
+    let mut created = super::created_comms(plan);
     for child in plan.splits.values().flat_map(|split| &split.children).filter(|_| !is_prewired) {
         created.remove(child);
     }

@@ -1,12 +1,14 @@
 //! Harm that a test has done to one launch of one round, to show that a soak finds it.
 
+use std::borrow::Cow;
 use std::str::FromStr;
 
-use commtrace_plan::LaunchId;
+use commtrace_plan::{Instr, LaneId, LaunchId, Line};
 use commtrace_schemas::Rank;
 use serde::{Deserialize, Serialize};
 
 use super::Soak;
+use crate::RunConfig;
 use crate::script::Script;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -29,6 +31,19 @@ pub enum Harm {
 impl Soak {
     pub(crate) fn fault_in(&self, round: u32, script: &Script) -> Option<Fault> {
         self.fault.filter(|fault| (fault.round, fault.rank) == (self.number(round), script.program.rank))
+    }
+}
+
+impl RunConfig {
+    /// A lane's lines in a round: the script's own, unless a test drops a launch.
+    pub(crate) fn lines<'a>(&self, script: &'a Script, lane: LaneId, round: u32) -> Cow<'a, [Line]> {
+        let mut lines = Cow::from(&script.program.lanes[lane.index()]);
+        if let Some(Fault { harm: Harm::Drop, launch, .. }) = self.soak.and_then(|soak| soak.fault_in(round, script)) {
+            let dropped =
+                lines.to_mut().iter_mut().filter(|line| matches!(line.instr, Instr::Launch(id) if id == launch));
+            dropped.for_each(|line| line.instr = Instr::Pass);
+        }
+        lines
     }
 }
 
