@@ -78,7 +78,7 @@ class Brief(TypedDict):
     period: int
 
 
-class Deal(TypedDict):
+class RoundInputs(TypedDict):
     """What changes for a soak's next round."""
 
     tables: str

@@ -31,18 +31,18 @@ class HostRank(Rank):
             self.meeting.meet(sizes)
 
     def start(self, form: int) -> None:
-        recipe = self.recipes[form]
-        group = self.groups[recipe.comm]
-        for step in recipe.before:
+        prepared = self.prepared_calls[form]
+        group = self.groups[prepared.comm]
+        for step in prepared.before:
             step()
-        self._started[recipe.queue].append([call(group) for call in (*recipe.calls, *recipe.kernels)])
+        self._started[prepared.queue].append([call(group) for call in (*prepared.calls, *prepared.kernels)])
 
     def finish(self, form: int) -> None:
         """Wait for the oldest launch that was started on the form's queue, which is one of this form."""
-        recipe = self.recipes[form]
-        for work in self._started[recipe.queue].popleft():
+        prepared = self.prepared_calls[form]
+        for work in self._started[prepared.queue].popleft():
             work.wait()
-        for step in recipe.after:
+        for step in prepared.after:
             step()
         self._settle()
 

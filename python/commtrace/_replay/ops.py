@@ -48,7 +48,7 @@ ALL_TO_ALL = _method("all_to_all_single", "alltoall_base")
 
 
 @dataclass
-class Recipe:
+class PreparedCall:
     """How to launch a form. Each of `calls` takes the group and returns a Work or None."""
 
     comm: int
@@ -64,8 +64,8 @@ class Recipe:
         self.calls.append(methodcaller(method, *arguments))
 
 
-class Cookbook:
-    """Writes recipes. Where the library lacks an op it takes an equivalent, and says so in `notes`."""
+class CallBuilder:
+    """Prepares the calls of each form. Where the library lacks an op it takes an equivalent, and says so in `notes`."""
 
     def __init__(self, hardware: Hardware, pool: Tensor, premul_factor: int, kernels: Mapping[str, Kernel]) -> None:
         self._hardware, self._pool, self._factor, self._kernels = hardware, pool, premul_factor, kernels
@@ -73,22 +73,22 @@ class Cookbook:
         self._widened: dict[object, Tensor] = {}
         self.notes: set[str] = set()
 
-    def recipe(self, form: Form, comm: Comm) -> Recipe:
+    def prepare(self, form: Form, comm: Comm) -> PreparedCall:
         items = form["items"]
         # Outside a batch, a message would get a second communicator. An uneven op is a batch in itself.
         is_batch = _is_message(items[0]) or (len(items) > 1 and not any(item["is_uneven"] for item in items))
-        recipe = Recipe(form["comm"], form["queue"], is_batch and not self._hardware.on_host)
+        prepared = PreparedCall(form["comm"], form["queue"], is_batch and not self._hardware.on_host)
         items = []
         for item in form["items"]:
             if (custom := item["custom"]) and custom["name"] in self._kernels:
-                recipe.kernels.append(self._kernel_call(item, custom, comm["size"]))
+                prepared.kernels.append(self._kernel_call(item, custom, comm["size"]))
             else:
                 items.append(item)
         if self._is_gloo:
-            items = self._copy_own_messages(recipe, items, comm["position"])
+            items = self._copy_own_messages(prepared, items, comm["position"])
         for item in items:
-            (self._reduce if item["reduction"] else self._move)(recipe, item)
-        return recipe
+            (self._reduce if item["reduction"] else self._move)(prepared, item)
+        return prepared
 
     def _kernel_call(self, item: Item, custom: Custom, size: int) -> Callable[[Any], Any]:
         """`size` is that of the group which the function gets."""
@@ -107,14 +107,14 @@ class Cookbook:
     def _view(self, extent: list[int], dtype: torch.dtype) -> Tensor:
         return self._pool.narrow(0, *extent).view(dtype)
 
-    def _options(self, recipe: Recipe, kind: Callable[[], Any], **fields: object) -> Any:
+    def _options(self, prepared: PreparedCall, kind: Callable[[], Any], **fields: object) -> Any:
         """A sync op runs on the current stream, which is its queue's. A batch ends on the library's own."""
         options = kind()
-        for name, value in (fields | {"asyncOp": recipe.coalesces or self._hardware.on_host}).items():
+        for name, value in (fields | {"asyncOp": prepared.coalesces or self._hardware.on_host}).items():
             setattr(options, name, value)
         return options
 
-    def _copy_own_messages(self, recipe: Recipe, items: list[Item], position: int) -> list[Item]:
+    def _copy_own_messages(self, prepared: PreparedCall, items: list[Item], position: int) -> list[Item]:
         """Returns the other items."""
         sends, receives = ([it for it in items if (it["kind"], it["peer"]) == (kind, position)] for kind in _MESSAGES)
         if not sends or [it["input"][1] for it in sends] != [it["output"][1] for it in receives]:
@@ -122,65 +122,65 @@ class Cookbook:
         self._note("a message from a rank to itself", "a copy")
         for send, receive in zip(sends, receives, strict=True):
             target, source = self._view(receive["output"], torch.uint8), self._view(send["input"], torch.uint8)
-            recipe.before.append(partial(target.copy_, source))
+            prepared.before.append(partial(target.copy_, source))
         return [item for item in items if item not in sends + receives]
 
-    def _move(self, recipe: Recipe, item: Item) -> None:
+    def _move(self, prepared: PreparedCall, item: Item) -> None:
         kind, root, dtype = item["kind"], item["root"], COMMON.get(item["element"], torch.uint8)
         source, target = self._view(item["input"], dtype), self._view(item["output"], dtype)
         sent, received = _counts(item["sent"], dtype), _counts(item["received"], dtype)
-        options, is_root = partial(self._options, recipe), item["position"] == root
+        options, is_root = partial(self._options, prepared), item["position"] == root
         if kind == "send":
-            recipe.call("send", [source], item["peer"], 0)
+            prepared.call("send", [source], item["peer"], 0)
         elif kind == "recv":
-            recipe.call("recv", [target], item["peer"], 0)
+            prepared.call("recv", [target], item["peer"], 0)
         elif kind == "barrier" and self._hardware.on_host:
-            recipe.call("barrier", options(c10d.BarrierOptions, device=self._hardware.device))
+            prepared.call("barrier", options(c10d.BarrierOptions, device=self._hardware.device))
         elif kind == "barrier":
             # This is torch's own barrier on a device, less the host's wait for it, which the plan has.
-            recipe.call("allreduce", [self._view([item["output"][0], 4], dtype)], options(c10d.AllreduceOptions))
+            prepared.call("allreduce", [self._view([item["output"][0], 4], dtype)], options(c10d.AllreduceOptions))
         elif kind == "broadcast":
-            recipe.call("broadcast", [target], options(c10d.BroadcastOptions, rootRank=root, rootTensor=0))
+            prepared.call("broadcast", [target], options(c10d.BroadcastOptions, rootRank=root, rootTensor=0))
         elif kind == "all_gather" and not item["is_uneven"]:
-            recipe.call(ALL_GATHER, target, source, options(c10d.AllgatherOptions))
+            prepared.call(ALL_GATHER, target, source, options(c10d.AllgatherOptions))
         elif kind == "all_gather" and not self._is_gloo:
-            recipe.call("allgather", [list(target.split(received))], [source], options(c10d.AllgatherOptions))
+            prepared.call("allgather", [list(target.split(received))], [source], options(c10d.AllgatherOptions))
         elif kind == "all_gather":
             self._note("an all_gather of uneven shares", "a broadcast from each rank")
             shares = target.split(received)
-            recipe.before.append(partial(shares[item["position"]].copy_, source))
+            prepared.before.append(partial(shares[item["position"]].copy_, source))
             for owner, share in enumerate(shares):
-                recipe.call("broadcast", [share], options(c10d.BroadcastOptions, rootRank=owner, rootTensor=0))
+                prepared.call("broadcast", [share], options(c10d.BroadcastOptions, rootRank=owner, rootTensor=0))
         elif kind == "gather" and not item["is_uneven"]:
             targets = [list(target.split(received))] if is_root else []
-            recipe.call("gather", targets, [source], options(c10d.GatherOptions, rootRank=root))
+            prepared.call("gather", targets, [source], options(c10d.GatherOptions, rootRank=root))
         elif kind == "scatter" and not item["is_uneven"]:
             sources = [list(source.split(sent))] if is_root else []
-            recipe.call("scatter", [target], sources, options(c10d.ScatterOptions, rootRank=root))
+            prepared.call("scatter", [target], sources, options(c10d.ScatterOptions, rootRank=root))
         else:
             if kind != "all_to_all":
                 self._note(f"a {kind} of uneven shares", "an all_to_all")
-            recipe.call(ALL_TO_ALL, target, source, received, sent, options(c10d.AllToAllOptions))
+            prepared.call(ALL_TO_ALL, target, source, received, sent, options(c10d.AllToAllOptions))
 
-    def _reduce(self, recipe: Recipe, item: Item) -> None:
+    def _reduce(self, prepared: PreparedCall, item: Item) -> None:
         kind, dtype = item["kind"], REDUCED[item["element"]]
         source, target = self._view(item["input"], dtype), self._view(item["output"], dtype)
         sent, result = _counts(item["sent"], dtype), target
         if wide := self._wider(dtype):
             self._note(f"a reduction of {_name(dtype)}", f"one of {_name(wide)}, which moves twice the bytes")
             narrow, source, target = source, self._widen(item["input"], dtype), self._widen(item["output"], dtype)
-            recipe.before.append(partial(source.copy_, narrow))
-        options = partial(self._options, recipe, reduceOp=self._operator(recipe, item, target))
+            prepared.before.append(partial(source.copy_, narrow))
+        options = partial(self._options, prepared, reduceOp=self._operator(prepared, item, target))
         if kind == "all_reduce":
-            recipe.call("allreduce", [target], options(c10d.AllreduceOptions))
+            prepared.call("allreduce", [target], options(c10d.AllreduceOptions))
         elif kind == "reduce":
-            recipe.call("reduce", [target], options(c10d.ReduceOptions, rootRank=item["root"], rootTensor=0))
+            prepared.call("reduce", [target], options(c10d.ReduceOptions, rootRank=item["root"], rootTensor=0))
         elif item["is_uneven"]:
-            recipe.call("reduce_scatter", [target], [list(source.split(sent))], options(c10d.ReduceScatterOptions))
+            prepared.call("reduce_scatter", [target], [list(source.split(sent))], options(c10d.ReduceScatterOptions))
         else:
-            recipe.call(REDUCE_SCATTER, target, source, options(c10d.ReduceScatterOptions))
+            prepared.call(REDUCE_SCATTER, target, source, options(c10d.ReduceScatterOptions))
         if wide:
-            recipe.after.append(partial(result.copy_, target))
+            prepared.after.append(partial(result.copy_, target))
 
     def _wider(self, dtype: torch.dtype) -> torch.dtype | None:
         """The type to reduce instead, if the library cannot reduce this one."""
@@ -194,18 +194,18 @@ class Cookbook:
             self._widened[key] = self._pool.new_zeros(extent[1] // dtype.itemsize, dtype=self._wider(dtype))
         return self._widened[key]
 
-    def _operator(self, recipe: Recipe, item: Item, target: Tensor) -> Any:
+    def _operator(self, prepared: PreparedCall, item: Item, target: Tensor) -> Any:
         reduction = item["reduction"] or "sum"
         if reduction == "premul_sum":
             if self._hardware.is_nccl and target.dtype in (torch.float16, torch.float32, torch.float64):
                 return c10d._make_nccl_premul_sum(float(self._factor))
             self._note("premul_sum" + f" of {_name(target.dtype)}" * self._hardware.is_nccl, "a sum and a product")
             # Not every device can multiply 8-bit floats.
-            recipe.after.append(lambda: target.copy_(target.float() * self._factor))
+            prepared.after.append(lambda: target.copy_(target.float() * self._factor))
         elif reduction == "avg" and self._is_gloo:
             self._note("avg", "a sum and a division")
             rounding = None if target.is_floating_point() else "trunc"
-            recipe.after.append(partial(target.div_, item["size"], rounding_mode=rounding))
+            prepared.after.append(partial(target.div_, item["size"], rounding_mode=rounding))
         else:
             return getattr(dist.ReduceOp, reduction.upper())
         return dist.ReduceOp.SUM

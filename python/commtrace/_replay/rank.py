@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from commtrace._replay.brief import Brief, Deal, Form
+from commtrace._replay.brief import Brief, Form, RoundInputs
 from commtrace._replay.groups import Groups, ProcessGroup
 from commtrace._replay.hardware import Hardware
 from commtrace._replay.kernels import Kernel
-from commtrace._replay.ops import Cookbook, Recipe
+from commtrace._replay.ops import CallBuilder, PreparedCall
 from commtrace._replay.verify import Verifier
 
 
@@ -25,9 +25,9 @@ class Rank:
         """By communicator, once it is created."""
         self.meeting = Groups(brief, hardware)
         pool = _allocate(brief["pool_bytes"], hardware)
-        self._cookbook = Cookbook(hardware, pool, brief["premul_factor"], kernels)
-        self.recipes = [self._recipe(form) for form in brief["forms"]]
-        self.notes = self._cookbook.notes
+        self._builder = CallBuilder(hardware, pool, brief["premul_factor"], kernels)
+        self.prepared_calls = [self._prepare(form) for form in brief["forms"]]
+        self.notes = self._builder.notes
         if tables := brief["tables"]:
             self._verifier = Verifier(pool, tables, brief["period"], len(brief["priorities"]))
         hardware.synchronize()
@@ -52,12 +52,12 @@ class Rank:
         """Returns when all the parent's ranks have come. Each group that comes of it is then created on its own."""
         self.meeting.meet({f"split{split}": size})
 
-    def deal(self, text: str) -> str:
+    def set_inputs(self, text: str) -> str:
         """Take on a soak's next round."""
-        deal: Deal = json.loads(text)
-        self._verifier.replace(deal["tables"])
-        for number, form in deal["forms"]:
-            self.recipes[number] = self._recipe(form)
+        inputs: RoundInputs = json.loads(text)
+        self._verifier.replace(inputs["tables"])
+        for number, form in inputs["forms"]:
+            self.prepared_calls[number] = self._prepare(form)
         return "null"
 
     def used_memory(self) -> int | None:
@@ -81,8 +81,8 @@ class Rank:
     def abort(self) -> None:
         """End whatever runs on the device. The process exits afterwards."""
 
-    def _recipe(self, form: Form) -> Recipe:
-        return self._cookbook.recipe(form, self.comms[form["comm"]])
+    def _prepare(self, form: Form) -> PreparedCall:
+        return self._builder.prepare(form, self.comms[form["comm"]])
 
 
 def _allocate(size: int, hardware: Hardware) -> Any:

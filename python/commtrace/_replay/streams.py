@@ -66,15 +66,15 @@ class StreamRank(Rank):
             self._side_stream.record_event().synchronize()
 
     def launch(self, form: int) -> None:
-        recipe = self.recipes[form]
-        self.enter(recipe.queue)
-        for step in recipe.before:
+        prepared = self.prepared_calls[form]
+        self.enter(prepared.queue)
+        for step in prepared.before:
             step()
-        if recipe.calls:
-            self._run(recipe.comm, recipe.calls, recipe.coalesces)
-        if recipe.kernels:
-            self._run(recipe.comm, recipe.kernels, coalesces=False)
-        for step in recipe.after:
+        if prepared.calls:
+            self._run(prepared.comm, prepared.calls, prepared.coalesces)
+        if prepared.kernels:
+            self._run(prepared.comm, prepared.kernels, coalesces=False)
+        for step in prepared.after:
             step()
 
     def _run(self, comm: int, calls: list[Callable[[Any], Any]], coalesces: bool) -> None:

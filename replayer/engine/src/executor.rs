@@ -7,7 +7,7 @@ use commtrace_schemas::{End, EndState, GraphId, HostSync};
 use crate::journal::Journal;
 use crate::pause::Pacer;
 use crate::script::Script;
-use crate::soak::{Deal, Delay, Jitter, Lap};
+use crate::soak::{Delay, Jitter, RoundInputs, RoundResult};
 use crate::{Ending, RunConfig};
 
 /// An error is the ending that stops the lane.
@@ -42,9 +42,9 @@ pub(crate) trait Backend: Sync {
     /// Stops the host until all the rank's queues are empty and reported.
     fn drain(&self) -> Flow;
     /// Takes on a soak's next round. The rank is drained, and no rank has begun that round.
-    fn deal(&self, deal: Deal) -> Flow;
+    fn set_inputs(&self, inputs: RoundInputs) -> Flow;
     /// Hands in a soak's round, stops the host until all ranks have, and says whether another follows.
-    fn gate(&self, round: u32, lap: Lap) -> Result<bool, Ending>;
+    fn gate(&self, round: u32, result: RoundResult) -> Result<bool, Ending>;
     /// Says how many lines a lane has run, over all rounds.
     fn publish(&self, lane: LaneId, lines: u64);
     /// Stops the host until another lane has published that many.
@@ -219,9 +219,9 @@ impl<B: Backend> Executor<'_, B> {
         self.journal.leave(LaneId(0));
         self.journal.write(End::new(EndState::Finished));
         // Before the gate: a copy to the device could wait behind the next round's op of a rank that shares it.
-        let next = Deal::new(self.script, self.config, round + 1);
-        self.backend.deal(next.clone())?;
-        if self.backend.gate(round, Lap { ops: self.journal.measured(), wrong })? {
+        let next = RoundInputs::new(self.script, self.config, round + 1);
+        self.backend.set_inputs(next.clone())?;
+        if self.backend.gate(round, RoundResult { ops: self.journal.measured(), wrong })? {
             self.journal.renew(&next).map_err(|error| Ending::Failed(error.to_string()))?;
         }
         Ok(())

@@ -35,7 +35,7 @@ use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 pub use scratch::Scratch;
 use serde::{Deserialize, Serialize};
-use soak::{Conductor, Soak, Soaked};
+use soak::{Coordinator, Soak, Soaked};
 pub use torch::TorchBackend;
 pub use workers::Tools;
 
@@ -192,7 +192,7 @@ impl Backend<'_> {
         config: RunConfig,
         watcher: &Watcher<'_>,
     ) -> Result<Replay, Error> {
-        let mut conductor = config.soak.map(|soak| Conductor::new(plan, soak, config.rounds, watcher));
+        let mut coordinator = config.soak.map(|soak| Coordinator::new(plan, soak, config.rounds, watcher));
         let folder = shard_folder()?;
         let tuned =
             matches!(self, Self::Nccl(NcclBackend { tuned: true, .. }) | Self::Torch(TorchBackend { tuned: true, .. }));
@@ -202,12 +202,12 @@ impl Backend<'_> {
         }
         let path = folder.path();
         let Snapshot { mut ending, world } = match self {
-            Self::Cpu => cpu::run(plan, &scripts, config, path, watcher, &mut conductor)?,
-            Self::Nccl(nccl) => nccl.workers(plan, &scripts).run(&scripts, config, path, watcher, &mut conductor)?,
-            Self::Torch(torch) => torch.workers(plan).run(&scripts, config, path, watcher, &mut conductor)?,
+            Self::Cpu => cpu::run(plan, &scripts, config, path, watcher, &mut coordinator)?,
+            Self::Nccl(nccl) => nccl.layout(plan, &scripts).run(&scripts, config, path, watcher, &mut coordinator)?,
+            Self::Torch(torch) => torch.layout(plan).run(&scripts, config, path, watcher, &mut coordinator)?,
         };
         let ops_completed = world.shards().map(|shard| shard.header.status.progress).sum();
-        let soaked = conductor.map(|conductor| conductor.conclude(&mut ending));
+        let soaked = coordinator.map(|coordinator| coordinator.conclude(&mut ending));
         Ok(Replay { ending, ops_completed, trace: world.into(), soaked, _folder: folder })
     }
 }

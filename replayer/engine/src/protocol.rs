@@ -3,8 +3,8 @@
 //! The supervisor, which has the plan, gives [`Command`]s to an agent on each node, and gets [`Event`]s back. An agent
 //! starts workers, each with a socket pair as its standard input. A worker gets an [`Order`], answers
 //! [`Report::Ready`], gets the [`Ids`], and runs its ranks, each of which sends [`Report::Ended`]. It keeps its
-//! communicators open until the socket closes, which it also does when the agent is killed. In a soak each rank sends
-//! a [`Report::Lap`] after each round, and its worker gets one boolean: whether there is another.
+//! communicators open until the socket closes, which it also does when the agent is killed. In a soak each rank sends a
+//! [`Report::RoundResult`] after each round, and its worker gets one boolean: whether there is another.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::script::Script;
-use crate::soak::Lap;
+use crate::soak::RoundResult;
 use crate::{Ending, RunConfig};
 
 /// One of the ranks at which a communicator's members meet. A large communicator has several.
@@ -34,7 +34,7 @@ pub(crate) const STORE: Root = Root { comm: CommId(u32::MAX), index: 0 };
 /// None names a file or a library: a node chooses those itself.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
-    Start(Surroundings, Box<Order>),
+    Start(WorkerEnv, Box<Order>),
     Go(Ids),
     /// Whether a soak has another round.
     Next(bool),
@@ -50,7 +50,7 @@ pub(crate) enum Command {
 
 /// What a worker's environment is made from.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Surroundings {
+pub(crate) struct WorkerEnv {
     /// The job's variables.
     pub tuning: BTreeMap<String, String>,
     /// Whether any two ranks of the run share a GPU.
@@ -93,7 +93,7 @@ pub(crate) enum Report {
     Warning(String),
     /// A warning that other ranks may have too, and that the user gets once.
     Note(String),
-    Lap(Lap),
+    RoundResult(RoundResult),
     Ended(Ending),
 }
 

@@ -70,8 +70,8 @@ impl<'a> Exchange<'a> {
             let rank = &ranks[rank.index()];
             let items = rank.script.batch(launch).items.iter().zip(rank.memory.pool.places(launch));
             for (index, (item, &place)) in items.enumerate().filter(|(_, (item, _))| item.meeting == meeting) {
-                let checks = item.leeway.and(rank.memory.checks.as_ref());
-                let varied = checks.and_then(|checks| checks.read().deal.varied.get(&(launch, index)).cloned());
+                let checks = item.split_bounds.and(rank.memory.checks.as_ref());
+                let varied = checks.and_then(|checks| checks.read().inputs.varied.get(&(launch, index)).cloned());
                 seats.push(Seat { rank, launch, index, item: varied.map_or(Cow::Borrowed(item), Cow::Owned), place });
             }
         }

@@ -138,7 +138,7 @@ mod tests {
 
     use super::*;
     use crate::script::Scripts;
-    use crate::soak::Deal;
+    use crate::soak::RoundInputs;
 
     /// On one rank, every op's right output is its input.
     #[test]
@@ -149,7 +149,8 @@ mod tests {
             let job = Job::new(Run::default(), vec![group], std::iter::once(vec![Entry::untimed(op)]));
             let (plan, options) = (Plan::new(&job, &Options::default()), Options::default());
             let script = Scripts::new(&job, &plan, &options, "cpu", false).iter().next().unwrap();
-            let memory = Memory::new(Pool::new(&script, false), Some(Checks::new(&script, Deal::fixed(7)))).unwrap();
+            let memory =
+                Memory::new(Pool::new(&script, false), Some(Checks::new(&script, RoundInputs::fixed(7)))).unwrap();
             let (item, place) = (&script.launches[0].items[0], memory.pool.places(LaunchId(0))[0]);
             // SAFETY: there is one thread, and the input and output do not overlap.
             unsafe {
@@ -162,16 +163,16 @@ mod tests {
                 assert_eq!(wrong(0), Some(35_000));
 
                 // In a soak, the data follows from the round's seed, whatever came before.
-                let deal = |seed| {
+                let inputs = |seed| {
                     let mut checks = memory.checks.as_ref().unwrap().write();
-                    *checks = checks.next(Deal { round_seed: Some(seed), ..Deal::fixed(7) });
+                    *checks = checks.next(RoundInputs { round_seed: Some(seed), ..RoundInputs::fixed(7) });
                 };
-                deal(1);
+                inputs(1);
                 memory.fill(item, place, 0);
                 memory.write(place.output, 36_000).copy_from_slice(memory.read(place.input, 36_000));
-                deal(2);
+                inputs(2);
                 assert_eq!(wrong(0), Some(0));
-                deal(1);
+                inputs(1);
                 assert_eq!(wrong(5), None);
             }
         }

@@ -24,7 +24,7 @@ use crate::executor::Executor;
 use crate::journal::Journal;
 use crate::pause::sleep_among;
 use crate::script::{Script, Scripts};
-use crate::soak::{Conductor, Deal};
+use crate::soak::{Coordinator, RoundInputs};
 use crate::{Ending, Error, RunConfig, Snapshot, Watcher, WrongData};
 
 /// One rank's share of a run.
@@ -48,7 +48,7 @@ pub(crate) fn run(
     config: RunConfig,
     folder: &Path,
     watcher: &Watcher<'_>,
-    conductor: &mut Option<Conductor<'_>>,
+    coordinator: &mut Option<Coordinator<'_>>,
 ) -> Result<Snapshot, Error> {
     let scripts: Vec<_> = scripts.iter().collect();
     let pools: Vec<_> = scripts.iter().map(|script| Pool::new(script, false)).collect();
@@ -70,26 +70,26 @@ pub(crate) fn run(
     for (script, pool) in scripts.iter().zip(pools) {
         let journal = Journal::create(folder, script, config, Process::default(), device.clone(), 0)
             .map_err(Error::records(folder))?;
-        let checks = config.verify.map(|_| Checks::new(script, Deal::new(script, config, 0)));
+        let checks = config.verify.map(|_| Checks::new(script, RoundInputs::new(script, config, 0)));
         let memory = Memory::new(pool, checks).map_err(|_| no_memory())?;
         ranks.push(RankState { script, journal, memory, wrong: config.soak.map(|_| Mutex::default()) });
     }
     let movers = thread::available_parallelism().map_or(1, usize::from).min(ranks.len());
     let machine = Machine::new(plan, &ranks, movers);
-    conductor.iter_mut().for_each(Conductor::start_clock);
+    coordinator.iter_mut().for_each(Coordinator::start_clock);
     let ending = thread::scope(|scope| {
         let started = start_threads(scope, &machine, &ranks, movers, config);
         if let Err(error) = started {
             machine.end(Ending::Failed(format!("cannot start a thread for every rank: {error}")));
         }
-        machine.watch(watcher, conductor)
+        machine.watch(watcher, coordinator)
     });
     if ending == Ending::Cancelled {
         ranks.iter().for_each(|rank| rank.journal.interrupt());
     }
-    if let Some(conductor) = conductor {
-        conductor.stop_clock();
-        ranks.iter().for_each(|rank| conductor.found(rank.first_wrong()));
+    if let Some(coordinator) = coordinator {
+        coordinator.stop_clock();
+        ranks.iter().for_each(|rank| coordinator.found(rank.first_wrong()));
     }
     Snapshot::take(folder, ending)
 }

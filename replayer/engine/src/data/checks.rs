@@ -11,12 +11,12 @@ use commtrace_plan::LaunchId;
 use super::{PERIOD, Patterns, Place, Pool, Span, Wire};
 use crate::WrongData;
 use crate::script::{Item, Script};
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 
 pub(crate) struct Checks<'a> {
     script: &'a Script,
-    pub deal: Deal,
-    /// Their layout is the same for every deal.
+    pub inputs: RoundInputs,
+    /// Their layout is the same for every round.
     pub patterns: Patterns,
     /// Those of the run's seed, from which a soak makes each round's.
     base: Arc<Patterns>,
@@ -27,23 +27,23 @@ pub(crate) struct Checks<'a> {
 }
 
 impl<'a> Checks<'a> {
-    pub fn new(script: &'a Script, deal: Deal) -> Self {
-        Self::on(Arc::new(Patterns::new(deal.seed, script)), script, deal)
+    pub fn new(script: &'a Script, inputs: RoundInputs) -> Self {
+        Self::on(Arc::new(Patterns::new(inputs.seed, script)), script, inputs)
     }
 
     /// Those of another round of the same soak.
-    pub fn next(&self, deal: Deal) -> Self {
-        Self::on(Arc::clone(&self.base), self.script, deal)
+    pub fn next(&self, inputs: RoundInputs) -> Self {
+        Self::on(Arc::clone(&self.base), self.script, inputs)
     }
 
-    fn on(base: Arc<Patterns>, script: &'a Script, deal: Deal) -> Self {
-        let patterns = deal.round_seed.map_or_else(|| Patterns::clone(&base), |seed| base.for_round(seed));
+    fn on(base: Arc<Patterns>, script: &'a Script, inputs: RoundInputs) -> Self {
+        let patterns = inputs.round_seed.map_or_else(|| Patterns::clone(&base), |seed| base.for_round(seed));
         let launches = (0..script.launches.len()).map(LaunchId::new);
-        let sizes = launches.map(|launch| deal.items(script, launch).map(Item::out_bytes).sum::<u64>());
+        let sizes = launches.map(|launch| inputs.items(script, launch).map(Item::out_bytes).sum::<u64>());
         let starts = sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect();
-        let mut this = Self { script, patterns, base, deal, starts, flip: None };
-        if this.deal.may_flip {
-            let target = this.deal.flip.and_then(|(launch, element)| Some((launch, this.element(launch, element)?)));
+        let mut this = Self { script, patterns, base, inputs, starts, flip: None };
+        if this.inputs.may_flip {
+            let target = this.inputs.flip.and_then(|(launch, element)| Some((launch, this.element(launch, element)?)));
             let table = this.patterns.add_flipped(target.map(|(_, span)| span));
             this.flip = target.map(|(launch, span)| (launch, Span { table, ..span }));
         }
@@ -75,7 +75,7 @@ impl<'a> Checks<'a> {
         fill: impl Fn(Span) -> Result<(), String>,
     ) -> Result<(), String> {
         let mut result = Ok(());
-        for (item, &place) in self.deal.items(self.script, launch).zip(pool.places(launch)) {
+        for (item, &place) in self.inputs.items(self.script, launch).zip(pool.places(launch)) {
             self.fills(item, place, round, |span| result = result.clone().and_then(|()| fill(span)));
         }
         result
@@ -90,7 +90,7 @@ impl<'a> Checks<'a> {
         check: impl Fn(Span, u64) -> Result<(), String>,
     ) -> Result<(), String> {
         let (mut result, mut start) = (Ok(()), self.starts[launch.index()]);
-        for (item, &place) in self.deal.items(self.script, launch).zip(pool.places(launch)) {
+        for (item, &place) in self.inputs.items(self.script, launch).zip(pool.places(launch)) {
             self.checks(item, place, round, |span| {
                 result = result.clone().and_then(|()| check(span, start + span.offset - place.output));
             });
@@ -103,7 +103,7 @@ impl<'a> Checks<'a> {
     pub fn wrong(&self, label: u64, round: u32) -> Result<WrongData, String> {
         let launch = LaunchId::new(self.starts.partition_point(|&start| start <= label) - 1);
         let mut offset = label - self.starts[launch.index()];
-        for item in self.deal.items(self.script, launch) {
+        for item in self.inputs.items(self.script, launch) {
             match offset.checked_sub(item.out_bytes()) {
                 Some(rest) => offset = rest,
                 None => return Ok(WrongData::at(self.script, launch, round, item, offset)),
@@ -114,13 +114,13 @@ impl<'a> Checks<'a> {
 
     /// How many rounds before this one had the same tables.
     fn turn(&self, round: u32) -> u32 {
-        if self.deal.round_seed.is_some() { 0 } else { round }
+        if self.inputs.round_seed.is_some() { 0 } else { round }
     }
 
     /// What must be in one element of a launch's first output, if it has that many.
     fn element(&self, launch: LaunchId, element: u64) -> Option<Span> {
         self.script.launches.get(launch.index())?;
-        let (item, mut found) = (self.deal.items(self.script, launch).next()?, None);
+        let (item, mut found) = (self.inputs.items(self.script, launch).next()?, None);
         let size = Wire::of(&item.transfer).element.size();
         let offset = element * item.transfer.element_bytes();
         self.checks(item, Place { input: 0, output: 0 }, 0, |span| {

@@ -56,7 +56,7 @@ impl Pool {
 fn place(item: &Item, in_place: bool, end: &mut u64) -> Place {
     let (transfer, size) = (&item.transfer, item.transfer.element_bytes());
     let mut take = |count: u64| {
-        let count = count.max(item.leeway.map_or(0, |leeway| leeway.capacity(transfer.size)));
+        let count = count.max(item.split_bounds.map_or(0, |bounds| bounds.capacity(transfer.size)));
         let bytes = count.saturating_mul(size).max(item.room).clamp(1, u64::MAX / 2).next_multiple_of(ALIGNMENT);
         std::mem::replace(end, end.saturating_add(bytes))
     };

@@ -3,7 +3,7 @@
 //! Encoding a call costs a tenth of what NCCL takes to enqueue it. So a lane may only note the time in a backlog, which
 //! is written ahead of any other record, or when someone calls [`Journal::flush`].
 
-mod lap;
+mod round;
 mod shard;
 
 use std::io;
@@ -19,7 +19,7 @@ use shard::Shard;
 
 use crate::RunConfig;
 use crate::script::{Logged, Script};
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 
 pub(crate) struct Journal<'a> {
     script: &'a Script,
@@ -48,7 +48,7 @@ struct State {
     is_closed: bool,
     ops_completed: u64,
     /// The round's.
-    deal: Deal,
+    inputs: RoundInputs,
     /// In a soak, how long each launch took when it last ran.
     durations_ns: Vec<u64>,
 }
@@ -107,7 +107,7 @@ impl<'a> Journal<'a> {
             has_ended: false,
             is_closed: false,
             ops_completed: 0,
-            deal: Deal::new(script, config, 0),
+            inputs: RoundInputs::new(script, config, 0),
             durations_ns: vec![0; config.soak.map_or(0, |_| script.launches.len())],
         };
         state.restate(script);

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use super::cuda::Result;
 use crate::data::{self, Element, Pool, Wire};
 use crate::script::{Item, Script};
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 
 /// Why NCCL cannot run an op, if it cannot.
 pub(crate) fn refuses(transfer: &Transfer) -> Option<String> {
@@ -108,7 +108,7 @@ pub(super) struct Calls {
 
 impl Calls {
     /// `base` is the address of `pool`. Every call stays within its op's buffers.
-    pub fn new(script: &Script, deal: &Deal, pool: &Pool, base: u64) -> Result<Self> {
+    pub fn new(script: &Script, inputs: &RoundInputs, pool: &Pool, base: u64) -> Result<Self> {
         // Ranks that are threads share the GPU's queues for copies, where one rank's could block another's for ever.
         let may_copy = script.wiring.is_none();
         let comms = script.comms.iter().filter(|(_, comm)| script.group(comm.pg_id).is_some_and(|group| group.nccl2));
@@ -118,7 +118,7 @@ impl Calls {
             // nccl2 launches a batch's collectives one by one, and then its messages together.
             let is_nccl2 = on_nccl2.contains(&script.program.launch(id).comm);
             for alone in [true, false] {
-                let items = deal.items(script, id).zip(pool.places(id));
+                let items = inputs.items(script, id).zip(pool.places(id));
                 for (item, place) in items.filter(|(item, _)| alone == (is_nccl2 && !item.transfer.kind.is_p2p())) {
                     spell_out(item, may_copy, base + place.input, base + place.output, &mut calls)?;
                     calls.last_mut().expect("an op has a call").ends_group = alone;

@@ -25,7 +25,7 @@ use crate::journal::Journal;
 use crate::lanes::Lanes;
 use crate::protocol::{Ids, Report};
 use crate::script::Script;
-use crate::soak::{Deal, Lap};
+use crate::soak::{RoundInputs, RoundResult};
 use crate::stretches::{Stretch, stretches};
 use crate::timeline::Timeline;
 use crate::wiring::Ways;
@@ -88,7 +88,7 @@ impl<'a> Gpu<'a> {
             Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or pass --scale-sizes" }
                 .to_string())
         })?;
-        let (deal, computes) = (Deal::new(script, config, 0), script.computes() || !config.jitter().is_zero());
+        let (inputs, computes) = (RoundInputs::new(script, config, 0), script.computes() || !config.jitter().is_zero());
         let gpu = Self {
             context: *context,
             nccl,
@@ -98,7 +98,7 @@ impl<'a> Gpu<'a> {
             answers,
             comms: script.comms.keys().map(|&id| (id, OnceLock::new())).collect(),
             disputed: script.disputed_comms().map(|id| (id, Once::new())).collect(),
-            calls: RwLock::new(Calls::new(script, &deal, &pool, memory.address)?),
+            calls: RwLock::new(Calls::new(script, &inputs, &pool, memory.address)?),
             pool,
             memory,
             scratch: Buffer::zeroed(2, side_stream)?,
@@ -106,7 +106,7 @@ impl<'a> Gpu<'a> {
             queues: Timeline::of(program, |queue, len| Ring::new(len, program.priorities[queue]))?,
             stretches: stretches(script, !config.time_every_op && config.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
-            verifier: config.verify.map(|_| Verifier::new(context, script, deal, side_stream)).transpose()?,
+            verifier: config.verify.map(|_| Verifier::new(context, script, inputs, side_stream)).transpose()?,
             computer: computes.then(|| Computer::new(context, side_stream)).transpose()?,
             graphs: Graphs::default(),
             last_queue: AtomicU32::new(NO_QUEUE),
@@ -271,18 +271,18 @@ impl Backend for Gpu<'_> {
         verdict.transpose().map_err(Ending::Failed)?.flatten().map_or(Ok(()), |wrong| Err(Ending::WrongData(wrong)))
     }
 
-    fn deal(&self, deal: Deal) -> Flow {
+    fn set_inputs(&self, inputs: RoundInputs) -> Flow {
         self.act(|| {
-            if !deal.varied.is_empty() {
-                *self.calls.write() = Calls::new(self.script, &deal, &self.pool, self.memory.address)?;
+            if !inputs.varied.is_empty() {
+                *self.calls.write() = Calls::new(self.script, &inputs, &self.pool, self.memory.address)?;
             }
             self.queues.iter().try_for_each(Timeline::tie_clocks)?;
-            self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.replace(deal, self.side_stream))
+            self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.replace(inputs, self.side_stream))
         })
     }
 
-    fn gate(&self, round: u32, lap: Lap) -> std::result::Result<bool, Ending> {
-        Ok(self.answers.gate.pass(round, lap, self.tell))
+    fn gate(&self, round: u32, result: RoundResult) -> std::result::Result<bool, Ending> {
+        Ok(self.answers.gate.pass(round, result, self.tell))
     }
 
     fn publish(&self, lane: LaneId, lines: u64) {

@@ -22,7 +22,7 @@ pub use worker::{WORKER_FLAG, run_worker};
 
 use crate::cluster::Cluster;
 use crate::script::Scripts;
-use crate::workers::{Tools, Workers};
+use crate::workers::{Tools, WorkerLayout};
 
 const HOPPER: i32 = 9;
 
@@ -57,10 +57,11 @@ impl NcclBackend<'_> {
         placement::by_gpu(&self.gpus, ranks).values().any(|ranks| ranks.len() > 1)
     }
 
-    pub(crate) fn workers(&self, plan: &Plan, scripts: &Scripts<'_>) -> Workers<'_> {
-        let teams = placement::teams(&self.gpus, self.sharing, plan, scripts);
-        let gpus: BTreeSet<_> = teams.iter().map(|team| &self.gpus[team.node].0[team.gpu].uuid).collect();
+    pub(crate) fn layout(&self, plan: &Plan, scripts: &Scripts<'_>) -> WorkerLayout<'_> {
+        let assignments = placement::assignments(&self.gpus, self.sharing, plan, scripts);
+        let gpus: BTreeSet<_> =
+            assignments.iter().map(|assignment| &self.gpus[assignment.node].0[assignment.gpu].uuid).collect();
         let is_shared = gpus.len() < plan.programs.len();
-        Workers { cluster: self.cluster, tools: &self.tools, teams, is_shared, torch: None }
+        WorkerLayout { cluster: self.cluster, tools: &self.tools, assignments, is_shared, torch: None }
     }
 }

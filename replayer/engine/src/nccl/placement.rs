@@ -12,7 +12,7 @@ use commtrace_schemas::{PgId, Rank};
 
 use super::{Gpus, Sharing};
 use crate::script::Scripts;
-use crate::workers::{Team, environment, ranks_of};
+use crate::workers::{Assignment, environment, ranks_of};
 
 const MAX_STREAMS: usize = 32;
 /// The blocks of an NCCL kernel over sockets, unless it is told to use more. Each fills a multiprocessor.
@@ -32,10 +32,10 @@ pub(super) fn by_gpu(nodes: &[Gpus], ranks: usize) -> BTreeMap<(usize, usize), V
     placed
 }
 
-pub(super) fn teams(nodes: &[Gpus], sharing: Sharing, plan: &Plan, scripts: &Scripts<'_>) -> Vec<Team> {
+pub(super) fn assignments(nodes: &[Gpus], sharing: Sharing, plan: &Plan, scripts: &Scripts<'_>) -> Vec<Assignment> {
     let asked = |group: commtrace_schemas::Group| Some((group.pg_id, group.options.get("min_ctas")?.parse().ok()?));
     let min_blocks: HashMap<PgId, usize> = scripts.groups().filter_map(asked).collect();
-    let mut teams = Vec::<Team>::new();
+    let mut assignments = Vec::<Assignment>::new();
     for ((node, gpu), ranks) in by_gpu(nodes, plan.programs.len()) {
         // Blocks start in clusters, which leave some multiprocessors over.
         let room = Load { streams: MAX_STREAMS, blocks: nodes[node].0[gpu].multiprocessors * 9 / 10 };
@@ -45,14 +45,14 @@ pub(super) fn teams(nodes: &[Gpus], sharing: Sharing, plan: &Plan, scripts: &Scr
             let load = Load::of(plan, rank, &tuning, &min_blocks);
             let together = open.filter(|(_, theirs)| sharing == Sharing::Threads && *theirs == tuning);
             let together = together.and_then(|(theirs, _)| theirs.with(load, room));
-            match teams.last_mut().filter(|_| together.is_some()) {
-                Some(team) => team.ranks.push(rank),
-                None => teams.push(Team { node, gpu, ranks: vec![rank] }),
+            match assignments.last_mut().filter(|_| together.is_some()) {
+                Some(assignment) => assignment.ranks.push(rank),
+                None => assignments.push(Assignment { node, gpu, ranks: vec![rank] }),
             }
             open = Some((together.unwrap_or(load), tuning));
         }
     }
-    teams
+    assignments
 }
 
 /// The most that ranks can have on a GPU at one time.

@@ -9,7 +9,7 @@ use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};
 use crate::WrongData;
 use crate::data::{Checks, PERIOD, Pool, Span};
 use crate::script::Script;
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 
 const PTX: &CStr = ptx(concat!(include_str!("verify.ptx"), "\0"));
 
@@ -26,16 +26,16 @@ pub(super) struct Verifier<'a> {
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(context: &Context, script: &'a Script, deal: Deal, stream: Stream) -> Result<Self> {
-        let (checks, [fill, check]) = (Checks::new(script, deal), context.load(PTX, [c"fill", c"check"])?);
+    pub fn new(context: &Context, script: &'a Script, inputs: RoundInputs, stream: Stream) -> Result<Self> {
+        let (checks, [fill, check]) = (Checks::new(script, inputs), context.load(PTX, [c"fill", c"check"])?);
         let tables = Buffer::with(&checks.patterns.bytes, stream)?;
         let verdict = Buffer::with(&CLEAN.to_le_bytes(), stream)?;
         Ok(Self { checks: RwLock::new(checks), tables, verdict, fill, check })
     }
 
     /// Takes on other data. No kernel that reads the tables may be running or queued.
-    pub fn replace(&self, deal: Deal, stream: Stream) -> Result<()> {
-        let checks = self.checks.read().next(deal);
+    pub fn replace(&self, inputs: RoundInputs, stream: Stream) -> Result<()> {
+        let checks = self.checks.read().next(inputs);
         self.tables.write(&checks.patterns.bytes, stream)?;
         *self.checks.write() = checks;
         Ok(())

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::records::log;
 use super::{Batch, Item, Script, Split, connects, roots};
 use crate::protocol::Root;
-use crate::soak::{Leeways, Soak};
+use crate::soak::{Soak, SplitBoundsByOp};
 use crate::wiring::Wiring;
 
 pub(crate) struct Scripts<'a> {
@@ -21,7 +21,7 @@ pub(crate) struct Scripts<'a> {
     /// For each group that the run splits from another, that one.
     parents: BTreeMap<PgId, PgId>,
     /// Set for a soak.
-    leeways: Option<Leeways>,
+    split_bounds: Option<SplitBoundsByOp>,
 }
 
 impl<'a> Scripts<'a> {
@@ -41,16 +41,17 @@ impl<'a> Scripts<'a> {
         let parents = plan.splits.iter().flat_map(|(id, split)| {
             split.children.iter().chain([id]).map(move |&child| (pg_id(child), pg_id(split.parent)))
         });
-        Self { job, plan, options, run, tuned, parents: parents.collect(), leeways: None }
+        Self { job, plan, options, run, tuned, parents: parents.collect(), split_bounds: None }
     }
 
     /// Makes them a soak's. Each round is then a trace of its own, with the first one's keys.
     pub fn soak(&mut self, soak: Soak, warn: &dyn Fn(&str)) {
-        let leeways = if soak.vary_splits { Leeways::of(self.job, self.plan) } else { Leeways::default() };
-        if soak.vary_splits && leeways.is_empty() {
+        let split_bounds =
+            if soak.vary_splits { SplitBoundsByOp::of(self.job, self.plan) } else { SplitBoundsByOp::default() };
+        if soak.vary_splits && split_bounds.is_empty() {
             warn("--vary-splits changes nothing: the trace has no all_to_all");
         }
-        self.leeways = Some(leeways);
+        self.split_bounds = Some(split_bounds);
     }
 
     /// The variables that a rank's process had in the job, and is to have again.
@@ -91,7 +92,7 @@ impl<'a> Scripts<'a> {
         let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);
         let mut calls = log(history, &program);
-        calls.iter_mut().filter(|_| self.leeways.is_some()).for_each(|call| call.stride = 0);
+        calls.iter_mut().filter(|_| self.split_bounds.is_some()).for_each(|call| call.stride = 0);
         Script {
             run: self.run.clone(),
             comms: comms.map(|id| (id, self.plan.comm(id).clone())).collect(),
@@ -143,7 +144,7 @@ impl<'a> Scripts<'a> {
                     is_uneven: at_root.as_ref().unwrap_or(&transfer).is_uneven(),
                     transfer,
                     meeting: part.meeting,
-                    leeway: self.leeways.as_ref().and_then(|leeways| leeways.get(part.meeting)),
+                    split_bounds: self.split_bounds.as_ref().and_then(|split_bounds| split_bounds.get(part.meeting)),
                     peer: op.peer.filter(|_| op.kind.is_p2p()).and_then(place).unwrap_or(0),
                     distance: part.first_use.then(|| self.plan.distance(meeting)),
                     room: views.map(|op| op.in_bytes().max(op.out_bytes())).max().unwrap_or(0),

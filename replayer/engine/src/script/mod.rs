@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Ending;
 use crate::data::out_shares;
-use crate::soak::Leeway;
+use crate::soak::SplitBounds;
 use crate::wiring::Wiring;
 
 #[derive(Serialize, Deserialize)]
@@ -70,7 +70,7 @@ pub(crate) struct Item {
     /// Whether the ranks' shares differ, which in a gather or a scatter only the root's op shows.
     pub is_uneven: bool,
     /// If a soak gives it other splits in each round.
-    pub leeway: Option<Leeway>,
+    pub split_bounds: Option<SplitBounds>,
 }
 
 impl Item {

@@ -1,4 +1,4 @@
-//! Harm that a test has done to one launch of one round, to show that a soak finds it.
+//! Damage that a test has done to one launch of one round, to show that a soak finds it.
 
 use std::borrow::Cow;
 use std::str::FromStr;
@@ -13,7 +13,7 @@ use crate::script::Script;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Fault {
-    pub harm: Harm,
+    pub kind: FaultKind,
     pub round: u64,
     pub rank: Rank,
     /// Counted from 0 among the rank's.
@@ -21,7 +21,7 @@ pub struct Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Harm {
+pub enum FaultKind {
     /// One bit of the output is flipped where it lies, between the op and its check.
     Flip { element: u64 },
     /// The launch never reaches the backend.
@@ -38,7 +38,9 @@ impl RunConfig {
     /// A lane's lines in a round: the script's own, unless a test drops a launch.
     pub(crate) fn lines<'a>(&self, script: &'a Script, lane: LaneId, round: u32) -> Cow<'a, [Line]> {
         let mut lines = Cow::from(&script.program.lanes[lane.index()]);
-        if let Some(Fault { harm: Harm::Drop, launch, .. }) = self.soak.and_then(|soak| soak.fault_in(round, script)) {
+        if let Some(Fault { kind: FaultKind::Drop, launch, .. }) =
+            self.soak.and_then(|soak| soak.fault_in(round, script))
+        {
             let dropped =
                 lines.to_mut().iter_mut().filter(|line| matches!(line.instr, Instr::Launch(id) if id == launch));
             dropped.for_each(|line| line.instr = Instr::Pass);
@@ -52,16 +54,16 @@ impl FromStr for Fault {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
-            let (harm, numbers) = text.split_once(':')?;
+            let (kind, numbers) = text.split_once(':')?;
             let numbers: Vec<u32> = numbers.split(':').map(|number| number.parse().ok()).collect::<Option<_>>()?;
-            let (harm, round, rank, launch) = match (harm, &numbers[..]) {
+            let (kind, round, rank, launch) = match (kind, &numbers[..]) {
                 ("flip", &[round, rank, launch, element]) => {
-                    (Harm::Flip { element: element.into() }, round, rank, launch)
+                    (FaultKind::Flip { element: element.into() }, round, rank, launch)
                 }
-                ("drop", &[round, rank, launch]) => (Harm::Drop, round, rank, launch),
+                ("drop", &[round, rank, launch]) => (FaultKind::Drop, round, rank, launch),
                 _ => return None,
             };
-            Some(Self { harm, round: round.into(), rank: Rank(rank), launch: LaunchId(launch) })
+            Some(Self { kind, round: round.into(), rank: Rank(rank), launch: LaunchId(launch) })
         };
         parse().ok_or("needed flip:ROUND:RANK:LAUNCH:ELEMENT or drop:ROUND:RANK:LAUNCH")
     }

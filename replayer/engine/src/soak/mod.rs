@@ -1,27 +1,27 @@
 //! A soak: the same programs again and again, each round with other data, timing and splits.
 //!
-//! A round is a function of its seed, which every rank works out for itself from the soak's seed and the round's number.
-//! Between two rounds each rank hands in a [`Lap`] and waits at a gate, until the one [`Conductor`] has them all and
-//! says whether there is another. So no rank is ever a round ahead: all stop at the same round, a fault belongs to one
-//! round, and that round can be run alone. Only the communicators and the buffers outlive a round. Each rank's shard is
-//! replaced at the gate, so the run's trace is always that of the latest round.
+//! A round is a function of its seed, which every rank works out for itself from the soak's seed and the round's
+//! number. Between two rounds each rank hands in a [`RoundResult`] and waits at a gate, until the one [`Coordinator`]
+//! has them all and says whether there is another. So no rank is ever a round ahead: all stop at the same round, a
+//! fault belongs to one round, and that round can be run alone. Only the communicators and the buffers outlive a round.
+//! Each rank's shard is replaced at the gate, so the run's trace is always that of the latest round.
 
-mod conductor;
-mod deal;
+mod coordinator;
 mod fault;
+mod inputs;
 mod jitter;
 mod splits;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-pub use conductor::Soaked;
-pub(crate) use conductor::{Conductor, Lap};
-pub(crate) use deal::Deal;
-pub use fault::{Fault, Harm};
+pub use coordinator::Soaked;
+pub(crate) use coordinator::{Coordinator, RoundResult};
+pub use fault::{Fault, FaultKind};
+pub(crate) use inputs::RoundInputs;
 pub(crate) use jitter::{Delay, Jitter};
 use serde::{Deserialize, Serialize};
-pub(crate) use splits::{Leeway, Leeways};
+pub(crate) use splits::{SplitBounds, SplitBoundsByOp};
 
 use crate::data::mix;
 

@@ -16,16 +16,16 @@ use crate::script::Item;
 
 /// The shares that an op's ranks may send each other: from 0 to `most` times `unit` elements.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Leeway {
+pub(crate) struct SplitBounds {
     unit: u64,
     most: u64,
 }
 
 /// For each all-to-all on which the ranks agree.
 #[derive(Default)]
-pub(crate) struct Leeways(FxHashMap<MeetingId, Leeway>);
+pub(crate) struct SplitBoundsByOp(FxHashMap<MeetingId, SplitBounds>);
 
-impl Leeways {
+impl SplitBoundsByOp {
     /// A share may be twice the op's mean one. A library's own op moves whole rows, so the shares of a custom op are
     /// multiples of whatever divides all that the trace has under its name.
     pub fn of(job: &Job, plan: &Plan) -> Self {
@@ -44,14 +44,14 @@ impl Leeways {
             }
             means.push((id, name, views.iter().map(|view| view.in_count).sum::<u64>().div_ceil(pairs)));
         }
-        let leeways = means.into_iter().map(|(id, name, mean)| {
+        let split_bounds = means.into_iter().map(|(id, name, mean)| {
             let unit = name.map_or(1, |name| units[&name]);
-            (MeetingId::new(id), Leeway { unit, most: (2 * mean).div_ceil(unit.max(1)).max(1) })
+            (MeetingId::new(id), SplitBounds { unit, most: (2 * mean).div_ceil(unit.max(1)).max(1) })
         });
-        Self(leeways.collect())
+        Self(split_bounds.collect())
     }
 
-    pub fn get(&self, meeting: MeetingId) -> Option<Leeway> {
+    pub fn get(&self, meeting: MeetingId) -> Option<SplitBounds> {
         self.0.get(&meeting).copied()
     }
 
@@ -60,7 +60,7 @@ impl Leeways {
     }
 }
 
-impl Leeway {
+impl SplitBounds {
     /// The most elements that a rank can send or receive, in a group of so many.
     pub fn capacity(self, ranks: usize) -> u64 {
         (self.unit * self.most).saturating_mul(ranks as u64)

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::data::{Checks, PERIOD, PREMUL_FACTOR, Place, Pool, Wire, in_shares, out_shares};
 use crate::protocol::{Order, TorchOrder};
 use crate::script::{Item, Script};
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 
 /// Makes those ops work in place that torch has in no other form. The user's functions get theirs as in the job.
 pub(super) fn put_in_place(script: &mut Script, torch: &TorchOrder) {
@@ -26,16 +26,16 @@ pub(super) fn put_in_place(script: &mut Script, torch: &TorchOrder) {
 /// The brief, as JSON, and the form of each launch.
 pub(super) fn write(order: &Order, torch: &TorchOrder, pool: &Pool, checks: Option<&Checks<'_>>) -> (String, Vec<u64>) {
     let (script, mut numbers, mut forms) = (&order.scripts[0], FxHashMap::default(), Vec::new());
-    let (program, deal) = (&script.program, Deal::new(script, order.config, 0));
+    let (program, inputs) = (&script.program, RoundInputs::new(script, order.config, 0));
     let form_of = program.launches.iter().zip(&script.launches).enumerate().map(|(id, (launch, batch))| {
         let places = pool.places(LaunchId::new(id));
         let key =
             batch.items.iter().zip(places).map(|(it, at)| (&it.transfer, it.peer, it.is_uneven, at.input, at.output));
-        let alone = batch.items.iter().any(|item| item.leeway.is_some()).then_some(id);
+        let alone = batch.items.iter().any(|item| item.split_bounds.is_some()).then_some(id);
         let key = (launch.comm, launch.queue, alone, Vec::from_iter(key));
         let key = rmp_serde::to_vec(&key).expect("these are plain values");
         *numbers.entry(key).or_insert_with(|| {
-            forms.push(form(script, &deal, pool, LaunchId::new(id)));
+            forms.push(form(script, &inputs, pool, LaunchId::new(id)));
             forms.len() as u64 - 1
         })
     });
@@ -76,8 +76,8 @@ pub(super) fn write(order: &Order, torch: &TorchOrder, pool: &Pool, checks: Opti
 
 /// What changes for a soak's next round. `forms` has the form of each launch.
 pub(super) fn next_round(script: &Script, checks: &Checks<'_>, pool: &Pool, forms: &[u64]) -> Value {
-    let launches = BTreeSet::from_iter(checks.deal.varied.keys().map(|&(launch, _)| launch));
-    let forms = launches.into_iter().map(|id| (forms[id.index()], form(script, &checks.deal, pool, id)));
+    let launches = BTreeSet::from_iter(checks.inputs.varied.keys().map(|&(launch, _)| launch));
+    let forms = launches.into_iter().map(|id| (forms[id.index()], form(script, &checks.inputs, pool, id)));
     json!({"tables": tables(checks), "forms": Vec::from_iter(forms)})
 }
 
@@ -87,8 +87,8 @@ fn tables(checks: &Checks<'_>) -> String {
     digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
 }
 
-fn form(script: &Script, deal: &Deal, pool: &Pool, id: LaunchId) -> Value {
-    let items = deal.items(script, id).zip(pool.places(id)).map(|(it, &place)| item(it, place));
+fn form(script: &Script, inputs: &RoundInputs, pool: &Pool, id: LaunchId) -> Value {
+    let items = inputs.items(script, id).zip(pool.places(id)).map(|(it, &place)| item(it, place));
     let launch = script.program.launch(id);
     json!({"comm": launch.comm, "queue": launch.queue, "items": Vec::from_iter(items)})
 }

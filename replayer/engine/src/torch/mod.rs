@@ -24,7 +24,7 @@ pub use worker::run_worker;
 
 use crate::cluster::Cluster;
 use crate::protocol::TorchOrder;
-use crate::workers::{Team, Tools, Workers, ranks_of};
+use crate::workers::{Assignment, Tools, WorkerLayout, ranks_of};
 
 pub struct TorchBackend<'a> {
     pub cluster: &'a Cluster,
@@ -38,19 +38,19 @@ pub struct TorchBackend<'a> {
 }
 
 impl TorchBackend<'_> {
-    pub(crate) fn workers(&self, plan: &Plan) -> Workers<'_> {
-        let (cluster, mut on_host, mut teams) = (self.cluster, HashMap::<_, usize>::new(), Vec::new());
+    pub(crate) fn layout(&self, plan: &Plan) -> WorkerLayout<'_> {
+        let (cluster, mut on_host, mut assignments) = (self.cluster, HashMap::<_, usize>::new(), Vec::new());
         for node in 0..cluster.nodes() {
             let before = on_host.entry(cluster.host(node)).or_default();
             for rank in ranks_of(node, cluster.nodes(), plan.programs.len()) {
-                teams.push(Team { node, gpu: *before, ranks: vec![Rank(rank as u32)] });
+                assignments.push(Assignment { node, gpu: *before, ranks: vec![Rank(rank as u32)] });
                 *before += 1;
             }
         }
         let (listen, host) = cluster.address();
         let custom_ops = self.tools.custom_ops.keys().cloned().collect();
         let torch = TorchOrder { library: self.library.clone(), device: self.device.clone(), listen, host, custom_ops };
-        Workers { cluster, tools: &self.tools, teams, is_shared: false, torch: Some(torch) }
+        WorkerLayout { cluster, tools: &self.tools, assignments, is_shared: false, torch: Some(torch) }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::journal::Journal;
 use crate::lanes::Lanes;
 use crate::protocol::Report;
 use crate::script::Script;
-use crate::soak::{Deal, Lap};
+use crate::soak::{RoundInputs, RoundResult};
 use crate::workers::orders::Gate;
 
 /// What a rank's lanes and queues all use.
@@ -145,18 +145,18 @@ impl Backend for TorchRank<'_> {
         Err(checks.read().wrong(label, self.round.load(Relaxed)).map_or_else(Ending::Failed, Ending::WrongData))
     }
 
-    fn deal(&self, deal: Deal) -> Flow {
+    fn set_inputs(&self, inputs: RoundInputs) -> Flow {
         let Shared { torch, script, pool, forms, checks, .. } = self.shared;
         if let Some(checks) = checks {
-            let next = checks.read().next(deal);
-            torch.get::<()>("deal", &brief::next_round(script, &next, pool, forms)).map_err(Ending::Failed)?;
+            let next = checks.read().next(inputs);
+            torch.get::<()>("set_inputs", &brief::next_round(script, &next, pool, forms)).map_err(Ending::Failed)?;
             *checks.write() = next;
         }
         self.queues.tie_clocks().map_err(Ending::Failed)
     }
 
-    fn gate(&self, round: u32, lap: Lap) -> std::result::Result<bool, Ending> {
-        Ok(self.shared.gate.pass(round, lap, self.shared.tell))
+    fn gate(&self, round: u32, result: RoundResult) -> std::result::Result<bool, Ending> {
+        Ok(self.shared.gate.pass(round, result, self.shared.tell))
     }
 
     fn publish(&self, lane: LaneId, lines: u64) {

@@ -21,7 +21,7 @@ use crate::data::{Checks, Pool};
 use crate::executor::{Executor, Flow};
 use crate::journal::Journal;
 use crate::protocol::{Ids, Order, Report, STORE};
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 use crate::workers::environment;
 use crate::workers::orders::{Gate, POLL, Reporter, exit, obey};
 use crate::{Ending, Error};
@@ -66,7 +66,7 @@ fn run<B: Bridge>(
     brief::put_in_place(&mut order.scripts[0], choice);
     let (script, config) = (&order.scripts[0], order.config);
     let pool = Pool::new(script, true);
-    let checks = config.verify.map(|_| Checks::new(script, Deal::new(script, config, 0)));
+    let checks = config.verify.map(|_| Checks::new(script, RoundInputs::new(script, config, 0)));
     let (brief, forms) = brief::write(&order, choice, &pool, checks.as_ref());
     let torch: &dyn Bridge = &open(&brief)?;
     let (opened, tell) = (torch.get::<Opened>("describe", &Value::Null)?, |said| report(script.program.rank, said));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use commtrace_schemas::{Record, Trace};
 
 use super::Tools;
-use super::crew::Crew;
+use super::processes::Workers;
 use crate::cluster::{Dismissal, Outbox};
 use crate::protocol::{Command, Event, Pulse};
 use crate::{Ending, Error, Snapshot, shard_folder};
@@ -26,7 +26,7 @@ pub(crate) fn serve(
     cancelled: &AtomicBool,
 ) -> Result<Option<Dismissal>, Error> {
     let folder = shard_folder()?;
-    let (mut crew, mut last_pulse) = (None::<Crew<'_>>, Pulse::default());
+    let (mut workers, mut last_pulse) = (None::<Workers<'_>>, Pulse::default());
     let mut poll_at = Instant::now() + POLL;
     loop {
         // A soak's commands may never leave a pause.
@@ -38,28 +38,28 @@ pub(crate) fn serve(
         let done = match command {
             Ok(Command::Dismiss(status, reason)) => return Ok(Some(Dismissal { status, reason })),
             Err(RecvTimeoutError::Disconnected) => return Ok(None),
-            Ok(Command::Start(surroundings, order)) => {
-                crew.get_or_insert_with(|| Crew::new(tools, folder.path(), events.clone())).start(&surroundings, &order)
-            }
-            Ok(Command::Go(ids)) => crew.iter_mut().try_for_each(|crew| crew.go(&ids)),
+            Ok(Command::Start(worker_env, order)) => workers
+                .get_or_insert_with(|| Workers::new(tools, folder.path(), events.clone()))
+                .start(&worker_env, &order),
+            Ok(Command::Go(ids)) => workers.iter_mut().try_for_each(|workers| workers.go(&ids)),
             Ok(Command::Next(goes_on)) => {
-                crew.iter().for_each(|crew| crew.next(goes_on));
+                workers.iter().for_each(|workers| workers.next(goes_on));
                 Ok(())
             }
             Ok(Command::Interrupt | Command::Stop) => {
-                crew.iter_mut().for_each(Crew::stop);
+                workers.iter_mut().for_each(Workers::stop);
                 Ok(())
             }
             Ok(Command::Collect) => {
-                let sent = crew.iter().try_for_each(|_| send_records(folder.path(), events));
+                let sent = workers.iter().try_for_each(|_| send_records(folder.path(), events));
                 events.send(Event::Collected(node));
                 sent
             }
             Err(RecvTimeoutError::Timeout) if cancelled.swap(false, Relaxed) => {
                 Err(Error::Start("it was told to stop".to_owned()))
             }
-            Err(RecvTimeoutError::Timeout) => crew.iter().try_for_each(|crew| {
-                let pulse = crew.pulse()?;
+            Err(RecvTimeoutError::Timeout) => workers.iter().try_for_each(|workers| {
+                let pulse = workers.pulse()?;
                 if std::mem::replace(&mut last_pulse, pulse) != pulse {
                     events.send(Event::Pulse(node, pulse));
                 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use commtrace_plan::tuning::{self, DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
 use commtrace_schemas::Rank;
 
-use crate::protocol::Surroundings;
+use crate::protocol::WorkerEnv;
 
 /// NCCL takes two ranks on one GPU only if it believes that they are on different hosts.
 pub(crate) const HOST_ID: &str = "NCCL_HOSTID";
@@ -27,9 +27,9 @@ pub(crate) fn host_id(rank: Rank) -> String {
 
 /// The user's own variables come first, then the job's, and then the replayer's defaults. One that the user has set to
 /// nothing is taken away. What sharing a GPU needs comes before them all.
-pub(super) fn set(command: &mut Command, ranks: &[Rank], is_prewired: bool, surroundings: &Surroundings) {
-    let &Surroundings { is_shared, is_local, .. } = surroundings;
-    let (tuning, mut defaults) = (tuning::of(&surroundings.tuning), vec![(MAX_CONNECTIONS, DEFAULT_CONNECTIONS)]);
+pub(super) fn set(command: &mut Command, ranks: &[Rank], is_prewired: bool, worker_env: &WorkerEnv) {
+    let &WorkerEnv { is_shared, is_local, .. } = worker_env;
+    let (tuning, mut defaults) = (tuning::of(&worker_env.tuning), vec![(MAX_CONNECTIONS, DEFAULT_CONNECTIONS)]);
     defaults.extend(is_local.then_some(("NCCL_SOCKET_IFNAME", "lo")));
     defaults.extend(tuning.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     defaults.extend((is_shared && is_local).then_some(("NCCL_IB_DISABLE", "1")));

@@ -2,9 +2,9 @@
 //! backends differ only in the program that a worker is.
 
 mod agent;
-mod crew;
 pub(crate) mod environment;
 pub(crate) mod orders;
+mod processes;
 mod supervisor;
 mod watchdog;
 
@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 pub(crate) use agent::serve;
 use commtrace_schemas::Rank;
-pub(crate) use supervisor::Workers;
+pub(crate) use supervisor::WorkerLayout;
 
 /// The files that the user chose on this node. Without one, a node looks for its own.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +26,7 @@ pub struct Tools {
 }
 
 /// The ranks of one process.
-pub(crate) struct Team {
+pub(crate) struct Assignment {
     pub node: usize,
     pub gpu: usize,
     pub ranks: Vec<Rank>,

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::Ending;
 use crate::lanes::Counter;
 use crate::protocol::{self, Ids, Order, Report};
-use crate::soak::Lap;
+use crate::soak::RoundResult;
 
 /// How often completions are read from the device, and calls are written.
 pub(crate) const POLL: Duration = Duration::from_millis(10);
@@ -34,8 +34,8 @@ pub(crate) struct Gate {
 
 impl Gate {
     /// As [`crate::executor::Backend::gate`].
-    pub fn pass(&self, round: u32, lap: Lap, tell: &dyn Fn(Report)) -> bool {
-        tell(Report::Lap(lap));
+    pub fn pass(&self, round: u32, result: RoundResult, tell: &dyn Fn(Report)) -> bool {
+        tell(Report::RoundResult(result));
         self.answers.wait_for(u64::from(round) + 1);
         self.goes_on.load(Relaxed)
     }

@@ -9,54 +9,54 @@ use commtrace_plan::CommId;
 use commtrace_schemas::shard::ShardWriter;
 use commtrace_schemas::{Entry, Rank};
 
-use super::crew::Crew;
+use super::processes::Workers;
 use super::watchdog::{START_TIMEOUT, Watchdog};
-use super::{Team, Tools, ranks_of};
+use super::{Assignment, Tools, ranks_of};
 use crate::cluster::Cluster;
-use crate::protocol::{Command, Event, Ids, Order, Report, STORE, Surroundings, TorchOrder};
+use crate::protocol::{Command, Event, Ids, Order, Report, STORE, TorchOrder, WorkerEnv};
 use crate::script::Scripts;
-use crate::soak::Conductor;
+use crate::soak::Coordinator;
 use crate::{Ending, Error, RunConfig, Snapshot, Watcher};
 
 const POLL: Duration = Duration::from_millis(50);
 
-/// The workers that a run is to have.
-pub(crate) struct Workers<'a> {
+/// Which worker, on which node, runs which ranks.
+pub(crate) struct WorkerLayout<'a> {
     pub cluster: &'a Cluster,
     pub tools: &'a Tools,
-    pub teams: Vec<Team>,
+    pub assignments: Vec<Assignment>,
     /// Whether any two ranks are known to share a GPU.
     pub is_shared: bool,
     /// If they run torch, and not NCCL itself.
     pub torch: Option<TorchOrder>,
 }
 
-impl Workers<'_> {
+impl WorkerLayout<'_> {
     pub fn run(
         &self,
         scripts: &Scripts<'_>,
         config: RunConfig,
         folder: &Path,
         watcher: &Watcher<'_>,
-        conductor: &mut Option<Conductor<'_>>,
+        coordinator: &mut Option<Coordinator<'_>>,
     ) -> Result<Snapshot, Error> {
-        let (cluster, ranks) = (self.cluster, self.teams.iter().map(|team| team.ranks.len()).sum());
-        let crew = Crew::new(self.tools, folder, cluster.outbox());
-        let mut run = Supervisor { cluster, crew, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() };
+        let (cluster, ranks) = (self.cluster, self.assignments.iter().map(|assignment| assignment.ranks.len()).sum());
+        let workers = Workers::new(self.tools, folder, cluster.outbox());
+        let mut run = Supervisor { cluster, workers, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() };
         let (comms, silence) = run.start(self, scripts, config)?;
         let ids = run.gather_ids(self, START_TIMEOUT.max(config.hang_timeout))?;
-        run.crew.go(&ids)?;
+        run.workers.go(&ids)?;
         for (node, comms) in comms.iter().enumerate().skip(1) {
             let needed = ids.iter().filter(|&(&root, _)| root == STORE || comms.contains(&root.comm));
             cluster.send(node, Command::Go(needed.map(|(&root, id)| (root, id.clone())).collect()));
         }
-        conductor.iter_mut().for_each(Conductor::start_clock);
+        coordinator.iter_mut().for_each(Coordinator::start_clock);
         let timeout = config.hang_timeout.saturating_add(silence).saturating_add(config.jitter());
-        let ending = run.watch(timeout, conductor)?;
-        conductor.iter_mut().for_each(Conductor::stop_clock);
+        let ending = run.watch(timeout, coordinator)?;
+        coordinator.iter_mut().for_each(Coordinator::stop_clock);
         if ending == Ending::Cancelled {
             cluster.send_all(|| Command::Interrupt);
-            run.crew.stop();
+            run.workers.stop();
         }
         run.collect(scripts, folder)?;
         // Whatever else went wrong may have been for want of a node that has gone.
@@ -70,7 +70,7 @@ impl Workers<'_> {
 struct Supervisor<'a> {
     cluster: &'a Cluster,
     /// The workers on this node, which is node 0.
-    crew: Crew<'a>,
+    workers: Workers<'a>,
     ranks: usize,
     watcher: &'a Watcher<'a>,
     /// The nodes that have gone, and what to say of each.
@@ -83,14 +83,14 @@ impl Supervisor<'_> {
     /// Returns each node's communicators, and for how long a healthy run may be silent.
     fn start(
         &mut self,
-        &Workers { ref teams, is_shared, ref torch, .. }: &Workers<'_>,
+        &WorkerLayout { ref assignments, is_shared, ref torch, .. }: &WorkerLayout<'_>,
         scripts: &Scripts<'_>,
         config: RunConfig,
     ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
-        let mut wirings = (teams.len() < self.ranks).then(|| scripts.wirings());
+        let mut wirings = (assignments.len() < self.ranks).then(|| scripts.wirings());
         let roots = scripts.roots(wirings.is_some());
         let (mut comms, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], 0);
-        for &Team { node, gpu, ref ranks } in teams {
+        for &Assignment { node, gpu, ref ranks } in assignments {
             let mut wiring = |rank: Rank| wirings.as_mut().map(|all| std::mem::take(&mut all[rank.index()]));
             let own: Vec<_> = ranks.iter().map(|&rank| scripts.script(rank, wiring(rank))).collect();
             silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
@@ -98,17 +98,18 @@ impl Supervisor<'_> {
             let leads = ranks.iter().flat_map(|rank| &roots[rank.index()]).copied().collect();
             let order = Order { leads, scripts: own, config, gpu, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
-            let surroundings = Surroundings { tuning, is_shared, is_local: self.cluster.is_local() };
+            let worker_env = WorkerEnv { tuning, is_shared, is_local: self.cluster.is_local() };
             match node {
-                0 => self.crew.start(&surroundings, &order)?,
-                _ => self.cluster.send(node, Command::Start(surroundings, Box::new(order))),
+                0 => self.workers.start(&worker_env, &order)?,
+                _ => self.cluster.send(node, Command::Start(worker_env, Box::new(order))),
             }
         }
         Ok((comms, Duration::from_nanos(silence_ns)))
     }
 
-    fn gather_ids(&mut self, workers: &Workers<'_>, timeout: Duration) -> Result<Ids, Error> {
-        let mut missing: BTreeMap<_, _> = workers.teams.iter().map(|team| (team.ranks[0], team.node)).collect();
+    fn gather_ids(&mut self, layout: &WorkerLayout<'_>, timeout: Duration) -> Result<Ids, Error> {
+        let mut missing: BTreeMap<_, _> =
+            layout.assignments.iter().map(|assignment| (assignment.ranks[0], assignment.node)).collect();
         let (mut ids, start) = (Ids::new(), Instant::now());
         while let Some((&rank, &node)) = missing.first_key_value() {
             match self.next_event().map_err(Error::Start)? {
@@ -121,7 +122,7 @@ impl Supervisor<'_> {
                 }
                 _ if start.elapsed() > timeout => {
                     let host = self.cluster.host(node);
-                    return Err(Error::Start(match workers.torch {
+                    return Err(Error::Start(match layout.torch {
                         Some(_) => format!(
                             "rank {rank}, on {host}, could not load torch and open its device within {timeout:?}; raise --hang-timeout"
                         ),
@@ -136,13 +137,13 @@ impl Supervisor<'_> {
         Ok(ids)
     }
 
-    fn watch(&mut self, timeout: Duration, conductor: &mut Option<Conductor<'_>>) -> Result<Ending, Error> {
+    fn watch(&mut self, timeout: Duration, coordinator: &mut Option<Coordinator<'_>>) -> Result<Ending, Error> {
         let (mut watchdog, mut running, mut polled) =
             (Watchdog::new(timeout, self.cluster.nodes()), self.ranks, Instant::now());
         while running > 0 {
             let event = self.next_event();
             if self.watcher.cancelled.load(Relaxed)
-                && (event.is_err() || conductor.as_mut().is_none_or(Conductor::gives_up))
+                && (event.is_err() || coordinator.as_mut().is_none_or(Coordinator::gives_up))
             {
                 return Ok(Ending::Cancelled);
             }
@@ -155,10 +156,12 @@ impl Supervisor<'_> {
                     Report::Connecting(comm, ranks) => watchdog.connecting(comm, ranks),
                     Report::Connected(comm) => watchdog.connected(comm),
                     Report::Warning(text) => (self.watcher.on_warning)(&format!("rank {rank}: {text}")),
-                    Report::Lap(lap) => {
-                        if let Some(goes_on) = conductor.as_mut().and_then(|conductor| conductor.take(rank, lap)) {
+                    Report::RoundResult(result) => {
+                        if let Some(goes_on) =
+                            coordinator.as_mut().and_then(|coordinator| coordinator.take(rank, result))
+                        {
                             self.cluster.send_all(|| Command::Next(goes_on));
-                            self.crew.next(goes_on);
+                            self.workers.next(goes_on);
                         }
                         watchdog.moved();
                     }
@@ -168,7 +171,7 @@ impl Supervisor<'_> {
             }
             if running > 0 && polled.elapsed() >= POLL {
                 polled = Instant::now();
-                watchdog.pulse(0, self.crew.pulse()?);
+                watchdog.pulse(0, self.workers.pulse()?);
                 (self.watcher.on_progress)(watchdog.ops_completed());
                 if watchdog.is_hung() {
                     return Ok(Ending::Hung);

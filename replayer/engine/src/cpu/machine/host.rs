@@ -9,7 +9,7 @@ use commtrace_schemas::Rank;
 use super::{Condition, Machine, State};
 use crate::Ending;
 use crate::executor::{Backend, Flow};
-use crate::soak::{Deal, Lap};
+use crate::soak::{RoundInputs, RoundResult};
 
 pub(crate) struct Host<'m, 'a> {
     pub machine: &'m Machine<'a>,
@@ -82,17 +82,17 @@ impl Backend for Host<'_, '_> {
         self.machine.ranks[self.rank.index()].first_wrong().map_or(Ok(()), |wrong| Err(Ending::WrongData(wrong)))
     }
 
-    fn deal(&self, deal: Deal) -> Flow {
+    fn set_inputs(&self, inputs: RoundInputs) -> Flow {
         if let Some(checks) = &self.machine.ranks[self.rank.index()].memory.checks {
-            let next = checks.read().next(deal);
+            let next = checks.read().next(inputs);
             *checks.write() = next;
         }
         Ok(())
     }
 
-    fn gate(&self, round: u32, lap: Lap) -> Result<bool, Ending> {
+    fn gate(&self, round: u32, result: RoundResult) -> Result<bool, Ending> {
         self.act(|state| {
-            self.machine.hand_in(state, self.rank, lap);
+            self.machine.hand_in(state, self.rank, result);
             Some(Condition::Answered(round))
         })?;
         Ok(self.machine.state.lock().gate.goes_on)

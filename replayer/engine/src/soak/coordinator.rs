@@ -17,7 +17,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// What a rank hands in at the end of a round.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Lap {
+pub(crate) struct RoundResult {
     /// For each op, in the order of launch: its size in bytes, and its share of its launch's time in ns.
     pub ops: Vec<[u64; 2]>,
     pub wrong: Option<WrongData>,
@@ -34,7 +34,7 @@ pub struct Soaked {
     pub wrong: Vec<WrongData>,
 }
 
-pub(crate) struct Conductor<'a> {
+pub(crate) struct Coordinator<'a> {
     plan: &'a Plan,
     soak: Soak,
     meter: Meter,
@@ -47,13 +47,13 @@ pub(crate) struct Conductor<'a> {
     was_cut_short: bool,
     /// Those that have begun.
     rounds: u32,
-    /// Of this round: how many laps are in, and for each meeting its largest size and least time.
-    laps: usize,
+    /// Of this round: how many results are in, and for each meeting its largest size and least time.
+    results: usize,
     meetings: Vec<Option<[u64; 2]>>,
     wrong: BTreeMap<Rank, WrongData>,
 }
 
-impl<'a> Conductor<'a> {
+impl<'a> Coordinator<'a> {
     pub fn new(plan: &'a Plan, soak: Soak, most_rounds: u32, watcher: &'a Watcher<'a>) -> Self {
         Self {
             plan,
@@ -66,7 +66,7 @@ impl<'a> Conductor<'a> {
             cancelled_at: None,
             was_cut_short: false,
             rounds: 1,
-            laps: 0,
+            results: 0,
             meetings: vec![None; plan.meetings.len()],
             wrong: BTreeMap::new(),
         }
@@ -82,16 +82,16 @@ impl<'a> Conductor<'a> {
         self.elapsed = self.began.elapsed();
     }
 
-    /// At the last lap of a round, says whether another round follows.
-    pub fn take(&mut self, rank: Rank, lap: Lap) -> Option<bool> {
+    /// At the last result of a round, says whether another round follows.
+    pub fn take(&mut self, rank: Rank, result: RoundResult) -> Option<bool> {
         let parts = self.plan.program(rank).launches.iter().flat_map(|launch| &launch.parts);
-        for (part, [bytes, ns]) in parts.zip(lap.ops) {
+        for (part, [bytes, ns]) in parts.zip(result.ops) {
             let known = self.meetings[part.meeting.index()].get_or_insert([bytes, ns]);
             *known = [known[0].max(bytes), known[1].min(ns)];
         }
-        self.found(lap.wrong);
-        self.laps += 1;
-        (self.laps == self.plan.programs.len()).then(|| self.end_round())
+        self.found(result.wrong);
+        self.results += 1;
+        (self.results == self.plan.programs.len()).then(|| self.end_round())
     }
 
     /// Takes in wrong data, which may be from a rank that never ended its round.
@@ -128,7 +128,7 @@ impl<'a> Conductor<'a> {
         let is_over = self.rounds == self.most_rounds || self.soak.duration.is_some_and(|limit| ended >= limit);
         self.was_cut_short = !is_over && self.watcher.cancelled.load(Relaxed);
         let goes_on = !is_over && !self.was_cut_short;
-        (self.rounds, self.laps) = (self.rounds + u32::from(goes_on), 0);
+        (self.rounds, self.results) = (self.rounds + u32::from(goes_on), 0);
         goes_on
     }
 }

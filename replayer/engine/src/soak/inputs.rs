@@ -3,13 +3,13 @@
 use commtrace_plan::LaunchId;
 use rustc_hash::FxHashMap;
 
-use super::{Fault, Harm};
+use super::{Fault, FaultKind};
 use crate::RunConfig;
 use crate::script::{Item, Script};
 
 /// Outside a soak there is one for all rounds.
 #[derive(Clone)]
-pub(crate) struct Deal {
+pub(crate) struct RoundInputs {
     /// The run's, and in a soak the round's.
     pub seed: u64,
     pub round_seed: Option<u64>,
@@ -21,7 +21,7 @@ pub(crate) struct Deal {
     pub may_flip: bool,
 }
 
-impl Deal {
+impl RoundInputs {
     /// The one of a run that is no soak.
     pub fn fixed(seed: u64) -> Self {
         Self { seed, round_seed: None, varied: FxHashMap::default(), flip: None, may_flip: false }
@@ -33,10 +33,10 @@ impl Deal {
         let items = script.launches.iter().enumerate().flat_map(|(id, batch)| {
             batch.items.iter().enumerate().map(move |(index, item)| ((LaunchId::new(id), index), item))
         });
-        let varied = items.filter_map(|(place, item)| Some((place, item.leeway?.vary(item, seed)))).collect();
-        let flip = |fault: Fault| match fault.harm {
-            Harm::Flip { element } => Some((fault.launch, element)),
-            Harm::Drop => None,
+        let varied = items.filter_map(|(place, item)| Some((place, item.split_bounds?.vary(item, seed)))).collect();
+        let flip = |fault: Fault| match fault.kind {
+            FaultKind::Flip { element } => Some((fault.launch, element)),
+            FaultKind::Drop => None,
         };
         let may_flip = soak.fault.and_then(flip).is_some();
         Self {

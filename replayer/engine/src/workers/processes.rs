@@ -18,11 +18,11 @@ use parking_lot::Mutex;
 use super::orders::ABORT_GRACE;
 use super::{Tools, environment};
 use crate::cluster::Outbox;
-use crate::protocol::{self, Event, Ids, Order, Pulse, Report, Surroundings};
+use crate::protocol::{self, Event, Ids, Order, Pulse, Report, WorkerEnv};
 use crate::torch::{self, Python};
 use crate::{Ending, Error, WORKER_FLAG};
 
-pub(super) struct Crew<'a> {
+pub(super) struct Workers<'a> {
     tools: &'a Tools,
     /// Found for the first worker.
     program: Option<Program>,
@@ -71,12 +71,12 @@ struct Worker {
     socket: UnixStream,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> Workers<'a> {
     pub fn new(tools: &'a Tools, folder: &'a Path, events: Outbox<Event>) -> Self {
         Self { tools, program: None, folder, events, workers: Vec::new(), shards: Vec::new() }
     }
 
-    pub fn start(&mut self, surroundings: &Surroundings, order: &Order) -> Result<(), Error> {
+    pub fn start(&mut self, worker_env: &WorkerEnv, order: &Order) -> Result<(), Error> {
         let ranks: Vec<_> = order.scripts.iter().map(|script| script.program.rank).collect();
         let Some(&first) = ranks.first() else { return Ok(()) };
         let program = match &mut self.program {
@@ -85,11 +85,11 @@ impl<'a> Crew<'a> {
         };
         let mut start = || {
             let (socket, theirs) = UnixStream::pair()?;
-            let mut command = program.command(self.tools, surroundings.is_local)?;
+            let mut command = program.command(self.tools, worker_env.is_local)?;
             command.arg(self.folder).stdin(OwnedFd::from(theirs));
             // NCCL logs to standard output, which is for results. Ctrl-C is for this process, which then ends the rest.
             command.stdout(io::stderr()).process_group(0);
-            environment::set(&mut command, &ranks, order.scripts[0].wiring.is_some(), surroundings);
+            environment::set(&mut command, &ranks, order.scripts[0].wiring.is_some(), worker_env);
             let (mut input, child) = (BufReader::new(socket.try_clone()?), Arc::new(Mutex::new(command.spawn()?)));
             drop(command); // it holds the worker's end of the socket
             self.workers.push(Worker { child: Arc::clone(&child), socket });
@@ -145,7 +145,7 @@ impl<'a> Crew<'a> {
     }
 }
 
-impl Drop for Crew<'_> {
+impl Drop for Workers<'_> {
     fn drop(&mut self) {
         self.stop();
     }

@@ -6,21 +6,21 @@ use commtrace_schemas::Record;
 use super::{Journal, State};
 use crate::Error;
 use crate::script::Script;
-use crate::soak::Deal;
+use crate::soak::RoundInputs;
 
 impl Journal<'_> {
-    /// For [`crate::soak::Lap::ops`].
+    /// For [`crate::soak::RoundResult::ops`].
     pub fn measured(&self) -> Vec<[u64; 2]> {
         let state = self.state.lock();
         let ops = state.durations_ns.iter().enumerate().flat_map(|(id, &ns)| {
             let (launch, members) = (LaunchId::new(id), self.script.launches[id].items.len() as u64);
-            state.deal.items(self.script, launch).map(move |item| [item.bytes(), ns / members])
+            state.inputs.items(self.script, launch).map(move |item| [item.bytes(), ns / members])
         });
         ops.collect()
     }
 
-    /// Forgets the last round, and begins one that has this deal.
-    pub fn renew(&self, deal: &Deal) -> Result<(), Error> {
+    /// Forgets the last round, and begins one that has these inputs.
+    pub fn renew(&self, inputs: &RoundInputs) -> Result<(), Error> {
         let mut state = self.caught_up();
         if state.is_closed {
             return Ok(());
@@ -28,7 +28,7 @@ impl Journal<'_> {
         let ops_completed = state.ops_completed;
         *self.status.write() = state.shard.replace(self.script, ops_completed)?;
         state.has_ended = false;
-        state.deal = deal.clone();
+        state.inputs = inputs.clone();
         state.restate(self.script);
         drop(state);
         self.moved();
@@ -37,10 +37,10 @@ impl Journal<'_> {
 }
 
 impl State {
-    /// Gives the records the splits that the deal has.
+    /// Gives the records the splits that the round has.
     pub(super) fn restate(&mut self, script: &Script) {
         let launches = &script.program.launches;
-        for (&(id, index), item) in &self.deal.varied {
+        for (&(id, index), item) in &self.inputs.varied {
             let (call, transfer) = (launches[id.index()].call, &item.transfer);
             let earlier = launches[..id.index()].iter().rev().take_while(|launch| launch.call == call);
             let entry = earlier.map(|launch| launch.parts.len()).sum::<usize>() + index;
