@@ -5,38 +5,47 @@ import struct
 import zlib
 from pathlib import Path
 
+import msgpack
 import pytest
 
+import spec_reader
 from programs import records
-
-msgpack = pytest.importorskip("msgpack")
+from support import run
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 SCHEMA = json.loads((SCHEMAS / "trace.schema.json").read_text())
-GOLDEN = [json.loads(line) for line in (SCHEMAS / "golden/v1.jsonl").read_text().splitlines()]
+GOLDEN = [json.loads(line) for line in (SCHEMAS / "golden/v2.jsonl").read_text().splitlines()]
+CORPUS = Path(__file__).parent / "corpus/traces"
 
 
-def test_any_messagepack_library_can_walk_a_trace():
-    data = (SCHEMAS / "golden/v1.msgpack").read_bytes()
+def facts(line):
+    """What the two forms write alike: all but enums, nested structures and defaults."""
+    same = {name: value for name, value in line.items() if isinstance(value, int) or name.endswith(("key", "splits"))}
+    frames = [frame["file"] if isinstance(frame, dict) else frame[0] for frame in line.get("frames", [])]
+    numbered = ("kind", "dtype", "reduce_op", "like", "source", "state", "origin", "init")
+    return line["event"], frames, {name: value for name, value in same.items() if value and name not in numbered}
+
+
+@pytest.mark.parametrize("name", ["v1", "v2"])
+def test_any_messagepack_library_can_walk_a_trace(name):
+    data = (SCHEMAS / f"golden/{name}.msgpack").read_bytes()
     unpacker = msgpack.Unpacker()
     unpacker.feed(data)
-    signature, *chunks, index, end = unpacker
-    assert (signature, index[0], end[0]) == (["commtrace", 1], "index", "end")
+    signature, *values, index, end = unpacker
+    assert (signature, index[0], end[0]) == (["commtrace", int(name[1])], "index", "end")
     assert data[end[1] :].startswith(b"\x96\xa5index")
-
-    types = {record["x-number"]: record for record in SCHEMA["oneOf"]}
-    found = []
-    for (_, rank, _, length, crc, body), (_, _, offset, _) in zip(chunks, index[5], strict=True):
+    for (_, _, _, length, crc, _), offset in zip(values, sorted(row[2] for row in index[5]), strict=True):
         assert zlib.crc32(data[offset : offset + 22] + data[offset + 27 : offset + 27 + length]) == crc
-        time = 0
-        for number, dt, *values in body:
-            time += dt or 0
-            fields = dict(zip(types[number]["x-fields"], values, strict=False))
-            event = types[number]["properties"]["event"]["const"]
-            found.append((event, rank, None if dt is None else time, fields.get("key"), fields.get("in_count")))
-    assert found == [
-        (it["event"], it.get("rank", -1), it.get("t_ns"), it.get("key"), it.get("in_count")) for it in GOLDEN
-    ]
+    lines = map(json.loads, (SCHEMAS / f"golden/{name}.jsonl").read_text().splitlines())
+    assert list(map(facts, spec_reader.read(data))) == list(map(facts, lines))
+
+
+@pytest.mark.parametrize("name", ["nccl/workloads.fsdp", "nccl/workloads.experts", "nccl/slowdowns.uneven_stages"])
+def test_a_reader_written_from_the_spec_reads_real_jobs(name, tmp_path):
+    stored, converted = CORPUS / f"{name}.msgpack", tmp_path / "trace.msgpack"
+    run(["commtrace", "export", stored, "--format", "msgpack", "-o", converted])
+    assert spec_reader.read(converted.read_bytes()) == spec_reader.read(stored.read_bytes())
+    assert 4 * converted.stat().st_size < stored.stat().st_size
 
 
 def test_a_trace_written_from_the_spec_opens(tmp_path):

@@ -2,66 +2,188 @@
 
 use std::fmt;
 
+use serde::Deserialize;
 use serde::de::{Error as _, SeqAccess, Visitor};
 
+use crate::block::{BLOCK, BlockReader};
 use crate::limits::MAX_RECORD_BYTES;
 use crate::positional::Fields;
-use crate::stream::{REPEAT, repeated};
-use crate::unpack::{Elements, Input, Malformed};
-use crate::{Entry, Group, Note, Record};
+use crate::sink::Sink;
+use crate::stacks::Stacks;
+use crate::stream::{REPEAT, may_be_repeated};
+use crate::unpack::{Elements, Input, Malformed, malformed};
+use crate::{Entry, Group, Note, Record, Run, rows};
 
 const RUN: u64 = 1;
 const GROUP: u64 = 2;
+const STACK: u64 = 5;
 
-/// Gives the records of one run, and says in a record of its own what it could not read.
-pub(crate) fn decode(bytes: &[u8], visit: &mut impl FnMut(Entry)) {
-    decode_some(bytes, true, &mut { u64::MAX }, visit);
+/// Reads one run. What it cannot read, it says in a `lost` record.
+pub(crate) struct Decoder<'a> {
+    walk: Walk<'a>,
+    stacks: &'a Stacks,
+    /// If not, it passes over `run` and `group` records.
+    with_world: bool,
+    pub has_skipped: bool,
 }
 
-/// As [`decode`], but takes at most `left` records and counts those down, and may pass over the world's.
-pub(crate) fn decode_some(bytes: &[u8], with_world: bool, left: &mut u64, visit: &mut impl FnMut(Entry)) {
-    let (mut has_skipped, mut literals) = (false, Vec::new());
-    let outcome = walk(bytes, left, |code, t_ns, fields| {
-        if code == REPEAT {
-            return repeat(&mut literals, fields).map(|record| visit(Entry { t_ns, record }));
-        }
-        literals.push(Literal { code, fields: fields.place(), record: None, dseq: 0 });
-        if !with_world && matches!(code, RUN | GROUP) {
-            fields.skip()?;
-        } else if let Some(record) = Record::read_array(code, fields)? {
-            visit(Entry { t_ns, record });
-        } else if !std::mem::replace(&mut has_skipped, true) {
-            visit(Entry::untimed(Note { text: "records of a type from a later commtrace were skipped".to_owned() }));
+impl<'a> Decoder<'a> {
+    pub fn new(bytes: &'a [u8], stacks: &'a Stacks, with_world: bool) -> Self {
+        Self { walk: Walk::new(bytes), stacks, with_world, has_skipped: false }
+    }
+
+    /// For a segment, or a chunk of format 1. Takes at most `left` records, and counts those down.
+    pub fn read_with_repeats(mut self, left: &mut u64, sink: &mut impl Sink) {
+        sink.forget_templates();
+        let mut literals = Literals { places: Vec::new(), repeated: Vec::new() };
+        let mut read = || {
+            while *left > 0 && !self.walk.is_over() {
+                *left -= 1;
+                let (code, t_ns, mut fields) = self.walk.next()?;
+                if code == REPEAT {
+                    literals.repeat(t_ns, &mut fields, sink)?;
+                } else {
+                    literals.places.push(Literal::Unread { code, fields: fields.place() });
+                    if !give(code, t_ns, &mut fields, self.stacks, self.with_world, sink)? {
+                        note_skipped(&mut self.has_skipped, sink);
+                    }
+                }
+            }
+            Ok(())
+        };
+        read().unwrap_or_else(|error| sink.entry(lost(&error)));
+    }
+
+    /// As [`Self::read_with_repeats`], for a chunk of format 2.
+    pub fn read_with_blocks<S: Sink>(
+        mut self,
+        blocks: &mut BlockReader<'_, S::Template>,
+        left: &mut u64,
+        sink: &mut S,
+    ) {
+        let mut read = || {
+            while *left > 0 && !self.walk.is_over() {
+                let (code, t_ns, mut fields) = self.walk.next()?;
+                if code == BLOCK {
+                    blocks.read(&mut fields, self.stacks, left, sink)?;
+                } else {
+                    *left -= 1;
+                    if !give(code, t_ns, &mut fields, self.stacks, self.with_world, sink)? {
+                        note_skipped(&mut self.has_skipped, sink);
+                    }
+                }
+            }
+            Ok(())
+        };
+        read().unwrap_or_else(|error| sink.entry(lost(&error)));
+    }
+
+    /// Gives the next of the records that a block holds whole.
+    #[inline(never)]
+    pub fn next_in_block(&mut self, sink: &mut impl Sink) -> Result<(), Malformed> {
+        let (code, t_ns, mut fields) = self.walk.next()?;
+        if !give(code, t_ns, &mut fields, self.stacks, self.with_world, sink)? {
+            note_skipped(&mut self.has_skipped, sink);
         }
         Ok(())
-    });
-    if let Err(error) = outcome {
-        visit(Entry::lost(format!("a record is malformed ({error})")));
     }
 }
 
-/// A record that is no repeat. Most are never repeated, so it is decoded a second time rather than kept.
-struct Literal<'a> {
+/// Gives one record, and says whether its type is known.
+#[inline]
+fn give(
     code: u64,
-    fields: (usize, &'a [u8]),
-    record: Option<Box<Record>>,
-    /// How far its repeats have moved its `seq`.
-    dseq: i64,
+    t_ns: Option<u64>,
+    fields: &mut Elements<'_, '_>,
+    stacks: &Stacks,
+    with_world: bool,
+    sink: &mut impl Sink,
+) -> Result<bool, Malformed> {
+    match code {
+        RUN | GROUP if !with_world => drop(fields.skip()?),
+        STACK => {
+            let id = fields.next_element()?.ok_or_else(|| Malformed::missing_field("id"))?;
+            let (_, frames) = fields.skip()?;
+            sink.stack(t_ns, id, &stacks.of_bytes(frames, || Vec::deserialize(&mut Input::new(frames)))?);
+        }
+        _ => match Record::read_array(code, fields)? {
+            Some(record) => sink.entry(Entry { t_ns, record }),
+            None => return Ok(false),
+        },
+    }
+    Ok(true)
 }
 
-fn repeat(literals: &mut [Literal<'_>], fields: &mut Elements<'_, '_>) -> Result<Record, Malformed> {
-    let place: usize = fields.next_element()?.ok_or_else(|| Malformed::missing_field("n"))?;
-    let dseq = fields.next_element()?.unwrap_or(0);
-    fields.skip()?;
-    let of_none = || Malformed::custom("it repeats none that can be repeated");
-    let literal = literals.get_mut(place).ok_or_else(of_none)?;
-    if literal.record.is_none() {
-        let (left, bytes) = literal.fields;
-        literal.record =
-            Record::read_array(literal.code, &mut Elements::of(&mut Input::new(bytes), left))?.map(Box::new);
+/// Says once that records were skipped.
+#[cold]
+pub(crate) fn note_skipped(has_skipped: &mut bool, sink: &mut impl Sink) {
+    if !std::mem::replace(has_skipped, true) {
+        sink.entry(Entry::untimed(Note { text: "records of a type from a later commtrace were skipped".to_owned() }));
     }
-    literal.dseq = literal.dseq.wrapping_add(dseq);
-    literal.record.as_ref().and_then(|record| repeated(record, literal.dseq)).ok_or_else(of_none)
+}
+
+fn lost(error: &Malformed) -> Entry {
+    Entry::lost(format!("a record is malformed ({error})"))
+}
+
+/// A run's records that are no repeats.
+struct Literals<'a, T> {
+    places: Vec<Literal<'a>>,
+    /// The template of each that has been repeated, and the values that it last had.
+    repeated: Vec<(T, Vec<u64>)>,
+}
+
+enum Literal<'a> {
+    /// Most are never repeated, so one is decoded a second time rather than kept.
+    Unread {
+        code: u64,
+        fields: (usize, &'a [u8]),
+    },
+    Repeated(usize),
+}
+
+impl<T: Copy> Literals<'_, T> {
+    #[inline]
+    fn repeat(
+        &mut self,
+        t_ns: Option<u64>,
+        fields: &mut Elements<'_, '_>,
+        sink: &mut impl Sink<Template = T>,
+    ) -> Result<(), Malformed> {
+        let place: usize = fields.next_element()?.ok_or_else(|| Malformed::missing_field("n"))?;
+        let dseq = fields.next_element()?.unwrap_or(0);
+        fields.skip()?;
+        let index = match self.places.get(place) {
+            Some(&Literal::Repeated(index)) => index,
+            _ => self.add_template(place, sink)?,
+        };
+        let (template, values) = &mut self.repeated[index];
+        values[0] = values[0].wrapping_add_signed(dseq);
+        sink.row(*template, t_ns, values);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_template(&mut self, place: usize, sink: &mut impl Sink<Template = T>) -> Result<usize, Malformed> {
+        if let Some(&Literal::Unread { code, fields: (left, bytes) }) = self.places.get(place)
+            && let Some(mut record) = Record::read_array(code, &mut Elements::of(&mut Input::new(bytes), left))?
+            && may_be_repeated(&record)
+        {
+            let mut values = Vec::new();
+            rows::split(&mut record, &mut values);
+            self.places[place] = Literal::Repeated(self.repeated.len());
+            self.repeated.push((sink.template(&record), values));
+            return Ok(self.repeated.len() - 1);
+        }
+        malformed("it repeats none that can be repeated")
+    }
+}
+
+/// The `run` with which a run of records begins.
+pub(crate) fn first_run(bytes: &[u8]) -> Option<Run> {
+    let mut walk = Walk::new(bytes);
+    let (code, _, mut fields) = walk.next().ok()?;
+    (code == RUN).then(|| Run::read_fields(&mut fields).ok())?
 }
 
 /// A `group` record that has not been decoded. Thousands of ranks write the very same bytes for one.
@@ -79,33 +201,42 @@ impl RawGroup<'_> {
 
 /// Gives the run's `group` records, as far as it can be read.
 pub(crate) fn find_groups<'a>(bytes: &'a [u8], mut visit: impl FnMut(RawGroup<'a>)) {
-    let _ = walk(bytes, &mut { u64::MAX }, |code, _, rest| {
-        let (fields, bytes) = rest.skip()?;
+    let mut walk = Walk::new(bytes);
+    while !walk.is_over()
+        && let Ok((code, _, mut rest)) = walk.next()
+        && let Ok((fields, bytes)) = rest.skip()
+    {
         if code == GROUP {
             visit(RawGroup { fields, bytes });
         }
-        Ok(())
-    });
+    }
 }
 
-/// Gives each record's type, time and fields. `visit` must use the fields up.
-#[inline]
-fn walk<'a>(
-    bytes: &'a [u8],
-    left: &mut u64,
-    mut visit: impl FnMut(u64, Option<u64>, &mut Elements<'_, 'a>) -> Result<(), Malformed>,
-) -> Result<(), Malformed> {
-    let (mut input, mut last_ns) = (Input::new(bytes), 0u64);
-    while !input.rest.is_empty() && *left > 0 {
-        *left -= 1;
-        if input.rest.len() > MAX_RECORD_BYTES {
-            check_size(input.rest)?;
-        }
-        let mut array = input.array()?;
-        let (code, t_ns) = type_and_time(&mut array, &mut last_ns)?;
-        visit(code, t_ns, &mut array)?;
+/// Goes from record to record.
+struct Walk<'a> {
+    input: Input<'a>,
+    last_ns: u64,
+}
+
+impl<'a> Walk<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        Self { input: Input::new(bytes), last_ns: 0 }
     }
-    Ok(())
+
+    fn is_over(&self) -> bool {
+        self.input.rest.is_empty()
+    }
+
+    /// The next record's type, time and fields. The caller must use the fields up.
+    #[inline(always)]
+    fn next(&mut self) -> Result<(u64, Option<u64>, Elements<'_, 'a>), Malformed> {
+        if self.input.rest.len() > MAX_RECORD_BYTES {
+            check_size(self.input.rest)?;
+        }
+        let mut array = self.input.array()?;
+        let (code, t_ns) = type_and_time(&mut array, &mut self.last_ns)?;
+        Ok((code, t_ns, array))
+    }
 }
 
 #[cold]
@@ -137,8 +268,11 @@ impl<'de> Visitor<'de> for LoneEntry {
     }
 }
 
-#[inline]
-fn type_and_time<'de, A: SeqAccess<'de>>(array: &mut A, last_ns: &mut u64) -> Result<(u64, Option<u64>), A::Error> {
+#[inline(always)]
+pub(crate) fn type_and_time<'de, A: SeqAccess<'de>>(
+    array: &mut A,
+    last_ns: &mut u64,
+) -> Result<(u64, Option<u64>), A::Error> {
     let code = array.next_element()?.ok_or_else(|| A::Error::missing_field("type"))?;
     let t_ns = array.next_element::<Option<i64>>()?.flatten().map(|dt| {
         *last_ns = last_ns.wrapping_add_signed(dt);

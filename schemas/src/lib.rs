@@ -6,6 +6,7 @@
 #[macro_use]
 mod positional;
 
+mod block;
 pub mod credentials;
 mod cut;
 mod decode;
@@ -19,6 +20,8 @@ pub mod limits;
 mod record;
 pub mod rows;
 pub mod shard;
+mod sink;
+mod stacks;
 mod store;
 mod stream;
 pub mod tally;
@@ -38,7 +41,7 @@ pub use trace::Trace;
 pub use vocabulary::{Dtype, EndState, Init, OpKind, Origin, ReduceOp, StepSource, Unseen};
 
 /// The version of the format that this release writes. It is apart from the release's own version.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The file of the NCCL profiler plugin that records direct calls.
 pub const NCCL_PLUGIN_FILE: &str = "libnccl_profiler_commtrace.so";

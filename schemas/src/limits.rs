@@ -3,13 +3,19 @@
 //! Most of what a reader holds grows with the bytes that it has read. Two things grow with a product instead: a launch
 //! stands for its graph's whole body, and a collective has a seat for every member of its group. A census counts both.
 
+use std::sync::Arc;
+
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::{GraphId, MAX_RANKS, PgId, Rank, Record, Trace};
+use crate::rows::RowReader;
+use crate::{Entry, Frame, GraphId, MAX_RANKS, PgId, Rank, Record, StackId, Trace};
 
 /// One record, or one line of JSON Lines. A group of [`MAX_RANKS`] takes a quarter of it as text.
 pub const MAX_RECORD_BYTES: usize = 32 << 20;
+/// What a block unpacks to: a record, and those before it. It is also at most so many times the block's own bytes.
+pub const MAX_BLOCK_BYTES: usize = MAX_RECORD_BYTES + (4 << 20);
+pub const MAX_EXPANSION: usize = 256;
 /// The members of all groups together, where the input does not list them one by one.
 pub const MAX_MEMBERS: u64 = 1 << 25;
 /// The calls that graph launches stand for, over all ranks.
@@ -46,7 +52,8 @@ pub fn take_census(trace: &Trace) -> Result<(), Excess> {
     if trace.store.bytes_on_disk() > CENSUS_BYTES {
         return Ok(());
     }
-    let ranks = (0..trace.run.world_size).into_par_iter().map(|rank| Census::of(trace, Rank(rank)));
+    let stored = trace.unwatched();
+    let ranks = (0..trace.run.world_size).into_par_iter().map(|rank| Census::of(&stored, Rank(rank)));
     let Census { launched, collectives } = ranks.reduce(Census::default, Census::joined);
     at_most(MAX_LAUNCHED_CALLS, launched, "calls in launches of graphs")?;
     let empty = collectives.into_iter().filter_map(|(pg_id, Collectives { most, all })| {
@@ -76,27 +83,75 @@ struct Graph {
     collectives: FxHashMap<PgId, u64>,
 }
 
+/// One rank's census, while it is read.
+#[derive(Default)]
+struct Counter {
+    census: Census,
+    graphs: FxHashMap<GraphId, Graph>,
+    /// For each template of a collective outside graphs: its group, and how many rows have had it.
+    issued: Vec<(PgId, u64)>,
+}
+
+/// What a row adds to a census.
+#[derive(Clone, Copy)]
+enum Effect {
+    Nothing,
+    Issues(usize),
+    Launches(GraphId),
+    /// With its group, if it is a collective.
+    Joins(GraphId, Option<PgId>),
+}
+
+impl RowReader for Counter {
+    type Template = Effect;
+
+    fn template(&mut self, record: &Record) -> Effect {
+        let collective = match record {
+            Record::Op(op) if !op.kind.is_p2p() => Some(op.key.pg_id),
+            Record::GraphLaunch(launch) => return Effect::Launches(launch.graph),
+            _ => None,
+        };
+        match (record.captured_in(), collective) {
+            (Some(graph), _) => Effect::Joins(graph, collective),
+            (None, Some(pg_id)) => {
+                self.issued.push((pg_id, 0));
+                Effect::Issues(self.issued.len() - 1)
+            }
+            (None, None) => Effect::Nothing,
+        }
+    }
+
+    #[inline]
+    fn row(&mut self, effect: Effect, _: Option<u64>, _: &[u64]) {
+        match effect {
+            Effect::Nothing => {}
+            Effect::Issues(index) => self.issued[index].1 += 1,
+            Effect::Launches(id) => self.graphs.entry(id).or_default().launches += 1,
+            Effect::Joins(id, collective) => {
+                let graph = self.graphs.entry(id).or_default();
+                graph.calls += 1;
+                collective.into_iter().for_each(|pg_id| *graph.collectives.entry(pg_id).or_default() += 1);
+            }
+        }
+    }
+
+    fn stack(&mut self, _: StackId, _: &Arc<[Frame]>) {}
+
+    fn record(&mut self, Entry { record, .. }: Entry) {
+        if let Record::GraphCapture(capture) = record {
+            self.census.close(self.graphs.remove(&capture.graph).unwrap_or_default());
+        } else if let Some(id) = record.captured_in() {
+            self.row(Effect::Joins(id, None), None, &[]);
+        }
+    }
+}
+
 impl Census {
     fn of(trace: &Trace, rank: Rank) -> Self {
-        let (mut census, mut graphs) = (Self::default(), FxHashMap::<GraphId, Graph>::default());
-        let all = trace.store.stretch(rank, u64::MAX);
-        trace.store.read(rank, (&all, all.parts()), &|_| {}, &mut |entry| {
-            let collective = match &entry.record {
-                Record::Op(op) if !op.kind.is_p2p() => Some(op.key.pg_id),
-                Record::GraphLaunch(launch) => return graphs.entry(launch.graph).or_default().launches += 1,
-                Record::GraphCapture(capture) => {
-                    return census.close(graphs.remove(&capture.graph).unwrap_or_default());
-                }
-                _ => None,
-            };
-            match entry.record.captured_in().map(|id| graphs.entry(id).or_default()) {
-                Some(graph) => {
-                    graph.calls += 1;
-                    collective.into_iter().for_each(|pg_id| *graph.collectives.entry(pg_id).or_default() += 1);
-                }
-                None => collective.into_iter().for_each(|pg_id| census.issue(pg_id, 1)),
-            }
-        });
+        let mut counter = Counter::default();
+        trace.read_rows(rank, &mut counter);
+        let Counter { mut census, graphs, issued } = counter;
+        issued.into_iter().for_each(|(pg_id, count)| census.issue(pg_id, count));
         graphs.into_values().for_each(|graph| census.close(graph));
         census
     }

@@ -12,13 +12,9 @@
 //! | `new_group`, `destroy_group` | `pg_id` |
 //! | `compute` | `duration_ns` |
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-
-use crate::{
-    DestroyGroup, Entry, EventRecord, Frame, NewGroup, OpKey, Rank, Record, Stack, StackId, StreamWait, Trace,
-};
+use crate::{DestroyGroup, Entry, EventRecord, Frame, NewGroup, OpKey, Record, StackId, StreamWait};
 
 /// Takes one rank's records, in their order.
 pub trait RowReader {
@@ -30,11 +26,21 @@ pub trait RowReader {
 
     fn row(&mut self, template: Self::Template, t_ns: Option<u64>, values: &[u64]);
 
-    /// Equal frames are one `Arc` for the whole [`Trace`], across ranks, whatever the source.
+    /// Equal frames are one `Arc` for the whole [`crate::Trace`], across ranks, whatever the source.
     fn stack(&mut self, id: StackId, frames: &Arc<[Frame]>);
 
     /// Every other record.
     fn record(&mut self, entry: Entry);
+
+    /// [`Self::stack`], for a reader that keeps the time of a `stack` record.
+    #[inline]
+    fn timed_stack(&mut self, _t_ns: Option<u64>, id: StackId, frames: &Arc<[Frame]>) {
+        self.stack(id, frames);
+    }
+
+    /// No later row has one of the templates so far. It is called once there are very many, so that a reader which only
+    /// copies rows need not keep them all.
+    fn forget_templates(&mut self) {}
 }
 
 /// Makes a record its template, and replaces `values` with its own. `false`, with no change to it, if it is no row.
@@ -50,9 +56,16 @@ pub fn split(record: &mut Record, values: &mut Vec<u64>) -> bool {
 /// The record that [`split`] made into this template and these values.
 #[inline]
 pub fn join(template: &Record, values: &[u64]) -> Record {
-    let (mut record, mut values) = (template.clone(), values.iter());
-    exchange(&mut record, |_| values.next().copied().unwrap_or(0));
+    let mut record = template.clone();
+    fill(&mut record, values);
     record
+}
+
+/// [`join`] in place. What its variable fields held does not matter.
+#[inline]
+pub fn fill(template: &mut Record, values: &[u64]) {
+    let mut values = values.iter();
+    exchange(template, |_| values.next().copied().unwrap_or(0));
 }
 
 /// Replaces each variable field with what `with` makes of it, in the order of a row's values. `false` if it is no row.
@@ -100,36 +113,4 @@ fn exchange(record: &mut Record, mut with: impl FnMut(u64) -> u64) -> bool {
         _ => return false,
     }
     true
-}
-
-/// The different stacks of a trace.
-#[derive(Default)]
-pub(crate) struct Stacks(Mutex<FxHashSet<Arc<[Frame]>>>);
-
-impl Stacks {
-    pub fn intern(&self, frames: Vec<Frame>) -> Arc<[Frame]> {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        known.get(frames.as_slice()).cloned().unwrap_or_else(|| {
-            let frames = Arc::<[Frame]>::from(frames);
-            known.insert(Arc::clone(&frames));
-            frames
-        })
-    }
-}
-
-impl Trace {
-    /// Gives what [`Self::for_each_record`] gives, with calls and outcomes as rows.
-    pub fn read_rows(&self, rank: Rank, reader: &mut impl RowReader) {
-        let (mut templates, mut values) = (FxHashMap::default(), Vec::new());
-        self.for_each_record(rank, |Entry { t_ns, mut record }| {
-            if split(&mut record, &mut values) {
-                let template = *templates.entry(record).or_insert_with_key(|record| reader.template(record));
-                reader.row(template, t_ns, &values);
-            } else if let Record::Stack(Stack { id, frames }) = record {
-                reader.stack(id, &self.stacks.intern(frames));
-            } else {
-                reader.record(Entry { t_ns, record });
-            }
-        });
-    }
 }

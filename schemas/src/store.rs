@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use crate::file::TraceFile;
 use crate::folder::World;
+use crate::sink::Sink;
+use crate::stacks::Stacks;
 use crate::{Entry, Rank, Record};
 
 /// What a record in memory is taken to weigh, in choices that go by stored bytes.
@@ -66,6 +68,16 @@ impl Stretch {
     }
 }
 
+/// Some parts of a stretch that are to be read.
+#[derive(Clone)]
+pub(crate) struct Reading<'a> {
+    pub stretch: &'a Stretch,
+    pub parts: Range<usize>,
+    pub stacks: &'a Stacks,
+    /// Is told the bytes of each piece that has been read.
+    pub on_piece: &'a dyn Fn(u64),
+}
+
 impl Store {
     /// The rank's last bytes, at least so many if it has them. `u64::MAX` gives all that it has.
     pub fn stretch(&self, rank: Rank, bytes: u64) -> Stretch {
@@ -76,23 +88,20 @@ impl Store {
         }
     }
 
-    /// Gives the records of some parts of a stretch, with a `lost` record for each hole. `on_piece` is told the bytes
-    /// of each piece that has been read.
-    pub fn read(
-        &self,
-        rank: Rank,
-        (stretch, parts): (&Stretch, Range<usize>),
-        on_piece: &dyn Fn(u64),
-        visit: &mut impl FnMut(Entry),
-    ) {
+    /// Gives records, with a `lost` record for each hole.
+    pub fn read(&self, rank: Rank, reading: Reading<'_>, sink: &mut impl Sink) {
+        let mut give = |entry| {
+            sink.forget_templates();
+            sink.entry(entry);
+        };
         match self {
-            Self::File(file) => file.read(Some(rank), (stretch, parts), on_piece, visit),
-            Self::Shards(world) => world.read(rank, (stretch, parts), on_piece, visit),
+            Self::File(file) => file.read(Some(rank), reading, sink),
+            Self::Shards(world) => world.read(rank, reading, sink),
             Self::Memory(ranks) => {
-                ranks.get(&rank).into_iter().flatten().cloned().for_each(visit);
-                on_piece(self.bytes(rank));
+                ranks.get(&rank).into_iter().flatten().cloned().for_each(give);
+                (reading.on_piece)(self.bytes(rank));
             }
-            Self::Made(make) => make(rank, visit),
+            Self::Made(make) => make(rank, &mut give),
         }
     }
 

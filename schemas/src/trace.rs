@@ -11,11 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::cut::Cut;
 use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
-use crate::rows::Stacks;
-use crate::store::{Store, Stretch};
+use crate::rows::RowReader;
+use crate::sink::{Finisher, Records, Rows, Sink};
+use crate::stacks::Stacks;
+use crate::store::{Reading, Store, Stretch};
 use crate::{
-    End, EndState, Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, credentials,
-    jsonl, limits, shard,
+    Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, credentials, jsonl, limits,
+    shard,
 };
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.
@@ -30,7 +32,7 @@ pub struct Trace {
     /// How many of [`Self::stored_bytes`] have been read, for whoever shows progress.
     pub bytes_read: Arc<AtomicU64>,
     pub(crate) store: Arc<Store>,
-    pub(crate) stacks: Arc<Stacks>,
+    stacks: Arc<Stacks>,
     /// Set once its ranks line up. The cut is `None` if they did by themselves.
     alignment: Option<Option<Cut>>,
 }
@@ -53,9 +55,12 @@ impl Trace {
             }
             let bytes = map.as_deref().unwrap_or(&piped);
             if bytes.starts_with(SIGNATURE) {
-                let format_version = version_of(path, bytes)?;
-                let file = map.map_or_else(|| TraceFile::in_memory(piped), |map| TraceFile::mapped(file, &map));
-                Self { format_version, ..Self::from_file(path, file)? }
+                let version = version_of(path, bytes)?;
+                let file = match map {
+                    Some(map) => TraceFile::mapped(file, &map, version),
+                    None => TraceFile::in_memory(piped, version),
+                };
+                Self::from_file(path, file)?
             } else if bytes.starts_with(shard::MAGIC) {
                 folder::choose(path, folder::worlds_of(&[path.to_owned()])?, world)?.into()
             } else {
@@ -100,13 +105,13 @@ impl Trace {
         if !bytes.starts_with(SIGNATURE) {
             return jsonl::read(path, &bytes)?.within_bounds(path);
         }
-        let format_version = version_of(path, &bytes)?;
-        Self { format_version, ..Self::from_file(path, TraceFile::in_memory(bytes))? }.within_bounds(path)
+        let version = version_of(path, &bytes)?;
+        Self::from_file(path, TraceFile::in_memory(bytes, version))?.within_bounds(path)
     }
 
     /// What [`Self::write`] wrote.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        Self::from_file(Path::new("memory"), TraceFile::in_memory(bytes))
+        Self::from_file(Path::new("memory"), TraceFile::in_memory(bytes, FORMAT_VERSION))
     }
 
     fn new(run: Run, mut groups: Vec<Group>, warnings: Vec<String>, store: Store) -> Self {
@@ -130,17 +135,19 @@ impl Trace {
                 .push("the file is cut short or its index is damaged; the chunks that are whole were read".to_owned());
         }
         let all = file.stretch(None, u64::MAX);
-        file.read(None, (&all, all.parts()), &|_| {}, &mut |entry| match entry.record {
+        let reading = Reading { stretch: &all, parts: all.parts(), stacks: &Stacks::default(), on_piece: &|_| {} };
+        let take = |entry: Entry| match entry.record {
             Record::Run(found) => run = Some(found),
             Record::Group(group) => groups.push(group),
             Record::Lost(lost) => warnings.push(format!("the run's description or groups are lost: {}", lost.reason)),
             Record::Note(note) => warnings.push(note.text),
             _ => {}
-        });
+        };
+        file.read(None, reading, &mut Records::new(take));
         let run = run
             .or_else(|| Some(Run { world_size: file.last_rank()?.0.saturating_add(1), ..Run::default() }))
             .ok_or_else(|| Error::not_a_trace(path, "a trace's signature, but not one whole chunk after it"))?;
-        Ok(Self::new(run, groups, warnings, Store::File(file)))
+        Ok(Self { format_version: file.version, ..Self::new(run, groups, warnings, Store::File(file)) })
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
@@ -163,6 +170,11 @@ impl Trace {
     /// that is not read, if the store allows it. `None` if no rank has more than that in all.
     pub fn tail(&self, ops: u64) -> Option<Self> {
         Cut::before_last(self, ops).map(|cut| self.with_cut(Some(cut)))
+    }
+
+    /// The trace as it is stored, for a pass that nobody's progress counts.
+    pub(crate) fn unwatched(&self) -> Self {
+        Self { bytes_read: Arc::default(), alignment: None, ..self.with_cut(None) }
     }
 
     fn with_cut(&self, cut: Option<Cut>) -> Self {
@@ -201,7 +213,7 @@ impl Trace {
 
     /// Whether all that a rank's records say is why there are none. Those of a large rank are not read to tell.
     pub fn is_silent(&self, rank: Rank) -> bool {
-        let mut is_silent = self.store.bytes(rank) < 64 << 10;
+        let mut is_silent = self.store.bytes(rank) <= 64 << 10;
         if is_silent {
             self.for_each_record(rank, |Entry { record, .. }| {
                 is_silent &= matches!(record, Record::End(_) | Record::Note(_) | Record::Lost(_) | Record::Counts(_));
@@ -212,30 +224,37 @@ impl Trace {
 
     /// Gives one rank's records in its own order: a `lost` record stands for each hole, and an `end` record is last.
     pub fn for_each_record(&self, rank: Rank, mut visit: impl FnMut(Entry)) {
-        let (mut end, mut end_ns) = (End::unknown("the end of its records is missing"), None);
-        let mut take = |mut entry: Entry| {
-            if self.alignment.is_some() && credentials::may_be_in(&entry.record) {
-                credentials::strip(&mut entry.record);
-            }
-            match entry.record {
-                Record::End(found) => (end, end_ns) = (found, entry.t_ns),
-                _ => visit(entry),
-            }
-        };
-        if let Some(cut) = self.cut() {
-            cut.read(self, rank, &mut take);
-        } else {
-            let all = self.store.stretch(rank, u64::MAX);
-            self.read_stored(rank, (&all, all.parts()), &mut take);
-        }
-        if self.alignment.is_some() && end.is_end_of_range() {
-            end.state = EndState::Finished;
-        }
-        visit(Entry { t_ns: end_ns, record: end.into() });
+        let mut finisher = Finisher::new(self.alignment.is_some());
+        self.read(rank, &mut Records::new(|entry| finisher.pass(entry, &mut visit)));
+        visit(finisher.end());
     }
 
-    pub(crate) fn read_stored(&self, rank: Rank, parts: (&Stretch, Range<usize>), visit: &mut impl FnMut(Entry)) {
-        self.store.read(rank, parts, &|bytes| _ = self.bytes_read.fetch_add(bytes, Relaxed), visit);
+    /// Gives what [`Self::for_each_record`] gives, with calls and outcomes as rows. It is many times as fast.
+    pub fn read_rows(&self, rank: Rank, reader: &mut impl RowReader) {
+        let mut rows = Rows::new(reader, &self.stacks, Finisher::new(self.alignment.is_some()));
+        self.read(rank, &mut rows);
+        rows.finish();
+    }
+
+    fn read(&self, rank: Rank, sink: &mut impl Sink) {
+        if let Some(cut) = self.cut() {
+            cut.read(self, rank, &mut |entry| {
+                sink.forget_templates();
+                sink.entry(entry);
+            });
+        } else {
+            let all = self.store.stretch(rank, u64::MAX);
+            self.read_parts(rank, (&all, all.parts()), sink);
+        }
+    }
+
+    pub(crate) fn read_stored(&self, rank: Rank, parts: (&Stretch, Range<usize>), visit: &mut dyn FnMut(Entry)) {
+        self.read_parts(rank, parts, &mut Records::new(visit));
+    }
+
+    fn read_parts(&self, rank: Rank, (stretch, parts): (&Stretch, Range<usize>), sink: &mut impl Sink) {
+        let on_piece = &|bytes| _ = self.bytes_read.fetch_add(bytes, Relaxed);
+        self.store.read(rank, Reading { stretch, parts, stacks: &self.stacks, on_piece }, sink);
     }
 
     /// All that [`Self::for_each_record`] gives, at once.
@@ -265,7 +284,9 @@ impl Trace {
 impl From<World> for Trace {
     fn from(world: World) -> Self {
         let groups = world.groups().cloned().collect();
-        Self::new(world.run.clone(), groups, world.warnings.clone(), Store::Shards(Box::new(world)))
+        let format_version = world.shards().map(|shard| shard.header.version).min().unwrap_or(FORMAT_VERSION);
+        let (run, warnings) = (world.run.clone(), world.warnings.clone());
+        Self { format_version, ..Self::new(run, groups, warnings, Store::Shards(Box::new(world))) }
     }
 }
 

@@ -26,7 +26,7 @@ impl de::Error for Malformed {
 type Result<T> = std::result::Result<T, Malformed>;
 
 #[cold]
-fn malformed<T>(problem: &str) -> Result<T> {
+pub(crate) fn malformed<T>(problem: &str) -> Result<T> {
     Err(de::Error::custom(problem))
 }
 
@@ -42,9 +42,10 @@ enum Head<'a> {
     Unsigned(u64),
     Signed(i64),
     Text(&'a [u8]),
+    Bytes(&'a [u8]),
     Array(usize),
     Map(usize),
-    /// A float, bytes or an extension. No field has one yet.
+    /// A float or an extension. No field has one yet.
     Other,
 }
 
@@ -59,6 +60,23 @@ impl<'a> Input<'a> {
         match self.head()? {
             Head::Array(left) => Ok(Elements { input: self, left }),
             _ => malformed("needed an array"),
+        }
+    }
+
+    #[inline]
+    pub fn unsigned(&mut self) -> Result<u64> {
+        match self.head()? {
+            Head::Unsigned(value) => Ok(value),
+            Head::Signed(value @ 0..) => Ok(value.cast_unsigned()),
+            _ => malformed("needed an unsigned integer"),
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+        match self.head()? {
+            Head::Bytes(bytes) => Ok(bytes),
+            _ => malformed("needed bytes"),
         }
     }
 
@@ -122,7 +140,7 @@ impl<'a> Input<'a> {
             0xa0..=0xbf | 0xd9..=0xdb => Head::Text(self.take(len as usize)?),
             0xdc | 0xdd => Head::Array(len as usize),
             0x80..=0x8f | 0xde | 0xdf => Head::Map(len as usize),
-            0xc4..=0xc6 => self.take(len as usize).map(|_| Head::Other)?,
+            0xc4..=0xc6 => Head::Bytes(self.take(len as usize)?),
             0xc7..=0xc9 | 0xd4..=0xd8 => self.take(len as usize + 1).map(|_| Head::Other)?,
             _ => Head::Other,
         })
@@ -154,7 +172,7 @@ impl<'a> de::Deserializer<'a> for &mut Input<'a> {
             Head::Text(bytes) => visitor.visit_borrowed_str(str::from_utf8(bytes).map_err(de::Error::custom)?),
             Head::Array(len) => self.nested(len, |elements| visitor.visit_seq(elements)),
             Head::Map(len) => self.nested(len, |elements| visitor.visit_map(elements)),
-            Head::Other => malformed("a value is of a type that its field cannot have"),
+            Head::Bytes(_) | Head::Other => malformed("a value is of a type that its field cannot have"),
         }
     }
 
@@ -199,6 +217,11 @@ impl<'a> Elements<'_, 'a> {
     /// The array that is left if `bytes` has this many of its elements.
     pub fn of<'i>(input: &'i mut Input<'a>, left: usize) -> Elements<'i, 'a> {
         Elements { input, left }
+    }
+
+    /// How many elements are left.
+    pub fn len(&self) -> usize {
+        self.left
     }
 
     /// How many elements are left, and the bytes that begin with them.

@@ -79,17 +79,18 @@ fn any_flipped_bit_costs_one_chunk_at_most() {
 fn chunks_after_a_damaged_one_are_read_without_the_index() {
     let (folder, original) = (tempfile::tempdir().unwrap(), trace_of(20_000));
     let mut bytes = bytes_of(&original);
-    bytes[100_000] ^= 1;
+    let third = bytes.len() / 3;
+    bytes[third] ^= 1;
     bytes.pop();
     let ops = surviving_ops(&original, &open(folder.path(), &bytes).unwrap());
-    assert!((35_000..40_000).contains(&ops), "{ops}");
+    assert!((40_000 - 8192..40_000).contains(&ops), "{ops}");
 }
 
 #[test]
 fn a_later_format_is_refused_by_name() {
     let (folder, mut bytes) = (tempfile::tempdir().unwrap(), bytes_of(&trace_of(1)));
-    bytes[11] = 2;
-    assert!(matches!(open(folder.path(), &bytes), Err(Error::NewerFormat { found: 2, .. })));
+    bytes[11] = 3;
+    assert!(matches!(open(folder.path(), &bytes), Err(Error::NewerFormat { found: 3, .. })));
 }
 
 /// The head of a chunk of rank 0 that claims `length` bytes.

@@ -195,6 +195,6 @@ fn a_header_without_copies_never_costs_another_rank_or_its_own_ops_in_silence() 
 #[test]
 fn a_folder_of_nothing_but_a_newer_format_is_refused() {
     let shard = Specimen::new(false, finish);
-    shard.set(VERSION, 2);
-    assert!(matches!(Trace::open(&shard.path, None), Err(Error::NewerFormat { found: 2, .. })));
+    shard.set(VERSION, 3);
+    assert!(matches!(Trace::open(&shard.path, None), Err(Error::NewerFormat { found: 3, .. })));
 }

@@ -11,6 +11,7 @@ import pytest
 import commtrace
 from programs import records
 from runs import Call, compare, steady
+from spec_reader import unpacked
 from support import run
 
 SECRET, WITHHELD = "hunter2", "<withheld>"
@@ -46,14 +47,14 @@ def stored(folder, name, *, transfer_ms=1, dies=False, settings=SETTINGS):
     if dies:
         program.add("end", rank=1, state="died", exception=f"OSError: {URL}", traceback=[{"file": URL, "line": 1}])
     run(["commtrace", "merge", program.save(folder), "-o", folder / name])
-    assert SECRET.encode() in (folder / name).read_bytes()
+    assert SECRET.encode() in unpacked(folder / name)
     return folder / name
 
 
 def test_the_recorder_keeps_none(tmp_path):
     labels = ["--label", f"api_key={SECRET}", "--label", f"commit={COMMIT}"]
     run(["commtrace", "record", "-o", tmp_path / "trace", *labels, "--", sys.executable, "-c", JOB], SETTINGS, status=1)
-    assert SECRET.encode() not in (tmp_path / "trace").read_bytes()
+    assert SECRET.encode() not in unpacked(tmp_path / "trace")
     trace = commtrace.load(tmp_path / "trace")
     (rank,) = trace.ranks
     assert trace.labels == {"api_key": WITHHELD, "commit": COMMIT}
@@ -83,7 +84,7 @@ def test_no_report_of_a_stored_trace_has_one(tmp_path, dies):
 
 def test_a_replays_own_trace_has_none(tmp_path):
     run(["replay", stored(tmp_path, "job"), "--backend", "cpu", "--pace", "none", "-o", tmp_path / "replayed"])
-    assert SECRET.encode() not in (tmp_path / "replayed").read_bytes()
+    assert SECRET.encode() not in unpacked(tmp_path / "replayed")
     assert records(tmp_path / "replayed", "run")[0]["labels"]["commit"] == COMMIT
 
 

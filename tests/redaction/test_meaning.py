@@ -11,6 +11,7 @@ from importing.written import hang, save
 from meshes import mesh_job
 from programs import Program, records, replay, show
 from runs import Call, steady
+from spec_reader import unpacked
 from support import JOBS, run
 
 REPOSITORY = Path(__file__).parents[2]
@@ -43,7 +44,7 @@ def test_a_real_job_that_raises(tmp_path):
     assert meaning(shared) == meaning(trace)
     assert check(shared)["findings"][0]["kind"] == "rank_died"
     for secret in ("wombat", str(JOBS), sys.prefix, "faults.py"):
-        assert (secret.encode() in trace.read_bytes(), secret.encode() in shared.read_bytes()) == (True, False), secret
+        assert (secret.encode() in unpacked(trace), secret.encode() in unpacked(shared)) == (True, False), secret
     assert [rank["host"] for rank in show(trace)["ranks"]] == [socket.gethostname()] * 4
     assert [rank["host"] for rank in show(shared)["ranks"]] == ["host1"] * 4
 
@@ -82,7 +83,7 @@ def test_an_exception_still_tells_whose_fault_it_was(tmp_path, first, culprits):
     program.add("end", rank=1, state="died", exception="WombatError: of its own", t_ns=20)
     shared = redacted(program.save(tmp_path), tmp_path)
     assert meaning(shared) == meaning(program.save(tmp_path))
-    assert (check(shared)["findings"][0]["culprits"], b"ombat" in shared.read_bytes()) == (culprits, False)
+    assert (check(shared)["findings"][0]["culprits"], b"ombat" in unpacked(shared)) == (culprits, False)
 
 
 def test_sites_stay_apart_and_one_file_in_two_folders_stays_one(tmp_path):
@@ -140,6 +141,6 @@ def test_a_warning_of_missing_traffic_stays_and_look_alikes_of_public_names_go(t
     program.op(0, "custom", 8, name="symm_mem::wombat", like="all_reduce", stack=0)
     program.op(0, "custom", 8, name="symm_mem::two_shot_all_reduce_", like="all_reduce")
     shared = redacted(program.save(tmp_path), tmp_path)
-    assert b"wombat" not in shared.read_bytes()
+    assert b"wombat" not in unpacked(shared)
     assert "traffic is not in the trace" in check(shared)["notes"][0]
     assert records(shared, "op")[1]["name"] == "symm_mem::two_shot_all_reduce_"

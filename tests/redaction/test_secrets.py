@@ -9,6 +9,7 @@ import pytest
 
 from programs import records
 from samples import hung
+from spec_reader import unpacked
 from support import run
 
 SCHEMAS = Path(__file__).parents[2] / "schemas"
@@ -58,7 +59,7 @@ def plant(lines, path, disguise="{}"):
 
 
 def leaks(path):
-    data = b"".join(file.read_bytes() for file in (path.iterdir() if path.is_dir() else [path]))
+    data = b"".join(unpacked(file) for file in (path.iterdir() if path.is_dir() else [path]))
     assert data
     return re.findall(f".{{0,40}}(?:{SECRET}|{PID}|{re.escape(ADDRESS)})".encode(), data, re.I)
 

@@ -59,7 +59,11 @@ fn strip_settings(settings: &mut BTreeMap<String, String>) {
 }
 
 /// A file is a path, unless its code was fetched or compiled from a text.
-fn strip_frames(frames: &mut [Frame]) {
-    let odd = frames.iter_mut().filter(|frame| frame.file.contains(['@', '=', ' ', ':']));
+pub(crate) fn may_be_in_frame(frame: &Frame) -> bool {
+    frame.file.bytes().fold(false, |found, byte| found | matches!(byte, b'@' | b'=' | b' ' | b':'))
+}
+
+pub(crate) fn strip_frames(frames: &mut [Frame]) {
+    let odd = frames.iter_mut().filter(|frame| may_be_in_frame(frame));
     odd.for_each(|frame| text::strip_value("file", &mut frame.file));
 }

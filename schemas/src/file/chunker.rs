@@ -1,85 +1,123 @@
-//! Turns one rank's records into frames: its chunks, and for a long rank the checkpoints at which its tail can be read.
+//! Turns one rank's records into blocks: its chunks, and for a long rank the checkpoints at which its tail can be read.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::IndexRow;
-use super::frame::{CHUNK, Frame, LEANS, START};
+use crate::block::{Block, BlockWriter, may_be_shared, may_be_template};
+use crate::rows::{self, RowReader};
 use crate::stream::Encoder;
 use crate::tally::Tally;
-use crate::{Counts, Entry, Rank, Record};
+use crate::{Entry, Frame, Rank, Record, Stack, StackId};
 
-/// A chunk is closed once it has this many bytes. It is what one flipped bit can cost.
-pub(super) const CHUNK_BYTES: usize = 64 << 10;
+/// A chunk is closed once its records weigh this much, as 8,192 rows do. It is what one flipped bit can cost.
+pub(super) const CHUNK_WEIGHT: usize = 128 << 10;
 /// A rank with fewer chunks gets no checkpoints.
-const LONG_CHUNKS: u32 = 8;
-/// A checkpoint must spare its reader so many times the bytes of the lasting records that it reads instead.
+const LONG_CHUNKS: u32 = 4;
+/// A checkpoint must spare its reader so many times the weight of the lasting records that it reads instead.
 const WORTHWHILE: usize = 4;
 
-/// Frames for the file.
+/// Blocks for the file.
 pub(super) enum Output {
     /// A chunk, and its row without an offset.
-    Chunk(Vec<u8>, IndexRow),
+    Chunk(Block, IndexRow),
     /// A rank's last output, if it is long.
-    Checkpoints { rank: Option<Rank>, leans: Vec<u8>, starts: Vec<(Checkpoint, Vec<u8>)> },
+    Checkpoints { rank: Option<Rank>, leans: Vec<Block>, starts: Vec<Checkpoint> },
 }
 
 pub(super) struct Checkpoint {
     /// Of the chunk that follows it.
     pub ordinal: u32,
     pub lasting_before: u64,
-    counts: Counts,
+    pub counts: Block,
 }
 
-/// Records that have been encoded.
+/// The second copies of a rank's lasting records.
 #[derive(Default)]
-struct Elements {
-    encoder: Encoder,
+struct Lasting {
+    writer: BlockWriter,
+    blocks: Vec<Block>,
+    count: u64,
+}
+
+struct Template {
+    /// As it was given.
+    blank: Record,
+    /// With the values of its last row.
+    filled: Record,
+    is_lasting: bool,
+    is_stored_whole: bool,
+}
+
+/// What a thread keeps from one rank to the next.
+#[derive(Default)]
+pub(super) struct Buffers {
+    chunk: BlockWriter,
+    lasting: Lasting,
+    templates: Vec<Template>,
+    /// The places of those, by their bytes.
+    places: FxHashMap<Box<[u8]>, usize>,
     bytes: Vec<u8>,
-    count: u32,
 }
 
-impl Elements {
-    fn push(&mut self, t_ns: Option<u64>, record: &Record) {
-        self.encoder.encode(t_ns, record, &mut self.bytes);
-        self.count += 1;
-    }
-
-    fn frame(&self, tag: &[u8; 7], rank: Option<Rank>, ordinal: u32) -> Vec<u8> {
-        Frame { rank, ordinal, elements: &self.bytes }.to_bytes(tag, self.count)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Chunker {
+pub(super) struct Chunker<'a, F> {
+    buffers: &'a mut Buffers,
+    put: F,
     row: IndexRow,
-    chunk: Elements,
-    lasting: Elements,
     tally: Tally,
     checkpoints: Vec<Checkpoint>,
     has_begun: bool,
     /// Why the rank's first hole is there. Its counts are unknown from then on.
-    pub hole: Option<String>,
+    hole: Option<String>,
     /// The ops before its first record.
     ops_before: u64,
 }
 
-impl Chunker {
-    pub fn new(rank: Option<Rank>) -> Self {
-        Self { row: IndexRow { rank, ..IndexRow::default() }, ..Self::default() }
+impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
+    type Template = usize;
+
+    fn template(&mut self, record: &Record) -> usize {
+        let Buffers { templates, places, bytes, .. } = self.buffers;
+        bytes.clear();
+        Encoder::default().encode(None, record, bytes);
+        places.get(&bytes[..]).copied().unwrap_or_else(|| {
+            let (is_lasting, is_stored_whole) = (record.is_lasting(), !may_be_template(record));
+            templates.push(Template { blank: record.clone(), filled: record.clone(), is_lasting, is_stored_whole });
+            *places.entry(bytes[..].into()).or_insert(templates.len() - 1)
+        })
     }
 
-    pub fn push(&mut self, Entry { t_ns, record }: &Entry, put: &mut impl FnMut(Output)) {
-        if self.chunk.bytes.len() >= CHUNK_BYTES {
-            self.close_chunk(put);
-            let is_worthwhile = self.row.ordinal as usize * CHUNK_BYTES >= WORTHWHILE * self.lasting.bytes.len();
-            if is_worthwhile && self.row.rank.is_some() && self.hole.is_none() {
-                self.add_checkpoint();
-            }
+    #[inline]
+    fn row(&mut self, number: usize, t_ns: Option<u64>, values: &[u64]) {
+        let Template { blank, is_lasting, is_stored_whole, .. } = &self.buffers.templates[number];
+        if *is_stored_whole {
+            return self.record(Entry { t_ns, record: rows::join(blank, values) });
         }
-        self.chunk.push(*t_ns, record);
-        if record.is_lasting() {
-            self.row.lasting = true;
-            self.lasting.push(*t_ns, record);
+        self.add(*is_lasting, |writer, templates| writer.row(number, &templates[number].blank, t_ns, values));
+        let record = &mut self.buffers.templates[number].filled;
+        if matches!(record, Record::Op(_)) {
+            rows::fill(record, values);
         }
-        match record {
+        self.has_begun = self.has_begun || record.is_counted();
+        self.tally.observe_at(t_ns, record);
+    }
+
+    fn stack(&mut self, id: StackId, frames: &Arc<[Frame]>) {
+        self.timed_stack(None, id, frames);
+    }
+
+    fn timed_stack(&mut self, t_ns: Option<u64>, id: StackId, frames: &Arc<[Frame]>) {
+        if may_be_shared(frames) {
+            self.add(true, |writer, _| writer.stack(t_ns, id, frames));
+        } else {
+            self.record(Entry { t_ns, record: Stack { id, frames: frames.to_vec() }.into() });
+        }
+    }
+
+    fn record(&mut self, Entry { t_ns, record }: Entry) {
+        self.add(record.is_lasting() && self.row.rank.is_some(), |writer, _| writer.whole(t_ns, &record));
+        match &record {
             Record::Counts(_) if self.has_begun => return,
             Record::Counts(counts) => {
                 (self.has_begun, self.row.begins_late, self.ops_before) = (true, true, counts.ops())
@@ -87,39 +125,75 @@ impl Chunker {
             Record::Lost(lost) => drop(self.hole.get_or_insert_with(|| lost.reason.clone())),
             _ => self.has_begun |= record.is_counted(),
         }
-        self.tally.observe_at(*t_ns, record);
+        self.tally.observe_at(t_ns, &record);
     }
 
-    /// Gives what is left, and returns how many ops the rank's records hold.
-    pub fn finish(&mut self, put: &mut impl FnMut(Output)) -> u64 {
-        self.close_chunk(put);
-        let rank = self.row.rank;
-        if self.row.ordinal >= LONG_CHUNKS && !self.checkpoints.is_empty() {
-            let start = |mut checkpoint: Checkpoint| {
-                let mut elements = Elements::default();
-                elements.push(None, &std::mem::take(&mut checkpoint.counts).into());
-                let frame = elements.frame(START, rank, checkpoint.ordinal);
-                (checkpoint, frame)
-            };
-            let starts = self.checkpoints.drain(..).map(start).collect();
-            put(Output::Checkpoints { rank, leans: self.lasting.frame(LEANS, rank, 0), starts });
+    fn forget_templates(&mut self) {
+        let Buffers { chunk, lasting, templates, places, .. } = self.buffers;
+        templates.clear();
+        places.clear();
+        chunk.forget_templates();
+        lasting.writer.forget_templates();
+    }
+}
+
+impl<'a, F: FnMut(Output)> Chunker<'a, F> {
+    pub fn new(rank: Option<Rank>, buffers: &'a mut Buffers, put: F) -> Self {
+        let (tally, checkpoints, has_begun, hole, ops_before) = Default::default();
+        let row = IndexRow { rank, ..IndexRow::default() };
+        Self { buffers, put, row, tally, checkpoints, has_begun, hole, ops_before }
+    }
+
+    /// Has `write` add a record to the chunk, and to the lasting records if it is one.
+    #[inline(always)]
+    fn add(&mut self, is_lasting: bool, write: impl Fn(&mut BlockWriter, &[Template])) {
+        if self.buffers.chunk.weight() >= CHUNK_WEIGHT {
+            self.close_chunk();
+            self.add_checkpoint();
         }
-        self.tally.counts().ops().saturating_sub(self.ops_before)
+        let Buffers { chunk, lasting, templates, .. } = self.buffers;
+        write(chunk, templates);
+        if is_lasting {
+            if lasting.writer.weight() >= CHUNK_WEIGHT {
+                lasting.blocks.push(lasting.writer.finish());
+            }
+            write(&mut lasting.writer, templates);
+            (self.row.lasting, lasting.count) = (true, lasting.count + 1);
+        }
     }
 
-    fn close_chunk(&mut self, put: &mut impl FnMut(Output)) {
+    /// Gives what is left. Returns how many ops the rank's records hold, and why its first hole is there.
+    pub fn finish(mut self) -> (u64, Option<String>) {
+        self.close_chunk();
+        let Lasting { writer, blocks, count } = &mut self.buffers.lasting;
+        if self.row.ordinal >= LONG_CHUNKS && !self.checkpoints.is_empty() {
+            let leans = blocks.drain(..).chain([writer.finish()]).collect();
+            let starts = std::mem::take(&mut self.checkpoints);
+            (self.put)(Output::Checkpoints { rank: self.row.rank, leans, starts });
+        }
+        writer.clear();
+        (*blocks, *count) = Default::default();
+        self.forget_templates();
+        (self.tally.counts().ops().saturating_sub(self.ops_before), self.hole)
+    }
+
+    #[inline(never)]
+    fn close_chunk(&mut self) {
         let next = IndexRow { rank: self.row.rank, ordinal: self.row.ordinal + 1, ..IndexRow::default() };
-        let row = std::mem::replace(&mut self.row, next);
-        put(Output::Chunk(self.chunk.frame(CHUNK, row.rank, row.ordinal), row));
-        self.chunk.bytes.clear();
-        (self.chunk.encoder, self.chunk.count) = Default::default();
+        (self.put)(Output::Chunk(self.buffers.chunk.finish(), std::mem::replace(&mut self.row, next)));
     }
 
     /// The older the checkpoints, the further apart they are kept: a tail is then at most twice as long as it need be.
+    #[inline(never)]
     fn add_checkpoint(&mut self) {
-        let now = self.row.ordinal;
+        let (now, Buffers { chunk, lasting, .. }) = (self.row.ordinal, &mut *self.buffers);
+        let lasting_weight = lasting.blocks.len() * CHUNK_WEIGHT + lasting.writer.weight();
+        if now as usize * CHUNK_WEIGHT < WORTHWHILE * lasting_weight || self.row.rank.is_none() || self.hole.is_some() {
+            return;
+        }
         self.checkpoints.retain(|old| (now - old.ordinal).ilog2() <= old.ordinal.trailing_zeros() + 1);
-        let lasting_before = self.lasting.count.into();
-        self.checkpoints.push(Checkpoint { ordinal: now, lasting_before, counts: self.tally.counts() });
+
+        chunk.whole(None, &self.tally.counts().into());
+        self.checkpoints.push(Checkpoint { ordinal: now, lasting_before: lasting.count, counts: chunk.finish() });
     }
 }

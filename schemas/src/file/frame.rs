@@ -12,6 +12,8 @@ pub(super) const INDEX: &[u8; 7] = b"\x96\xa5index";
 pub(super) const START: &[u8; 7] = b"\x96\xa5start";
 /// The start of `["leans", rank, 0, length, crc, records]`.
 pub(super) const LEANS: &[u8; 7] = b"\x96\xa5leans";
+/// The start of `["stack", -1, first, length, crc, records]`.
+pub(super) const STACK: &[u8; 7] = b"\x96\xa5stack";
 /// The start of `["end", offset]`, up to the offset's eight bytes.
 pub(super) const FOOTER: &[u8; 6] = b"\x92\xa3end\xcf";
 

@@ -3,6 +3,7 @@
 mod chunker;
 mod frame;
 mod reader;
+mod stack_table;
 mod writer;
 
 pub(crate) use frame::SIGNATURE;
@@ -29,5 +30,7 @@ records! {
         /// Where the rank's `leans` value is, and how many of its records come before this chunk.
         leans: u64,
         lasting_before: u64,
+        /// Whether the row is of a `stack` value and no chunk. Its `ordinal` is then the number of its first stack.
+        is_stack_table: bool,
     }
 }

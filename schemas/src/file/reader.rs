@@ -1,21 +1,26 @@
 //! Reads a trace file: by its index if that is whole, and else by looking for chunks.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use serde::Deserialize;
 
 use super::IndexRow;
-use super::chunker::CHUNK_BYTES;
-use super::frame::{CHUNK, FOOTER, Frame, HEAD_LEN, INDEX, LEANS, START};
-use crate::decode::decode;
-use crate::decode::decode_some;
-use crate::store::{Piece, Stretch};
+use super::chunker::CHUNK_WEIGHT;
+use super::frame::{CHUNK, FOOTER, Frame, INDEX, LEANS, STACK, START};
+use super::stack_table::{Table, TableReader, tables};
+use crate::block::{BlockReader, StackSource};
+use crate::decode::Decoder;
+use crate::sink::Sink;
+use crate::stacks::{SharedStack, Stacks};
+use crate::store::{Piece, Reading, Stretch};
 use crate::unpack::Input;
-use crate::{Entry, Rank};
+use crate::{Entry, MAX_RANKS, Rank};
 
+/// So much of a frame is read with its head. That is all of a short rank's.
+const FIRST_READ: u64 = 4 << 10;
+/// About how many times larger a file's records are in format 1.
+const COMPRESSION: u64 = 4;
 /// The search for chunks ends once it has checked so many times the file's bytes in vain.
 const MOST_VAIN_PASSES: usize = 64;
 
@@ -38,61 +43,82 @@ impl Source {
 pub(crate) struct TraceFile {
     source: Source,
     len: u64,
-    /// The chunks of each rank and of the world, by their ordinals.
-    chunks: BTreeMap<Option<Rank>, Vec<IndexRow>>,
+    pub version: u32,
+    /// The world's chunks and then each rank's, by their ordinals.
+    chunks: Vec<IndexRow>,
+    tables: Vec<Table>,
     /// Where frames begin, in order. None reaches past the next, so that no byte is read for two of them.
     starts: Vec<u64>,
+    /// For the world and each rank up to the last with a chunk, the place of its first in `chunks`.
+    firsts: Vec<u32>,
     pub has_index: bool,
+}
+
+/// A rank's place in `TraceFile::firsts`.
+fn slot(rank: Option<Rank>) -> usize {
+    rank.map_or(0, |rank| rank.index() + 1)
 }
 
 impl TraceFile {
     /// `map` is the whole of `file`, and is needed only for finding the chunks.
-    pub fn mapped(file: File, map: &[u8]) -> Self {
-        Self { source: Source::File(file), ..Self::find_chunks(map) }
+    pub fn mapped(file: File, map: &[u8], version: u32) -> Self {
+        Self { source: Source::File(file), ..Self::find_chunks(map, version) }
     }
 
-    pub fn in_memory(bytes: Vec<u8>) -> Self {
-        let found = Self::find_chunks(&bytes);
+    pub fn in_memory(bytes: Vec<u8>, version: u32) -> Self {
+        let found = Self::find_chunks(&bytes, version);
         Self { source: Source::Bytes(bytes), ..found }
     }
 
-    fn find_chunks(bytes: &[u8]) -> Self {
+    fn find_chunks(bytes: &[u8], version: u32) -> Self {
         let index = read_index(bytes);
         let has_index = index.is_some();
-        let mut chunks = BTreeMap::<_, Vec<_>>::new();
-        for rows in index.unwrap_or_else(|| scan(bytes)).chunk_by(|a, b| a.rank == b.rank) {
-            chunks.entry(rows[0].rank).or_default().extend_from_slice(rows);
-        }
-        for rows in chunks.values_mut() {
-            rows.sort_by_key(|row| row.ordinal);
-            rows.dedup_by_key(|row| row.ordinal);
-        }
-        let frames = chunks.values().flatten().flat_map(|row| [row.offset, row.start, row.leans]);
+        let mut chunks = index.unwrap_or_else(|| scan(bytes));
+        let frames = chunks.iter().flat_map(|row| [row.offset, row.start, row.leans]);
         let mut starts = Vec::from_iter(frames.filter(|&offset| offset != 0));
-        starts.sort_unstable();
-        Self { source: Source::Bytes(Vec::new()), len: bytes.len() as u64, chunks, starts, has_index }
+        starts.sort();
+        let tables = tables(chunks.extract_if(.., |row| row.is_stack_table).collect());
+        chunks.sort_by_key(|row| (row.rank, row.ordinal));
+        chunks.dedup_by_key(|row| (row.rank, row.ordinal));
+        let mut firsts = Vec::new();
+        for (place, row) in (0..).zip(&chunks) {
+            firsts.resize(slot(row.rank.min(Some(Rank(MAX_RANKS)))) + 1, place);
+        }
+        let (source, len) = (Source::Bytes(Vec::new()), bytes.len() as u64);
+        Self { source, len, version, chunks, tables, starts, firsts, has_index }
     }
 
+    /// About what they would be in format 1.
     pub fn bytes_on_disk(&self) -> u64 {
-        if matches!(self.source, Source::File(_)) { self.len } else { 0 }
+        match self.source {
+            Source::File(_) if self.version == 1 => self.len,
+            Source::File(_) => self.len * COMPRESSION,
+            Source::Bytes(_) => 0,
+        }
     }
 
     /// The highest rank that has a chunk.
     pub fn last_rank(&self) -> Option<Rank> {
-        self.chunks.keys().next_back().copied().flatten()
+        self.chunks.last()?.rank
     }
 
     fn rows(&self, rank: Option<Rank>) -> &[IndexRow] {
-        self.chunks.get(&rank).map_or(&[], Vec::as_slice)
+        let first = |slot: usize| self.firsts.get(slot).map_or(self.chunks.len(), |&first| first as usize);
+        &self.chunks[first(slot(rank))..first(slot(rank) + 1)]
+    }
+
+    /// About how many bytes the records of a full chunk take in a shard. All sizes of ranks are in those.
+    fn chunk_bytes(&self) -> u64 {
+        if self.version == 1 { 64 << 10 } else { CHUNK_WEIGHT as u64 }
     }
 
     /// The last chunk is taken as half full.
     pub fn bytes(&self, rank: Rank) -> u64 {
-        (self.rows(Some(rank)).len() * CHUNK_BYTES).saturating_sub(CHUNK_BYTES / 2) as u64
+        (self.rows(Some(rank)).len() as u64 * self.chunk_bytes()).saturating_sub(self.chunk_bytes() / 2)
     }
 
     pub fn skippable_bytes(&self, rank: Rank) -> u64 {
-        (self.rows(Some(rank)).iter().rposition(|row| row.start != 0).unwrap_or(0) * CHUNK_BYTES) as u64
+        self.rows(Some(rank)).iter().rposition(|row| row.start != 0).unwrap_or(0) as u64 * self.chunk_bytes()
     }
 
     pub fn may_begin_late(&self, rank: Rank) -> bool {
@@ -101,7 +127,7 @@ impl TraceFile {
 
     pub fn stretch(&self, rank: Option<Rank>, bytes: u64) -> Stretch {
         let rows = self.rows(rank);
-        let whole_chunks = usize::try_from(bytes.div_ceil(CHUNK_BYTES as u64)).unwrap_or(usize::MAX);
+        let whole_chunks = usize::try_from(bytes.div_ceil(self.chunk_bytes())).unwrap_or(usize::MAX);
         let from = rows[..rows.len().saturating_sub(whole_chunks)].iter().rposition(|row| row.start != 0);
         let piece = |row: &IndexRow| Piece { offset: row.offset, ordinal: row.ordinal.into(), ..Piece::default() };
         let pieces = rows[from.unwrap_or(0)..].iter().map(piece).collect();
@@ -109,41 +135,49 @@ impl TraceFile {
     }
 
     /// Gives records of one rank, or of the world, with a `lost` record for each hole.
-    pub fn read(
-        &self,
-        rank: Option<Rank>,
-        (stretch, parts): (&Stretch, Range<usize>),
-        on_piece: &dyn Fn(u64),
-        visit: &mut impl FnMut(Entry),
-    ) {
-        let mut buffer = Vec::new();
-        if stretch.is_tail && parts.start == 0 && self.read_start(rank, stretch, &mut buffer, visit).is_none() {
-            visit(Entry::lost(format!("the checkpoint before chunk {} fails its checksum", stretch.first)));
+    pub fn read(&self, rank: Option<Rank>, reading: Reading<'_>, sink: &mut impl Sink) {
+        let (Reading { stretch, parts, stacks, on_piece }, mut buffer) = (reading, Vec::new());
+        let mut blocks = BlockReader::new(Some(self), parts.len() > 1);
+        let mut read = |tag, ordinal, offset, mut most: u64, sink: &mut _| {
+            let decoder = Decoder::new(self.elements(tag, (rank, ordinal), offset, &mut buffer)?, stacks, true);
+            match self.version {
+                1 => decoder.read_with_repeats(&mut most, sink),
+                _ => decoder.read_with_blocks(&mut blocks, &mut most, sink),
+            }
+            Some(())
+        };
+        if stretch.is_tail && parts.start == 0 {
+            let row = self.rows(rank).iter().rfind(|row| u64::from(row.ordinal) == stretch.first);
+            let start = row.and_then(|row| {
+                read(LEANS, 0, row.leans, row.lasting_before, sink)?;
+                read(START, stretch.first, row.start, u64::MAX, sink)
+            });
+            if start.is_none() {
+                sink.entry(Entry::lost(format!("the checkpoint before chunk {} fails its checksum", stretch.first)));
+            }
         }
+        let last = stretch.pieces.last().map(|piece| piece.ordinal);
         for (&Piece { offset, ordinal, .. }, missing) in stretch.with_gaps(parts) {
             if let Some(missing) = missing {
-                visit(Entry::lost(format!("chunk {missing} is missing or damaged")));
+                sink.entry(Entry::lost(format!("chunk {missing} is missing or damaged")));
             }
-            match self.elements(CHUNK, (rank, ordinal), offset, &mut buffer) {
-                Some(elements) => decode(elements, visit),
-                None => visit(Entry::lost(format!("chunk {ordinal}, at byte {offset}, fails its checksum"))),
+            if read(CHUNK, ordinal, offset, u64::MAX, sink).is_none() {
+                sink.entry(Entry::lost(format!("chunk {ordinal}, at byte {offset}, fails its checksum")));
             }
-            on_piece(buffer.len() as u64);
+            on_piece(self.chunk_bytes() / if Some(ordinal) == last { 2 } else { 1 });
         }
     }
 
-    /// Gives what a reader needs to begin with a stretch's first chunk.
-    fn read_start(
-        &self,
-        rank: Option<Rank>,
-        stretch: &Stretch,
-        buffer: &mut Vec<u8>,
-        visit: &mut impl FnMut(Entry),
-    ) -> Option<()> {
-        let row = self.rows(rank).iter().rfind(|row| u64::from(row.ordinal) == stretch.first)?;
-        decode_some(self.elements(LEANS, (rank, 0), row.leans, buffer)?, true, &mut { row.lasting_before }, visit);
-        decode(self.elements(START, (rank, stretch.first), row.start, buffer)?, visit);
-        Some(())
+    fn read_table(&self, table: &Table, stacks: &Stacks) -> Vec<SharedStack> {
+        let (mut buffer, mut reader) = (Vec::new(), TableReader { first: table.first, stacks: Vec::new() });
+        for &offset in &table.offsets {
+            if let Some(elements) = self.elements(STACK, (None, table.first.into()), offset, &mut buffer) {
+                let mut blocks = BlockReader::new(None, false);
+                Decoder::new(elements, stacks, false).read_with_blocks(&mut blocks, &mut { u64::MAX }, &mut reader);
+                break;
+            }
+        }
+        reader.stacks
     }
 
     /// The elements of the frame at `offset`, if it is whole and the one that is wanted.
@@ -154,14 +188,24 @@ impl TraceFile {
         offset: u64,
         buffer: &'a mut Vec<u8>,
     ) -> Option<&'a [u8]> {
-        let mut head = [0; HEAD_LEN];
-        self.source.read_at(offset, &mut head)?;
         let next = self.starts.get(self.starts.partition_point(|&start| start <= offset));
         let room = next.map_or(self.len, |&next| next.min(self.len)).saturating_sub(offset);
-        let size = Frame::is_head_of(&head, tag, rank, ordinal).then(|| Frame::size_of(&head));
-        buffer.resize(size.filter(|&size| size as u64 <= room)?, 0);
-        self.source.read_at(offset, buffer)?;
-        Frame::parse(tag, buffer).map(|frame| frame.elements)
+        let first = room.min(FIRST_READ) as usize;
+        buffer.resize(first.max(buffer.len()), 0);
+        self.source.read_at(offset, &mut buffer[..first])?;
+        let head = buffer[..first].first_chunk().filter(|head| Frame::is_head_of(head, tag, rank, ordinal))?;
+        let size = Some(Frame::size_of(head)).filter(|&size| size as u64 <= room)?;
+        buffer.resize(size.max(buffer.len()), 0);
+        self.source.read_at(offset + first as u64, &mut buffer[first..size.max(first)])?;
+        Frame::parse(tag, &buffer[..size]).map(|frame| frame.elements)
+    }
+}
+
+impl StackSource for TraceFile {
+    #[inline]
+    fn stack(&self, number: u64, stacks: &Stacks) -> Option<&SharedStack> {
+        let table = self.tables[..self.tables.partition_point(|table| u64::from(table.first) <= number)].last()?;
+        table.stacks.get_or_init(|| self.read_table(table, stacks)).get((number - u64::from(table.first)) as usize)
     }
 }
 
@@ -179,11 +223,18 @@ fn scan(bytes: &[u8]) -> Vec<IndexRow> {
     let (mut rows, mut offset, mut in_vain) = (Vec::new(), 0, 0);
     while offset < bytes.len() && in_vain / MOST_VAIN_PASSES <= bytes.len() {
         let rest = &bytes[offset..];
-        if let Some(frame @ Frame { rank, ordinal, .. }) = Frame::parse(CHUNK, rest) {
-            rows.push(IndexRow { rank, ordinal, offset: offset as u64, ..IndexRow::default() });
+        let tag = if rest.starts_with(STACK) { STACK } else { CHUNK };
+        if let Some(frame @ Frame { rank, ordinal, .. }) = Frame::parse(tag, rest) {
+            rows.push(IndexRow {
+                rank,
+                ordinal,
+                offset: offset as u64,
+                is_stack_table: tag == STACK,
+                ..IndexRow::default()
+            });
             offset += frame.size();
         } else {
-            let claimed = rest.first_chunk().filter(|head| head.starts_with(CHUNK)).map(Frame::size_of);
+            let claimed = rest.first_chunk().filter(|head| head.starts_with(tag)).map(Frame::size_of);
             in_vain += claimed.filter(|&size| size <= rest.len()).unwrap_or(0);
             offset += 1;
         }

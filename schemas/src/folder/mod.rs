@@ -1,23 +1,25 @@
 //! A folder of shards, sorted into worlds.
 
 mod groups;
+mod renumber;
 mod seats;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use groups::{Definitions, Kinds, Numbered, Numbering, Places};
 use rayon::prelude::*;
+use renumber::Renumbering;
 pub use seats::DIRECT_WORLD;
 use seats::Stray;
 
 use crate::limits::{self, Excess};
 use crate::shard::{EXTENSION, Shard};
-use crate::store::Stretch;
-use crate::{End, Entry, Error, Group, MAX_RANKS, PgId, Rank, Result, Run};
+use crate::sink::Sink;
+use crate::store::Reading;
+use crate::{End, Entry, Error, Group, MAX_RANKS, Rank, Result, Run};
 
 /// How many shards a thread opens in a row. They share the decoding of their groups.
 const BATCH: usize = 64;
@@ -183,27 +185,11 @@ impl World {
         self.shards.insert(rank, (shard, number_groups(rank)));
     }
 
-    pub(crate) fn read(
-        &self,
-        rank: Rank,
-        parts: (&Stretch, Range<usize>),
-        on_piece: &dyn Fn(u64),
-        visit: &mut impl FnMut(Entry),
-    ) {
-        let Some((shard, places)) = self.shards.get(&rank) else {
-            return visit(Entry::untimed(End::unknown("its shard is missing")));
-        };
-        // A group whose definition was lost must not pass for another one.
-        let Numbered { groups, members } = &self.numbered;
-        let group = |id: &PgId| groups[*places.get(id)? as usize].as_ref();
-        let number = |id: &PgId| group(id).map_or(PgId(u32::MAX), |group| group.pg_id);
-        shard.read(parts, on_piece, &mut |mut entry| {
-            if !members.is_empty() && !seats::translate(&mut entry.record, |id| members.get(places.get(&id)?)) {
-                return;
-            }
-            entry.record.for_each_pg_id(|id| *id = number(id));
-            visit(entry);
-        });
+    pub(crate) fn read(&self, rank: Rank, reading: Reading<'_>, sink: &mut impl Sink) {
+        match self.shards.get(&rank) {
+            Some((shard, places)) => shard.read(reading, &mut Renumbering { numbered: &self.numbered, places, sink }),
+            None => sink.entry(Entry::untimed(End::unknown("its shard is missing"))),
+        }
     }
 }
 

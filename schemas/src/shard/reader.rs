@@ -5,7 +5,6 @@ mod segments;
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use ending::Ending;
@@ -16,9 +15,10 @@ use super::layout::header;
 use super::liveness::{Liveness, Writer};
 use super::votes::{Vote, has_magic, read_header, write_word};
 use super::{StatusView, now_ns};
-use crate::decode::{RawGroup, decode_some, find_groups};
-use crate::store::{Piece, Stretch};
-use crate::{Entry, Error, FORMAT_VERSION, Rank, Record, Result, Run};
+use crate::decode::{Decoder, RawGroup, find_groups, first_run};
+use crate::sink::Sink;
+use crate::store::{Piece, Reading, Stretch};
+use crate::{Entry, Error, FORMAT_VERSION, Rank, Result, Run};
 
 /// A writer that is out of sight counts as alive if its heartbeat is younger than this.
 const FRESH_NS: u64 = 5_000_000_000;
@@ -29,6 +29,7 @@ const HEAD_START: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
     pub rank: Rank,
+    pub(crate) version: u32,
     pub status: StatusView,
     writer: Writer,
     liveness: Liveness,
@@ -55,7 +56,14 @@ impl Header {
         // Read again, for whatever a writer that has just gone did last.
         let words = read()?;
         let (rank, status) = (Rank(words[header::RANK] as u32), StatusView::from_header(&words));
-        Ok(Self { rank, status, writer, liveness, may_lag: words[header::COPIED_NS] != 0 })
+        Ok(Self {
+            rank,
+            version: words[header::VERSION] as u32,
+            status,
+            writer,
+            liveness,
+            may_lag: words[header::COPIED_NS] != 0,
+        })
     }
 
     fn is_alive(&self, now_ns: u64) -> bool {
@@ -113,9 +121,7 @@ impl Shard {
             let whole = pieces.iter().filter(|piece| {
                 let is_whole = read_piece(&file, piece, &mut bytes);
                 if is_whole {
-                    decode_some(&bytes, true, &mut u64::from(piece.ordinal == 0), &mut |entry| {
-                        run = if let Record::Run(found) = entry.record { Some(found) } else { run.take() };
-                    });
+                    run = (piece.ordinal == 0).then(|| first_run(&bytes)).flatten().or(run.take());
                     find_groups(&bytes, &mut visit);
                 }
                 is_whole
@@ -182,30 +188,18 @@ impl Shard {
     }
 
     /// Gives the rank's own records, with a `lost` record for each hole, and after the last part one `end` record.
-    pub(crate) fn read(
-        &self,
-        (stretch, parts): (&Stretch, Range<usize>),
-        on_piece: &dyn Fn(u64),
-        visit: &mut impl FnMut(Entry),
-    ) {
-        let (mut ending, is_last) = (Ending::default(), parts.end == stretch.parts().end);
-        let mut take = |entry: Entry| ending.observe(entry, visit);
+    pub(crate) fn read(&self, reading: Reading<'_>, sink: &mut impl Sink) {
+        let (mut ending, is_last) = (Ending::new(sink), reading.parts.end == reading.stretch.parts().end);
         match File::open(&self.path) {
-            Ok(file) => self.read_from(&file, (stretch, parts), on_piece, &mut take),
-            Err(error) => take(Entry::lost(format!("its shard cannot be read: {error}"))),
+            Ok(file) => self.read_from(&file, reading, &mut ending),
+            Err(error) => ending.entry(Entry::lost(format!("its shard cannot be read: {error}"))),
         }
         if is_last {
-            ending.conclude(self, visit);
+            ending.conclude(self);
         }
     }
 
-    fn read_from(
-        &self,
-        file: &File,
-        (stretch, parts): (&Stretch, Range<usize>),
-        on_piece: &dyn Fn(u64),
-        visit: &mut impl FnMut(Entry),
-    ) {
+    fn read_from(&self, file: &File, Reading { stretch, parts, stacks, on_piece }: Reading<'_>, sink: &mut impl Sink) {
         let mut buffer = Vec::new();
         if parts.start == 0 {
             let mut left = stretch.pieces.first().map_or(0, |piece| piece.lasting_before);
@@ -213,23 +207,23 @@ impl Shard {
                 if left == 0 || copies.ordinal != ordinal || !read_piece(file, copies, &mut buffer) {
                     break;
                 }
-                decode_some(&buffer, false, &mut left, visit);
+                Decoder::new(&buffer, stacks, false).read_with_repeats(&mut left, sink);
             }
             if left > 0 {
-                visit(Entry::lost("the lasting records of its shard are damaged"));
+                sink.entry(Entry::lost("the lasting records of its shard are damaged"));
             }
         }
         for (piece, missing) in stretch.with_gaps(parts) {
             if let Some(missing) = missing {
-                visit(Entry::lost(format!("segment {missing} of its shard is missing")));
+                sink.entry(Entry::lost(format!("segment {missing} of its shard is missing")));
             }
             let held = self.held.as_ref().and_then(|(_, held)| held.get(&piece.ordinal));
             match held.or_else(|| read_piece(file, piece, &mut buffer).then_some(&buffer)) {
-                Some(bytes) => decode_some(bytes, false, &mut { u64::MAX }, visit),
-                None if piece.ordinal < first_kept(file) => visit(Entry::lost(
+                Some(bytes) => Decoder::new(bytes, stacks, false).read_with_repeats(&mut { u64::MAX }, sink),
+                None if piece.ordinal < first_kept(file) => sink.entry(Entry::lost(
                     "the job overwrote them while they were read; read a copy of the folder, or raise --max-size",
                 )),
-                None => visit(Entry::lost(format!("segment {} of its shard fails its checksum", piece.ordinal))),
+                None => sink.entry(Entry::lost(format!("segment {} of its shard fails its checksum", piece.ordinal))),
             }
             on_piece(piece.len.into());
         }

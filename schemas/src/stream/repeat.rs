@@ -115,7 +115,7 @@ fn identify(record: &Record) -> Option<(u64, u64)> {
 
 /// The same as `==`, for which two empty lists of splits cost 100 ns: `memcmp` is slow on a dangling pointer.
 #[inline]
-fn are_equal(one: &Record, other: &Record) -> bool {
+pub(crate) fn are_equal(one: &Record, other: &Record) -> bool {
     let (Record::Op(one), Record::Op(other)) = (one, other) else { return one == other };
     macro_rules! compare {
         ($($field:ident)*) => {{
@@ -140,10 +140,7 @@ fn seq_of(record: &mut Record) -> Option<&mut u64> {
     }
 }
 
-/// What a repeat of `earlier` stands for, if there can be one.
-pub(crate) fn repeated(earlier: &Record, dseq: i64) -> Option<Record> {
-    let seq = identify(earlier)?.0.wrapping_add_signed(dseq);
-    let mut record = earlier.clone();
-    *seq_of(&mut record)? = seq;
-    Some(record)
+/// Whether there can be a repeat of it. The first of its values as a row is then its `seq`.
+pub(crate) fn may_be_repeated(record: &Record) -> bool {
+    identify(record).is_some()
 }

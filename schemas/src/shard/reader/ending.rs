@@ -3,11 +3,13 @@
 use std::io;
 
 use super::{FRESH_NS, Header, Liveness, Shard};
-use crate::{End, EndState, Entry, Note, Record};
+use crate::sink::Sink;
+use crate::stacks::SharedStack;
+use crate::{End, EndState, Entry, Note, Record, StackId};
 
-/// What a shard's records say of the matter.
-#[derive(Default)]
-pub(super) struct Ending {
+/// Passes a shard's records on, but for an `end`, and notes what they say of the matter.
+pub(super) struct Ending<'a, S> {
+    sink: &'a mut S,
     written: Option<Entry>,
     /// Whether the rank has made no call since it last found itself stalled.
     is_in_stall: bool,
@@ -15,23 +17,59 @@ pub(super) struct Ending {
     last_ns: u64,
 }
 
-impl Ending {
-    /// Passes a record on, unless it is an `end`.
+fn ends_stall(record: &Record) -> bool {
+    matches!(record, Record::Op(_) | Record::Return(_) | Record::Step(_) | Record::GraphLaunch(_))
+}
+
+impl<S: Sink> Sink for Ending<'_, S> {
+    /// With whether it ends a stall.
+    type Template = (S::Template, bool);
+
+    fn template(&mut self, record: &Record) -> Self::Template {
+        (self.sink.template(record), ends_stall(record))
+    }
+
     #[inline]
-    pub fn observe(&mut self, entry: Entry, visit: &mut impl FnMut(Entry)) {
-        match entry.record {
-            Record::End(_) => return self.written = Some(entry),
-            Record::Stall(_) => self.is_in_stall = true,
-            Record::Op(_) | Record::Return(_) | Record::Step(_) | Record::GraphLaunch(_) => self.is_in_stall = false,
-            _ => {}
+    fn row(&mut self, (template, ends_stall): Self::Template, t_ns: Option<u64>, values: &[u64]) {
+        self.observe(t_ns, ends_stall);
+        self.sink.row(template, t_ns, values);
+    }
+
+    fn stack(&mut self, t_ns: Option<u64>, id: StackId, stack: &SharedStack) {
+        self.observe(t_ns, false);
+        self.sink.stack(t_ns, id, stack);
+    }
+
+    #[inline]
+    fn entry(&mut self, entry: Entry) {
+        if matches!(entry.record, Record::End(_)) {
+            return self.written = Some(entry);
         }
+        self.observe(entry.t_ns, ends_stall(&entry.record));
+        self.is_in_stall |= matches!(entry.record, Record::Stall(_));
         self.ends_in_hole = matches!(entry.record, Record::Lost(_));
-        self.last_ns = self.last_ns.max(entry.t_ns.unwrap_or(0));
-        visit(entry);
+        self.sink.entry(entry);
+    }
+
+    fn forget_templates(&mut self) {
+        self.sink.forget_templates();
+    }
+}
+
+impl<'a, S: Sink> Ending<'a, S> {
+    pub fn new(sink: &'a mut S) -> Self {
+        Self { sink, written: None, is_in_stall: false, ends_in_hole: false, last_ns: 0 }
+    }
+
+    #[inline]
+    fn observe(&mut self, t_ns: Option<u64>, ends_stall: bool) {
+        self.is_in_stall &= !ends_stall;
+        self.ends_in_hole = false;
+        self.last_ns = self.last_ns.max(t_ns.unwrap_or(0));
     }
 
     /// Gives the rank's one `end` record.
-    pub fn conclude(self, shard: &Shard, visit: &mut impl FnMut(Entry)) {
+    pub fn conclude(self, shard: &Shard) {
         let Header { status, liveness, may_lag, .. } = shard.header;
         let (signal, signal_ns) = status.signal.unzip();
         let (t_ns, end) = if let Some(errno) = status.stopped_errno {
@@ -54,8 +92,8 @@ impl Ending {
         };
         if may_lag && end.state == EndState::Died {
             let text = "its last calls may be missing: it was killed before its spool was copied".to_owned();
-            visit(Entry::untimed(Note { text }));
+            self.sink.entry(Entry::untimed(Note { text }));
         }
-        visit(Entry { t_ns, record: End { heartbeat_ns: Some(status.heartbeat_ns), ..end }.into() });
+        self.sink.entry(Entry { t_ns, record: End { heartbeat_ns: Some(status.heartbeat_ns), ..end }.into() });
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-const TAGS: [&[u8]; 4] = [b"\x96\xa5chunk", b"\x96\xa5index", b"\x96\xa5start", b"\x96\xa5leans"];
+const TAGS: [&[u8]; 5] = [b"\x96\xa5stack", b"\x96\xa5chunk", b"\x96\xa5index", b"\x96\xa5start", b"\x96\xa5leans"];
 const FRAME_HEAD: usize = 27;
 const CHECKED_HEAD: usize = 22;
 
