@@ -1,15 +1,15 @@
 //! Times and bandwidths by op kind, group and size, with nccl-tests' definitions of size, algbw and busbw.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use commtrace_plan::custom::own_name;
-use commtrace_plan::{Job, Meeting, StepRange};
-use commtrace_schemas::{Op, OpKind, PgId};
-use rayon::prelude::*;
+use commtrace_plan::{Job, Meeting};
+use commtrace_schemas::{OpKind, PgId};
+
 use serde::Serialize;
 
 use crate::quantile::{median, quantile};
-use crate::time::{Split, Times};
+use crate::time::Times;
 
 /// A kind with more sizes than this on one group gets a row for each power of four instead.
 pub const MAX_SIZES: usize = 8;
@@ -43,65 +43,38 @@ struct Sample {
     first_use: bool,
 }
 
-/// By group, kind, a custom op's name and number of ranks.
-pub(crate) struct Samples<'a>(BTreeMap<(PgId, OpKind, Option<&'a str>, usize), Vec<Sample>>);
-
 pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
-    samples(job, times).rows()
-}
-
-pub(crate) fn samples<'a>(job: &'a Job, times: &Times<'_>) -> Samples<'a> {
-    let sample = |meeting: &Meeting| {
-        let ops = || meeting.seats.iter().flatten().map(|seat| job.rank(seat.rank).form(seat.op));
-        let first = ops().next()?;
-        let kind = if first.kind.is_p2p() { OpKind::Send } else { first.kind };
-        let bytes = ops().map(bytes).max().unwrap_or(0);
-        let splits = times.splits(meeting);
-        let time_ns = splits.as_deref().and_then(|splits| time_ns(splits, kind));
-        let waiting_ns =
-            splits.map(|all| all.iter().map(|split| split.waiting_ns as f64).sum::<f64>() / all.len() as f64);
-        let sample = Sample { bytes, count: 1, time_ns, waiting_ns, first_use: meeting.is_first };
-        Some(((first.key.pg_id, kind, own_name(first), meeting.seats.len()), sample))
-    };
-    let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
-    times.map_chosen(sample).for_each(|(kind, sample)| by_kind.entry(kind).or_default().push(sample));
-    Samples(by_kind)
-}
-
-fn bytes(op: &Op) -> u64 {
-    op.in_bytes().max(op.out_bytes())
-}
-
-impl<'a> Samples<'a> {
-    /// Adds the ops that an abridged job only counts. They are equal on all ranks, so each group's first stands for all.
-    pub fn add_left_out(&mut self, job: &'a Job, chosen: StepRange) {
-        for history in &job.ranks {
-            for (id, count) in history.left_out.ops(history.window(chosen).0) {
-                let op = history.form(id);
-                if job.position(op.key.pg_id, history.rank) == Some(0) {
-                    let sample = Sample { bytes: bytes(op), count, time_ns: None, waiting_ns: None, first_use: false };
-                    let ranks = job.groups[&op.key.pg_id].ranks.len();
-                    self.0.entry((op.key.pg_id, op.kind, own_name(op), ranks)).or_default().push(sample);
-                }
-            }
+    times.map_groups(|pg_id, meetings| {
+        // By kind, a custom op's name and number of ranks.
+        let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
+        for (meeting, first) in meetings.filter_map(|meeting| Some((meeting, meeting.seats().next()?))) {
+            let (op, time) = (job.rank(first.rank).shape(first.op), times.of(meeting));
+            let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
+            by_kind.entry((kind, own_name(op), meeting.size())).or_default().push(Sample {
+                bytes: bytes(job, meeting),
+                count: meeting.repeats,
+                time_ns: time.and_then(|time| time.time_ns),
+                waiting_ns: time.map(|time| time.waiting_ns as f64 / meeting.size() as f64),
+                first_use: meeting.is_first,
+            });
         }
-    }
-
-    pub fn rows(self) -> Vec<Row> {
-        let rows = self.0.into_par_iter().flat_map_iter(|((pg_id, kind, name, ranks), mut samples)| {
-            let exact = samples.iter().map(|sample| sample.bytes).collect::<BTreeSet<_>>().len() <= MAX_SIZES;
+        let mut rows = Vec::new();
+        for ((kind, name, ranks), mut samples) in by_kind {
+            samples.sort_unstable_by_key(|sample| sample.bytes);
+            let exact = samples.chunk_by(|a, b| a.bytes == b.bytes).nth(MAX_SIZES).is_none();
             let class = |sample: &Sample| {
                 if exact { sample.bytes } else { sample.bytes.checked_ilog(4).map_or(0, |n| u64::from(n) + 1) }
             };
-            samples.sort_by_key(|sample| sample.bytes);
-            Vec::from_iter(
-                samples
-                    .chunk_by(|a, b| class(a) == class(b))
-                    .map(|alike| Row { name: name.map(str::to_owned), ..row(kind, pg_id, ranks, alike) }),
-            )
-        });
-        rows.collect()
-    }
+            let classes = samples.chunk_by(|a, b| class(a) == class(b));
+            rows.extend(classes.map(|alike| Row { name: name.map(str::to_owned), ..row(kind, pg_id, ranks, alike) }));
+        }
+        rows
+    })
+}
+
+/// The size of a meeting's largest op.
+pub(crate) fn bytes(job: &Job, meeting: Meeting<'_>) -> u64 {
+    meeting.seats().map(|seat| job.rank(seat.rank).ops.size(seat.op)).max().unwrap_or(0)
 }
 
 /// `samples` is sorted by size and not empty.
@@ -128,15 +101,6 @@ fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
         algbw,
         busbw: algbw.map(|algbw| algbw * bus_factor(kind, ranks)),
     }
-}
-
-/// How long an op took once its last rank was ready.
-fn time_ns(splits: &[Split], kind: OpKind) -> Option<u64> {
-    let whole = |split: &Split| Some(split.waiting_ns + split.transfer_ns?);
-    let shortest = splits.iter().map(whole).min()??;
-    // Where no rank can finish before all have begun, the last to begin has the answer, and no clocks are compared.
-    let one_sided = kind.has_root() || kind.is_p2p();
-    Some(splits.iter().filter(|_| one_sided).filter_map(|split| split.transfer_ns).fold(shortest, u64::max))
 }
 
 /// What turns algbw into the rate on the busiest link.

@@ -39,7 +39,8 @@ pub enum SharedAs {
 impl Placement {
     pub fn of(job: &Job) -> Self {
         let (mut hosts, mut gpus, mut processes, mut on_gpus) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new(), 0);
-        for History { rank, process, device, .. } in &job.ranks {
+        for history in &job.ranks {
+            let (rank, process, device) = (history.rank, &history.process, &history.device);
             hosts.extend(&process.host);
             if let Some(uuid) = device.as_ref().and_then(|device| device.uuid.as_ref()) {
                 gpus.insert(uuid);

@@ -9,7 +9,7 @@ pub(crate) struct Intervals(Vec<Range<u64>>);
 impl FromIterator<Range<u64>> for Intervals {
     fn from_iter<I: IntoIterator<Item = Range<u64>>>(ranges: I) -> Self {
         let mut ranges: Vec<_> = ranges.into_iter().filter(|range| !range.is_empty()).collect();
-        ranges.sort_unstable_by_key(|range| range.start);
+        ranges.sort_by_key(|range| range.start);
         ranges.dedup_by(|next, kept| {
             let joins = next.start <= kept.end;
             kept.end = if joins { kept.end.max(next.end) } else { kept.end };
@@ -28,15 +28,49 @@ impl Intervals {
         self.within(span.clone()).map(|part| part.end - part.start).sum()
     }
 
+    #[inline]
+    pub fn overlaps(&self, span: &Range<u64>) -> bool {
+        !self.0.is_empty() && self.within(span.clone()).next().is_some()
+    }
+
+    /// As [`Self::length_within`], and quicker where each span begins soon after the last.
+    pub fn cursor(&self) -> impl FnMut(Range<u64>) -> u64 {
+        let mut first = 0;
+        move |span| {
+            let is_before = |range: &Range<u64>| range.end <= span.start;
+            let near = &self.0[first..self.0.len().min(first + 32)];
+            let is_near =
+                first.checked_sub(1).is_none_or(|last| is_before(&self.0[last])) && !near.last().is_some_and(is_before);
+            first = if is_near {
+                first + near.iter().take_while(|it| is_before(it)).count()
+            } else {
+                self.0.partition_point(is_before)
+            };
+            parts(&self.0[first..], span).map(|part| part.end - part.start).sum()
+        }
+    }
+
     pub fn intersection(&self, other: &Self) -> Self {
-        self.0.iter().flat_map(|range| other.within(range.clone())).collect()
+        let (mut shared, mut rest) = (Vec::new(), &other.0[..]);
+        for range in &self.0 {
+            rest = &rest[rest.iter().take_while(|it| it.end <= range.start).count()..];
+            shared.extend(parts(rest, range.clone()));
+        }
+        Self(shared)
     }
 
     fn within(&self, span: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let rest = &self.0[self.0.partition_point(|range| range.end <= span.start)..];
-        let parts = rest.iter().map(move |range| range.start.max(span.start)..range.end.min(span.end));
-        parts.take_while(|part| !part.is_empty())
+        parts(&self.0[self.0.partition_point(|range| range.end <= span.start)..], span)
     }
+}
+
+/// What a span has of some ranges, none of which ends before it.
+#[inline]
+fn parts(ranges: &[Range<u64>], span: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    ranges
+        .iter()
+        .map(move |range| range.start.max(span.start)..range.end.min(span.end))
+        .take_while(|part| !part.is_empty())
 }
 
 #[cfg(test)]

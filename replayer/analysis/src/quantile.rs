@@ -1,10 +1,10 @@
 //! Quantiles of a sample.
 
-/// The `q` quantile, interpolated between neighbours. It sorts `values`.
+/// The `q` quantile, interpolated between neighbours. It reorders `values`.
 pub(crate) fn quantile(values: &mut [f64], q: f64) -> Option<f64> {
-    values.sort_unstable_by(f64::total_cmp);
     let place = q * values.len().checked_sub(1)? as f64;
-    let (below, above) = (values[place.floor() as usize], values[place.ceil() as usize]);
+    let (_, &mut below, larger) = values.select_nth_unstable_by(place.floor() as usize, f64::total_cmp);
+    let above = larger.iter().copied().min_by(f64::total_cmp).filter(|_| place.fract() > 0.0).unwrap_or(below);
     Some(below + (above - below) * place.fract())
 }
 

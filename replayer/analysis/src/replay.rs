@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange};
+use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange, custom};
 use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
 use serde::Serialize;
 
@@ -176,21 +176,16 @@ impl Report {
 fn stuck(run: &Job) -> Vec<Stuck> {
     let mut ranks_at = BTreeMap::<_, Vec<Rank>>::new();
     for history in &run.ranks {
-        let place = history.calls.iter().find_map(|call| {
-            let (pg_id, key, kind) = match call.action {
-                Action::Issue(ref issue) if issue.done.is_none() => {
-                    (issue.key.pg_id, Some(issue.key), Some(history.op(issue.ops[0]).kind))
+        let place = history.calls.distinct().find_map(|(call, _)| {
+            let (pg_id, kind) = match call.action() {
+                Action::Issue(issue) if !call.is_done() => {
+                    (issue.pg_id, Some(custom::recorded_kind(history.shape(issue.ops[0]))))
                 }
-                Action::NewGroup(pg_id) if call.returned == Return::Open => (pg_id, None, None),
+                Action::NewGroup if call.returned() == Return::Open => (call.group()?, None),
                 _ => return None,
             };
-            Some(Stuck {
-                ranks: Vec::new(),
-                pg_id,
-                key,
-                kind,
-                site: history.site(call.stack).map(|frame| frame.site()),
-            })
+            let site = history.site(call.stack()).map(|frame| frame.site());
+            Some(Stuck { ranks: Vec::new(), pg_id, key: call.key(), kind, site })
         });
         if let Some(place) = place {
             ranks_at.entry(place).or_default().push(history.rank);
@@ -208,12 +203,12 @@ pub fn skip_reasons(job: &Job, plan: &Plan) -> Vec<String> {
         by_reason.entry(&skip.reason).or_default().push(skip.seat);
     }
     let sentences = by_reason.into_iter().map(|(reason, seats)| {
-        let (first, ranks) =
-            (job.rank(seats[0].rank).op(seats[0].op), seats.iter().map(|seat| seat.rank).collect::<Vec<_>>());
+        let (history, ranks) = (job.rank(seats[0].rank), seats.iter().map(|seat| seat.rank).collect::<Vec<_>>());
         let (count, ranks) = (seats.len(), fold_ranks(&ranks));
         format!(
             "{count} op(s) on rank(s) {ranks} cannot be replayed and are skipped, such as {} {}: {reason}",
-            first.kind, first.key
+            custom::recorded_kind(history.shape(seats[0].op)),
+            history.call(seats[0].call).key().unwrap_or_default()
         )
     });
     sentences.collect()
@@ -221,16 +216,12 @@ pub fn skip_reasons(job: &Job, plan: &Plan) -> Vec<String> {
 
 /// What a replay at the recorded pace should say of time that the trace does not hold.
 pub fn missing_gaps(job: &Job) -> Option<&'static str> {
-    let calls = || job.ranks.iter().flat_map(|history| &history.calls);
-    let on_device = |call: &&Call| call.graph_run.is_none() && !job.is_on_host(call);
-    let completions = job
-        .ranks
-        .iter()
-        .flat_map(|history| history.calls.iter().filter(on_device).filter_map(|call| history.done(call.issue()?)));
-    let mut completions = completions.peekable();
+    let on_device = |call: &Call<'_>| call.is_done() && !call.is_in_graph() && !job.is_on_host(*call);
+    let eager = job.ranks.iter().flat_map(|it| it.calls.segments()).filter(|segment| segment.graph_run().is_none());
+    let mut completions = eager.flat_map(|segment| segment.calls()).filter(on_device).filter_map(Call::done).peekable();
     if completions.peek().is_some() && completions.all(|done| done.done_ns.is_none()) {
         Some("the trace has no times from the GPU, so compute that the host waited for is not replayed")
-    } else if calls().any(|call| call.graph_run.is_some()) {
+    } else if job.ranks.iter().any(|history| history.calls.has_launches()) {
         Some("a graph launch is timed as a whole, so compute inside a graph is not replayed")
     } else {
         None
@@ -239,6 +230,6 @@ pub fn missing_gaps(job: &Job) -> Option<&'static str> {
 
 /// How many waits in these steps have an op, or how many have none.
 pub fn waits(job: &Job, steps: StepRange, matched: bool) -> u64 {
-    let calls = job.ranks.iter().flat_map(|history| &history.calls[history.window(steps).0]);
-    calls.filter(|call| call.wait().is_some_and(|wait| wait.target.is_some() == matched)).count() as u64
+    let calls = job.ranks.iter().flat_map(|history| history.calls.range(history.window(steps).0));
+    calls.filter(|call| call.wait().is_some() && call.target_id().is_some() == matched).count() as u64
 }

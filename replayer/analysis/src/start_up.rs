@@ -37,7 +37,7 @@ pub fn seconds(job: &Job) -> f64 {
 pub fn rows(job: &Job) -> Vec<Row> {
     let used_by = |history: &History| -> FxHashSet<_> {
         let earlier = history.before.groups.iter().map(|group| group.pg_id);
-        history.ops.forms().map(|op| op.key.pg_id).chain(earlier).collect()
+        history.ops.shapes().map(|op| op.key.pg_id).chain(earlier).collect()
     };
     let used: BTreeSet<_> = job.ranks.par_iter().flat_map_iter(used_by).collect();
     let add = |sum: Option<u64>, more: Option<u64>| more.map(|more| more.saturating_add(sum.unwrap_or(0))).or(sum);

@@ -14,7 +14,7 @@ pub fn step_ends_ns(job: &Job, history: &History) -> Vec<Option<u64>> {
     let mut latest = None;
     let ends = passages(job, history).filter_map(|(moment, passage)| match moment {
         Moment::Call(call) => {
-            let done = history.done(history.call(call).issue()?).filter(|done| done.duration_ns.is_some())?;
+            let done = call.done().filter(|done| done.duration_ns.is_some())?;
             latest = latest.max(done.done_ns);
             None
         }
@@ -76,12 +76,12 @@ fn typical(counts: impl Iterator<Item = usize>) -> usize {
 /// any rank was creating or connecting a communicator.
 pub fn wall_s(job: &Job, first: usize) -> Option<f64> {
     let span_of = |history: &History| {
-        let calls = &history.calls[history.window(StepRange { start: first, end: None }).0];
+        let calls = history.calls.range(history.window(StepRange { start: first, end: None }).0);
         let ends = step_ends_ns(job, history);
         let opening = (first + history.first_step()).checked_sub(1).and_then(|mark| *ends.get(mark)?);
-        let start = opening.or_else(|| calls.iter().find_map(|call| call.t_ns()))?;
+        let start = opening.or_else(|| calls.clone().find_map(|call| call.t_ns()))?;
         let done =
-            calls.iter().filter_map(|call| history.done(call.issue()?).and_then(|done| done.done_ns).or(call.t_ns()));
+            calls.filter_map(|call| call.issue().and(Some(call))?.done().and_then(|done| done.done_ns).or(call.t_ns()));
         Some(start..done.chain(ends.into_iter().flatten()).max()?)
     };
     let whole = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{History, Job, Options, Plan, StepRange, custom};
+use commtrace_plan::{Call, History, Job, Options, Plan, StepRange, custom};
 use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -56,8 +56,14 @@ pub struct RankSummary {
 pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: bool) -> Summary {
     let plan = Plan::of_meetings(job, &Options { steps: chosen, ..Options::default() });
     let (times, start_up) = (Times::new(job, &plan), start_up::rows(job));
-    let (costs, mut op_table) = rayon::join(|| times.costs(), || bandwidth::samples(job, &times));
-    op_table.add_left_out(job, chosen);
+    let (costs, op_table) = rayon::join(|| times.costs(), || bandwidth::rows(job, &times));
+    let (mut ranks, op_times): (Vec<_>, _) =
+        (job.ranks.par_iter().map(|it| summarize_rank(it, &times)).collect(), each_op.then(|| times.ops()));
+    for (rank, mut shares) in ranks.iter_mut().zip(times.into_shares()) {
+        shares.retain(|shares| chosen.contains(shares.step));
+        rank.step_times = shares;
+    }
+    drop(plan);
     let with_steps = job.ranks.iter().find(|history| !history.steps.is_empty());
     Summary {
         format_version,
@@ -69,28 +75,27 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         step_ms: steps::step_ms(job, chosen),
         step_source: with_steps.map(|history| history.step_source),
         groups: job.groups.values().cloned().collect(),
-        ranks: job.ranks.par_iter().map(|history| summarize_rank(history, &times, chosen)).collect(),
-        op_table: op_table.rows(),
+        ranks,
+        op_table,
         costs,
         unused_groups: start_up.iter().filter(|row| !row.used).map(|row| row.pg_id).collect(),
         start_up,
         notes: caveats(job),
-        op_times: each_op.then(|| times.ops()),
+        op_times,
     }
 }
 
-fn summarize_rank(history: &History, times: &Times<'_>, chosen: StepRange) -> RankSummary {
+fn summarize_rank(history: &History, times: &Times<'_>) -> RankSummary {
     let (mut ops, mut input_bytes) = (BTreeMap::new(), 0u64);
-    let left_out = history.left_out.ops(0..usize::MAX).into_iter().map(|(op, times)| (history.form(op), times as u64));
-    for (op, times) in history.issued_ops().map(|op| (op, 1)).chain(left_out) {
-        *ops.entry(custom::recorded_kind(op).name()).or_default() += times;
-        input_bytes = input_bytes.saturating_add(op.in_bytes().saturating_mul(times));
+    for (op, repeats) in history.op_counts() {
+        *ops.entry(custom::recorded_kind(history.shape(op)).name()).or_default() += repeats as u64;
+        input_bytes = input_bytes.saturating_add(history.ops.bytes(op)[0].saturating_mul(repeats as u64));
     }
     RankSummary {
         rank: history.rank,
         ops,
-        waits: history.waits().count() + history.left_out.waits(),
-        unmatched_waits: history.waits().filter(|wait| wait.target.is_none()).count(),
+        waits: history.distinct_waits().map(|(_, repeats)| repeats).sum(),
+        unmatched_waits: unmatched_waits(history).map(|(_, repeats)| repeats).sum(),
         input_bytes,
         host: history.process.host.clone(),
         device: history.device.as_ref().and_then(|device| device.name.clone()),
@@ -99,8 +104,12 @@ fn summarize_rank(history: &History, times: &Times<'_>, chosen: StepRange) -> Ra
         versions: history.process.versions.clone(),
         end: history.end.clone(),
         clock_offset_ns: times.clock_offset_ns(history.rank),
-        step_times: times.shares(history.rank).into_iter().filter(|shares| chosen.contains(shares.step)).collect(),
+        step_times: Vec::new(),
     }
+}
+
+fn unmatched_waits(history: &History) -> impl Iterator<Item = (Call<'_>, usize)> {
+    history.distinct_waits().filter(|(wait, _)| wait.target_id().is_none())
 }
 
 /// Texts that some ranks share, each given once with its ranks: `ranks 0-3: its shard is missing`.
@@ -132,11 +141,10 @@ pub fn caveats(job: &Job) -> Vec<String> {
         if history.end.state == commtrace_schemas::EndState::Unknown && history.end.reason.is_some() {
             texts.extend(unknown_end(history).map(|text| (history.rank, text)));
         }
-        let mut unmatched = history.waits().filter(|wait| wait.target.is_none());
-        if let Some(first) = unmatched.next() {
-            let key = first.key.map_or_else(|| "no key".to_owned(), |key| format!("the key {key}"));
-            let text =
-                format!("{} unmatched wait(s), for no op in the trace; the first has {key}", unmatched.count() + 1);
+        if let Some((first, _)) = unmatched_waits(history).next() {
+            let count: usize = unmatched_waits(history).map(|(_, repeats)| repeats).sum();
+            let key = first.key().map_or_else(|| "no key".to_owned(), |key| format!("the key {key}"));
+            let text = format!("{count} unmatched wait(s), for no op in the trace; the first has {key}");
             texts.push((history.rank, text));
         }
         texts

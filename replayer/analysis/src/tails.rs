@@ -42,7 +42,7 @@ pub fn tail_if_long(stored: &Trace, ops: u64) -> Option<Trace> {
 }
 
 fn check_part(trace: &Trace, options: &CheckOptions, is_tail: bool) -> Checked {
-    let job = Job::abridged(trace);
+    let job = Job::of(trace);
     Checked { diagnosis: check(&job, options), job, left_out: trace.left_out().cloned(), is_tail }
 }
 

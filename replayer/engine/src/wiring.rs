@@ -27,7 +27,7 @@ pub(crate) fn of(job: &Job, plan: &Plan) -> Vec<Wiring> {
     }
     for (history, program) in job.ranks.iter().zip(&plan.programs) {
         for (id, part) in program.launches.iter().flat_map(|it| it.parts.iter().map(|part| (it.comm, part))) {
-            let (op, message) = (history.form(part.op), plan.meeting(part.meeting).message);
+            let (op, message) = (history.shape(part.op), plan.meeting(part.meeting).message);
             if !seen.insert((id, op.kind, op.root, message)) {
                 continue;
             }

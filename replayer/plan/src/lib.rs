@@ -5,8 +5,6 @@
 //!    With a [`Pace`], the gaps between the calls become instructions too.
 //! 3. The [`model`] says when an instruction can go ahead. [`simulate`] runs it without data.
 
-mod connected;
-mod earlier;
 mod ids;
 mod job;
 mod lower;
@@ -15,7 +13,7 @@ pub mod model;
 mod program;
 mod ranks;
 pub mod rescale;
-mod splits;
+mod selection;
 mod stand_ins;
 mod time;
 mod transfer;
@@ -24,13 +22,14 @@ pub mod tuning;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
-    Action, Call, Completion, Creations, GraphRun, History, Issue, Job, LeftOut, Members, Moment, Ops, Return, Row,
-    Seen, StepMark, StepRange, Time, WaitCall, distinct_creations,
+    Action, Addresses, Call, Calls, Column, Completion, Creations, GraphRun, History, Issue, Job, Moment, Ops,
+    RankData, Return, Seen, Segment, StepMark, StepRange, WaitCall, distinct_creations,
 };
+pub use matching::{Meeting, Meetings, Seat, Sequence, Split};
 pub use model::{Absence, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};
-pub use program::{Comm, CommKind, Instr, Launch, Line, Meeting, Options, Part, Plan, Program, Seat, Skip};
+pub use program::{Comm, CommKind, Instr, Launch, Line, Options, Part, Plan, Program, Skip};
 pub use ranks::fold_ranks;
-pub use splits::Split;
+pub use selection::{Selected, Selection};
 pub use stand_ins::StandIn;
 pub use time::{Pace, Passage, passages};
 pub use transfer::{Difference, Transfer};

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use commtrace_schemas::{GraphId, Group, Init, PgId, Rank, StreamId};
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::matching::{Matching, RankRoutes};
 use crate::model::Move;
 use crate::{
-    CallId, CommId, Difference, Job, LaneId, LaunchId, MarkId, MeetingId, OpId, Pace, QueueId, Split, StepRange,
-    Transfer, lower, matching, time,
+    Call, CallId, CommId, History, Job, LaneId, LaunchId, MarkId, Meeting, MeetingId, Meetings, OpId, Pace, QueueId,
+    Seat, Segment, Selection, Split, StepRange, Transfer, lower, time,
 };
 
 /// How a job is to be run, where that differs from how it ran.
@@ -49,11 +51,15 @@ pub struct Plan {
     pub comms: Vec<Comm>,
     /// For each of those that is a [`CommKind::Split`].
     pub splits: BTreeMap<CommId, Split>,
-    pub meetings: Vec<Meeting>,
+    pub meetings: Meetings,
     /// By rank.
     pub programs: Vec<Program>,
     /// The ops that are in no program.
     pub skips: Vec<Skip>,
+    /// The calls that it is made of.
+    pub selection: Selection,
+    /// By rank.
+    pub(crate) routes: Vec<RankRoutes>,
     /// By rank and lane.
     pub(crate) moves: Vec<Vec<Vec<Move>>>,
 }
@@ -78,40 +84,12 @@ pub enum CommKind {
     Split,
 }
 
-/// One collective, or one message, across the ranks that take part.
-#[derive(Clone, Debug)]
-pub struct Meeting {
-    pub comm: CommId,
-    /// The sender and the receiver, if it is a message.
-    pub message: Option<[Rank; 2]>,
-    /// How many come before it in the trace: collectives on its communicator, or messages between its two ranks.
-    pub ordinal: u64,
-    /// Whether none came before it in the job, also before the trace begins. Custom ops do not count.
-    pub is_first: bool,
-    /// Whether NCCL connects its ranks in it, which stops their hosts.
-    pub connects: bool,
-    /// By position. A rank that never issues its op leaves its seat empty.
-    pub seats: Vec<Option<Seat>>,
-    /// Ranks that disagree on an op never complete it.
-    pub difference: Option<Difference>,
-    /// Whether it is left out of the programs: one of its ops cannot be replayed, or is not in the chosen steps.
-    pub skipped: bool,
-    /// Whether it lies in the chosen steps on all its ranks.
-    pub is_chosen: bool,
-}
-
-/// One rank's op in a meeting.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Seat {
-    pub rank: Rank,
-    pub call: CallId,
-    pub op: OpId,
-}
-
 #[derive(Clone, Debug)]
 pub struct Skip {
     pub seat: Seat,
     pub reason: String,
+    /// How many ops it stands for.
+    pub repeats: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -186,38 +164,67 @@ pub struct Part {
 }
 
 impl Plan {
+    /// The plan that a backend runs.
     pub fn new(job: &Job, options: &Options) -> Self {
-        let mut matching = matching::Matching::new(job, options);
+        let is_chosen =
+            |history: &History, segment: Segment<'_>| history.window(options.steps).0.contains(&segment.range().start);
+        let selection = match options.steps == StepRange::default() {
+            true => Selection::default(),
+            false => Selection::without_repeats(job, options.steps, is_chosen),
+        };
+        let mut matching = Matching::new(job, options, &selection).judged(job, options, &selection);
         matching.prepare_for_custom_ops(job, options);
-        Self::lowered(job, matching, options, |_| {})
+        Self::lowered(job, matching, options, selection)
     }
 
     /// A plan that only [`crate::simulate`] can run: its lanes have no lines, which are most of a plan's size.
     /// Its custom ops need no communicator to be created, as in the job.
     pub fn for_simulation(job: &Job, options: &Options) -> Self {
-        Self::lowered(job, matching::Matching::new(job, options), options, |program| program.lanes.fill_with(Vec::new))
+        Self::for_simulation_of(job, options, Selection::distinct(job, options.steps))
     }
 
-    /// A plan without programs.
+    /// The same for any selection. By default, one leaves out what only repeats what came before.
+    pub fn for_simulation_of(job: &Job, options: &Options, selection: Selection) -> Self {
+        Self::lowered(job, Matching::new(job, options, &selection).judged(job, options, &selection), options, selection)
+    }
+
+    /// A plan without programs, whose meetings are not judged. It has all ops that can have times of their own.
     pub fn of_meetings(job: &Job, options: &Options) -> Self {
-        Self::from_parts(matching::Matching::new(job, options), Default::default())
+        let selection = match job.ranks.iter().any(|history| history.calls.has_launches()) {
+            true => Selection::without_repeats(job, options.steps, |_, segment| {
+                segment.has_issues() && !segment.is_opaque()
+            }),
+            false => Selection::default(),
+        };
+        Self::of_meetings_in(job, options, selection)
     }
 
-    fn lowered(job: &Job, matching: matching::Matching, options: &Options, trim: fn(&mut Program)) -> Self {
-        let arrivals = time::last_arrivals(job, if options.pace.is_some() { &matching.meetings } else { &[] });
-        let lower = |(history, arrivals)| {
-            let mut program = lower::lower(job, history, &matching, arrivals, options);
+    pub fn of_meetings_in(job: &Job, options: &Options, selection: Selection) -> Self {
+        Self::from_parts(Matching::new(job, options, &selection), selection, Default::default())
+    }
+
+    fn lowered(job: &Job, matching: Matching, options: &Options, selection: Selection) -> Self {
+        let arrivals = options.pace.as_ref().map(|_| time::last_arrivals(job, &matching.meetings));
+        let lower = |history: &History| {
+            let arrivals = arrivals.as_ref().map(|by_rank| &by_rank[history.rank.index()]);
+            let mut program = lower::lower(job, history, &matching, &selection, arrivals, options);
             let moves = Move::of(&program.lanes);
-            trim(&mut program);
+            if !matching.is_for_backend {
+                program.lanes.fill_with(Vec::new);
+            }
             (program, moves)
         };
-        let programs = job.ranks.par_iter().zip(&arrivals).map(lower).unzip();
-        Self::from_parts(matching, programs)
+        let programs = job.ranks.par_iter().map(lower).unzip();
+        Self::from_parts(matching, selection, programs)
     }
 
-    fn from_parts(matching: matching::Matching, (programs, moves): (Vec<Program>, Vec<Vec<Vec<Move>>>)) -> Self {
-        let matching::Matching { comms, splits, meetings, skips, .. } = matching;
-        Self { comms, splits: splits.by_id, meetings, programs, skips, moves }
+    fn from_parts(
+        matching: Matching,
+        selection: Selection,
+        (programs, moves): (Vec<Program>, Vec<Vec<Vec<Move>>>),
+    ) -> Self {
+        let Matching { comms, splits, meetings, skips, routes, .. } = matching;
+        Self { comms, splits: splits.by_id, meetings, programs, skips, selection, routes, moves }
     }
 
     #[inline]
@@ -226,8 +233,8 @@ impl Plan {
     }
 
     #[inline]
-    pub fn meeting(&self, id: MeetingId) -> &Meeting {
-        &self.meetings[id.index()]
+    pub fn meeting(&self, id: MeetingId) -> Meeting<'_> {
+        self.meetings.get(id)
     }
 
     #[inline]
@@ -235,8 +242,29 @@ impl Plan {
         &self.programs[rank.index()]
     }
 
+    /// The meetings that a call's ops are in, if it is selected, each with the rank's position there.
+    pub fn meetings_of<'a>(&'a self, rank: Rank, call: Call<'a>) -> impl Iterator<Item = (Meeting<'a>, usize)> {
+        let (routes, ops) = (&self.routes[rank.index()], call.issue().map_or(&[][..], |issue| &issue.ops));
+        let mut earlier = FxHashMap::<usize, usize>::default();
+        ops.iter().filter_map(move |&op| {
+            let route = routes.table.get(op, ops.len() > 1)?;
+            let (sequence, position) =
+                (&self.meetings.sequences[routes.places[route].0 as usize], routes.places[route].1 as usize);
+            let before =
+                if ops.len() > 1 { *earlier.entry(route).and_modify(|count| *count += 1).or_default() } else { 0 };
+            let ordinal = sequence.ops(position).partition_point(|&(other, _)| other < call.id) + before;
+            (sequence.ops(position).get(ordinal)?.0 == call.id)
+                .then(|| (self.meeting(sequence.ids()[ordinal]), position))
+        })
+    }
+
+    /// The sequences that a rank has ops in, each as its place in [`Meetings::sequences`], with the rank's position.
+    pub fn sequences_of(&self, rank: Rank) -> impl Iterator<Item = (usize, usize)> {
+        self.routes[rank.index()].places.iter().map(|&(sequence, position)| (sequence as usize, position as usize))
+    }
+
     /// How many places a message's receiver is after its sender, around their communicator. For a collective it is 0.
-    pub fn distance(&self, meeting: &Meeting) -> usize {
+    pub fn distance(&self, meeting: Meeting<'_>) -> usize {
         let ranks = &self.comm(meeting.comm).ranks;
         let position = |rank| ranks.binary_search(&rank).ok().or_else(|| ranks.iter().position(|&it| it == rank));
         let [from, to] = meeting.message.map_or([0; 2], |pair| pair.map(|rank| position(rank).unwrap_or(0)));
@@ -244,8 +272,8 @@ impl Plan {
     }
 
     /// The ranks that a meeting needs, by position.
-    pub fn ranks_of<'a>(&'a self, meeting: &'a Meeting) -> &'a [Rank] {
-        meeting.message.as_ref().map_or(&self.comm(meeting.comm).ranks, |pair| pair)
+    pub fn ranks_of<'a>(&'a self, meeting: Meeting<'a>) -> &'a [Rank] {
+        meeting.sequence.message.as_ref().map_or(&self.comm(meeting.comm).ranks, |pair| pair)
     }
 }
 
@@ -253,12 +281,5 @@ impl Program {
     #[inline]
     pub fn launch(&self, id: LaunchId) -> &Launch {
         &self.launches[id.index()]
-    }
-}
-
-impl Seat {
-    /// What the op moves, or else why it cannot be replayed.
-    pub fn transfer(&self, job: &Job) -> Result<Transfer, String> {
-        Transfer::of(job, self.rank, job.rank(self.rank).form(self.op))
     }
 }

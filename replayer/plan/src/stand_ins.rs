@@ -21,7 +21,7 @@ impl Plan {
     pub fn stand_ins(&self, job: &Job) -> Vec<StandIn> {
         let mut counts = BTreeMap::<_, u64>::new();
         for (history, program) in job.ranks.iter().zip(&self.programs) {
-            let ops = program.launches.iter().flat_map(|launch| &launch.parts).map(|part| history.form(part.op));
+            let ops = program.launches.iter().flat_map(|launch| &launch.parts).map(|part| history.shape(part.op));
             for op in ops.filter(|op| op.like.is_some()) {
                 *counts.entry((crate::custom::name(op), op.kind)).or_default() += 1;
             }

@@ -123,6 +123,7 @@ impl Transfer {
     }
 
     /// How many elements of the input bear on the output at position `to`.
+    #[inline]
     pub fn sent_to(&self, to: usize) -> u64 {
         match self.kind {
             OpKind::ReduceScatter | OpKind::AllToAll | OpKind::Scatter => {
@@ -136,6 +137,7 @@ impl Transfer {
     }
 
     /// How many elements of the output depend on the input at position `from`.
+    #[inline]
     pub fn received_from(&self, from: usize) -> u64 {
         match self.kind {
             OpKind::AllGather | OpKind::AllToAll | OpKind::Gather => self.share(&self.out_splits, self.out_count, from),
@@ -159,7 +161,7 @@ impl Transfer {
     }
 
     fn share(&self, splits: &[u64], total: u64, position: usize) -> u64 {
-        splits.get(position).copied().unwrap_or(total / self.size as u64)
+        splits.get(position).copied().unwrap_or_else(|| total / self.size as u64)
     }
 
     fn offset(&self, splits: &[u64], total: u64, position: usize) -> u64 {
@@ -194,14 +196,15 @@ impl Transfer {
     /// How the views of all the ranks that take part in one op differ, if they do.
     pub fn difference_among(views: &[Self]) -> Option<Difference> {
         let first = views.first()?;
-        // With the root or with every rank, where that decides the sizes; else agreement with one is enough.
+        // Agreement with one rank and with the root is enough, except on the shares of an all-to-all.
+        let pivots = views.iter().filter(|view| view.position == first.position || view.position == first.root);
         let pairwise = first.kind == OpKind::AllToAll && views.iter().any(Self::is_uneven);
-        let pivots =
-            views.iter().filter(|view| pairwise || view.position == first.position || view.position == first.root);
+        let fit = |a: &Self| views.iter().all(|b| a.sent_to(b.position) == b.received_from(a.position));
         pivots
             .flat_map(|pivot| {
                 views.iter().filter(|view| view.position != pivot.position).filter_map(|view| pivot.difference(view))
             })
+            .chain((pairwise && !views.iter().all(fit)).then_some(Difference::Size))
             .min()
     }
 }

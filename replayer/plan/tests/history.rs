@@ -31,7 +31,12 @@ fn a_wait_finds_its_op_by_the_whole_key() {
     let keys = [key(1, false, 0), key(1, true, 0), key(1, false, 1), key(1, true, 1)];
     let waits = keys.into_iter().chain([key(2, false, 0)]).map(wait);
     let job = job(keys.into_iter().map(|key| op(key).into()).chain(waits).collect());
-    let targets: Vec<_> = job.ranks[0].waits().map(|wait| wait.target.map(|call| call.index())).collect();
+    let targets: Vec<_> = job.ranks[0]
+        .calls
+        .iter()
+        .filter(|call| call.wait().is_some())
+        .map(|wait| wait.target_id().map(|call| call.index()))
+        .collect();
     assert_eq!(targets, [Some(0), Some(1), Some(2), Some(3), None]);
 }
 
@@ -39,14 +44,14 @@ fn a_wait_finds_its_op_by_the_whole_key() {
 fn a_batch_is_one_call_which_is_open_until_its_last_member_returns() {
     let member = || op(key(1, true, 0)).into();
     let job = job(vec![member(), records::Return::default().into(), member()]);
-    let [call] = &job.ranks[0].calls[..] else { panic!("{:?}", job.ranks[0].calls) };
-    assert_eq!((call.issue().unwrap().ops.len(), call.returned), (2, Return::Open));
+    let [call] = Vec::from_iter(job.ranks[0].calls.iter())[..] else { panic!("{:?}", job.ranks[0].calls) };
+    assert_eq!((call.issue().unwrap().ops.len(), call.returned()), (2, Return::Open));
 }
 
 #[test]
 fn a_history_stops_at_a_hole() {
     let job = job(vec![op(key(1, false, 0)).into(), Lost::default().into(), op(key(9, false, 0)).into()]);
-    assert_eq!((job.ranks[0].ops.len(), job.ranks[0].end.state), (1, EndState::Unknown));
+    assert_eq!((job.op_count(), job.ranks[0].end.state), (1, EndState::Unknown));
 }
 
 #[test]

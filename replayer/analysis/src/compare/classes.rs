@@ -1,13 +1,15 @@
 //! A run's ops, put together where they have the same call site, kind, group and size.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use commtrace_plan::custom::own_name;
-use commtrace_plan::{Job, Meeting, StepRange};
-use commtrace_schemas::{Frame, Op, OpKind, PgId};
+use commtrace_plan::{Job, MeetingId};
+use commtrace_schemas::{Frame, OpKind, PgId};
+use rustc_hash::FxHashMap;
 
 use super::series::Estimate;
-use crate::time::{Costs, Split, Times};
+use crate::bandwidth;
+use crate::time::{Costs, Times};
 
 /// With more sizes than this, a call site's size is taken to vary with the data, and its ops are one class.
 const MAX_SIZES: usize = 8;
@@ -39,8 +41,9 @@ pub(super) struct OpClass {
     pub exposed: f64,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Sample {
+    id: MeetingId,
     bytes: u64,
     count: usize,
     ranks: usize,
@@ -49,57 +52,57 @@ struct Sample {
     first_use: bool,
 }
 
-fn bytes(op: &Op) -> u64 {
-    op.in_bytes().max(op.out_bytes())
-}
-
-pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs, window: StepRange) -> Vec<OpClass> {
-    let sample = |meeting: &Meeting| {
-        let seats = || meeting.seats.iter().flatten().map(|seat| (job.rank(seat.rank), seat));
-        let (history, seat) = seats().next()?;
-        let (op, splits) = (history.form(seat.op), times.splits(meeting).unwrap_or_default());
-        // The members of a batch share its time.
-        let members = history.call(seat.call).issue().map_or(1, |issue| issue.ops.len()) as f64;
-        let mean_ms = |part: fn(&Split) -> Option<u64>| {
-            let (sum, count) = splits.iter().filter_map(part).fold((0.0, 0.0), |(s, n), ns| (s + ns as f64, n + 1.0));
-            (count > 0.0).then(|| sum / count / members / 1e6)
-        };
-        let sample = Sample {
-            bytes: seats().map(|(history, seat)| bytes(history.form(seat.op))).max()?,
-            count: 1,
-            ranks: meeting.seats.len(),
-            transfer_ms: mean_ms(|split| split.transfer_ns),
-            waiting_ms: mean_ms(|split| Some(split.waiting_ns)),
-            first_use: meeting.is_first,
-        };
-        let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
-        Some(((kind, own_name(op), op.key.pg_id, history.site(history.call(seat.call).stack).map(Frame::site)), sample))
-    };
-    let mut by_site = BTreeMap::<_, Vec<Sample>>::new();
-    times.map_chosen(sample).for_each(|(site, sample)| by_site.entry(site).or_default().push(sample));
-    for history in &job.ranks {
-        let left_out = history.left_out.ops(history.window(window).0).into_iter().map(|(id, n)| (history.form(id), n));
-        for (op, count) in left_out.filter(|(op, _)| job.position(op.key.pg_id, history.rank) == Some(0)) {
-            let ranks = job.groups[&op.key.pg_id].ranks.len();
-            let sample = Sample { bytes: bytes(op), count, ranks, ..Sample::default() };
-            by_site.entry((op.kind, own_name(op), op.key.pg_id, None)).or_default().push(sample);
-        }
-    }
+pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
     let exposed = costs.sites.iter().filter(|cost| cost.exposed_ms > 0.0);
     let exposed = BTreeMap::from_iter(exposed.map(|it| {
         ((it.kind, it.name.as_deref(), &it.site), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
     }));
-    let mut classes = Vec::new();
-    for ((kind, name, pg_id, site), mut samples) in by_site {
-        let is_fixed = samples.iter().map(|it| it.bytes).collect::<BTreeSet<_>>().len() <= MAX_SIZES;
-        let size = |sample: &Sample| is_fixed.then_some(sample.bytes);
-        samples.sort_by_key(size);
-        for alike in samples.chunk_by(|a, b| size(a) == size(b)) {
-            let key =
-                ClassKey { kind, name: name.map(str::to_owned), pg_id, site: site.clone(), bytes: size(&alike[0]) };
-            classes.push(class(key, alike, job.ranks.len(), exposed.get(&(kind, name, &site)).copied().unwrap_or(0.0)));
+    let mut classes = times.map_groups(|pg_id, meetings| {
+        let (mut sites, mut known, mut by_site) = (BTreeMap::new(), FxHashMap::default(), Vec::<Vec<Sample>>::new());
+        for (meeting, seat) in meetings.filter_map(|meeting| Some((meeting, meeting.seats().next()?))) {
+            let history = job.rank(seat.rank);
+            let &mut (site, members) = known.entry((seat.rank, seat.op)).or_insert_with(|| {
+                let (op, call) = (history.shape(seat.op), history.call(seat.call));
+                let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
+                let site = *sites
+                    .entry((kind, own_name(op), history.site(call.stack()).map(Frame::site)))
+                    .or_insert(by_site.len());
+                by_site.resize_with(sites.len(), Vec::new);
+                // The members of a batch share its time.
+                (site, call.issue().map_or(1, |issue| issue.ops.len()) as f64)
+            });
+            let (time, mean_ms) = (times.of(meeting), |ns: u64, ranks: u64| ns as f64 / ranks as f64 / members / 1e6);
+            by_site[site].push(Sample {
+                id: meeting.id,
+                bytes: bandwidth::bytes(job, meeting),
+                count: meeting.repeats,
+                ranks: meeting.size(),
+                transfer_ms: time.filter(|it| it.transfers > 0).map(|it| mean_ms(it.transfer_ns, it.transfers)),
+                waiting_ms: time.map(|it| mean_ms(it.waiting_ns, meeting.size() as u64)),
+                first_use: meeting.is_first,
+            });
         }
-    }
+        let mut classes = Vec::new();
+        for ((kind, name, site), index) in sites {
+            let mut samples = std::mem::take(&mut by_site[index]);
+            samples.sort_by_key(|sample| (sample.bytes, sample.id));
+            let is_fixed = samples.chunk_by(|a, b| a.bytes == b.bytes).nth(MAX_SIZES).is_none();
+            let size = |sample: &Sample| is_fixed.then_some(sample.bytes);
+            samples.sort_by_key(|sample| (size(sample), sample.id));
+            for alike in samples.chunk_by(|a, b| size(a) == size(b)) {
+                let key =
+                    ClassKey { kind, name: name.map(str::to_owned), pg_id, site: site.clone(), bytes: size(&alike[0]) };
+                classes.push(class(
+                    key,
+                    alike,
+                    job.ranks.len(),
+                    exposed.get(&(kind, name, &site)).copied().unwrap_or(0.0),
+                ));
+            }
+        }
+        classes
+    });
+    classes.sort_by(|a, b| a.key.cmp(&b.key));
     classes
 }
 

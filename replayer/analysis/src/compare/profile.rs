@@ -76,7 +76,7 @@ pub(super) struct RankTime {
 }
 
 impl Profile {
-    /// Measures the `chosen` steps, or else all after the warm-up that it finds. The job may be an abridged one.
+    /// Measures the `chosen` steps, or else all after the warm-up that it finds.
     pub fn of(job: &Job, name: &str, chosen: Option<StepRange>) -> Self {
         let measured = measured_steps(job, chosen);
         let window = match (measured.first(), measured.last()) {
@@ -86,10 +86,8 @@ impl Profile {
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
         let plan = Plan::of_meetings(job, &Options { steps: window, ..Options::default() });
         let times = Times::new(job, &plan);
-        let (costs, mut samples) = rayon::join(|| times.costs(), || bandwidth::samples(job, &times));
-        samples.add_left_out(job, window);
-        let (op_table, start_up) = (samples.rows(), start_up::rows(job));
-        let (ops, groups) = (classes::of(job, &times, &costs, window), rates::of(job, &op_table));
+        let (costs, op_table, start_up) = (times.costs(), bandwidth::rows(job, &times), start_up::rows(job));
+        let (ops, groups) = (classes::of(job, &times, &costs), rates::of(job, &op_table));
         let step_times_ms = Vec::from_iter(measured.iter().map(|&(_, ms)| ms));
         let at = |share| quantile(&mut step_times_ms.clone(), share);
         let members = |pg_id: PgId| job.groups[&pg_id].ranks.len() as f64 / job.ranks.len() as f64;
@@ -167,7 +165,7 @@ fn rank_times(job: &Job, times: &Times<'_>, costs: &Costs, measured: &[(usize, f
     };
     let late = BTreeMap::from_iter(costs.late_ranks.iter().map(|it| (it.rank, it.delay_ms / periods)));
     let ranks = job.ranks.par_iter().filter_map(|history| {
-        let shares = Vec::from_iter(times.shares(history.rank).into_iter().filter(|it| is_usual(it.step)));
+        let shares = Vec::from_iter(times.shares(history.rank).iter().copied().filter(|it| is_usual(it.step)));
         let mean = |part: fn(&StepShares) -> f64| shares.iter().map(part).sum::<f64>() / shares.len() as f64;
         (!shares.is_empty()).then(|| RankTime {
             rank: history.rank,

@@ -1,8 +1,9 @@
 //! What every verdict is given.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use commtrace_plan::{Action, Call, CallId, Completion, Job, Meeting, MeetingId, Plan, Seat};
+use commtrace_plan::{Call, CallId, Issue, Job, Meeting, Plan, Seat};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank};
 
 use super::jury::Jury;
@@ -26,44 +27,47 @@ pub(super) fn spot(seat: Seat) -> Spot {
 
 impl<'a> Case<'a> {
     pub fn jury(self) -> &'a Jury {
-        self.jury.get_or_init(|| Jury::of(self.job))
+        self.jury.get_or_init(|| Jury::of(self))
     }
 
-    pub fn call(self, (rank, call): Spot) -> &'a Call {
+    pub fn call(self, (rank, call): Spot) -> Call<'a> {
         self.job.rank(rank).call(call)
     }
 
-    /// The form of a seat's op.
-    pub fn op(self, seat: Seat) -> &'a Op {
-        self.job.rank(seat.rank).form(seat.op)
+    pub fn op(self, seat: Seat) -> Cow<'a, Op> {
+        self.job.rank(seat.rank).op(seat.op)
+    }
+
+    /// A seat's op, for all but its counts and splits.
+    pub fn shape(self, seat: Seat) -> &'a Op {
+        self.job.rank(seat.rank).shape(seat.op)
     }
 
     /// The op that a call issues, or the first of its batch.
-    pub fn first_op(self, spot: Spot) -> Option<&'a Op> {
-        Some(self.job.rank(spot.0).form(self.call(spot).issue()?.ops[0]))
+    pub fn first_op(self, spot: Spot) -> Option<Cow<'a, Op>> {
+        Some(self.job.rank(spot.0).op(self.call(spot).issue()?.ops[0]))
     }
 
-    pub fn done(self, spot: Spot) -> Option<Completion> {
-        self.job.rank(spot.0).done(self.call(spot).issue()?)
+    /// A rank's calls that issue ops, without the rounds that only repeat others.
+    pub fn issues(self, rank: Rank) -> impl Iterator<Item = (Call<'a>, &'a Issue)> {
+        self.plan.selection.issues(self.job.rank(rank))
+    }
+
+    pub fn last_issue(self, rank: Rank) -> Option<Spot> {
+        self.job.rank(rank).issues().next_back().map(|(call, _)| (rank, call.id))
     }
 
     pub fn key(self, spot: Spot) -> Option<OpKey> {
-        match &self.call(spot).action {
-            Action::Issue(issue) => Some(issue.key),
-            Action::Wait(wait) => wait.key,
-            _ => None,
-        }
+        self.call(spot).key()
     }
 
-    pub fn group_of(self, meeting: &Meeting) -> PgId {
+    pub fn group_of(self, meeting: Meeting<'_>) -> PgId {
         self.plan.comm(meeting.comm).pg_id
     }
 
-    /// The meetings that a call's ops are in.
-    pub fn meetings(self, (rank, call): Spot) -> impl Iterator<Item = MeetingId> + use<'a> {
-        let launches = &self.plan.program(rank).launches;
-        let of_call = launches[launches.partition_point(|launch| launch.call < call)..].iter();
-        of_call.take_while(move |launch| launch.call == call).flat_map(|launch| &launch.parts).map(|part| part.meeting)
+    /// The meetings that a call's ops are in, unless they are left out of the programs.
+    pub fn meetings(self, spot: Spot) -> impl Iterator<Item = Meeting<'a>> + use<'a> {
+        self.plan.meetings_of(spot.0, self.call(spot)).map(|(meeting, _)| meeting).filter(|meeting| !meeting.skipped)
     }
 
     /// The place after a rank's last call.
@@ -73,12 +77,11 @@ impl<'a> Case<'a> {
 
     /// The job's own frames of a call's stack, innermost first.
     pub fn frames(self, spot: Spot) -> Vec<&'a Frame> {
-        let stack = self.call(spot).stack.and_then(|id| self.job.rank(spot.0).stacks.get(&id));
-        stack.map_or_else(Vec::new, |stack| own_frames(&stack.frames))
+        own_frames(self.job.rank(spot.0).frames(self.call(spot).stack()))
     }
 
     pub fn site(self, spot: Spot) -> Option<String> {
-        self.job.rank(spot.0).site(self.call(spot).stack).map(Frame::site)
+        self.job.rank(spot.0).site(self.call(spot).stack()).map(Frame::site)
     }
 
     /// The frame of `spot` at which its stack parts from that of `other`. If `other` is made right in the function
@@ -97,7 +100,7 @@ impl<'a> Case<'a> {
 
     /// When the last of these calls was made, for telling which of two findings came first.
     pub fn moment(self, spots: &[Spot]) -> Option<(Option<u64>, CallId)> {
-        let time = |&(rank, call): &Spot| Some((self.job.rank(rank).calls.get(call.index())?.t_ns(), call));
+        let time = |&(rank, call): &Spot| Some((self.job.rank(rank).calls.get(call)?.t_ns(), call));
         spots.iter().filter_map(time).max()
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commtrace_plan::{Action, CallId};
+use commtrace_plan::{Action, Call};
 use commtrace_schemas::Rank;
 use rustc_hash::FxHashMap;
 
@@ -41,14 +41,15 @@ type Window = (Vec<Cell>, Vec<Cell>, bool);
 
 fn around(case: Case<'_>, (rank, anchor): Spot) -> Window {
     let history = case.job.rank(rank);
-    let shown = |&index: &usize| matches!(history.calls[index].action, Action::Issue(_) | Action::NewGroup(_));
-    let cell = |index| {
-        let spot = (rank, CallId::new(index));
-        Cell { call: case.ops(spot).unwrap_or_else(|| case.what(spot)), key: case.key(spot), site: case.site(spot) }
+    let shown = |call: &Call<'_>| matches!(call.action(), Action::Issue(_) | Action::NewGroup);
+    let cell = |call: Call<'_>| {
+        let spot = (rank, call.id);
+        Cell { call: case.ops(spot).unwrap_or_else(|| case.what(spot)), key: call.key(), site: case.site(spot) }
     };
-    let mut before: Vec<_> = (0..anchor.index()).rev().filter(shown).take(BEFORE).map(cell).collect();
+    let mut before: Vec<_> =
+        history.calls.range(0..anchor.index()).rev().filter(shown).take(BEFORE).map(cell).collect();
     before.reverse();
-    let mut later = (anchor.index()..history.calls.len()).filter(shown);
+    let mut later = history.calls.range(anchor.index()..usize::MAX).filter(shown);
     let after = later.by_ref().take(AFTER).map(cell).collect();
     (before, after, later.next().is_some())
 }

@@ -8,7 +8,7 @@ mod splits;
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Action, Obstacle, distinct_creations};
+use commtrace_plan::{Obstacle, distinct_creations};
 use commtrace_schemas::{Group, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -44,14 +44,18 @@ fn parted(case: Case<'_>, stuck: &[Rank], explained: &mut Explained) -> Option<F
 }
 
 fn created<'a>(case: Case<'a>, rank: Rank) -> &'a [PgId] {
-    &case.job.rank(rank).creations.groups
+    &case.job.rank(rank).calls.creations.groups
+}
+
+fn has_created(case: Case<'_>, rank: Rank, pg_id: PgId) -> bool {
+    case.job.rank(rank).calls.creations.groups.place(pg_id).is_some()
 }
 
 /// Ranks that issue ops on a group which they are not in.
 fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
     let mut by_group = BTreeMap::<_, Vec<Spot>>::new();
     for seat in case.plan.skips.iter().map(|skip| skip.seat) {
-        let pg_id = case.op(seat).key.pg_id;
+        let pg_id = case.shape(seat).key.pg_id;
         if case.job.groups.contains_key(&pg_id) && case.job.position(pg_id, seat.rank).is_none() {
             by_group.entry(pg_id).or_default().push((seat.rank, seat.call));
         }
@@ -68,7 +72,7 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
 
 /// A rank that waits on a group, and a member which never created that group and never will.
 fn strangers(case: Case<'_>, waits: &Waits<'_>) -> Option<(Rank, Rank)> {
-    let has = |rank: Rank, pg_id| created(case, rank).contains(&pg_id);
+    let has = |rank, pg_id| has_created(case, rank, pg_id);
     let knotted = &waits.knotted;
     let is_split = |obstacle| matches!(obstacle, Obstacle::Connect(comm) if case.plan.splits.contains_key(&comm));
     waits.standstills.iter().filter(|standstill| !is_split(standstill.obstacle)).find_map(|standstill| {
@@ -92,15 +96,14 @@ fn namesakes(case: Case<'_>) -> Option<(Rank, Rank)> {
     case.job.groups.values().for_each(|group| by_name.entry(&group.name).or_default().push(group));
     case.job.ranks.iter().find_map(|history| {
         let (rank, call) = (history.rank, *case.evidence.unfinished(history.rank).first()?);
-        let pg_id = match &history.call(call).action {
-            Action::NewGroup(pg_id) => *pg_id,
-            Action::Issue(issue) if issue.key.seq == 1 => issue.key.pg_id,
-            _ => return None,
-        };
+        let pg_id = history
+            .call(call)
+            .new_group()
+            .or_else(|| Some(history.call(call).key().filter(|key| key.seq == 1)?.pg_id))?;
         let group = case.job.groups.get(&pg_id)?;
-        let unknown_here = |other: &Group| !created(case, rank).contains(&other.pg_id);
+        let unknown_here = |other: &Group| !has_created(case, rank, other.pg_id);
         let other = by_name[&group.name].iter().find(|other| share_a_name(group, other) && unknown_here(other))?;
-        let made_it = |rank: &&Rank| created(case, **rank).contains(&other.pg_id);
+        let made_it = |rank: &&Rank| has_created(case, **rank, other.pg_id);
         let failed = case.evidence.is_stuck(rank, call) || case.evidence.failure(rank).is_some();
         Some((rank, *other.ranks.iter().find(made_it).filter(|_| failed && !unknown_here(group))?))
     })
@@ -141,7 +144,7 @@ fn compare(case: Case<'_>, stuck: &[Rank], parting: usize) -> Option<Finding> {
     }
     let undecided = tied && a_skips == b_skips;
 
-    let spot = |rank: Rank| case.job.rank(rank).creations.call(parting).map(|call| (rank, call));
+    let spot = |rank: Rank| case.job.rank(rank).calls.creations.call(parting).map(|call| (rank, call));
     let [usual, odd] = [0, 1].map(|camp| spot(camps[camp][0]));
     let told = |call: Option<Spot>, other: Option<Spot>| match (call, other) {
         (Some(call), other) => format!("called {}", case.told_from(call, other.unwrap_or(call))),
@@ -149,7 +152,7 @@ fn compare(case: Case<'_>, stuck: &[Rank], parting: usize) -> Option<Finding> {
     };
     let (ours, theirs) = (words::capital(words::ranks(&camps[1])), words::ranks(&camps[0]));
     let mut message = format!("{ours} {} where {theirs} {}.", told(odd, usual), told(usual, odd));
-    let is_split = |spot: Spot| matches!(case.call(spot).action, Action::NewGroup(id) if splits::is_child(case, id));
+    let is_split = |spot: Spot| case.call(spot).new_group().is_some_and(|id| splits::is_child(case, id));
     let is_split = usual.into_iter().chain(odd).any(is_split);
     message += match is_split {
         true => " Each such call splits the default group, so from there on the ranks' splits do not line up.",

@@ -3,7 +3,7 @@
 //! Of NCCL's ops the trace shows only who never got out. A custom op runs in the job's own code, and may move only
 //! while its ranks attend to it, so what each rank did about it says more.
 
-use commtrace_plan::{Return, Seat, Witness, custom};
+use commtrace_plan::{Call, Return, Seat, Witness, custom};
 use commtrace_schemas::Frame;
 use rustc_hash::FxHashMap;
 
@@ -17,10 +17,10 @@ const ADVICE: &str = "The op is a library's own, so look in its code: for a sign
 /// `stuck` has the calls that never completed one op. There is no finding unless that is a custom op.
 pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
     case.first_op(stuck[0]).filter(|op| custom::is_custom(op))?;
-    let meeting = case.plan.meeting(case.meetings(stuck[0]).next()?);
-    let seats = meeting.seats.iter().flatten().copied();
+    let meeting = case.meetings(stuck[0]).next()?;
+    let seats = meeting.seats();
     let unfinished = Vec::from_iter(seats.filter(|seat| !case.evidence.completed(seat.rank, seat.call)));
-    let is_everyone = unfinished.len() == meeting.seats.len();
+    let is_everyone = unfinished.len() == meeting.size();
     let blame = |kind, culprits: &[Spot], fact: &str| {
         let (who, what) = (words::capital(words::ranks_at(culprits)), case.what_and_where(culprits[0]));
         let message = format!("{who} never finished custom op {what}, to which all ranks came. {fact}");
@@ -61,17 +61,15 @@ pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
 /// Whether the op or a wait for it failed on a rank that lived on. One that died of it has a finding of its own.
 fn went_on_after_failing(case: Case<'_>, seat: Seat) -> bool {
     let history = case.job.rank(seat.rank);
-    let mut calls = history.calls[seat.call.index()..].iter().enumerate();
-    history.end.exception.is_none()
-        && calls.any(|(after, call)| {
-            let is_about_op = after == 0 || call.wait().is_some_and(|wait| wait.target == Some(seat.call));
-            is_about_op && matches!(call.returned, Return::Failed(_))
-        })
+    let is_about_op =
+        |call: Call<'_>| call.id == seat.call || (call.wait().is_some() && call.target_id() == Some(seat.call));
+    let mut calls = history.calls.range(seat.call.index()..usize::MAX);
+    history.end.exception.is_none() && calls.any(|call| call.returned() == Return::Failed && is_about_op(call))
 }
 
 fn left_unwaited(case: Case<'_>, seat: Seat) -> bool {
-    let is_launched = case.op(seat).is_async && matches!(case.call(spot(seat)).returned, Return::Returned(_));
-    is_launched && case.job.rank(seat.rank).waits().all(|wait| wait.target != Some(seat.call))
+    let call = case.call(spot(seat));
+    case.shape(seat).is_async && call.returned() == Return::Returned && !call.is_waited_for()
 }
 
 /// Where the thread that issued an op stood still.

@@ -48,7 +48,7 @@ fn by_keyboard(end: &End) -> bool {
 
 fn death(case: Case<'_>, history: &History, is_stuck: bool) -> Death {
     let (rank, end) = (history.rank, &history.end);
-    let failed_ns = case.evidence.failure(rank).map(|call| history.call(call).returned.t_ns());
+    let failed_ns = case.evidence.failure(rank).map(|call| history.call(call).returned_ns());
     let mentions = |names: &[&str]| end.exception.as_ref().is_some_and(|text| names.iter().any(|n| text.contains(n)));
     let fate = if by_keyboard(end) || (was_stopped(end) && mentions(&OF_A_STOP)) {
         Fate::Stopped
@@ -128,7 +128,7 @@ pub(super) fn finding(case: Case<'_>, victims: &[Rank]) -> Finding {
         (None, None, None) => end.reason.as_ref().map_or("died".to_owned(), |reason| format!("died: {reason}")),
     };
     let traceback = own_frames(&end.traceback);
-    let last = history.issues().next_back().map(|(call, _)| (history.rank, call));
+    let last = case.last_issue(history.rank);
     let place = match (traceback.first(), last) {
         (Some(frame), _) => format!(" It was raised at {}.", frame.site()),
         (None, Some(last)) => format!(" Its last op was {}.", case.what_and_where(last)),

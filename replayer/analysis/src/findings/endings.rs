@@ -98,11 +98,7 @@ fn unawaited(case: Case<'_>, waits: &Waits<'_>) -> Vec<Finding> {
     // Without returns or a stack, the trace does not say that a rank ever came out of its last op.
     let last_op = |history: &History| {
         let silent = !case.evidence.has_returns(history.rank) && history.stall.is_none();
-        history
-            .issues()
-            .last()
-            .filter(|(_, issue)| silent && issue.done.is_none())
-            .map(|(call, _)| (history.rank, call))
+        case.last_issue(history.rank).filter(|&last| silent && !case.call(last).is_done())
     };
     let (inside, outside): (Vec<_>, Vec<_>) = stalled.partition(|history| last_op(history).is_some());
     let turn = |spot: Spot| (case.key(spot).map_or(0, |key| key.pg_id.index()), spot);
@@ -123,7 +119,7 @@ fn last_place(case: Case<'_>, history: &History) -> Spot {
 
 fn interrupted(case: Case<'_>) -> Option<Finding> {
     let ends = || case.job.ranks.iter().map(|history| &history.end);
-    let cause = if case.job.finished() && case.plan.meetings.iter().all(|m| m.seats.iter().all(Option::is_some)) {
+    let cause = if case.job.finished() && case.plan.meetings.sequences.iter().all(|it| it.full() == it.ids().len()) {
         return None;
     } else if let Some(end) = ends().find(|end| deaths::was_stopped(end)) {
         format!("The job was stopped by {}.", end.signal.map_or("Ctrl-C".to_owned(), words::signal))

@@ -2,7 +2,9 @@
 //!
 //! Sources differ in what they record. Where one has no returns or times, nothing is taken as proved.
 
-use commtrace_plan::{Action, CallId, History, Issue, Job, Return, Witness, custom};
+use std::sync::OnceLock;
+
+use commtrace_plan::{Action, Call, CallId, History, Issue, Job, Moment, Return, Witness, custom};
 use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,22 +22,23 @@ pub(super) struct Evidence<'a> {
     ranks: Vec<RankEvidence>,
 }
 
+#[derive(Default)]
 struct RankEvidence {
     has_returns: bool,
-    /// For each call, whether it issues ops that are known to have completed.
-    completed: Vec<bool>,
+    is_all_completed: bool,
+    /// The issues for which the host has waited, in order.
+    waited_out: Vec<CallId>,
     unfinished: Vec<CallId>,
     /// The call whose failure the rank never got over.
     failure: Option<CallId>,
     /// The groups that it has begun to destroy.
     destroyed: Vec<PgId>,
-    /// The longest time between two of its calls, start-up aside.
-    longest_gap_ns: u64,
+    longest_gap_ns: OnceLock<u64>,
 }
 
 impl<'a> Evidence<'a> {
     pub fn of(job: &'a Job) -> Self {
-        let has_completions = job.ranks.iter().flat_map(History::issues).any(|(_, issue)| issue.done.is_some());
+        let has_completions = job.ranks.iter().flat_map(|it| it.calls.distinct()).any(|(call, _)| call.is_done());
         Self {
             job,
             ranks: job.ranks.par_iter().map(|history| RankEvidence::of(job, history, has_completions)).collect(),
@@ -70,9 +73,9 @@ impl<'a> Evidence<'a> {
     /// How long before its end, or before the failure that ended it, the rank made the call.
     pub fn age_ns(&self, rank: Rank, call: CallId) -> Option<u64> {
         let history = self.job.rank(rank);
-        let failed_ns = self.failure(rank).and_then(|failure| history.call(failure).returned.t_ns());
+        let failed_ns = self.failure(rank).and_then(|failure| history.call(failure).returned_ns());
         let end_ns = failed_ns.or(history.end_ns).or(history.end.heartbeat_ns)?;
-        Some(end_ns.saturating_sub(history.calls.get(call.index())?.t_ns()?))
+        Some(end_ns.saturating_sub(history.calls.get(call)?.t_ns()?))
     }
 
     /// Whether the rank had stopped for good. A recorded rank counts as stalled after a second in one call, which a
@@ -101,83 +104,105 @@ impl<'a> Evidence<'a> {
             (None, EndState::Stalled) => BRIEF_NS,
             (None, _) => PATIENCE_NS,
         };
-        let usual_ns = patience_ns.max(self.ranks[rank.index()].longest_gap_ns.saturating_mul(2));
-        self.has_stalled(rank) || timed_out || self.age_ns(rank, call).is_some_and(|age| age > usual_ns)
+        let usual_ns =
+            || self.ranks[rank.index()].longest_gap_ns.get_or_init(|| longest_gap_ns(history)).saturating_mul(2);
+        self.has_stalled(rank)
+            || timed_out
+            || self.age_ns(rank, call).is_some_and(|age| age > patience_ns && age > usual_ns())
     }
 }
 
 impl Witness for Evidence<'_> {
     fn returned(&self, rank: Rank, call: CallId) -> bool {
-        self.job.rank(rank).calls.get(call.index()).is_some_and(|call| matches!(call.returned, Return::Returned(_)))
+        self.job.rank(rank).calls.get(call).is_some_and(|call| call.returned() == Return::Returned)
     }
 
     fn completed(&self, rank: Rank, call: CallId) -> bool {
-        self.ranks[rank.index()].completed[call.index()]
+        let evidence = &self.ranks[rank.index()];
+        evidence.is_all_completed || evidence.completed(self.job.rank(rank).call(call))
     }
 }
 
 impl RankEvidence {
     /// `has_completions` says whether any op of the job has a `done` record.
     fn of(job: &Job, history: &History, has_completions: bool) -> Self {
-        let (mut has_returns, mut failure, mut destroyed) = (false, None, Vec::new());
-        let (mut completed, mut members_waited) = (vec![false; history.calls.len()], FxHashMap::<_, usize>::default());
-        for (index, call) in history.calls.iter().enumerate() {
-            has_returns |= !call.action.is_instant() && call.returned != Return::Open;
-            if let Return::Failed(_) = call.returned {
-                failure.get_or_insert(CallId::new(index));
-            }
-            match &call.action {
-                Action::Issue(issue) if issue.done.is_some() => completed[index] = true,
-                Action::DestroyGroup(pg_id) => destroyed.push(*pg_id),
-                Action::Wait(wait) if matches!(call.returned, Return::Returned(_)) => {
-                    failure = None;
-                    let Some((id, issue)) = wait.target.and_then(|id| Some((id, history.call(id).issue()?))) else {
-                        continue;
-                    };
-                    if wait.blocks || job.runs_on_host(issue.key.pg_id) {
-                        let waited =
-                            wait.member.map(|_| *members_waited.entry(id).and_modify(|n| *n += 1).or_insert(1));
-                        completed[id.index()] |= waited.is_none_or(|members| members >= issue.ops.len());
-                    }
-                }
-                _ => {}
-            }
+        let any = |test: &dyn Fn(Call<'_>) -> bool| history.calls.distinct().any(|(call, _)| test(call));
+        let has_returns =
+            any(&|call| (call.is_in_graph() || !call.action().is_instant()) && call.returned() != Return::Open);
+        let has_finished = history.end.state == EndState::Finished;
+        let mut this = Self { has_returns, is_all_completed: has_finished && has_returns, ..Self::default() };
+        if this.is_all_completed {
+            return this;
         }
-        if history.end.state == EndState::Finished {
-            completed.iter_mut().for_each(|completed| *completed |= has_returns);
-            failure = None;
+        let proves_completion = |call: Call<'_>| {
+            call.wait().is_some_and(|wait| wait.blocks || job.is_on_host(call)) && call.returned() == Return::Returned
+        };
+        let mut members_waited = FxHashMap::<_, usize>::default();
+        for call in calls_like(history, proves_completion) {
+            let Some((target, issue)) = call.target().and_then(|it| Some((it.id, it.issue()?))) else { continue };
+            let member = call.wait().and_then(|wait| wait.member);
+            let waited = member.map(|_| *members_waited.entry(target).and_modify(|count| *count += 1).or_insert(1));
+            this.waited_out.extend(waited.is_none_or(|members| members >= issue.ops.len()).then_some(target));
         }
-        let times: Vec<_> = history.issues().filter_map(|(id, _)| history.call(id).t_ns()).collect();
-        let gaps =
-            times.windows(2).skip(usize::from(!history.is_resumed())).map(|pair| pair[1].saturating_sub(pair[0]));
-        let longest_gap_ns = gaps.fold(history.before.longest_gap_ns, u64::max);
-        let mut this = Self { has_returns, completed, unfinished: Vec::new(), failure, destroyed, longest_gap_ns };
+        this.waited_out.sort();
+        if !has_finished && any(&|call| call.returned() == Return::Failed) {
+            let is_recovery = |call: &Call<'_>| call.wait().is_some() && call.returned() == Return::Returned;
+            let since = history.calls.iter().rev().take_while(|call| !is_recovery(call));
+            this.failure = since.filter(|call| call.returned() == Return::Failed).last().map(|call| call.id);
+        }
+        this.destroyed =
+            calls_like(history, |call| *call.action() == Action::DestroyGroup).filter_map(Call::group).collect();
         let tracked = history.device.as_ref().map_or(has_completions, |device| device.tracks_completion);
         this.unfinished = this.find_unfinished(job, history, tracked);
         this
     }
 
+    fn completed(&self, call: Call<'_>) -> bool {
+        self.is_all_completed || call.is_done() || self.waited_out.binary_search(&call.id).is_ok()
+    }
+
     fn find_unfinished(&self, job: &Job, history: &History, tracked: bool) -> Vec<CallId> {
-        let on_device = |pg_id| job.groups.get(&pg_id).is_some_and(|group| !group.runs_on_host());
-        let open = history.calls.iter().enumerate().filter(|&(index, _)| !self.completed[index]);
+        let is_inside = |call: Call<'_>| self.has_returns && call.returned() != Return::Returned;
+        let on_device = |pg_id| tracked && !job.runs_on_host(pg_id) && job.groups.contains_key(&pg_id);
+        let may_be_open =
+            |call: Call<'_>| !call.is_done() && (is_inside(call) || call.issue().is_some_and(|it| on_device(it.pg_id)));
         // A wait inside a custom op returns only with that op, so its own op may well have completed.
         let mut lanes_in_custom_op = FxHashSet::default();
-        let calls = open.filter_map(|(index, call)| {
-            let is_custom = |issue: &Issue| custom::is_custom(history.form(issue.ops[0]));
-            if self.has_returns && call.returned == Return::Open && call.issue().is_some_and(is_custom) {
-                lanes_in_custom_op.insert(call.lane);
+        let calls = calls_like(history, may_be_open).filter(|&call| !self.completed(call)).filter_map(|call| {
+            let is_custom = |issue: &Issue| custom::is_custom(history.shape(issue.ops[0]));
+            if self.has_returns && call.returned() == Return::Open && call.issue().is_some_and(is_custom) {
+                lanes_in_custom_op.insert(call.lane());
             }
-            let inside = self.has_returns && !matches!(call.returned, Return::Returned(_));
-            match &call.action {
-                Action::Issue(issue) if inside || (tracked && on_device(issue.key.pg_id)) => Some(CallId::new(index)),
-                Action::NewGroup(_) if inside => Some(CallId::new(index)),
-                Action::Wait(wait) if inside && !lanes_in_custom_op.contains(&call.lane) => wait.target,
+            match call.action() {
+                Action::Issue(_) | Action::NewGroup => Some(call.id),
+                Action::Wait(_) if !lanes_in_custom_op.contains(&call.lane()) => {
+                    Some(call.target().filter(|&it| !self.completed(it))?.id)
+                }
                 _ => None,
             }
         });
-        let mut calls: Vec<_> = calls.filter(|call| !self.completed[call.index()]).collect();
-        calls.sort_unstable();
+        let mut calls: Vec<_> = calls.collect();
+        calls.sort();
         calls.dedup();
         calls
     }
+}
+
+/// The calls that pass a test which reads no column. A block that has none is passed over.
+pub(super) fn calls_like<'a>(
+    history: &'a History,
+    test: impl Fn(Call<'a>) -> bool + Copy,
+) -> impl Iterator<Item = Call<'a>> {
+    let has_any = Vec::from_iter(history.calls.blocks().map(|(segment, _)| segment.calls().any(test)));
+    let segments = history.calls.segments().filter(move |segment| has_any[segment.block_id()]);
+    segments.flat_map(move |segment| segment.calls().filter(move |&call| test(call)))
+}
+
+/// The longest time between two of a rank's ops or launches, start-up aside.
+fn longest_gap_ns(history: &History) -> u64 {
+    let calls = history.moments().filter_map(|moment| if let Moment::Call(call) = moment { Some(call) } else { None });
+    let issues = calls.filter(|call| call.issue().is_some() || (call.is_in_graph() && call.segment.has_issues()));
+    let mut last_ns = None;
+    let gaps = issues.filter_map(Call::t_ns).filter_map(|t_ns| Some(t_ns.saturating_sub(last_ns.replace(t_ns)?)));
+    gaps.skip(usize::from(!history.is_resumed())).fold(history.before.longest_gap_ns, u64::max)
 }

@@ -28,9 +28,9 @@ pub(super) fn has_plainer_cause(case: Case<'_>, waits: &Waits<'_>) -> bool {
 
 /// Whether a call is a collective that all other members completed.
 pub(super) fn is_alone_in(case: Case<'_>, spot: Spot) -> bool {
-    case.meetings(spot).map(|id| case.plan.meeting(id)).any(|meeting| {
-        let mut others = meeting.seats.iter().flatten().filter(|seat| seat.rank != spot.0).peekable();
-        let has_completed = |seat: &Seat| case.evidence.completed(seat.rank, seat.call);
+    case.meetings(spot).any(|meeting| {
+        let mut others = meeting.seats().filter(|seat| seat.rank != spot.0).peekable();
+        let has_completed = |seat: Seat| case.evidence.completed(seat.rank, seat.call);
         meeting.message.is_none() && others.peek().is_some() && others.all(has_completed)
     })
 }
@@ -45,8 +45,8 @@ pub(super) fn vet(case: Case<'_>, findings: &mut Vec<Finding>) {
     let guessed = guessed_groups(case);
     let stalled = case.job.ranks.iter().filter(|it| !guessed.is_empty() && case.evidence.has_stalled(it.rank));
     let in_doubt: Vec<Spot> = Vec::from_iter(stalled.filter_map(|history| {
-        let mut open = history.issues().filter(|(_, issue)| issue.done.is_none() && guessed.contains(&issue.key.pg_id));
-        Some((history.rank, open.next()?.0))
+        let mut open = history.issues().filter(|(call, issue)| !call.is_done() && guessed.contains(&issue.pg_id));
+        Some((history.rank, open.next()?.0.id))
     }));
     let is_in_doubt = |rank: &Rank| in_doubt.iter().any(|spot| spot.0 == *rank);
     // Hosts that are not named may have different clocks.

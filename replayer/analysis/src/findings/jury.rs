@@ -5,10 +5,11 @@
 
 use std::cmp::Ordering;
 
-use commtrace_plan::{History, Job};
+use commtrace_plan::History;
 use commtrace_schemas::{EndState, OpKind, Rank};
 use rustc_hash::FxHashMap;
 
+use super::case::Case;
 use super::symbol::digest;
 
 /// A rank's collectives by role, kind and a digest of any name, and then `None` if it finished.
@@ -22,10 +23,15 @@ pub(super) struct Jury {
 }
 
 impl Jury {
-    pub fn of(job: &Job) -> Self {
+    pub fn of(case: Case<'_>) -> Self {
+        let job = case.job;
         let mut known = FxHashMap::<Program, usize>::default();
         let place = |history: &History| {
-            let collectives = history.issued_ops().filter(|op| !op.kind.is_p2p());
+            let collectives = case
+                .issues(history.rank)
+                .flat_map(|(_, issue)| &issue.ops)
+                .map(|&op| history.shape(op))
+                .filter(|op| !op.kind.is_p2p());
             let program = collectives.map(|op| {
                 let name = op.name.as_ref().map_or(0, |name| digest(name) as u32);
                 Some((job.role(op.key.pg_id, history.rank).map(|it| it as u32), op.kind, name))

@@ -56,9 +56,9 @@ fn half_batched(case: Case<'_>, waits: &Waits<'_>, standstill: &Standstill) -> O
         return None;
     }
     let mut halves = FxHashMap::default();
-    let of_group = case.plan.meetings.iter().filter(|meeting| case.group_of(meeting) == waits.group(standstill));
+    let of_group = case.plan.meetings.iter().filter(|meeting| case.group_of(*meeting) == waits.group(standstill));
     let (alone, batched) = of_group.filter(|meeting| meeting.message.is_some()).find_map(|meeting| {
-        let (seat, sends) = match meeting.seats[..] {
+        let (seat, sends) = match [meeting.seat(0), meeting.seat(1)] {
             [Some(seat), None] => (seat, true),
             [None, Some(seat)] => (seat, false),
             _ => return None,

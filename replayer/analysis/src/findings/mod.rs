@@ -39,7 +39,7 @@ use std::collections::hash_map::Entry;
 use std::sync::OnceLock;
 
 use case::Case;
-use commtrace_plan::{Job, Options, Plan, simulate_past};
+use commtrace_plan::{Job, Options, Plan, Selection, StepRange, simulate_past};
 use commtrace_schemas::{OpKey, PgId, Rank};
 use evidence::Evidence;
 pub use finding::{Cell, Column, Finding, Kind, Placement, Severity};
@@ -94,7 +94,13 @@ impl Diagnosis {
 }
 
 pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
-    let (plan, evidence) = rayon::join(|| Plan::for_simulation(job, &Options::default()), || Evidence::of(job));
+    check_selected(job, options, Selection::distinct(job, StepRange::default()))
+}
+
+/// As [`check`], with other calls matched and simulated than just those that are no repeats. The result is the same.
+pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -> Diagnosis {
+    let (plan, evidence) =
+        rayon::join(|| Plan::for_simulation_of(job, &Options::default(), selection), || Evidence::of(job));
     let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceLock::new() };
     let (outcome, hazards) =
         rayon::join(|| simulate_past(&plan, &evidence), || hazards::of_single_ranks(case, options));

@@ -17,14 +17,18 @@ pub(super) fn unknown_ranks(job: &Job) -> Vec<Rank> {
 pub(super) fn of(case: Case<'_>, missing: &[String]) -> Vec<String> {
     let mut texts = Vec::new();
     for history in &case.job.ranks {
-        if !history.guessed_sources.is_empty() {
+        if history.has_guessed_sources {
             texts.push((history.rank, "the senders for its receives from any source are guesses".to_owned()));
         }
     }
-    let mut skipped = BTreeMap::<_, Vec<Rank>>::new();
-    case.plan.skips.iter().for_each(|skip| skipped.entry(&skip.reason).or_default().push(skip.seat.rank));
-    let unchecked = skipped.iter().map(|(reason, ranks)| {
-        format!("{}: {} op(s) could not be checked in full: {reason}", words::ranks(ranks), ranks.len())
+    let mut skipped = BTreeMap::<_, (Vec<Rank>, usize)>::new();
+    for skip in &case.plan.skips {
+        let (ranks, ops) = skipped.entry(&skip.reason).or_default();
+        ranks.push(skip.seat.rank);
+        *ops += skip.repeats;
+    }
+    let unchecked = skipped.iter().map(|(reason, (ranks, ops))| {
+        format!("{}: {ops} op(s) could not be checked in full: {reason}", words::ranks(ranks))
     });
     let (others, told) = (caveats(case.job).into_iter().chain(by_ranks(texts)), BTreeSet::from_iter(missing));
     missing.iter().cloned().chain(others.filter(|note| !told.contains(note))).chain(unchecked).collect()

@@ -19,7 +19,7 @@ pub(super) fn saved_frames(history: &History, wanted: ThreadId) -> Vec<&Frame> {
 pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) -> Finding {
     let history = case.job.rank(rank);
     let frames = saved_frames(history, ThreadId(0));
-    let last = history.issues().next_back().map(|(call, _)| (rank, call));
+    let last = case.last_issue(rank);
     let still_ns = history.stall.as_ref().and_then(|stall| history.end_ns?.checked_sub(stall.since_ns));
 
     let place = frames.first().map_or_else(String::new, |frame| format!(" at {}", frame.site()));
@@ -42,14 +42,13 @@ pub(super) fn frozen(case: Case<'_>, rank: Rank) -> Option<Finding> {
     let message = format!("Rank {rank}'s process exists, and none of its threads has run for {time}.");
     let advice = "Look for a SIGSTOP, a debugger, a frozen cgroup or a host that is swapping.";
     let finding = Finding { advice, ..Finding::new(Kind::RankStalled, [rank], message) };
-    let last = case.job.rank(rank).issues().next_back();
-    Some(last.iter().fold(finding, |finding, &(call, _)| case.about((rank, call), finding)))
+    Some(case.last_issue(rank).into_iter().fold(finding, |finding, last| case.about(last, finding)))
 }
 
 /// `missing_op`, for a rank that is busy on other groups and never comes to this one.
 pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, standstill: &Standstill) -> Option<Finding> {
     let (history, &op) = (case.job.rank(rank), waiting(standstill).first()?);
-    let (last, _) = history.issues().next_back().filter(|_| history.end.state == EndState::Running)?;
+    let (_, last) = case.last_issue(rank).filter(|_| history.end.state == EndState::Running)?;
     // It has issued an op in the later half of the wait.
     if case.evidence.age_ns(rank, last)? >= case.evidence.age_ns(op.0, op.1)? / 2 {
         return None;
@@ -85,11 +84,14 @@ pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[Meeting
         calls.find_map(|call| {
             if blocked.contains(&(rank, call)) || !case.evidence.is_stuck(rank, call) {
                 return None;
-            } else if let Action::NewGroup(_) = case.call((rank, call)).action {
+            } else if let Action::NewGroup = case.call((rank, call)).action() {
                 return Some((0, (rank, call)));
             }
             let turns = turns.get_or_insert_with(|| order.iter().zip(1..).collect::<FxHashMap<_, usize>>());
-            let turn = case.meetings((rank, call)).map(|id| turns.get(&id).copied()).collect::<Option<Vec<_>>>()?;
+            let turn = case
+                .meetings((rank, call))
+                .map(|meeting| turns.get(&meeting.id).copied())
+                .collect::<Option<Vec<_>>>()?;
             Some((turn.into_iter().max()?, (rank, call)))
         })
     };
@@ -106,7 +108,7 @@ pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Fin
     turns.dedup();
     // An op that all its other ranks completed waits for nobody, however the assumed streams order the rest.
     // Nor do times tell for a custom op: its other ranks may have left it before the last had come.
-    let is_loose = |spot| imported::is_imported(case) || case.first_op(spot).is_some_and(custom::is_custom);
+    let is_loose = |spot| imported::is_imported(case) || case.first_op(spot).is_some_and(|op| custom::is_custom(&op));
     let is_alone = |&&(_, spot): &&(usize, Spot)| is_loose(spot) && imported::is_alone_in(case, spot);
     let alone = Vec::from_iter(stuck.iter().filter(is_alone));
     turns.retain(|&turn| alone.is_empty() || alone.iter().any(|it| it.0 == turn));

@@ -82,13 +82,13 @@ impl<'a> Symbols<'a> {
     pub fn place(&mut self, spot: Spot) -> Option<u64> {
         let case = self.case;
         let lines = || digest(case.frames(spot).iter().map(|frame| frame.site()).collect::<Vec<_>>());
-        Some(*self.places.entry((spot.0, case.call(spot).stack?)).or_insert_with(lines))
+        Some(*self.places.entry((spot.0, case.call(spot).stack()?)).or_insert_with(lines))
     }
 
     /// The places of the ops that a rank issued before a call.
     pub fn past(&mut self, (rank, call): Spot) -> Vec<u64> {
-        let earlier = self.case.job.rank(rank).issues().take_while(|&(other, _)| other < call);
-        earlier.filter_map(|(other, _)| self.place((rank, other))).collect()
+        let earlier = self.case.issues(rank).take_while(|(other, _)| other.id < call);
+        earlier.filter_map(|(other, _)| self.place((rank, other.id))).collect()
     }
 
     /// What the job's earlier rounds say of a rank that is at `odd`, while others are in the collective at `usual`.
@@ -96,8 +96,8 @@ impl<'a> Symbols<'a> {
         // The rank may make that collective from a line of its own, so it is found by the number that it had last time.
         let (case, place) = (self.case, self.place(usual)?);
         let issues = |(rank, before): Spot| {
-            let earlier = case.job.rank(rank).issues().take_while(move |&(call, _)| call < before);
-            earlier.map(move |(call, issue)| ((rank, call), issue.key))
+            let earlier = case.issues(rank).take_while(move |(call, _)| call.id < before);
+            earlier.filter_map(move |(call, _)| Some(((rank, call.id), call.key()?)))
         };
         let pg_id = case.key(usual)?.pg_id;
         let (_, key) =
@@ -117,7 +117,7 @@ impl<'a> Symbols<'a> {
     pub fn of(&mut self, seat: Seat) -> Symbol {
         let op = self.case.op(seat);
         let place = if op.kind.is_p2p() { None } else { self.place((seat.rank, seat.call)) };
-        let shape = Shape::of(op);
+        let shape = Shape::of(&op);
         Symbol { kind: (shape.kind, shape.name), shape: digest(shape), place }
     }
 }

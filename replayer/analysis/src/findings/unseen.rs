@@ -55,7 +55,9 @@ fn can_feign(case: Case<'_>, history: &History, calls: Unseen, kind: Kind) -> bo
     match (calls, kind) {
         // It stands outside communication only if it cannot be in a call that was not seen.
         (_, RankStalled) if case.evidence.frozen_ns(history.rank).is_some() => false,
-        (Unseen::Waits, RankStalled) => history.issues().any(|(call, _)| !case.evidence.completed(history.rank, call)),
+        (Unseen::Waits, RankStalled) => {
+            case.issues(history.rank).any(|(call, _)| !case.evidence.completed(history.rank, call.id))
+        }
         (Unseen::Creations, RankStalled) => may_be_in_torch_distributed(history),
         (Unseen::Ops | Unseen::Unknown, RankStalled | Straggler) => true,
         (Unseen::Waits, NeverWaited | UnorderedGroups | Straggler) => true,
@@ -64,7 +66,7 @@ fn can_feign(case: Case<'_>, history: &History, calls: Unseen, kind: Kind) -> bo
         (
             Unseen::Launches,
             MissingOp | ExtraOp | OpMismatch | SizeMismatch | DtypeMismatch | RankStalled | Straggler,
-        ) => history.ops.ids().any(|op| history.form(op).graph.is_some()),
+        ) => !history.captured_ops.is_empty(),
         _ => false,
     }
 }

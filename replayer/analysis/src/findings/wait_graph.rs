@@ -124,7 +124,7 @@ fn depths(
 /// Bystanders' messages are told apart by kind alone, or each would have a node for its peer.
 fn waits_in(case: Case<'_>, spot: Spot, is_culprit: bool) -> String {
     let call = match case.first_op(spot).filter(|op| op.kind.is_p2p() && !is_culprit) {
-        Some(op) => custom::name(op).to_owned(),
+        Some(op) => custom::name(&op).to_owned(),
         None => case.ops(spot).unwrap_or_else(|| case.what(spot)),
     };
     format!("in {call}")

@@ -96,7 +96,7 @@ impl Case<'_> {
     /// The op or the batch that a call issues.
     pub fn ops(self, spot: Spot) -> Option<String> {
         let ids = &self.call(spot).issue()?.ops;
-        let mut ops: Vec<_> = ids.iter().take(2).map(|&id| op(self.job.rank(spot.0).form(id))).collect();
+        let mut ops: Vec<_> = ids.iter().take(2).map(|&id| op(&self.job.rank(spot.0).op(id))).collect();
         ops.extend((ids.len() > 2).then(|| format!("{} more", ids.len() - 2)));
         Some(if ops.len() > 1 { format!("batch[{}]", ops.join(", ")) } else { ops.concat() })
     }
@@ -104,19 +104,22 @@ impl Case<'_> {
     /// `all_reduce(1024 float32) on group 0`.
     pub fn what(self, spot: Spot) -> String {
         let call = self.call(spot);
-        match &call.action {
+        match call.action() {
             Action::Issue(issue) => {
-                let mode = if call.graph_run.is_some() { " in a graph" } else { "" };
-                format!("{} on {}{mode}", self.ops(spot).unwrap_or_default(), self.group_name(issue.key.pg_id))
+                let mode = if call.is_in_graph() { " in a graph" } else { "" };
+                format!("{} on {}{mode}", self.ops(spot).unwrap_or_default(), self.group_name(issue.pg_id))
             }
-            Action::Wait(wait) => {
-                wait.target.map_or("a wait".to_owned(), |target| format!("a wait for {}", self.what((spot.0, target))))
-            }
-            Action::NewGroup(pg_id) => {
-                let members = self.job.groups.get(pg_id).map_or_else(String::new, |group| ranks(&group.ranks));
+            Action::Wait(_) => call
+                .target_id()
+                .map_or("a wait".to_owned(), |target| format!("a wait for {}", self.what((spot.0, target)))),
+            Action::NewGroup => {
+                let members = call
+                    .group()
+                    .and_then(|pg_id| self.job.groups.get(&pg_id))
+                    .map_or_else(String::new, |group| ranks(&group.ranks));
                 format!("new_group({members})")
             }
-            Action::DestroyGroup(_) => "destroy_process_group".to_owned(),
+            Action::DestroyGroup => "destroy_process_group".to_owned(),
             Action::Compute { .. } => "compute".to_owned(),
             Action::HostSync { .. } => "a device sync".to_owned(),
             Action::EventRecord { .. } | Action::StreamWait { .. } => "a wait between streams".to_owned(),

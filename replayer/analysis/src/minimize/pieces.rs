@@ -12,9 +12,9 @@ pub(super) type Piece = Vec<(Rank, usize)>;
 
 /// One piece for each collective or message. Where the ops of a batch or a graph are in several, any of them keeps all.
 pub(super) fn by_meeting(source: &Source) -> Vec<Piece> {
-    let plan = Plan::of_meetings(&source.job, &Options::default());
+    let plan = Plan::of_meetings_in(&source.job, &Options::default(), Default::default());
     let records = |&(rank, call): &(Rank, CallId)| source.records_of(rank, call).map(move |record| (rank, record));
-    let meetings = plan.meetings.iter().map(|meeting| meeting.seats.iter().flatten().copied().collect::<Vec<_>>());
+    let meetings = plan.meetings.iter().map(|meeting| meeting.seats().collect::<Vec<_>>());
     let piece = |seats: Vec<Seat>| seats.iter().flat_map(|seat| records(&(seat.rank, seat.call))).collect();
     meetings.chain(plan.skips.iter().map(|skip| vec![skip.seat])).map(piece).collect()
 }
@@ -24,10 +24,9 @@ pub(super) fn by_line(source: &Source) -> Vec<Piece> {
     let mut pieces = BTreeMap::<_, Piece>::new();
     for history in &source.job.ranks {
         for (call, issue) in history.issues() {
-            let (site, op) =
-                (history.site(history.call(call).stack).map(|frame| frame.site()), history.form(issue.ops[0]));
-            let records = source.records_of(history.rank, call).map(|record| (history.rank, record));
-            pieces.entry((site, issue.key.pg_id, op.kind, op.in_count)).or_default().extend(records);
+            let (site, op) = (history.site(call.stack()).map(|frame| frame.site()), history.shape(issue.ops[0]));
+            let records = source.records_of(history.rank, call.id).map(|record| (history.rank, record));
+            pieces.entry((site, issue.pg_id, op.kind, op.in_count)).or_default().extend(records);
         }
     }
     pieces.into_values().collect()

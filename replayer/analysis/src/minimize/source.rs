@@ -37,9 +37,12 @@ impl Source {
 
     /// The records that make a call which issues ops: those ops, and the launch of their graph if they are in one.
     pub fn records_of(&self, rank: Rank, call: CallId) -> impl Iterator<Item = usize> + use<'_> {
-        let (call, [ops, launches]) = (self.job.rank(rank).call(call), &self.places[rank.index()]);
-        let launch = call.graph_run.map(|run| launches[run.index()]);
-        call.issue().into_iter().flat_map(|issue| &issue.ops).map(|op| ops[op.index()]).chain(launch)
+        let (history, [ops, launches]) = (self.job.rank(rank), &self.places[rank.index()]);
+        let (call, entries) = (history.call(call), &self.entries[rank.index()]);
+        let earlier = history.calls.segments_in(0..call.id.index() + 1).filter(|it| it.graph_run().is_some());
+        let launch = call.is_in_graph().then(|| launches[earlier.count() - 1]);
+        let has_key = move |&at: &usize| matches!(&entries[at].record, Record::Op(op) if Some(op.key) == call.key());
+        ops.iter().copied().filter(has_key).chain(launch)
     }
 
     /// The trace without those of the pieces that are not kept.

@@ -101,7 +101,8 @@ impl Report {
     pub fn add_soak(&mut self, soak: Soak, earlier_rounds: u64, job: &Job, plan: &Plan, steps: StepRange) {
         let waits = job.ranks.iter().zip(&plan.programs).map(|(history, program)| {
             let launched: BTreeSet<_> = program.launches.iter().map(|launch| launch.call).collect();
-            let targets = history.calls[history.window(steps).0].iter().filter_map(|call| call.wait()?.target);
+            let targets =
+                history.calls.range(history.window(steps).0).filter_map(|call| call.wait().and(call.target_id()));
             targets.filter(|target| launched.contains(target)).count() as u64
         });
         self.waits_matched += earlier_rounds * waits.sum::<u64>();

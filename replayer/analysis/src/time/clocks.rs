@@ -6,8 +6,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use commtrace_plan::{Job, Meeting, Plan, Seat};
+use commtrace_plan::{CallId, Job, OpId, Plan};
 use commtrace_schemas::{OpKind, Rank};
+
+use rayon::prelude::*;
 
 use super::Spans;
 
@@ -17,7 +19,7 @@ const RUN: usize = 64;
 /// Offsets, each with the time from which it holds. The first holds before its time too.
 type Track = Vec<(u64, i64)>;
 
-pub(super) struct Clocks {
+pub(crate) struct Clocks {
     /// By rank, an index into `tracks`.
     of_rank: Vec<usize>,
     tracks: Vec<Track>,
@@ -33,7 +35,7 @@ struct Sample {
 }
 
 impl Clocks {
-    pub fn new(job: &Job, plan: &Plan, spans: &[Spans]) -> Self {
+    pub fn new(job: &Job, plan: &Plan, spans: &Spans<'_>) -> Self {
         let mut hosts = BTreeMap::new();
         let mut index_of = |host| {
             let next = hosts.len();
@@ -42,7 +44,7 @@ impl Clocks {
         let of_rank: Vec<_> = job.ranks.iter().map(|history| index_of(&history.process.host)).collect();
         let mut this = Self { of_rank, tracks: vec![Track::new(); hosts.len()] };
         if hosts.len() > 1 {
-            this.link(&samples(job, plan, spans, &this.of_rank));
+            this.link(job, plan, spans);
         }
         for history in job.ranks.iter().filter(|history| !history.clocks.is_empty()) {
             this.of_rank[history.rank.index()] = this.tracks.len();
@@ -51,7 +53,8 @@ impl Clocks {
         this
     }
 
-    pub fn offset(&self, rank: Rank, at_ns: u64) -> i64 {
+    #[inline]
+    fn offset(&self, rank: Rank, at_ns: u64) -> i64 {
         offset_at(&self.tracks[self.of_rank[rank.index()]], at_ns)
     }
 
@@ -59,18 +62,53 @@ impl Clocks {
         self.tracks[self.of_rank[rank.index()]].last().map(|&(_, offset)| offset)
     }
 
+    /// A rank's time on rank 0's clock.
+    #[inline]
+    pub fn aligned(&self, rank: Rank, t_ns: u64) -> i64 {
+        t_ns.cast_signed().wrapping_add(self.offset(rank, t_ns))
+    }
+
+    /// As [`Self::aligned`], and quicker where each time is near the last.
+    #[inline]
+    pub fn cursor(&self, rank: Rank) -> impl FnMut(u64) -> i64 {
+        let (track, mut holds, mut offset) = (&self.tracks[self.of_rank[rank.index()]], 0..0, 0);
+        move |t_ns| {
+            if !holds.contains(&t_ns) {
+                let next = track.partition_point(|&(from, _)| from <= t_ns);
+                holds = next.checked_sub(1).map_or(0, |at| track[at].0)..track.get(next).map_or(u64::MAX, |it| it.0);
+                offset = offset_at(track, t_ns);
+            }
+            t_ns.cast_signed().wrapping_add(offset)
+        }
+    }
+
+    /// Whether two ranks' times can be compared.
+    pub fn are_comparable(&self, a: Rank, b: Rank) -> bool {
+        let [a, b] = [a, b].map(|rank| self.of_rank[rank.index()]);
+        a == b || [a, b].iter().all(|&track| track == 0 || !self.tracks[track].is_empty())
+    }
+
     /// Reaches out from rank 0's host to those that share ops with a host which has been reached.
-    fn link(&mut self, samples: &BTreeMap<(usize, usize), Vec<Sample>>) {
-        let mut reached = VecDeque::from([0]);
+    fn link(&mut self, job: &Job, plan: &Plan, spans: &Spans<'_>) {
+        let (links, mut reached) = (links(plan, &self.of_rank), VecDeque::from([0]));
         while let Some(base) = reached.pop_front() {
-            for (&(_, host), samples) in samples.range((base, 1)..(base + 1, 0)) {
-                if self.tracks[host].is_empty() {
-                    let onwards = |(at, offset): (u64, i64)| {
-                        (at, offset.wrapping_add(offset_at(&self.tracks[base], at.wrapping_add_signed(offset))))
-                    };
-                    self.tracks[host] = track(samples).map(onwards).collect();
-                    reached.push_back(host);
-                }
+            let new = Vec::from_iter(
+                links.range((base, 1)..(base + 1, 0)).filter(|((_, host), _)| self.tracks[*host].is_empty()),
+            );
+            let onwards = |(at, offset): (u64, i64)| {
+                (at, offset.wrapping_add(offset_at(&self.tracks[base], at.wrapping_add_signed(offset))))
+            };
+            let track_of = |(&(_, host), links): (&(usize, usize), &Vec<Link<'_>>)| {
+                (
+                    host,
+                    Track::from_iter(
+                        track(links.iter().flat_map(|link| samples(job, spans, link)).collect()).map(onwards),
+                    ),
+                )
+            };
+            for (host, track) in new.into_par_iter().map(track_of).collect::<Vec<_>>() {
+                reached.extend((!track.is_empty()).then_some(host));
+                self.tracks[host] = track;
             }
         }
     }
@@ -80,8 +118,7 @@ fn offset_at(track: &Track, at_ns: u64) -> i64 {
     track.get(track.partition_point(|&(from, _)| from <= at_ns).saturating_sub(1)).map_or(0, |&(_, offset)| offset)
 }
 
-fn track(samples: &[Sample]) -> impl Iterator<Item = (u64, i64)> {
-    let mut samples = samples.to_vec();
+fn track(mut samples: Vec<Sample>) -> impl Iterator<Item = (u64, i64)> {
     samples.sort_unstable_by_key(|sample| sample.at_ns);
     let runs = samples.len().div_ceil(RUN);
     (0..runs).map(move |run| {
@@ -93,33 +130,44 @@ fn track(samples: &[Sample]) -> impl Iterator<Item = (u64, i64)> {
     })
 }
 
-/// By the host whose clock is the base, and the one whose clock is put on it.
-fn samples(job: &Job, plan: &Plan, spans: &[Spans], host_of: &[usize]) -> BTreeMap<(usize, usize), Vec<Sample>> {
-    let timed = |seat: &Seat| {
-        let span = spans[seat.rank.index()].get(seat.call)?;
-        let needs_all = match job.rank(seat.rank).form(seat.op).kind {
-            OpKind::AllReduce | OpKind::AllGather | OpKind::ReduceScatter | OpKind::Barrier | OpKind::Recv => true,
-            OpKind::Send => false,
-            _ => return None,
-        };
-        Some((host_of[seat.rank.index()], span.ready_ns, span.done_ns?, needs_all))
-    };
-    let mut samples = BTreeMap::<_, Vec<_>>::new();
-    for Meeting { seats, .. } in &plan.meetings {
-        let mut seats: Vec<_> = seats.iter().flatten().filter_map(timed).collect();
-        seats.sort_by_key(|&(host, ..)| host);
-        seats.dedup_by_key(|&mut (host, ..)| host);
-        let Some((first, others)) = seats.split_first() else { continue };
-        for (base, other) in others.iter().flat_map(|other| [(first, other), (other, first)]) {
-            let (&(base, base_ready, base_done, base_needs), &(host, ready, done, needs)) = (base, other);
-            let minus = |a: u64, b: u64| a.wrapping_sub(b) as i64;
-            samples.entry((base, host)).or_default().push(Sample {
-                at_ns: ready,
-                likely: minus(base_done, done),
-                least: if needs { minus(base_ready, done) } else { i64::MIN },
-                most: if base_needs { minus(base_done, ready) } else { i64::MAX },
-            });
+/// A sequence's ops on a rank of the base host, and on one of the other host.
+type Link<'a> = [(Rank, &'a [(CallId, OpId)]); 2];
+
+/// By the host whose clock is the base, and the one whose clock is put on it. A sequence links its first host to the rest.
+fn links<'a>(plan: &'a Plan, host_of: &[usize]) -> BTreeMap<(usize, usize), Vec<Link<'a>>> {
+    let mut links = BTreeMap::<_, Vec<_>>::new();
+    for sequence in &plan.meetings.sequences {
+        let mut members = Vec::from_iter(sequence.by_rank());
+        members.sort_by_key(|(rank, _)| host_of[rank.index()]);
+        members.dedup_by_key(|(rank, _)| host_of[rank.index()]);
+        for link in members[1..].iter().flat_map(|&other| [[members[0], other], [other, members[0]]]) {
+            links.entry((host_of[link[0].0.index()], host_of[link[1].0.index()])).or_default().push(link);
         }
     }
-    samples
+    links
+}
+
+fn samples<'a>(job: &'a Job, spans: &'a Spans<'a>, link: &Link<'a>) -> impl Iterator<Item = Sample> + use<'a> {
+    let [base, other] = link.map(|(rank, ops)| {
+        let (history, mut call) = (job.rank(rank), job.rank(rank).calls.cursor());
+        ops.iter().map(move |&(id, op)| {
+            let needs_all = match history.shape(op).kind {
+                OpKind::AllReduce | OpKind::AllGather | OpKind::ReduceScatter | OpKind::Barrier | OpKind::Recv => true,
+                OpKind::Send => false,
+                _ => return None,
+            };
+            let span = spans.get(history, call(id))?;
+            Some((span.ready_ns, span.done_ns?, needs_all))
+        })
+    });
+    base.zip(other).filter_map(|(base, other)| {
+        let ((base_ready, base_done, base_needs), (ready, done, needs)) = (base?, other?);
+        let minus = |a: u64, b: u64| a.wrapping_sub(b) as i64;
+        Some(Sample {
+            at_ns: ready,
+            likely: minus(base_done, done),
+            least: if needs { minus(base_ready, done) } else { i64::MIN },
+            most: if base_needs { minus(base_done, ready) } else { i64::MAX },
+        })
+    })
 }

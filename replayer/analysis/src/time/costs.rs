@@ -1,15 +1,15 @@
 //! What ops cost: one by one, by their call sites, and by the rank that kept the others waiting.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use commtrace_plan::Meeting;
 use commtrace_plan::custom::own_name;
-use commtrace_schemas::{Frame, OpKey, OpKind, Rank};
+use commtrace_plan::{History, Meeting, Seat};
+use commtrace_schemas::{Frame, OpKey, OpKind, Rank, StackId};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::{Split, Times};
-use crate::start_up;
+use super::{Occupancy, Split, Times};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Costs {
@@ -59,97 +59,116 @@ pub struct OpTime {
     pub transfer_us: Option<f64>,
 }
 
+/// One rank's ops of one sort.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    stack: Option<StackId>,
+    ops: u64,
+    transfer_ns: f64,
+    waiting_ns: f64,
+    exposed_ns: f64,
+}
+
+impl Sums {
+    fn add(&mut self, other: &Self) {
+        self.ops += other.ops;
+        self.transfer_ns += other.transfer_ns;
+        self.waiting_ns += other.waiting_ns;
+        self.exposed_ns += other.exposed_ns;
+    }
+}
+
 impl Times<'_> {
     /// In the order in which they became ready.
     pub fn ops(&self) -> Vec<OpTime> {
-        let of_meeting = |meeting: &Meeting| {
-            let splits = self.splits(meeting)?;
-            let last_rank = splits.iter().max_by_key(|split| split.ready_ns)?.seat.rank;
-            let ops = splits.iter().map(|split| {
-                let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
+        let of_meeting = |meeting: Meeting<'_>| {
+            let time = self.of(meeting).filter(|_| meeting.is_chosen)?;
+            let ops = meeting.seats().filter_map(|Seat { rank, call, op }| {
+                let history = self.job.rank(rank);
+                let (call, op) = (history.call(call), history.shape(op));
+                let split = self.split(history, call, &time)?;
                 let (waiting_us, transfer_us) =
                     (split.waiting_ns as f64 / 1e3, split.transfer_ns.map(|ns| ns as f64 / 1e3));
-                let (key, op) = (history.op(split.seat.op).key, history.form(split.seat.op));
-                let (kind, name) = (op.kind, own_name(op).map(str::to_owned));
-                let site = history.site(history.call(split.seat.call).stack).map(Frame::site);
-                (split.ready_ns, OpTime { rank, key, kind, name, site, last_rank, waiting_us, transfer_us })
+                let (key, kind, name, last_rank) =
+                    (call.key()?, op.kind, own_name(op).map(str::to_owned), time.last_rank);
+                let site = history.site(call.stack()).map(Frame::site);
+                Some((split.ready_ns, OpTime { rank, key, kind, name, site, last_rank, waiting_us, transfer_us }))
             });
             Some(Vec::from_iter(ops))
         };
-        let mut ops: Vec<_> = self.map_chosen(of_meeting).flatten().collect();
+        let mut ops: Vec<_> = self.plan.meetings.par_iter().filter_map(of_meeting).flatten_iter().collect();
         ops.sort_by_key(|&(ready_ns, _)| ready_ns);
         ops.into_iter().map(|(_, op)| op).collect()
     }
 
     /// Ops that met start-up are left out.
     pub fn costs(&self) -> Costs {
-        let start_up: Vec<_> = self.job.ranks.iter().map(|history| start_up::spans([history])).collect();
-        let span_of = |split: &Split| {
-            let span = self.spans[split.seat.rank.index()].get(split.seat.call)?;
-            Some(span.ready_ns..span.done_ns?)
-        };
-        let starts_up =
-            |it: &Split| span_of(it).is_some_and(|span| start_up[it.seat.rank.index()].length_within(&span) > 0);
-        let share = |split: &Split| {
-            let (rank, history) = (split.seat.rank, self.job.rank(split.seat.rank));
-            let stood_ns = span_of(split).zip(self.occupancy(rank)).map(|(span, it)| it.exposed.length_within(&span));
-            // The members of a batch share its time.
-            let call = history.call(split.seat.call);
-            let members = call.issue().map_or(1, |issue| issue.ops.len()) as f64;
-            let times = [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns.unwrap_or(0)];
-            let op = history.form(split.seat.op);
-            ((rank, call.stack, (op.kind, own_name(op))), times.map(|ns| ns as f64 / 1e6 / members))
-        };
-        let of_meeting = |meeting: &Meeting| {
-            let mut splits = self.splits(meeting).filter(|splits| !splits.iter().any(starts_up))?;
-            let shares = Vec::from_iter(splits.iter().map(share));
-            splits.sort_by_key(|split| split.ready_ns);
-            let last = splits.last_chunk().filter(|_| meeting.message.is_none());
-            Some((shares, last.map(|[before, last]| (last.seat.rank, last.ready_ns - before.ready_ns))))
-        };
-        // For each site and kind its row, and for each row its ranks, its ops and its sums.
-        let (mut sites, mut rows) = (BTreeMap::new(), Vec::<(BTreeSet<Rank>, u64, [f64; 3])>::new());
-        let (mut known, mut late) = (FxHashMap::default(), vec![(0, 0, 0.0); self.job.ranks.len()]);
-        for (shares, last) in self.map_chosen(of_meeting) {
-            for ((rank, stack, kind), times) in shares {
-                let row = *known.entry((rank, stack, kind)).or_insert_with(|| {
-                    let row =
-                        *sites.entry((self.job.rank(rank).site(stack).map(Frame::site), kind)).or_insert(rows.len());
-                    rows.resize_with(sites.len(), Default::default);
-                    rows[row].0.insert(rank);
-                    row
-                });
-                let (_, ops, sums) = &mut rows[row];
-                sums.iter_mut().zip(times).for_each(|(sum, ms)| *sum += ms);
-                *ops += 1;
-                late[rank.index()].1 += u64::from(last.is_some());
-            }
-            if let Some((rank, lag_ns)) = last {
-                let (last_in, _, delay_ms) = &mut late[rank.index()];
-                *last_in += u64::from(lag_ns > 0);
-                *delay_ms += lag_ns as f64 / 1e6;
+        let (mut late_ranks, mut rows, mut known) =
+            (Vec::new(), Vec::<(Rank, usize, Sums)>::new(), FxHashMap::default());
+        let mut sites = BTreeMap::new();
+        for ranks in self.job.ranks.chunks(64 * rayon::current_num_threads()) {
+            let of_ranks: Vec<_> = ranks.par_iter().map(|history| self.costs_of(history)).collect();
+            for (history, (by_op, lateness)) in ranks.iter().zip(of_ranks) {
+                late_ranks.extend(Some(lateness).filter(|it| it.last_in > 0));
+                for (id, sums) in history.ops.ids().zip(by_op).filter(|(_, sums)| sums.ops > 0) {
+                    let what = (history.shape(id).kind, own_name(history.shape(id)));
+                    // Ranks share their stacks.
+                    let row = *known.entry((history.frames(sums.stack).as_ptr(), what)).or_insert_with(|| {
+                        *sites.entry((history.site(sums.stack).map(Frame::site), what)).or_insert(rows.len())
+                    });
+                    rows.resize(sites.len(), (history.rank, 1, Sums::default()));
+                    let (last_rank, ranks, total) = &mut rows[row];
+                    *ranks += usize::from(std::mem::replace(last_rank, history.rank) != history.rank);
+                    total.add(&sums);
+                }
             }
         }
         let sites = sites.into_iter().map(|((site, (kind, name)), row)| {
-            let (ranks, ops, sums) = &rows[row];
-            let [transfer_ms, waiting_ms, exposed_ms] = sums.map(|sum| sum / ranks.len() as f64);
-            SiteCost {
-                site,
-                kind,
-                name: name.map(str::to_owned),
-                ranks: ranks.len(),
-                ops: *ops,
-                transfer_ms,
-                waiting_ms,
-                exposed_ms,
-            }
+            let (_, ranks, Sums { ops, transfer_ns, waiting_ns, exposed_ns, .. }) = rows[row];
+            let [transfer_ms, waiting_ms, exposed_ms] =
+                [transfer_ns, waiting_ns, exposed_ns].map(|ns| ns / 1e6 / ranks as f64);
+            SiteCost { site, kind, name: name.map(str::to_owned), ranks, ops, transfer_ms, waiting_ms, exposed_ms }
         });
-        let late =
-            (0..).map(Rank).zip(late).map(|(rank, (last_in, of, delay_ms))| Lateness { rank, last_in, of, delay_ms });
-        let mut costs = Costs { sites: sites.collect(), late_ranks: late.filter(|it| it.last_in > 0).collect() };
+        let mut costs = Costs { sites: sites.collect(), late_ranks };
         let whole = |cost: &SiteCost| cost.transfer_ms + cost.waiting_ms;
         costs.sites.sort_by(|a, b| b.exposed_ms.total_cmp(&a.exposed_ms).then(whole(b).total_cmp(&whole(a))));
         costs.late_ranks.sort_by(|a, b| b.delay_ms.total_cmp(&a.delay_ms));
         costs
+    }
+
+    /// The sums are by op.
+    fn costs_of(&self, history: &History) -> (Vec<Sums>, Lateness) {
+        let (rank, mut by_op) = (history.rank, vec![Sums::default(); history.ops.len()]);
+        let mut lateness = Lateness { rank, last_in: 0, of: 0, delay_ms: 0.0 };
+        let Some(occupancy) = Occupancy::of(self.job, history, &self.spans) else { return (by_op, lateness) };
+        self.shares[rank.index()].get_or_init(|| occupancy.by_step(self.job, history));
+        for (index, position) in self.plan.sequences_of(rank) {
+            let (sequence, times) = (&self.plan.meetings.sequences[index], &self.sequences[index]);
+            let (mut call, mut aligned, mut stood) =
+                (history.calls.cursor(), self.clocks.cursor(rank), occupancy.exposed.cursor());
+            for (meeting, &(id, op)) in self.plan.meetings.of(sequence).zip(sequence.ops(position)) {
+                let Some(time) = times.get(meeting.ordinal).filter(|it| meeting.is_chosen && !it.meets_start_up) else {
+                    continue;
+                };
+                let call = call(id);
+                let Some(span) = self.spans.get(history, call) else { continue };
+                let split = Split::new(span, aligned(span.ready_ns), time.last_ready_ns);
+                let stood_ns = span.done_ns.map_or(0, |done_ns| stood(span.ready_ns..done_ns));
+                // The members of a batch share its time.
+                let share = 1.0 / call.issue().map_or(1, |issue| issue.ops.len()) as f64;
+                let [transfer_ns, waiting_ns, exposed_ns] =
+                    [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns].map(|ns| ns as f64 * share);
+                by_op[op.index()].stack = call.stack();
+                by_op[op.index()].add(&Sums { stack: None, ops: 1, transfer_ns, waiting_ns, exposed_ns });
+                if sequence.message.is_none() && sequence.size > 1 {
+                    lateness.of += 1;
+                    if split.ready_ns == time.last_ready_ns && time.last_rank == rank {
+                        lateness.last_in += u64::from(time.lag_ns > 0);
+                        lateness.delay_ms += time.lag_ns as f64 / 1e6;
+                    }
+                }
+            }
+        }
+        (by_op, lateness)
     }
 }

@@ -29,30 +29,32 @@ pub(super) struct Occupancy {
 }
 
 impl Occupancy {
-    pub fn of(job: &Job, history: &History, spans: &Spans) -> Option<Self> {
+    pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Option<Self> {
         let main = history.steps.last().map(|step| step.stream).unwrap_or_default();
-        let (mut still, mut graphs) = (Vec::new(), Vec::new());
-        for (moment, passage) in passages(job, history) {
-            let Moment::Call(id) = moment else { continue };
-            let call = history.call(id);
+        let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
+        for (moment, passage) in history.calls.has_times().then(|| passages(job, history))? {
+            let Moment::Call(call) = moment else { continue };
+            let span = call.issue().and_then(|_| spans.get(history, call));
+            has_spans |= span.is_some();
+            in_flight.extend(span.and_then(|span| Some(span.ready_ns..span.done_ns?)));
             let passage = passage.filter(|passage| passage.stream == main);
-            let stall = passage.and_then(|passage| Some(passage.reached_ns?..passage.passed_ns?));
-            let is_untimed = call.graph_run.is_some()
-                || call.issue().is_some_and(|issue| issue.done.is_some() && spans.get(id).is_none());
+            let stall =
+                passage.and_then(|passage| Some(passage.reached_ns?..passage.passed_ns?)).filter(|it| !it.is_empty());
+            let is_untimed = call.is_in_graph() || (call.is_done() && span.is_none());
             if is_untimed { &mut graphs } else { &mut still }.extend(stall);
-            if call.lane == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, id) {
-                still.extend(call.t_ns().zip(call.returned.t_ns()).map(|(entered, left)| entered..left));
+            if call.lane() == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {
+                still.extend(call.t_ns().zip(call.returned_ns()).map(|(entered, left)| entered..left));
             }
         }
-        let in_flight: Intervals = spans.iter().filter_map(|it| Some(it.ready_ns..it.done_ns?)).collect();
+        let in_flight = Intervals::from_iter(in_flight);
         let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
-        (spans.iter().next().is_some() || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs })
+        (has_spans || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs })
     }
 
     pub fn by_step(&self, job: &Job, history: &History) -> Vec<StepShares> {
         let start_up = start_up::spans([history]);
         let sets = [&self.in_flight, &self.exposed, &self.graphs].map(|set| (set, set.intersection(&start_up)));
-        let first_ns = history.issues().find_map(|(call, _)| history.call(call).t_ns());
+        let first_ns = history.issues().find_map(|(call, _)| call.t_ns());
         let shares = steps::step_spans(job, history).into_iter().filter_map(|(step, start, end)| {
             let span = start.or(first_ns).filter(|&start| start <= end)?..end;
             let ms = |whole: u64, start_up: &Intervals| (whole - start_up.length_within(&span)) as f64 / 1e6;

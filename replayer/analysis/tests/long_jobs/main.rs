@@ -1,6 +1,6 @@
-//! Jobs that are read in part: abridged, or from the middle.
+//! Jobs that are read in part: without their repeats, or from the middle.
 
-mod abridged;
+mod repeats;
 mod resumed;
 
 use std::collections::HashMap;

@@ -50,7 +50,7 @@ fn stuck_server() -> Trace {
 #[test]
 fn launches_keep_the_jobs_numbers() {
     let job = Job::of(&stuck_server());
-    let done: Vec<_> = job.ranks[0].issues().map(|(_, issue)| issue.done.is_some()).collect();
+    let done: Vec<_> = job.ranks[0].issues().map(|(call, _)| call.is_done()).collect();
     assert_eq!(done, [true, true, true, false, false]);
     let small = minimize(&stuck_server(), &Default::default()).unwrap();
     assert_eq!((small.finding.kind, small.ops_after), (Kind::UnexplainedHang, 2));

@@ -49,7 +49,7 @@ pub fn write_trace(trace: &Trace, destination: &Destination) -> anyhow::Result<W
         return Ok(Wrote { is_finished: true, ends: BTreeMap::new(), holed });
     }
     // A long trace is not held in memory for the sake of its caveats.
-    let recent = || Job::abridged(&tail_if_long(trace, FIRST_TAIL).unwrap_or_else(|| trace.aligned()));
+    let recent = || Job::of(&tail_if_long(trace, FIRST_TAIL).unwrap_or_else(|| trace.aligned()));
     let (job, mut holes) = (during("looking it over", None, recent), BTreeMap::<_, Vec<_>>::new());
     caveats(&job).iter().for_each(warn);
     for (rank, reason) in written.holes {

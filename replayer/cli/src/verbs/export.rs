@@ -87,7 +87,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 
 fn write_timeline(args: &Args) -> anyhow::Result<()> {
     let (destination, trace, mut is_timed) = (args.output.destination()?.for_binary()?, args.open()?, true);
-    let job = read_with(&trace, Job::abridged);
+    let job = read_with(&trace, Job::of);
     destination.write_from(&trace, |out| perfetto::write(&job, out).map(|timed| is_timed = timed))?;
     if !is_timed {
         warn("the trace has no times, so its ops stand in their order, a microsecond each");

@@ -31,7 +31,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let trace = args.input.open()?;
-    let (job, steps) = (read_with(&trace, Job::abridged), args.steps.unwrap_or_default());
+    let (job, steps) = (read_with(&trace, Job::of), args.steps.unwrap_or_default());
     input::count_steps(&job, steps)?;
     let summary = during("summing up", None, || summarize(&job, trace.format_version, steps, args.by_op));
     if summary.ranks.iter().all(|rank| rank.ops.is_empty()) {

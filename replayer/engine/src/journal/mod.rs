@@ -15,6 +15,7 @@ use commtrace_schemas::{
     Communicator, Compute, Device, Done, End, EndState, Entry, Process, Record, Return, Step, StreamId, ThreadId,
 };
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use rustc_hash::FxHashMap;
 use shard::Shard;
 
 use crate::RunConfig;
@@ -40,7 +41,7 @@ enum Note {
 struct State {
     shard: Shard,
     /// A copy of the script's, whose keys are rewritten in place so that no round allocates.
-    calls: Vec<Logged>,
+    calls: FxHashMap<CallId, Logged>,
     /// Trades places with the backlog while that is written.
     spare: Vec<(u64, Note)>,
     has_ended: bool,
@@ -67,7 +68,7 @@ impl State {
     }
 
     fn write_call(&mut self, t_ns: u64, call: CallId, round: u32) {
-        let call = &mut self.calls[call.index()];
+        let call = self.calls.get_mut(&call).expect("a script has the records of all its calls");
         let key = call.key_in(round);
         for entry in &mut call.entries {
             match (&mut entry.record, key) {
@@ -144,7 +145,7 @@ impl<'a> Journal<'a> {
     /// Notes that a call begins, and says whether it has a record that needs a return.
     pub fn enter(&self, call: CallId, round: u32) -> bool {
         self.note(Note::Enter(call, round));
-        self.script.calls[call.index()].returns
+        self.script.calls[&call].returns
     }
 
     pub fn leave(&self, lane: LaneId) {

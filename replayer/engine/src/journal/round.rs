@@ -44,7 +44,7 @@ impl State {
             let (call, transfer) = (launches[id.index()].call, &item.transfer);
             let earlier = launches[..id.index()].iter().rev().take_while(|launch| launch.call == call);
             let entry = earlier.map(|launch| launch.parts.len()).sum::<usize>() + index;
-            if let Record::Op(op) = &mut self.calls[call.index()].entries[entry].record {
+            if let Some(Record::Op(op)) = self.calls.get_mut(&call).map(|call| &mut call.entries[entry].record) {
                 (op.in_count, op.out_count) = (Some(transfer.in_count), Some(transfer.out_count));
                 (op.in_splits, op.out_splits) =
                     (0..transfer.size).map(|other| (transfer.sent_to(other), transfer.received_from(other))).unzip();

@@ -64,7 +64,7 @@ impl<'a> Prepared<'a> {
             may_hang,
             changes_init: init.is_some(),
             is_resized: !assumptions.is_empty(),
-            has_graphs: graphs && job.ranks.iter().any(|history| !history.graph_runs.is_empty()),
+            has_graphs: graphs && job.ranks.iter().any(|history| history.calls.has_launches()),
             asks_for_graphs: request.graphs.is_some(),
         };
         hardware.choose_sharing(&mut backend, &job, needs, log)?;

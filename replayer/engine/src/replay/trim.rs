@@ -25,6 +25,6 @@ pub fn trim(job: &mut Job, steps: StepRange, changes: Option<&Options>) -> Optio
         let reason = "with these options the job gets past the point at which its trace ends";
         Some(Trimmed { reason, ops: job.cut_past_mended_hang(changes?)? })
     };
-    job.ranks.iter_mut().for_each(|history| history.end = End::new(EndState::Finished));
+    job.ranks.iter_mut().for_each(|history| history.data_mut().end = End::new(EndState::Finished));
     trimmed
 }

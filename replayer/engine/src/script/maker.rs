@@ -85,14 +85,15 @@ impl<'a> Scripts<'a> {
     pub fn script(&self, rank: Rank, wiring: Option<Wiring>) -> Script {
         let history = self.job.rank(rank);
         let program = self.plan.program(history.rank).clone();
-        let mut stacks: Vec<_> = history.stacks.values().map(|stack| Stack::clone(stack)).collect();
+        let mut stacks: Vec<_> =
+            history.stacks.iter().map(|(&id, frames)| Stack { id, frames: frames.to_vec() }).collect();
         stacks.sort_by_key(|stack| stack.id);
         let (splits, connects): (Vec<_>, Vec<_>) = connects(&program).partition(|id| self.plan.splits.contains_key(id));
         let comms = connects.into_iter().chain(wiring.iter().flat_map(Wiring::keys).copied());
         let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);
-        let mut calls = log(history, &program);
-        calls.iter_mut().filter(|_| self.split_bounds.is_some()).for_each(|call| call.stride = 0);
+        let mut calls = log(history, self.plan);
+        calls.values_mut().filter(|_| self.split_bounds.is_some()).for_each(|call| call.stride = 0);
         Script {
             run: self.run.clone(),
             comms: comms.map(|id| (id, self.plan.comm(id).clone())).collect(),
@@ -131,15 +132,14 @@ impl<'a> Scripts<'a> {
             let place = |peer: Rank| comm.ranks.iter().position(|&rank| rank == peer);
             let mut sets_up = false;
             let items = launch.parts.iter().map(|part| {
-                let (op, meeting) = (history.form(part.op), self.plan.meeting(part.meeting));
-                let views = meeting.seats.iter().flatten().take_while(|_| meeting.difference.is_some());
-                let views = views.map(|seat| self.job.rank(seat.rank).form(seat.op));
+                let (op, meeting) = (history.shape(part.op), self.plan.meeting(part.meeting));
+                let views = meeting.seats().take_while(|_| meeting.difference.is_some());
+                let views = views.map(|seat| self.job.rank(seat.rank).ops.size(seat.op));
                 sets_up |= seen.insert((launch.comm, op.kind, meeting.message));
-                let transfer =
-                    Transfer::of(self.job, history.rank, op).expect("a plan holds only ops that can be replayed");
-                let root =
-                    meeting.seats.get(transfer.root).filter(|_| matches!(op.kind, OpKind::Gather | OpKind::Scatter));
-                let at_root = root.and_then(|seat| seat.as_ref()?.transfer(self.job).ok());
+                let transfer = Transfer::of(self.job, history.rank, &history.op(part.op))
+                    .expect("a plan holds only ops that can be replayed");
+                let root = meeting.seat(transfer.root).filter(|_| matches!(op.kind, OpKind::Gather | OpKind::Scatter));
+                let at_root = root.and_then(|seat| seat.transfer(self.job).ok());
                 Item {
                     is_uneven: at_root.as_ref().unwrap_or(&transfer).is_uneven(),
                     transfer,
@@ -147,7 +147,7 @@ impl<'a> Scripts<'a> {
                     split_bounds: self.split_bounds.as_ref().and_then(|split_bounds| split_bounds.get(part.meeting)),
                     peer: op.peer.filter(|_| op.kind.is_p2p()).and_then(place).unwrap_or(0),
                     distance: part.first_use.then(|| self.plan.distance(meeting)),
-                    room: views.map(|op| op.in_bytes().max(op.out_bytes())).max().unwrap_or(0),
+                    room: views.max().unwrap_or(0),
                 }
             });
             let items = items.collect();

@@ -6,10 +6,11 @@ mod roots;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Comm, CommId, Instr, LaunchId, Line, MeetingId, Plan, Program, Transfer};
+use commtrace_plan::{CallId, Comm, CommId, Instr, LaunchId, Line, MeetingId, Plan, Program, Transfer};
 use commtrace_schemas::{Entry, Group, OpKey, OpKind, PgId, Record, Run};
 pub(crate) use maker::Scripts;
 pub(crate) use records::Logged;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Ending;
@@ -32,7 +33,7 @@ pub(crate) struct Script {
     /// By launch.
     pub launches: Vec<Batch>,
     /// By call.
-    pub calls: Vec<Logged>,
+    pub calls: FxHashMap<CallId, Logged>,
     /// The records that come first: groups and stacks.
     pub preamble: Vec<Entry>,
     /// The last records of a rank that did not finish in the job. It stops in the same way, with its communicators open.
@@ -136,7 +137,7 @@ impl Script {
     }
 
     pub fn key_of(&self, launch: LaunchId, round: u32) -> Option<OpKey> {
-        self.calls[self.program.launch(launch).call.index()].key_in(round)
+        self.calls[&self.program.launch(launch).call].key_in(round)
     }
 }
 

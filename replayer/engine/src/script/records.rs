@@ -1,6 +1,6 @@
 //! The records that a rank writes for each of its calls.
 
-use commtrace_plan::{Action, CallId, History, Program};
+use commtrace_plan::{Action, CallId, History, Issue, Plan, WaitCall};
 use commtrace_schemas::{
     DestroyGroup, Entry, EventRecord, HostSync, NewGroup, Op, OpKey, Record, StreamWait, ThreadId, Wait,
 };
@@ -24,42 +24,43 @@ impl Logged {
     }
 }
 
-/// The records of each call. An op keeps its key, unless that was used before, as by an earlier launch of its graph.
-pub(super) fn log(history: &History, program: &Program) -> Vec<Logged> {
-    let launched = program.launches.iter().flat_map(|launch| launch.parts.iter().map(|part| (launch.call, part.op)));
-    let launched: FxHashSet<_> = launched.collect();
-    let (mut last_seq, mut calls) = (FxHashMap::<_, u64>::default(), Vec::<Logged>::new());
-    for (index, call) in history.calls.iter().enumerate() {
-        let (thread, stack, mut key) = (ThreadId(call.lane.0), call.stack, None);
-        let records: Vec<Record> = match call.action {
-            Action::Issue(ref issue) => {
-                let ops = issue.ops.iter().filter(|&&op| launched.contains(&(CallId::new(index), op)));
-                let seq = last_seq.entry((issue.key.pg_id, issue.key.is_p2p)).or_default();
-                *seq = issue.key.seq.max(seq.saturating_add(1));
-                let (own, stream) = (OpKey { seq: *seq, ..issue.key }, issue.stream);
-                key = ops.clone().next().map(|_| own);
-                let ops = ops.map(|&op| history.op(op));
-                ops.map(|op| Op { key: own, stream, thread, graph: None, ..op }.into()).collect()
+/// The records of each call in the plan. An op keeps its key, unless that was used before, as by an earlier launch.
+pub(super) fn log(history: &History, plan: &Plan) -> FxHashMap<CallId, Logged> {
+    let launches = plan.program(history.rank).launches.iter();
+    let launched: FxHashSet<_> = launches.flat_map(|it| it.parts.iter().map(|part| (it.call, part.op))).collect();
+    let (mut last_seq, mut calls) = (FxHashMap::<_, u64>::default(), FxHashMap::<CallId, Logged>::default());
+    for call in plan.selection.of(history).flat_map(|selected| history.calls.range(selected.calls)) {
+        let (thread, stack, mut key) = (ThreadId(call.lane().0), call.stack(), None);
+        let (pg_id, event) = (call.group().unwrap_or_default(), call.event().unwrap_or_default());
+        let records: Vec<Record> = match *call.action() {
+            Action::Issue(Issue { pg_id, is_p2p, stream, .. }) => {
+                let seq = last_seq.entry((pg_id, is_p2p)).or_default();
+                *seq = call.key().map_or(0, |key| key.seq).max(seq.saturating_add(1));
+                let own = OpKey { seq: *seq, is_p2p, pg_id };
+                let ops = history.op_records(call).filter(|&(id, _)| launched.contains(&(call.id, id)));
+                let ops = Vec::from_iter(ops.map(|(_, op)| Op { key: own, stream, thread, graph: None, ..op }.into()));
+                key = ops.first().map(|_| own);
+                ops
             }
-            Action::Wait(ref wait) => {
-                key = wait.target.and_then(|target| calls[target.index()].key);
-                let (blocks, stream, member) = (wait.blocks, wait.stream, wait.member);
+            Action::Wait(WaitCall { blocks, stream, member, .. }) => {
+                key = call.target_id().and_then(|target| calls.get(&target)?.key);
                 key.iter()
                     .map(|_| Wait { key, blocks, stack, stream, thread, member, ..Wait::default() }.into())
                     .collect()
             }
-            Action::NewGroup(pg_id) => vec![NewGroup { pg_id, stack, thread }.into()],
-            Action::DestroyGroup(pg_id) => vec![DestroyGroup { pg_id, stack, thread }.into()],
-            Action::EventRecord { event, stream } => vec![EventRecord { event, stream, thread, graph: None }.into()],
-            Action::StreamWait { event, stream } => vec![StreamWait { event, stream, thread, graph: None }.into()],
+            Action::NewGroup => vec![NewGroup { pg_id, stack, thread }.into()],
+            Action::DestroyGroup => vec![DestroyGroup { pg_id, stack, thread }.into()],
+            Action::EventRecord { stream } => vec![EventRecord { event, stream, thread, graph: None }.into()],
+            Action::StreamWait { stream } => vec![StreamWait { event, stream, thread, graph: None }.into()],
             // It is written when its time is spent, if it is.
             Action::Compute { .. } => Vec::new(),
-            Action::HostSync { stream, event } => vec![HostSync { stack, stream, thread, event }.into()],
+            Action::HostSync { stream, .. } => vec![HostSync { stack, stream, thread, event: call.event() }.into()],
         };
-        let returns = !records.is_empty() && !call.action.is_instant();
-        calls.push(Logged { entries: records.into_iter().map(Entry::untimed).collect(), key, stride: 0, returns });
+        let (returns, entries) =
+            (!records.is_empty() && !call.action().is_instant(), records.into_iter().map(Entry::untimed));
+        calls.insert(call.id, Logged { entries: entries.collect(), key, stride: 0, returns });
     }
-    for logged in &mut calls {
+    for logged in calls.values_mut() {
         logged.stride = logged.key.map_or(0, |key| last_seq[&(key.pg_id, key.is_p2p)]);
     }
     calls

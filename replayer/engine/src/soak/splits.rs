@@ -29,9 +29,10 @@ impl SplitBoundsByOp {
     /// A share may be twice the op's mean one. A library's own op moves whole rows, so the shares of a custom op are
     /// multiples of whatever divides all that the trace has under its name.
     pub fn of(job: &Job, plan: &Plan) -> Self {
-        let views = |meeting: &Meeting| -> Option<Vec<Transfer>> {
+        let views = |meeting: Meeting<'_>| -> Option<Vec<Transfer>> {
             let is_whole = !meeting.skipped && meeting.difference.is_none();
-            let views = meeting.seats.iter().map(|seat| seat.filter(|_| is_whole)?.transfer(job).ok());
+            let views =
+                (0..meeting.size()).map(|position| meeting.seat(position).filter(|_| is_whole)?.transfer(job).ok());
             views.map(|view| view.filter(|view| view.kind == OpKind::AllToAll)).collect()
         };
         let (mut units, mut means) = (FxHashMap::<String, u64>::default(), Vec::new());

@@ -81,11 +81,15 @@ impl Writer<'_> {
         self.parent = if steps.is_empty() { THREAD } else { self.next_id() };
         for moment in history.moments() {
             match moment {
-                Moment::Call(id) => match &history.call(id).action {
-                    Action::Issue(issue) => self.put_issue(id, issue)?,
-                    Action::Wait(wait) => self.put_wait(id, wait)?,
-                    _ => {}
-                },
+                Moment::Call(first) => {
+                    for call in first.with_hidden() {
+                        match call.action() {
+                            Action::Issue(issue) => self.put_issue(call.id, issue)?,
+                            Action::Wait(wait) => self.put_wait(call.id, wait)?,
+                            _ => {}
+                        }
+                    }
+                }
                 Moment::Step(index) if steps.contains(&index) => {
                     let name = format!("ProfilerStep#{}", history.steps_before() + index - steps.start);
                     let (t_ns, end_ns) = (began_ns, history.steps[index].t_ns);
@@ -110,11 +114,12 @@ impl Writer<'_> {
 
     fn put_issue(&mut self, call: CallId, issue: &Issue) -> io::Result<()> {
         let (job, history) = (self.job, self.history);
-        let counter = self.counters.entry(OpKey { seq: 0, ..issue.key }).or_default();
-        *counter = counter.saturating_add(1).max(issue.key.seq);
-        let key = OpKey { seq: *counter, ..issue.key };
+        let own = history.call(call).key().unwrap_or_default();
+        let counter = self.counters.entry(OpKey { seq: 0, ..own }).or_default();
+        *counter = counter.saturating_add(1).max(own.seq);
+        let key = OpKey { seq: *counter, ..own };
         let position = |rank| job.position(key.pg_id, rank);
-        for op in issue.ops.iter().map(|&op| history.form(op)) {
+        for op in issue.ops.iter().map(|&op| history.op(op)) {
             let group = job.groups.get(&key.pg_id).filter(|_| position(history.rank).is_some());
             let Some(group) = group.filter(|_| !matches!(op.kind, OpKind::Custom | OpKind::Unknown)) else {
                 self.left_out += 1;
@@ -124,7 +129,7 @@ impl Writer<'_> {
             let other = if op.kind.is_p2p() || op.kind.has_root() { op.peer.or(op.root) } else { Some(history.rank) };
             let record = Record { key, group: Some(group), position: other.and_then(position) };
             let (id, inner, t_ns) = (self.next_id(), self.next_id(), history.call(call).t_ns());
-            let node = Node { t_ns, ..record.op(op, self.device(group), id, self.parent) };
+            let node = Node { t_ns, ..record.op(&op, self.device(group), id, self.parent) };
             // A node is written when it ends, and so after those within it.
             let name = format!("{}:{}", group.backend.as_deref().unwrap_or("nccl"), op.kind);
             self.put(&Node { inputs: nodes::first_tensor(&node), ..Node::new(&name, inner, id) })?;
@@ -134,7 +139,7 @@ impl Writer<'_> {
     }
 
     fn put_wait(&mut self, call: CallId, wait: &WaitCall) -> io::Result<()> {
-        let key = match wait.target.map(|target| self.keys.get(&target)) {
+        let key = match self.history.call(call).target_id().map(|target| self.keys.get(&target)) {
             Some(Some(&key)) => Some(key),
             Some(None) => return Ok(()),
             None => None,

@@ -75,7 +75,7 @@ impl Source<'_> {
                 };
                 Annotation { name_iid: fields.id(field), uint_value, string_value_iid }
             };
-            let meetings = self.timeline.arrivals_at(history.rank, bar.what).iter().map(|arrival| arrival.meeting);
+            let meetings = self.timeline.arrivals_at(history.rank, bar.what).map(|arrival| arrival.meeting);
             let messages = meetings.filter(|&id| self.plan.meeting(id).message.is_some());
             let (track_uuid, lasts) = (uuids[&(bar.track, bar.row)], bar.end_ns > bar.start_ns);
             let begin = Event {

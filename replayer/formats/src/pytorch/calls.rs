@@ -1,6 +1,6 @@
 //! One rank's calls as lines of Python.
 
-use commtrace_plan::{Action, CallId, History, Issue, Job, custom};
+use commtrace_plan::{Action, Call, History, Issue, Job, custom};
 
 use super::{comment, creation, is_default, op};
 
@@ -9,30 +9,30 @@ pub(super) fn lines(job: &Job, history: &History, with_creations: bool) -> Vec<S
     // For each call that gave a handle, the handle's name, and whether it is a list with one for each member.
     let (mut handles, mut count) = (vec![None; history.calls.len()], 0);
     for (index, call) in history.calls.iter().enumerate() {
-        let line = match &call.action {
+        let line = match call.action() {
             Action::Issue(issue) => {
                 let name = format!("work{}", count + 1);
-                let (line, handle) = issue_line(job, history, CallId::new(index), issue, &name);
+                let (line, handle) = issue_line(job, history, call, issue, &name);
                 count += usize::from(handle.is_some());
                 handles[index] = handle.map(|handle| (name, handle));
                 line
             }
-            Action::Wait(wait) => match (wait.target.and_then(|id| handles[id.index()].as_ref()), wait.member) {
+            Action::Wait(wait) => match (call.target_id().and_then(|id| handles[id.index()].as_ref()), wait.member) {
                 (None, _) => continue,
                 (Some((name, Handle::One)), _) => format!("{name}.wait()"),
                 (Some((name, Handle::List)), None) => format!("[work.wait() for work in {name}]"),
                 // NCCL gives one handle for a whole batch.
                 (Some((name, Handle::List)), Some(member)) => format!("{name}[min({member}, len({name}) - 1)].wait()"),
             },
-            Action::NewGroup(pg_id) if with_creations => match job.groups.get(pg_id) {
+            Action::NewGroup if with_creations => match call.group().and_then(|pg_id| job.groups.get(&pg_id)) {
                 Some(group) if !is_default(job, group) => creation(job, group),
                 _ => continue,
             },
             Action::HostSync { .. } if lines.last().is_none_or(|last| last != "sync()") => "sync()".to_owned(),
             _ => continue,
         };
-        let site = history.site(call.stack).filter(|_| matches!(call.action, Action::Issue(_) | Action::NewGroup(_)));
-        let op = call.issue().map(|issue| history.form(issue.ops[0])).filter(|op| op.like.is_some());
+        let site = history.site(call.stack()).filter(|_| matches!(call.action(), Action::Issue(_) | Action::NewGroup));
+        let op = call.issue().map(|issue| history.shape(issue.ops[0])).filter(|op| op.like.is_some());
         let remarks =
             [site.map(|frame| frame.site()), op.map(|op| format!("in place of custom op {}", custom::name(op)))];
         let remarks = Vec::from_iter(remarks.into_iter().flatten());
@@ -47,10 +47,10 @@ enum Handle {
     List,
 }
 
-fn issue_line(job: &Job, history: &History, id: CallId, issue: &Issue, name: &str) -> (String, Option<Handle>) {
-    let first = history.form(issue.ops[0]);
+fn issue_line(job: &Job, history: &History, call: Call<'_>, issue: &Issue, name: &str) -> (String, Option<Handle>) {
+    let first = history.shape(issue.ops[0]);
     let calls: Result<Vec<_>, _> =
-        issue.ops.iter().map(|&op| op::Call::of(job, history.rank, history.form(op))).collect();
+        issue.ops.iter().map(|&op| op::Call::of(job, history.rank, &history.op(op))).collect();
     let calls = match calls {
         Ok(calls) => calls,
         Err(reason) => {
@@ -62,8 +62,9 @@ fn issue_line(job: &Job, history: &History, id: CallId, issue: &Issue, name: &st
         return (format!("{name} = dist.batch_isend_irecv([{}])", all(op::Call::in_batch)), Some(Handle::List));
     }
     // `dist.send` and `dist.recv` are recorded as an async op and its wait.
-    let next = history.calls.get(id.index() + 1).and_then(|call| call.wait());
-    let blocks = !first.is_async || (first.kind.is_p2p() && next.is_some_and(|w| w.target == Some(id)));
+
+    let blocks =
+        !first.is_async || (first.kind.is_p2p() && call.next().is_some_and(|next| next.target_id() == Some(call.id)));
     match (blocks, calls.len()) {
         (true, _) => (all(op::Call::blocking), None),
         (false, 1) => (format!("{name} = {}", all(op::Call::in_flight)), Some(Handle::One)),

@@ -9,7 +9,7 @@ mod op;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use commtrace_plan::{Action, Call, History, Job, Options, Plan, Standstill, simulate};
+use commtrace_plan::{Call, History, Job, Options, Plan, Standstill, simulate};
 use commtrace_schemas::{EndState, Group, Init, PgId, Rank};
 
 pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
@@ -17,10 +17,7 @@ pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
 }
 
 fn script(job: &Job) -> String {
-    let creations = |history: &History| -> Vec<PgId> {
-        let creation = |action: &Action| if let Action::NewGroup(pg_id) = action { Some(*pg_id) } else { None };
-        history.calls.iter().filter_map(|call| creation(&call.action)).collect()
-    };
+    let creations = |history: &History| -> Vec<PgId> { history.calls.iter().filter_map(Call::new_group).collect() };
     // If ranks create different groups, that may be the bug, and each has to make its own calls.
     let longest = job.ranks.iter().map(creations).max_by_key(Vec::len).unwrap_or_default();
     let plan = Plan::for_simulation(job, &Options::default());
@@ -118,9 +115,9 @@ fn body(world: usize, branches: &[(Vec<String>, Vec<Rank>)]) -> String {
 
 /// What the script does otherwise than the job did.
 fn limits(job: &Job) -> &'static str {
-    let calls = || job.ranks.iter().flat_map(|history| &history.calls);
-    let on_side_stream = |call: &Call| call.issue().is_some_and(|issue| issue.stream.index() != 0);
-    if calls().any(|call| call.graph_run.is_some() || call.lane.index() != 0 || on_side_stream(call)) {
+    let calls = || job.ranks.iter().flat_map(|history| history.calls.distinct().map(|(call, _)| call));
+    let on_side_stream = |call: Call<'_>| call.issue().is_some_and(|issue| issue.stream.index() != 0);
+    if calls().any(|call| call.is_in_graph() || call.lane().index() != 0 || on_side_stream(call)) {
         "\n\nThe job used graphs, threads or side streams. Here each rank makes its calls eagerly, in one order."
     } else {
         ""

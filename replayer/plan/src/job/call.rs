@@ -1,22 +1,18 @@
-//! One thing that a rank's host did. A large job has tens of millions, so each byte of a [`Call`] counts.
+//! One thing that a rank's host did: a view of its template and its row.
 
-use commtrace_schemas::{EventId, GraphId, OpKey, PgId, StackId, StreamId};
+use commtrace_schemas::{EventId, OpKey, PgId, StackId, StreamId};
 
-use super::{Members, Row, Time};
+use super::calls::{BlockEntry, Columns, from_relative};
+use super::template::{State, Template};
+use super::{Action, Addresses, GraphRun, Issue, Segment, WaitCall};
 use crate::{CallId, LaneId};
 
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub action: Action,
-    pub lane: LaneId,
-    pub(super) made: Time,
-    pub returned: Return,
-    /// For a call in a graph, where it was captured.
-    pub stack: Option<StackId>,
-    /// In [`super::History::graph_runs`].
-    pub graph_run: Option<Row>,
-    /// For a wait or a call about an event, what was measured on its stream.
-    pub seen: Seen,
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub id: CallId,
+    pub segment: Segment<'a>,
+    entry: &'a BlockEntry,
+    template: &'a Template,
 }
 
 /// When a stream was seen at a call.
@@ -24,43 +20,8 @@ pub struct Call {
 pub enum Seen {
     #[default]
     Never,
-    Reaching(Time),
-    Past(Time),
-}
-
-#[derive(Clone, Debug)]
-pub enum Action {
-    Issue(Issue),
-    Wait(WaitCall),
-    NewGroup(PgId),
-    DestroyGroup(PgId),
-    EventRecord {
-        event: EventId,
-        stream: StreamId,
-    },
-    StreamWait {
-        event: EventId,
-        stream: StreamId,
-    },
-    Compute {
-        stream: StreamId,
-        duration_ns: u64,
-    },
-    /// The host waits for a stream, for an event, or else for the whole device.
-    HostSync {
-        stream: Option<StreamId>,
-        event: Option<EventId>,
-    },
-}
-
-/// An op, or a batch of ops.
-#[derive(Clone, Debug)]
-pub struct Issue {
-    pub key: OpKey,
-    pub ops: Members,
-    pub stream: StreamId,
-    /// Set if the trace says that it completed on the device. [`super::History::done`] says when.
-    pub done: Option<Row>,
+    Reaching(u64),
+    Past(u64),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -72,36 +33,13 @@ pub struct Completion {
     pub queued_ns: Option<u64>,
 }
 
-#[derive(Clone, Debug)]
-pub struct WaitCall {
-    pub key: Option<OpKey>,
-    /// The latest [`Issue`] with that key. A wait that has none is unmatched.
-    pub target: Option<CallId>,
-    pub member: Option<u32>,
-    pub stream: StreamId,
-    pub blocks: bool,
-    /// Whether the job took the op's future. Its callbacks then run after the op and before this wait.
-    pub by_future: bool,
-}
-
-/// Whether the host came back from a call, and when.
+/// Whether the host came back from a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Return {
     /// The trace does not say that it did. A source that has no `return` records leaves every call so.
     Open,
-    Returned(Time),
-    Failed(Time),
-}
-
-/// A launch of a graph.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct GraphRun {
-    pub graph: GraphId,
-    /// Where the graph was launched.
-    pub stack: Option<StackId>,
-    pub stream: StreamId,
-    /// How the whole launch completed, if the trace says that it did.
-    pub done: Option<Row>,
+    Returned,
+    Failed,
 }
 
 /// The end of a step.
@@ -116,57 +54,261 @@ pub struct StepMark {
 }
 
 /// A call, or the step mark with this index.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Moment {
-    Call(CallId),
+#[derive(Clone, Copy)]
+pub enum Moment<'a> {
+    Call(Call<'a>),
     Step(usize),
 }
 
 impl Completion {
+    #[inline]
     pub fn ready_ns(self) -> Option<u64> {
         Some(self.done_ns?.saturating_sub(self.duration_ns?))
     }
 }
 
-impl Action {
-    /// Whether it never blocks, and so has no `return` record.
-    pub fn is_instant(&self) -> bool {
-        matches!(self, Self::EventRecord { .. } | Self::StreamWait { .. } | Self::Compute { .. })
+impl<'a> Call<'a> {
+    #[inline]
+    pub(super) fn new(segment: Segment<'a>, index: usize) -> Self {
+        let entry = &segment.block.entries[index - segment.row.first_call as usize];
+        Self { id: CallId(index as u32), segment, entry, template: &segment.calls.templates[entry.template as usize] }
     }
 
-    /// The stream that it is given to, or waits for.
-    pub fn stream(&self) -> Option<StreamId> {
-        match *self {
-            Self::Issue(Issue { stream, .. })
-            | Self::Wait(WaitCall { stream, .. })
-            | Self::EventRecord { stream, .. }
-            | Self::StreamWait { stream, .. }
-            | Self::Compute { stream, .. } => Some(stream),
-            Self::HostSync { stream, .. } => stream,
-            Self::NewGroup(_) | Self::DestroyGroup(_) => None,
+    #[inline]
+    pub fn action(self) -> &'a Action {
+        &self.template.action
+    }
+
+    #[inline]
+    pub fn issue(self) -> Option<&'a Issue> {
+        if let Action::Issue(issue) = self.action() { Some(issue) } else { None }
+    }
+
+    #[inline]
+    pub fn wait(self) -> Option<&'a WaitCall> {
+        if let Action::Wait(wait) = self.action() { Some(wait) } else { None }
+    }
+
+    #[inline]
+    pub fn lane(self) -> LaneId {
+        self.template.lane
+    }
+
+    /// For a call in a graph, where it was captured.
+    #[inline]
+    pub fn stack(self) -> Option<StackId> {
+        self.template.stack
+    }
+
+    /// Equal for the calls of one rank that differ only in their columns and outcomes. It counts from 0.
+    #[inline]
+    pub fn template_id(self) -> usize {
+        self.entry.template as usize
+    }
+
+    /// The graph launch that it is part of.
+    #[inline]
+    pub fn graph_run(self) -> Option<GraphRun> {
+        self.segment.graph_run()
+    }
+
+    #[inline]
+    pub fn is_in_graph(self) -> bool {
+        self.segment.block.graph.is_some()
+    }
+
+    /// Whether it belongs to the same graph launch as the call before it.
+    #[inline]
+    pub fn continues_graph(self) -> bool {
+        self.is_in_graph() && self.id.0 > self.segment.row.first_call
+    }
+
+    /// Itself, and the rest of its graph launch if [`super::History::moments`] leaves that out.
+    pub fn with_hidden(self) -> impl Iterator<Item = Self> {
+        self.segment.calls_in(self.id.index()..if self.segment.is_opaque() { usize::MAX } else { self.id.index() + 1 })
+    }
+
+    /// The latest issue with a wait's key, or the latest record of the event that is waited for.
+    #[inline]
+    pub fn target_id(self) -> Option<CallId> {
+        (self.template.distance > 0).then(|| CallId(self.id.0 - self.template.distance))
+    }
+
+    #[inline]
+    pub fn target(self) -> Option<Self> {
+        self.other(self.target_id()?)
+    }
+
+    #[inline]
+    pub fn next(self) -> Option<Self> {
+        self.other(CallId(self.id.0.checked_add(1)?))
+    }
+
+    #[inline]
+    pub fn returned(self) -> Return {
+        match self.entry.state {
+            state if state.has(State::RETURNED) => Return::Returned,
+            state if state.has(State::FAILED) => Return::Failed,
+            _ => Return::Open,
         }
     }
-}
 
-impl Return {
+    /// Whether the trace says that its ops completed on the device.
+    #[inline]
+    pub fn is_done(self) -> bool {
+        self.entry.state.has(State::DONE)
+    }
+
+    /// Whether there is a wait for any of its ops.
+    #[inline]
+    pub fn is_waited_for(self) -> bool {
+        self.entry.state.has(State::WAITED | State::MEMBER_WAITED)
+    }
+
+    /// Whether one wait is for all its ops.
+    pub fn is_wholly_waited_for(self) -> bool {
+        self.entry.state.has(State::WAITED)
+    }
+
+    /// Whether the last wait for it was by its future.
+    #[inline]
+    pub fn has_future(self) -> bool {
+        self.entry.state.has(State::BY_FUTURE)
+    }
+
+    #[inline]
     pub fn t_ns(self) -> Option<u64> {
-        match self {
-            Self::Open => None,
-            Self::Returned(time) | Self::Failed(time) => time.get(),
+        self.columns().called.get(self.row())
+    }
+
+    #[inline]
+    pub fn returned_ns(self) -> Option<u64> {
+        Some(from_relative(self.columns().returned.get(self.row())?, self.t_ns()))
+    }
+
+    /// The key of an op, or of the op that is waited for.
+    pub fn key(self) -> Option<OpKey> {
+        let (seq, is_p2p) = match self.action() {
+            Action::Issue(issue) => {
+                (self.captured_number().or_else(|| self.columns().seq.get(self.issue_row())), issue.is_p2p)
+            }
+            Action::Wait(wait) => (self.target().map_or_else(|| self.number(), |it| Some(it.key()?.seq)), wait.is_p2p),
+            _ => return None,
+        };
+        Some(OpKey { seq: seq?, is_p2p, pg_id: self.action().pg_id()? })
+    }
+
+    /// The group that it creates or destroys.
+    pub fn group(self) -> Option<PgId> {
+        let listed = || self.segment.calls.creations.group_of(self.id);
+        let group = || self.number().map(|id| PgId(id as u32)).or_else(listed);
+        matches!(self.action(), Action::NewGroup | Action::DestroyGroup).then(group)?
+    }
+
+    /// The group that it creates.
+    pub fn new_group(self) -> Option<PgId> {
+        matches!(self.action(), Action::NewGroup).then(|| self.group())?
+    }
+
+    /// The event that it records or waits for.
+    #[inline]
+    pub fn event(self) -> Option<EventId> {
+        use Action::{EventRecord, HostSync, StreamWait};
+        let has_one =
+            matches!(self.action(), EventRecord { .. } | StreamWait { .. } | HostSync { has_event: true, .. });
+        Some(EventId(has_one.then(|| self.number())?? as u32))
+    }
+
+    /// How long the work of an [`Action::Compute`] takes.
+    pub fn compute_ns(self) -> Option<u64> {
+        matches!(self.action(), Action::Compute { .. }).then(|| self.number())?
+    }
+
+    /// For a wait or a call about an event, what was measured on its stream.
+    #[inline]
+    pub fn seen(self) -> Seen {
+        let has_row = !self.is_in_graph() && self.issue().is_none();
+        let Some(seen) = has_row.then(|| self.columns().seen.get(self.other_row())).flatten() else {
+            return Seen::Never;
+        };
+        (if seen & 1 == 1 { Seen::Past } else { Seen::Reaching })(from_relative(seen >> 1, self.t_ns()))
+    }
+
+    /// How its ops completed, if the trace says that they did.
+    #[inline]
+    pub fn done(self) -> Option<Completion> {
+        self.is_done().then(|| match self.is_in_graph() {
+            false => self.completion(),
+            true => self.segment.calls.captured_completions.get(&self.id).copied().unwrap_or_else(|| {
+                // A whole launch's duration is not that of any op in it.
+                Completion { done_ns: self.completion().done_ns, ..Completion::default() }
+            }),
+        })
+    }
+
+    /// How the graph launch that it is part of completed, if the trace says that it did.
+    pub fn launch_done(self) -> Option<Completion> {
+        self.segment.block.graph?.is_done.then(|| self.completion())
+    }
+
+    /// Those of one of its ops.
+    #[inline]
+    pub fn addresses(self, member: usize) -> Addresses {
+        let columns = self.columns();
+        let (input, output, row) = match (&self.template.captured, member) {
+            (Some(captured), _) => return captured.addresses[member],
+            (None, 0) => (&columns.in_addr, &columns.out_addr, self.issue_row()),
+            (None, _) => {
+                let second = columns.members.get(self.issue_row()).unwrap_or(0) as usize;
+                (&columns.member_in_addr, &columns.member_out_addr, second + member - 1)
+            }
+        };
+        Addresses { input: input.get(row), output: output.get(row) }
+    }
+
+    #[inline]
+    fn completion(self) -> Completion {
+        let (Columns { done, duration, queued, .. }, row) = (self.columns(), self.issue_row());
+        let done_ns = done.get(row).map(|relative| from_relative(relative, self.t_ns()));
+        Completion { done_ns, duration_ns: duration.get(row), queued_ns: queued.get(row) }
+    }
+
+    #[inline]
+    fn other(self, id: CallId) -> Option<Self> {
+        match self.segment.range().contains(&id.index()) {
+            true => Some(Self::new(self.segment, id.index())),
+            false => self.segment.calls.get(id),
         }
     }
-}
 
-impl Call {
-    pub fn t_ns(&self) -> Option<u64> {
-        self.made.get()
+    #[inline]
+    fn captured_number(self) -> Option<u64> {
+        self.template.captured.as_ref().map(|captured| captured.number)
     }
 
-    pub fn issue(&self) -> Option<&Issue> {
-        if let Action::Issue(issue) = &self.action { Some(issue) } else { None }
+    #[inline]
+    fn number(self) -> Option<u64> {
+        self.captured_number().or_else(|| self.columns().number.get(self.other_row()))
     }
 
-    pub fn wait(&self) -> Option<&WaitCall> {
-        if let Action::Wait(wait) = &self.action { Some(wait) } else { None }
+    #[inline]
+    fn columns(self) -> &'a Columns {
+        &self.segment.calls.columns
+    }
+
+    #[inline]
+    fn row(self) -> usize {
+        let offset = if self.is_in_graph() { 0 } else { self.id.0 - self.segment.row.first_call };
+        (self.segment.row.first_row + offset) as usize
+    }
+
+    #[inline]
+    fn issue_row(self) -> usize {
+        (self.segment.row.first_issue_row + if self.is_in_graph() { 0 } else { self.entry.issues_before }) as usize
+    }
+
+    #[inline]
+    fn other_row(self) -> usize {
+        self.row() - self.issue_row()
     }
 }

@@ -1,82 +1,92 @@
 //! The groups that a rank created, in order. In torch every rank creates every group, also those that it is not in.
 
-use std::sync::Arc;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, OnceLock};
 
 use commtrace_schemas::PgId;
+use rustc_hash::FxHashMap;
 
-use super::abridge::Brevity;
-use super::{History, Return, Shared};
 use crate::CallId;
-
-/// How many calls stay on either side of a place that a finding may show.
-pub(super) const MARGIN: usize = 4;
 
 /// It has only groups that exist.
 #[derive(Clone, Debug, Default)]
 pub struct Creations {
     /// Ranks that made the same calls share these.
-    pub groups: Arc<[PgId]>,
-    /// The places in `groups` that have a call, and their calls.
-    calls: Vec<(usize, CallId)>,
+    pub groups: Arc<GroupList>,
+    pub(super) rows: Vec<CreationRow>,
+}
+
+#[derive(Debug, Default)]
+pub struct GroupList {
+    groups: Vec<PgId>,
+    places: OnceLock<FxHashMap<PgId, usize>>,
+}
+
+impl GroupList {
+    /// Where a group first comes.
+    pub fn place(&self, pg_id: PgId) -> Option<usize> {
+        let places = || self.groups.iter().copied().enumerate().rev().map(|(place, pg_id)| (pg_id, place)).collect();
+        self.places.get_or_init(places).get(&pg_id).copied()
+    }
+}
+
+impl From<&[PgId]> for GroupList {
+    fn from(groups: &[PgId]) -> Self {
+        Self { groups: groups.to_vec(), places: OnceLock::new() }
+    }
+}
+
+impl Deref for GroupList {
+    type Target = [PgId];
+
+    fn deref(&self) -> &[PgId] {
+        &self.groups
+    }
+}
+
+/// Calls of `new_group` with nothing between them.
+#[derive(Clone, Debug)]
+pub struct CreationRow {
+    /// In [`Creations::groups`].
+    pub places: Range<usize>,
+    pub first_call: usize,
+}
+
+impl CreationRow {
+    pub fn calls(&self) -> Range<usize> {
+        self.first_call..self.first_call + self.places.len()
+    }
 }
 
 impl Creations {
-    /// The call that created the group at this place. An abridged job has it wherever two ranks' groups part.
-    pub fn call(&self, place: usize) -> Option<CallId> {
-        self.calls.binary_search_by_key(&place, |&(place, _)| place).ok().map(|at| self.calls[at].1)
+    pub fn rows(&self) -> &[CreationRow] {
+        &self.rows
     }
 
-    /// The places that have a call, each with it.
-    pub fn calls(&self) -> impl Iterator<Item = (usize, CallId)> {
-        self.calls.iter().copied()
+    /// The call that created the group at this place.
+    pub fn call(&self, place: usize) -> Option<CallId> {
+        let row = self.rows.get(self.rows.partition_point(|row| row.places.end <= place))?;
+        Some(CallId::new(row.first_call + place - row.places.start))
+    }
+
+    /// The places of the groups that some calls create, each with its call.
+    pub fn among(&self, calls: Range<usize>) -> impl Iterator<Item = (usize, CallId)> {
+        let rows = &self.rows[self.rows.partition_point(|row| row.calls().end <= calls.start)..];
+        rows.iter().take_while(move |row| row.first_call < calls.end).flat_map(move |row| {
+            let shared = row.first_call.max(calls.start)..row.calls().end.min(calls.end);
+            shared.map(|call| (row.places.start + call - row.first_call, CallId::new(call)))
+        })
+    }
+
+    pub(super) fn group_of(&self, call: CallId) -> Option<PgId> {
+        self.among(call.index()..call.index() + 1).next().map(|(place, _)| self.groups[place])
     }
 
     /// Keeps what the first so many calls created.
     pub(super) fn truncate(&mut self, calls: usize) {
-        let kept = self.calls.partition_point(|(_, call)| call.index() < calls);
-        if let Some(&(place, _)) = self.calls.get(kept) {
-            self.groups = self.groups[..place].into();
-            self.calls.truncate(kept);
-        }
-    }
-}
-
-/// Follows a rank's calls of `new_group`, and drops those in the middle of a long row of them as a bystander.
-#[derive(Default)]
-pub(super) struct Creating {
-    groups: Vec<PgId>,
-    calls: Vec<(usize, CallId)>,
-    /// How many of the last `calls` are such a row.
-    in_a_row: usize,
-}
-
-impl Creating {
-    /// Takes note of the rank's next call. `last_mark` is how many of its calls come before its last step mark.
-    pub fn add(&mut self, pg_id: PgId, history: &mut History, last_mark: usize, shared: &Shared, brevity: &Brevity) {
-        let is_member = shared.members.position(pg_id, history.rank).is_some();
-        if !shared.groups.contains_key(&pg_id) {
-            return;
-        }
-        let (place, calls) = (self.groups.len(), &mut history.calls);
-        let is_over = |&(_, call): &(usize, CallId)| {
-            call.index() + 1 == calls.len() && matches!(calls[call.index()].returned, Return::Returned(_))
-        };
-        if !self.calls.last().is_some_and(is_over) || last_mark == calls.len() {
-            self.in_a_row = 0;
-        }
-        if self.in_a_row > 2 * MARGIN && brevity.drops_creation(place - MARGIN - 1) {
-            // Nothing refers to these last calls by their ids: all have returned.
-            calls.remove(calls.len() - MARGIN - 1);
-            let at = self.calls.len() - MARGIN - 1;
-            self.calls.remove(at);
-            self.calls[at..].iter_mut().for_each(|(_, call)| call.0 -= 1);
-        }
-        self.in_a_row = if is_member { 0 } else { self.in_a_row + 1 };
-        self.groups.push(pg_id);
-        self.calls.push((place, CallId::new(calls.len())));
-    }
-
-    pub fn finish(self, shared: &Shared) -> Creations {
-        Creations { groups: shared.created(&self.groups), calls: self.calls }
+        let Some((kept, _)) = self.among(calls..usize::MAX).next() else { return };
+        self.groups = Arc::new(self.groups[..kept].into());
+        self.rows.retain(|row| row.places.start < kept);
+        self.rows.last_mut().into_iter().for_each(|row| row.places.end = row.places.end.min(kept));
     }
 }

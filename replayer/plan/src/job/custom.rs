@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use commtrace_schemas::{Op, OpKind, PgId, Rank};
 use rustc_hash::FxHashMap;
 
-use super::Job;
+use super::{History, Job};
 use crate::OpId;
 
 /// Whether a form or a record is that of a custom op.
@@ -59,9 +59,16 @@ pub(crate) fn lacks_receipts(op: &Op) -> bool {
     matches!(op.like, Some(OpKind::AllToAll | OpKind::AllGather | OpKind::Gather)) && op.out_count.is_none()
 }
 
+fn is_open(history: &History, id: OpId) -> bool {
+    lacks_receipts(history.shape(id)) && history.ops.counts(id)[1].is_none()
+}
+
 /// Works out what each custom op receives, where it only says what it sends: a dispatch learns that much later.
 pub(super) fn complete_receipts(job: &mut Job) {
-    let open = job.ranks.iter().flat_map(|history| history.ops.distinct()).filter(|op| lacks_receipts(op));
+    let open = job
+        .ranks
+        .iter()
+        .flat_map(|history| history.ops.ids().filter(|&id| is_open(history, id)).map(|id| history.shape(id)));
     let mut orders: BTreeMap<PgId, Vec<Vec<OpId>>> = open.map(|op| (op.key.pg_id, Vec::new())).collect();
     orders.retain(|pg_id, _| job.groups.contains_key(pg_id));
     if orders.is_empty() {
@@ -76,7 +83,7 @@ pub(super) fn complete_receipts(job: &mut Job) {
                 .issues()
                 .flat_map(|(_, issue)| &issue.ops)
                 .copied()
-                .filter(|&id| is_here(history.form(id)))
+                .filter(|&id| is_here(history.shape(id)))
                 .collect()
         }));
     }
@@ -85,10 +92,10 @@ pub(super) fn complete_receipts(job: &mut Job) {
         for (position, &rank) in ranks.iter().enumerate() {
             let mut found = FxHashMap::<OpId, Option<Vec<u64>>>::default();
             for (place, &id) in members[position].iter().enumerate() {
-                let op = job.rank(rank).form(id);
-                if lacks_receipts(op) {
-                    let partner = |(&rank, ops): (&Rank, &Vec<OpId>)| ops.get(place).map(|&id| job.rank(rank).form(id));
-                    let shares = receipts(op, rank, position, ranks.iter().zip(members).map(partner));
+                if is_open(job.rank(rank), id) {
+                    let partner = |(&rank, ops): (&Rank, &Vec<OpId>)| ops.get(place).map(|&id| (job.rank(rank), id));
+                    let shares =
+                        receipts(&job.rank(rank).op(id), rank, position, ranks.iter().zip(members).map(partner));
                     // An op in a graph has one size, whatever its partners launch.
                     found
                         .entry(id)
@@ -98,7 +105,7 @@ pub(super) fn complete_receipts(job: &mut Job) {
             }
             for (id, shares) in found {
                 let Some(shares) = shares else { continue };
-                job.ranks[rank.index()].ops.amend(id, |op| {
+                job.ranks[rank.index()].data_mut().ops.amend(id, |op| {
                     op.out_count = Some(shares.iter().fold(0, |sum, &share| sum.saturating_add(share)));
                     op.out_splits = shares;
                 });
@@ -113,7 +120,7 @@ fn receipts<'a>(
     op: &Op,
     rank: Rank,
     position: usize,
-    partners: impl ExactSizeIterator<Item = Option<&'a Op>>,
+    partners: impl ExactSizeIterator<Item = Option<(&'a History, OpId)>>,
 ) -> Option<Vec<u64>> {
     let size = partners.len();
     if op.kind == OpKind::Gather && op.root != Some(rank) {
@@ -122,14 +129,18 @@ fn receipts<'a>(
     if !op.out_splits.is_empty() {
         return Some(op.out_splits.clone());
     }
-    let sent = |op: &Op, to: usize| match op.kind {
-        OpKind::AllToAll if op.in_splits.is_empty() => Some(op.in_count? / size as u64),
-        OpKind::AllToAll => op.in_splits.get(to).copied(),
-        _ => op.in_count,
+    let sent = |count: Option<u64>, has_splits: bool, split: Option<u64>| match op.kind {
+        OpKind::AllToAll if has_splits => split,
+        OpKind::AllToAll => Some(count? / size as u64),
+        _ => count,
     };
-    let share = |(from, partner): (usize, Option<&Op>)| match partner {
-        Some(partner) if (partner.like, &partner.name) == (op.like, &op.name) => sent(partner, position),
-        _ => sent(op, from),
+    let share = |(from, partner): (usize, Option<(&History, OpId)>)| match partner {
+        Some((History { data, .. }, id))
+            if (data.ops.shape(id).like, &data.ops.shape(id).name) == (op.like, &op.name) =>
+        {
+            sent(data.ops.counts(id)[0], data.ops.in_split(id, 0).is_some(), data.ops.in_split(id, position))
+        }
+        _ => sent(op.in_count, !op.in_splits.is_empty(), op.in_splits.get(from).copied()),
     };
     partners.enumerate().map(share).collect()
 }

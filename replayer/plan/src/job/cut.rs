@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::{History, Job};
 use crate::model::{Absence, Standstill};
-use crate::{CallId, Options, Plan, simulate};
+use crate::{CallId, Options, Plan, Selection, simulate};
 
 impl Job {
     /// Drops every op that cannot complete, and all that follows it on its rank. Returns how many ops that is.
@@ -54,7 +54,7 @@ impl Job {
 
 /// For each rank, how many of its calls can stay.
 fn whole_calls(job: &Job, options: &Options) -> Vec<usize> {
-    let plan = Plan::for_simulation(job, options);
+    let plan = Plan::for_simulation_of(job, options, Selection::default());
     let mut kept: Vec<_> = job.ranks.iter().map(|history| history.calls.len()).collect();
     let standstills = simulate(&plan).standstills;
     let waiting = standstills.iter().flat_map(|standstill| &standstill.present);
@@ -66,7 +66,7 @@ fn whole_calls(job: &Job, options: &Options) -> Vec<usize> {
         let lost = launches[launches.partition_point(|launch| launch.call < call)..].iter();
         for part in lost.take_while(|launch| launch.call.index() < end).flat_map(|launch| &launch.parts) {
             if !std::mem::replace(&mut dropped[part.meeting.index()], true) {
-                cuts.extend(plan.meeting(part.meeting).seats.iter().flatten().map(|seat| (seat.rank, seat.call)));
+                cuts.extend(plan.meeting(part.meeting).seats().map(|seat| (seat.rank, seat.call)));
             }
         }
     }
@@ -75,11 +75,8 @@ fn whole_calls(job: &Job, options: &Options) -> Vec<usize> {
 
 impl History {
     fn truncate(&mut self, calls: usize) {
-        self.calls.truncate(calls);
-        self.creations.truncate(calls);
-        self.steps.retain(|step| step.calls <= calls);
-        let ops = self.issues().flat_map(|(_, issue)| &issue.ops).map(|op| op.index() + 1).max().unwrap_or(0);
-        self.ops.truncate(ops);
-        self.guessed_sources.retain(|op| op.index() < ops);
+        let data = self.data_mut();
+        data.calls.truncate(calls);
+        data.steps.retain(|step| step.calls <= calls);
     }
 }

@@ -18,16 +18,17 @@ pub(super) fn resolve(job: &mut Job) {
         return;
     }
     // By group, source and destination: sends less receives.
-    let (mut balance, mut messages) = (FxHashMap::<_, i64>::default(), FxHashMap::<_, u64>::default());
+    let (mut balance, mut messages) = (FxHashMap::<_, i64>::default(), FxHashMap::<_, usize>::default());
     let (mut open, mut seen) = (Vec::new(), FxHashSet::default());
     for (index, history) in job.ranks.iter().enumerate() {
-        for (_, issue) in history.issues().filter(|(_, issue)| issue.key.is_p2p && is_direct(&issue.key.pg_id)) {
-            for (id, op) in issue.ops.iter().map(|&id| (id, history.form(id))) {
-                let end = End { pg_id: issue.key.pg_id, rank: history.rank, sends: op.kind == OpKind::Send };
-                *messages.entry((end.pg_id, end.rank)).or_default() += 1;
+        for (call, repeats) in history.calls.distinct() {
+            let Some(issue) = call.issue().filter(|issue| issue.is_p2p && is_direct(&issue.pg_id)) else { continue };
+            for (id, op) in issue.ops.iter().map(|&id| (id, history.shape(id))) {
+                let end = End { pg_id: issue.pg_id, rank: history.rank, sends: op.kind == OpKind::Send };
+                *messages.entry((end.pg_id, end.rank)).or_default() += repeats;
                 match op.peer {
-                    Some(peer) => *balance.entry(end.channel(peer)).or_default() += end.sign(),
-                    None if seen.insert((index, id)) => open.push((index, id, end, issue.done.is_some())),
+                    Some(peer) => *balance.entry(end.channel(peer)).or_default() += end.sign() * repeats as i64,
+                    None if seen.insert((index, id)) => open.push((index, id, end, call.is_done())),
                     None => {}
                 }
             }
@@ -35,11 +36,11 @@ pub(super) fn resolve(job: &mut Job) {
     }
     let connecting = FxHashSet::from_iter(open.iter().filter(|it| !it.3).map(|it| (it.2.pg_id, it.2.rank)));
     for (index, id, end, has_completed) in open {
-        let (group, history) = (&job.groups[&end.pg_id], &mut job.ranks[index]);
+        let (group, history) = (&job.groups[&end.pg_id], job.ranks[index].data_mut());
         if group.guessed {
             continue;
         } else if has_completed {
-            history.ops.set_peer(id, Some(end.rank));
+            history.ops.amend(id, |op| op.peer = Some(end.rank));
             continue;
         }
         let others = || group.ranks.iter().copied().filter(|&other| other != end.rank);
@@ -47,7 +48,7 @@ pub(super) fn resolve(job: &mut Job) {
         let activity = |&peer: &Rank| (connecting.contains(&(end.pg_id, peer)), messages.get(&(end.pg_id, peer)));
         let peer = others().find(has_other_half).or_else(|| others().min_by_key(activity)).unwrap_or(end.rank);
         *balance.entry(end.channel(peer)).or_default() += end.sign();
-        history.ops.set_peer(id, Some(peer));
+        history.ops.amend(id, |op| op.peer = Some(peer));
         if !history.notes.iter().any(|note| note == GUESSED) {
             history.notes.push(GUESSED.to_owned());
         }

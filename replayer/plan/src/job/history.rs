@@ -1,41 +1,44 @@
 //! What one rank did.
 
+use std::borrow::Cow;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use commtrace_schemas::{
-    Clock, Communicator, Counts, Device, End, Frame, Op, Process, Rank, Stack, StackId, Stall, StepSource, StreamId,
+    Clock, Communicator, Counts, Device, End, Frame, Op, OpKey, Process, Rank, StackId, Stall, StepSource, StreamId,
 };
 use rustc_hash::FxHashMap;
 
-use super::{Call, Completion, Creations, GraphRun, Issue, LeftOut, Moment, Ops, Row, StepMark, Time, WaitCall};
+use super::{Call, Calls, Issue, Moment, Ops, StepMark, custom};
 use crate::{CallId, LaneId, OpId};
 
+/// Ranks without records share their data, and so do a job and its copies.
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub rank: Rank,
+    pub(super) data: Arc<RankData>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RankData {
     pub process: Process,
     pub device: Option<Device>,
     /// What it had issued before its records begin. All is 0 unless they begin in the middle of the job.
     pub before: Counts,
     /// Ranks share equal stacks.
-    pub stacks: FxHashMap<StackId, Arc<Stack>>,
-    /// Each op once, also one that a graph runs many times. A receive from any source has its `peer` filled in.
+    pub stacks: FxHashMap<StackId, Arc<[Frame]>>,
+    /// A receive from any source has its `peer` filled in.
     pub ops: Ops,
-    /// The receives from any source whose `peer` is a guess, because the trace does not say.
-    pub guessed_sources: Vec<OpId>,
+    /// Whether any such `peer` is a guess, because the trace does not say.
+    pub has_guessed_sources: bool,
     /// In the rank's order. Each graph launch is replaced by the graph's body.
-    pub calls: Vec<Call>,
-    pub creations: Creations,
-    /// What an abridged job lacks of the graphs' bodies.
-    pub left_out: LeftOut,
+    pub calls: Calls,
+    /// The ops in its graphs, launched or not, in the order of their capture.
+    pub captured_ops: Vec<(OpKey, OpId)>,
     pub steps: Vec<StepMark>,
     pub step_source: StepSource,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
-    /// In the rank's order.
-    pub graph_runs: Vec<GraphRun>,
-    /// The three times of each [`Completion`].
-    pub(super) completions: Vec<[Time; 3]>,
     /// The streams whose priority is not 0.
     pub priorities: FxHashMap<StreamId, i32>,
     /// What the trace says of the rank's clock, each with its time.
@@ -49,87 +52,113 @@ pub struct History {
     pub notes: Vec<String>,
 }
 
+impl Deref for History {
+    type Target = RankData;
+
+    #[inline]
+    fn deref(&self) -> &RankData {
+        &self.data
+    }
+}
+
 impl History {
-    /// An op's whole record. It is made anew, so [`Self::form`] is quicker.
-    pub fn op(&self, id: OpId) -> Op {
-        self.ops.record(id)
+    pub fn data_mut(&mut self) -> &mut RankData {
+        Arc::make_mut(&mut self.data)
     }
 
-    /// An op's record, with 0 for its key's `seq` and for its addresses. A custom op has the kind that it is like.
+    /// See [`Ops::get`].
     #[inline]
-    pub fn form(&self, id: OpId) -> &Op {
-        self.ops.form(id)
+    pub fn op(&self, id: OpId) -> Cow<'_, Op> {
+        self.ops.get(id)
     }
 
+    /// See [`Ops::shape`].
     #[inline]
-    pub fn done(&self, issue: &Issue) -> Option<Completion> {
-        issue.done.map(|row| self.completion(row))
+    pub fn shape(&self, id: OpId) -> &Op {
+        self.ops.shape(id)
     }
 
-    #[inline]
-    pub fn completion(&self, row: Row) -> Completion {
-        let [done_ns, duration_ns, queued_ns] = self.completions[row.index()].map(Time::get);
-        Completion { done_ns, duration_ns, queued_ns }
-    }
-
-    /// The graph launch that a call is part of.
-    pub fn graph_run(&self, call: &Call) -> Option<GraphRun> {
-        call.graph_run.map(|row| self.graph_runs[row.index()])
-    }
-
-    #[inline]
-    pub fn call(&self, id: CallId) -> &Call {
-        &self.calls[id.index()]
-    }
-
-    pub fn issues(&self) -> impl DoubleEndedIterator<Item = (CallId, &Issue)> {
-        self.calls.iter().enumerate().filter_map(|(index, call)| Some((CallId::new(index), call.issue()?)))
-    }
-
-    /// The calls and step marks, in the rank's order.
-    pub fn moments(&self) -> impl Iterator<Item = Moment> {
-        let (mut calls, mut steps) = (0, 0);
-        std::iter::from_fn(move || {
-            if self.steps.get(steps).is_some_and(|step| step.calls <= calls) {
-                steps += 1;
-                return Some(Moment::Step(steps - 1));
-            }
-            calls += 1;
-            (calls <= self.calls.len()).then(|| Moment::Call(CallId::new(calls - 1)))
+    /// The records of the ops that a call issues.
+    pub fn op_records<'a>(&'a self, call: Call<'a>) -> impl Iterator<Item = (OpId, Op)> {
+        call.issue().into_iter().flat_map(|issue| issue.ops.iter().enumerate()).map(move |(member, &id)| {
+            let (op, addresses) = (self.op(id).into_owned(), call.addresses(member));
+            let (key, kind) = (call.key().unwrap_or(op.key), custom::recorded_kind(&op));
+            (id, Op { key, kind, in_addr: addresses.input, out_addr: addresses.output, ..op })
         })
     }
 
-    /// The lane and the time of a call or a step mark.
-    pub fn place_of(&self, moment: Moment) -> (LaneId, Option<u64>) {
+    #[inline]
+    pub fn call(&self, id: CallId) -> Call<'_> {
+        self.calls.get(id).expect("a call's id comes from its rank")
+    }
+
+    #[inline]
+    pub fn issues(&self) -> impl DoubleEndedIterator<Item = (Call<'_>, &Issue)> + Clone {
+        let segments = self.calls.segments().filter(|segment| segment.has_issues());
+        segments.flat_map(|segment| segment.calls().filter_map(|call| Some((call, call.issue()?))))
+    }
+
+    /// The calls and step marks, in the rank's order. A graph launch's first call stands for all of it, unless the
+    /// trace says how its ops completed one by one.
+    #[inline]
+    pub fn moments(&self) -> impl Iterator<Item = Moment<'_>> {
+        let (mut segments, mut calls, mut steps) = (self.calls.segments().peekable(), None, 0);
+        std::iter::from_fn(move || {
+            loop {
+                if let Some(call) = calls.as_mut().and_then(Iterator::next) {
+                    return Some(Moment::Call(call));
+                }
+                let next = segments.peek().map_or(usize::MAX, |segment| segment.range().start);
+                if self.steps.get(steps).is_some_and(|step| step.calls <= next) {
+                    steps += 1;
+                    return Some(Moment::Step(steps - 1));
+                }
+                let segment = segments.next()?;
+                calls = Some(segment.calls_in(next..if segment.is_opaque() { next + 1 } else { usize::MAX }));
+            }
+        })
+    }
+
+    /// What sorts moments into the rank's order.
+    pub fn place_in_order(&self, moment: Moment<'_>) -> (usize, usize) {
         match moment {
-            Moment::Call(id) => (self.call(id).lane, self.call(id).t_ns()),
+            Moment::Call(call) => (call.id.index(), usize::MAX),
+            Moment::Step(index) => (self.steps[index].calls, index),
+        }
+    }
+
+    /// The lane and the time of a call or a step mark.
+    pub fn place_of(&self, moment: Moment<'_>) -> (LaneId, Option<u64>) {
+        match moment {
+            Moment::Call(call) => (call.lane(), call.t_ns()),
             Moment::Step(index) => (self.steps[index].lane, self.steps[index].t_ns),
         }
     }
 
-    /// Whether a call belongs to the same graph launch as the one before it.
-    pub fn continues_graph(&self, id: CallId) -> bool {
-        let run = self.call(id).graph_run;
-        run.is_some() && id.index().checked_sub(1).is_some_and(|before| self.calls[before].graph_run == run)
+    /// The ops of [`Calls::distinct`], each with how many it stands for. An op can come more than once.
+    pub fn op_counts(&self) -> impl Iterator<Item = (OpId, usize)> {
+        let issues = self.calls.distinct().filter_map(|(call, repeats)| Some((call.issue()?, repeats)));
+        issues.flat_map(|(issue, repeats)| issue.ops.iter().map(move |&op| (op, repeats)))
     }
 
-    /// The form of every op among its calls, in order: one in a graph as often as the graph was launched.
-    pub fn issued_ops(&self) -> impl Iterator<Item = &Op> {
-        self.issues().flat_map(|(_, issue)| &issue.ops).map(|&id| self.form(id))
-    }
-
-    /// How many ops ran, with those that an abridged job leaves out.
+    /// How many ops ran.
     pub fn op_count(&self) -> usize {
-        let left_out = self.left_out.ops(0..usize::MAX).into_iter().map(|(_, times)| times);
-        self.issues().map(|(_, issue)| issue.ops.len()).chain(left_out).sum()
+        self.op_counts().map(|(_, repeats)| repeats).sum()
     }
 
-    pub fn waits(&self) -> impl Iterator<Item = &WaitCall> {
-        self.calls.iter().filter_map(Call::wait)
+    /// The waits among [`Calls::distinct`].
+    pub fn distinct_waits(&self) -> impl Iterator<Item = (Call<'_>, usize)> {
+        self.calls.distinct().filter(|(call, _)| call.wait().is_some())
+    }
+
+    /// Innermost first.
+    pub fn frames(&self, stack: Option<StackId>) -> &[Frame] {
+        stack.and_then(|id| self.stacks.get(&id)).map_or(&[], |frames| frames)
     }
 
     /// The innermost frame of the job's own code in a stack.
     pub fn site(&self, stack: Option<StackId>) -> Option<&Frame> {
-        self.stacks.get(&stack?)?.site()
+        let frames = self.frames(stack);
+        frames.iter().find(|frame| !frame.internal).or(frames.first())
     }
 }

@@ -1,37 +1,36 @@
 //! What the ranks did, as tables.
 
-mod abridge;
 mod any_source;
 mod call;
+mod calls;
+mod column;
 mod creations;
 pub mod custom;
 mod cut;
 mod direct_peers;
 mod history;
 mod ops;
-mod outline;
-mod packed;
 mod reading;
 mod shared;
 mod steps;
+mod template;
 
 use std::collections::BTreeMap;
 
-use abridge::Brevity;
-pub use call::{Action, Call, Completion, GraphRun, Issue, Moment, Return, Seen, StepMark, WaitCall};
+pub use call::{Call, Completion, Moment, Return, Seen, StepMark};
+pub use calls::{Calls, Segment};
+pub use column::Column;
 use commtrace_schemas::{EndState, Entry, Group, PgId, Rank, Run, Trace};
-pub use creations::Creations;
-pub use history::History;
+pub use creations::{Creations, GroupList};
+pub use history::{History, RankData};
 pub use ops::Ops;
-pub use outline::LeftOut;
-pub use packed::{Members, Row, Time};
 use rayon::prelude::*;
+use reading::{Buffers, Reader};
 use rustc_hash::FxHashSet;
 pub use shared::distinct_creations;
 use shared::{Memberships, Shared};
 pub use steps::StepRange;
-
-use crate::CallId;
+pub use template::{Action, Addresses, GraphRun, Issue, WaitCall};
 
 /// A whole trace, digested.
 #[derive(Clone, Debug)]
@@ -41,40 +40,37 @@ pub struct Job {
     /// By rank.
     pub ranks: Vec<History>,
     members: Memberships,
+    /// The groups that ran their ops on the host.
+    on_host: FxHashSet<PgId>,
 }
 
 impl Job {
     /// `ranks` gives each rank's records in turn.
     pub fn new(run: Run, groups: Vec<Group>, ranks: impl Iterator<Item = Vec<Entry>>) -> Self {
-        let (ranks, whole) = (Vec::from_iter(ranks), Brevity::default());
-        Self::read(run, groups, ranks.len(), |shared| {
-            let read = |(rank, entries): (usize, Vec<Entry>)| {
-                let mut reader = reading::Reader::new(shared, Rank(rank as u32), &whole);
-                entries.into_iter().for_each(|mut entry| reader.take(&mut entry));
-                reader.finish().0
-            };
-            ranks.into_iter().enumerate().map(read).collect()
-        })
+        let ranks = BTreeMap::from_iter((0..).map(Rank).zip(ranks));
+        let trace = Trace::from_records(Run { world_size: ranks.len() as u32, ..run.clone() }, groups, ranks);
+        Self { run, ..Self::of(&trace) }
     }
 
     pub fn of(trace: &Trace) -> Self {
-        let (ranks, whole) = ((0..trace.run.world_size).into_par_iter().map(Rank), Brevity::default());
-        Self::read(trace.run.clone(), trace.groups.clone(), ranks.len(), |shared| {
-            ranks.map(|rank| shared.read(trace, rank, &whole).0).collect()
-        })
-    }
-
-    fn read(run: Run, defined: Vec<Group>, world_size: usize, ranks: impl FnOnce(&Shared) -> Vec<History>) -> Self {
-        let mut groups = BTreeMap::new();
+        let (world_size, mut groups) = (trace.run.world_size as usize, BTreeMap::new());
         // A group that cannot be is left undefined, and its ops are then reported as skipped.
-        for group in defined {
+        for group in &trace.groups {
             let mut seen = FxHashSet::default();
             if group.ranks.iter().all(|&rank| rank.index() < world_size && seen.insert(rank)) {
-                groups.entry(group.pg_id).or_insert(group);
+                groups.entry(group.pg_id).or_insert_with(|| group.clone());
             }
         }
-        let members = Memberships::new(&groups, world_size);
-        let mut job = Self { run, ranks: ranks(&Shared::new(&groups, &members)), groups, members };
+        let shared = Shared::new(&groups);
+        let read = |(buffers, silent): &mut (Buffers, History), rank| {
+            let mut reader = Reader::new(&shared, Rank(rank), buffers);
+            trace.read_rows(Rank(rank), &mut reader);
+            reader.finish(silent)
+        };
+        let ranks = (0..trace.run.world_size).into_par_iter().map_init(Default::default, read).collect();
+        let on_host = groups.values().filter(|group| group.runs_on_host()).map(|group| group.pg_id).collect();
+        let mut job =
+            Self { run: trace.run.clone(), ranks, members: Memberships::new(&groups, world_size), groups, on_host };
         direct_peers::resolve(&mut job);
         any_source::resolve(&mut job);
         custom::complete_receipts(&mut job);
@@ -107,27 +103,25 @@ impl Job {
     }
 
     /// Whether a group exists, and ran its ops on the host.
+    #[inline]
     pub fn runs_on_host(&self, pg_id: PgId) -> bool {
-        self.groups.get(&pg_id).is_some_and(Group::runs_on_host)
+        !self.on_host.is_empty() && self.on_host.contains(&pg_id)
     }
 
     /// Whether a call is an op, or a wait for one, on a group whose ops ran on the host.
-    pub fn is_on_host(&self, call: &Call) -> bool {
-        let key = call.issue().map(|issue| issue.key).or_else(|| call.wait()?.key);
-        key.is_some_and(|key| self.runs_on_host(key.pg_id))
+    #[inline]
+    pub fn is_on_host(&self, call: Call<'_>) -> bool {
+        call.action().pg_id().is_some_and(|pg_id| self.runs_on_host(pg_id))
     }
 
     /// Whether a call stopped the host, as the job ran, until some communication was over.
-    pub fn blocks_on_ops(&self, history: &History, id: CallId) -> bool {
-        let call = history.call(id);
-        match &call.action {
+    pub fn blocks_on_ops(&self, history: &History, call: Call<'_>) -> bool {
+        match call.action() {
             Action::Issue(issue) => {
                 // torch may make a sync op as a launch and a wait.
-                let next = history.calls.get(id.index() + 1).and_then(Call::wait);
-                let op = history.form(issue.ops[0]);
-                !op.is_async
-                    && (custom::stops_host(op) || self.is_on_host(call))
-                    && next.is_none_or(|wait| wait.target != Some(id))
+                !issue.is_async
+                    && (custom::stops_host(history.shape(issue.ops[0])) || self.is_on_host(call))
+                    && call.next().is_none_or(|next| next.target_id() != Some(call.id))
             }
             Action::Wait(wait) => wait.blocks || self.is_on_host(call),
             _ => false,

@@ -1,135 +1,138 @@
-//! A rank's ops. A job repeats a few ops many times, so all that repeats is stored once.
+//! A rank's distinct ops, each with 0 for its key's `seq` and without its addresses.
+//!
+//! A custom op has the kind that it is like. Splits are packed, since they may change with every op.
 
+use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
-use commtrace_schemas::{Op, Rank};
-use rustc_hash::{FxHashMap, FxHasher};
+use commtrace_schemas::Op;
+use rustc_hash::FxHasher;
 
-use super::custom;
+use super::Column;
 use crate::OpId;
 
-/// An op's *form* is its record with 0 for its key's `seq` and for its addresses. That of a custom op has the kind
-/// that it is like.
 #[derive(Clone, Debug, Default)]
-pub struct Ops {
-    forms: Vec<Op>,
-    /// The latest form with each hash. A collision only stores a form twice.
-    by_hash: FxHashMap<u64, u32>,
-    instances: Vec<Instance>,
+pub struct Ops(pub(super) Vec<StoredOp>);
+
+#[derive(Clone, Debug)]
+pub(super) struct StoredOp {
+    /// Ranks share equal ones. With `sizes` it has neither splits nor counts.
+    pub shape: Arc<Op>,
+    pub sizes: Option<Arc<Sizes>>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Instance {
-    form: u32,
-    seq: u64,
-    in_addr: u64,
-    out_addr: u64,
+/// Those of an op that has splits.
+#[derive(Debug)]
+pub(super) struct Sizes {
+    pub in_count: Option<u64>,
+    pub out_count: Option<u64>,
+    pub in_len: usize,
+    pub out_len: usize,
+    pub splits: Column,
 }
 
 impl Ops {
     pub fn len(&self) -> usize {
-        self.instances.len()
+        self.0.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.instances.is_empty()
+        self.0.is_empty()
     }
 
     pub fn ids(&self) -> impl Iterator<Item = OpId> + use<> {
         (0..self.len()).map(OpId::new)
     }
 
-    /// Each op's form, in order.
-    pub fn forms(&self) -> impl Iterator<Item = &Op> {
-        self.ids().map(|id| self.form(id))
-    }
-
-    /// Each form once, also those that an op had before it was amended.
-    pub fn distinct(&self) -> &[Op] {
-        &self.forms
-    }
-
-    /// The addresses of an op's input and output.
+    /// An op. One that has splits is unpacked for the purpose.
     #[inline]
-    pub fn addresses(&self, id: OpId) -> (Option<u64>, Option<u64>) {
-        let (form, instance) = (self.form(id), self.instances[id.index()]);
-        (form.in_addr.map(|_| instance.in_addr), form.out_addr.map(|_| instance.out_addr))
+    pub fn get(&self, id: OpId) -> Cow<'_, Op> {
+        let StoredOp { shape, sizes } = &self.0[id.index()];
+        let Some(Sizes { in_count, out_count, in_len, out_len, splits }) = sizes.as_deref() else {
+            return Cow::Borrowed(shape);
+        };
+        let unpack = |rows: std::ops::Range<usize>| rows.map(|row| splits.get(row).unwrap_or(0)).collect();
+        let (in_splits, out_splits) = (unpack(0..*in_len), unpack(*in_len..in_len + out_len));
+        Cow::Owned(Op { in_count: *in_count, out_count: *out_count, in_splits, out_splits, ..Op::clone(shape) })
     }
 
-    /// A number that only ops of one form share. Those of one rank count up from 0.
+    /// An op, for all but its counts and splits.
     #[inline]
-    pub(crate) fn form_number(&self, id: OpId) -> usize {
-        self.instances[id.index()].form as usize
+    pub fn shape(&self, id: OpId) -> &Op {
+        &self.0[id.index()].shape
     }
 
+    pub fn shapes(&self) -> impl Iterator<Item = &Op> {
+        self.0.iter().map(|op| &*op.shape)
+    }
+
+    pub fn has_splits(&self, id: OpId) -> bool {
+        self.0[id.index()].sizes.is_some()
+    }
+
+    /// The elements of an op's input that go to one member, if its splits say so.
+    pub fn in_split(&self, id: OpId, position: usize) -> Option<u64> {
+        self.0[id.index()].sizes.as_ref().filter(|sizes| position < sizes.in_len)?.splits.get(position)
+    }
+
+    /// The elements in an op's input and in its output.
     #[inline]
-    pub(super) fn form(&self, id: OpId) -> &Op {
-        &self.forms[self.form_number(id)]
+    pub fn counts(&self, id: OpId) -> [Option<u64>; 2] {
+        let StoredOp { shape, sizes } = &self.0[id.index()];
+        sizes.as_ref().map_or([shape.in_count, shape.out_count], |sizes| [sizes.in_count, sizes.out_count])
     }
 
-    pub(super) fn record(&self, id: OpId) -> Op {
-        let mut op = self.form(id).clone();
-        (op.key.seq, (op.in_addr, op.out_addr)) = (self.instances[id.index()].seq, self.addresses(id));
-        op.kind = custom::recorded_kind(&op);
-        op
+    /// The same in bytes, with 0 for what is not known.
+    #[inline]
+    pub fn bytes(&self, id: OpId) -> [u64; 2] {
+        let element = self.shape(id).dtype.size().unwrap_or(0);
+        self.counts(id).map(|count| count.unwrap_or(0).saturating_mul(element))
     }
 
-    /// It takes what it needs out of `op`.
-    pub(super) fn push(&mut self, op: &mut Op) -> OpId {
-        let take = |address: &mut Option<u64>| address.as_mut().map_or(0, std::mem::take);
-        let (seq, in_addr, out_addr) = (std::mem::take(&mut op.key.seq), take(&mut op.in_addr), take(&mut op.out_addr));
-        custom::take_likeness(op);
-        let form = self.intern(op);
-        self.instances.push(Instance { form, seq, in_addr, out_addr });
-        OpId::new(self.len() - 1)
+    /// The larger of those, which is an op's size to nccl-tests.
+    #[inline]
+    pub fn size(&self, id: OpId) -> u64 {
+        let [input, output] = self.bytes(id);
+        input.max(output)
     }
 
-    pub(super) fn set_peer(&mut self, id: OpId, peer: Option<Rank>) {
-        self.amend(id, |op| op.peer = peer);
-    }
-
-    /// Changes one op's form, and no other op's.
+    /// Changes an op for all the calls that issue it. One that [`is_incomplete`] has a single call, or is in a graph.
     pub(super) fn amend(&mut self, id: OpId, change: impl FnOnce(&mut Op)) {
-        let mut form = self.form(id).clone();
-        change(&mut form);
-        self.instances[id.index()].form = self.intern(&mut form);
-    }
-
-    pub(super) fn truncate(&mut self, len: usize) {
-        self.instances.truncate(len);
-    }
-
-    /// Frees what only adding ops needs.
-    pub(super) fn shrink(&mut self) {
-        self.by_hash = FxHashMap::default();
-        self.forms.shrink_to_fit();
-        self.instances.shrink_to_fit();
-    }
-
-    #[inline]
-    fn intern(&mut self, op: &mut Op) -> u32 {
-        let mut hasher = FxHasher::default();
-        (op.key.pg_id, op.kind, op.in_count, op.out_count, op.stack, op.graph).hash(&mut hasher);
-        (op.peer.or(op.root), op.tag, op.member, op.stream, op.thread, op.dtype, op.reduce_op, op.is_async)
-            .hash(&mut hasher);
-        op.name.iter().for_each(|name| name.hash(&mut hasher));
-        op.in_splits.iter().chain(&op.out_splits).for_each(|&share| hasher.write_u64(share));
-        let next = self.forms.len() as u32;
-        let form = self.by_hash.entry(hasher.finish()).or_insert(next);
-        if !self.forms.get(*form as usize).is_some_and(|known| same(known, op)) {
-            *form = next;
-            self.forms.push(std::mem::take(op));
-        }
-        *form
+        let mut op = self.get(id).into_owned();
+        change(&mut op);
+        let (in_splits, out_splits) = (std::mem::take(&mut op.in_splits), std::mem::take(&mut op.out_splits));
+        let sizes = (in_splits.len() + out_splits.len() > 0).then(|| {
+            let (in_count, out_count, in_len, out_len) =
+                (op.in_count.take(), op.out_count.take(), in_splits.len(), out_splits.len());
+            let splits = in_splits.into_iter().chain(out_splits).map(Some).collect();
+            Arc::new(Sizes { in_count, out_count, in_len, out_len, splits })
+        });
+        self.0[id.index()] = StoredOp { shape: Arc::new(op), sizes };
     }
 }
 
-/// As `==`, which compares splits with `memcmp`. That takes some processors 150 ns on two empty vectors.
-fn same(a: &Op, b: &Op) -> bool {
+/// Whether other ranks' records have to supply its peer, or what it receives.
+pub(super) fn is_incomplete(op: &Op) -> bool {
+    (op.kind.is_p2p() && op.peer.is_none()) || super::custom::lacks_receipts(op)
+}
+
+/// A hash of the fields in which a job's ops often differ.
+#[inline]
+pub(super) fn hash(op: &Op) -> u64 {
+    let mut hasher = FxHasher::default();
+    (op.key.pg_id, op.kind, op.in_count, op.out_count, op.stack, op.graph, op.in_place).hash(&mut hasher);
+    (op.peer, op.root, op.tag, op.member, op.stream, op.thread, op.dtype, op.reduce_op, op.is_async).hash(&mut hasher);
+    op.name.iter().for_each(|name| name.hash(&mut hasher));
+    hasher.finish()
+}
+
+/// `==` for ops without splits. That compares empty vectors with `memcmp`, which takes some processors 150 ns.
+pub(super) fn same(a: &Op, b: &Op) -> bool {
     macro_rules! all_equal {
         ($($field:ident)*) => {{
-            let Op { $($field,)* in_splits, out_splits } = a;
-            $(*$field == b.$field &&)* in_splits.iter().eq(&b.in_splits) && out_splits.iter().eq(&b.out_splits)
+            let Op { $($field,)* in_splits: _, out_splits: _ } = a;
+            $(*$field == b.$field)&&*
         }};
     }
     all_equal!(key kind dtype in_count out_count is_async stack in_addr in_place stream thread out_addr reduce_op peer

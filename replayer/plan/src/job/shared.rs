@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use commtrace_schemas::{Group, PgId, Rank, Stack, Trace};
+use commtrace_schemas::{Group, Op, PgId, Rank};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::History;
-use super::abridge::{Brevity, Survey};
-use super::reading::Reader;
+use super::{GroupList, History, ops};
 
 /// For each rank, its groups in the order of their ids, each with the rank's position in it.
 #[derive(Clone, Debug)]
@@ -37,45 +35,49 @@ impl Memberships {
     }
 }
 
-pub(super) struct Shared<'a> {
-    pub groups: &'a BTreeMap<PgId, Group>,
-    pub members: &'a Memberships,
-    stacks: Pool<Stack>,
-    creations: Pool<[PgId]>,
+pub(super) struct Shared {
+    defined: FxHashSet<PgId>,
+    ops: Pool<Op>,
+    creations: Pool<GroupList>,
 }
 
-impl<'a> Shared<'a> {
-    pub fn new(groups: &'a BTreeMap<PgId, Group>, members: &'a Memberships) -> Self {
-        Self { groups, members, stacks: Pool(Mutex::default()), creations: Pool(Mutex::default()) }
+impl Shared {
+    pub fn new(groups: &BTreeMap<PgId, Group>) -> Self {
+        Self { defined: groups.keys().copied().collect(), ops: Pool::new(), creations: Pool::new() }
     }
 
-    pub fn read(&self, trace: &Trace, rank: Rank, brevity: &Brevity) -> (History, Survey) {
-        let mut reader = Reader::new(self, rank, brevity);
-        trace.for_each_record(rank, |mut entry| reader.take(&mut entry));
-        reader.finish()
+    #[inline]
+    pub fn is_defined(&self, pg_id: PgId) -> bool {
+        self.defined.contains(&pg_id)
     }
 
-    pub fn stack(&self, stack: Stack) -> Arc<Stack> {
-        self.stacks.share(FxBuildHasher.hash_one((stack.id, &stack.frames)), stack.into())
+    /// `op` has no splits, and `hash` is its [`ops::hash`].
+    pub fn op(&self, hash: u64, op: &Op) -> Arc<Op> {
+        self.ops.intern(hash, |known| ops::same(known, op), || op.clone().into())
     }
 
-    pub fn created(&self, groups: &[PgId]) -> Arc<[PgId]> {
-        self.creations.share(FxBuildHasher.hash_one(groups), groups.into())
+    pub fn created(&self, groups: &[PgId]) -> Arc<GroupList> {
+        self.creations.intern(FxBuildHasher.hash_one(groups), |known| **known == *groups, || Arc::new(groups.into()))
     }
 }
 
-/// One copy of each value, by its hash.
-struct Pool<T: ?Sized>(Mutex<FxHashMap<u64, Arc<T>>>);
+/// One copy of each value, by its hash. A collision only stores a value twice.
+struct Pool<T>([Mutex<FxHashMap<u64, Arc<T>>>; 64]);
 
-impl<T: ?Sized + PartialEq> Pool<T> {
-    fn share(&self, hash: u64, value: Arc<T>) -> Arc<T> {
-        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(hash).or_insert(value.clone()).clone();
-        if *known == *value { known } else { value }
+impl<T> Pool<T> {
+    fn new() -> Self {
+        Self(std::array::from_fn(|_| Mutex::default()))
+    }
+
+    fn intern(&self, hash: u64, is_equal: impl FnOnce(&T) -> bool, make: impl Fn() -> Arc<T>) -> Arc<T> {
+        let mut part = self.0[(hash >> 32) as usize % self.0.len()].lock().unwrap_or_else(PoisonError::into_inner);
+        let known = part.entry(hash).or_insert_with(&make);
+        if is_equal(known) { Arc::clone(known) } else { make() }
     }
 }
 
 /// The ranks' lists of created groups. One that several ranks share comes once.
 pub fn distinct_creations(ranks: &[History]) -> impl Iterator<Item = &[PgId]> {
     let mut seen = FxHashSet::default();
-    ranks.iter().map(|history| &*history.creations.groups).filter(move |groups| seen.insert(groups.as_ptr()))
+    ranks.iter().map(|history| &**history.calls.creations.groups).filter(move |groups| seen.insert(groups.as_ptr()))
 }

@@ -25,7 +25,7 @@ impl StepRange {
 impl History {
     /// The index of the mark that ends the first step. One that comes before any op ends no step: it begins the first.
     pub fn first_step(&self) -> usize {
-        let leads = |step: &StepMark| self.calls[..step.calls].iter().all(|call| call.issue().is_none());
+        let leads = |step: &StepMark| !self.calls.segments_in(0..step.calls).any(|segment| segment.has_issues());
         usize::from(self.steps.len() > usize::from(!self.is_resumed()) && leads(&self.steps[0]))
     }
 
@@ -61,41 +61,40 @@ impl History {
 /// Keeps the marks of the best source that the rank has.
 pub(super) fn settle(history: &mut History, marks: Vec<(StepSource, StepMark)>) {
     let rating = |source: StepSource| source.max(StepSource::User);
-    match marks.iter().map(|&(source, _)| rating(source)).min() {
+    let (steps, source) = match marks.iter().map(|&(source, _)| rating(source)).min() {
         Some(best) => {
-            history.steps =
-                marks.into_iter().filter(|&(source, _)| rating(source) == best).map(|(_, mark)| mark).collect();
-            history.step_source = best;
+            (marks.into_iter().filter(|&(source, _)| rating(source) == best).map(|(_, mark)| mark).collect(), best)
         }
         None => {
-            history.steps = from_pattern(history);
-            history.step_source = if history.steps.is_empty() { StepSource::Unknown } else { StepSource::Pattern };
+            let steps = from_pattern(history);
+            let source = if steps.is_empty() { StepSource::Unknown } else { StepSource::Pattern };
+            (steps, source)
         }
-    }
+    };
+    (history.data_mut().steps, history.data_mut().step_source) = (steps, source);
 }
 
 fn from_pattern(history: &History) -> Vec<StepMark> {
     let (mut symbols, mut text, mut calls) = (FxHashMap::default(), Vec::new(), Vec::new());
-    let mut last_run = None;
-    for (id, issue) in history.issues() {
-        let (call, op) = (history.call(id), history.form(issue.ops[0]));
+    for segment in history.calls.segments() {
         // No step ends inside a graph, so its first op stands for all of it.
-        if call.graph_run.is_some() && std::mem::replace(&mut last_run, call.graph_run) == call.graph_run {
-            continue;
+        let most = if segment.graph_run().is_some() { 1 } else { usize::MAX };
+        for (call, issue) in segment.calls().filter_map(|call| Some((call, call.issue()?))).take(most) {
+            let op = history.shape(issue.ops[0]);
+            // Sizes may change from step to step, so they tell ops apart only where nothing better does.
+            let size = call.stack().is_none().then_some((op.in_count, op.out_count));
+            let what = (op.kind, op.name.as_deref());
+            let symbol = (call.lane(), issue.pg_id, what, call.stack(), call.graph_run().map(|run| run.stack), size);
+            let next = symbols.len();
+            text.push(*symbols.entry(symbol).or_insert(next));
+            calls.push(call.id);
         }
-        // Sizes may change from step to step, so they tell ops apart only where nothing better does.
-        let size = (call.stack.is_none() && op.in_splits.is_empty()).then_some((op.in_count, op.out_count));
-        let what = (op.kind, op.name.as_deref());
-        let symbol = (call.lane, issue.key.pg_id, what, call.stack, history.graph_run(call).map(|run| run.stack), size);
-        let next = symbols.len();
-        text.push(*symbols.entry(symbol).or_insert(next));
-        calls.push(id.index());
     }
     let Some((mut run, period)) = longest_repeat(&text) else { return Vec::new() };
     // A first step may take another way through torch, as when it compiles, to the same lines of the job.
     let line = |at: usize| {
-        let call = &history.calls[calls[at]];
-        Some((history.site(call.stack)?, history.form(call.issue()?.ops[0]).kind, call.graph_run.is_some()))
+        let call = history.call(calls[at]);
+        Some((history.site(call.stack())?, history.shape(call.issue()?.ops[0]).kind, call.is_in_graph()))
     };
     let same_lines =
         |start: usize| (start..start + period).all(|at| line(at).is_some() && line(at) == line(at + period));
@@ -107,20 +106,17 @@ fn from_pattern(history: &History) -> Vec<StepMark> {
     ends.reverse();
     let mark = |end: usize| {
         // The waits and syncs that follow a step's last op are part of it.
-        let run = history.calls[calls[end - 1]].graph_run;
-        let trailing = history.calls[calls[end - 1] + 1..].iter().take_while(|call| {
+        let op = history.call(calls[end - 1]);
+        let after = if op.is_in_graph() { op.segment.range().end } else { op.id.index() + 1 };
+        let trailing = history.calls.range(after..usize::MAX).take_while(|call| {
             use super::Action::{HostSync, StreamWait, Wait};
-            let waits = matches!(call.action, Wait(_) | StreamWait { .. } | HostSync { .. });
-            if call.graph_run.is_some() { call.graph_run == run } else { waits }
+            !call.is_in_graph() && matches!(call.action(), Wait(_) | StreamWait { .. } | HostSync { .. })
         });
-        let calls = calls[end - 1] + 1 + trailing.count();
-        let last = &history.calls[calls - 1];
-        let stream = history.calls[..calls]
-            .iter()
-            .rev()
-            .find_map(|call| history.graph_run(call).map(|run| run.stream).or(call.action.stream()))
-            .unwrap_or_default();
-        StepMark { calls, lane: last.lane, t_ns: last.returned.t_ns().or(last.t_ns()), stream, seen: Seen::Never }
+        let calls = after + trailing.count();
+        let (last, mut earlier) = (history.call(crate::CallId::new(calls - 1)), history.calls.range(0..calls).rev());
+        let stream = earlier.find_map(|call| call.graph_run().map(|run| run.stream).or(call.action().stream()));
+        let t_ns = last.returned_ns().or(last.t_ns());
+        StepMark { calls, lane: last.lane(), t_ns, stream: stream.unwrap_or_default(), seen: Seen::Never }
     };
     ends.into_iter().map(mark).collect()
 }

@@ -65,10 +65,8 @@ enum Use {
 }
 
 impl Builder {
-    /// One for a rank that has so many calls and ops, nearly all of which are in its main lane as a rule.
-    pub fn sized(calls: usize, ops: usize) -> Self {
-        let (lanes, launches) = (vec![Vec::with_capacity(calls + 3 * ops)], Vec::with_capacity(ops));
-        Self { lanes, launches, uses: Vec::with_capacity(2 * ops), ..Self::default() }
+    pub fn new() -> Self {
+        Self { lanes: vec![Vec::new()], ..Self::default() }
     }
 
     /// Says whose the next lines are.

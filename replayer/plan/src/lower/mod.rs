@@ -9,67 +9,87 @@
 //! - Lanes are independent, except that they use a communicator in the recorded order and may wait for each other's ops.
 
 mod builder;
+mod completions;
 mod pacing;
 
 use builder::{Builder, Point, Queue};
-use commtrace_schemas::{EventId, PgId, StreamId};
+use commtrace_schemas::{PgId, StreamId};
+use completions::Completions;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
 use crate::custom::{is_custom, stops_host};
-use crate::matching::Matching;
+use crate::matching::{Matching, RankRoutes};
 use crate::{
-    Action, CallId, CommId, CommKind, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MeetingId, Moment, Options,
-    Part, Program, WaitCall,
+    Action, Call, CallId, CommId, CommKind, History, Instr, Issue, Job, LaneId, Launch, LaunchId, Meeting, Moment,
+    OpId, Options, Part, Program, Selection, WaitCall,
 };
 
 /// The most urgent that a stream can be. A driver takes it for the most that it has.
 const HIGH_PRIORITY: i32 = -100;
 
+/// `arrivals` is the rank's share of [`crate::time::last_arrivals`], if it is paced.
 pub(crate) fn lower(
     job: &Job,
     history: &History,
     matching: &Matching,
-    arrivals: &FxHashMap<CallId, u64>,
+    selection: &Selection,
+    arrivals: Option<&FxHashMap<CallId, u64>>,
     options: &Options,
 ) -> Program {
+    let routes = &matching.routes[history.rank.index()];
     let mut lowering = Lowering {
         job,
         history,
         matching,
         options,
-        out: Builder::sized(history.calls.len(), history.ops.len()),
-        next_op: 0,
+        routes,
+        out: Builder::new(),
+        ordinals: vec![0; routes.places.len()],
         comms: FxHashMap::default(),
         uncreated: FxHashSet::default(),
-        completions: history.calls.iter().map(|_| SmallVec::new()).collect(),
-        events: FxHashMap::default(),
+        completions: Completions::default(),
         in_flight: FxHashMap::default(),
         graph_start: None,
     };
     lowering.create_older_groups();
-    let mut gaps =
-        options.pace.as_ref().map(|pace| crate::time::gaps(job, history, arrivals).map(move |gap| (gap, pace)));
+    let mut gaps = arrivals.map(|arrivals| crate::time::gaps(job, history, arrivals).peekable());
     let (calls, marks) = history.window(options.steps);
     let opens =
         |index| index == marks.start && (options.steps.start > history.steps_before() || history.first_step() > 0);
-    for moment in history.moments() {
+    let mut take = |moment: Moment<'_>| {
         let is_chosen = match moment {
-            Moment::Call(id) => calls.contains(&id.index()),
+            Moment::Call(call) => calls.contains(&call.id.index()),
             Moment::Step(index) => marks.contains(&index) && !opens(index),
         };
-        lowering.out.begin(history.place_of(moment).0, None);
-        if let Some((gap, pace)) = gaps.as_mut().and_then(Iterator::next).filter(|_| is_chosen) {
-            lowering.spend(gap, pace);
+        let lane = match moment {
+            Moment::Call(call) => call.lane(),
+            Moment::Step(index) => history.steps[index].lane,
+        };
+        lowering.out.begin(lane, None);
+        if let Some((gaps, pace)) = gaps.as_mut().zip(options.pace.as_ref()).filter(|_| is_chosen) {
+            let place = history.place_in_order(moment);
+            while gaps.next_if(|&(other, _)| history.place_in_order(other) < place).is_some() {}
+            let own = gaps.next_if(|&(other, _)| history.place_in_order(other) == place);
+            own.into_iter().for_each(|(_, gap)| lowering.spend(gap, pace));
         }
         match moment {
-            Moment::Call(id) if is_chosen => lowering.lower_call(id),
-            Moment::Call(id) => lowering.pass_over(id, id.index() < calls.start),
+            Moment::Call(call) if is_chosen => lowering.lower_call(call),
+            Moment::Call(call) => lowering.pass_over(call, call.id.index() < calls.start),
             Moment::Step(index) if is_chosen => lowering.out.emit(Instr::Step(history.steps[index].stream)),
             Moment::Step(index) if opens(index) => lowering.out.emit(Instr::FirstStep(history.steps[index].stream)),
             Moment::Step(_) => {}
         }
-    }
+    };
+    // A mark changes nothing about what can move.
+    let mut steps = marks.clone().filter(|_| matching.is_for_backend).peekable();
+    selection.of(history).flat_map(|selected| history.calls.range(selected.calls)).for_each(|call| {
+        while let Some(index) = steps.next_if(|&index| history.steps[index].calls <= call.id.index()) {
+            take(Moment::Step(index));
+        }
+        take(Moment::Call(call));
+    });
+    steps.for_each(|index| take(Moment::Step(index)));
     lowering.out.finish(history.rank, |queue| match queue {
         Queue::Stream(stream) => history.priorities.get(&stream).copied().unwrap_or(0),
         Queue::Comm(comm) if job.groups[&matching.comms[comm.index()].pg_id].high_priority => HIGH_PRIORITY,
@@ -83,73 +103,76 @@ struct Lowering<'a> {
     matching: &'a Matching,
     options: &'a Options,
     out: Builder,
-    /// The place in `matching.places` of the next op.
-    next_op: usize,
+    routes: &'a RankRoutes,
+    /// By route, how many of the rank's ops have taken it.
+    ordinals: Vec<usize>,
     /// For each communicator in use: the lane that used it last, how many lines that had then, and the launch.
     comms: FxHashMap<CommId, (LaneId, u32, Option<LaunchId>)>,
     /// Those among them that have only had custom ops, and that a simulation has yet to create.
     uncreated: FxHashSet<CommId>,
-    /// By call, the point at which each op of an issue is complete, or the one that a stream waited for.
-    completions: Vec<SmallVec<[Option<Point>; 1]>>,
-    events: FxHashMap<EventId, Point>,
+    completions: Completions,
     /// For each lane, the group that it launched on last, and those launches.
     in_flight: FxHashMap<LaneId, (PgId, Vec<Point>)>,
-    /// The first call of the graph launch that is being lowered.
-    graph_start: Option<CallId>,
+    /// Where in `completions` the graph launch begins that is being lowered.
+    graph_start: Option<usize>,
 }
 
-impl Lowering<'_> {
-    fn lower_call(&mut self, id: CallId) {
-        let call = self.history.call(id);
-        let run = call.graph_run.filter(|_| self.options.graphs);
-        if let Some(run) = run.and(self.history.graph_run(call)).filter(|_| self.graph_start.is_none()) {
+impl<'a> Lowering<'a> {
+    fn lower_call(&mut self, call: Call<'_>) {
+        let run = call.graph_run().filter(|_| self.options.graphs);
+        if let Some(run) = run.filter(|_| self.graph_start.is_none()) {
             self.out.begin_graph(run.graph, run.stream);
-            self.graph_start = Some(id);
+            self.graph_start = Some(self.completions.len());
         }
-        self.out.begin(call.lane, Some(id));
-        match call.action {
-            Action::Issue(ref issue) => self.issue(id, issue),
-            Action::Wait(ref wait) => self.wait(wait),
-            Action::NewGroup(pg_id) => {
-                self.join_split(id);
-                self.create_if_eager(pg_id);
+        self.out.begin(call.lane(), Some(call.id));
+        self.completions.begin(call.id);
+        match *call.action() {
+            Action::Issue(ref issue) => self.issue(call.id, issue),
+            Action::Wait(ref wait) => self.wait(call, wait),
+            Action::NewGroup => {
+                self.join_split(call.id);
+                call.group().into_iter().for_each(|pg_id| self.create_if_eager(pg_id));
             }
-            Action::DestroyGroup(_) | Action::Compute { .. } => {}
-            Action::EventRecord { event, stream } => {
-                self.events.insert(event, self.out.mark(Queue::Stream(stream)));
+            Action::DestroyGroup | Action::Compute { .. } => {}
+            Action::EventRecord { stream } => self.completions.push(Some(self.out.mark(Queue::Stream(stream)))),
+            Action::StreamWait { stream } => {
+                let point = self.event_of(call);
+                point.into_iter().for_each(|point| self.out.hold(Queue::Stream(stream), point));
+                self.completions.push(point);
             }
-            Action::StreamWait { event, stream } => {
-                if let Some(&point) = self.events.get(&event) {
-                    self.out.hold(Queue::Stream(stream), point);
-                    self.completions[id.index()] = smallvec![Some(point)];
-                }
-            }
-            Action::HostSync { stream, event } => self.sync(stream, event),
+            Action::HostSync { stream, has_event } => self.sync(call, stream, has_event),
         }
         self.out.end();
-        if run.is_some() && self.history.calls.get(id.index() + 1).is_none_or(|next| next.graph_run != run) {
-            self.end_graph(id);
+        if run.is_some() && call.id.index() + 1 == call.segment.range().end {
+            self.out.begin(self.out.lane(), None);
+            if let Some((first, end)) = self.graph_start.take().zip(self.out.end_graph()) {
+                self.completions.replace_from(first, end);
+            }
         }
     }
 
-    fn end_graph(&mut self, last: CallId) {
-        self.out.begin(self.out.lane(), None);
-        let Some((first, end)) = self.graph_start.take().zip(self.out.end_graph()) else { return };
-        for id in (first.0..=last.0).map(CallId) {
-            self.completions[id.index()].iter_mut().flatten().for_each(|point| *point = end);
-            if let Action::EventRecord { event, .. } = self.history.call(id).action {
-                self.events.insert(event, end);
-            }
-        }
+    /// The point that the event holds for which a call waits.
+    fn event_of(&self, call: Call<'_>) -> Option<Point> {
+        *self.completions.of(call.target_id()?).first()?
     }
 
     /// Leaves out a call that is not in the chosen steps. A group that was created before them is needed all the same.
-    fn pass_over(&mut self, id: CallId, is_before: bool) {
-        match &self.history.call(id).action {
-            Action::Issue(issue) => self.next_op += issue.ops.len(),
-            Action::NewGroup(_) if is_before => self.lower_call(id),
+    fn pass_over(&mut self, call: Call<'_>, is_before: bool) {
+        match call.action() {
+            Action::Issue(issue) => issue.ops.iter().for_each(|&op| _ = self.next_part(op, issue)),
+            Action::NewGroup if is_before => self.lower_call(call),
             _ => {}
         }
+    }
+
+    /// The rank's part in the next meeting of an op's sequence, unless that is left out.
+    #[inline]
+    fn next_part(&mut self, op: OpId, issue: &Issue) -> Option<(Meeting<'a>, Part)> {
+        let route = self.routes.table.get(op, issue.ops.len() > 1)?;
+        let ((sequence, position), meetings) = (self.routes.places[route], &self.matching.meetings);
+        let meeting = meetings.get(meetings.sequences[sequence as usize].ids()[self.ordinals[route]]);
+        self.ordinals[route] += 1;
+        (!meeting.skipped).then_some((meeting, Part { op, meeting: meeting.id, position, first_use: meeting.connects }))
     }
 
     /// Creates the communicators whose creation came before the trace began.
@@ -206,30 +229,19 @@ impl Lowering<'_> {
     }
 
     fn issue(&mut self, call: CallId, issue: &Issue) {
-        let places = &self.matching.places[self.history.rank.index()][self.next_op..][..issue.ops.len()];
-        self.next_op += places.len();
-        let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
-        let on_host = self.options.runs_on_host(group);
-        let first = self.history.form(issue.ops[0]);
-        let blocks = !first.is_async && (on_host || stops_host(first));
-        let meetings = &self.matching.meetings;
-        let part = |op, place: &Option<(MeetingId, u32)>| {
-            let (id, position) = (*place)?;
-            let meeting = Some(&meetings[id.index()]).filter(|meeting| !meeting.skipped)?;
-            Some((meeting, Part { op, meeting: id, position, first_use: meeting.connects }))
-        };
-        if let [place] = places {
-            let Some((meeting, part)) = part(issue.ops[0], place) else { return };
+        let on_host = self.runs_on_host(issue.pg_id);
+        let blocks = !issue.is_async && (on_host || stops_host(self.history.shape(issue.ops[0])));
+        if let [op] = issue.ops[..] {
+            let Some((meeting, part)) = self.next_part(op, issue) else { return };
             let point = self.launch(call, issue, on_host, meeting.comm, SmallVec::from_buf([part]));
             blocks.then(|| self.out.block(point));
-            self.completions[call.index()] = SmallVec::from_buf([Some(point)]);
-            return;
+            return self.completions.push(Some(point));
         }
         // A batch is one launch, except on gloo, where each message goes its own way.
         let mut launches = SmallVec::<[(CommId, SmallVec<[Part; 1]>); 1]>::new();
         let mut launch_of = SmallVec::<[Option<usize>; 4]>::new();
-        for (&op, place) in issue.ops.iter().zip(places) {
-            launch_of.push(part(op, place).map(|(meeting, part)| {
+        for &op in &issue.ops {
+            launch_of.push(self.next_part(op, issue).map(|(meeting, part)| {
                 if launches
                     .last()
                     .is_none_or(|&(comm, _)| comm != meeting.comm || (on_host && meeting.message.is_some()))
@@ -246,7 +258,7 @@ impl Lowering<'_> {
         if blocks {
             points.iter().for_each(|&point| self.out.block(point));
         }
-        self.completions[call.index()] = launch_of.into_iter().map(|launch| Some(points[launch?])).collect();
+        launch_of.into_iter().for_each(|launch| self.completions.push(launch.map(|launch| points[launch])));
     }
 
     fn launch(
@@ -257,15 +269,14 @@ impl Lowering<'_> {
         comm: CommId,
         parts: SmallVec<[Part; 1]>,
     ) -> Point {
-        let (lane, pg_id) = (self.out.lane(), issue.key.pg_id);
+        let (lane, pg_id) = (self.out.lane(), issue.pg_id);
         if let Some((other, points)) = self.in_flight.get_mut(&lane).filter(|(other, _)| *other != pg_id) {
             *other = pg_id;
             points.drain(..).for_each(|point| self.out.block(point));
         }
-        let first = self.history.form(issue.ops[0]);
-        let needs_comm = self.matching.is_for_backend || !is_custom(first);
+        let needs_comm = self.matching.is_for_backend || !is_custom(self.history.shape(issue.ops[0]));
         let previous = if needs_comm { self.take_turn(comm) } else { self.take_custom_turn(comm) };
-        let (is_async, caller) = (first.is_async, Queue::Stream(issue.stream));
+        let (is_async, caller) = (issue.is_async, Queue::Stream(issue.stream));
         let queue = if on_host {
             Queue::Host(comm)
         } else if is_async {
@@ -286,28 +297,28 @@ impl Lowering<'_> {
         point
     }
 
-    fn wait(&mut self, wait: &WaitCall) {
-        let Some((points, issue)) =
-            wait.target.and_then(|id| Some((&self.completions[id.index()], self.history.call(id).issue()?)))
-        else {
-            return;
-        };
-        let Some(group) = self.job.groups.get(&issue.key.pg_id) else { return };
+    fn runs_on_host(&self, pg_id: PgId) -> bool {
+        self.options.init.is_none() && self.job.runs_on_host(pg_id)
+    }
+
+    fn wait(&mut self, call: Call<'_>, wait: &WaitCall) {
+        let Some((target, issue)) = call.target().and_then(|target| Some((target.id, target.issue()?))) else { return };
         // Where gloo is run as NCCL, its waits lose what made them block.
-        let blocks = self.options.runs_on_host(group)
-            || stops_host(self.history.form(issue.ops[0]))
-            || (wait.blocks && !group.runs_on_host());
+        let blocks = self.runs_on_host(issue.pg_id)
+            || stops_host(self.history.shape(issue.ops[0]))
+            || (wait.blocks && !self.job.runs_on_host(issue.pg_id));
+        let points = self.completions.of(target);
         let one = wait.member.and_then(|member| points.get(member as usize..=member as usize));
         for &point in one.unwrap_or(points).iter().flatten() {
             if blocks { self.out.block(point) } else { self.out.hold(Queue::Stream(wait.stream), point) }
         }
     }
 
-    fn sync(&mut self, stream: Option<StreamId>, event: Option<EventId>) {
-        let points: Vec<_> = match (stream, event) {
-            (_, Some(event)) => self.events.get(&event).copied().into_iter().collect(),
-            (Some(stream), None) => vec![self.out.mark(Queue::Stream(stream))],
-            (None, None) => self.out.device_queues().into_iter().map(|queue| self.out.mark(queue)).collect(),
+    fn sync(&mut self, call: Call<'_>, stream: Option<StreamId>, has_event: bool) {
+        let points: SmallVec<[Point; 4]> = match stream {
+            _ if has_event => self.event_of(call).into_iter().collect(),
+            Some(stream) => smallvec![self.out.mark(Queue::Stream(stream))],
+            None => self.out.device_queues().into_iter().map(|queue| self.out.mark(queue)).collect(),
         };
         points.into_iter().for_each(|point| self.out.block(point));
     }

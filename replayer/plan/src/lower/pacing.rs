@@ -25,7 +25,7 @@ impl Lowering<'_> {
         compute(self, gap.queued);
         if let Some((before_ns, call)) = gap.stop {
             pause(self, before_ns);
-            self.completions[call.index()].iter().flatten().for_each(|&point| self.out.block(point));
+            self.completions.of(call).iter().flatten().for_each(|&point| self.out.block(point));
         }
         pause(self, gap.host_ns);
         compute(self, gap.left);

@@ -72,14 +72,14 @@ impl Connections {
     }
 
     fn is_full(&self, plan: &Plan, meeting: MeetingId, pass: usize) -> bool {
-        self.came.get(&(meeting, pass)).is_some_and(|came| came.len() >= plan.meeting(meeting).seats.len())
+        self.came.get(&(meeting, pass)).is_some_and(|came| came.len() >= plan.meeting(meeting).size())
     }
 
     fn come(&mut self, plan: &Plan, launch: Launch, turn: &Turn<MeetingId>, awake: &mut Vec<Launch>) {
         for &meeting in &turn.parts {
             let came = self.came.entry((meeting, turn.pass)).or_default();
             came.push(launch);
-            if came.len() == plan.meeting(meeting).seats.len() {
+            if came.len() == plan.meeting(meeting).size() {
                 awake.extend(came.iter());
             }
         }

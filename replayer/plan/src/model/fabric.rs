@@ -252,9 +252,9 @@ impl<'a> Fabric<'a> {
                     self.notices.push_back(Notice::Ready(rank, id));
                     for part in &launch.parts {
                         let (meeting, ready) = (self.plan.meeting(part.meeting), &mut self.ready[part.meeting.index()]);
-                        ready.reserve_exact(meeting.seats.len().saturating_sub(ready.len()));
+                        ready.reserve_exact(meeting.size().saturating_sub(ready.len()));
                         ready.push((rank, id));
-                        if ready.len() == meeting.seats.len() && meeting.difference.is_none() {
+                        if ready.len() == meeting.size() && meeting.difference.is_none() {
                             self.notices.push_back(Notice::Runnable(part.meeting));
                         }
                     }

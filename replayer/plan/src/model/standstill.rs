@@ -6,7 +6,7 @@ use commtrace_schemas::Rank;
 
 use super::simulate::Host;
 use super::{Fabric, Until};
-use crate::{CallId, CommId, LaunchId, MeetingId, Plan, QueueId, Seat};
+use crate::{CallId, CommId, LaunchId, MeetingId, Plan, QueueId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Obstacle {
@@ -118,8 +118,8 @@ impl State<'_> {
         };
         let (meeting, mut ready) = (self.plan.meeting(id), self.fabric.ready_in(id).to_vec());
         ready.sort_unstable();
-        let absence = |(&rank, seat): (&Rank, &Option<Seat>)| {
-            let launch = seat.and_then(|seat| self.launch_of(rank, seat.call, id));
+        let absence = |(position, &rank): (usize, &Rank)| {
+            let launch = meeting.seat(position).and_then(|seat| self.launch_of(rank, seat.call, id));
             let Some(launch) = launch.filter(|&launch| self.fabric.has_launched(rank, launch)) else {
                 return Some(by_host(rank));
             };
@@ -127,7 +127,7 @@ impl State<'_> {
             let queue = self.plan.program(rank).launch(launch).queue;
             (!came).then(|| Absence { rank, held_by: self.holding_queue(rank, queue) })
         };
-        self.plan.ranks_of(meeting).iter().zip(&meeting.seats).filter_map(absence).collect()
+        self.plan.ranks_of(meeting).iter().enumerate().filter_map(absence).collect()
     }
 
     fn launch_of(&self, rank: Rank, call: CallId, meeting: MeetingId) -> Option<LaunchId> {

@@ -6,7 +6,7 @@ use commtrace_schemas::StreamId;
 use rustc_hash::FxHashMap;
 
 use super::passages::{Passage, WAKE_UP_NS, passages};
-use crate::{Action, Call, CallId, History, Job, LaneId, Meeting, Moment, Return};
+use crate::{Action, Call, CallId, History, Job, LaneId, Meetings, Moment, Return};
 
 /// A launch that takes longer than this has stopped the host, as it does to create a communicator.
 const LONGEST_LAUNCH_NS: u64 = 5_000_000;
@@ -44,10 +44,10 @@ struct Lane {
 }
 
 /// For each rank and op whose source shows no stops of the host, when the last of its partners issued it.
-pub(crate) fn last_arrivals(job: &Job, meetings: &[Meeting]) -> Vec<FxHashMap<CallId, u64>> {
+pub(crate) fn last_arrivals(job: &Job, meetings: &Meetings) -> Vec<FxHashMap<CallId, u64>> {
     let mut arrivals = vec![FxHashMap::default(); job.ranks.len()];
-    for meeting in meetings {
-        let seats = || meeting.seats.iter().flatten().map(|seat| (seat, job.rank(seat.rank)));
+    for meeting in meetings.iter() {
+        let seats = || meeting.seats().map(|seat| (seat, job.rank(seat.rank)));
         let mut blind = seats().filter(|(seat, history)| is_blind(job, history, history.call(seat.call))).peekable();
         if blind.peek().is_none() {
             continue;
@@ -55,7 +55,7 @@ pub(crate) fn last_arrivals(job: &Job, meetings: &[Meeting]) -> Vec<FxHashMap<Ca
         let one_clock = seats().zip(seats().skip(1)).all(|((_, a), (_, b))| a.process.host == b.process.host);
         let last = seats().filter_map(|(seat, history)| history.call(seat.call).t_ns()).max().filter(|_| one_clock);
         for (seat, history) in blind {
-            let done_ns = history.call(seat.call).issue().and_then(|issue| history.done(issue)?.done_ns);
+            let done_ns = history.call(seat.call).done().and_then(|done| done.done_ns);
             if let Some(at) = done_ns.or(last) {
                 let known = arrivals[seat.rank.index()].entry(seat.call).or_insert(at);
                 *known = at.max(*known);
@@ -65,9 +65,9 @@ pub(crate) fn last_arrivals(job: &Job, meetings: &[Meeting]) -> Vec<FxHashMap<Ca
     arrivals
 }
 
-fn is_blind(job: &Job, history: &History, call: &Call) -> bool {
+fn is_blind(job: &Job, history: &History, call: Call<'_>) -> bool {
     let sees_syncs = history.device.as_ref().is_some_and(|device| device.tracks_completion);
-    call.returned == Return::Open || !(sees_syncs || job.is_on_host(call))
+    call.returned() == Return::Open || !(sees_syncs || job.is_on_host(call))
 }
 
 /// The gap before each of a rank's moments. `arrivals` is its share of [`last_arrivals`].
@@ -75,16 +75,16 @@ pub(crate) fn gaps<'a>(
     job: &'a Job,
     history: &'a History,
     arrivals: &'a FxHashMap<CallId, u64>,
-) -> impl Iterator<Item = Gap> + 'a {
+) -> impl Iterator<Item = (Moment<'a>, Gap)> + 'a {
     let (mut lanes, mut steps) = (FxHashMap::<LaneId, Lane>::default(), 0);
     passages(job, history).map(move |(moment, passage)| {
         let ((id, t_ns), mut gap) = (history.place_of(moment), Gap::default());
         let call = match moment {
-            Moment::Call(call) if history.continues_graph(call) => return gap,
-            Moment::Call(call) => Some((call, history.call(call))),
+            Moment::Call(call) if call.continues_graph() => return (moment, gap),
+            Moment::Call(call) => Some(call),
             Moment::Step(_) => None,
         };
-        let (made_ns, resumed_ns) = call.map_or((t_ns, t_ns), |(id, _)| host_times(job, history, id, passage));
+        let (made_ns, resumed_ns) = call.map_or((t_ns, t_ns), |call| host_times(job, history, call, passage));
         let main_ns = lanes
             .get(&LaneId(0))
             .and_then(|main| main.running_ns.filter(|_| main.is_out))
@@ -94,19 +94,19 @@ pub(crate) fn gaps<'a>(
             (gap.follows_main, lane.running_ns) = (true, main_ns);
         }
         // A future's callback runs when its op is over, on a thread that was idle until then.
-        let is_callback = id != LaneId(0) && call.is_some_and(|(_, call)| call.wait().is_some_and(|it| it.by_future));
+        let is_callback = id != LaneId(0) && call.is_some_and(|call| call.wait().is_some_and(|it| it.by_future));
         if let Some((from, to)) = lane.running_ns.zip(made_ns).filter(|_| !is_callback) {
             let lag_ns = passage.and_then(|passage| passage.reached_ns).unwrap_or(0).saturating_sub(to);
             (gap.stop, gap.host_ns) = lane.host_gap(from, to.max(from), lag_ns);
         }
         steps += usize::from(call.is_none() && id == LaneId(0));
         (lane.running_ns, lane.steps) = (lane.running_ns.max(resumed_ns), Some(steps));
-        lane.is_out = call.is_none_or(|(_, call)| call.returned != Return::Open);
-        if let Some((id, call)) = call {
-            lane.watch(id, call, history, passage, arrivals);
+        lane.is_out = call.is_none_or(|call| call.returned() != Return::Open);
+        if let Some(call) = call {
+            lane.watch(call, passage, arrivals);
         }
-        match (call.map(|(_, call)| &call.action), passage) {
-            (Some(&Action::Compute { stream, duration_ns }), _) => gap.left = Some((stream, duration_ns)),
+        match (call.map(Call::action), passage) {
+            (Some(&Action::Compute { stream }), _) => gap.left = call.and_then(Call::compute_ns).map(|ns| (stream, ns)),
             (_, Some(Passage { stream, free_ns: Some(free), reached_ns: Some(reached), .. })) => {
                 let made = made_ns.unwrap_or(0);
                 let work = Some((stream, reached.saturating_sub(free.max(made))));
@@ -115,16 +115,15 @@ pub(crate) fn gaps<'a>(
             }
             _ => {}
         }
-        gap
+        (moment, gap)
     })
 }
 
 /// When a call took effect, and from when the host was running the job's own code again.
-fn host_times(job: &Job, history: &History, id: CallId, passage: Option<Passage>) -> (Option<u64>, Option<u64>) {
-    let call = history.call(id);
-    let Some((entered, left)) = call.t_ns().zip(call.returned.t_ns()) else { return (call.t_ns(), call.t_ns()) };
+fn host_times(job: &Job, history: &History, call: Call<'_>, passage: Option<Passage>) -> (Option<u64>, Option<u64>) {
+    let Some((entered, left)) = call.t_ns().zip(call.returned_ns()) else { return (call.t_ns(), call.t_ns()) };
     let inside = left.saturating_sub(entered);
-    let (made, resumed) = match call.action {
+    let (made, resumed) = match call.action() {
         // The time that it takes to come back from a sync is the host's own.
         Action::HostSync { .. } => {
             let idle_ns = passage.and_then(|passage| passage.reached_ns).unwrap_or(entered);
@@ -137,9 +136,9 @@ fn host_times(job: &Job, history: &History, id: CallId, passage: Option<Passage>
                 },
             )
         }
-        Action::NewGroup(_) | Action::DestroyGroup(_) => (entered, left),
-        _ if job.blocks_on_ops(history, id) => (entered, left),
-        _ if call.issue().is_none() && call.graph_run.is_none() => (entered, entered),
+        Action::NewGroup | Action::DestroyGroup => (entered, left),
+        _ if job.blocks_on_ops(history, call) => (entered, left),
+        _ if call.issue().is_none() && !call.is_in_graph() => (entered, entered),
         _ if inside > LONGEST_LAUNCH_NS => (entered, left),
         // Most of a launch is the framework's own work, on both sides of the library's.
         _ => (entered + inside / 2, entered + inside / 2),
@@ -166,19 +165,12 @@ impl Lane {
     }
 
     /// Keeps what may stop the host after a call.
-    fn watch(
-        &mut self,
-        id: CallId,
-        call: &Call,
-        history: &History,
-        passage: Option<Passage>,
-        arrivals: &FxHashMap<CallId, u64>,
-    ) {
-        let awaited = match &call.action {
-            _ if call.graph_run.is_some() => return,
-            Action::Issue(issue) if !history.form(issue.ops[0]).is_async => id,
-            Action::Wait(wait) => wait.target.unwrap_or(id),
-            Action::StreamWait { .. } => id,
+    fn watch(&mut self, call: Call<'_>, passage: Option<Passage>, arrivals: &FxHashMap<CallId, u64>) {
+        let awaited = match call.action() {
+            _ if call.is_in_graph() => return,
+            Action::Issue(issue) if !issue.is_async => call.id,
+            Action::Wait(_) => call.target_id().unwrap_or(call.id),
+            Action::StreamWait { .. } => call.id,
             _ => return,
         };
         self.suspect = self.suspect.max(arrivals.get(&awaited).map(|&freed| (freed, awaited)));

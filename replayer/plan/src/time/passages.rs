@@ -21,8 +21,9 @@ pub struct Passage {
 }
 
 /// Each of a rank's moments, with its passage if it has to do with a stream. A graph launch has one, at its first call.
-pub fn passages<'a>(job: &'a Job, history: &'a History) -> impl Iterator<Item = (Moment, Option<Passage>)> + 'a {
-    let mut streams = Streams { history, free: FxHashMap::default(), events: FxHashMap::default(), ops_done: Some(0) };
+#[inline]
+pub fn passages<'a>(job: &'a Job, history: &'a History) -> impl Iterator<Item = (Moment<'a>, Option<Passage>)> + 'a {
+    let mut streams = Streams { free: Free::default(), events: FxHashMap::default(), ops_done: Some(0) };
     let main = history.steps.first().map_or_else(StreamId::default, |step| step.stream);
     history.moments().map(move |moment| {
         let passage = match moment {
@@ -30,18 +31,44 @@ pub fn passages<'a>(job: &'a Job, history: &'a History) -> impl Iterator<Item = 
                 let step = history.steps[index];
                 Some(streams.reach(step.stream, step.seen, step.t_ns))
             }
-            Moment::Call(id) if history.continues_graph(id) || job.is_on_host(history.call(id)) => None,
-            Moment::Call(id) => streams.pass(history.call(id), main),
+            Moment::Call(call) if call.continues_graph() || job.is_on_host(call) => None,
+            Moment::Call(call) => streams.pass(call, main),
         };
-        streams.free.extend(passage.map(|passage| (passage.stream, passage.passed_ns)));
+        passage.into_iter().for_each(|passage| streams.free.set(passage.stream, passage.passed_ns));
         (moment, passage)
     })
 }
 
-struct Streams<'a> {
-    history: &'a History,
-    /// When each stream was past its last call.
-    free: FxHashMap<StreamId, Option<u64>>,
+/// When each stream was past its last call.
+#[derive(Default)]
+struct Free {
+    /// Most calls are on the same stream as the one before.
+    latest: Option<(StreamId, Option<u64>)>,
+    others: FxHashMap<StreamId, Option<u64>>,
+}
+
+impl Free {
+    #[inline]
+    fn get(&self, stream: StreamId) -> Option<u64> {
+        let latest = self.latest.filter(|&(latest, _)| latest == stream).map(|(_, t_ns)| t_ns);
+        latest.or_else(|| self.others.get(&stream).copied()).unwrap_or(Some(0))
+    }
+
+    #[inline]
+    fn set(&mut self, stream: StreamId, t_ns: Option<u64>) {
+        if let Some((earlier, t_ns)) = self.latest.replace((stream, t_ns)).filter(|&(earlier, _)| earlier != stream) {
+            self.others.insert(earlier, t_ns);
+        }
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Option<u64>> {
+        self.others.extend(self.latest.take());
+        self.others.values_mut()
+    }
+}
+
+struct Streams {
+    free: Free,
     events: FxHashMap<EventId, Option<u64>>,
     /// When all ops so far had completed.
     ops_done: Option<u64>,
@@ -54,75 +81,77 @@ fn later(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 
 fn seen_at(done: Option<Completion>) -> Seen {
     let reached = || Some(done?.ready_ns()?.saturating_sub(done?.queued_ns?));
-    reached().map_or(Seen::Never, |at| Seen::Reaching(Some(at).into()))
+    reached().map_or(Seen::Never, Seen::Reaching)
 }
 
-impl Streams<'_> {
+impl Streams {
     /// The passage through a call that holds nothing up. Unless it was seen later, the stream got there at once.
+    #[inline]
     fn reach(&self, stream: StreamId, seen: Seen, called_ns: Option<u64>) -> Passage {
-        let free_ns = self.free.get(&stream).copied().unwrap_or(Some(0));
+        let free_ns = self.free.get(stream);
         let reached_ns = match seen {
-            Seen::Reaching(at) | Seen::Past(at) => at.get().max(free_ns),
+            Seen::Reaching(at) | Seen::Past(at) => Some(at).max(free_ns),
             Seen::Never => later(free_ns, called_ns.or(Some(0))),
         };
         Passage { stream, free_ns, reached_ns, passed_ns: reached_ns }
     }
 
-    fn pass(&mut self, call: &Call, main: StreamId) -> Option<Passage> {
+    #[inline]
+    fn pass(&mut self, call: Call<'_>, main: StreamId) -> Option<Passage> {
         let held_until = |passage: Passage, end| Passage { passed_ns: later(passage.reached_ns, end), ..passage };
-        if let Some(run) = self.history.graph_run(call) {
-            let done = run.done.map(|row| self.history.completion(row));
+        if let Some(run) = call.graph_run() {
+            let done = call.launch_done();
             return Some(held_until(
                 self.reach(run.stream, seen_at(done), call.t_ns()),
                 done.and_then(|it| it.done_ns),
             ));
         }
-        Some(match call.action {
+        Some(match *call.action() {
             Action::Issue(ref issue) => {
-                let done = self.history.done(issue);
+                let done = call.done();
                 let (passage, done_ns) =
                     (self.reach(issue.stream, seen_at(done), call.t_ns()), done.and_then(|it| it.done_ns));
                 self.ops_done = later(self.ops_done, done_ns);
-                if self.history.form(issue.ops[0]).is_async { passage } else { held_until(passage, done_ns) }
+                if issue.is_async { passage } else { held_until(passage, done_ns) }
             }
             Action::Wait(ref wait) => {
-                let done = wait.target.and_then(|target| self.history.done(self.history.call(target).issue()?));
-                held_until(self.reach(wait.stream, call.seen, call.t_ns()), done.and_then(|it| it.done_ns))
+                let done = call.target().and_then(Call::done);
+                held_until(self.reach(wait.stream, call.seen(), call.t_ns()), done.and_then(|it| it.done_ns))
             }
-            Action::EventRecord { event, stream } => {
-                let passage = self.reach(stream, call.seen, call.t_ns());
-                self.events.insert(event, passage.reached_ns);
+            Action::EventRecord { stream } => {
+                let passage = self.reach(stream, call.seen(), call.t_ns());
+                self.events.insert(call.event()?, passage.reached_ns);
                 passage
             }
-            Action::StreamWait { event, stream } => {
-                let set_ns = self.events.get(&event).copied().unwrap_or(Some(0));
-                match call.seen {
-                    Seen::Past(at) if set_ns.is_none_or(|set| at.get() <= Some(set.saturating_add(HANDOVER_NS))) => {
+            Action::StreamWait { stream } => {
+                let set_ns = self.events.get(&call.event()?).copied().unwrap_or(Some(0));
+                match call.seen() {
+                    Seen::Past(at) if set_ns.is_none_or(|set| Some(at) <= Some(set.saturating_add(HANDOVER_NS))) => {
                         let passage = self.reach(stream, Seen::Never, call.t_ns());
-                        Passage { passed_ns: passage.reached_ns.max(at.get()), ..passage }
+                        Passage { passed_ns: passage.reached_ns.max(Some(at)), ..passage }
                     }
                     seen => held_until(self.reach(stream, seen, call.t_ns()), set_ns),
                 }
             }
-            Action::Compute { stream, duration_ns } => {
+            Action::Compute { stream } => {
                 let passage = self.reach(stream, Seen::Never, call.t_ns());
-                let end_ns = passage.reached_ns.map(|start| start.saturating_add(duration_ns));
+                let end_ns = passage.reached_ns.map(|start| start.saturating_add(call.compute_ns().unwrap_or(0)));
                 Passage { reached_ns: end_ns, passed_ns: end_ns, ..passage }
             }
-            Action::HostSync { stream, event: None } => self.sync(stream, main, call),
-            Action::HostSync { .. } | Action::NewGroup(_) | Action::DestroyGroup(_) => return None,
+            Action::HostSync { stream, has_event: false } => self.sync(stream, main, call),
+            Action::HostSync { .. } | Action::NewGroup | Action::DestroyGroup => return None,
         })
     }
 
     /// A host that comes back well after all that it is known to have waited for has waited for compute. In a sync of
     /// the whole device, that is taken to be on the stream on which steps end.
-    fn sync(&mut self, stream: Option<StreamId>, main: StreamId, call: &Call) -> Passage {
-        let (idle, back_ns) = (self.reach(stream.unwrap_or(main), Seen::Never, call.t_ns()), call.returned.t_ns());
+    fn sync(&mut self, stream: Option<StreamId>, main: StreamId, call: Call<'_>) -> Passage {
+        let (idle, back_ns) = (self.reach(stream.unwrap_or(main), Seen::Never, call.t_ns()), call.returned_ns());
         let mut known_ns = idle.reached_ns;
         if stream.is_none() {
-            known_ns = self.free.values().fold(later(known_ns, self.ops_done), |all, &free| later(all, free));
+            known_ns = self.free.all().fold(later(known_ns, self.ops_done), |all, free| later(all, *free));
             self.ops_done = back_ns;
-            self.free.values_mut().for_each(|free| *free = back_ns);
+            self.free.all().for_each(|free| *free = back_ns);
         }
         let computed = known_ns.zip(back_ns).is_some_and(|(known, back)| back > known.saturating_add(WAKE_UP_NS));
         Passage { reached_ns: if computed { back_ns } else { idle.reached_ns }, passed_ns: back_ns, ..idle }

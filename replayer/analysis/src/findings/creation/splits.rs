@@ -1,9 +1,9 @@
 //! Splits of a communicator that some of its ranks never join.
 
-use commtrace_plan::{Absence, Action, Obstacle, Standstill};
+use commtrace_plan::{Absence, Obstacle, Standstill};
 use commtrace_schemas::{Group, PgId, Rank};
 
-use super::created;
+use super::has_created;
 use crate::findings::case::{Case, Spot};
 use crate::findings::waits::{Waits, waiting};
 use crate::findings::{Finding, Kind, words};
@@ -34,7 +34,7 @@ impl<'a> Missed<'a> {
             let split = case.plan.splits.get(&comm)?;
             let parent = case.plan.comm(split.parent).pg_id;
             let call = *waiting(standstill).first()?;
-            let Action::NewGroup(child) = case.call(call).action else { return None };
+            let child = case.call(call).new_group()?;
             let is_gone = |absence: &&Absence| {
                 let is_deadlocked = absence.held_by.iter().any(|obstacle| knotted.contains(obstacle));
                 let has_left = case.evidence.has_left(absence.rank, parent);
@@ -50,7 +50,7 @@ impl<'a> Missed<'a> {
     /// absent ones have only left out a group that they are not in.
     pub fn ranks_at_odds(&self, case: Case<'_>) -> Option<Vec<Rank>> {
         let pg_id = self.child.pg_id;
-        let knows = |&rank: &Rank| case.job.position(pg_id, rank).is_some() || created(case, rank).contains(&pg_id);
+        let knows = |&rank: &Rank| case.job.position(pg_id, rank).is_some() || has_created(case, rank, pg_id);
         let absent = || self.absent.iter().map(|absence| absence.rank);
         let ranks = [self.call.0, absent().find(knows)?].into_iter().chain(absent());
         // Ranks that call split_group ask for different groups by design.

@@ -38,8 +38,7 @@ pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Standstill, y: &Stand
         passed_by(case, case.plan.meeting(meeting), [&ranks(&sides.usual), &ranks(&sides.odd)], sides.basis)
     };
     let Some(mut finding) = skip.or_else(passed) else { return Some(sides.finding(case)) };
-    let (last, _) = case.job.rank(sides.odd[0].0).issues().next_back()?;
-    if last == sides.odd[0].1 {
+    if case.last_issue(sides.odd[0].0)? == sides.odd[0] {
         let or_skipped = if reading == Some(Reading::Added) { ", or the other one skipped" } else { "" };
         finding
             .details
@@ -59,7 +58,13 @@ fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
     let (usual, odd) = (sides.usual[0], sides.odd[0]);
     let (usual_op, odd_op) = (case.first_op(usual)?, case.first_op(odd)?);
     let count = |rank, pg_id: PgId| {
-        case.job.rank(rank).issued_ops().filter(|op| op.key.pg_id == pg_id && !op.kind.is_p2p()).count() as i64
+        let history = case.job.rank(rank);
+        let is_counted = |op: &commtrace_schemas::Op| op.key.pg_id == pg_id && !op.kind.is_p2p();
+        history
+            .op_counts()
+            .filter(|&(op, _)| is_counted(history.shape(op)))
+            .map(|(_, repeats)| repeats as i64)
+            .sum::<i64>()
     };
     let lead = |pg_id| count(usual.0, pg_id) - count(odd.0, pg_id);
     match (lead(usual_op.key.pg_id), lead(odd_op.key.pg_id)) {
@@ -90,6 +95,8 @@ fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
     if others.any(|rank| symbols.past(case.end_of(rank)).contains(&odd_place)) {
         return Some(Reading::Skipped);
     }
-    let alike = |op: &&_| Shape::of(op) == Shape::of(odd_op) && op.key.pg_id == odd_op.key.pg_id;
-    (in_loop(usual_place) && !case.job.rank(usual.0).ops.forms().any(|op| alike(&op))).then_some(Reading::Added)
+    let history = case.job.rank(usual.0);
+    let alike =
+        |op| history.shape(op).key.pg_id == odd_op.key.pg_id && Shape::of(&history.op(op)) == Shape::of(&odd_op);
+    (in_loop(usual_place) && !history.ops.ids().any(alike)).then_some(Reading::Added)
 }

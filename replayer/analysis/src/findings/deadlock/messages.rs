@@ -2,7 +2,7 @@
 //!
 //! Where a rank waits in a message and its peer in a collective, one of the two has gone past the other's op.
 
-use commtrace_plan::{Obstacle, Standstill};
+use commtrace_plan::{Meeting, Obstacle, Standstill};
 use commtrace_schemas::OpKind;
 
 use super::{makes_up, went_past};
@@ -19,7 +19,7 @@ pub(in crate::findings) fn of_lone_messages(
 ) -> Vec<Finding> {
     let is_lone = |standstill: &&Standstill| {
         let mut meetings = waiting(standstill).into_iter().flat_map(|spot| case.meetings(spot));
-        waits.is_message(standstill) && meetings.all(|id| case.plan.meeting(id).seats.contains(&None))
+        waits.is_message(standstill) && meetings.all(|meeting| !meeting.is_full())
     };
     let mut cycles: Vec<_> = waits.knots.iter().flat_map(|knot| &knot.cycles).collect();
     cycles.retain(|cycle| cycle.iter().all(|place| is_lone(place) && !explained.contains(&waits.group(place))));
@@ -31,7 +31,7 @@ pub(in crate::findings) fn of_lone_messages(
 /// The finding if the rank at `waiter` skipped the collective: its peer has issued the message's other end, or the job's
 /// earlier rounds say so.
 pub(super) fn skipped_collective(case: Case<'_>, collective: &Standstill, waiter: Spot, peer: Spot) -> Option<Finding> {
-    let is_whole = case.meetings(waiter).all(|id| !case.plan.meeting(id).seats.contains(&None));
+    let is_whole = case.meetings(waiter).all(Meeting::is_full);
     let by_habit = went_past(case, peer, waiter) && !(is_whole && makes_up(case, peer, waiter));
     let holders: Vec<_> = collective.present.iter().map(|&(rank, _)| rank).collect();
     let ranks = [&holders[..], &[waiter.0]];
@@ -73,7 +73,7 @@ pub(super) fn cycle(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) ->
     // The peer has issued its end of this message, and is busy connecting to another rank.
     let is_behind_another = |(place, next): (&&Standstill, &&Standstill)| {
         let Obstacle::FirstUse(id) = place.obstacle else { return false };
-        waits.torn(next, place).into_iter().any(|peer| case.meetings(peer).any(|meeting| meeting == id))
+        waits.torn(next, place).into_iter().any(|peer| case.meetings(peer).any(|meeting| meeting.id == id))
     };
     let in_turns = cycle.iter().zip(cycle.iter().cycle().skip(1)).any(is_behind_another);
     if in_turns {

@@ -57,6 +57,12 @@ fn went_past(case: Case<'_>, usual: Spot, odd: Spot) -> bool {
 
 /// Whether that collective is the rank's next op, as it is if the rank has merely swapped the two.
 fn makes_up(case: Case<'_>, usual: Spot, odd: Spot) -> bool {
-    let next = case.job.rank(odd.0).issues().map(|(call, _)| (odd.0, call)).find(|&next| next > odd);
+    let next = case
+        .job
+        .rank(odd.0)
+        .calls
+        .range(odd.1.index() + 1..usize::MAX)
+        .find(|call| call.issue().is_some())
+        .map(|call| (odd.0, call.id));
     next.is_some_and(|next| case.key(next) == case.key(usual) && case.site(next) == case.site(usual))
 }

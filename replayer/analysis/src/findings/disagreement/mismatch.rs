@@ -61,7 +61,7 @@ pub(super) fn of_camps(
     }
     if let [Some(ours), Some(theirs)] = [odd, usual].map(|spot| case.first_op(spot))
         && kind == Kind::OpMismatch
-        && custom::name(ours) == custom::name(theirs)
+        && custom::name(&ours) == custom::name(&theirs)
     {
         let [ours, theirs] = [ours, theirs]
             .map(|op| op.like.map_or("no custom op".to_owned(), |like| format!("a custom op like {like}")));
@@ -75,8 +75,13 @@ pub(super) fn of_camps(
 fn lap(sequence: &Sequence<'_>, at: usize, camps: &[Camp]) -> Option<String> {
     let rounds = |camp: &Camp| {
         let symbols = sequence.stream(camp.positions[0]).symbols;
-        Some(symbols[..at].iter().filter(|symbol| symbol.place == symbols[at].place).count())
-            .filter(|_| symbols[at].place.is_some())
+        Some(
+            (0..at)
+                .filter(|&it| symbols[it].place == symbols[at].place)
+                .map(|it| sequence.meeting(it).repeats)
+                .sum::<usize>(),
+        )
+        .filter(|_| symbols[at].place.is_some())
     };
     let (looping, gone, rounds) = match (rounds(&camps[0])?, rounds(&camps[1])?) {
         (rounds @ 2.., 0) => (&camps[0], &camps[1], rounds),
@@ -97,12 +102,12 @@ fn leap(sequence: &Sequence<'_>, at: usize, camps: &[Camp]) -> Option<String> {
 
 /// For ranks that agree on the op, and may still disagree on how much each pair of them exchanges.
 pub(super) fn of_shares(sequence: &Sequence<'_>, at: usize) -> Option<Finding> {
-    let (case, meeting) = (sequence.case, sequence.meetings[at]);
-    let has_splits = |seat: &Seat| !case.op(*seat).in_splits.is_empty();
-    if meeting.difference.is_none() && !(meeting.skipped && meeting.seats.iter().flatten().any(has_splits)) {
+    let (case, meeting) = (sequence.case, sequence.meeting(at));
+    let has_splits = |seat: Seat| case.job.rank(seat.rank).ops.in_split(seat.op, 0).is_some();
+    if meeting.difference.is_none() && !(meeting.skipped && meeting.seats().any(has_splits)) {
         return None;
     }
-    let seats: Vec<_> = meeting.seats.iter().enumerate().filter_map(|(at, seat)| Some((at, (*seat)?))).collect();
+    let seats: Vec<_> = meeting.positions().collect();
     let views: Vec<_> = seats.iter().map(|(_, seat)| seat.transfer(case.job).ok()).collect();
     let (mut pairs, mut lines, mut quarrels) = (Vec::new(), Vec::new(), vec![0; seats.len()]);
     for (a, b) in (0..seats.len()).flat_map(|a| (a..seats.len()).map(move |b| (a, b))) {
@@ -132,7 +137,7 @@ type View<'a> = ((usize, Seat), Option<&'a Transfer>);
 /// How a sender and a receiver differ on what goes from the one to the other.
 fn quarrel(case: Case<'_>, ((from, sender), ours): View<'_>, ((to, receiver), theirs): View<'_>) -> Option<String> {
     let stated = |seat, splits: fn(&Op) -> &[u64], position: usize| {
-        Some(case.op(seat)).filter(|op| op.kind == OpKind::AllToAll).and_then(|op| splits(op).get(position).copied())
+        Some(case.op(seat)).filter(|op| op.kind == OpKind::AllToAll).and_then(|op| splits(&op).get(position).copied())
     };
     let sent = ours.map(|view| view.sent_to(to)).or_else(|| stated(sender, |op| &op.in_splits, to))?;
     let expected =
@@ -143,10 +148,10 @@ fn quarrel(case: Case<'_>, ((from, sender), ours): View<'_>, ((to, receiver), th
 }
 
 fn conclude(sequence: &Sequence<'_>, at: usize, mut finding: Finding) -> Finding {
-    let seats = &sequence.meetings[at].seats;
-    if seats.iter().all(|seat| seat.is_some_and(|seat| sequence.case.evidence.completed(seat.rank, seat.call))) {
+    let meeting = sequence.meeting(at);
+    if meeting.is_full() && meeting.seats().all(|seat| sequence.case.evidence.completed(seat.rank, seat.call)) {
         finding.message += " The op completed all the same, so the job went on with wrong numbers.";
     }
-    finding.anchors = (0..seats.len()).map(|position| sequence.anchor(at, position)).collect();
+    finding.anchors = (0..meeting.size()).map(|position| sequence.anchor(at, position)).collect();
     finding
 }

@@ -4,8 +4,8 @@ mod mismatch;
 mod sequence;
 mod skipped;
 
+use std::cell::LazyCell;
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
 
 use commtrace_plan::{Difference, Meeting, Witness};
 use commtrace_schemas::{OpKind, Rank};
@@ -31,22 +31,22 @@ pub(super) enum Basis {
 }
 
 pub(super) fn find(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
-    let mut sequences = BTreeMap::<_, Vec<&Meeting>>::new();
-    for meeting in case.plan.meetings.iter().filter(|meeting| !explained.contains(&case.group_of(meeting))) {
-        sequences.entry((meeting.comm, meeting.message)).or_default().push(meeting);
-    }
-    sequences.into_values().flat_map(|meetings| scan(&Sequence { case, meetings }, explained)).collect()
+    let is_open = |sequence: &&commtrace_plan::Sequence| !explained.contains(&case.plan.comm(sequence.comm).pg_id);
+    let mut sequences = Vec::from_iter(case.plan.meetings.sequences.iter().filter(is_open));
+    sequences.sort_by_key(|sequence| (sequence.comm, sequence.message));
+    sequences.into_iter().flat_map(|meetings| scan(&Sequence { case, meetings }, explained)).collect()
 }
 
 /// Each different disagreement, among the ranks that no earlier one has put out of step.
 fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
     let (case, mut findings, mut seen) = (sequence.case, Vec::new(), FxHashSet::default());
     let mut astray = FxHashSet::default();
-    for (at, meeting) in sequence.meetings.iter().enumerate() {
-        if meeting.difference.is_none() && !meeting.skipped && meeting.seats.iter().all(Option::is_some) {
+    let first_deserted = LazyCell::new(|| sequence.first_deserted());
+    for (at, meeting) in case.plan.meetings.of(sequence.meetings).enumerate() {
+        if meeting.difference.is_none() && !meeting.skipped && (meeting.is_full() || at < *first_deserted) {
             continue;
         }
-        let seats = || meeting.seats.iter().flatten();
+        let seats = || meeting.seats();
         // What a rank does after a failed call is its error handling.
         if seats().any(|seat| case.evidence.failure(seat.rank).is_some_and(|failure| failure < seat.call)) {
             break;
@@ -56,7 +56,7 @@ fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
             continue;
         }
         let dissent: Vec<_> = camps.iter().skip(1).map(|camp| camp.positions.clone()).collect();
-        let site = seats().next().and_then(|&seat| case.site(spot(seat)));
+        let site = seats().next().and_then(|seat| case.site(spot(seat)));
         let key = (site, meeting.difference, dissent);
         if seen.contains(&key) {
             continue;
@@ -69,7 +69,7 @@ fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
         astray.extend(finding.culprits.iter().copied().filter(|_| out_of_step));
         findings.push(finding);
         seen.insert(key);
-        if 2 * astray.len() >= meeting.seats.len() || findings.len() == MAX_PER_SEQUENCE {
+        if 2 * astray.len() >= meeting.size() || findings.len() == MAX_PER_SEQUENCE {
             break;
         }
     }
@@ -121,10 +121,11 @@ fn examine(sequence: &Sequence<'_>, at: usize, mut camps: Vec<Camp>) -> Option<F
 
 /// A receive that was posted in case a message should come, and that its rank left behind without waiting for it.
 fn is_idle_listener(sequence: &Sequence<'_>, at: usize) -> bool {
-    let (case, meeting) = (sequence.case, sequence.meetings[at]);
-    let [None, Some(seat)] = meeting.seats[..] else { return false };
-    let waited = || case.job.rank(seat.rank).waits().any(|wait| wait.target == Some(seat.call));
-    case.op(seat).kind == OpKind::Recv && case.evidence.completed(seat.rank, seat.call) && !waited()
+    let (case, meeting) = (sequence.case, sequence.meeting(at));
+    let (2, None, Some(seat)) = (meeting.size(), meeting.seat(0), meeting.seat(1)) else { return false };
+    case.shape(seat).kind == OpKind::Recv
+        && case.evidence.completed(seat.rank, seat.call)
+        && !case.call(spot(seat)).is_waited_for()
 }
 
 /// The finding for ranks of which some have issued more of a sequence than the others, who went elsewhere instead.
@@ -147,8 +148,8 @@ pub(super) fn shortfall(
 
 /// The finding for ranks that are known to have gone past a collective, although their hosts have run so far ahead
 /// since that they have issued as many as the others.
-pub(super) fn passed_by(case: Case<'_>, meeting: &Meeting, ranks: [&[Rank]; 2], basis: Basis) -> Option<Finding> {
-    let (sequence, at) = (Sequence::of(case, meeting.comm, None)?, meeting.ordinal as usize);
+pub(super) fn passed_by(case: Case<'_>, meeting: Meeting<'_>, ranks: [&[Rank]; 2], basis: Basis) -> Option<Finding> {
+    let (sequence, at) = (Sequence::of(case, meeting.comm, None)?, meeting.ordinal);
     let [holders, lackers] = &ranks.map(|ranks| sequence.positions(ranks));
     let (split, skip) = (Split { holders, lackers, holders_are_right: true, basis }, Skip { at: at..at + 1, count: 1 });
     (!holders.is_empty() && !lackers.is_empty()).then(|| skipped::finding(&sequence, &split, &skip))

@@ -11,8 +11,7 @@ use crate::findings::symbol::{Shape, Symbols};
 /// Ranks are given by their positions in its meetings.
 pub(in crate::findings) struct Sequence<'a> {
     pub(super) case: Case<'a>,
-    /// Never empty.
-    pub(super) meetings: Vec<&'a Meeting>,
+    pub(super) meetings: &'a commtrace_plan::Sequence,
 }
 
 /// The ranks that agree on one op.
@@ -24,16 +23,20 @@ pub(super) struct Camp {
 
 impl<'a> Sequence<'a> {
     pub fn of(case: Case<'a>, comm: CommId, message: Option<[Rank; 2]>) -> Option<Self> {
-        let meetings: Vec<_> = case.plan.meetings.iter().filter(|m| m.comm == comm && m.message == message).collect();
-        (!meetings.is_empty()).then_some(Self { case, meetings })
+        let meetings = case.plan.meetings.sequences.iter().find(|it| (it.comm, it.message) == (comm, message))?;
+        Some(Self { case, meetings })
+    }
+
+    pub(super) fn meeting(&self, at: usize) -> Meeting<'a> {
+        self.case.plan.meeting(self.meetings.ids()[at])
     }
 
     pub(super) fn is_of_messages(&self) -> bool {
-        self.meetings[0].message.is_some()
+        self.meetings.message.is_some()
     }
 
     pub(super) fn rank(&self, position: usize) -> Rank {
-        self.case.plan.ranks_of(self.meetings[0])[position]
+        self.case.plan.ranks_of(self.meeting(0))[position]
     }
 
     pub(super) fn ranks(&self, positions: &[usize]) -> Vec<Rank> {
@@ -42,16 +45,22 @@ impl<'a> Sequence<'a> {
 
     pub(super) fn positions(&self, ranks: &[Rank]) -> Vec<usize> {
         let ranks: FxHashSet<_> = ranks.iter().collect();
-        (0..self.meetings[0].seats.len()).filter(|&position| ranks.contains(&self.rank(position))).collect()
+        (0..self.meetings.size).filter(|&position| ranks.contains(&self.rank(position))).collect()
     }
 
     pub(super) fn seat(&self, at: usize, position: usize) -> Option<Seat> {
-        self.meetings.get(at)?.seats[position]
+        self.meetings.seat(at, position)
     }
 
     /// How many of the sequence's ops a rank has issued.
     pub(super) fn issued(&self, position: usize) -> usize {
-        self.meetings.partition_point(|meeting| meeting.seats[position].is_some())
+        self.meetings.ops(position).len()
+    }
+
+    /// The first op that some rank has left without issuing.
+    pub(super) fn first_deserted(&self) -> usize {
+        let gone = (0..self.meetings.size).filter(|&position| self.has_left(position));
+        gone.map(|position| self.issued(position)).min().unwrap_or(usize::MAX)
     }
 
     /// Of ranks that agree, the first of those that got furthest.
@@ -61,7 +70,7 @@ impl<'a> Sequence<'a> {
 
     pub(super) fn stream(&self, position: usize) -> Stream {
         let mut symbols = Symbols::new(self.case);
-        let seats = self.meetings.iter().map_while(|meeting| meeting.seats[position]);
+        let seats = (0..).map_while(|at| self.seat(at, position));
         Stream { symbols: seats.map(|seat| symbols.of(seat)).collect(), ended: self.has_left(position) }
     }
 
@@ -75,9 +84,9 @@ impl<'a> Sequence<'a> {
     /// The camps at one op, the largest first. A rank that might still have come to the op is in none.
     pub(super) fn camps(&self, at: usize, ignored: &FxHashSet<Rank>) -> Vec<Camp> {
         let mut by_shape = FxHashMap::<_, Vec<usize>>::default();
-        for (position, seat) in self.meetings[at].seats.iter().enumerate() {
+        for (position, seat) in (0..self.meetings.size).map(|position| (position, self.seat(at, position))) {
             if (seat.is_some() || self.has_left(position)) && !ignored.contains(&self.rank(position)) {
-                by_shape.entry(seat.map(|seat| Shape::of(self.case.op(seat)))).or_default().push(position);
+                by_shape.entry(seat.map(|seat| Shape::of(&self.case.op(seat)))).or_default().push(position);
             }
         }
         let mut camps: Vec<_> = by_shape.into_iter().map(|(shape, positions)| Camp { shape, positions }).collect();
@@ -90,6 +99,6 @@ impl<'a> Sequence<'a> {
     }
 
     fn has_left(&self, position: usize) -> bool {
-        self.case.evidence.has_left(self.rank(position), self.case.group_of(self.meetings[0]))
+        self.case.evidence.has_left(self.rank(position), self.case.group_of(self.meeting(0)))
     }
 }

@@ -65,7 +65,7 @@ fn likeliest_place(sequence: &Sequence<'_>, holder: usize, lacker: usize, skip: 
         let history = sequence.case.job.rank(seat.rank);
         let steps = if history.step_source == StepSource::Pattern { &[][..] } else { &history.steps };
         let since = at.checked_sub(1).and_then(|before| sequence.seat(before, position)).map_or(0, |s| s.call.index());
-        let issues = history.calls[since..seat.call.index()].iter().filter(|call| call.issue().is_some()).count();
+        let issues = history.calls.range(since..seat.call.index()).filter(|call| call.issue().is_some()).count();
         Some((steps.partition_point(|step| step.calls <= seat.call.index()), issues))
     };
     let differs = |at| context(at, holder) != context(at, lacker);
@@ -85,5 +85,5 @@ fn is_one_off(sequence: &Sequence<'_>, at: usize, holder: usize) -> bool {
 fn usual_call(sequence: &Sequence<'_>, at: usize, position: usize, seat: Seat) -> Option<Spot> {
     let (case, earlier) = (sequence.case, if sequence.is_of_messages() { 0..at } else { 0..0 });
     let mut seats = earlier.rev().filter_map(|at| sequence.seat(at, position));
-    seats.find(|&other| Shape::of(case.op(other)) == Shape::of(case.op(seat))).map(spot)
+    seats.find(|&other| Shape::of(&case.op(other)) == Shape::of(&case.op(seat))).map(spot)
 }

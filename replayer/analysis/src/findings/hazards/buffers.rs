@@ -2,11 +2,10 @@
 //!
 //! Ops of one group run in order. Across groups only a wait orders them.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
-use commtrace_plan::{Action, CallId, History, Issue, OpId};
-use commtrace_schemas::{OpKind, PgId, Rank};
+use commtrace_plan::{Action, Addresses, Call, CallId, History, Issue};
+use commtrace_schemas::{OpKind, PgId, Rank, StackId};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
@@ -21,66 +20,95 @@ struct Access {
     writes: bool,
 }
 
-struct InFlight {
-    call: CallId,
+struct InFlight<'a> {
+    call: Call<'a>,
     pg_id: PgId,
-    accesses: SmallVec<[Access; 2]>,
-    /// Without a wait to come, torch may free the buffers at any time and give the addresses to other tensors.
-    will_be_waited: bool,
+    /// Read once another group's op comes.
+    accesses: Option<Box<SmallVec<[Access; 2]>>>,
 }
 
 pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
-    // The callbacks of a future run once its op is complete, so an op with a future may be followed in safety.
-    let mut by_future = vec![None; history.calls.len()];
-    for wait in history.waits() {
-        wait.target.into_iter().for_each(|target| by_future[target.index()] = Some(wait.by_future));
+    let mut scan = Scan { case, history, in_flight: Vec::new(), reported: FxHashSet::default(), findings: Vec::new() };
+    let mut groups = history.ops.shapes().map(|op| op.key.pg_id);
+    if groups.next().is_none_or(|first| groups.all(|other| other == first)) {
+        return scan.findings;
     }
-    let (mut in_flight, mut reported, mut findings) = (VecDeque::<InFlight>::new(), FxHashSet::default(), Vec::new());
-    for (index, call) in history.calls.iter().enumerate() {
-        let id = CallId::new(index);
-        match &call.action {
-            Action::Wait(wait) => in_flight.retain(|op| Some(op.call) != wait.target),
-            Action::HostSync { stream: None, event: None } => in_flight.retain(|op| case.job.runs_on_host(op.pg_id)),
+    // The blocks that, begun with nothing in flight, end so and can show nothing new.
+    let mut is_harmless = vec![false; history.calls.blocks().count()];
+    for segment in history.calls.segments() {
+        let is_idle = scan.in_flight.is_empty();
+        if !(is_idle && is_harmless[segment.block_id()]) {
+            let has_compared = segment.calls().fold(false, |has_compared, call| scan.add(call) | has_compared);
+            // A graph's addresses are the same at each launch.
+            is_harmless[segment.block_id()] |=
+                is_idle && scan.in_flight.is_empty() && (!has_compared || segment.graph_run().is_some());
+        }
+    }
+    scan.findings
+}
+
+struct Scan<'a> {
+    case: Case<'a>,
+    history: &'a History,
+    in_flight: Vec<InFlight<'a>>,
+    reported: FxHashSet<Option<StackId>>,
+    findings: Vec<Finding>,
+}
+
+impl<'a> Scan<'a> {
+    /// Returns whether the call's addresses had to be looked at.
+    #[inline]
+    fn add(&mut self, call: Call<'a>) -> bool {
+        match call.action() {
+            Action::Wait(_) => self.in_flight.retain(|op| Some(op.call.id) != call.target_id()),
+            Action::HostSync { stream: None, has_event: false } => {
+                self.in_flight.retain(|op| self.case.job.runs_on_host(op.pg_id))
+            }
             Action::Issue(issue) => {
-                let stays = history.form(issue.ops[0]).is_async && by_future[index] != Some(true);
-                if !stays && in_flight.is_empty() {
-                    continue;
+                let has_rivals = self.in_flight.iter().any(|op| op.pg_id != issue.pg_id);
+                if has_rivals {
+                    self.compare(call, issue);
                 }
-                let (pg_id, accesses) = (issue.key.pg_id, accesses(history, issue));
-                let owner = in_flight.iter().find(|op| op.pg_id != pg_id && clash(&op.accesses, &accesses));
-                if let Some(owner) = owner.filter(|_| reported.insert(call.stack)) {
-                    findings.push(finding(case, history.rank, owner.call, id));
+                // Without a wait to come, torch may free the buffers at any time and give the addresses to other tensors.
+                self.in_flight.pop_if(|op| !op.call.is_waited_for());
+                // The callbacks of a future run once its op is complete, so an op with a future may be followed in safety.
+                if issue.is_async && !call.has_future() {
+                    self.in_flight.drain(..(self.in_flight.len() + 1).saturating_sub(WINDOW));
+                    self.in_flight.push(InFlight { call, pg_id: issue.pg_id, accesses: None });
                 }
-                in_flight.retain(|op| op.will_be_waited);
-                if stays {
-                    in_flight.push_back(InFlight {
-                        call: id,
-                        pg_id,
-                        accesses,
-                        will_be_waited: by_future[index].is_some(),
-                    });
-                    in_flight.drain(..in_flight.len().saturating_sub(WINDOW));
-                }
+                return has_rivals;
             }
             _ => {}
         }
+        false
     }
-    findings
+
+    fn compare(&mut self, call: Call<'a>, issue: &Issue) {
+        let (history, ours) = (self.history, accesses(self.history, call));
+        let mut rivals = self.in_flight.iter_mut().filter(|op| op.pg_id != issue.pg_id);
+        let owner = rivals.find_map(|op| {
+            clash(op.accesses.get_or_insert_with(|| accesses(history, op.call).into()), &ours).then_some(op.call.id)
+        });
+        if let Some(owner) = owner.filter(|_| self.reported.insert(call.stack())) {
+            self.findings.push(finding(self.case, history.rank, owner, call.id));
+        }
+    }
 }
 
-fn accesses(history: &History, issue: &Issue) -> SmallVec<[Access; 2]> {
-    let of_op = |id: OpId| {
-        let (op, (in_addr, out_addr)) = (history.form(id), history.ops.addresses(id));
-        let only_reads = op.kind == OpKind::Barrier || (op.kind == OpKind::Broadcast && op.root == Some(history.rank));
-        let access = |address: Option<u64>, bytes: u64, writes| {
-            // Of a list of tensors only the first one's address is known, and not its length.
-            let (start, length) = (address.filter(|&a| a != 0)?, if op.scattered { bytes.min(1) } else { bytes });
-            Some(Access { bytes: start..start.saturating_add(length), writes })
-        };
-        [access(in_addr, op.in_bytes(), false), access(out_addr.or(in_addr), op.out_bytes(), !only_reads)]
-    };
+fn accesses(history: &History, call: Call<'_>) -> SmallVec<[Access; 2]> {
     let mut accesses = SmallVec::new();
-    issue.ops.iter().for_each(|&id| of_op(id).into_iter().flatten().for_each(|access| accesses.push(access)));
+    for (member, &id) in call.issue().into_iter().flat_map(|issue| issue.ops.iter().enumerate()) {
+        let (op, Addresses { input, output }, [in_bytes, out_bytes]) =
+            (history.shape(id), call.addresses(member), history.ops.bytes(id));
+        let only_reads = op.kind == OpKind::Barrier || (op.kind == OpKind::Broadcast && op.root == Some(history.rank));
+        for (address, bytes, writes) in [(input, in_bytes, false), (output.or(input), out_bytes, !only_reads)] {
+            // Of a list of tensors only the first one's address is known, and not its length.
+            let length = if op.scattered { bytes.min(1) } else { bytes };
+            if let Some(start) = address.filter(|&address| address != 0) {
+                accesses.push(Access { bytes: start..start.saturating_add(length), writes });
+            }
+        }
+    }
     accesses
 }
 

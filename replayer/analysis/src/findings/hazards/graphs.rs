@@ -1,7 +1,7 @@
 //! Uses of device graphs that NCCL on CUDA takes and other platforms do not.
 
-use commtrace_plan::{Action, History, OpId, Seat};
-use commtrace_schemas::{GraphId, Op};
+use commtrace_plan::{Action, Call, History, OpId, Seat};
+use commtrace_schemas::{GraphId, Op, OpKey};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::findings::case::{Case, spot};
@@ -9,19 +9,18 @@ use crate::findings::{CheckOptions, Finding, Kind, words};
 
 /// `mixed_graph_modes`: a collective that some ranks run from a graph and others eagerly.
 pub(super) fn mixed_modes(case: Case<'_>) -> Vec<Finding> {
-    if case.job.ranks.iter().all(|history| history.graph_runs.is_empty()) {
+    if case.job.ranks.iter().all(|history| !history.calls.has_launches()) {
         return Vec::new();
     }
     let (mut findings, mut reported) = (Vec::new(), FxHashSet::default());
-    let in_graph = |seat: &&Seat| case.call(spot(**seat)).graph_run.is_some();
+    let in_graph = |seat: &Seat| case.call(spot(*seat)).is_in_graph();
     for meeting in case.plan.meetings.iter().filter(|meeting| meeting.message.is_none()) {
-        let seats = || meeting.seats.iter().flatten();
+        let seats = || meeting.seats();
         if seats().all(|seat| in_graph(&seat)) || !seats().any(|seat| in_graph(&seat)) {
             continue;
         }
         let (launching, eager): (Vec<_>, Vec<_>) = seats().partition(in_graph);
-        let [launching, eager] =
-            [launching, eager].map(|seats| seats.into_iter().copied().map(spot).collect::<Vec<_>>());
+        let [launching, eager] = [launching, eager].map(|seats| seats.into_iter().map(spot).collect::<Vec<_>>());
         let culprits: Vec<_> =
             if launching.len() < eager.len() { &launching } else { &eager }.iter().map(|s| s.0).collect();
         if reported.insert(culprits.clone()) {
@@ -44,7 +43,7 @@ pub(super) fn chained_groups(case: Case<'_>, history: &History, options: &CheckO
     if !on_rocm && !options.rocm {
         return None;
     }
-    let (first, second) = chain_in_launches(history).or_else(|| chain_in_captures(history))?;
+    let [(_, first), (key, second)] = chain_in_launches(history).or_else(|| chain_in_captures(history))?;
     let (first, second) = (&history.op(first), &history.op(second));
     let site = |op: &Op| history.site(op.stack).map(|frame| frame.site());
     let told = |op: &Op| {
@@ -58,40 +57,42 @@ pub(super) fn chained_groups(case: Case<'_>, history: &History, options: &CheckO
         told(first),
     );
     let finding = Finding::new(Kind::ChainedGraphGroups, [history.rank], message);
-    Some(Finding { key: Some(second.key), site: site(second), ..finding })
+    Some(Finding { key: Some(key), site: site(second), ..finding })
 }
 
+/// Two ops, each with its key.
+type Chain = [(OpKey, OpId); 2];
+
 /// An op follows another if that was sync or has been waited for.
-fn chain_in_launches(history: &History) -> Option<(OpId, OpId)> {
-    let (mut launch, mut settled) = (None, Vec::new());
-    let group = |op: OpId| history.form(op).key.pg_id;
-    for (call, run) in history.calls.iter().filter_map(|call| Some((call, call.graph_run?))) {
-        if launch.replace(run) != Some(run) {
-            settled.clear();
-        }
-        let done = match &call.action {
-            Action::Issue(issue) => {
-                let op = issue.ops[0];
-                if let Some(&first) = settled.iter().find(|&&first| group(first) != group(op)) {
-                    return Some((first, op));
+fn chain_in_launches(history: &History) -> Option<Chain> {
+    history.calls.blocks().filter(|(segment, _)| segment.graph_run().is_some()).find_map(|(launch, _)| {
+        let mut settled = Vec::<(OpKey, OpId)>::new();
+        for call in launch.calls() {
+            let op = |call: Call<'_>| Some((call.key()?, call.issue()?.ops[0]));
+            let done = match (call.action(), op(call)) {
+                (Action::Issue(issue), Some(op)) => {
+                    if let Some(&first) = settled.iter().find(|(key, _)| key.pg_id != issue.pg_id) {
+                        return Some([first, op]);
+                    }
+                    Some(op).filter(|_| !issue.is_async)
                 }
-                Some(op).filter(|&op| !history.form(op).is_async)
-            }
-            Action::Wait(wait) => wait.target.and_then(|id| history.call(id).issue()).map(|issue| issue.ops[0]),
-            _ => None,
-        };
-        settled.extend(done.filter(|&op| settled.iter().all(|&other| group(other) != group(op))));
-    }
-    None
+                (Action::Wait(_), _) => call.target().and_then(op),
+                _ => None,
+            };
+            settled.extend(done.filter(|(key, _)| settled.iter().all(|(other, _)| other.pg_id != key.pg_id)));
+        }
+        None
+    })
 }
 
 /// A graph that was never launched, as one that ROCm has rejected is not, shows only its ops.
-fn chain_in_captures(history: &History) -> Option<(OpId, OpId)> {
-    let launched: FxHashSet<_> = history.calls.iter().filter_map(|call| Some(history.graph_run(call)?.graph)).collect();
-    let mut firsts = FxHashMap::<GraphId, OpId>::default();
-    history.ops.ids().find_map(|id| {
-        let op = history.form(id);
-        let first = *firsts.entry(op.graph.filter(|graph| !launched.contains(graph))?).or_insert(id);
-        (history.form(first).key.pg_id != op.key.pg_id).then_some((first, id))
+fn chain_in_captures(history: &History) -> Option<Chain> {
+    let launched: FxHashSet<_> =
+        history.calls.blocks().filter_map(|(segment, _)| Some(segment.graph_run()?.graph)).collect();
+    let mut firsts = FxHashMap::<GraphId, (OpKey, OpId)>::default();
+    history.captured_ops.iter().find_map(|&(key, id)| {
+        let first =
+            *firsts.entry(history.shape(id).graph.filter(|graph| !launched.contains(graph))?).or_insert((key, id));
+        (first.0.pg_id != key.pg_id).then_some([first, (key, id)])
     })
 }

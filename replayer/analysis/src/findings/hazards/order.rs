@@ -18,13 +18,17 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     let is_trial = super::is_trial(case);
     let on_device = |comm: &Comm| is_trial || !case.job.runs_on_host(comm.pg_id);
     let on_device: Vec<_> = case.plan.comms.iter().map(on_device).collect();
+    if case.plan.meetings.sequences.iter().filter(|it| it.message.is_none()).nth(1).is_none() {
+        return Vec::new();
+    }
     // An edge says that some thread launched one collective right before another.
     let mut graph = DiGraph::<(), ()>::new();
-    case.plan.meetings.iter().for_each(|_| _ = graph.add_node(()));
+    (0..case.plan.meetings.len()).for_each(|_| _ = graph.add_node(()));
     for program in &case.plan.programs {
         let mut latest = vec![None; program.lanes.len()];
         for launch in program.launches.iter().filter(|launch| on_device[launch.comm.index()]) {
-            let latest = &mut latest[case.call((program.rank, launch.call)).lane.index()];
+            let latest = &mut latest
+                [if program.lanes.len() > 1 { case.call((program.rank, launch.call)).lane().index() } else { 0 }];
             for part in launch.parts.iter().filter(|part| case.plan.meeting(part.meeting).message.is_none()) {
                 let node = NodeIndex::new(part.meeting.index());
                 // Most edges are the same as the rank before had. One that is there twice does no harm.
@@ -47,12 +51,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
 fn judge(case: Case<'_>, knot: &[MeetingId]) -> Option<Finding> {
     let mut calls = FxHashMap::<_, Vec<(CallId, MeetingId)>>::default();
     for &id in knot {
-        case.plan
-            .meeting(id)
-            .seats
-            .iter()
-            .flatten()
-            .for_each(|seat| calls.entry(seat.rank).or_default().push((seat.call, id)));
+        case.plan.meeting(id).seats().for_each(|seat| calls.entry(seat.rank).or_default().push((seat.call, id)));
     }
     let mut firsts: Vec<_> = calls
         .iter()
@@ -67,7 +66,7 @@ fn judge(case: Case<'_>, knot: &[MeetingId]) -> Option<Finding> {
     // The ranks that have both ops and launch `a` first.
     let before = |a: MeetingId, b: MeetingId| -> Vec<Spot> {
         let later = |rank, call| calls[&rank].iter().any(|&(other, meeting)| meeting == b && call < other);
-        let seats = case.plan.meeting(a).seats.iter().flatten();
+        let seats = case.plan.meeting(a).seats();
         seats.filter(|seat| later(seat.rank, seat.call)).map(|seat| (seat.rank, seat.call)).collect()
     };
     let mut pairs = heads.iter().enumerate().flat_map(|(index, &a)| heads[index + 1..].iter().map(move |&b| (a, b)));

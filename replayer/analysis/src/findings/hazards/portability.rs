@@ -15,13 +15,17 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
         return Vec::new();
     }
     let findings = deadlocks(case, "This passed here, but nothing guarantees that it does: a larger message can hang.");
-    let has_messages = case.plan.meetings.iter().any(|meeting| meeting.message.is_some());
+    let has_messages = case.plan.meetings.sequences.iter().any(|it| it.message.is_some());
     if !findings.is_empty() || !super::is_trial(case) || !(has_messages || case.job.groups.len() > 1) {
         return findings;
     }
     let torch = case.job.ranks.iter().find_map(|history| release(&history.process, "torch"));
     let init = if torch.is_some_and(|version| version >= EAGER_SINCE) { Init::Eager } else { Init::Lazy };
-    let plan = Plan::for_simulation(case.job, &Options { init: Some(init), ..Options::default() });
+    let plan = Plan::for_simulation_of(
+        case.job,
+        &Options { init: Some(init), ..Options::default() },
+        case.plan.selection.clone(),
+    );
     let case = Case { plan: &plan, ..case };
     let mut findings = deadlocks(case, &format!("This passed on gloo, and would hang on NCCL with {init} init."));
     findings.extend(crossed_tags(case));
@@ -42,8 +46,8 @@ fn deadlocks(case: Case<'_>, verdict: &str) -> Vec<Finding> {
 /// The first message that gloo matched by its tag, and that NCCL would hand to another receive.
 fn crossed_tags(case: Case<'_>) -> Option<Finding> {
     let messages = case.plan.meetings.iter().filter(|meeting| meeting.message.is_some());
-    let mut ends = messages.filter_map(|meeting| meeting.seats[0].zip(meeting.seats[1]));
-    let (send, recv) = ends.find(|&(send, recv)| case.op(send).tag != case.op(recv).tag)?;
+    let mut ends = messages.filter_map(|meeting| meeting.seat(0).zip(meeting.seat(1)));
+    let (send, recv) = ends.find(|&(send, recv)| case.shape(send).tag != case.shape(recv).tag)?;
     let message = format!(
         "This passed on gloo, which matches messages by tag. NCCL goes by their order alone, and would pair rank {}'s \
          {} with rank {}'s {}.",

@@ -4,17 +4,20 @@
 //! rank has waited from its own arrival to the last one's. The straggler is the rank that waits least: counting that,
 //! and not who is last, clears the ranks that are late only because they waited for it elsewhere.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::BuildHasher;
+use std::ops::Range;
 
-use commtrace_plan::{History, Job, Seat};
+use commtrace_plan::{Call, History, Issue, Job, Options, Plan, Segment, Selection, StepRange};
 use commtrace_schemas::{Origin, Rank};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::findings::case::{Case, Spot, spot};
+use crate::findings::case::{Case, Spot};
 use crate::findings::{Finding, Kind, imported, words};
 use crate::quantile::median;
 use crate::steps::step_ends_ns;
+use crate::time::clocks::Clocks;
+use crate::time::spans::Spans;
 
 const MIN_STEPS: usize = 4;
 const SHARE_OF_STEPS: f64 = 0.9;
@@ -35,104 +38,171 @@ struct Waited {
     latest: Option<(i64, Spot)>,
 }
 
+/// Ranks with equal programs.
+struct Peers<'a> {
+    ranks: &'a [Rank],
+    /// How many steps all of them have, and how long one takes.
+    steps: usize,
+    step_ns: f64,
+}
+
+/// A step in which one rank waited far less than any other.
+struct Delay {
+    rank: Rank,
+    ns: f64,
+    latest: Option<(i64, Spot)>,
+}
+
 pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
-    let classes = classes(case.job);
-    let mut waited: Vec<_> =
-        case.job.ranks.iter().map(|history| vec![Waited::default(); history.steps.len()]).collect();
-    for meeting in case.plan.meetings.iter().filter(|meeting| meeting.message.is_none()) {
-        let mut seats: Vec<_> = meeting.seats.iter().flatten().copied().collect();
-        seats.sort_by_key(|seat| classes[seat.rank.index()]);
-        for peers in seats.chunk_by(|a, b| classes[a.rank.index()] == classes[b.rank.index()]) {
-            tally(case, peers, &mut waited);
-        }
-    }
-    let mut ranks: Vec<_> = case.job.ranks.iter().map(|history| history.rank).collect();
-    ranks.sort_by_key(|rank| classes[rank.index()]);
-    let peers = ranks.chunk_by(|a, b| classes[a.index()] == classes[b.index()]).filter(|peers| peers.len() > 1);
-    peers.filter_map(|peers| judge(case, peers, &waited)).collect()
+    let job = case.job;
+    let mut ranks = Vec::from_iter(
+        job.ranks.iter().filter(|it| it.calls.has_times() && it.steps.len() >= MIN_STEPS).map(|it| it.rank),
+    );
+    let classes = classes(job, &ranks);
+    ranks.sort_by_key(|rank| classes[rank]);
+    let classes =
+        ranks.par_chunk_by(|a, b| classes[a] == classes[b]).filter(|ranks| ranks.len() > 1).filter_map(|ranks| {
+            let steps = ranks.iter().map(|&rank| job.rank(rank).steps.len()).min()?;
+            Some(Peers { ranks, steps, step_ns: step_ns(job, job.rank(ranks[0]))? })
+        });
+    let mut classes: Vec<_> = classes.collect();
+    // The first step has the start-up in it. A straggler is on time in few, so one of the next few gives it away.
+    let first_few = |peers: &Peers<'_>| 1..peers.steps.min(2 + ((1.0 - SHARE_OF_STEPS) * peers.steps as f64) as usize);
+    let Some(sampled) = classes.iter().map(|peers| first_few(peers).end).max() else { return Vec::new() };
+    let early = clocks(job, sampled);
+    classes.retain(|peers| !delays(case, &early, peers, first_few(peers)).is_empty());
+    let Some(clocks) = (!classes.is_empty()).then(|| clocks(job, usize::MAX)) else { return Vec::new() };
+    classes.iter().filter_map(|peers| judge(case, peers, delays(case, &clocks, peers, 1..peers.steps))).collect()
+}
+
+/// As the ops before a step mark give them.
+fn clocks(job: &Job, mark: usize) -> Clocks {
+    let has_one_host = job.ranks.iter().all(|history| history.process.host == job.ranks[0].process.host);
+    let is_needed = |history: &History, segment: Segment<'_>| {
+        !has_one_host
+            && !segment.is_opaque()
+            && history.steps.get(mark).is_none_or(|it| segment.range().start < it.calls)
+    };
+    let selection = if has_one_host {
+        Selection::none(job)
+    } else {
+        Selection::without_repeats(job, StepRange::default(), is_needed)
+    };
+    Clocks::new(job, &Plan::of_meetings_in(job, &Options::default(), selection), &Spans::new(job))
+}
+
+/// The ops of a segment that say when the rank came. Those of one launch come together.
+fn arrivals<'a>(segment: Segment<'a>) -> impl Iterator<Item = (Call<'a>, &'a Issue)> {
+    let issues = segment.calls().filter_map(|call| Some((call, call.issue()?)));
+    issues.take(if !segment.has_issues() {
+        0
+    } else if segment.is_opaque() {
+        1
+    } else {
+        usize::MAX
+    })
 }
 
 /// For each rank, a number that it shares with the ranks whose programs equal its own as far as all have got.
-fn classes(job: &Job) -> Vec<u64> {
-    let steps = job.ranks.iter().map(|history| history.steps.len()).filter(|&steps| steps > 0).min().unwrap_or(0);
-    let class = |history: &History, by_stage: bool| {
-        let mut hasher = DefaultHasher::new();
-        let calls = history.steps.get(steps.wrapping_sub(1)).map_or(0, |step| step.calls);
-        for (_, issue) in history.issues().take_while(|(call, _)| call.index() < calls) {
-            let (pg_id, kind) = (issue.key.pg_id, history.form(issue.ops[0]).kind);
-            let stage = job.position(pg_id, history.rank).filter(|_| by_stage && kind.is_p2p());
-            (job.role(pg_id, history.rank), kind, stage).hash(&mut hasher);
-        }
-        hasher.finish()
+fn classes(job: &Job, ranks: &[Rank]) -> FxHashMap<Rank, u64> {
+    let steps = ranks.iter().map(|&rank| job.rank(rank).steps.len()).min().unwrap_or(0);
+    let class = |&rank: &Rank| {
+        let history = job.rank(rank);
+        let of_block = |(segment, _): (Segment<'_>, usize)| {
+            arrivals(segment).fold(None, |hashes: Option<[u64; 2]>, (_, issue)| {
+                let (role, kind) = (job.role(issue.pg_id, rank), history.shape(issue.ops[0]).kind);
+                let ([plain, staged], stage) =
+                    (hashes.unwrap_or_default(), kind.is_p2p().then(|| job.position(issue.pg_id, rank)));
+                Some([FxBuildHasher.hash_one((plain, role, kind)), FxBuildHasher.hash_one((staged, role, kind, stage))])
+            })
+        };
+        let (blocks, mut step) = (Vec::from_iter(history.calls.blocks().map(of_block)), 0);
+        let segments = history.calls.segments_in(0..history.steps[steps - 1].calls).filter_map(|segment| {
+            step += history.steps[step..].iter().take_while(|it| it.calls <= segment.range().start).count();
+            Some((step, blocks[segment.block_id()]?))
+        });
+        segments.fold([0; 2], |all, (step, own)| [0, 1].map(|at| FxBuildHasher.hash_one((all[at], step, own[at]))))
     };
+    let classes: Vec<_> = ranks.par_iter().map(class).collect();
     // The middle stages of a pipeline issue the same ops, and still come one after another.
-    let plain: Vec<_> = job.ranks.par_iter().map(|history| class(history, false)).collect();
-    if plain.iter().all(|&class| class == plain[0]) {
-        plain
-    } else {
-        job.ranks.par_iter().map(|h| class(h, true)).collect()
-    }
+    let by_stage = classes.iter().any(|class| class[0] != classes[0][0]);
+    ranks.iter().copied().zip(classes.iter().map(|class| class[usize::from(by_stage)])).collect()
 }
 
-fn tally(case: Case<'_>, peers: &[Seat], waited: &mut [Vec<Waited>]) {
-    let Some(arrivals) = arrivals(case, peers) else { return };
-    let (first, last) = arrivals.iter().fold((i64::MAX, i64::MIN), |(first, last), &t| (first.min(t), last.max(t)));
-    for (&seat, arrival) in peers.iter().zip(arrivals) {
-        let step = case.job.rank(seat.rank).steps.partition_point(|step| step.calls <= seat.call.index());
-        let Some(waited) = waited[seat.rank.index()].get_mut(step) else { continue };
-        let timed_on_device = case.done(spot(seat)).and_then(|done| done.duration_ns).is_some();
-        if !case.op(seat).is_async && (timed_on_device || case.job.runs_on_host(case.op(seat).key.pg_id)) {
-            waited.blocked_ns = waited.blocked_ns.saturating_add(last.saturating_sub(arrival));
-        }
-        waited.longest_ns = waited.longest_ns.max(last.saturating_sub(arrival));
-        waited.latest = waited.latest.max(Some((arrival.saturating_sub(first), spot(seat))));
-    }
-}
-
-/// When each rank became ready for an op. Hosts' clocks differ, so across hosts this counts back from the op's end.
-fn arrivals(case: Case<'_>, peers: &[Seat]) -> Option<Vec<i64>> {
-    let host = |seat: &Seat| &case.job.rank(seat.rank).process.host;
-    let one_clock = peers.iter().all(|seat| host(seat) == host(&peers[0]));
-    let on_device = |&seat: &Seat| {
-        let done = case.done(spot(seat))?;
-        Some((if one_clock { done.done_ns? as i64 } else { 0 }).wrapping_sub(done.duration_ns? as i64))
-    };
-    let on_host = |&seat: &Seat| {
-        let calls = &case.job.rank(seat.rank).calls[seat.call.index()..];
-        let wait = || calls.iter().take(64).find(|call| call.wait().is_some_and(|wait| wait.target == Some(seat.call)));
-        let blocking = case.job.runs_on_host(case.op(seat).key.pg_id);
-        let end_ns = if one_clock { 0 } else { wait().filter(|_| blocking)?.returned.t_ns()? };
-        Some(calls[0].t_ns()?.wrapping_sub(end_ns) as i64)
-    };
-    peers.iter().map(on_device).collect::<Option<_>>().or_else(|| peers.iter().map(on_host).collect())
-}
-
-fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Finding> {
-    let steps = peers.iter().map(|rank| waited[rank.index()].len()).min().filter(|&steps| steps >= MIN_STEPS)?;
-    let step_ns = step_ns(case.job, case.job.rank(peers[0]))?;
+fn delays(case: Case<'_>, clocks: &Clocks, peers: &Peers<'_>, steps: Range<usize>) -> Vec<Delay> {
     let is_measured = matches!(case.job.run.origin, Origin::Recorded | Origin::Replayed) || imported::is_imported(case);
-    let noise_ns = if is_measured { NOISE_NS } else { 0.0 };
-    let mut delays = FxHashMap::<Rank, Vec<f64>>::default();
-    // The first step has the start-up in it.
-    for step in 1..steps {
-        let total = |rank: &Rank| waited[rank.index()].get(step).map_or(0, |w| w.blocked_ns.max(w.longest_ns));
-        let mut totals: Vec<_> = peers.iter().map(|rank| (total(rank), *rank)).collect();
-        totals.sort_unstable();
-        let delay_ns = (totals[1].0 - totals[0].0) as f64;
-        if delay_ns > noise_ns.max(SHARE_OF_A_STEP * step_ns) && delay_ns < MAX_DELAY_IN_STEPS * step_ns {
-            delays.entry(totals[0].1).or_default().push(delay_ns);
+    let least_ns = (SHARE_OF_A_STEP * peers.step_ns).max(if is_measured { NOISE_NS } else { 0.0 });
+    let delay = |step| {
+        let total = |(waited, &rank): (Waited, &Rank)| (waited.blocked_ns.max(waited.longest_ns), rank, waited.latest);
+        let mut totals =
+            Vec::from_iter(waits(case.job, clocks, peers.ranks, step).into_iter().zip(peers.ranks).map(total));
+        let (&mut [(least, rank, latest)], &mut (second, ..), _) = totals.select_nth_unstable(1) else { return None };
+        let ns = (second - least) as f64;
+        (ns > least_ns && ns < MAX_DELAY_IN_STEPS * peers.step_ns).then_some(Delay { rank, ns, latest })
+    };
+    steps.into_par_iter().filter_map(delay).collect()
+}
+
+/// When one rank was ready for an op, on its device and on its host.
+struct Arrival {
+    peer: usize,
+    spot: Spot,
+    /// Its op's place among those of all the peers.
+    op: usize,
+    times: [Option<i64>; 2],
+    blocks: bool,
+}
+
+/// By peer. The n-th ops of peers meet if they are on one group.
+fn waits(job: &Job, clocks: &Clocks, peers: &[Rank], step: usize) -> Vec<Waited> {
+    // For each op: its first rank, and by each of the two times its first and last arrival, if all ranks have that.
+    let (mut ops, mut places, mut all) =
+        (Vec::<(Rank, [Option<[i64; 2]>; 2])>::new(), FxHashMap::default(), Vec::new());
+    for (peer, history) in peers.iter().map(|&rank| job.rank(rank)).enumerate() {
+        let segments = history.calls.segments_in(history.steps[step - 1].calls..history.steps[step].calls);
+        let mut aligned = clocks.cursor(history.rank);
+        for (index, (call, issue)) in segments.flat_map(arrivals).enumerate().filter(|(_, (_, it))| !it.is_p2p) {
+            let times = [call.done().and_then(|done| done.ready_ns()), call.t_ns()].map(|t_ns| t_ns.map(&mut aligned));
+            let op = *places.entry((index, issue.pg_id)).or_insert(ops.len());
+            ops.resize(ops.len().max(op + 1), (history.rank, [Some([i64::MAX, i64::MIN]); 2]));
+            let (first_rank, ranges) = &mut ops[op];
+            let is_comparable = clocks.are_comparable(*first_rank, history.rank);
+            for (range, t_ns) in ranges.iter_mut().zip(times) {
+                *range = range
+                    .zip(t_ns)
+                    .filter(|_| is_comparable)
+                    .map(|([first, last], t_ns)| [first.min(t_ns), last.max(t_ns)]);
+            }
+            let blocks = !issue.is_async && (times[0].is_some() || job.runs_on_host(issue.pg_id));
+            all.push(Arrival { peer, spot: (history.rank, call.id), op, times, blocks });
         }
     }
-    let often = |delays: &[f64]| delays.len() as f64 >= SHARE_OF_STEPS * (steps - 1) as f64;
-    let (rank, mut delays) = delays.into_iter().find(|(_, delays)| often(delays))?;
-    let (delay_ns, (_, call)) =
-        (median(&mut delays)?, waited[rank.index()][1..].iter().filter_map(|w| w.latest).max()?);
+    let mut waited = vec![Waited::default(); peers.len()];
+    for Arrival { peer, spot, op, times, blocks } in all {
+        let Some(([first, last], own)) = ops[op].1.into_iter().zip(times).find_map(|(range, own)| range.zip(own))
+        else {
+            continue;
+        };
+        let (waited, ns) = (&mut waited[peer], last.saturating_sub(own));
+        waited.blocked_ns = waited.blocked_ns.saturating_add(if blocks { ns } else { 0 });
+        waited.longest_ns = waited.longest_ns.max(ns);
+        waited.latest = waited.latest.max(Some((own.saturating_sub(first), spot)));
+    }
+    waited
+}
+
+fn judge(case: Case<'_>, peers: &Peers<'_>, mut delays: Vec<Delay>) -> Option<Finding> {
+    delays.sort_by_key(|delay| delay.rank);
+    let mut by_rank = delays.chunk_by(|a, b| a.rank == b.rank);
+    let delays = by_rank.find(|delays| delays.len() as f64 >= SHARE_OF_STEPS * (peers.steps - 1) as f64)?;
+    let delay_ns = median(&mut Vec::from_iter(delays.iter().map(|delay| delay.ns)))?;
+    let (rank, (_, call)) = (delays[0].rank, delays.iter().filter_map(|delay| delay.latest).max()?);
     let message = format!(
         "Rank {rank} was last in {} of {} steps, by {} in a step of {}. The others wait longest for it in {}.",
         delays.len(),
-        steps - 1,
+        peers.steps - 1,
         words::duration(delay_ns as u64),
-        words::duration(step_ns as u64),
+        words::duration(peers.step_ns as u64),
         case.what_and_where(call),
     );
     Some(case.about(call, Finding::new(Kind::Straggler, [rank], message)))
@@ -140,7 +210,7 @@ fn judge(case: Case<'_>, peers: &[Rank], waited: &[Vec<Waited>]) -> Option<Findi
 
 /// The median length of a step, by its marks, or by its last calls where the marks have no times.
 fn step_ns(job: &Job, history: &History) -> Option<f64> {
-    let last_call = |calls: usize| history.calls[..calls].iter().rev().take(64).find_map(|call| call.t_ns());
+    let last_call = |calls: usize| history.calls.range(0..calls).rev().take(64).find_map(|call| call.t_ns());
     let ends = step_ends_ns(job, history).into_iter().zip(&history.steps);
     let ends: Vec<_> = ends.map(|(end, step)| end.or_else(|| last_call(step.calls))).collect();
     median(&mut ends.windows(2).filter_map(|pair| Some(pair[1]?.checked_sub(pair[0]?)? as f64)).collect::<Vec<_>>())

@@ -1,6 +1,6 @@
 //! One rank's bars.
 
-use commtrace_plan::{Action, CallId, History, Issue, LaneId, Moment, Passage, Return, passages};
+use commtrace_plan::{Action, Call, CallId, History, Issue, LaneId, Moment, Passage, Return, passages};
 use commtrace_schemas::{EndState, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -43,9 +43,15 @@ impl Timeline<'_> {
         bars
     }
 
-    fn track(&self, history: &History, issue: &Issue) -> Track {
-        let has_own = history.form(issue.ops[0]).is_async || self.times.job.runs_on_host(issue.key.pg_id);
-        if has_own { Track::Group(issue.key.pg_id) } else { Track::Stream(issue.stream) }
+    /// The calls that a moment stands for, as far as they can have bars. A launch that only repeats others has none.
+    fn shown<'h>(&self, history: &History, call: Call<'h>) -> impl Iterator<Item = Call<'h>> + use<'h> {
+        let is_whole = call.segment.is_opaque() && self.times.plan.selection.contains(history, call.id);
+        call.with_hidden().take(if is_whole { usize::MAX } else { 1 })
+    }
+
+    fn track(&self, issue: &Issue) -> Track {
+        let has_own = issue.is_async || self.times.job.runs_on_host(issue.pg_id);
+        if has_own { Track::Group(issue.pg_id) } else { Track::Stream(issue.stream) }
     }
 
     fn is_unfinished(&self, history: &History, call: CallId) -> bool {
@@ -56,11 +62,12 @@ impl Timeline<'_> {
         let (mut bars, mut now, mut step_start) = (Vec::new(), 0, 0);
         for moment in history.moments() {
             match moment {
-                Moment::Call(id) => {
-                    let Some(issue) = history.call(id).issue() else { continue };
-                    let op = bar(What::Op(id), self.track(history, issue), now, now + TURN_NS * 9 / 10);
-                    bars.push(Bar { is_open: self.is_unfinished(history, id), ..op });
-                    now += TURN_NS;
+                Moment::Call(first) => {
+                    for (call, issue) in self.shown(history, first).filter_map(|call| Some((call.id, call.issue()?))) {
+                        let op = bar(What::Op(call), self.track(issue), now, now + TURN_NS * 9 / 10);
+                        bars.push(Bar { is_open: self.is_unfinished(history, call), ..op });
+                        now += TURN_NS;
+                    }
                 }
                 Moment::Step(index) => {
                     let number = index.checked_sub(history.first_step()).map(|it| it + history.steps_before());
@@ -81,32 +88,35 @@ impl Timeline<'_> {
         let last_call_ns = history.calls.iter().rev().find_map(|call| call.t_ns());
         let last_ns = history.end_ns.or(history.end.heartbeat_ns).max(last_call_ns);
         let (mut bars, mut ops, mut blocked) = (Vec::<Bar>::new(), FxHashMap::default(), FxHashSet::default());
-        for (moment, passage) in passages(job, history) {
-            let Moment::Call(id) = moment else { continue };
-            let call = history.call(id);
-            if let Some(run) = history.graph_run(call).filter(|_| !history.continues_graph(id)) {
-                let done = run.done.map(|row| history.completion(row)).unwrap_or_default();
+        let calls = passages(job, history)
+            .filter_map(|(moment, passage)| if let Moment::Call(call) = moment { Some((call, passage)) } else { None });
+        for (call, passage) in
+            calls.flat_map(|(first, passage)| self.shown(history, first).map(move |call| (call, passage)))
+        {
+            let id = call.id;
+            if let Some(run) = call.graph_run().filter(|_| !call.continues_graph()) {
+                let done = call.launch_done().unwrap_or_default();
                 let span = done.ready_ns().zip(done.done_ns).or(call.t_ns().map(|at| (at, at)));
                 bars.extend(span.map(|(from, to)| bar(What::Graph(id), Track::Stream(run.stream), from, to)));
             }
             if let Some(issue) = call.issue() {
-                let (span, track) = (self.times.spans[history.rank.index()].get(id), self.track(history, issue));
+                let (span, track) = (self.times.spans.get(history, call), self.track(issue));
                 let is_open = self.is_unfinished(history, id);
                 let is_stuck = is_open && blocked.insert(track);
-                let called_ns = call.t_ns().filter(|_| is_stuck || call.graph_run.is_none());
+                let called_ns = call.t_ns().filter(|_| is_stuck || !call.is_in_graph());
                 let Some(start_ns) = span.map(|span| span.ready_ns).or(called_ns) else { continue };
                 let end_ns = if is_stuck { last_ns } else { span.and_then(|span| span.done_ns) };
                 ops.insert(id, bars.len());
                 bars.push(Bar { is_open, ..bar(What::Op(id), track, start_ns, end_ns.unwrap_or(0)) });
-            } else if call.graph_run.is_none() {
-                let held = self.held(history, id, passage, last_ns.filter(|_| is_cut));
-                if let Some(&op) = call.wait().and_then(|wait| ops.get(&wait.target?)) {
+            } else if !call.is_in_graph() {
+                let held = self.held(history, call, passage, last_ns.filter(|_| is_cut));
+                if let Some(&op) = call.wait().and_then(|_| ops.get(&call.target_id()?)) {
                     bars[op].wait.get_or_insert((id, held.map(|held| held.end_ns - held.start_ns)));
                 }
                 bars.extend(held.filter(|held| held.is_open || held.end_ns - held.start_ns >= BRIEF_NS));
             }
         }
-        let first_ns = history.issues().find_map(|(call, _)| history.call(call).t_ns());
+        let first_ns = history.issues().find_map(|(call, _)| call.t_ns());
         for (number, start_ns, end_ns) in step_spans(job, history) {
             bars.extend(start_ns.or(first_ns).map(|start| bar(What::Step(number), Track::Steps, start, end_ns)));
         }
@@ -124,20 +134,20 @@ impl Timeline<'_> {
     }
 
     /// How long a call that is no op held up the host or its stream. `cut_ns` is the end of a rank that did not finish.
-    fn held(&self, history: &History, id: CallId, passage: Option<Passage>, cut_ns: Option<u64>) -> Option<Bar> {
-        let call = history.call(id);
-        let is_stuck = match &call.action {
-            Action::Wait(wait) if !self.times.job.blocks_on_ops(history, id) => {
+    fn held(&self, history: &History, call: Call<'_>, passage: Option<Passage>, cut_ns: Option<u64>) -> Option<Bar> {
+        let id = call.id;
+        let is_stuck = match call.action() {
+            Action::Wait(wait) if !self.times.job.blocks_on_ops(history, call) => {
                 let passage = passage?;
                 return Some(bar(What::Held(id), Track::Stream(wait.stream), passage.reached_ns?, passage.passed_ns?));
             }
-            Action::Wait(wait) => wait.target.is_some_and(|target| self.is_unfinished(history, target)),
-            Action::HostSync { .. } | Action::DestroyGroup(_) => id.index() + 1 == history.calls.len(),
-            Action::NewGroup(_) => self.is_unfinished(history, id),
+            Action::Wait(_) => call.target_id().is_some_and(|target| self.is_unfinished(history, target)),
+            Action::HostSync { .. } | Action::DestroyGroup => id.index() + 1 == history.calls.len(),
+            Action::NewGroup => self.is_unfinished(history, id),
             _ => return None,
         };
-        let is_open = is_stuck && call.returned == Return::Open;
-        let end_ns = if is_open { cut_ns } else { call.returned.t_ns() };
-        Some(Bar { is_open, ..bar(What::Held(id), Track::Host(call.lane), call.t_ns()?, end_ns?) })
+        let is_open = is_stuck && call.returned() == Return::Open;
+        let end_ns = if is_open { cut_ns } else { call.returned_ns() };
+        Some(Bar { is_open, ..bar(What::Held(id), Track::Host(call.lane()), call.t_ns()?, end_ns?) })
     }
 }

@@ -2,17 +2,16 @@
 
 mod bars;
 
-use commtrace_plan::{Action, CallId, History, LaneId, MeetingId};
+use commtrace_plan::{Action, Call, CallId, History, LaneId, MeetingId};
 use commtrace_schemas::{OpKey, PgId, Rank, StreamId};
 
-use super::Times;
+use super::{Split, Times};
 use crate::findings::wait_graph::unfinished;
 use crate::{count, fold_ranks};
 
 pub struct Timeline<'a> {
     times: &'a Times<'a>,
-    /// By rank, in the order of its calls.
-    arrivals: Vec<Vec<Arrival>>,
+
     /// By rank, the calls that it never got through.
     unfinished: Vec<Vec<CallId>>,
     /// What is time 0, on rank 0's clock. A trace without times has none.
@@ -88,8 +87,7 @@ impl What {
     /// The key of the op that it is, or waits for.
     pub fn key(self, history: &History) -> Option<OpKey> {
         match self {
-            Self::Op(call) => history.call(call).issue().map(|issue| issue.key),
-            Self::Held(call) => history.call(call).wait()?.key,
+            Self::Op(call) | Self::Held(call) => history.call(call).key(),
             _ => None,
         }
     }
@@ -101,14 +99,14 @@ impl What {
             Self::Graph(_) => "graph launch".to_owned(),
             Self::Stall => "stands still".to_owned(),
             Self::End => history.end.state.to_string(),
-            Self::Op(call) | Self::Held(call) => match &history.call(call).action {
+            Self::Op(call) | Self::Held(call) => match history.call(call).action() {
                 Action::Issue(issue) if issue.ops.len() > 1 => format!("batch of {}", count(issue.ops.len(), "op")),
                 Action::Issue(issue) => {
-                    let op = history.form(issue.ops[0]);
+                    let op = history.shape(issue.ops[0]);
                     op.name.clone().unwrap_or_else(|| op.kind.to_string())
                 }
-                Action::NewGroup(_) => "new_group".to_owned(),
-                Action::DestroyGroup(_) => "destroy_process_group".to_owned(),
+                Action::NewGroup => "new_group".to_owned(),
+                Action::DestroyGroup => "destroy_process_group".to_owned(),
                 Action::HostSync { .. } => "sync".to_owned(),
                 _ => "wait".to_owned(),
             },
@@ -118,14 +116,14 @@ impl What {
     /// What an op moves: for each member, the larger of its input and its output.
     pub fn bytes(self, history: &History) -> Option<u64> {
         let Self::Op(call) = self else { return None };
-        let ops = history.call(call).issue()?.ops.iter().map(|&id| history.form(id));
-        ops.map(|op| op.in_bytes().max(op.out_bytes())).reduce(u64::saturating_add)
+        let ops = history.call(call).issue()?.ops.iter();
+        ops.map(|&id| history.ops.size(id)).reduce(u64::saturating_add)
     }
 
     /// Where it was called from.
     pub fn stack(self, history: &History) -> Option<commtrace_schemas::StackId> {
         let call = history.call(self.call()?);
-        if matches!(self, Self::Graph(_)) { history.graph_run(call)?.stack } else { call.stack }
+        if matches!(self, Self::Graph(_)) { call.graph_run()?.stack } else { call.stack() }
     }
 }
 
@@ -143,22 +141,6 @@ impl Track {
 
 impl<'a> Timeline<'a> {
     pub fn new(times: &'a Times<'a>) -> Self {
-        let mut arrivals = vec![Vec::new(); times.job.ranks.len()];
-        for (index, meeting) in times.plan.meetings.iter().enumerate() {
-            let mut splits = times.splits(meeting).unwrap_or_default();
-            splits.sort_by_key(|split| split.ready_ns);
-            let timed = splits.iter().map(|split| {
-                let (last_rank, median) = (splits[splits.len() - 1].seat.rank, splits[(splits.len() - 1) / 2]);
-                let lag_ns = u64::try_from(split.ready_ns - median.ready_ns).unwrap_or(0);
-                let timing = Timing { last_rank, waiting_ns: split.waiting_ns, transfer_ns: split.transfer_ns, lag_ns };
-                (split.seat, Some(timing))
-            });
-            let untimed = meeting.seats.iter().flatten().filter(|_| splits.is_empty()).map(|&seat| (seat, None));
-            for (seat, timing) in timed.chain(untimed) {
-                arrivals[seat.rank.index()].push(Arrival { call: seat.call, meeting: MeetingId::new(index), timing });
-            }
-        }
-        arrivals.iter_mut().for_each(|arrivals| arrivals.sort_by_key(|arrival| arrival.call));
         let first_ns = |history: &History| {
             let made = history.communicators.iter().filter_map(|(end, it)| (*end)?.checked_sub(it.duration_ns?));
             let marks = history.steps.first().and_then(|step| step.t_ns);
@@ -166,7 +148,7 @@ impl<'a> Timeline<'a> {
             Some(on_one_clock(times, history.rank, first))
         };
         let origin_ns = times.job.ranks.iter().filter_map(first_ns).min();
-        Self { times, arrivals, unfinished: unfinished(times.job), origin_ns }
+        Self { times, unfinished: unfinished(times.job), origin_ns }
     }
 
     /// Whether it has times. If not, each op takes a microsecond, in its rank's order.
@@ -174,29 +156,43 @@ impl<'a> Timeline<'a> {
         self.origin_ns.is_some()
     }
 
-    pub fn arrivals(&self, rank: Rank) -> &[Arrival] {
-        &self.arrivals[rank.index()]
+    /// In the order of its calls.
+    pub fn arrivals(&self, rank: Rank) -> impl Iterator<Item = Arrival> {
+        let issues = self.times.plan.selection.issues(self.times.job.rank(rank));
+        issues.flat_map(move |(call, _)| self.arrivals_of(rank, call))
     }
 
     /// One for each member of an op's batch.
-    pub fn arrivals_at(&self, rank: Rank, what: What) -> &[Arrival] {
-        let (What::Op(call), all) = (what, self.arrivals(rank)) else { return &[] };
-        &all[all.partition_point(|it| it.call < call)..all.partition_point(|it| it.call <= call)]
+    pub fn arrivals_at(&self, rank: Rank, what: What) -> impl Iterator<Item = Arrival> {
+        let call = if let What::Op(call) = what { Some(self.times.job.rank(rank).call(call)) } else { None };
+        call.into_iter().flat_map(move |call| self.arrivals_of(rank, call))
+    }
+
+    fn arrivals_of(&self, rank: Rank, call: Call<'a>) -> impl Iterator<Item = Arrival> {
+        self.times.plan.meetings_of(rank, call).map(move |(meeting, _)| {
+            let timing = self.times.of(meeting).and_then(|time| {
+                let Split { ready_ns, waiting_ns, transfer_ns } =
+                    self.times.split(self.times.job.rank(rank), call, &time)?;
+                let lag_ns = time.median_lag_ns.saturating_sub(time.last_ready_ns.abs_diff(ready_ns));
+                Some(Timing { last_rank: time.last_rank, waiting_ns, transfer_ns, lag_ns })
+            });
+            Arrival { call: call.id, meeting: meeting.id, timing }
+        })
     }
 
     /// That of the member which waited longest.
     pub fn timing(&self, rank: Rank, what: What) -> Option<Timing> {
-        self.arrivals_at(rank, what).iter().filter_map(|it| it.timing).max_by_key(|timing| timing.waiting_ns)
+        self.arrivals_at(rank, what).filter_map(|it| it.timing).max_by_key(|timing| timing.waiting_ns)
     }
 
     /// The peers of an op's messages, as text. The partners of a collective are its group.
     pub fn peers(&self, rank: Rank, what: What) -> Option<String> {
-        let pairs = self.arrivals_at(rank, what).iter().filter_map(|it| self.times.plan.meeting(it.meeting).message);
+        let pairs = self.arrivals_at(rank, what).filter_map(|it| self.times.plan.meeting(it.meeting).message);
         let peers = Vec::from_iter(pairs.map(|[from, to]| if from == rank { to } else { from }));
         (!peers.is_empty()).then(|| fold_ranks(&peers))
     }
 }
 
 fn on_one_clock(times: &Times<'_>, rank: Rank, t_ns: u64) -> i128 {
-    i128::from(t_ns) + i128::from(times.clocks.offset(rank, t_ns))
+    times.clocks.aligned(rank, t_ns).into()
 }

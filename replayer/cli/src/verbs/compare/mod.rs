@@ -103,7 +103,7 @@ impl Args {
 
     fn profile(&self, path: &Path) -> anyhow::Result<Profile> {
         let (name, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
-        let job = read_with(&TraceArgs::new(path.to_owned(), world).open()?, Job::abridged);
+        let job = read_with(&TraceArgs::new(path.to_owned(), world).open()?, Job::of);
         if let Some(steps) = self.steps {
             input::count_steps(&job, steps).with_context(|| name.clone())?;
         }

@@ -38,7 +38,7 @@ pub fn run(stored: &Trace) -> bool {
     report::compare::text(&compare::compare(&profile, &profile, &thresholds));
     let settings = dashboard::Settings { compare: thresholds, bandwidth_threshold: 0.1, steps: None };
     dashboard::Run::of(&job, &diagnosis, ["run"; 2], 1, &settings);
-    perfetto::write(&Job::abridged_above(&trace, 0), &mut io::sink()).unwrap();
+    perfetto::write(&Job::of(&trace), &mut io::sink()).unwrap();
 
     let mut job = Job::of(&trace);
     let pace = Some(Pace { scales: vec![1.0; job.ranks.len()], max_gap_ns: None });

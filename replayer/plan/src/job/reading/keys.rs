@@ -1,38 +1,102 @@
-//! Finds the latest call that issued a key.
+//! Finds the latest call that issued a key, and the waits for it that have no `waited` record yet.
+
+use std::collections::VecDeque;
 
 use commtrace_schemas::{OpKey, PgId};
 use rustc_hash::FxHashMap;
 
-use crate::CallId;
+/// One of a group's two counters, as a place in [`Keys`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Counter(u32);
 
-/// Keys count up, so a row of calls holds most of them, and stays in the processor's cache where a large map would not.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub counter: Counter,
+    pub seq: u64,
+}
+
+const NONE: u32 = u32::MAX;
+
+/// Rows of calls.
+#[derive(Clone, Copy)]
+struct Slot {
+    issue: u32,
+    first_wait: u32,
+}
+
+const EMPTY: Slot = Slot { issue: NONE, first_wait: NONE };
+
+/// Keys count up, so a vector holds most of them, and stays in the processor's cache where a large map would not.
 #[derive(Default)]
 pub(super) struct Keys {
-    /// For each of a group's two counters, the first number that it had, and the calls from that number on.
-    counters: FxHashMap<(PgId, bool), (u64, Vec<CallId>)>,
-    /// The keys that came out of turn.
-    others: FxHashMap<OpKey, CallId>,
+    counters: FxHashMap<(PgId, bool), Counter>,
+    /// By counter, the first number that it had, and the slots from that number on.
+    in_turn: Vec<(u64, Vec<Slot>)>,
+    out_of_turn: FxHashMap<Key, Slot>,
+    later_waits: FxHashMap<Key, VecDeque<u32>>,
 }
 
 impl Keys {
-    pub fn is_empty(&self) -> bool {
-        self.counters.is_empty()
+    pub fn counter(&mut self, key: OpKey) -> Counter {
+        *self.counters.entry((key.pg_id, key.is_p2p)).or_insert_with(|| {
+            self.in_turn.push((0, Vec::new()));
+            Counter(self.in_turn.len() as u32 - 1)
+        })
+    }
+
+    pub fn key(&mut self, key: OpKey) -> Key {
+        Key { counter: self.counter(key), seq: key.seq }
     }
 
     #[inline]
-    pub fn insert(&mut self, key: OpKey, call: CallId) {
-        let (first, calls) = self.counters.entry((key.pg_id, key.is_p2p)).or_insert((key.seq, Vec::new()));
-        match key.seq.checked_sub(*first) {
-            Some(at) if at == calls.len() as u64 => calls.push(call),
-            Some(at) if at < calls.len() as u64 => calls[at as usize] = call,
-            _ => _ = self.others.insert(key, call),
+    pub fn add_issue(&mut self, key: Key, row: u32) {
+        let (first, slots) = &mut self.in_turn[key.counter.0 as usize];
+        if slots.is_empty() {
+            *first = key.seq;
+        }
+        if key.seq.wrapping_sub(*first) == slots.len() as u64 {
+            slots.push(Slot { issue: row, ..EMPTY });
+        } else {
+            self.slot(key).issue = row;
         }
     }
 
     #[inline]
-    pub fn get(&self, key: OpKey) -> Option<CallId> {
-        let (first, calls) = self.counters.get(&(key.pg_id, key.is_p2p))?;
-        let in_turn = key.seq.checked_sub(*first).and_then(|at| calls.get(usize::try_from(at).ok()?));
-        in_turn.or_else(|| self.others.get(&key)).copied()
+    pub fn issue(&self, key: Key) -> Option<u32> {
+        let (first, slots) = &self.in_turn[key.counter.0 as usize];
+        let slot = slots.get(key.seq.wrapping_sub(*first) as usize).or_else(|| self.out_of_turn.get(&key))?;
+        Some(slot.issue).filter(|&row| row != NONE)
+    }
+
+    #[inline]
+    pub fn add_wait(&mut self, key: Key, row: u32) {
+        match &mut self.slot(key).first_wait {
+            first @ &mut NONE => *first = row,
+            _ => self.later_waits.entry(key).or_default().push_back(row),
+        }
+    }
+
+    /// Takes out the earliest.
+    #[inline]
+    pub fn take_wait(&mut self, key: Key) -> Option<u32> {
+        let next = if self.later_waits.is_empty() { None } else { self.take_later_wait(key) };
+        Some(std::mem::replace(&mut self.slot(key).first_wait, next.unwrap_or(NONE))).filter(|&row| row != NONE)
+    }
+
+    fn take_later_wait(&mut self, key: Key) -> Option<u32> {
+        let waits = self.later_waits.get_mut(&key)?;
+        let next = waits.pop_front();
+        if waits.is_empty() {
+            self.later_waits.remove(&key);
+        }
+        next
+    }
+
+    #[inline]
+    fn slot(&mut self, key: Key) -> &mut Slot {
+        let (first, slots) = &mut self.in_turn[key.counter.0 as usize];
+        slots
+            .get_mut(key.seq.wrapping_sub(*first) as usize)
+            .unwrap_or_else(|| self.out_of_turn.entry(key).or_insert(EMPTY))
     }
 }

@@ -1,216 +1,351 @@
 //! Reads one rank's records into its history. This is where a wait finds its op.
+//!
+//! `prepare` turns each template of records into ids, once. Each row then costs a few stores, here for calls and in
+//! `outcomes` for what became of them. `finish` folds the rows into blocks.
 
+mod facts;
+mod finish;
 mod graphs;
 mod keys;
 mod outcomes;
+mod prepare;
+mod tables;
 mod threads;
 
-use commtrace_schemas::{End, EndState, Entry, Lost, Op, OpKey, Rank, Record, StackId, StepSource, ThreadId};
-use graphs::Graphs;
-use keys::Keys;
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
-use threads::Threads;
+use std::sync::Arc;
 
-use super::abridge::{Brevity, Survey};
-use super::creations::Creating;
-use super::{Action, Call, History, Issue, Members, Return, Row, Seen, Shared, StepMark, WaitCall, steps};
-use crate::{CallId, OpId};
+use commtrace_schemas::rows::RowReader;
+use commtrace_schemas::{Entry, EventId, Frame, GraphLaunch, Op, PgId, Rank, Record, StackId, Step, StepSource};
+use graphs::Graphs;
+use keys::{Key, Keys};
+use prepare::{Caller, Kind, Prepared};
+use rustc_hash::FxHashMap;
+use tables::{OpTable, Templates};
+use threads::{ThreadIndex, Threads};
+
+use super::calls::{Columns, to_relative};
+use super::column::ColumnBuilder;
+use super::creations::CreationRow;
+use super::template::State;
+use super::{Addresses, RankData, Seen, Shared, StepMark};
+use crate::OpId;
+
+/// A call, or a graph launch.
+#[derive(Clone, Copy)]
+struct Row {
+    /// For a launch, its place among the compiled graphs.
+    template: u32,
+    /// The id of its call, or of a launch's first.
+    call: u32,
+    /// Its row in the columns of issues and launches, or else in those of other calls.
+    column_row: u32,
+    state: State,
+    sort: Sort,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sort {
+    Issue,
+    Launch,
+    /// It creates or destroys a group.
+    Creation,
+    Other,
+}
+
+/// An op that a wait or a `done` record can be about.
+#[derive(Clone, Copy)]
+struct Target {
+    call: u32,
+    row: u32,
+}
+
+/// A member of a batch other than its first.
+struct Member {
+    row: u32,
+    op: OpId,
+    addresses: Addresses,
+}
+
+/// Memory that one rank's reader hands on to the next.
+#[derive(Default)]
+pub(super) struct Buffers {
+    rows: Vec<Row>,
+    columns: Columns<ColumnBuilder>,
+}
 
 pub(super) struct Reader<'a> {
-    shared: &'a Shared<'a>,
-    brevity: &'a Brevity,
-    history: History,
+    shared: &'a Shared,
+    rank: Rank,
+    rows: &'a mut Vec<Row>,
+    columns: &'a mut Columns<ColumnBuilder>,
+    data: RankData,
+    /// How many calls the rows stand for.
+    calls: u32,
     /// Whether a hole has ended the history.
     is_cut_off: bool,
-    by_key: Keys,
-    graphs: Graphs,
-    creating: Creating,
+    /// Whether it has a record that is no call, and says more than how it ended.
+    has_facts: bool,
+    ops: OpTable,
+    templates: Templates,
+    keys: Keys,
     threads: Threads,
+    graphs: Graphs,
+    /// The latest call outside a graph that recorded each event.
+    events: FxHashMap<EventId, u32>,
+    members: Vec<Member>,
+    /// What `source` records say: a row, a member and its peer.
+    sources: Vec<(u32, u32, Rank)>,
+    has_incomplete_ops: bool,
+    created: Vec<PgId>,
     marks: Vec<(StepSource, StepMark)>,
-    /// The waits that a `waited` record may yet speak of.
-    untimed_waits: FxHashMap<OpKey, SmallVec<[CallId; 2]>>,
+    split_shapes: Vec<Arc<Op>>,
+    launches: Vec<(GraphLaunch, ThreadIndex)>,
+    steps: Vec<(Step, ThreadIndex)>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(shared: &'a Shared<'a>, rank: Rank, brevity: &'a Brevity) -> Self {
-        let (by_key, graphs, creating, threads, marks, untimed_waits) = Default::default();
-        let history = History { rank, ..History::default() };
-        Self { shared, brevity, history, is_cut_off: false, by_key, graphs, creating, threads, marks, untimed_waits }
-    }
-
-    pub fn finish(mut self) -> (History, Survey) {
-        let survey = self.graphs.survey(&self.history);
-        let history = &mut self.history;
-        history.creations = self.creating.finish(self.shared);
-        steps::settle(history, self.marks);
-        history.ops.shrink();
-        history.calls.shrink_to_fit();
-        history.completions.shrink_to_fit();
-        (self.history, survey)
-    }
-
-    /// Takes in the rank's next record, and may leave it gutted. It is lent because it is large, and most of it unused.
-    pub fn take(&mut self, &mut Entry { t_ns, ref mut record }: &mut Entry) {
-        let (action, thread, stack, graph) = match record {
-            _ if self.is_cut_off => return,
-            Record::Return(back) => return self.come_back(t_ns, back),
-            Record::Done(done) => return self.complete(done),
-            Record::Waited(waited) => return self.time_wait(waited).unwrap_or(()),
-            Record::Reached(reached) => return self.time_call(reached),
-            Record::Op(op) => return self.add_op(t_ns, op),
-            Record::GraphLaunch(launch) => return self.launch_graph(t_ns, launch),
-            Record::Wait(wait) => {
-                let (key, member, stream, blocks) = (wait.key, wait.member, wait.stream, wait.blocks);
-                let call = WaitCall { key, target: None, member, stream, blocks, by_future: wait.by_future };
-                (Action::Wait(call), wait.thread, wait.stack, wait.graph)
-            }
-            Record::NewGroup(call) => {
-                let last_mark = self.marks.last().map_or(0, |(_, mark)| mark.calls);
-                self.creating.add(call.pg_id, &mut self.history, last_mark, self.shared, self.brevity);
-                (Action::NewGroup(call.pg_id), call.thread, call.stack, None)
-            }
-            Record::DestroyGroup(call) => (Action::DestroyGroup(call.pg_id), call.thread, call.stack, None),
-            Record::EventRecord(call) => {
-                (Action::EventRecord { event: call.event, stream: call.stream }, call.thread, None, call.graph)
-            }
-            Record::StreamWait(call) => {
-                (Action::StreamWait { event: call.event, stream: call.stream }, call.thread, None, call.graph)
-            }
-            Record::Compute(call) => {
-                (Action::Compute { stream: call.stream, duration_ns: call.duration_ns }, call.thread, None, None)
-            }
-            Record::HostSync(call) => {
-                (Action::HostSync { stream: call.stream, event: call.event }, call.thread, call.stack, None)
-            }
-            other => return self.add_fact(t_ns, std::mem::replace(other, Lost::default().into())),
-        };
-        match graph {
-            Some(graph) => self.graphs.body_of(graph).push((action, stack)),
-            None => self.push(action, thread, t_ns, stack, None),
-        }
-    }
-
-    /// Takes in one of the rarer records that are no call.
-    fn add_fact(&mut self, t_ns: Option<u64>, record: Record) {
-        let history = &mut self.history;
-        match record {
-            Record::Process(process) => history.process = process,
-            Record::Device(device) => history.device = Some(device),
-            Record::Stack(stack) => drop(history.stacks.insert(stack.id, self.shared.stack(stack))),
-            Record::Thread(thread) => self.threads.set_caller(thread.id, thread.caller),
-            Record::Note(note) if !history.notes.contains(&note.text) => history.notes.push(note.text),
-            Record::GraphCapture(capture) => self.graphs.begin(capture.graph, capture.stream),
-            // Only a first one says anything that the records do not.
-            Record::Counts(counts)
-                if self.by_key.is_empty() && history.graph_runs.is_empty() && self.marks.is_empty() =>
-            {
-                history.before = counts;
-            }
-            Record::Step(step) => {
-                let (calls, lane) = (history.calls.len(), self.threads.lane(step.thread));
-                let mark = StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never };
-                self.marks.push((step.source, mark));
-            }
-            Record::Lost(lost) => {
-                let reason = format!("its records are cut off: {}", lost.reason);
-                history.notes.push(reason.clone());
-                (history.end, self.is_cut_off) = (End::unknown(reason), true);
-            }
-            Record::Stream(stream) if stream.priority != 0 => _ = history.priorities.insert(stream.id, stream.priority),
-            Record::Clock(clock) => history.clocks.push((t_ns, clock)),
-            Record::Source(source) => {
-                let issue = match source.graph {
-                    Some(graph) => self.graphs.captured(graph, source.key),
-                    None => self.by_key.get(source.key).and_then(|call| history.call(call).issue()),
-                };
-                if let Some(&op) = issue.and_then(|issue| issue.ops.get(source.member.unwrap_or(0) as usize)) {
-                    history.ops.set_peer(op, history.form(op).peer.or(Some(source.peer)));
-                }
-            }
-            Record::Communicator(communicator) => history.communicators.push((t_ns, communicator)),
-            Record::Stall(stall) => history.stall = Some(stall),
-            Record::End(end) => {
-                history.stall.take_if(|_| end.state == EndState::Finished);
-                (history.end, history.end_ns) = (end, t_ns);
-            }
-            _ => {}
-        }
-    }
-
-    fn add_op(&mut self, t_ns: Option<u64>, op: &mut Op) {
-        let Op { key, stream, thread, stack, graph, .. } = *op;
-        let id = self.history.ops.push(op);
-        self.graphs.note(key, self.history.form(id));
-        let alone = Action::Issue(Issue { key, ops: Members::One(id), stream, done: None });
-        if let Some(graph) = graph {
-            let body = self.graphs.body_of(graph);
-            if !body.last_mut().is_some_and(|(last, _)| join(last, key, id)) {
-                body.push((alone, stack));
-            }
-            return;
-        }
-        match self.threads.get(thread).batch {
-            Some(index) if join(&mut self.history.calls[index].action, key, id) => {
-                self.history.calls[index].returned = Return::Open;
-                self.threads.get(thread).open.push(index);
-            }
-            _ => {
-                self.push(alone, thread, t_ns, stack, None);
-                self.threads.get(thread).batch = Some(self.history.calls.len() - 1);
-            }
+    pub fn new(shared: &'a Shared, rank: Rank, Buffers { rows, columns }: &'a mut Buffers) -> Self {
+        rows.clear();
+        let (data, ops, templates, keys, threads, graphs, events, members, sources) = Default::default();
+        let (calls, is_cut_off, has_facts, has_incomplete_ops, created, marks, split_shapes, launches, steps) =
+            Default::default();
+        Self {
+            shared,
+            rank,
+            rows,
+            columns,
+            data,
+            calls,
+            is_cut_off,
+            has_facts,
+            ops,
+            templates,
+            keys,
+            threads,
+            graphs,
+            events,
+            members,
+            sources,
+            has_incomplete_ops,
+            created,
+            marks,
+            split_shapes,
+            launches,
+            steps,
         }
     }
 
     #[inline]
-    fn push(
-        &mut self,
-        mut action: Action,
-        thread: ThreadId,
-        t_ns: Option<u64>,
-        stack: Option<StackId>,
-        run: Option<Row>,
-    ) {
-        let index = self.history.calls.len();
-        match &mut action {
-            Action::Issue(issue) => self.by_key.insert(issue.key, CallId::new(index)),
-            Action::Wait(wait) => {
-                wait.target = wait.key.and_then(|key| self.by_key.get(key));
-                // The op has been captured and has not run, so there is nothing to wait for.
-                if wait.target.is_none() && wait.key.is_some_and(|key| self.graphs.has_captured(key)) {
-                    return;
-                }
-                if let Some(key) = wait.key.filter(|_| run.is_none()) {
-                    self.untimed_waits.entry(key).or_default().push(CallId::new(index));
-                }
-            }
+    fn add_op(&mut self, caller: Caller, t_ns: Option<u64>, op: OpId, key: Key, addresses: Addresses) {
+        if let Some(graph) = caller.graph {
+            return self.capture_op(graph, caller, op, key, addresses);
+        }
+        let thread = self.threads.get(caller.thread);
+        if let Some((_, row)) = thread.batch.filter(|&(last, _)| last == key) {
+            thread.open.push(row);
+            self.rows[row as usize].state.set_return(0);
+            self.columns.returned.set(row as usize, None);
+            return self.members.push(Member { row, op, addresses });
+        }
+        let row = self.add_call(caller, t_ns, 0, Sort::Issue, false);
+        self.add_issue_row(Some(key.seq), addresses);
+        self.keys.add_issue(key, row);
+        self.threads.get(caller.thread).batch = Some((key, row));
+    }
+
+    #[inline]
+    fn add_wait(&mut self, caller: Caller, t_ns: Option<u64>, key: Option<Key>, flags: u8) {
+        let target = key.and_then(|key| self.find_op(key));
+        match (target, key) {
+            (Some(target), _) => self.add_flags(target, flags),
+            // The op has been captured and has not run, so there is nothing to wait for.
+            (None, Some(key)) if self.graphs.has_captured(key) => return,
             _ => {}
         }
-        let instant = action.is_instant() && run.is_none();
-        if !instant {
-            self.threads.get(thread).open.push(index);
-            self.threads.get(thread).batch = None;
+        let row = self.add_call(caller, t_ns, target.map_or(0, |it| self.calls - it.call), Sort::Other, false);
+        self.add_other_row(key.filter(|_| target.is_none()).map(|key| key.seq));
+        key.into_iter().for_each(|key| self.keys.add_wait(key, row));
+    }
+
+    fn add_new_group(&mut self, caller: Caller, t_ns: Option<u64>, pg_id: PgId) {
+        let (is_defined, call, place) = (self.shared.is_defined(pg_id), self.calls as usize, self.created.len());
+        self.add_call(caller, t_ns, 0, Sort::Creation, false);
+        self.add_other_row((!is_defined).then_some(pg_id.0.into()));
+        if is_defined {
+            self.created.push(pg_id);
+            match self.data.calls.creations.rows.last_mut().filter(|row| row.calls().end == call) {
+                Some(row) => row.places.end += 1,
+                None => self.data.calls.creations.rows.push(CreationRow { places: place..place + 1, first_call: call }),
+            }
         }
-        let (lane, returned) =
-            (self.threads.lane(thread), if instant { Return::Returned(t_ns.into()) } else { Return::Open });
-        self.history.stall = None;
-        self.history.calls.push(Call {
-            action,
-            lane,
-            made: t_ns.into(),
-            returned,
-            stack,
-            graph_run: run,
-            seen: Seen::Never,
-        });
+    }
+
+    /// Adds a call that is no issue, and has a number or none.
+    #[inline]
+    fn add_other(&mut self, caller: Caller, t_ns: Option<u64>, number: Option<u64>, distance: u32, is_instant: bool) {
+        self.add_call(caller, t_ns, distance, Sort::Other, is_instant);
+        self.add_other_row(number);
+    }
+
+    /// Returns its row. The caller adds to the columns of its sort.
+    #[inline(always)]
+    fn add_call(&mut self, caller: Caller, t_ns: Option<u64>, distance: u32, sort: Sort, is_instant: bool) -> u32 {
+        let template = self.templates.variant(caller.template, self.threads.lane(caller.thread), distance);
+        self.add_row(template, caller.thread, t_ns, sort, is_instant, 1)
+    }
+
+    #[inline(always)]
+    fn add_row(
+        &mut self,
+        template: u32,
+        thread: ThreadIndex,
+        t_ns: Option<u64>,
+        sort: Sort,
+        is_instant: bool,
+        calls: u32,
+    ) -> u32 {
+        let (row, Columns { called, returned, seq, seen, .. }) = (self.rows.len() as u32, &mut *self.columns);
+        let column_row = if matches!(sort, Sort::Issue | Sort::Launch) { seq.len() } else { seen.len() } as u32;
+        let state = State(if is_instant { State::RETURNED } else { 0 });
+        self.rows.push(Row { template, call: self.calls, column_row, state, sort });
+        called.push(t_ns);
+        returned.push(t_ns.filter(|_| is_instant).map(|t_ns| to_relative(t_ns, Some(t_ns))));
+        if !is_instant {
+            let thread = self.threads.get(thread);
+            thread.open.push(row);
+            thread.batch = None;
+        }
+        if self.data.stall.is_some() {
+            self.data.stall = None;
+        }
+        self.calls += calls;
+        if self.calls > MOST_CALLS {
+            self.cut_off("it has more calls than one rank can have");
+        }
+        row
+    }
+
+    #[inline(always)]
+    fn add_issue_row(&mut self, seq: Option<u64>, Addresses { input, output }: Addresses) {
+        let columns = &mut *self.columns;
+        columns.seq.push(seq);
+        columns.in_addr.push(input);
+        columns.out_addr.push(output);
+        [&mut columns.done, &mut columns.duration, &mut columns.queued]
+            .into_iter()
+            .for_each(|column| column.push(None));
+    }
+
+    #[inline(always)]
+    fn add_other_row(&mut self, number: Option<u64>) {
+        self.columns.seen.push(None);
+        self.columns.number.push(number);
+    }
+
+    /// The latest call that issued a key.
+    #[inline]
+    fn find_op(&self, key: Key) -> Option<Target> {
+        let eager = self.keys.issue(key).map(|row| Target { call: self.rows[row as usize].call, row });
+        if self.graphs.is_empty() {
+            eager
+        } else {
+            eager.into_iter().chain(self.graphs.find_op(key)).max_by_key(|it| it.call)
+        }
+    }
+
+    /// The latest call that recorded an event.
+    fn find_event(&self, event: EventId) -> Option<u32> {
+        self.events.get(&event).copied().max(self.graphs.find_event(event))
+    }
+
+    #[inline]
+    fn add_flags(&mut self, target: Target, flags: u8) {
+        match &mut self.rows[target.row as usize] {
+            Row { sort: Sort::Launch, call, .. } => self.graphs.add_flags(target.row, target.call - *call, flags),
+            row => row.state.add(flags),
+        }
     }
 }
 
-/// Adds an op to `action` if that is the batch with its key.
-fn join(action: &mut Action, key: OpKey, op: OpId) -> bool {
-    match action {
-        Action::Issue(issue) if issue.key == key => issue.ops.push(op),
-        _ => return false,
+/// Ids have 32 bits, and this leaves room for the largest graph that is launched.
+const MOST_CALLS: u32 = u32::MAX - graphs::MOST_BODY_CALLS as u32 - 1;
+
+impl RowReader for Reader<'_> {
+    type Template = Prepared;
+
+    fn template(&mut self, record: &Record) -> Prepared {
+        Prepared(if self.is_cut_off { Kind::Ignored } else { self.prepare(record) })
     }
-    true
+
+    #[inline]
+    fn row(&mut self, Prepared(kind): Prepared, t_ns: Option<u64>, values: &[u64]) {
+        let value = |at: usize| values.get(at).copied().unwrap_or(0);
+        let given = |has: bool, at: usize| has.then(|| value(at));
+        let addresses = |[input, output]: [bool; 2]| Addresses { input: given(input, 1), output: given(output, 2) };
+        let key = |counter| Key { counter, seq: value(0) };
+        match kind {
+            _ if self.is_cut_off => {}
+            Kind::Return { thread, flag } => self.come_back(thread, t_ns, flag),
+            Kind::Op { caller, op, counter, has_addresses } => {
+                self.add_op(caller, t_ns, op, key(counter), addresses(has_addresses))
+            }
+            Kind::OpWithSplits { caller, shape, in_len, counter, has_addresses, has_counts } => {
+                let (shape, counts) =
+                    (&self.split_shapes[shape as usize], [given(has_counts[0], 3), given(has_counts[1], 4)]);
+                let op = self.ops.intern_with_splits(shape, counts, in_len as usize, &values[5..]);
+                let caller = Caller { template: self.issue_template(op), ..caller };
+                self.add_op(caller, t_ns, op, key(counter), addresses(has_addresses));
+            }
+            Kind::Wait { caller: caller @ Caller { graph: Some(graph), .. }, .. }
+            | Kind::EventRecord(caller @ Caller { graph: Some(graph), .. })
+            | Kind::EventWait { caller: caller @ Caller { graph: Some(graph), .. }, .. } => {
+                self.capture(graph, caller, value(0))
+            }
+            Kind::Wait { caller, counter, flags } => self.add_wait(caller, t_ns, counter.map(key), flags),
+            Kind::Done { counter, has_times: [done, duration, queued], has_launch } => {
+                let (done_ns, duration_ns, queued_ns) = (given(done, 1), given(duration, 2), given(queued, 3));
+                self.complete(
+                    counter.map(key),
+                    given(has_launch, 4),
+                    super::Completion { done_ns, duration_ns, queued_ns },
+                );
+            }
+            Kind::Waited { counter, has_time } => self.time_wait(key(counter), given(has_time, 2)),
+            Kind::Reached { passed } => self.time_call(value(0), value(1), passed),
+            Kind::EventRecord(caller) => {
+                self.events.insert(EventId(value(0) as u32), self.calls);
+                self.add_other(caller, t_ns, Some(value(0)), 0, true);
+            }
+            Kind::EventWait { caller, is_instant } => {
+                let distance = self.find_event(EventId(value(0) as u32)).map_or(0, |call| self.calls - call);
+                self.add_other(caller, t_ns, Some(value(0)), distance, is_instant);
+            }
+            Kind::Sync(caller) => self.add_other(caller, t_ns, None, 0, false),
+            Kind::Compute(caller) => self.add_other(caller, t_ns, Some(value(0)), 0, true),
+            Kind::NewGroup(caller) => self.add_new_group(caller, t_ns, PgId(value(0) as u32)),
+            Kind::DestroyGroup(caller) => {
+                self.add_call(caller, t_ns, 0, Sort::Creation, false);
+                self.add_other_row(Some(value(0)));
+            }
+            Kind::Launch(launch) => self.launch_graph(launch as usize, t_ns),
+            Kind::Step(step) => {
+                let (step, thread) = &self.steps[step as usize];
+                let (calls, lane) = (self.calls as usize, self.threads.lane(*thread));
+                self.marks.push((step.source, StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never }));
+            }
+            Kind::Ignored => {}
+        }
+    }
+
+    fn stack(&mut self, id: StackId, frames: &Arc<[Frame]>) {
+        if !self.is_cut_off {
+            self.data.stacks.insert(id, Arc::clone(frames));
+        }
+    }
+
+    fn record(&mut self, entry: Entry) {
+        if !self.is_cut_off {
+            self.add_fact(entry);
+        }
+    }
 }

@@ -1,74 +1,98 @@
 //! Takes in the records that say what became of earlier calls.
 
-use commtrace_schemas::{self as records, Done, Reached, Waited};
-
-use super::Reader;
-use crate::{Action, Call, Completion, History, Return, Row, Seen};
+use super::keys::Key;
+use super::threads::ThreadIndex;
+use super::{Reader, Row, Sort, Target};
+use crate::job::calls::{from_relative, to_relative};
+use crate::job::template::State;
+use crate::{CallId, Completion, Seen};
 
 impl Reader<'_> {
-    pub(super) fn come_back(&mut self, t_ns: Option<u64>, back: &records::Return) {
-        let returned = if back.failed { Return::Failed } else { Return::Returned }(t_ns.into());
-        self.threads.get(back.thread).open.drain(..).for_each(|index| self.history.calls[index].returned = returned);
+    #[inline]
+    pub(super) fn come_back(&mut self, thread: ThreadIndex, t_ns: Option<u64>, flag: u8) {
+        let open = &mut self.threads.get(thread).open;
+        for row in open.iter().map(|&row| row as usize) {
+            self.rows[row].state.set_return(flag);
+            self.columns.returned.set(row, t_ns.map(|t_ns| to_relative(t_ns, self.columns.called.get(row))));
+        }
+        open.clear();
     }
 
-    pub(super) fn complete(&mut self, done: &Done) {
-        let history = &mut self.history;
-        let number = done.launch.and_then(|number| number.checked_sub(history.before.launches)?.checked_sub(1));
-        // A launch from before the records begin must not pass for a later one of the same graph.
-        if number.is_none() && done.launch.is_some_and(|number| number > 0) {
-            return;
+    #[inline]
+    pub(super) fn complete(&mut self, key: Option<Key>, launch: Option<u64>, completion: Completion) {
+        let mut launch_row = None;
+        if let Some(number) = launch.filter(|&number| number > 0) {
+            // A launch from before the records begin must not pass for a later one of the same graph.
+            let Some(index) = (number - 1).checked_sub(self.data.before.launches) else { return };
+            launch_row = self.graphs.launch_row(index);
         }
-        let run = number.and_then(|at| usize::try_from(at).ok()).filter(|&at| at < history.graph_runs.len());
-        let whole = Completion { done_ns: done.done_ns, duration_ns: done.duration_ns, queued_ns: done.queued_ns };
-        let Some(key) = done.key else {
-            let Some(run) = run else { return };
-            history.graph_runs[run].done = Some(history.add(whole));
-            // A whole launch's duration is not that of any op in it.
-            let end = history.add(Completion { done_ns: done.done_ns, ..Completion::default() });
-            for call in &mut history.calls[self.graphs.calls_of(run)] {
-                if let Action::Issue(issue) = &mut call.action {
-                    issue.done.get_or_insert(end);
-                }
-            }
-            return;
+        let target = match (key, launch_row) {
+            (None, Some(row)) => return self.set_completion(row, completion),
+            (None, None) => None,
+            (Some(key), Some(row)) => self.graphs.find_op_in(row, self.rows[row as usize], key),
+            (Some(key), None) => self.find_op(key),
         };
-        run.into_iter().for_each(|run| self.graphs.note_timed_ops(run));
-        let by_key = || self.by_key.get(key).map(|call| call.index()..call.index() + 1);
-        for index in run.map(|run| self.graphs.calls_of(run)).or_else(by_key).unwrap_or_default() {
-            let Some(issue) = history.calls[index].issue().filter(|issue| issue.key == key) else { continue };
-            // Of two members of a batch, the one that completed later counts.
-            if history.done(issue).is_none_or(|other| whole.done_ns >= other.done_ns) {
-                let row = history.add(whole);
-                if let Action::Issue(issue) = &mut history.calls[index].action {
-                    issue.done = Some(row);
-                }
-            }
+        let Some(target @ Target { row, call }) = target else { return };
+        // Of two members of a batch, the one that completed later counts.
+        let Row { column_row, state, sort, .. } = self.rows[row as usize];
+        if sort == Sort::Launch {
+            self.add_flags(target, State::DONE);
+            let known = self.data.calls.captured_completions.entry(CallId(call)).or_insert(completion);
+            *known = if completion.done_ns >= known.done_ns { completion } else { *known };
+        } else if !state.has(State::DONE) || completion.done_ns >= self.done_ns(row, column_row) {
+            self.set_completion(row, completion);
         }
     }
 
-    pub(super) fn time_wait(&mut self, waited: &Waited) -> Option<()> {
-        let (key, mut waits) = self.untimed_waits.remove_entry(&waited.key?)?;
-        self.history.calls[waits[0].index()].seen =
-            if waited.reached_ns.is_some() { Seen::Reaching(waited.reached_ns.into()) } else { Seen::Never };
-        if waits.len() > 1 {
-            waits.remove(0);
-            self.untimed_waits.insert(key, waits);
-        }
-        Some(())
+    fn done_ns(&self, row: u32, column_row: u32) -> Option<u64> {
+        Some(from_relative(self.columns.done.get(column_row as usize)?, self.columns.called.get(row as usize)))
     }
 
-    pub(super) fn time_call(&mut self, &Reached { call_ns, lag_ns, passed }: &Reached) {
-        let seen = if passed { Seen::Past } else { Seen::Reaching }(Some(call_ns.saturating_add(lag_ns)).into());
-        if let Ok(at) = self.history.calls.binary_search_by_key(&Some(call_ns), Call::t_ns) {
-            self.history.calls[at].seen = seen;
+    #[inline]
+    fn set_completion(&mut self, row: u32, Completion { done_ns, duration_ns, queued_ns }: Completion) {
+        let (called_ns, row) = (self.columns.called.get(row as usize), &mut self.rows[row as usize]);
+        row.state.add(State::DONE);
+        self.columns.done.set(row.column_row as usize, done_ns.map(|t_ns| to_relative(t_ns, called_ns)));
+        self.columns.duration.set(row.column_row as usize, duration_ns);
+        self.columns.queued.set(row.column_row as usize, queued_ns);
+    }
+
+    #[inline]
+    pub(super) fn time_wait(&mut self, key: Key, reached_ns: Option<u64>) {
+        if let Some((row, reached_ns)) = self.keys.take_wait(key).zip(reached_ns) {
+            self.set_seen(row as usize, reached_ns, false);
+        }
+    }
+
+    pub(super) fn time_call(&mut self, call_ns: u64, lag_ns: u64, passed: bool) {
+        let seen_ns = call_ns.saturating_add(lag_ns);
+        if let Some(row) = self.row_at(call_ns) {
+            self.set_seen(row, seen_ns, passed);
         } else if let Ok(at) = self.marks.binary_search_by_key(&Some(call_ns), |(_, mark)| mark.t_ns) {
-            self.marks[at].1.seen = seen;
+            self.marks[at].1.seen = if passed { Seen::Past(seen_ns) } else { Seen::Reaching(seen_ns) };
         }
     }
-}
 
-impl History {
-    fn add(&mut self, Completion { done_ns, duration_ns, queued_ns }: Completion) -> Row {
-        Row::push(&mut self.completions, [done_ns, duration_ns, queued_ns].map(Into::into))
+    /// The call that was made at a time. It is a recent one as a rule, so the search starts from the end.
+    fn row_at(&self, t_ns: u64) -> Option<usize> {
+        let is_later = |row: usize| self.columns.called.get(row) > Some(t_ns);
+        let (mut end, mut stride) = (self.rows.len(), 1);
+        while end > stride && is_later(end - stride) {
+            (end, stride) = (end - stride, 2 * stride);
+        }
+        let mut start = end.saturating_sub(stride);
+        while start + 1 < end {
+            let middle = start.midpoint(end);
+            (start, end) = if is_later(middle) { (start, middle) } else { (middle, end) };
+        }
+        (start < end && self.columns.called.get(start) == Some(t_ns)).then_some(start)
+    }
+
+    #[inline]
+    fn set_seen(&mut self, row: usize, t_ns: u64, passed: bool) {
+        if let Row { sort: Sort::Other, column_row, .. } = self.rows[row] {
+            let relative = to_relative(t_ns, self.columns.called.get(row));
+            self.columns.seen.set(column_row as usize, Some(relative << 1 | u64::from(passed)));
+        }
     }
 }

@@ -2,43 +2,61 @@
 
 use commtrace_schemas::ThreadId;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
+use super::keys::Key;
 use crate::LaneId;
+
+/// A place in [`Threads`].
+#[derive(Clone, Copy)]
+pub(super) struct ThreadIndex(u32);
 
 #[derive(Default)]
 pub(super) struct Thread {
-    /// The calls that it has entered since it last returned.
-    pub open: Vec<usize>,
-    /// Its last call, if more members of a batch may join it.
-    pub batch: Option<usize>,
-    caller: Option<ThreadId>,
+    /// The rows of the calls that it has entered since it last returned.
+    pub open: Vec<u32>,
+    /// The key and the row of its last call, if more members of a batch may join that.
+    pub batch: Option<(Key, u32)>,
+    /// The thread for which it works, or itself.
+    head: ThreadId,
     lane: Option<LaneId>,
 }
 
 #[derive(Default)]
 pub(super) struct Threads {
-    /// Most records are this one's, so it is not looked up.
-    main: Thread,
-    others: FxHashMap<ThreadId, Thread>,
+    all: SmallVec<[Thread; 2]>,
+    indexes: FxHashMap<ThreadId, ThreadIndex>,
     /// By the thread at its head, each lane but the main one.
     lanes: FxHashMap<ThreadId, LaneId>,
 }
 
 impl Threads {
-    pub fn get(&mut self, id: ThreadId) -> &mut Thread {
-        if id == ThreadId(0) { &mut self.main } else { self.others.entry(id).or_default() }
+    pub fn index(&mut self, id: ThreadId) -> ThreadIndex {
+        *self.indexes.entry(id).or_insert_with(|| {
+            self.all.push(Thread { head: id, ..Thread::default() });
+            ThreadIndex(self.all.len() as u32 - 1)
+        })
+    }
+
+    #[inline]
+    pub fn get(&mut self, index: ThreadIndex) -> &mut Thread {
+        &mut self.all[index.0 as usize]
     }
 
     pub fn set_caller(&mut self, id: ThreadId, caller: Option<ThreadId>) {
-        let thread = self.get(id);
-        (thread.caller, thread.lane) = (caller, None);
+        let index = self.index(id);
+        (self.get(index).head, self.get(index).lane) = (caller.unwrap_or(id), None);
     }
 
-    pub fn lane(&mut self, id: ThreadId) -> LaneId {
-        self.get(id).lane.unwrap_or_else(|| {
-            let (head, next) = (self.get(id).caller.unwrap_or(id), LaneId::new(self.lanes.len() + 1));
-            let lane = if head == ThreadId(0) { LaneId(0) } else { *self.lanes.entry(head).or_insert(next) };
-            *self.get(id).lane.insert(lane)
-        })
+    #[inline]
+    pub fn lane(&mut self, index: ThreadIndex) -> LaneId {
+        self.get(index).lane.unwrap_or_else(|| self.find_lane(index))
+    }
+
+    #[cold]
+    fn find_lane(&mut self, index: ThreadIndex) -> LaneId {
+        let (head, next) = (self.get(index).head, LaneId::new(self.lanes.len() + 1));
+        let lane = if head == ThreadId(0) { LaneId(0) } else { *self.lanes.entry(head).or_insert(next) };
+        *self.get(index).lane.insert(lane)
     }
 }

@@ -27,8 +27,8 @@ impl ByStep {
     /// A communicator's first use is left out, since it waits for start-up.
     pub fn of(job: &Job, plan: &Plan, timeline: &Timeline<'_>) -> Self {
         let lags = |history: &History| {
-            let arrivals = timeline.arrivals(history.rank).iter().map(|it| (it, plan.meeting(it.meeting)));
-            let shared = arrivals.filter(|(_, it)| it.message.is_none() && !it.is_first && it.seats.len() > 1);
+            let arrivals = timeline.arrivals(history.rank).map(|it| (it, plan.meeting(it.meeting)));
+            let shared = arrivals.filter(|(_, it)| it.message.is_none() && !it.is_first && it.size() > 1);
             shared.filter_map(|(arrival, _)| Some((arrival.call, arrival.timing?.lag_ns)))
         };
         let steps = step_numbers(job);

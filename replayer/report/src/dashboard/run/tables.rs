@@ -82,7 +82,7 @@ pub(super) fn rates(job: &Job, op_table: &[Row]) -> Vec<Rate> {
 pub(super) fn shares(job: &Job, times: &Times<'_>) -> Vec<Vec<StepShares>> {
     let mut by_step = BTreeMap::<_, Vec<_>>::new();
     for shares in job.ranks.iter().flat_map(|history| times.shares(history.rank)) {
-        by_step.entry(shares.step).or_default().push(shares);
+        by_step.entry(shares.step).or_default().push(*shares);
     }
     by_step.into_values().collect()
 }

@@ -98,7 +98,7 @@ fn class(history: &History, what: What) -> &'static str {
         What::Graph(_) => "graph",
         What::Held(_) | What::Stall => "held",
         What::End => "end",
-        What::Op(call) => match history.call(call).issue().map(|issue| history.form(issue.ops[0]).kind) {
+        What::Op(call) => match history.call(call).issue().map(|issue| history.shape(issue.ops[0]).kind) {
             Some(kind @ (OpKind::AllReduce | OpKind::AllGather | OpKind::ReduceScatter | OpKind::AllToAll)) => {
                 kind.name()
             }
@@ -131,7 +131,7 @@ impl Writer<'_> {
                     timing.map(|timing| timing.last_rank.0.into()),
                     bar.wait.and_then(|(_, stalled_ns)| stalled_ns),
                 ]);
-                numbers.extend(self.timeline.arrivals_at(*rank, bar.what).iter().map(|it| Some(it.meeting.0.into())));
+                numbers.extend(self.timeline.arrivals_at(*rank, bar.what).map(|it| Some(it.meeting.0.into())));
             }
             written.push(numbers);
         }
@@ -148,22 +148,22 @@ impl Writer<'_> {
 
     fn form(&mut self, history: &History, bar: &Bar) -> usize {
         let (what, texts) = (bar.what, &mut self.texts);
-        let stack = what.stack(history).and_then(|id| history.stacks.get(&id));
-        let own = stack.iter().flat_map(|stack| &stack.frames).filter(|frame| !frame.internal).take(MAX_FRAMES);
+        let own = history.frames(what.stack(history)).iter().filter(|frame| !frame.internal).take(MAX_FRAMES);
         let own = Vec::from_iter(own.map(|frame| format!("{} {}", frame.site(), frame.function)));
         let issue = what.call().filter(|_| matches!(what, What::Op(_))).and_then(|call| history.call(call).issue());
         let partners = self.timeline.peers(history.rank, what).map(|peers| texts.place(peers)).or_else(|| {
-            let group = self.job.groups.get(&issue?.key.pg_id)?;
+            let group = self.job.groups.get(&issue?.pg_id)?;
             Some(*self.members.entry(group.pg_id).or_insert_with(|| texts.place(ranks(&group.ranks))))
         });
         let mut site = |stack| history.site(stack).map(|frame: &Frame| texts.place(frame.site()));
-        let (site, wait_site) = (site(what.stack(history)), bar.wait.and_then(|(it, _)| site(history.call(it).stack)));
+        let (site, wait_site) =
+            (site(what.stack(history)), bar.wait.and_then(|(it, _)| site(history.call(it).stack())));
         self.forms.place(Form {
             class: class(history, what),
             name: texts.place(if let What::Step(_) = what { "step".to_owned() } else { what.name(history) }),
             key: what.key(history).map(|key| (key.is_p2p, key.pg_id)),
             bytes: what.bytes(history),
-            dtype: issue.map(|issue| texts.place(history.form(issue.ops[0]).dtype.to_string())),
+            dtype: issue.map(|issue| texts.place(history.shape(issue.ops[0]).dtype.to_string())),
             site,
             stack: (own.len() > 1).then(|| texts.place(own.join("\n"))),
             wait_site,

@@ -78,7 +78,7 @@ pub fn run(args: &super::Args) -> anyhow::Result<Exit> {
             }
         };
         if gate.is_some() {
-            let profile = Profile::of(&Job::abridged(&Trace::open(&path, None)?), &name, None);
+            let profile = Profile::of(&Job::of(&Trace::open(&path, None)?), &name, None);
             tell(format_args!("{name} of {pairs}: {}", outcome(&profile)));
             runs[arm].push(profile);
             if keep.is_none() {

@@ -1,25 +1,25 @@
-//! An abridged job has fewer calls than the whole one, and the same findings and statistics.
+//! A plan without the rounds that repeat others has fewer calls than the whole one, and the same findings and counts.
 
-use commtrace_analysis::findings::Kind;
+use commtrace_analysis::findings::{CheckOptions, Kind, check_selected};
 use commtrace_analysis::summary::summarize;
-use commtrace_plan::{Job, StepRange};
+use commtrace_plan::{Job, Selection, StepRange};
 use commtrace_schemas::{Done, EndState, GraphCapture, GraphId, GraphLaunch, NewGroup, Op, OpKind, PgId, Step, Trace};
 
-use crate::{Log, diagnose, kinds, trace, wait};
+use crate::{Log, kinds, trace, wait};
 
-const LAUNCHES: u64 = 40;
+const LAUNCHES: u64 = 400;
 
-/// Returns the findings' kinds, and which share of the calls is left.
+/// Returns the findings' kinds, and which share of the calls is selected.
 fn compare(trace: &Trace) -> (Vec<Kind>, f64) {
-    let (whole, short) = (Job::of(trace), Job::abridged_above(trace, 0));
-    let told = |job: &Job| {
-        let summaries = [StepRange::default(), StepRange { start: 7, end: Some(19) }]
-            .map(|steps| serde_json::to_value(summarize(job, 1, steps, true)).unwrap());
-        (serde_json::to_value(diagnose(job)).unwrap(), summaries)
+    let (job, options) = (Job::of(trace), CheckOptions { rocm: true });
+    let selection = Selection::distinct(&job, StepRange::default()).without_bystanders(&job);
+    let calls = |selection: &Selection| {
+        job.ranks.iter().flat_map(|it| selection.of(it)).map(|it| it.calls.len()).sum::<usize>() as f64
     };
-    assert_eq!(told(&short), told(&whole));
-    let calls = |job: &Job| job.ranks.iter().map(|history| history.calls.len()).sum::<usize>() as f64;
-    (kinds(&short), calls(&short) / calls(&whole))
+    let told = |selection| serde_json::to_value(check_selected(&job, &options, selection)).unwrap();
+    let share = calls(&selection) / calls(&Selection::default());
+    assert_eq!(told(selection), told(Selection::default()));
+    (kinds(&job), share)
 }
 
 /// Four ranks launch a graph of ops on their pairs and on the world. Graph 1 is graph 0 with one op larger.
@@ -51,22 +51,31 @@ fn server(graph_of: impl Fn(u32, u64) -> Option<u32>, completed: u64) -> Trace {
 fn repeated_launches_are_only_counted() {
     let (kinds, share) = compare(&server(|_, launch| Some(u32::from(launch % 4 == 0)), LAUNCHES));
     assert_eq!(kinds, [Kind::ChainedGraphGroups]);
-    assert!(share < 0.3, "{share}");
+    assert!(share < 0.1, "{share}");
+    let job = Job::of(&server(|_, launch| Some(u32::from(launch % 4 == 0)), LAUNCHES));
+    for (steps, launches) in
+        [(StepRange::default(), LAUNCHES as usize), (StepRange { start: 107, end: Some(207) }, 100)]
+    {
+        let rows = summarize(&job, 1, steps, false).op_table;
+        let counts =
+            Vec::from_iter(rows.iter().filter(|row| row.pg_id == PgId(0)).map(|row| (row.min_bytes, row.count)));
+        assert_eq!(counts, [(64, 12 * launches - launches / 4), (68, launches / 4)]);
+    }
 }
 
 #[test]
 fn one_launch_of_another_graph_is_found_among_them() {
     // Graph 1 is long past its first launches when rank 2 alone takes it.
-    let trace = server(|rank, launch| Some(u32::from(launch < 10 || (rank, launch) == (2, 25))), LAUNCHES);
+    let trace = server(|rank, launch| Some(u32::from(launch < 10 || (rank, launch) == (2, 250))), LAUNCHES);
     let (kinds, share) = compare(&trace);
     assert_eq!(kinds[0], Kind::SizeMismatch);
     assert!(share < 0.5, "{share}");
 }
 
 #[test]
-fn the_launch_at_which_a_job_stuck_stays_whole() {
-    assert_eq!(compare(&server(|_, _| Some(0), 20)).0[0], Kind::UnexplainedHang);
-    assert_eq!(compare(&server(|rank, launch| (rank != 3 || launch <= 30).then_some(0), 30)).0[0], Kind::RankStalled);
+fn the_launch_at_which_a_job_stuck_is_kept() {
+    assert_eq!(compare(&server(|_, _| Some(0), 200)).0[0], Kind::UnexplainedHang);
+    assert_eq!(compare(&server(|rank, launch| (rank != 3 || launch <= 300).then_some(0), 300)).0[0], Kind::RankStalled);
 }
 
 /// Every rank creates 60 groups of ranks 0 and 1, among which group 30 is that of ranks 2 and 3.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use commtrace_schemas::{Group, Init, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{CallId, Comm, CommId, CommKind, History, Job, Options, Return};
+use crate::{CallId, Comm, CommId, CommKind, History, Job, Options, Return, Selection};
 
 /// torch's description of the group that `init_process_group` makes.
 const DEFAULT_GROUP: &str = "default_pg";
@@ -42,7 +42,7 @@ struct Arrival {
 struct Family {
     /// For each member that joins any, how many.
     counts: Vec<usize>,
-    /// By ordinal. An abridged job lacks some of the calls.
+    /// By ordinal. A selection may lack some of the calls.
     arrivals: BTreeMap<usize, Vec<Arrival>>,
     /// How many the job is known to have got through.
     passed: usize,
@@ -60,9 +60,15 @@ struct Listing {
 
 impl Splits {
     /// Adds an entry to `comms` for each split. `own` gives a group's communicator.
-    pub fn find(job: &Job, options: &Options, own: impl Fn(PgId) -> CommId, comms: &mut Vec<Comm>) -> Self {
+    pub fn find(
+        job: &Job,
+        options: &Options,
+        selection: &Selection,
+        own: impl Fn(PgId) -> CommId,
+        comms: &mut Vec<Comm>,
+    ) -> Self {
         let (mut splits, mut made) = (Self::default(), FxHashSet::default());
-        for (parent, Family { counts, arrivals, passed }) in families(job, options) {
+        for (parent, Family { counts, arrivals, passed }) in families(job, options, selection) {
             let ranks = &job.groups[&parent].ranks;
             let complete = counts.iter().copied().min().filter(|_| counts.len() == ranks.len()).unwrap_or(0);
             // A split returns only when all have come, so the trace lacks calls, and the rest may not line up.
@@ -89,13 +95,13 @@ impl Splits {
     }
 }
 
-fn families(job: &Job, options: &Options) -> BTreeMap<PgId, Family> {
+fn families(job: &Job, options: &Options, selection: &Selection) -> BTreeMap<PgId, Family> {
     let (mut families, mut listings) = (BTreeMap::new(), FxHashMap::default());
     for history in &job.ranks {
-        let groups = &history.creations.groups;
+        let groups = &history.calls.creations.groups;
         let listing = listings.entry(groups.as_ptr()).or_insert_with(|| Listing::of(job, options, groups));
         if !listing.counts.is_empty() {
-            listing.add_rank(job, history, &mut families);
+            listing.add_rank(job, history, selection, &mut families);
         }
     }
     families
@@ -131,8 +137,8 @@ impl Listing {
         listing
     }
 
-    fn add_rank(&self, job: &Job, history: &History, families: &mut BTreeMap<PgId, Family>) {
-        let (rank, creations) = (history.rank, &history.creations);
+    fn add_rank(&self, job: &Job, history: &History, selection: &Selection, families: &mut BTreeMap<PgId, Family>) {
+        let (rank, creations) = (history.rank, &history.calls.creations);
         let is_member = |pg_id| job.position(pg_id, rank).is_some();
         // By parent, the ordinals at which the rank stays away.
         let mut away = BTreeMap::<_, Vec<usize>>::new();
@@ -144,13 +150,13 @@ impl Listing {
         for (&parent, &count) in self.counts.iter().filter(|&(&parent, _)| is_member(parent)) {
             families.entry(parent).or_default().counts.push(count - away(parent).len());
         }
-        for (place, call) in creations.calls() {
+        for (place, call) in selection.of(history).flat_map(|selected| creations.among(selected.calls)) {
             let Some((parent, ordinal)) = self.splits[place].filter(|&(parent, _)| is_member(parent)) else { continue };
             let Err(missed) = away(parent).binary_search(&ordinal) else { continue };
             let (family, child) = (families.entry(parent).or_default(), creations.groups[place]);
             family.arrivals.entry(ordinal - missed).or_default().push(Arrival { rank, call, child });
             let was_split = job.groups[&child].parent == Some(parent) && !job.runs_on_host(parent);
-            if was_split && matches!(history.call(call).returned, Return::Returned(_)) {
+            if was_split && history.call(call).returned() == Return::Returned {
                 family.passed = family.passed.max(ordinal - missed + 1);
             }
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use commtrace_schemas::{PgId, Rank};
 use rustc_hash::FxHashSet;
 
-use crate::{Comm, CommId, CommKind, Job, Meeting};
+use crate::{Comm, CommId, CommKind, Job, Meetings};
 
 #[derive(Default)]
 pub(crate) struct Earlier {
@@ -37,12 +37,13 @@ impl Earlier {
     }
 
     /// Corrects the meetings that only seem to be first. Returns, by rank, the communicators in use that it had.
-    pub fn settle(&self, job: &Job, comms: &[Comm], meetings: &mut [Meeting]) -> Vec<Vec<CommId>> {
+    pub fn settle(&self, job: &Job, comms: &[Comm], meetings: &mut Meetings) -> Vec<Vec<CommId>> {
         let mut in_use = BTreeSet::new();
-        for meeting in meetings.iter_mut().filter(|meeting| meeting.is_first) {
-            meeting.is_first =
-                !self.has_all && !self.sequences.contains(&(comms[meeting.comm.index()].pg_id, meeting.message));
-            in_use.insert(meeting.comm);
+        for row in meetings.rows.iter_mut().filter(|row| row.is_first) {
+            let sequence = &meetings.sequences[row.sequence as usize];
+            row.is_first =
+                !self.has_all && !self.sequences.contains(&(comms[sequence.comm.index()].pg_id, sequence.message));
+            in_use.insert(sequence.comm);
         }
         let mut older = vec![Vec::new(); job.ranks.len()];
         for id in in_use.into_iter().filter(|id| self.has_all || self.had(&comms[id.index()])) {

@@ -1,0 +1,261 @@
+//! A rank's calls, with each distinct thing stored once.
+//!
+//! A *template* is what a call has in common with its repeats. A *block* is a distinct sequence of templates, each with
+//! what became of that call: a step, a graph's body, a row of `new_group` calls. A *segment* is one occurrence of a
+//! block. What does not repeat is in *columns*, with a row for each call. A graph launch has one row for all its calls,
+//! so it costs the same whatever the size of its graph.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::template::{State, Template};
+use super::{Call, Column, Completion, Creations, GraphRun};
+use crate::CallId;
+
+#[derive(Clone, Debug, Default)]
+pub struct Calls {
+    pub(super) templates: Vec<Template>,
+    pub(super) blocks: Vec<Block>,
+    pub(super) segments: Vec<SegmentRow>,
+    pub(super) columns: Columns,
+    /// The ops in graph launches that have `done` records of their own.
+    pub(super) captured_completions: FxHashMap<CallId, Completion>,
+    pub creations: Creations,
+    pub(super) len: usize,
+}
+
+/// The times other than `called` are relative to it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Columns<C = Column> {
+    // A row for each call or launch.
+    pub called: C,
+    pub returned: C,
+    // A row for each issue or launch.
+    pub seq: C,
+    pub done: C,
+    pub duration: C,
+    pub queued: C,
+    pub in_addr: C,
+    pub out_addr: C,
+    /// For a batch, the row of its second member.
+    pub members: C,
+    // A row for each other call.
+    /// Twice the time, and 1 more if the stream was past the call by then.
+    pub seen: C,
+    /// An unmatched wait's `seq`, an event's id, a duration, or a group that [`Creations`] does not have.
+    pub number: C,
+    // A row for each member of a batch but its first.
+    pub member_in_addr: C,
+    pub member_out_addr: C,
+}
+
+/// Keeps a difference of either sign in a column's range, with a bit to spare.
+const ORIGIN: u64 = 1 << 62;
+
+#[inline]
+pub(super) fn to_relative(t_ns: u64, called_ns: Option<u64>) -> u64 {
+    t_ns.wrapping_sub(called_ns.unwrap_or(0)).wrapping_add(ORIGIN)
+}
+
+#[inline]
+pub(super) fn from_relative(relative: u64, called_ns: Option<u64>) -> u64 {
+    relative.wrapping_sub(ORIGIN).wrapping_add(called_ns.unwrap_or(0))
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Block {
+    pub entries: Box<[BlockEntry]>,
+    pub graph: Option<LaunchedGraph>,
+    pub issues: u32,
+    /// Its first segment, and how many it has.
+    pub first_segment: u32,
+    pub repeats: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct LaunchedGraph {
+    pub run: GraphRun,
+    /// Whether the launch as a whole has a `done` record, and whether any of its ops has.
+    pub is_done: bool,
+    pub has_op_completions: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct BlockEntry {
+    pub template: u32,
+    pub state: State,
+    pub issues_before: u32,
+}
+
+impl std::hash::Hash for BlockEntry {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(u64::from(self.template) << 8 | u64::from(self.state.0));
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SegmentRow {
+    pub block: u32,
+    pub first_call: u32,
+    pub first_row: u32,
+    pub first_issue_row: u32,
+}
+
+/// One occurrence of a block.
+#[derive(Clone, Copy)]
+pub struct Segment<'a> {
+    pub(super) calls: &'a Calls,
+    pub(super) row: &'a SegmentRow,
+    pub(super) block: &'a Block,
+}
+
+impl<'a> Segment<'a> {
+    /// Equal for the segments of one rank that have equal calls, with equal outcomes. It counts from 0.
+    pub fn block_id(self) -> usize {
+        self.row.block as usize
+    }
+
+    #[inline]
+    pub fn range(self) -> Range<usize> {
+        let start = self.row.first_call as usize;
+        start..start + self.block.entries.len()
+    }
+
+    pub fn graph_run(self) -> Option<GraphRun> {
+        self.block.graph.map(|graph| graph.run)
+    }
+
+    /// Whether it is a graph launch of which the trace knows nothing op by op.
+    #[inline]
+    pub fn is_opaque(self) -> bool {
+        self.block.graph.is_some_and(|graph| !graph.has_op_completions)
+    }
+
+    #[inline]
+    pub fn has_issues(self) -> bool {
+        self.block.issues > 0
+    }
+
+    #[inline]
+    pub fn calls(self) -> impl DoubleEndedIterator<Item = Call<'a>> + Clone {
+        self.calls_in(self.range())
+    }
+
+    #[inline]
+    pub fn calls_in(self, range: Range<usize>) -> impl DoubleEndedIterator<Item = Call<'a>> + Clone {
+        let own = self.range();
+        (range.start.max(own.start)..range.end.min(own.end)).map(move |index| Call::new(self, index))
+    }
+}
+
+impl Calls {
+    /// With each graph launch counted as its graph's body.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn get(&self, id: CallId) -> Option<Call<'_>> {
+        (id.index() < self.len)
+            .then(|| Call::new(self.segment(&self.segments[self.segment_of(id.index())]), id.index()))
+    }
+
+    /// As [`Self::get`], and quicker where each call is soon after the last.
+    #[inline]
+    pub fn cursor<'a>(&'a self) -> impl FnMut(CallId) -> Call<'a> {
+        let mut at = 0;
+        move |id| {
+            let has =
+                |at: usize| self.segments.get(at).is_some_and(|row| self.segment(row).range().contains(&id.index()));
+            at = if has(at) {
+                at
+            } else if has(at + 1) {
+                at + 1
+            } else {
+                self.segment_of(id.index())
+            };
+            Call::new(self.segment(&self.segments[at]), id.index())
+        }
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Call<'_>> + Clone {
+        self.segments().flat_map(Segment::calls)
+    }
+
+    #[inline]
+    pub fn range(&self, range: Range<usize>) -> impl DoubleEndedIterator<Item = Call<'_>> + Clone {
+        self.segments_in(range.clone()).flat_map(move |segment| segment.calls_in(range.clone()))
+    }
+
+    #[inline]
+    pub fn segments(&self) -> impl DoubleEndedIterator<Item = Segment<'_>> + Clone {
+        self.segments.iter().map(|row| self.segment(row))
+    }
+
+    /// Those that have any of these calls.
+    #[inline]
+    pub fn segments_in(&self, range: Range<usize>) -> impl DoubleEndedIterator<Item = Segment<'_>> + Clone {
+        let end = self.segments.partition_point(|segment| (segment.first_call as usize) < range.end);
+        self.segments[self.segment_of(range.start).min(end)..end].iter().map(|row| self.segment(row))
+    }
+
+    /// The first segment of each block, in their order, and how many segments the block has.
+    pub fn blocks(&self) -> impl Iterator<Item = (Segment<'_>, usize)> + Clone {
+        self.blocks.iter().map(|block| (self.segment(&self.segments[block.first_segment as usize]), block.repeats))
+    }
+
+    /// The calls of [`Self::blocks`], each with how many it stands for. They differ from those only in their columns.
+    pub fn distinct(&self) -> impl Iterator<Item = (Call<'_>, usize)> + Clone {
+        self.blocks().flat_map(|(segment, repeats)| segment.calls().map(move |call| (call, repeats)))
+    }
+
+    /// Whether any graph was launched.
+    pub fn has_launches(&self) -> bool {
+        self.blocks.iter().any(|block| block.graph.is_some())
+    }
+
+    /// Whether any call has a time, or any op a duration.
+    pub fn has_times(&self) -> bool {
+        !(self.columns.called.is_all_absent()
+            && self.columns.duration.is_all_absent()
+            && self.captured_completions.is_empty())
+    }
+
+    /// Keeps the first so many.
+    pub(super) fn truncate(&mut self, len: usize) {
+        self.segments.truncate(self.segments.partition_point(|segment| (segment.first_call as usize) < len));
+        self.blocks.retain(|block| (block.first_segment as usize) < self.segments.len());
+        if let Some((last, earlier)) = self.segments.split_last_mut() {
+            let mut block = self.blocks[last.block as usize].clone();
+            if let Some(dropped) = block.entries.get(len - last.first_call as usize) {
+                block.issues = dropped.issues_before;
+                block.entries = block.entries[..len - last.first_call as usize].into();
+                self.blocks.pop_if(|block| block.first_segment as usize == earlier.len());
+                (last.block, block.first_segment) = (self.blocks.len() as u32, earlier.len() as u32);
+                self.blocks.push(block);
+            }
+        }
+        self.blocks.iter_mut().for_each(|block| block.repeats = 0);
+        self.segments.iter().for_each(|segment| self.blocks[segment.block as usize].repeats += 1);
+        self.creations.truncate(len);
+        self.len = self.len.min(len);
+    }
+
+    #[inline]
+    fn segment_of(&self, call: usize) -> usize {
+        self.segments.partition_point(|segment| segment.first_call as usize <= call).saturating_sub(1)
+    }
+
+    #[inline]
+    fn segment<'a>(&'a self, row: &'a SegmentRow) -> Segment<'a> {
+        Segment { calls: self, row, block: &self.blocks[row.block as usize] }
+    }
+}

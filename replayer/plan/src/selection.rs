@@ -1,0 +1,265 @@
+//! Which of a job's calls a plan is made of. Most of a long job repeats itself, and need not be matched again.
+//!
+//! Take the n-th segment of one step from every rank, and add the next ones until each op among them has its partners
+//! among them too. That is a *round*. Ops only wait for their partners and for earlier calls, so whether a round's ops
+//! agree, and whether they can complete, depends on no other round. A round with the same blocks on all ranks as an
+//! earlier one therefore says nothing new. A rank that skips an op leaves all that follows one round, which is kept.
+//!
+//! Both tests are sums of hashes, so the cost is that of the distinct blocks, and a few additions for each segment.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use commtrace_schemas::{EndState, OpKind, PgId, Rank};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use crate::{Action, Call, CallId, History, Issue, Job, Segment, StepRange, distinct_creations};
+
+/// So many of each sort of round are new, since the first is unlike the rest where it connects ranks.
+const NEW_ROUNDS: usize = 2;
+/// So many rounds stay on either side of a new one and before the end, for a finding to show and to learn habits from.
+const MARGIN: usize = 8;
+/// With more calls of `new_group` than this over all ranks, those of bystanders go, as far as all ranks agree on them.
+const MOST_CREATIONS: usize = 250_000;
+const CREATION_MARGIN: usize = 4;
+
+/// By default it has every call.
+#[derive(Clone, Debug, Default)]
+pub struct Selection(Option<Vec<Vec<Selected>>>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selected {
+    pub calls: Range<usize>,
+    /// How many rounds these calls stand for.
+    pub repeats: u32,
+}
+
+/// What all ranks have at one place.
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// The sum over a round is 0.
+    balance: u64,
+    identity: u64,
+    is_needed: bool,
+}
+
+impl Selection {
+    /// All that bears on whether ranks agree, and on whether their ops can complete.
+    pub fn distinct(job: &Job, steps: StepRange) -> Self {
+        let selection = Self::without_repeats(job, steps, |_, _| false);
+        let creations: usize = job.ranks.iter().map(|history| history.calls.creations.groups.len()).sum();
+        if creations > MOST_CREATIONS { selection.without_bystanders(job) } else { selection }
+    }
+
+    /// Without the rounds that repeat earlier ones, unless any segment of them `is_needed`. A round in `steps` does
+    /// not stand for one outside them.
+    pub fn without_repeats(job: &Job, steps: StepRange, is_needed: impl Fn(&History, Segment<'_>) -> bool) -> Self {
+        let mut first_slots = vec![0; job.ranks.iter().map(|history| history.steps.len() + 2).max().unwrap_or(1)];
+        for (step, index, _) in job.ranks.iter().flat_map(places) {
+            first_slots[step + 1] = first_slots[step + 1].max(index + 1);
+        }
+        (1..first_slots.len()).for_each(|step| first_slots[step] += first_slots[step - 1]);
+        let (mut slots, weights) = (vec![Slot::default(); first_slots[first_slots.len() - 1]], Weights::of(job));
+        let balances: Vec<_> = job.ranks.par_iter().map(|history| weights.of_blocks(job, history)).collect();
+        for (history, balances) in job.ranks.iter().zip(balances) {
+            let window = history.window(steps).0;
+            for (step, index, segment) in places(history) {
+                let (slot, block) = (&mut slots[first_slots[step] + index], segment.block_id() as u64);
+                let is_inside = u64::from(window.contains(&segment.range().start));
+                slot.balance = slot.balance.wrapping_add(balances[segment.block_id()]);
+                slot.identity = slot.identity.wrapping_add(mix([history.rank.0.into(), block << 1 | is_inside]));
+                // Its block does not say which groups it creates.
+                let creates = segment
+                    .calls()
+                    .next()
+                    .is_some_and(|call| matches!(call.action(), Action::NewGroup | Action::DestroyGroup));
+                slot.is_needed |= creates || is_needed(history, segment);
+            }
+        }
+        let repeats = repeats_by_slot(&slots);
+        let select = |history: &History| {
+            let mut selected = Vec::<Selected>::new();
+            for (step, index, segment) in places(history) {
+                let (calls, repeats) = (segment.range(), repeats[first_slots[step] + index]);
+                match selected.last_mut() {
+                    Some(last) if (last.calls.end, last.repeats) == (calls.start, repeats) => {
+                        last.calls.end = calls.end
+                    }
+                    _ => selected.extend((repeats > 0).then_some(Selected { calls, repeats })),
+                }
+            }
+            selected
+        };
+        Self(Some(job.ranks.par_iter().map(select).collect()))
+    }
+
+    pub fn none(job: &Job) -> Self {
+        Self(Some(vec![Vec::new(); job.ranks.len()]))
+    }
+
+    /// Leaves out the calls that create other ranks' groups, where nothing is odd about them.
+    pub fn without_bystanders(mut self, job: &Job) -> Self {
+        if let Some(ranks) = &mut self.0 {
+            let partings = partings(job);
+            ranks.par_iter_mut().zip(&job.ranks).for_each(|(selected, history)| {
+                *selected = subtract(selected, &bystanding(job, history, &partings));
+            });
+        }
+        self
+    }
+
+    pub fn contains(&self, history: &History, call: CallId) -> bool {
+        let Some(selected) = self.0.as_ref().map(|ranks| &ranks[history.rank.index()]) else { return true };
+        selected
+            .get(selected.partition_point(|it| it.calls.end <= call.index()))
+            .is_some_and(|it| it.calls.contains(&call.index()))
+    }
+
+    /// The selected calls that issue ops.
+    pub fn issues<'a>(&'a self, history: &'a History) -> impl Iterator<Item = (Call<'a>, &'a Issue)> {
+        self.of(history)
+            .flat_map(|selected| history.calls.range(selected.calls))
+            .filter_map(|call| Some((call, call.issue()?)))
+    }
+
+    /// In order.
+    pub fn of(&self, history: &History) -> impl Iterator<Item = Selected> + Clone + use<'_> {
+        let all = self.0.is_none().then(|| Selected { calls: 0..history.calls.len(), repeats: 1 });
+        let rank = history.rank.index();
+        self.0.iter().flat_map(move |ranks| ranks[rank].iter().cloned()).chain(all)
+    }
+}
+
+/// A rank's segments, each after its step and its place in that.
+fn places(history: &History) -> impl Iterator<Item = (usize, usize, Segment<'_>)> {
+    let (mut step, mut index) = (0, 0);
+    history.calls.segments().map(move |segment| {
+        while history.steps.get(step).is_some_and(|mark| mark.calls <= segment.range().start) {
+            (step, index) = (step + 1, 0);
+        }
+        index += 1;
+        (step, index - 1, segment)
+    })
+}
+
+/// For each slot, how many rounds its own stands for, or 0 if that is left out.
+fn repeats_by_slot(slots: &[Slot]) -> Vec<u32> {
+    let (mut rounds, mut round) = (Vec::new(), Slot::default());
+    for (index, slot) in slots.iter().enumerate() {
+        let (balance, identity) = (round.balance.wrapping_add(slot.balance), mix([round.identity, slot.identity]));
+        round = Slot { balance, identity, is_needed: round.is_needed || slot.is_needed };
+        if balance == 0 || index + 1 == slots.len() {
+            rounds.push((index + 1, std::mem::take(&mut round)));
+        }
+    }
+    let (mut is_kept, mut seen) = (vec![false; rounds.len()], FxHashMap::<u64, usize>::default());
+    for (index, (_, round)) in rounds.iter().enumerate() {
+        is_kept[index] |= round.is_needed;
+        if *seen.entry(round.identity).and_modify(|count| *count += 1).or_default() < NEW_ROUNDS
+            || index + 1 == rounds.len()
+        {
+            is_kept[index.saturating_sub(MARGIN)..rounds.len().min(index + MARGIN + 1)].fill(true);
+        }
+    }
+    let mut repeats = vec![0u32; rounds.len()];
+    for (index, (_, round)) in rounds.iter().enumerate() {
+        let last_kept = seen.entry(round.identity).or_default();
+        *last_kept = if is_kept[index] { index } else { *last_kept };
+        repeats[*last_kept] += 1;
+    }
+    let mut by_slot = Vec::with_capacity(slots.len());
+    rounds.iter().zip(repeats).for_each(|(&(end, _), repeats)| by_slot.resize(end, repeats));
+    by_slot
+}
+
+/// Numbers for ops, such that those of one collective, or of one message, add up to 0.
+struct Weights {
+    /// For each group, one member and the sum of the others' numbers.
+    groups: FxHashMap<PgId, (Rank, u64)>,
+}
+
+/// A rank of which nothing is known is missing from every round alike.
+fn is_unrecorded(history: &History) -> bool {
+    history.calls.is_empty() && history.end.state == EndState::Unknown
+}
+
+impl Weights {
+    fn of(job: &Job) -> Self {
+        let groups = job.groups.values().filter_map(|group| {
+            let mut ranks = group.ranks.iter().filter(|&&rank| !is_unrecorded(job.rank(rank)));
+            let (&first, number) = (ranks.next()?, |rank: &Rank| mix([group.pg_id.0.into(), rank.0.into()]));
+            Some((group.pg_id, (first, ranks.map(number).fold(0, u64::wrapping_add))))
+        });
+        Self { groups: groups.collect() }
+    }
+
+    fn of_blocks(&self, job: &Job, history: &History) -> Vec<u64> {
+        let of_block = |(segment, _): (Segment<'_>, usize)| {
+            let issues = segment.calls().filter_map(|call| call.issue());
+            let ops = issues.flat_map(|issue| issue.ops.iter().map(|&op| (history.shape(op), issue.ops.len() > 1)));
+            ops.filter_map(|(op, in_batch)| self.of_op(job, history.rank, op, in_batch)).fold(0, u64::wrapping_add)
+        };
+        history.calls.blocks().map(of_block).collect()
+    }
+
+    fn of_op(&self, job: &Job, rank: Rank, op: &commtrace_schemas::Op, in_batch: bool) -> Option<u64> {
+        let pg_id = op.key.pg_id;
+        let Some([from, to]) = crate::matching::role(job, rank, op)?.message else {
+            let &(first, others) = self.groups.get(&pg_id)?;
+            return Some(if rank == first { others.wrapping_neg() } else { mix([pg_id.0.into(), rank.0.into()]) });
+        };
+        let (group, is_batched) = (&job.groups[&pg_id], in_batch || op.member.is_some());
+        let tag = if group.runs_on_host() { op.tag.cast_unsigned() } else { 0 };
+        let on_pair = !is_batched && (group.has_pairs() || group.runs_on_host());
+        let number =
+            mix([mix([u64::from(pg_id.0) << 1 | u64::from(on_pair), tag]), u64::from(from.0) << 32 | u64::from(to.0)]);
+        (!is_unrecorded(job.rank(op.peer?))).then_some(if op.kind == OpKind::Send {
+            number
+        } else {
+            number.wrapping_neg()
+        })
+    }
+}
+
+/// A hash of which sums do not cancel by accident.
+pub(crate) fn mix(words: [u64; 2]) -> u64 {
+    let fold = |a: u64, b: u64| {
+        let product = u128::from(a) * u128::from(b);
+        product as u64 ^ (product >> 64) as u64
+    };
+    fold(fold(words[0] ^ 0x243f_6a88_85a3_08d3, 0x9e37_79b9_7f4a_7c15) ^ words[1], 0xd6e8_feb8_6659_fd93)
+}
+
+/// The places at which any two ranks' lists of groups part.
+fn partings(job: &Job) -> Vec<usize> {
+    let lists = distinct_creations(&job.ranks).collect::<BTreeSet<_>>();
+    let shared = lists.iter().zip(lists.iter().skip(1)).map(|(a, b)| a.iter().zip(*b).take_while(|(a, b)| a == b));
+    BTreeSet::from_iter(shared.map(Iterator::count)).into_iter().collect()
+}
+
+/// A rank's calls of `new_group` that are far from its own groups', from other calls and from partings, in order.
+fn bystanding(job: &Job, history: &History, partings: &[usize]) -> Vec<Range<usize>> {
+    let creations = &history.calls.creations;
+    let ends = creations.rows().iter().flat_map(|row| [row.places.start, row.places.end - 1]);
+    let own = job.groups_of(history.rank).filter_map(|pg_id| creations.groups.place(pg_id));
+    let mut kept =
+        Vec::from_iter(ends.chain(own).chain(partings.iter().copied().filter(|&it| it < creations.groups.len())));
+    kept.sort_unstable();
+    let gaps = kept.windows(2).filter(|pair| pair[1] - pair[0] > 2 * CREATION_MARGIN + 1);
+    let call = |place| creations.call(place).map_or(0, |call| call.index());
+    gaps.map(|pair| call(pair[0] + CREATION_MARGIN + 1)..call(pair[1] - CREATION_MARGIN)).collect()
+}
+
+fn subtract(selected: &[Selected], holes: &[Range<usize>]) -> Vec<Selected> {
+    let (mut rest, mut holes) = (Vec::new(), holes.iter().peekable());
+    for Selected { mut calls, repeats } in selected.iter().cloned() {
+        while let Some(hole) = holes.next_if(|hole| hole.end <= calls.end) {
+            rest.push(Selected { calls: calls.start..hole.start, repeats });
+            calls.start = hole.end;
+        }
+        rest.push(Selected { calls, repeats });
+    }
+    rest.retain(|selected| !selected.calls.is_empty());
+    rest
+}
