@@ -1,119 +1,126 @@
-"""The time and memory that `import` and `check` take on one large JSON file of each of torch's formats.
+"""The time and memory that `import` takes on torch's files, beside an older build and HolisticTraceAnalysis.
 
-    python benchmarks/large_imports.py [--gigabytes 1] [--only NAME] [--commtrace PATH]
+    python benchmarks/large_imports.py [--old PATH] [--peer PYTHON] [--megabytes 500] [--only NAME] [--rounds 3]
 
-It needs commtrace, and disk for one such file. The exit code is 1 if a command takes 500 MB or more for each GB, or
-does not find every op.
+`--old` is the `commtrace` of release 0.2.0, and `--peer` a Python with HolisticTraceAnalysis. The peer's time is that
+of `Trace.parse_traces` alone, without its imports, and it needs ten times a file's size in memory. Times are the least
+of the rounds, in which the arms take turns. The exit code is 1 if a bar is missed, or if a build misses an op.
 """
 
 import argparse
 import json
 import re
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from measure import run
+from foreign_files import WORLD, write_execution_trace, write_json_dump, write_pickled_dump, write_profile
+from measure import Run, run
 
-MOST_MB_A_GB = 500
-WORLD = 8
-GROUPS = [{"pg_name": "0", "backend_config": "cuda:nccl", "ranks": [], "group_size": WORLD}]
-
-Items = Iterator[dict[str, Any]]
-
-
-def elements(seq: int) -> int:
-    return 1024 * (1 + seq % 500)
-
-
-def profiler_events(seq: int, others: int) -> Items:
-    """An all-reduce with its kernel and its wait, and some operators with theirs."""
-
-    def event(cat: str, name: str, start: int, length: int, **args: object) -> dict[str, Any]:
-        times = {"ts": 1e12 + 1000.0 * seq + start, "dur": length}
-        return {"ph": "X", "cat": cat, "name": name, "pid": 7, "tid": 7, **times, "args": {"External id": seq, **args}}
-
-    tensor = {"Input Dims": [[elements(seq)]], "Input type": ["float"]}
-    record = {"Process Group Name": "0", "Group size": WORLD, "Rank": 0, "Seq": seq}
-    sizes = {"dtype": "Float", "In msg nelems": elements(seq), "Out msg nelems": elements(seq)}
-    launch = seq * (others + 1)
-    yield event("cpu_op", "c10d::allreduce_", 0, 50)
-    yield event("cpu_op", "record_param_comms", 1, 40, **record, **sizes, **{"Collective name": "allreduce"})
-    yield event("user_annotation", "nccl:all_reduce", 2, 30, **tensor)
-    yield event("cuda_runtime", "cudaLaunchKernel", 3, 5, correlation=launch)
-    yield event("kernel", "ncclDevKernel_AllReduce_Sum_f32_RING_LL", 10, 80, correlation=launch, device=0)
-    yield event("cpu_op", "record_param_comms", 60, 1, **record, **{"Collective name": "wait"})
-    for at in range(1, others + 1):
-        yield event("cpu_op", "aten::mm", 100 + 10 * at, 8, **tensor)
-        yield event("cuda_runtime", "cudaLaunchKernel", 101 + 10 * at, 5, correlation=launch + at)
-        yield event("kernel", "gemm", 105 + 10 * at, 8, correlation=launch + at, device=0)
+LEAST_OVER_PEER = 10
+LEAST_OVER_OLD = 3
+SMALL_MIB = 64
+PEER = """
+import json, os, sys, time
+from hta.common.trace import Trace
+began, used = time.perf_counter(), sum(os.times()[:4])
+trace = Trace(trace_dir=sys.argv[1])
+trace.parse_traces(use_memory_profiling=False)
+print(json.dumps([time.perf_counter() - began, sum(os.times()[:4]) - used, len(trace.traces)]))
+"""
 
 
-def execution_nodes(seq: int) -> Items:
-    def node(id: int, parent: int, name: str, values: list[object], types: list[str]) -> dict[str, Any]:
-        inputs, attributes = {"values": values, "types": types}, [{"name": "tid", "type": "uint64", "value": 1}]
-        return {"id": id, "name": name, "ctrl_deps": parent, "inputs": inputs, "attrs": attributes}
-
-    id, tensor, kind = 4 * seq, [seq, seq, 0, elements(seq), 4, "cuda:0"], "Tensor(float)"
-    key, key_types = [[seq, False], ["0", "default_pg"], 0], ["Tuple[Int,Bool]", "Tuple[String,String]", "Int"]
-    rest, rest_types = [[], [], 0, 1, WORLD], ["String", "GenericList[]", "GenericList[]", "Int", "Int", "Int"]
-    yield node(id + 2, id + 1, "nccl:all_reduce", [tensor], [kind])
-    yield node(id + 1, id, "record_param_comms", [tensor, *key, "allreduce", *rest], [kind, *key_types, *rest_types])
-    yield node(id, 2, "c10d::allreduce_", [[tensor], "<Object>"], [f"GenericList[{kind}]", "Object"])
-    yield node(id + 3, 2, "record_param_comms", [*key, "wait", *rest], [*key_types, *rest_types])
+@dataclass(frozen=True)
+class Case:
+    write: Callable[[Path, int, float], int]
+    ranks: int = 1
+    is_packed: bool = False
+    is_profile: bool = False
 
 
-def dump_entries(seq: int) -> Items:
-    numbers = {"record_id": seq - 1, "pg_id": 0, "collective_seq_id": seq, "p2p_seq_id": 0, "op_id": seq}
-    sizes = {f"{side}_sizes": [[elements(seq)]] for side in ("input", "output")}
-    dtypes = {f"{side}_dtypes": ["Float"] for side in ("input", "output")}
-    state = {"state": "completed", "retired": True, "time_created_ns": 10**18 + 10**6 * seq}
-    yield {"process_group": ["0", "default_pg"], "profiling_name": "nccl:all_reduce"} | numbers | sizes | dtypes | state
-
-
-INFO = {"distributedInfo": {"backend": "nccl", "rank": 0, "world_size": WORLD, "pg_config": GROUPS}}
-CONFIG = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(WORLD)))}}
-FILES: dict[str, tuple[dict[str, Any], str, Callable[[int], Items]]] = {
-    "profiler": (INFO, "traceEvents", lambda seq: profiler_events(seq, 20)),
-    "profiler-only-ops": (INFO, "traceEvents", lambda seq: profiler_events(seq, 0)),
-    "execution-only-ops": ({"schema": "1.1.1-chakra.0.0.4"}, "nodes", execution_nodes),
-    "flight-recorder": ({"version": "2.10", "pg_config": CONFIG}, "entries", dump_entries),
+PROFILE = Case(partial(write_profile, others=20), is_profile=True)
+CASES = {
+    "profile": PROFILE,
+    "profile-gz": replace(PROFILE, is_packed=True),
+    "profiles": replace(PROFILE, ranks=WORLD),
+    "profiles-gz": replace(PROFILE, ranks=WORLD, is_packed=True),
+    "profile-only-ops": replace(PROFILE, write=partial(write_profile, others=0)),
+    "execution": Case(partial(write_execution_trace, others=20)),
+    "execution-only-ops": Case(partial(write_execution_trace, others=0)),
+    "dump-json": Case(write_json_dump),
+    "dumps-pickle": Case(write_pickled_dump, ranks=WORLD),
 }
 
 
-def write(path: Path, name: str, size: float) -> int:
-    """Returns how many ops the file has."""
-    fields, key, items = FILES[name]
-    with path.open("w") as file:
-        written, ops = file.write(f'{json.dumps(fields)[:-1]}, "{key}": ['), 0
-        while written < size:
-            ops += 1
-            written += file.write(("," if ops > 1 else "") + json.dumps(list(items(ops)))[1:-1] + "\n")
-        file.write("]}")
+def write(case: Case, folder: Path, size: float) -> int:
+    """Returns how many ops the files have."""
+    ops = sum(case.write(folder / f"rank{rank}.json", rank, size / case.ranks) for rank in range(case.ranks))
+    if case.is_packed:
+        subprocess.run(["gzip", "-r", folder], check=True)
     return ops
+
+
+def run_import(commtrace: str, folder: Path, ops: int) -> Run:
+    result = run([commtrace, "import", folder, "-o", folder.with_suffix(".msgpack"), "--force"], merge_errors=True)
+    if result.status or not re.search(rf"\b{ops} ops", result.output.replace(",", "")):
+        sys.exit(f"{commtrace} did not find {ops} ops:\n{result.output}")
+    return result
+
+
+def run_peer(python: str, folder: Path, ranks: int) -> Run:
+    result = run([python, "-c", PEER, folder], merge_errors=True)
+    if result.status:
+        sys.exit(f"the peer failed:\n{result.output}")
+    seconds, cpu_seconds, read = json.loads(result.output.splitlines()[-1])
+    if read != ranks:
+        sys.exit(f"the peer read {read} of {ranks} ranks")
+    return replace(result, seconds=seconds, cpu_seconds=cpu_seconds)
+
+
+def measure(name: str, folder: Path, args: argparse.Namespace) -> bool:
+    """Prints a row for each arm, and says whether the bars hold."""
+    case = CASES[name]
+    # In a process of its own, since a child's peak starts at its parent's.
+    with ProcessPoolExecutor(1) as pool:
+        ops = pool.submit(write, case, folder, args.megabytes * 1e6).result()
+    arms = {"new": partial(run_import, args.commtrace, folder, ops)}
+    if args.old:
+        arms["old"] = partial(run_import, args.old, folder, ops)
+    if args.peer and case.is_profile:
+        arms["peer"] = partial(run_peer, args.peer, folder, case.ranks)
+    rounds = [{arm: start() for arm, start in arms.items()} for _ in range(args.rounds)]
+    best = {arm: min((runs[arm] for runs in rounds), key=lambda it: it.seconds) for arm in arms}
+    new, passed = best["new"], True
+    for arm, it in best.items():
+        ratio, is_small = it.seconds / new.seconds, new.peak_mib < max(SMALL_MIB, it.peak_mib / 3)
+        bars = {"peer": ratio >= LEAST_OVER_PEER, "old": case.is_profile or (ratio >= LEAST_OVER_OLD and is_small)}
+        figures = f"{it.seconds:.2f} | {it.cpu_seconds:.2f} | {it.peak_mib:.0f} | {ratio:.1f}"
+        verdict = "" if bars.get(arm, True) else " (missed)"
+        print(f"| {name} | {ops:,} | {arm} | {figures}{verdict} | {it.cpu_seconds / new.cpu_seconds:.1f} |", flush=True)
+        passed &= not verdict
+    return passed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--only", choices=FILES)
     parser.add_argument("--commtrace", default="commtrace")
+    parser.add_argument("--old")
+    parser.add_argument("--peer")
+    parser.add_argument("--megabytes", type=float, default=500, help="of all ranks' files, unpacked")
+    parser.add_argument("--only", choices=CASES, action="append")
+    parser.add_argument("--rounds", type=int, default=3)
     args, passed = parser.parse_args(), True
-    print("| File | Ops | Command | Seconds | Peak MB |\n|---|---|---|---|---|")
-    for name in [args.only] if args.only else FILES:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "rank0.json"
-            ops = write(path, name, args.gigabytes * 1e9)
-            for verb, *flags in (["import", "-o", Path(folder) / "trace.msgpack"], ["check"]):
-                result = run([args.commtrace, verb, path, *flags], merge_errors=True)
-                peak_mb = result.peak_mib * 2**20 / 1e6
-                print(f"| {name} | {ops:,} | `{verb}` | {result.seconds:.1f} | {peak_mb:.0f} |", flush=True)
-                found = result.status == 0 and re.search(rf"\b{ops} ops", result.output.replace(",", ""))
-                if not found:
-                    print(result.output, file=sys.stderr)
-                passed &= bool(found) and peak_mb < MOST_MB_A_GB * args.gigabytes
+    print("| Files | Ops | Arm | Seconds | CPU seconds | Peak MiB | Times new | In CPU time |\n" + "|---" * 8 + "|")
+    for name in args.only or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch) / "files"
+            folder.mkdir()
+            passed &= measure(name, folder, args)
     return 0 if passed else 1
 
 

@@ -152,6 +152,20 @@ def test_a_pickle_that_holds_itself_is_read(tmp_path):
     assert show(tmp_path / "trace_0")["ranks"][0]["ops"] == {"all_reduce": 4}
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_long_pickle_keeps_each_entrys_numbers_and_stack(tmp_path, protocol):
+    (dump,) = dumps(1)
+    counts = [2 ** (at % 63) + at % 3 - 1 for at in range(2500)]
+    for count in counts:
+        dump.collective(count=count)
+    content, frames = dump.content(), [{"name": "f", "filename": "job.py", "line": line} for line in range(1, 8)]
+    for at, entry in enumerate(content["entries"]):
+        entry["frames"] = frames[at % 7 :]
+    (tmp_path / "trace_0").write_bytes(pickle.dumps(content, protocol))
+    ops = imported(tmp_path, tmp_path / "trace_0").ops
+    assert [(op.in_count, op.site) for op in ops] == [(it, f"job.py:{at % 7 + 1}") for at, it in enumerate(counts)]
+
+
 def test_a_trace_of_our_own_may_be_compressed_or_piped(tmp_path):
     imported(tmp_path, save(tmp_path / "dumps", hang()))
     text = run(["commtrace", "export", tmp_path / "dumps", "--format", "jsonl", "-o", "-"]).stdout.encode()

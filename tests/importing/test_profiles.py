@@ -71,3 +71,11 @@ def test_a_malformed_event_costs_only_itself(tmp_path):
     odd = '"traceEvents": [{"ph": "X", "name": "say "hi", \n"dur": inf}, {"name": "\xff", "ph": "X"},'
     path.write_bytes(path.read_text().replace('"traceEvents": [', odd).encode("latin-1"))
     assert show(path)["ranks"][0]["ops"] == {"all_reduce": 2}
+
+
+def test_a_long_profile_with_escapes_in_its_names_is_read_whole(tmp_path):
+    path = profile(tmp_path / "trace.json", 0, 1, range(1, 5000))
+    path.write_text(path.read_text().replace("record_param_comms", r"record\u005fparam_comms"))
+    trace = imported(tmp_path, path)
+    assert [op.in_count for op in trace.ops] == list(range(1, 5000))
+    assert [wait.key for wait in trace.waits] == [op.key for op in trace.ops]

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use commtrace_schemas::{Device, Dtype, Frame, OpKind, Process, ReduceOp};
 use indexmap::IndexSet;
@@ -35,7 +36,7 @@ pub struct Capture {
     pub listings: Vec<Listing>,
     pub hints: Table<Hint>,
     pub forms: Table<Form>,
-    pub stacks: Table<Vec<Frame>>,
+    pub stacks: Table<Arc<[Frame]>>,
     pub calls: Vec<Call>,
     pub marks: Vec<Mark>,
     /// Whether it is known to begin with the job's first op.
@@ -180,13 +181,15 @@ impl Capture {
         &self.forms[call.form as usize]
     }
 
+    pub fn intern_forms(&mut self, forms: Vec<Form>) -> Vec<u32> {
+        forms.into_iter().map(|form| intern(&mut self.forms, form)).collect()
+    }
+
     /// Appends the ops of one call of torch's. Several are a batch.
-    pub fn push(&mut self, call: Call, forms: Vec<Form>) {
+    pub fn push(&mut self, call: Call, forms: &[u32]) {
         let first = if forms.len() > 1 && call.batch == Batch::Alone { Batch::First } else { call.batch };
-        for (index, form) in forms.into_iter().enumerate() {
-            let (form, batch) = (intern(&mut self.forms, form), if index == 0 { first } else { Batch::Next });
-            self.calls.push(Call { form, batch, ..call });
-        }
+        let batches = std::iter::once(first).chain(std::iter::repeat(Batch::Next));
+        self.calls.extend(forms.iter().zip(batches).map(|(&form, batch)| Call { form, batch, ..call }));
     }
 
     pub fn change_form(&mut self, call: usize, change: impl FnOnce(&mut Form)) {

@@ -6,6 +6,7 @@ mod flight_recorder;
 pub mod import;
 mod kineto;
 mod members;
+mod memo;
 pub mod perfetto;
 pub mod pytorch;
 pub mod redact;

@@ -4,7 +4,7 @@ mod nodes;
 mod read;
 mod write;
 
-pub(crate) use read::Reader;
+pub(crate) use read::{Reader, parse};
 pub use write::{file_name, is_file_name, write_rank};
 
 const GROUPS: &str = "## process_group:init ##";

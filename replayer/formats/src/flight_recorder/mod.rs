@@ -4,17 +4,21 @@ mod batches;
 mod entry;
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 
-use commtrace_schemas::Device;
-use entry::Caller;
-pub use entry::Entry;
+use commtrace_schemas::{Device, OpKind};
+use entry::{Caller, Entry, RawFrame, Stack};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
-use crate::capture::{Batch, Capture, Listing, State, intern};
+use crate::capture::{Batch, Call, Capture, Listing, State, intern};
 use crate::members::Members;
-use crate::sources::json::Whole;
+use crate::memo::Memo;
+use crate::sources::json;
 use crate::sources::pickle::Pickle;
+use crate::sources::values::{Raw, Whole};
+use crate::torch::facts::Facts;
 use crate::torch::names::Role;
 
 /// A dump's fields, but for its entries.
@@ -53,8 +57,23 @@ struct Trail {
     caller: Caller,
 }
 
+/// What the entries with the same name, group and tensors have alike.
+struct Template {
+    facts: Facts,
+    group: u32,
+    /// The rank's own in the group, if it is a message's.
+    position: Option<u32>,
+    is_from_hook: bool,
+    /// Empty until an entry has become a call.
+    forms: Vec<u32>,
+}
+
 #[derive(Default)]
 pub struct Reader {
+    templates: Memo<Template>,
+    /// By how a file gives the frames, and by what they are. `None` if they are malformed.
+    written_stacks: Memo<Option<Stack>>,
+    stacks: Memo<Stack>,
     trails: Vec<Trail>,
     next_id: Option<u64>,
     /// For each hint, the rank's own id of the group, and how many ops of it the entries leave out.
@@ -67,22 +86,47 @@ pub struct Reader {
 
 pub fn read_pickle(pickle: &Pickle, capture: &mut Capture) -> Option<()> {
     let (header, mut reader) = (Header::deserialize(pickle.root()).ok()?, Reader::default());
-    for entry in pickle.root().field("entries").iter().flat_map(|entries| entries.items()) {
-        let Ok(entry) = Entry::deserialize(entry) else {
-            capture.is_cut_off = true;
-            break;
-        };
-        reader.add(&entry, capture);
-    }
-    capture.is_cut_off |= pickle.is_cut_off;
+    let mut entries = pickle.root().field("entries").into_iter().flat_map(|entries| entries.items());
+    let outcome = entries.try_for_each(|node| {
+        let (entry, frames) = (Entry::<IgnoredAny>::deserialize(node).ok()?, node.field("frames"));
+        let stack =
+            reader.stack(frames, || frames.map_or(Some(Vec::new()), |it| Vec::deserialize(it).ok()), capture)?;
+        reader.add(&entry, stack, capture);
+        Some(())
+    });
+    capture.is_cut_off |= pickle.is_cut_off || outcome.is_none();
     reader.finish(header, capture)
 }
 
 impl Reader {
-    pub fn add(&mut self, entry: &Entry<'_>, capture: &mut Capture) {
-        let (facts, own_position) = entry.facts();
-        let (mut call, id) = (entry.call(capture, &facts), entry.record_id.get::<u64>());
-        call.group = intern(&mut capture.hints, facts.group.clone());
+    /// `None` at a malformed entry. Ops meet by their places, so nothing after it is of use.
+    pub fn add_json(&mut self, batch: &json::Batch, capture: &mut Capture) -> Option<()> {
+        for (_, entry) in batch.parse(|item| serde_json::from_str::<Entry<'_, Raw<'_>>>(item).ok()) {
+            let entry = entry?;
+            let stack = self.stack(entry.frames, || entry.frames.parse(), capture)?;
+            self.add(&entry, stack, capture);
+        }
+        Some(())
+    }
+
+    fn stack<'a>(
+        &mut self,
+        written: impl Hash,
+        parse: impl FnOnce() -> Option<Vec<RawFrame<'a>>>,
+        capture: &mut Capture,
+    ) -> Option<Stack> {
+        *self.written_stacks.get(written, || parse().map(|it| *self.stacks.get(&it, || Stack::new(&it, capture))))
+    }
+
+    fn add<F>(&mut self, entry: &Entry<'_, F>, stack: Stack, capture: &mut Capture) {
+        let &mut Template { ref facts, group, position, is_from_hook, ref mut forms } =
+            self.templates.get(entry.repeated(), || {
+                let (facts, position) = entry.facts();
+                capture.is_eager |= entry.is_eager();
+                let (group, is_from_hook) = (intern(&mut capture.hints, facts.group.clone()), entry.is_from_hook());
+                Template { facts, group, position, is_from_hook, forms: Vec::new() }
+            });
+        let (call, id) = (Call { group, stack: stack.id, ..entry.call(facts) }, entry.record_id.get::<u64>());
         match (self.next_id, self.trails.last_mut()) {
             (None, None) => capture.from_start = id == Some(0),
             (expected, last) if id != expected => {
@@ -92,10 +136,9 @@ impl Reader {
             _ => {}
         }
         self.next_id = id.map(|id| id + 1);
-        self.positions.extend(own_position.map(|position| (call.group, position)));
+        self.positions.extend(position.map(|position| (call.group, position)));
         self.has_completions |= call.state == State::Done;
-        self.is_from_hook |= entry.is_from_hook();
-        capture.is_eager |= entry.is_eager();
+        self.is_from_hook |= is_from_hook;
         capture.counts_p2p_apart |= entry.counts_p2p_apart();
         // gloo before torch's own hook counts its sends and receives, and has no entries for them.
         let unlisted = entry.unlisted_ops().filter(|_| facts.group.runs_on_host());
@@ -113,12 +156,17 @@ impl Reader {
             }
             _ => {}
         }
-        self.trails.push(Trail { call: first, precedes_gap: false, caller: entry.caller(&facts) });
-        let mut forms = facts.forms();
+        let is_unmarked = is_from_hook && matches!(facts.role, Role::Op(OpKind::Send | OpKind::Recv));
+        let caller = if is_unmarked { stack.caller } else { Caller::Apart };
+        self.trails.push(Trail { call: first, precedes_gap: false, caller });
         // An uneven all-gather or reduce-scatter has one entry for each root in turn.
         if let Role::Share(_) = facts.role {
             let earlier = capture.calls.iter().rev().take_while(|it| (it.group, it.seq) == (call.group, call.seq));
-            forms[0].other = earlier.count().try_into().ok();
+            let mut shares = facts.forms();
+            shares[0].other = earlier.count().try_into().ok();
+            *forms = capture.intern_forms(shares);
+        } else if forms.is_empty() {
+            *forms = capture.intern_forms(facts.forms());
         }
         capture.push(call, forms);
     }

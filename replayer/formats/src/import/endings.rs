@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_schemas::{End, EndState, OpKind};
 
-use super::world::{Sequence, World};
+use super::world::{Sequence, Side, World};
 use crate::capture::{Call, Capture, Format, State};
 
 /// Dumps that one request brings about are taken within this time of each other.
@@ -72,7 +72,15 @@ fn settle_states(world: &mut World, sequence: &Sequence, went_on: &mut BTreeSet<
     let on_host = world.groups[sequence.group].runs_on_host();
     // Where an op that failed can pass for one that is over, as on gloo, no state proves anything.
     let (is_certain, mut is_in_step) = (!on_host && !world.groups[sequence.group].is_guessed, true);
-    for (at, meeting) in sequence.meetings().enumerate() {
+    // Ops that all ranks agree on and have completed leave nothing to settle.
+    let settled = |side: &Side| {
+        let pairs = world.calls(side).zip(world.calls(&sequence.sides[0]));
+        pairs
+            .take_while(|((call, ours), (_, theirs))| call.state == State::Done && ours.shape() == theirs.shape())
+            .count()
+    };
+    let first = sequence.sides.iter().map(settled).min().unwrap_or(0);
+    for (at, meeting) in (first..).zip(sequence.meetings_from(first)) {
         let calls = || meeting.iter().map(|&(rank, index)| world.call(rank, index));
         is_in_step &= world.agree(&meeting);
         let absent = sequence.sides.iter().filter(|side| side.calls.len() <= at).map(|side| side.rank);

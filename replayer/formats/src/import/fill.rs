@@ -3,9 +3,10 @@
 //! A replay needs these. What has to be made up is made so that the ranks agree, and so gives rise to no finding.
 
 use commtrace_schemas::{Dtype, OpKind};
+use rustc_hash::FxHashMap;
 
 use super::world::{Sequence, Side, World};
-use crate::capture::{Batch, Format, State};
+use crate::capture::{Batch, Form, Format, State};
 
 const SPLITS: &str = "an all_to_all's splits are made up to fit the ranks' totals";
 const OUTPUTS: &str = "an all_to_all's output is taken to be as large as its input";
@@ -21,12 +22,17 @@ pub fn fill(world: &mut World) {
             fill_messages(world, &sequence);
             continue;
         }
+        let may_lack = |(_, form): (_, &Form)| matches!(form.kind, OpKind::Gather | OpKind::Scatter | OpKind::AllToAll);
+        if !sequence.sides.iter().any(|side| world.calls(side).any(may_lack)) {
+            continue;
+        }
         for meeting in sequence.meetings() {
             let (rank, index) = meeting[0];
             match world.form(rank, index).kind {
-                _ if !world.agree(&meeting) => {}
-                OpKind::Gather | OpKind::Scatter => fill_from_root(world, sequence.group, &meeting),
-                OpKind::AllToAll => {
+                OpKind::Gather | OpKind::Scatter if world.agree(&meeting) => {
+                    fill_from_root(world, sequence.group, &meeting)
+                }
+                OpKind::AllToAll if world.agree(&meeting) => {
                     fill_outputs(world, &meeting);
                     fill_splits(world, sequence.group, &meeting);
                 }
@@ -152,12 +158,8 @@ impl Table {
             Vec::from_iter(all.into_iter().map(|count| count.unwrap_or_else(&mut share)))
         });
         let mut table = Self { sent, received, total, rests: Vec::new() };
-        let mut unsent = Vec::from_iter(
-            (0..size).map(|from| table.sent[from] - (0..size).map(|to| table.share(from, to)).sum::<u64>()),
-        );
-        let mut from = 0;
-        for to in 0..size {
-            let mut wanted = table.received[to] - (0..size).map(|from| table.share(from, to)).sum::<u64>();
+        let (mut unsent, mut from) = (table.left_over(&table.sent, &table.received), 0);
+        for (to, mut wanted) in table.left_over(&table.received, &table.sent).into_iter().enumerate() {
             while wanted > 0 {
                 let count = wanted.min(unsent[from]);
                 table.rests.push((from, to, count));
@@ -168,15 +170,22 @@ impl Table {
         Some(table)
     }
 
-    fn share(&self, from: usize, to: usize) -> u64 {
-        (u128::from(self.sent[from]) * u128::from(self.received[to])).checked_div(self.total).unwrap_or(0) as u64
+    fn share(&self, ours: u64, theirs: u64) -> u64 {
+        (u128::from(ours) * u128::from(theirs)).checked_div(self.total).unwrap_or(0) as u64
+    }
+
+    /// What the shares leave of each of our totals. Equal totals, as absent ranks have, are worked out once.
+    fn left_over(&self, ours: &[u64], theirs: &[u64]) -> Vec<u64> {
+        let (mut ranks, mut rests) = (FxHashMap::<u64, u64>::default(), FxHashMap::default());
+        theirs.iter().for_each(|&total| *ranks.entry(total).or_default() += 1);
+        let rest = |&own: &u64| own - ranks.iter().map(|(&total, count)| count * self.share(own, total)).sum::<u64>();
+        ours.iter().map(|&own| *rests.entry(own).or_insert_with_key(rest)).collect()
     }
 
     /// Those of a rank's input and of its output.
     fn splits(&self, place: usize) -> [Vec<u64>; 2] {
-        let others = 0..self.sent.len();
-        let mut sent = Vec::from_iter(others.clone().map(|to| self.share(place, to)));
-        let mut received = Vec::from_iter(others.map(|from| self.share(from, place)));
+        let mut sent = Vec::from_iter(self.received.iter().map(|&total| self.share(self.sent[place], total)));
+        let mut received = Vec::from_iter(self.sent.iter().map(|&total| self.share(self.received[place], total)));
         for &(from, to, count) in &self.rests {
             sent[to] += if from == place { count } else { 0 };
             received[from] += if to == place { count } else { 0 };

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use commtrace_schemas::Frame;
 use rayon::prelude::*;
 
 use super::{Error, reading};
-use crate::capture::Capture;
+use crate::capture::{Capture, Table, intern};
 use crate::sources::{self, Syntax};
 
 /// How many files of one kind are named.
@@ -54,7 +56,8 @@ pub fn gather(paths: &[PathBuf]) -> Result<Found, Error> {
     }
     files.sort();
     files.dedup();
-    for found in files.par_iter().map(|file| read(file, paths == [file.clone()])).collect::<Vec<_>>() {
+    let stacks = Mutex::default();
+    for found in files.par_iter().map(|file| read(file, paths == [file.clone()], &stacks)).collect::<Vec<_>>() {
         let found = found?;
         all.captures.extend(found.captures);
         all.left_out.extend(found.left_out);
@@ -64,7 +67,8 @@ pub fn gather(paths: &[PathBuf]) -> Result<Found, Error> {
     Ok(all)
 }
 
-fn read(file: &Path, is_alone: bool) -> Result<Found, Error> {
+/// `stacks` has those of all files, since the ranks mostly have the same.
+fn read(file: &Path, is_alone: bool, stacks: &Mutex<Table<Arc<[Frame]>>>) -> Result<Found, Error> {
     let (mut found, mut no_memory) = (Found::default(), None);
     let outcome = sources::unpack(file, &mut |label, syntax, bytes| {
         if syntax == Syntax::Own && is_alone && found.packed.is_none() {
@@ -75,7 +79,15 @@ fn read(file: &Path, is_alone: bool) -> Result<Found, Error> {
             no_memory = error.filter(|error| error.kind() == ErrorKind::OutOfMemory);
         }
         match reading::read(label, syntax, bytes) {
-            Ok(capture) => found.captures.push(capture),
+            Ok(mut capture) => {
+                let mut stacks = stacks.lock().unwrap_or_else(PoisonError::into_inner);
+                let shared = |own| {
+                    let id = intern(&mut stacks, own);
+                    Arc::clone(&stacks[id as usize])
+                };
+                capture.stacks = capture.stacks.into_iter().map(shared).collect();
+                found.captures.push(capture);
+            }
             Err(what) => found.leave_out(&label.name, what.to_owned()),
         }
     });

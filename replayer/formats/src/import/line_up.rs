@@ -28,7 +28,7 @@ pub fn line_up(world: &mut World) {
         }
         let has_messages = with_messages.contains(&sequence.group);
         let is_numbered = |side: &Side| {
-            let numbers = side.calls.iter().map(|&index| world.call(side.rank, index).seq);
+            let numbers = world.calls(side).map(|(call, _)| call.seq);
             let counts_apart = !has_messages || side.calls.is_empty() || world.ranks[&side.rank].counts_p2p_apart;
             counts_apart && numbers.clone().all(|seq| seq.is_some()) && numbers.is_sorted()
         };
@@ -63,10 +63,12 @@ fn by_numbers(world: &mut World, sequence: &Sequence, has_messages: bool, stand_
     // By number, how many ranks have it, and the calls of one that is still in it.
     let mut ops = BTreeMap::<u64, (usize, Option<(u32, &[u32])>)>::new();
     for &Side { rank, ref calls } in &sequence.sides {
-        for batch in calls.chunk_by(|&a, &b| number(world, rank, a) == number(world, rank, b)) {
-            let (holders, pending) = ops.entry(number(world, rank, batch[0])).or_default();
+        let all = &world.ranks[&rank].calls;
+        for batch in calls.chunk_by(|&a, &b| all[a as usize].seq == all[b as usize].seq) {
+            let first = &all[batch[0] as usize];
+            let (holders, pending) = ops.entry(first.seq.map_or(0, |seq| seq.get())).or_default();
             *holders += 1;
-            *pending = pending.or((world.call(rank, batch[0]).state == State::Pending).then_some((rank, batch)));
+            *pending = pending.or((first.state == State::Pending).then_some((rank, batch)));
         }
     }
     let highest = ops.last_key_value().map_or(0, |(&seq, _)| seq);

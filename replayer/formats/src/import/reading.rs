@@ -5,12 +5,11 @@ use std::io::{self, BufRead};
 use serde_json::{Map, Value};
 
 use crate::capture::{Capture, Format};
-use crate::flight_recorder::{self, Entry};
 use crate::sources::json::{CutOff, Scanner};
 use crate::sources::pickle::Pickle;
 use crate::sources::{Label, Syntax};
-use crate::torch::DistributedInfo;
-use crate::{execution_trace, kineto};
+use crate::torch::{DistributedInfo, RECORD};
+use crate::{execution_trace, flight_recorder, kineto};
 
 /// The fields beside the events that are of use.
 const FIELDS: [&str; 11] = [
@@ -96,34 +95,39 @@ impl Document {
             }
             let value = scanner.value()?;
             if FIELDS.contains(&key.as_str()) {
-                self.fields.insert(key, serde_json::from_slice(value).unwrap_or_default());
+                self.fields.insert(key, serde_json::from_slice(&value).unwrap_or_default());
             }
         }
         Ok(())
     }
 
     fn scan_items(&mut self, key: &str, scanner: &mut Scanner<'_>, capture: &mut Capture) -> Result<(), CutOff> {
-        match key {
-            "traceEvents" => _ = self.events.get_or_insert_default(),
-            "nodes" => _ = self.nodes.get_or_insert_default(),
-            _ => {}
-        }
-        while let Some(item) = scanner.item()? {
-            let outcome = match (key, &mut self.events, &mut self.nodes) {
-                ("traceEvents", Some(events), _) => events.add(item, capture),
-                ("nodes", _, Some(nodes)) => nodes.add(item, capture),
-                // Ops meet by their places, so nothing after a lost entry is of use.
-                _ => {
-                    let text = String::from_utf8_lossy(item);
-                    self.dump.add(&serde_json::from_str::<Entry<'_>>(&text).map_err(|_| CutOff)?, capture);
-                    Some(())
-                }
-            };
-            let mentions = |word: &str| item.windows(word.len()).any(|bytes| bytes == word.as_bytes());
+        let malformed = &mut self.malformed;
+        let mut count = |item: &str, outcome: Option<()>| {
             let may_be_op =
-                || item.is_empty() || ["c10d::", "record_param_comms", "ccl:", "gloo:"].into_iter().any(mentions);
-            self.malformed += usize::from(outcome.is_none() && may_be_op());
+                || item.is_empty() || ["c10d::", RECORD, "ccl:", "gloo:"].iter().any(|word| item.contains(word));
+            *malformed += usize::from(outcome.is_none() && may_be_op());
+        };
+        match key {
+            "traceEvents" => {
+                let events = self.events.get_or_insert_default();
+                scanner.items(|batch| {
+                    batch
+                        .parse(kineto::parse)
+                        .for_each(|(item, it)| count(item, it.and_then(|it| events.add(it, capture))));
+                    Ok(())
+                })
+            }
+            "nodes" => {
+                let nodes = self.nodes.get_or_insert_default();
+                scanner.items(|batch| {
+                    batch
+                        .parse(execution_trace::parse)
+                        .for_each(|(item, it)| count(item, it.and_then(|it| nodes.add(it, capture))));
+                    Ok(())
+                })
+            }
+            _ => scanner.items(|batch| self.dump.add_json(batch, capture).ok_or(CutOff)),
         }
-        Ok(())
     }
 }

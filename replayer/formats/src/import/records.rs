@@ -76,7 +76,7 @@ impl Writer<'_> {
         capture.notes.iter().for_each(|text| self.put(None, Note { text: text.clone() }));
         (0..)
             .zip(&capture.stacks)
-            .for_each(|(id, frames)| self.put(None, Stack { id: StackId(id), frames: frames.clone() }));
+            .for_each(|(id, frames)| self.put(None, Stack { id: StackId(id), frames: frames.to_vec() }));
 
         // By call, its key's number, or 0 if it has been dropped.
         let (mut numbers, mut counters) = (Vec::with_capacity(capture.calls.len()), FxHashMap::<_, u64>::default());

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use commtrace_schemas::OpKind;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::{Error, Options};
 use crate::capture::{Call, Capture, Form, Format};
@@ -83,14 +85,19 @@ impl World {
 
     /// Whether some calls are the same op, as far as all ranks of an op have to agree.
     pub fn agree(&self, calls: &[(u32, u32)]) -> bool {
-        let shape = |&(rank, index): &(u32, u32)| self.form(rank, index).shape();
-        calls.windows(2).all(|pair| shape(&pair[0]) == shape(&pair[1]))
+        let mut shapes = calls.iter().map(|&(rank, index)| self.form(rank, index).shape());
+        shapes.next().is_none_or(|first| shapes.all(|shape| shape == first))
+    }
+
+    pub fn calls(&self, side: &Side) -> impl Iterator<Item = (&Call, &Form)> + Clone {
+        let capture = &self.ranks[&side.rank];
+        side.calls.iter().map(|&index| &capture.calls[index as usize]).map(|call| (call, capture.form(call)))
     }
 
     /// Of the calls that have not been dropped. A message without a peer is in none.
     pub fn sequences(&self) -> Vec<Sequence> {
-        let mut calls = BTreeMap::<_, BTreeMap<_, Vec<u32>>>::new();
-        for (&rank, capture) in &self.ranks {
+        let sides = |(&rank, capture): (&u32, &Capture)| {
+            let mut sides = FxHashMap::<_, Vec<u32>>::default();
             for (index, call) in (0..).zip(&capture.calls).filter(|(_, call)| !call.is_dropped) {
                 let form = capture.form(call);
                 let peer = form.other.and_then(|position| self.groups[call.group as usize].members.get(position));
@@ -100,8 +107,13 @@ impl World {
                     (OpKind::Send | OpKind::Recv, None) => continue,
                     _ => (None, rank),
                 };
-                calls.entry((call.group as usize, ends)).or_default().entry(place).or_default().push(index);
+                sides.entry(((call.group as usize, ends), place)).or_default().push(index);
             }
+            sides
+        };
+        let mut calls = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for ((channel, place), side) in self.ranks.par_iter().flat_map_iter(sides).collect::<Vec<_>>() {
+            calls.entry(channel).or_default().insert(place, side);
         }
         let sequence = |((group, ends), mut calls): (Channel, BTreeMap<u32, Vec<u32>>)| {
             let members = || self.groups[group].members.iter().map(|rank| (rank, rank)).collect();
@@ -123,8 +135,12 @@ impl Group {
 impl Sequence {
     /// For each op in turn, the ranks that issued it, with their calls.
     pub fn meetings(&self) -> impl Iterator<Item = Vec<(u32, u32)>> {
+        self.meetings_from(0)
+    }
+
+    pub fn meetings_from(&self, first: usize) -> impl Iterator<Item = Vec<(u32, u32)>> {
         let length = self.sides.iter().map(|side| side.calls.len()).max().unwrap_or(0);
-        (0..length).map(|at| self.sides.iter().filter_map(|side| Some((side.rank, *side.calls.get(at)?))).collect())
+        (first..length).map(|at| self.sides.iter().filter_map(|side| Some((side.rank, *side.calls.get(at)?))).collect())
     }
 }
 

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::capture::{Batch, Call, State};
-use crate::sources::json::Whole;
+use crate::sources::values::Whole;
 use crate::torch::layers::Span;
 use crate::torch::profile::Launching;
 

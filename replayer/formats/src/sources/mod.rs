@@ -3,6 +3,7 @@
 mod allowance;
 pub mod json;
 pub mod pickle;
+pub mod values;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};

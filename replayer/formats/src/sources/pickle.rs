@@ -4,9 +4,9 @@
 //! serde walks them only as deep as the type that it fills, and only so many times.
 
 use std::cell::Cell;
-use std::io::BufRead;
+use std::hash::{Hash, Hasher};
+use std::io::{BufRead, BufReader, Read};
 
-use rustc_hash::FxHashMap;
 use serde::de::value::{Error, MapDeserializer, SeqDeserializer};
 use serde::de::{Error as _, IntoDeserializer, Visitor};
 use serde::{Deserializer, forward_to_deserialize_any};
@@ -17,15 +17,35 @@ const MOST_OPCODES: u64 = 1 << 26;
 /// Entries share their frames, so a dump is walked several times over.
 const VISITS_AN_OPCODE: u64 = 64;
 
+/// A value's id is its place in the table, or from here on a small number itself, or one of the last three.
+const SMALL: u32 = 1 << 31;
+const NONE: u32 = u32::MAX - 2;
+const FALSE: u32 = u32::MAX - 1;
+const TRUE: u32 = u32::MAX;
+/// The id of a slot of the memo that has not been set.
+const UNSET: u32 = SMALL - 1;
+
+type Bytes<'a> = BufReader<&'a mut dyn BufRead>;
+
+#[derive(Clone, Copy)]
 enum Value {
     None,
     Bool(bool),
     Int(i64),
     Float(f64),
-    Text(Box<str>),
-    List(Vec<u32>),
+    /// With its place among the texts.
+    Text(u32),
+    List(Items),
     /// Keys and values in turn.
-    Dict(Vec<u32>),
+    Dict(Items),
+}
+
+/// A stretch of the pickle's `items`.
+#[derive(Clone, Copy, Default)]
+struct Items {
+    start: u32,
+    len: u32,
+    capacity: u32,
 }
 
 enum Stop {
@@ -37,9 +57,11 @@ enum Stop {
 pub struct Pickle {
     pub is_cut_off: bool,
     values: Vec<Value>,
+    texts: Vec<Box<str>>,
+    items: Vec<u32>,
     stack: Vec<u32>,
     marks: Vec<usize>,
-    memo: FxHashMap<u64, u32>,
+    memo: Vec<u32>,
     visits_left: Cell<u64>,
 }
 
@@ -50,17 +72,24 @@ const DAMAGED: Stop = Stop::Refused("a damaged pickle");
 impl Pickle {
     /// The pickle, or as much as there is of it, or else what the bytes are instead.
     pub fn read(bytes: &mut dyn BufRead) -> Result<Self, &'static str> {
-        let mut this = Self::default();
+        let (mut this, mut bytes) = (Self::default(), BufReader::new(bytes));
         for opcodes in 1..MOST_OPCODES {
-            this.visits_left.set(opcodes * VISITS_AN_OPCODE);
-            match this.step(bytes) {
-                Err(Stop::Refused(what)) => return Err(what),
-                Err(Stop::CutOff) => return this.salvage(),
-                Ok(false) => return if this.stack.is_empty() { Err(NO_DICT) } else { Ok(this) },
+            let is_cut_off = match this.step(&mut bytes) {
                 // A large list of numbers is not worth reading to its end.
-                Ok(true) if matches!(this.values[..], [Value::List(_), _, ..]) => return Err(NO_DICT),
-                Ok(true) => {}
-            }
+                Ok(true) if this.stack.len() == 2 && matches!(this.values[..], [Value::List(_), ..]) => {
+                    return Err(NO_DICT);
+                }
+                Ok(true) => continue,
+                Ok(false) => false,
+                Err(Stop::CutOff) => true,
+                Err(Stop::Refused(what)) => return Err(what),
+            };
+            this.visits_left.set(opcodes * VISITS_AN_OPCODE);
+            return if is_cut_off {
+                this.salvage()
+            } else {
+                Some(this).filter(|it| !it.stack.is_empty()).ok_or(NO_DICT)
+            };
         }
         Err("a pickle with more values than any dump has")
     }
@@ -70,33 +99,35 @@ impl Pickle {
     }
 
     /// Runs one opcode, and says whether more follow.
-    fn step(&mut self, bytes: &mut dyn BufRead) -> Result<bool, Stop> {
-        match number(bytes, 1)? as u8 {
+    #[inline(always)]
+    fn step(&mut self, bytes: &mut Bytes<'_>) -> Result<bool, Stop> {
+        match number::<1>(bytes)? as u8 {
             b'.' => return Ok(false),
-            0x80 => _ = number(bytes, 1)?,
-            0x95 => _ = number(bytes, 8)?,
+            0x80 => _ = number::<1>(bytes)?,
+            0x95 => _ = number::<8>(bytes)?,
             b'(' => self.marks.push(self.stack.len()),
-            b'N' => self.push(Value::None),
-            opcode @ (0x88 | 0x89) => self.push(Value::Bool(opcode == 0x88)),
-            b'K' => self.push(Value::Int(number(bytes, 1)? as i64)),
-            b'M' => self.push(Value::Int(number(bytes, 2)? as i64)),
-            b'J' => self.push(Value::Int((number(bytes, 4)? as i32).into())),
+            b'N' => self.stack.push(NONE),
+            0x88 => self.stack.push(TRUE),
+            0x89 => self.stack.push(FALSE),
+            b'K' => self.push(Value::Int(number::<1>(bytes)? as i64)),
+            b'M' => self.push(Value::Int(number::<2>(bytes)? as i64)),
+            b'J' => self.push(Value::Int((number::<4>(bytes)? as i32).into())),
             0x8a => self.push(long(bytes)?),
-            b'G' => self.push(Value::Float(f64::from_bits(number(bytes, 8)?.swap_bytes()))),
-            0x8c | b'U' | b'C' => self.push(text(bytes, 1)?),
-            b'X' | b'T' | b'B' => self.push(text(bytes, 4)?),
-            b'}' => self.push(Value::Dict(Vec::new())),
-            b']' | b')' => self.push(Value::List(Vec::new())),
-            opcode @ 0x85..=0x87 => self.take_last(usize::from(opcode - 0x84)).map(|it| self.push(Value::List(it)))?,
-            b't' => self.take_marked().map(|items| self.push(Value::List(items)))?,
-            b'a' => self.take_last(1).and_then(|items| self.extend(items))?,
-            b's' => self.take_last(2).and_then(|items| self.extend(items))?,
-            b'e' | b'u' => self.take_marked().and_then(|items| self.extend(items))?,
-            b'q' => self.remember(number(bytes, 1)?)?,
-            b'r' => self.remember(number(bytes, 4)?)?,
-            0x94 => self.remember(self.memo.len() as u64)?,
-            b'h' => self.stack.push(*self.memo.get(&number(bytes, 1)?).ok_or(DAMAGED)?),
-            b'j' => self.stack.push(*self.memo.get(&number(bytes, 4)?).ok_or(DAMAGED)?),
+            b'G' => self.push(Value::Float(f64::from_bits(number::<8>(bytes)?.swap_bytes()))),
+            0x8c | b'U' | b'C' => self.push_text(number::<1>(bytes)?, bytes)?,
+            b'X' | b'T' | b'B' => self.push_text(number::<4>(bytes)?, bytes)?,
+            b'}' => self.push(Value::Dict(Items::default())),
+            b']' | b')' => self.push(Value::List(Items::default())),
+            opcode @ 0x85..=0x87 => self.last(usize::from(opcode - 0x84)).and_then(|first| self.tuple(first))?,
+            b't' => self.marked().and_then(|first| self.tuple(first))?,
+            b'a' => self.extend(self.last(1)?)?,
+            b's' => self.extend(self.last(2)?)?,
+            b'e' | b'u' => self.marked().and_then(|first| self.extend(first))?,
+            b'q' => self.remember(number::<1>(bytes)? as usize)?,
+            b'r' => self.remember(number::<4>(bytes)? as usize)?,
+            0x94 => self.remember(self.memo.len())?,
+            b'h' => self.recall(number::<1>(bytes)? as usize)?,
+            b'j' => self.recall(number::<4>(bytes)? as usize)?,
             b'c' | b'i' | b'o' | b'R' | b'b' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
                 return Err(Stop::Refused(CODE));
             }
@@ -107,62 +138,106 @@ impl Pickle {
         Ok(true)
     }
 
+    #[inline]
     fn push(&mut self, value: Value) {
-        self.stack.push(self.values.len() as u32);
-        self.values.push(value);
-    }
-
-    fn remember(&mut self, slot: u64) -> Result<(), Stop> {
-        self.stack.last().map(|&id| _ = self.memo.insert(slot, id)).ok_or(DAMAGED)
-    }
-
-    fn take_last(&mut self, count: usize) -> Result<Vec<u32>, Stop> {
-        Ok(self.stack.split_off(self.stack.len().checked_sub(count).ok_or(DAMAGED)?))
-    }
-
-    fn take_marked(&mut self) -> Result<Vec<u32>, Stop> {
-        let mark = self.marks.pop().ok_or(DAMAGED)?;
-        self.take_last(self.stack.len().checked_sub(mark).ok_or(DAMAGED)?)
-    }
-
-    fn extend(&mut self, items: Vec<u32>) -> Result<(), Stop> {
-        match self.stack.last().map(|&id| &mut self.values[id as usize]) {
-            Some(Value::List(old) | Value::Dict(old)) => old.extend(items),
-            _ => return Err(DAMAGED),
+        match value {
+            Value::Int(number) if (0..(NONE - SMALL).into()).contains(&number) => {
+                self.stack.push(SMALL + number as u32)
+            }
+            _ => {
+                self.stack.push(self.values.len() as u32);
+                self.values.push(value);
+            }
         }
+    }
+
+    fn push_text(&mut self, length: u64, bytes: &mut Bytes<'_>) -> Result<(), Stop> {
+        let mut text = vec![0; Some(length).filter(|&it| it <= LONGEST_TEXT).ok_or(Stop::Refused(NO_DICT))? as usize];
+        bytes.read_exact(&mut text).map_err(|_| Stop::CutOff)?;
+        self.push(Value::Text(self.texts.len() as u32));
+        self.texts
+            .push(String::from_utf8(text).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()).into());
+        Ok(())
+    }
+
+    /// Picklers number their slots in order, so one far beyond the values that there are is damage.
+    fn remember(&mut self, slot: usize) -> Result<(), Stop> {
+        let &id = self.stack.last().filter(|_| slot <= self.memo.len().max(self.values.len() + 256)).ok_or(DAMAGED)?;
+        self.memo.resize(self.memo.len().max(slot + 1), UNSET);
+        self.memo[slot] = id;
+        Ok(())
+    }
+
+    #[inline]
+    fn recall(&mut self, slot: usize) -> Result<(), Stop> {
+        self.memo.get(slot).filter(|&&id| id != UNSET).map(|&id| self.stack.push(id)).ok_or(DAMAGED)
+    }
+
+    /// Where the last values are on the stack.
+    fn last(&self, count: usize) -> Result<usize, Stop> {
+        self.stack.len().checked_sub(count).ok_or(DAMAGED)
+    }
+
+    /// Where the values after the last mark are on the stack.
+    fn marked(&mut self) -> Result<usize, Stop> {
+        self.marks.pop().filter(|&mark| mark <= self.stack.len()).ok_or(DAMAGED)
+    }
+
+    fn tuple(&mut self, first: usize) -> Result<(), Stop> {
+        self.push(Value::List(Items::default()));
+        self.stack[first..].rotate_right(1);
+        self.extend(first + 1)
+    }
+
+    /// Moves the stack's values from `first` on into the list or dict below them.
+    fn extend(&mut self, first: usize) -> Result<(), Stop> {
+        let below = first.checked_sub(1).and_then(|below| self.values.get_mut(self.stack[below] as usize));
+        let new = self.stack.drain(first..);
+        let Some(Value::List(old) | Value::Dict(old)) = below else { return Err(DAMAGED) };
+        let (kept, len) = (old.len as usize, old.len + new.len() as u32);
+        if len > old.capacity {
+            let start = self.items.len();
+            self.items.extend_from_within(old.start as usize..old.start as usize + kept);
+            (old.start, old.capacity) = (start as u32, len.max(2 * old.capacity));
+            self.items.resize(start + old.capacity as usize, NONE);
+        }
+        self.items[old.start as usize..][kept..len as usize].copy_from_slice(new.as_slice());
+        old.len = len;
         Ok(())
     }
 
     /// Closes the dict and the list in it that were being written. What lay deeper is left empty.
     fn salvage(mut self) -> Result<Self, &'static str> {
         while !self.marks.is_empty() {
-            let is_shallow = self.marks.len() <= 2;
-            _ = self.take_marked().and_then(|items| if is_shallow { self.extend(items) } else { Ok(()) });
+            match (self.marks.len(), self.marked()) {
+                (..=2, Ok(first)) => _ = self.extend(first),
+                (_, Ok(first)) => self.stack.truncate(first),
+                (_, Err(_)) => {}
+            }
         }
         self.is_cut_off = true;
         if self.stack.is_empty() { Err("a pickle that is cut off at its start") } else { Ok(self) }
     }
 }
 
-fn number(bytes: &mut dyn BufRead, width: usize) -> Result<u64, Stop> {
+#[inline(always)]
+fn number<const WIDTH: usize>(bytes: &mut Bytes<'_>) -> Result<u64, Stop> {
     let mut word = [0; 8];
-    bytes.read_exact(&mut word[..width]).map_err(|_| Stop::CutOff)?;
+    match bytes.buffer().first_chunk::<WIDTH>() {
+        Some(ready) => {
+            word[..WIDTH].copy_from_slice(ready);
+            bytes.consume(WIDTH);
+        }
+        None => bytes.read_exact(&mut word[..WIDTH]).map_err(|_| Stop::CutOff)?,
+    }
     Ok(u64::from_le_bytes(word))
 }
 
-fn long(bytes: &mut dyn BufRead) -> Result<Value, Stop> {
-    match number(bytes, 1)? as usize {
-        0 => Ok(Value::Int(0)),
-        width @ 1..=8 => Ok(Value::Int(((number(bytes, width)? << (64 - 8 * width)) as i64) >> (64 - 8 * width))),
-        width => (0..width).try_for_each(|_| number(bytes, 1).map(drop)).map(|()| Value::None),
-    }
-}
-
-fn text(bytes: &mut dyn BufRead, width: usize) -> Result<Value, Stop> {
-    let length = Some(number(bytes, width)?).filter(|&length| length <= LONGEST_TEXT).ok_or(Stop::Refused(NO_DICT))?;
-    let mut text = vec![0; length as usize];
-    bytes.read_exact(&mut text).map_err(|_| Stop::CutOff)?;
-    Ok(Value::Text(String::from_utf8_lossy(&text).into()))
+fn long(bytes: &mut Bytes<'_>) -> Result<Value, Stop> {
+    let width = number::<1>(bytes)?;
+    // The bytes come in at the top, so that shifting them down extends the sign.
+    let word = (0..width).try_fold(0, |word, _| Ok(word >> 8 | number::<1>(bytes)? << 56))?;
+    Ok(if width > 8 { Value::None } else { Value::Int((word as i64).unbounded_shr(64 - 8 * width as u32)) })
 }
 
 /// One value of a pickle.
@@ -173,22 +248,36 @@ pub struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    fn value(self) -> &'a Value {
-        &self.pickle.values[self.id as usize]
+    #[inline]
+    fn value(self) -> Value {
+        match self.id {
+            ..SMALL => self.pickle.values[self.id as usize],
+            SMALL..NONE => Value::Int((self.id - SMALL).into()),
+            NONE => Value::None,
+            FALSE | TRUE => Value::Bool(self.id == TRUE),
+        }
+    }
+
+    fn text(self) -> Option<&'a str> {
+        if let Value::Text(at) = self.value() { Some(&self.pickle.texts[at as usize]) } else { None }
+    }
+
+    fn ids(self) -> &'a [u32] {
+        let (Value::List(items) | Value::Dict(items)) = self.value() else { return &[] };
+        &self.pickle.items[items.start as usize..][..items.len as usize]
     }
 
     /// A list's items, or a dict's keys and values.
     pub fn items(self) -> impl Iterator<Item = Self> {
-        let ids = if let Value::List(ids) | Value::Dict(ids) = self.value() { &ids[..] } else { &[] };
-        ids.iter().map(move |&id| Self { id, ..self })
+        self.ids().iter().map(move |&id| Self { id, ..self })
     }
 
     fn pairs(self) -> impl Iterator<Item = (Self, Self)> {
-        self.items().step_by(2).zip(self.items().skip(1).step_by(2))
+        self.ids().as_chunks().0.iter().map(move |&[key, id]| (Self { id: key, ..self }, Self { id, ..self }))
     }
 
     pub fn field(self, name: &str) -> Option<Self> {
-        self.pairs().find(|(key, _)| matches!(key.value(), Value::Text(key) if **key == *name)).map(|(_, value)| value)
+        self.pairs().find(|(key, _)| key.text() == Some(name)).map(|(_, value)| value)
     }
 
     fn pay(self, visits: usize) -> Result<(), Error> {
@@ -197,17 +286,25 @@ impl<'a> Node<'a> {
     }
 }
 
+/// Lists of the very same values are alike. A long one counts as itself alone, so that hashing it costs little.
+impl Hash for Node<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let is_short_list = matches!(self.value(), Value::List(items) if items.len <= 256);
+        if is_short_list { Ok(self.ids()) } else { Err(self.id) }.hash(hasher);
+    }
+}
+
 impl<'a> Deserializer<'a> for Node<'a> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        self.pay(if let Value::Text(text) = self.value() { 1 + text.len() / 256 } else { 1 })?;
-        match *self.value() {
+        self.pay(1 + self.text().map_or(0, str::len) / 256)?;
+        match self.value() {
             Value::None => visitor.visit_unit(),
             Value::Bool(flag) => visitor.visit_bool(flag),
             Value::Int(number) => visitor.visit_i64(number),
             Value::Float(number) => visitor.visit_f64(number),
-            Value::Text(ref text) => visitor.visit_borrowed_str(text),
+            Value::Text(at) => visitor.visit_borrowed_str(&self.pickle.texts[at as usize]),
             Value::List(_) => visitor.visit_seq(SeqDeserializer::new(self.items())),
             Value::Dict(_) => visitor.visit_map(MapDeserializer::new(self.pairs())),
         }

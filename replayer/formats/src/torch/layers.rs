@@ -5,6 +5,7 @@
 //! profiler's options. gloo has no record, and writes its annotation later, from a thread of its own.
 
 use std::collections::VecDeque;
+use std::hash::Hash;
 use std::num::NonZeroU32;
 
 use commtrace_schemas::OpKind;
@@ -42,7 +43,7 @@ pub struct Draft {
     pub sequel: Option<Box<Span>>,
 }
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 struct Shares(Vec<u64>);
 
 #[derive(Default)]
@@ -52,8 +53,13 @@ pub struct Events {
 }
 
 impl Events {
-    pub fn add(&mut self, span: Span, facts: Facts) {
-        self.spans.push((span, intern(&mut self.facts, facts)));
+    /// Their id, unless they move no data.
+    pub fn intern(&mut self, facts: Facts) -> Option<u32> {
+        (facts.role != Role::Other).then(|| intern(&mut self.facts, facts))
+    }
+
+    pub fn add(&mut self, span: Span, facts: u32) {
+        self.spans.push((span, facts));
     }
 
     /// In the order of their starts.
@@ -81,6 +87,11 @@ impl Draft {
 
     fn set(&mut self, layer: Layer, facts: u32) {
         self.layers[layer as usize] = NonZeroU32::new(facts + 1);
+    }
+
+    /// All that [`Self::merged`] reads.
+    pub fn repeated(&self) -> impl Hash {
+        (self.layers, &self.shares)
     }
 
     /// All that its layers say, the outer ones' word first.

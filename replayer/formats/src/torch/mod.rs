@@ -6,12 +6,15 @@ pub mod names;
 pub mod profile;
 mod waits;
 
+use std::sync::LazyLock;
+
+use aho_corasick::{AhoCorasick, MatchKind};
 use commtrace_schemas::MAX_RANKS;
 use serde::Deserialize;
 
 use crate::capture::{Capture, Listing};
 use crate::members::{self, Members};
-use crate::sources::json::Whole;
+use crate::sources::values::Whole;
 
 pub const RECORD: &str = "record_param_comms";
 
@@ -22,6 +25,18 @@ pub fn may_matter(name: &str) -> bool {
         || name.starts_with("_c10d_functional::")
         || names::annotation(name).is_some()
         || profile::Profile::is_step(name)
+}
+
+/// Whether an event's JSON has to be parsed. Most has no word of a name that matters, of a kernel's launch or of the list
+/// of groups, and no escape that could hide one. An empty text stands for one that was too long.
+pub fn is_worth_parsing(json: &str) -> bool {
+    static WORDS: LazyLock<AhoCorasick> = LazyLock::new(|| {
+        let calls = ["_param_comms", "c10d::", "_c10d_functional::", "ccl", "gloo:", "mpi:", "ucc:"];
+        let others = ["ProfilerStep#", "Optimizer.step#", "Launch", "## process_group", r"\u00"];
+        let words = calls.iter().chain(&others);
+        AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(words).expect("the words are few")
+    });
+    json.is_empty() || WORDS.is_match(json)
 }
 
 /// A group as `distributedInfo` and `## process_group:init ##` list it.

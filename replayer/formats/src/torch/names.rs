@@ -1,6 +1,7 @@
 //! torch's many names for each op and each dtype.
 
 use commtrace_schemas::{Dtype, OpKind};
+use smallvec::SmallVec;
 
 /// Each dtype, with the name of its `ScalarType`, of its C++ type, and any other that files use.
 const DTYPES: &[(Dtype, &[&str])] = &[
@@ -78,9 +79,11 @@ pub fn role(name: &str) -> Role {
         "_reduce_oop" => Role::Share(Reduce),
         "wait" => Role::Wait,
         _ => {
-            let letters: String = name.chars().filter(char::is_ascii_alphabetic).collect();
-            let letters = letters.to_ascii_lowercase();
-            WORDS.iter().find(|(word, _)| letters.contains(word)).map_or(Role::Other, |&(_, kind)| Role::Op(kind))
+            let letters = name.bytes().filter(u8::is_ascii_alphabetic).map(|letter| letter.to_ascii_lowercase());
+            let letters = SmallVec::<[u8; 64]>::from_iter(letters);
+            let has =
+                |word: &str| letters.windows(word.len()).any(|it| it[0] == word.as_bytes()[0] && it == word.as_bytes());
+            WORDS.iter().find(|(word, _)| has(word)).map_or(Role::Other, |&(_, kind)| Role::Op(kind))
         }
     }
 }

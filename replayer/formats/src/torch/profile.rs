@@ -9,6 +9,7 @@ use super::layers::{Draft, Events, Span};
 use super::names::Role;
 use super::waits::Waits;
 use crate::capture::{Batch, Call, Capture, Event, Form, Hint, Mark, Maybe, State, draining, intern};
+use crate::memo::Memo;
 
 /// gloo has two threads for each group.
 const THREADS_A_GROUP: usize = 2;
@@ -32,6 +33,13 @@ pub struct Launching {
     pub end: u64,
     pub thread: u32,
     pub call: u32,
+}
+
+/// What the calls or waits with the same layers have alike. A wait has no group and no forms.
+struct Template {
+    facts: Facts,
+    group: u32,
+    forms: Vec<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,23 +76,33 @@ impl Profile {
         let mut steps = steps.into_iter().peekable();
         let (mut waits, workers) = (Waits::new(&drafts, &self.events.facts), self.workers(&drafts));
         let (mut launches, mut ranks, mut previous) = (Vec::new(), BTreeSet::new(), None);
+        let mut templates = Memo::default();
         for draft in draining(drafts) {
             while let Some(step) = steps.next_if(|step| step.place <= draft.span.start) {
                 mark_step(capture, step);
             }
-            let facts = draft.merged(&self.events.facts);
-            if Waits::is_wait(&draft, &self.events.facts) {
-                waits.add_wait(capture, draft.span, &facts);
+            let is_wait = Waits::is_wait(&draft, &self.events.facts);
+            let &mut Template { ref facts, group, ref forms } = templates.get(draft.repeated(), || {
+                let facts = draft.merged(&self.events.facts);
+                if is_wait {
+                    return Template { facts, group: 0, forms: Vec::new() };
+                }
+                let forms = facts.forms();
+                let hint = self.hint(capture, &draft, &facts, &forms[0]);
+                ranks.extend(own_rank(capture, &facts, &hint));
+                Template { facts, group: intern(&mut capture.hints, hint), forms: capture.intern_forms(forms) }
+            });
+            if is_wait {
+                waits.add_wait(capture, draft.span, facts);
                 previous = None;
                 continue;
             }
-            let forms = facts.forms();
-            let (hint, is_p2p) = (self.hint(capture, &draft, &facts, &forms[0]), forms[0].kind.is_p2p());
-            ranks.extend(own_rank(capture, &facts, &hint));
+            let (hint, is_p2p) = (&capture.hints[group as usize], capture.forms[forms[0] as usize].kind.is_p2p());
             let sequel = draft.sequel.as_deref().filter(|_| hint.runs_on_host() && self.is_timed);
             let mut call = Call {
                 t_ns: draft.span.t_ns,
                 seq: draft.span.seq,
+                group,
                 batch: if facts.member == Some(0) { Batch::First } else { draft.batch },
                 is_async: facts.is_async.unwrap_or(true),
                 state: sequel.map_or(State::Unknown, |_| State::Done),
@@ -94,8 +112,10 @@ impl Profile {
                 ..Call::default()
             };
             // The ops of a coalescing block share a number.
-            let key = (call.seq, is_p2p, hint.name.clone());
-            if previous.replace(key.clone()) == Some(key) && call.seq.is_some() && capture.counts_p2p_apart {
+            let continues = previous.replace((call.seq, is_p2p, group)).is_some_and(|(seq, was_p2p, group)| {
+                (seq, was_p2p) == (call.seq, is_p2p) && capture.hints[group as usize].name == hint.name
+            });
+            if continues && call.seq.is_some() && capture.counts_p2p_apart {
                 let last = capture.calls.last_mut().filter(|last| last.batch == Batch::Alone);
                 last.into_iter().for_each(|last| last.batch = Batch::First);
                 call.batch = Batch::Next;
@@ -105,7 +125,6 @@ impl Profile {
                 let call = capture.calls.len() as u32;
                 launches.extend(spans.map(|Span { start, end, thread, .. }| Launching { start, end, thread, call }));
             }
-            call.group = intern(&mut capture.hints, hint);
             if call.batch != Batch::Next {
                 waits.add_call(capture.calls.len(), &call, draft.span.thread);
             }
