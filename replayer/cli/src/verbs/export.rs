@@ -2,9 +2,10 @@
 
 use commtrace_engine::replay::{Trimmed, trim};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
-use commtrace_plan::{Job, StepRange};
+use commtrace_plan::{History, Job, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{EndState, Trace, jsonl};
+use rayon::prelude::*;
 
 use crate::Exit;
 use crate::input::{RedactArgs, TraceArgs, align, read_job, read_with};
@@ -107,15 +108,15 @@ fn write_script(args: &Args) -> anyhow::Result<usize> {
 
 fn write_execution_traces(args: &Args) -> anyhow::Result<()> {
     let folder = Folder::new(&args.output.output, args.output.force, execution_trace::is_file_name)?;
-    let (job, mut left_out) = (read_job(&args.open()?), 0);
+    let job = read_job(&args.open()?);
     // A rank of which nothing is known must not pass for one that did nothing.
     let known = Vec::from_iter(job.ranks.iter().filter(|it| !it.calls.is_empty() || it.end.state != EndState::Unknown));
-    during("writing", None, || {
-        known.iter().try_for_each(|history| {
-            let name = execution_trace::file_name(history.rank);
-            folder.write(&name, |out| execution_trace::write_rank(&job, history, out).map(|ops| left_out += ops))
-        })
-    })?;
+    let export = execution_trace::Export::new(&job);
+    let write = |history: &&History| {
+        let (name, mut left_out) = (execution_trace::file_name(history.rank), 0);
+        folder.write(&name, |out| export.write_rank(history, out).map(|ops| left_out = ops)).map(|()| left_out)
+    };
+    let left_out = during("writing", None, || known.par_iter().map(write).sum::<anyhow::Result<usize>>())?;
     folder.finish()?;
     if left_out > 0 {
         warn(format_args!("left out {}, of a kind or on a group that the format cannot name", count(left_out, "op")));

@@ -5,6 +5,6 @@ mod read;
 mod write;
 
 pub(crate) use read::{Reader, parse};
-pub use write::{file_name, is_file_name, write_rank};
+pub use write::{Export, file_name, is_file_name};
 
 const GROUPS: &str = "## process_group:init ##";

@@ -1,108 +1,149 @@
-//! The nodes that an export is made of, with their arguments and attributes as torch writes them.
+//! The JSON of an export's nodes, with their arguments and attributes as torch writes them.
+//!
+//! A node is rendered once for all that differ only in their numbers, with a control character in the place of each.
+//! JSON has those nowhere else, since its strings escape them.
 
-use commtrace_plan::WaitCall;
-use commtrace_schemas::{Group, Op, OpKey, OpKind};
-use serde_json::{Value, json};
+use std::fmt::{Display, Write};
+
+use commtrace_schemas::text::harmless;
+use commtrace_schemas::{Group, Op, OpKind};
+use serde_json::Value;
 
 use crate::members::Members;
 use crate::torch::{RECORD, names};
 
-#[derive(Clone)]
-pub struct Argument {
-    value: Value,
-    kind: String,
-    shape: Value,
-    strides: Value,
-}
+const ID: char = '\0';
+/// That of the library's own node within an op's.
+const INNER_ID: char = '\x01';
+const PARENT: char = '\x02';
+const SEQ: char = '\x03';
 
-#[derive(Default)]
-pub struct Node<'a> {
-    pub name: &'a str,
+/// What fills a template's holes.
+#[derive(Clone, Copy)]
+pub struct Numbers {
     pub id: u64,
     pub parent: u64,
-    pub inputs: Vec<Argument>,
-    pub outputs: Vec<Argument>,
-    pub attributes: Vec<(&'static str, Value)>,
-    pub t_ns: Option<u64>,
-    pub end_ns: Option<u64>,
+    pub seq: u64,
+}
+
+/// A node without its times and its closing brace, after any node within it.
+pub struct Template {
+    text: String,
+    holes: Vec<usize>,
+}
+
+/// Each part is JSON, but for `kind`, which needs no escapes.
+struct Argument {
+    value: String,
+    kind: String,
+    shape: String,
+    strides: String,
+}
+
+/// What nodes say of a group.
+pub struct GroupFields<'a> {
+    pub group: Option<&'a Group>,
+    /// These two are JSON.
+    name: String,
+    description: String,
+    size: usize,
+    /// Both are -1 if its ranks are not evenly spaced.
+    first: i64,
+    stride: i64,
 }
 
 /// What the records of ops and of waits have in common.
 pub struct Record<'a> {
-    pub key: OpKey,
-    pub group: Option<&'a Group>,
+    pub group: &'a GroupFields<'a>,
+    pub is_p2p: bool,
     /// That of the root or the peer, or else of the rank itself.
     pub position: Option<usize>,
 }
 
-impl<'a> Node<'a> {
-    pub fn new(name: &'a str, id: u64, parent: u64) -> Self {
-        Self { name, id, parent, ..Self::default() }
+#[derive(Default)]
+struct Node {
+    inputs: Vec<Argument>,
+    outputs: Vec<Argument>,
+    /// Each with a comma before it.
+    attributes: String,
+}
+
+impl Template {
+    /// A node that is no op and no wait. Its argument is a text.
+    pub fn named(name: &str, argument: Option<&str>) -> Self {
+        let inputs = Vec::from_iter(argument.map(|text| plain(quoted(text), "String")));
+        Self::new(Node { inputs, ..Node::default() }.json(&quoted(name), ID, PARENT))
     }
 
-    pub fn json(&self) -> Value {
-        let side = |arguments: &[Argument]| {
-            let all = |part: fn(&Argument) -> Value| Value::from_iter(arguments.iter().map(part));
-            let (values, types) = (all(|it| it.value.clone()), all(|it| it.kind.clone().into()));
-            json!({"values": values, "shapes": all(|it| it.shape.clone()), "types": types, "strides": all(|it| it.strides.clone())})
-        };
-        let usual =
-            json!({"rf_id": self.id, "fw_parent": 0, "seq_id": -1, "scope": 0, "tid": 1, "fw_tid": 0, "op_schema": ""});
-        let usual = usual.as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
-        let attribute = |(name, value): (&str, &Value)| {
-            let kind = match value {
-                Value::String(_) => "string",
-                Value::Bool(_) => "bool",
-                number if number.is_u64() => "uint64",
-                _ => "int64",
-            };
-            json!({"name": name, "type": kind, "value": value})
-        };
-        let attributes =
-            Value::from_iter(usual.chain(self.attributes.iter().map(|(name, value)| (*name, value))).map(attribute));
-        let (inputs, outputs) = (side(&self.inputs), side(&self.outputs));
-        let mut node = json!({"id": self.id, "name": self.name, "ctrl_deps": self.parent, "inputs": inputs, "outputs": outputs, "attrs": attributes});
-        // Chakra's names for the times that it adds from a profile, in µs.
-        if let Some(start) = self.t_ns {
-            node["ts"] = (start as f64 / 1e3).into();
-            node["inclusive_dur"] = (self.end_ns.unwrap_or(start).saturating_sub(start) as f64 / 1e3).into();
+    /// Its `seq` is the step's number.
+    pub fn step() -> Self {
+        Self::new(Node::default().json(&format!("\"ProfilerStep#{SEQ}\""), ID, PARENT))
+    }
+
+    fn new(text: String) -> Self {
+        let holes = text.bytes().enumerate().filter(|&(_, byte)| byte <= SEQ as u8).map(|(at, _)| at).collect();
+        Self { text, holes }
+    }
+
+    pub fn fill(&self, Numbers { id, parent, seq }: Numbers, out: &mut Vec<u8>) {
+        let (text, mut done) = (self.text.as_bytes(), 0);
+        let [a, b, c, d] = &mut [itoa::Buffer::new(); 4];
+        let numbers = [a.format(id), b.format(id + 1), c.format(parent), d.format(seq)];
+        for &hole in &self.holes {
+            out.extend_from_slice(&text[done..hole]);
+            out.extend_from_slice(numbers[usize::from(text[hole])].as_bytes());
+            done = hole + 1;
         }
-        node
+        out.extend_from_slice(&text[done..]);
+    }
+}
+
+impl<'a> GroupFields<'a> {
+    pub fn new(group: Option<&'a Group>) -> Self {
+        let ranks = Vec::from_iter(group.iter().flat_map(|group| &group.ranks).map(|rank| rank.0));
+        let (first, stride) = match Members::of(&ranks) {
+            Some(Members::Spaced { first, stride, .. }) => (first.into(), stride.into()),
+            _ => (-1, -1),
+        };
+        let (name, description) = group.map_or((String::new(), ""), |it| (it.pg_id.to_string(), description(it)));
+        Self { group, name: quoted(&name), description: quoted(description), size: ranks.len(), first, stride }
     }
 }
 
 impl Record<'_> {
-    pub fn op(&self, op: &Op, device: String, id: u64, parent: u64) -> Node<'static> {
+    pub fn op(&self, op: &Op, backend: &str, device: &str) -> Template {
         use OpKind::*;
-        let [dtype, element] = names::of_dtype(op.dtype);
-        let tensor = |count: Option<u64>| Argument {
-            value: json!([id, id, 0, count, op.dtype.size(), device]),
-            kind: format!("Tensor({element})"),
-            shape: json!([count]),
-            strides: json!([1]),
+        let ([dtype, element], ranks) = (names::of_dtype(op.dtype), self.group.size);
+        let or_null = |number: Option<u64>| number.map_or("null".to_owned(), |number| number.to_string());
+        let (kind, bytes) = (format!("Tensor({element})"), or_null(op.dtype.size()));
+        let tensor = |count: Option<u64>| {
+            let count = or_null(count);
+            let value = format!(r#"[{ID},{ID},0,{count},{bytes},"{device}"]"#);
+            Argument { value, kind: kind.clone(), shape: format!("[{count}]"), strides: "[1]".to_owned() }
         };
-        let one = |count| list(vec![tensor(count)]);
-        let each = |shares: &[u64]| list(shares.iter().map(|&share| tensor(Some(share))).collect());
         let (ours, theirs, either) = (op.in_count, op.out_count, op.in_count.max(op.out_count));
-        let for_all = |share: Option<u64>, total: Option<u64>| {
-            let count = self.group.filter(|_| total > Some(0)).map_or(0, |group| group.ranks.len());
-            list(vec![tensor(share); count])
+        let each = |shares: &[u64]| Vec::from_iter(shares.iter().copied().map(Some));
+        let for_all = |share, total: Option<u64>| vec![share; if total > Some(0) { ranks } else { 0 }];
+        // The counts of the input's tensors and of the output's, and whether those are lists.
+        let (name, sides, are_lists) = match op.kind {
+            AllGather if op.out_splits.is_empty() => ("_allgather_base", [vec![ours], vec![theirs]], false),
+            AllGather => ("all_gather", [vec![ours], each(&op.out_splits)], true),
+            ReduceScatter if op.in_splits.is_empty() => ("_reduce_scatter_base", [vec![ours], vec![theirs]], false),
+            ReduceScatter => ("reduce_scatter", [each(&op.in_splits), vec![theirs]], true),
+            AllToAll => ("all_to_allv", [vec![ours], vec![theirs]], false),
+            Gather => ("gather", [vec![ours], for_all(ours, theirs)], true),
+            Scatter => ("scatter", [for_all(theirs, ours), vec![theirs]], true),
+            Barrier => ("barrier", [vec![], vec![]], false),
+            AllReduce => ("allreduce", [vec![either], vec![either]], true),
+            kind => (kind.name(), [vec![either], vec![either]], true),
         };
-        let (name, buffers) = match op.kind {
-            AllGather if op.out_splits.is_empty() => ("_allgather_base", Some([tensor(ours), tensor(theirs)])),
-            AllGather => ("all_gather", Some([one(ours), each(&op.out_splits)])),
-            ReduceScatter if op.in_splits.is_empty() => ("_reduce_scatter_base", Some([tensor(ours), tensor(theirs)])),
-            ReduceScatter => ("reduce_scatter", Some([each(&op.in_splits), one(theirs)])),
-            AllToAll => ("all_to_allv", Some([tensor(ours), tensor(theirs)])),
-            Gather => ("gather", Some([one(ours), for_all(ours, theirs)])),
-            Scatter => ("scatter", Some([for_all(theirs, ours), one(theirs)])),
-            Barrier => ("barrier", None),
-            AllReduce => ("allreduce", Some([one(either), one(either)])),
-            kind => (kind.name(), Some([one(either), one(either)])),
-        };
+        let inner = Node { inputs: Vec::from_iter(sides[0].first().copied().map(tensor)), ..Node::default() };
+        let [input, output] = sides.map(|counts| {
+            let mut tensors = counts.into_iter().map(tensor);
+            if are_lists { Some(sequence("GenericList", &Vec::from_iter(tensors))) } else { tensors.next() }
+        });
         // torch gives a rooted op the same two counts on all its ranks.
-        let whole =
-            |share: Option<u64>| share.zip(self.group).map(|(share, it)| share.saturating_mul(it.ranks.len() as u64));
+        let whole = |share: Option<u64>| share.map(|share| share.saturating_mul(ranks as u64));
         let counts = match op.kind {
             Gather => [ours, whole(ours)],
             Scatter => [whole(theirs), theirs],
@@ -110,65 +151,85 @@ impl Record<'_> {
             _ => [ours, theirs],
         };
         let splits = if op.kind == AllToAll { [&op.in_splits[..], &op.out_splits] } else { [&[][..], &[]] };
-        let mut node = self.node(name, dtype, counts, splits, Node::new(RECORD, id, parent));
-        if let Some([input, output]) = buffers {
-            node.inputs.insert(0, input);
-            node.outputs.push(output);
+        let mut node = self.node(name, dtype, counts, splits);
+        node.inputs.splice(..0, input);
+        node.outputs.extend(output);
+        node.add("is_async", "bool", op.is_async);
+        op.reduction().into_iter().for_each(|it| node.add("reduce_op", "string", quoted(it.name())));
+        op.member.into_iter().for_each(|member| node.add_number("member", member.into()));
+        if op.tag != 0 {
+            node.add_number("tag", op.tag);
         }
-        node.attributes.push(("is_async", op.is_async.into()));
-        node.attributes.extend(op.reduction().map(|it| ("reduce_op", it.name().into())));
-        node.attributes.extend(op.member.map(|member| ("member", member.into())));
-        node.attributes.extend((op.tag != 0).then(|| ("tag", op.tag.into())));
-        node
+        // A node is written when it ends, and so after those within it.
+        let inner = inner.json(&quoted(&format!("{backend}:{}", op.kind)), INNER_ID, ID);
+        Template::new([&inner, "},\n", &node.json(&quoted(RECORD), ID, PARENT)].concat())
     }
 
-    pub fn wait(&self, wait: &WaitCall, id: u64, parent: u64) -> Node<'static> {
-        let mut node = self.node("wait", "Byte", [None, None], [&[], &[]], Node::new(RECORD, id, parent));
-        node.attributes.extend(wait.member.map(|member| ("member", member.into())));
-        node.attributes.extend(wait.blocks.then(|| ("blocks", true.into())));
-        node
+    pub fn wait(&self, member: Option<u32>, blocks: bool) -> Template {
+        let mut node = self.node("wait", "Byte", [None, None], [&[], &[]]);
+        member.into_iter().for_each(|member| node.add_number("member", member.into()));
+        if blocks {
+            node.add("blocks", "bool", true);
+        }
+        Template::new(node.json(&quoted(RECORD), ID, PARENT))
     }
 
-    fn node(
-        &self,
-        name: &str,
-        dtype: &str,
-        counts: [Option<u64>; 2],
-        splits: [&[u64]; 2],
-        node: Node<'static>,
-    ) -> Node<'static> {
-        let (group, description) = self.group.map_or((String::new(), ""), |it| (it.pg_id.to_string(), description(it)));
-        let ranks = Vec::from_iter(self.group.iter().flat_map(|group| &group.ranks).map(|rank| rank.0));
-        let (first, stride) = match Members::of(&ranks) {
-            Some(Members::Spaced { first, stride, .. }) => (first.into(), stride.into()),
-            _ => (-1, -1),
-        };
-        let numbers = |numbers: &[u64]| list(numbers.iter().map(|&number| plain(number, "Int")).collect());
-        let inputs = vec![
-            sequence("Tuple", vec![plain(self.key.seq, "Int"), plain(self.key.is_p2p, "Bool")]),
-            sequence("Tuple", vec![text(&group), text(description)]),
+    fn node(&self, name: &str, dtype: &str, counts: [Option<u64>; 2], splits: [&[u64]; 2]) -> Node {
+        let &GroupFields { name: ref group, ref description, size, first, stride, .. } = self.group;
+        let [in_splits, out_splits] = splits.map(numbers);
+        let mut node = Node::default();
+        node.add("collective_name", "string", quoted(name));
+        node.add("dtype", "string", quoted(dtype));
+        node.add("in_msg_nelems", "uint64", counts[0].unwrap_or(0));
+        node.add("out_msg_nelems", "uint64", counts[1].unwrap_or(0));
+        node.add("in_split_size", "string", format_args!("\"{}\"", in_splits.value.replace(',', ", ")));
+        node.add("out_split_size", "string", format_args!("\"{}\"", out_splits.value.replace(',', ", ")));
+        node.add_number("global_rank_start", first);
+        node.add_number("global_rank_stride", stride);
+        node.add("pg_name", "string", group);
+        node.add("pg_desc", "string", description);
+        node.add("pg_size", "uint64", size);
+        node.inputs = vec![
+            sequence("Tuple", &[plain(SEQ, "Int"), plain(self.is_p2p, "Bool")]),
+            sequence("Tuple", &[plain(group, "String"), plain(description, "String")]),
             plain(self.position.map_or(-1, |position| position as i64), "Int"),
-            text(name),
-            numbers(splits[0]),
-            numbers(splits[1]),
-            plain::<i64>(first, "Int"),
-            plain::<i64>(stride, "Int"),
-            plain(ranks.len(), "Int"),
+            plain(quoted(name), "String"),
+            in_splits,
+            out_splits,
+            plain(first, "Int"),
+            plain(stride, "Int"),
+            plain(size, "Int"),
         ];
-        let attributes = vec![
-            ("collective_name", name.into()),
-            ("dtype", dtype.into()),
-            ("in_msg_nelems", counts[0].unwrap_or(0).into()),
-            ("out_msg_nelems", counts[1].unwrap_or(0).into()),
-            ("in_split_size", format!("{:?}", splits[0]).into()),
-            ("out_split_size", format!("{:?}", splits[1]).into()),
-            ("global_rank_start", first.into()),
-            ("global_rank_stride", stride.into()),
-            ("pg_name", group.into()),
-            ("pg_desc", description.into()),
-            ("pg_size", ranks.len().into()),
-        ];
-        Node { inputs, attributes, ..node }
+        node
+    }
+}
+
+impl Node {
+    fn add(&mut self, name: &str, kind: &str, value: impl Display) {
+        _ = write!(self.attributes, r#",{{"name":"{name}","type":"{kind}","value":{value}}}"#);
+    }
+
+    fn add_number(&mut self, name: &str, number: i64) {
+        self.add(name, if number < 0 { "int64" } else { "uint64" }, number);
+    }
+
+    /// `name` is JSON.
+    fn json(&self, name: &str, id: char, parent: char) -> String {
+        const USUAL: &str = concat!(
+            r#"{"name":"fw_parent","type":"uint64","value":0},{"name":"seq_id","type":"int64","value":-1},"#,
+            r#"{"name":"scope","type":"uint64","value":0},{"name":"tid","type":"uint64","value":1},"#,
+            r#"{"name":"fw_tid","type":"uint64","value":0},{"name":"op_schema","type":"string","value":""}"#,
+        );
+        let [inputs, outputs] = [&self.inputs, &self.outputs].map(|arguments| {
+            let Argument { value, shape, strides, .. } = sequence("", arguments);
+            let types = Vec::from_iter(arguments.iter().map(|it| format!("\"{}\"", it.kind))).join(",");
+            format!(r#"{{"values":{value},"shapes":{shape},"types":[{types}],"strides":{strides}}}"#)
+        });
+        let own = &self.attributes;
+        let attrs = format_args!(r#"[{{"name":"rf_id","type":"uint64","value":{id}}},{USUAL}{own}]"#);
+        format!(
+            r#"{{"id":{id},"name":{name},"ctrl_deps":{parent},"inputs":{inputs},"outputs":{outputs},"attrs":{attrs}"#
+        )
     }
 }
 
@@ -176,32 +237,23 @@ pub fn description(group: &Group) -> &str {
     group.description.as_deref().unwrap_or("undefined")
 }
 
-/// The arguments of a library's own node for an op: the first tensor of the op's input, if it has any.
-pub fn first_tensor(record: &Node<'_>) -> Vec<Argument> {
-    let input = record.inputs[0].clone();
-    match input.kind.strip_prefix("GenericList[").and_then(|kinds| kinds.split([',', ']']).next()) {
-        Some(kind) if kind.starts_with("Tensor") => {
-            let [value, shape, strides] = [&input.value, &input.shape, &input.strides].map(|list| list[0].clone());
-            vec![Argument { value, kind: kind.to_owned(), shape, strides }]
-        }
-        _ => Vec::from_iter(input.kind.starts_with("Tensor").then_some(input)),
-    }
+fn quoted(text: &str) -> String {
+    harmless(&Value::from(text).to_string()).into_owned()
 }
 
-pub fn text(text: &str) -> Argument {
-    plain(text, "String")
+fn plain(value: impl Display, kind: &str) -> Argument {
+    Argument { value: value.to_string(), kind: kind.to_owned(), shape: "[]".to_owned(), strides: "[]".to_owned() }
 }
 
-fn plain<T: Into<Value>>(value: T, kind: &str) -> Argument {
-    Argument { value: value.into(), kind: kind.to_owned(), shape: json!([]), strides: json!([]) }
+/// As a [`sequence`] of [`plain`] ones, which would be slow for the splits of a large group.
+fn numbers(numbers: &[u64]) -> Argument {
+    let each = |item: &str| format!("[{}]", item.repeat(numbers.len()).trim_end_matches(','));
+    let value = serde_json::to_string(numbers).expect("numbers are JSON");
+    Argument { value, kind: format!("GenericList{}", each("Int,")), shape: each("[],"), strides: each("[],") }
 }
 
-fn list(items: Vec<Argument>) -> Argument {
-    sequence("GenericList", items)
-}
-
-fn sequence(kind: &str, items: Vec<Argument>) -> Argument {
-    let all = |part: fn(&Argument) -> &Value| Value::from_iter(items.iter().map(part).cloned());
-    let kind = format!("{kind}[{}]", Vec::from_iter(items.iter().map(|item| item.kind.as_str())).join(","));
+fn sequence(kind: &str, items: &[Argument]) -> Argument {
+    let all = |part: fn(&Argument) -> &str| ["[", &Vec::from_iter(items.iter().map(part)).join(","), "]"].concat();
+    let kind = kind.to_owned() + &all(|it| &it.kind);
     Argument { value: all(|it| &it.value), kind, shape: all(|it| &it.shape), strides: all(|it| &it.strides) }
 }

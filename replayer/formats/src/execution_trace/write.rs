@@ -6,17 +6,19 @@
 use std::io::{self, Write};
 
 use commtrace_plan::{Action, CallId, History, Issue, Job, Moment, WaitCall};
-use commtrace_schemas::text::harmless;
-use commtrace_schemas::{Group, OpKey, OpKind, Rank, StepSource};
+use commtrace_schemas::{Group, Op, OpKey, OpKind, PgId, Rank, StepSource};
 use rustc_hash::FxHashMap;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::GROUPS;
-use super::nodes::{self, Node, Record};
+use super::nodes::{self, GroupFields, Numbers, Record, Template};
+use crate::memo::Memo;
 
 const SCHEMA: &str = "1.1.1-chakra.0.0.4";
 const PROCESS: u64 = 1;
 const THREAD: u64 = 2;
+/// Nodes are written so many bytes at a time.
+const BUFFER: usize = 256 << 10;
 
 /// The name under which comm_replay looks for a rank's file in a folder.
 pub fn file_name(rank: Rank) -> String {
@@ -29,31 +31,56 @@ pub fn is_file_name(name: &str) -> bool {
         .is_some_and(|rank| rank.parse::<u32>().is_ok())
 }
 
-/// Returns how many ops it left out, because the format has no such op or their group is not known.
-pub fn write_rank(job: &Job, history: &History, out: &mut dyn Write) -> io::Result<usize> {
-    let milliseconds = |time: Option<u64>| time.unwrap_or(0) / 1_000_000;
-    let mut times = history.calls.iter().filter_map(|call| call.t_ns());
-    let (start, finish) = (times.next(), times.next_back());
-    let (pid, info) =
-        (history.process.pid.unwrap_or(0), json!({"rank": history.rank, "world_size": job.run.world_size}));
-    let start_ts = milliseconds(start);
-    write!(
-        out,
-        r#"{{"schema": "{SCHEMA}", "pid": {pid}, "time": "", "start_ts": {start_ts}, "distributedInfo": {info}, "nodes": ["#
-    )?;
-    let (keys, counters) = Default::default();
-    let mut writer = Writer { job, history, out, last_id: THREAD, parent: THREAD, keys, counters, left_out: 0 };
-    writer.write()?;
-    let left_out = writer.left_out;
-    write!(out, "\n{}\n], ", Node::new("[pytorch|profiler|execution_trace|process]", PROCESS, PROCESS).json())?;
-    writeln!(out, r#""finish_ts": {}}}"#, milliseconds(finish.or(start)))?;
-    Ok(left_out)
+/// A job, with what all its ranks' files say of its groups.
+pub struct Export<'a> {
+    job: &'a Job,
+    /// Each with the JSON that lists it.
+    groups: FxHashMap<PgId, (GroupFields<'a>, String)>,
+    no_group: GroupFields<'a>,
+}
+
+impl<'a> Export<'a> {
+    pub fn new(job: &'a Job) -> Self {
+        let groups = job.groups.values().map(|it| (it.pg_id, (GroupFields::new(Some(it)), config(job, it))));
+        Self { job, groups: groups.collect(), no_group: GroupFields::new(None) }
+    }
+
+    /// Returns how many ops it left out, because the format has no such op or their group is not known.
+    pub fn write_rank(&self, history: &History, out: &mut dyn Write) -> io::Result<usize> {
+        let milliseconds = |time: Option<u64>| time.unwrap_or(0) / 1_000_000;
+        let mut times = history.calls.iter().filter_map(|call| call.t_ns());
+        let (start, finish) = (times.next(), times.next_back());
+        let (pid, info) =
+            (history.process.pid.unwrap_or(0), json!({"rank": history.rank, "world_size": self.job.run.world_size}));
+        let start_ts = milliseconds(start);
+        write!(
+            out,
+            r#"{{"schema": "{SCHEMA}", "pid": {pid}, "time": "", "start_ts": {start_ts}, "distributedInfo": {info}, "nodes": ["#
+        )?;
+        let (buffer, ops, waits, keys, counters, left_out) = Default::default();
+        let (export, last_id, parent) = (self, THREAD, THREAD);
+        let mut writer = Writer { export, history, buffer, ops, waits, last_id, parent, keys, counters, left_out };
+        writer.write(out)?;
+        let process = Template::named("[pytorch|profiler|execution_trace|process]", None);
+        put(&process, Numbers { id: PROCESS, parent: PROCESS, seq: 0 }, None, None, &mut writer.buffer);
+        // The last node has no comma.
+        writer.buffer.pop();
+        out.write_all(&writer.buffer)?;
+        writeln!(out, "\n], \"finish_ts\": {}}}", milliseconds(finish.or(start)))?;
+        Ok(writer.left_out)
+    }
+
+    fn group(&self, pg_id: Option<PgId>) -> &GroupFields<'a> {
+        pg_id.and_then(|pg_id| self.groups.get(&pg_id)).map_or(&self.no_group, |(fields, _)| fields)
+    }
 }
 
 struct Writer<'a> {
-    job: &'a Job,
+    export: &'a Export<'a>,
     history: &'a History,
-    out: &'a mut dyn Write,
+    buffer: Vec<u8>,
+    ops: Memo<Option<Template>>,
+    waits: Memo<Template>,
     last_id: u64,
     /// The thread's node, or that of the step under way.
     parent: u64,
@@ -64,40 +91,44 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn write(&mut self) -> io::Result<()> {
-        let (job, history) = (self.job, self.history);
-        self.put(&Node::new("[pytorch|profiler|execution_trace|thread]", THREAD, PROCESS))?;
-        let groups = Vec::from_iter(job.groups_of(history.rank).map(|pg_id| config(job, &job.groups[&pg_id])));
-        let id = self.next_id();
-        self.put(&Node {
-            inputs: vec![nodes::text(&Value::from(groups).to_string())],
-            ..Node::new(GROUPS, id, THREAD)
-        })?;
+    /// What is left to write stays in the buffer.
+    fn write(&mut self, out: &mut dyn Write) -> io::Result<()> {
+        let (Export { job, groups, .. }, history) = (self.export, self.history);
+        let thread = Template::named("[pytorch|profiler|execution_trace|thread]", None);
+        put(&thread, Numbers { id: THREAD, parent: PROCESS, seq: 0 }, None, None, &mut self.buffer);
+        let configs = Vec::from_iter(job.groups_of(history.rank).map(|pg_id| groups[&pg_id].1.as_str())).join(",");
+        let numbers = Numbers { id: self.next_id(), parent: THREAD, seq: 0 };
+        put(&Template::named(GROUPS, Some(&format!("[{configs}]"))), numbers, None, None, &mut self.buffer);
 
         // Steps that were worked out from the ops are worked out again by a reader.
         let steps =
             if history.step_source == StepSource::Pattern { 0..0 } else { history.first_step()..history.steps.len() };
         let mut began_ns = history.moments().next().and_then(|moment| history.place_of(moment).1);
         self.parent = if steps.is_empty() { THREAD } else { self.next_id() };
+        let step = Template::step();
         for moment in history.moments() {
             match moment {
                 Moment::Call(first) => {
                     for call in first.with_hidden() {
                         match call.action() {
-                            Action::Issue(issue) => self.put_issue(call.id, issue)?,
-                            Action::Wait(wait) => self.put_wait(call.id, wait)?,
+                            Action::Issue(issue) => self.put_issue(call.id, issue),
+                            Action::Wait(wait) => self.put_wait(call.id, wait),
                             _ => {}
                         }
                     }
                 }
                 Moment::Step(index) if steps.contains(&index) => {
-                    let name = format!("ProfilerStep#{}", history.steps_before() + index - steps.start);
-                    let (t_ns, end_ns) = (began_ns, history.steps[index].t_ns);
-                    self.put(&Node { t_ns, end_ns, ..Node::new(&name, self.parent, THREAD) })?;
+                    let (number, end_ns) = (history.steps_before() + index - steps.start, history.steps[index].t_ns);
+                    let numbers = Numbers { id: self.parent, parent: THREAD, seq: number as u64 };
+                    put(&step, numbers, began_ns, end_ns, &mut self.buffer);
                     began_ns = end_ns;
                     self.parent = if index + 1 == steps.end { THREAD } else { self.next_id() };
                 }
                 Moment::Step(_) => {}
+            }
+            if self.buffer.len() >= BUFFER {
+                out.write_all(&self.buffer)?;
+                self.buffer.clear();
             }
         }
         Ok(())
@@ -108,63 +139,78 @@ impl Writer<'_> {
         self.last_id
     }
 
-    fn put(&mut self, node: &Node<'_>) -> io::Result<()> {
-        write!(self.out, "\n{},", harmless(&node.json().to_string()))
-    }
-
-    fn put_issue(&mut self, call: CallId, issue: &Issue) -> io::Result<()> {
-        let (job, history) = (self.job, self.history);
+    fn put_issue(&mut self, call: CallId, issue: &Issue) {
+        let (export, history) = (self.export, self.history);
         let own = history.call(call).key().unwrap_or_default();
         let counter = self.counters.entry(OpKey { seq: 0, ..own }).or_default();
         *counter = counter.saturating_add(1).max(own.seq);
-        let key = OpKey { seq: *counter, ..own };
-        let position = |rank| job.position(key.pg_id, rank);
+        let key @ OpKey { seq, is_p2p, pg_id } = OpKey { seq: *counter, ..own };
         for op in issue.ops.iter().map(|&op| history.op(op)) {
-            let group = job.groups.get(&key.pg_id).filter(|_| position(history.rank).is_some());
-            let Some(group) = group.filter(|_| !matches!(op.kind, OpKind::Custom | OpKind::Unknown)) else {
+            let Op { kind, dtype, in_count, out_count, is_async, reduce_op, peer, root, member, tag, .. } = *op;
+            let sizes = (dtype, in_count, out_count, &op.in_splits, &op.out_splits);
+            let template =
+                self.ops.get((pg_id, is_p2p, kind, sizes, is_async, reduce_op, peer, root, member, tag), || {
+                    let (fields, position) = (export.group(Some(pg_id)), |rank| export.job.position(pg_id, rank));
+                    let group = fields.group.filter(|_| position(history.rank).is_some())?;
+                    let other = if kind.is_p2p() || kind.has_root() { peer.or(root) } else { Some(history.rank) };
+                    let record = Record { group: fields, is_p2p, position: other.and_then(position) };
+                    let index = history.device.as_ref().and_then(|device| device.index).unwrap_or(0);
+                    let device = if group.runs_on_host() { "cpu".to_owned() } else { format!("cuda:{index}") };
+                    (!matches!(kind, OpKind::Custom | OpKind::Unknown)).then(|| record.op(&op, backend(group), &device))
+                });
+            let Some(template) = template else {
                 self.left_out += 1;
                 continue;
             };
             self.keys.insert(call, key);
-            let other = if op.kind.is_p2p() || op.kind.has_root() { op.peer.or(op.root) } else { Some(history.rank) };
-            let record = Record { key, group: Some(group), position: other.and_then(position) };
-            let (id, inner, t_ns) = (self.next_id(), self.next_id(), history.call(call).t_ns());
-            let node = Node { t_ns, ..record.op(&op, self.device(group), id, self.parent) };
-            // A node is written when it ends, and so after those within it.
-            let name = format!("{}:{}", group.backend.as_deref().unwrap_or("nccl"), op.kind);
-            self.put(&Node { inputs: nodes::first_tensor(&node), ..Node::new(&name, inner, id) })?;
-            self.put(&node)?;
+            let numbers = Numbers { id: self.last_id + 1, parent: self.parent, seq };
+            self.last_id += 2;
+            put(template, numbers, history.call(call).t_ns(), None, &mut self.buffer);
         }
-        Ok(())
     }
 
-    fn put_wait(&mut self, call: CallId, wait: &WaitCall) -> io::Result<()> {
+    fn put_wait(&mut self, call: CallId, wait: &WaitCall) {
         let key = match self.history.call(call).target_id().map(|target| self.keys.get(&target)) {
             Some(Some(&key)) => Some(key),
-            Some(None) => return Ok(()),
+            Some(None) => return,
             None => None,
         };
-        let group = key.and_then(|key| self.job.groups.get(&key.pg_id));
-        let position = key.and_then(|key| self.job.position(key.pg_id, self.history.rank));
-        let (record, id) = (Record { key: key.unwrap_or_default(), group, position }, self.next_id());
-        self.put(&Node { t_ns: self.history.call(call).t_ns(), ..record.wait(wait, id, self.parent) })
-    }
-
-    fn device(&self, group: &Group) -> String {
-        let index = self.history.device.as_ref().and_then(|device| device.index).unwrap_or(0);
-        if group.runs_on_host() { "cpu".to_owned() } else { format!("cuda:{index}") }
+        let (pg_id, OpKey { seq, is_p2p, .. }) = (key.map(|key| key.pg_id), key.unwrap_or_default());
+        let numbers = Numbers { id: self.next_id(), parent: self.parent, seq };
+        let template = self.waits.get((pg_id, is_p2p, wait.member, wait.blocks), || {
+            let position = pg_id.and_then(|pg_id| self.export.job.position(pg_id, self.history.rank));
+            Record { group: self.export.group(pg_id), is_p2p, position }.wait(wait.member, wait.blocks)
+        });
+        put(template, numbers, self.history.call(call).t_ns(), None, &mut self.buffer);
     }
 }
 
-fn config(job: &Job, group: &Group) -> Value {
+fn put(template: &Template, numbers: Numbers, t_ns: Option<u64>, end_ns: Option<u64>, out: &mut Vec<u8>) {
+    out.push(b'\n');
+    template.fill(numbers, out);
+    // Chakra's names for the times that it adds from a profile, in µs.
+    let times = t_ns
+        .map(|start| [(r#","ts":"#, start), (r#","inclusive_dur":"#, end_ns.unwrap_or(start).saturating_sub(start))]);
+    for (name, ns) in times.into_iter().flatten() {
+        out.extend_from_slice(name.as_bytes());
+        serde_json::to_writer(&mut *out, &(ns as f64 / 1e3)).expect("memory takes every write");
+    }
+    out.extend_from_slice(b"},");
+}
+
+fn backend(group: &Group) -> &str {
+    group.backend.as_deref().unwrap_or("nccl")
+}
+
+fn config(job: &Job, group: &Group) -> String {
     let is_world = group.ranks.iter().copied().eq((0..job.run.world_size).map(Rank));
-    let backend = group.backend.as_deref().unwrap_or("nccl");
     json!({
         "pg_name": group.pg_id.to_string(),
         "pg_desc": nodes::description(group),
-        "backend_config": format!("{}:{backend}", if group.runs_on_host() { "cpu" } else { "cuda" }),
+        "backend_config": format!("{}:{}", if group.runs_on_host() { "cpu" } else { "cuda" }, backend(group)),
         "ranks": if is_world { &[][..] } else { &group.ranks },
         "group_size": group.ranks.len(),
         "group_count": job.groups.len(),
     })
+    .to_string()
 }

@@ -43,7 +43,8 @@ pub fn run(stored: &Trace) -> bool {
     let mut job = Job::of(&trace);
     let pace = Some(Pace { scales: vec![1.0; job.ranks.len()], max_gap_ns: None });
     Plan::new(&job, &Options { pace, graphs: true, ..Options::default() });
-    job.ranks.iter().for_each(|history| _ = execution_trace::write_rank(&job, history, &mut io::sink()).unwrap());
+    let export = execution_trace::Export::new(&job);
+    job.ranks.iter().for_each(|history| _ = export.write_rank(history, &mut io::sink()).unwrap());
     job.cut_to_last_whole_point();
     simulate(&Plan::for_simulation(&job, &Options::default()));
     pytorch::write(&job, io::sink()).unwrap();
