@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Protocol, final
 
 from commtrace._exits import Failure
 from commtrace._features import Unseen
 from commtrace._torch.declarations import Declaration
 from commtrace._torch.session import Options
+from commtrace._trace import Op, Wait
 
 VERSION: str
 DEFAULT_MAX_SIZE: str
@@ -131,4 +132,10 @@ def finish(failure: Failure | None) -> None: ...
 def intercept_signal(signal: int) -> None: ...
 
 # Reading
-def read_trace(path: str | PathLike[str], world: str | None) -> tuple[bytes, list[str]]: ...
+@final
+class Records:
+    def json_lines(self, event: str | None) -> bytes: ...
+
+def read_trace(
+    path: str | PathLike[str], world: str | None, types: ModuleType
+) -> tuple[bytes, list[tuple[list[Op], list[Wait], bytes, Records]], list[str]]: ...

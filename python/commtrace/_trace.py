@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections import defaultdict, deque
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from commtrace import _native
@@ -123,7 +124,23 @@ class RankTrace:
 
     def events(self, event: str) -> list[Record]:
         """The records of one type, such as "step"."""
-        return [record for record in self.records if record["event"] == event]
+        records = self.records if "records" in vars(self) else _parse(vars(self)["_stored"].json_lines(event))
+        return [record for record in records if record["event"] == event]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+class _StoredRecords:
+    """Makes the `records` of a loaded rank at their first use. They take many times as long as all else."""
+
+    def __get__(self, rank: RankTrace | None, owner: object = None) -> object:
+        return (
+            self if rank is None else vars(rank).setdefault("records", _parse(vars(rank)["_stored"].json_lines(None)))
+        )
+
+
+RankTrace.records = _StoredRecords()  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -153,58 +170,35 @@ def load(path: str | os.PathLike[str], world: int | str | None = None) -> Trace:
     `world` chooses among the worlds of a folder, by its number from 1 or by the start of its id. Raises OSError if
     `path` cannot be read, and ValueError if it is no trace or `world` does not settle which one.
     """
-    text, warnings = _native.read_trace(path, None if world is None else str(world))
-    records = map(json.loads, text.splitlines())
-    run = next(records)
-    groups, by_rank = {}, list[list[Record]]([] for _ in range(run["world_size"]))
-    for record in records:
-        if record["event"] == "group":
-            groups[record["pg_id"]] = _build(Group, record)
-        else:
-            by_rank[record["rank"]].append(record)
-    direct = {pg_id for pg_id, group in groups.items() if group.comm_id}
-    ranks = [_rank_trace(rank, records, direct) for rank, records in enumerate(by_rank)]
-    return Trace(run.get("world", ""), run.get("labels", {}), groups, ranks, warnings)
+    lines, ranks, warnings = _native.read_trace(path, None if world is None else str(world), sys.modules[__name__])
+    run, *records = _parse(lines)
+    groups = {record["pg_id"]: _build(Group, record) for record in records}
+    traces = [_rank_trace(rank, *parts) for rank, parts in enumerate(ranks)]
+    return Trace(run.get("world", ""), run.get("labels", {}), groups, traces, warnings)
 
 
-def _rank_trace(rank: int, records: list[Record], direct: set[int]) -> RankTrace:
-    stacks = {record["id"]: _frames(record["frames"]) for record in records if record["event"] == "stack"}
-
-    def call(record: Record) -> Record:
-        key, stack = record["key"] and Key(*record["key"]), stacks.get(record.get("stack"), ())
-        return record | {"key": key, "stack": stack, "is_async": record.get("async")}
-
-    times, stalls, peers = {}, defaultdict[Key, deque[int]](deque), {}
-    for record in records:
-        if record["event"] == "done" and record["key"] and "done_ns" in record and "launch" not in record:
-            ready_ns = record["done_ns"] - record["duration_ns"] if "duration_ns" in record else None
-            times[Key(*record["key"])] = {"ready_ns": ready_ns, "done_ns": record["done_ns"]}
-        elif record["event"] == "waited" and record["key"]:
-            stalls[Key(*record["key"])].append(record["stalled_ns"])
-        elif record["event"] == "source" and record["key"][2] in direct:
-            peers[Key(*record["key"]), record.get("member")] = {"peer": record["peer"]}
-
-    def later(op: Record) -> Record:
-        return op | times.get(op["key"], {}) | peers.get((op["key"], op.get("member")), {})
-
-    def stall(wait: Record) -> Record:
-        unclaimed = stalls.get(wait["key"]) if "graph" not in wait else None
-        return wait | {"stalled_ns": unclaimed.popleft() if unclaimed else None}
-
-    ops = [_build(Op, later(call(it))) for it in records if it["event"] == "op"]
-    waits = [_build(Wait, stall(call(record))) for record in records if record["event"] == "wait"]
-    end = _build(End, records[-1] | {"traceback": _frames(records[-1].get("traceback", []))})
-    return RankTrace(rank, ops, waits, end, records)
+def _rank_trace(rank: int, ops: list[Op], waits: list[Wait], last: bytes, stored: _native.Records) -> RankTrace:
+    trace = object.__new__(RankTrace)
+    vars(trace).update(rank=rank, ops=ops, waits=waits, end=_end(last), _stored=stored)
+    return trace
 
 
-def _frames(frames: list[Record]) -> tuple[Frame, ...]:
-    return tuple(_build(Frame, frame) for frame in frames)
+@lru_cache(maxsize=16)
+def _end(line: bytes) -> End:
+    record = json.loads(line)
+    return _build(End, record | {"traceback": [_build(Frame, frame) for frame in record.get("traceback", [])]})
 
 
-T = TypeVar("T", Frame, Group, Op, Wait, End)
+def _parse(lines: bytes) -> list[Record]:
+    # As one list, the records share their keys.
+    records: list[Record] = json.loads(b"[%b]" % lines.rstrip().replace(b"\n", b","))
+    return records
+
+
+T = TypeVar("T", Frame, Group, End)
 
 
 def _build(kind: type[T], record: Record) -> T:
-    values: Record = {each.name: record[each.name] for each in fields(kind) if each.name in record}
+    values: Record = {name: record[name] for name in kind.__dataclass_fields__ if name in record}
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     return kind(**values)

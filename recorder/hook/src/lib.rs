@@ -31,7 +31,7 @@ mod _native {
     #[pymodule_export]
     use crate::api::endings::{dying, exit, finish, intercept_signal, suspect, wind_down};
     #[pymodule_export]
-    use crate::api::reading::read_trace;
+    use crate::api::reading::{Records, read_trace};
     #[pymodule_export]
     use crate::api::setup::{
         abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, job_id,

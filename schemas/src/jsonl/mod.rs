@@ -44,6 +44,16 @@ pub fn write(trace: &Trace, mut out: impl Write) -> io::Result<()> {
     out.flush()
 }
 
+/// Writes some records of one rank, or of the world.
+pub fn write_entries(
+    rank: Option<Rank>,
+    entries: impl IntoIterator<Item = Entry>,
+    mut out: impl Write,
+) -> io::Result<()> {
+    let mut sites = HashMap::new();
+    entries.into_iter().try_for_each(|entry| write_line(rank, entry, &mut sites, &mut out))
+}
+
 fn write_line(
     rank: Option<Rank>,
     Entry { t_ns, mut record }: Entry,
