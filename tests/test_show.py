@@ -1,8 +1,11 @@
 """Where `show` says that the time went, in traces whose every time is known."""
 
+import itertools
+import json
+
 import pytest
 
-from programs import Program, show
+from programs import Program, replay, show
 from support import run
 
 MS = 1_000_000
@@ -42,6 +45,35 @@ def test_each_step_is_split_by_the_devices_times(tmp_path):
     for rank, hidden_ms in zip(summary["ranks"], [30, 10], strict=True):
         shares = {"step_ms": 100, "compute_ms": 70, "hidden_ms": hidden_ms, "exposed_ms": 30, "graphs_ms": 0}
         assert rank["step_times"] == [shares | {"step": step} for step in range(STEPS)]
+
+
+def test_a_pause_shows_in_the_mean_step_of_every_report(tmp_path):
+    program, now = Program(1, backend="gloo"), 0
+    for ms in [900, 10, 10, 10, 10, 110]:
+        program.op(0, "all_reduce", 8, t_ns=now + MS)
+        program.add("return", rank=0, t_ns=now + 2 * MS)
+        program.add("step", rank=0, source="optimizer", t_ns=(now := now + ms * MS))
+    trace = program.save(tmp_path)
+    replayed = replay(trace, "cpu", "--pace", "none")
+    compared = json.loads(run(["commtrace", "compare", trace, trace, "--steps", "1..", "--json"]).stdout)["new"][0]
+    for result, prefix in (show(trace), ""), (compared, ""), (replayed, "recorded_"):
+        times = [result[f"{prefix}{name}step_ms"] for name in ("mean_", "", "p99_")]
+        assert (times, result["step_source"]) == (pytest.approx([30, 10, 106]), "optimizer")
+    text = run(["commtrace", "show", trace]).stdout
+    assert "6 steps of 30.0 ms on average (median 10.0 ms, p99 106 ms), marked by the optimizer" in text
+    assert ["0", "30.0", "ms", "29.0", "ms", "0", "1.00", "ms"] in [line.split() for line in text.splitlines()]
+
+
+def test_a_decode_loop_has_a_pass_as_its_step(tmp_path):
+    program, clock = Program(1), itertools.count(MS, MS)
+    for tokens in [512, *range(1, 8)]:
+        for _ in range(64):
+            program.op(0, "all_reduce", tokens, site="model.py:9", t_ns=next(clock))
+            program.add("return", rank=0)
+        program.add("host_sync", rank=0, t_ns=next(clock))
+        program.add("return", rank=0)
+    summary = show(program.save(tmp_path))
+    assert (summary["steps"], summary["step_ms"], summary["step_source"]) == (8, 65, "pattern")
 
 
 @pytest.mark.parametrize("skew_ns", [0, -37 * MS, 3600_000 * MS])

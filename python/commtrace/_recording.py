@@ -165,7 +165,7 @@ def step() -> None:
     """Mark the end of a step. It does nothing when the process is not being recorded."""
     # In a compiled region the mark would break the graph.
     if _current and _current.session and not sys.modules["torch"].compiler.is_dynamo_compiling():
-        _native.step(False)
+        _native.step()
 
 
 def mark_idle(group: object) -> None:

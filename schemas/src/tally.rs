@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::digest::{fold, shape};
 use crate::{
-    ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, Source, StepSource, ThreadId,
+    ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, Source, Step, StepSource,
+    ThreadId,
 };
 
 /// How many records later a batch or a receive is no longer expected to go on. A thread may never call again.
@@ -24,8 +25,10 @@ pub fn counted_tag(tag: i64) -> i64 {
 pub struct Tally {
     groups: BTreeMap<PgId, GroupTally>,
     launches: u64,
-    /// The steps of the last `counts` record, and the marks since: the user's, the optimizer's and a pattern's.
-    steps: (u64, [Option<u64>; 3]),
+    /// The steps of the last `counts` record.
+    counted_steps: u64,
+    /// By the rating of each source that has made marks, how many steps they have ended since.
+    marked_steps: [Option<u64>; StepSource::RATINGS],
     /// The ops that each launch of a graph runs.
     bodies: BTreeMap<GraphId, Body>,
     unresolved: Vec<Unresolved>,
@@ -178,9 +181,7 @@ impl Tally {
                 }
             }
             Record::Source(source) => drop(self.resolve(source)),
-            Record::Step(step) => {
-                self.steps.1 = self.marks_after(step.source);
-            }
+            Record::Step(step) => self.marked_steps[step.source.rating()] = Some(self.marked_after(step)),
             Record::Counts(counts) => self.reset(counts),
             _ => {}
         }
@@ -211,7 +212,7 @@ impl Tally {
         };
         self.groups = counts.groups.iter().map(tally_of).collect();
         (self.launches, self.longest_gap_ns) = (counts.launches, counts.longest_gap_ns);
-        self.steps = (counts.steps, self.steps.1.map(|marks| marks.map(|_| 0)));
+        (self.counted_steps, self.marked_steps) = (counts.steps, self.marked_steps.map(|steps| steps.map(|_| 0)));
         self.has_issued |= !counts.groups.is_empty() || counts.steps > 0;
         self.was_reset = true;
     }
@@ -232,23 +233,24 @@ impl Tally {
         Counts { groups, steps: self.steps(), launches: self.launches, longest_gap_ns: self.longest_gap_ns }
     }
 
-    /// The number of the step under way: the marks of the best source so far, less a first one before any op.
+    /// The number of the step under way: the steps that the best source has marked, less a first mark before any op.
     pub fn steps(&self) -> u64 {
-        let (before, marks) = self.steps;
-        before.saturating_add(marks.into_iter().flatten().next().unwrap_or(0))
+        self.counted_steps.saturating_add(self.marked_steps.into_iter().flatten().next().unwrap_or(0))
     }
 
-    /// What [`Self::steps`] would be after a mark from `source`, unless a better source has made marks.
-    pub fn steps_after(&self, source: StepSource) -> Option<u64> {
-        let (rating, marks) = (rating(source), self.marks_after(source));
-        let is_best = marks[..rating].iter().all(Option::is_none);
-        marks[rating].filter(|_| is_best).map(|marks| self.steps.0.saturating_add(marks))
+    /// What [`Self::steps`] would be after `mark`, unless a better source has made marks.
+    pub fn steps_after(&self, mark: &Step) -> Option<u64> {
+        let is_best = self.marked_steps[..mark.source.rating()].iter().all(Option::is_none);
+        is_best.then(|| self.counted_steps.saturating_add(self.marked_after(mark)))
     }
 
-    fn marks_after(&self, source: StepSource) -> [Option<u64>; 3] {
-        let mut marks = self.steps.1;
-        marks[rating(source)] = Some(marks[rating(source)].map_or(u64::from(self.has_issued), |marks| marks + 1));
-        marks
+    fn marked_after(&self, mark: &Step) -> u64 {
+        match (self.marked_steps[mark.source.rating()], mark.same_step == Some(true)) {
+            // The first mark, which came before any op, has moved to here.
+            (Some(0), true) if self.counted_steps == 0 => self.has_issued.into(),
+            (steps, true) => steps.unwrap_or(0),
+            (steps, false) => steps.map_or(self.has_issued.into(), |steps| steps + 1),
+        }
     }
 
     /// Whether reading could start with `next`, the record that is to be observed next: the point before it is neither
@@ -272,9 +274,4 @@ fn ends_batch_of(record: &Record) -> Option<ThreadId> {
         Record::HostSync(sync) => Some(sync.thread),
         _ => None,
     }
-}
-
-/// 0 for the best source of step marks.
-fn rating(source: StepSource) -> usize {
-    source.max(StepSource::User) as usize - StepSource::User as usize
 }

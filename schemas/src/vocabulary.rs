@@ -83,6 +83,8 @@ words! {
         1 "user" User,
         2 "optimizer" Optimizer,
         3 "pattern" Pattern,
+        /// A training framework's own step, or a profiler's.
+        4 "framework" Framework,
     }
 
     /// How a rank ended, or how it stood when the trace was taken.
@@ -106,6 +108,11 @@ impl OpKind {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
     }
 
+    /// Whether it can give one rank's parameters to the others, as an optimizer does once it has updated its share.
+    pub fn hands_out(self) -> bool {
+        matches!(self, Self::AllGather | Self::Broadcast)
+    }
+
     pub fn has_root(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
@@ -124,5 +131,20 @@ impl Dtype {
             Float64 | Int64 | Uint64 | Complex64 => 8,
             Complex128 => 16,
         })
+    }
+}
+
+impl StepSource {
+    /// How many values [`Self::rating`] has.
+    pub const RATINGS: usize = 4;
+
+    /// 0 for the best evidence of a step.
+    pub fn rating(self) -> usize {
+        match self {
+            Self::Unknown | Self::User => 0,
+            Self::Framework => 1,
+            Self::Optimizer => 2,
+            Self::Pattern => 3,
+        }
     }
 }

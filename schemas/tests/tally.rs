@@ -80,6 +80,10 @@ fn steps_are_the_best_sources_marks_less_one_that_leads() {
     assert_eq!(tally([work(), mark(Optimizer), mark(Optimizer)]).steps(), 2);
     assert_eq!(tally([work(), mark(Optimizer), mark(Optimizer), mark(User)]).steps(), 1);
     assert_eq!(tally([mark(User), work(), mark(Optimizer), mark(User)]).steps(), 1);
+    assert_eq!(tally([work(), mark(Optimizer), mark(Optimizer), mark(StepSource::Framework)]).steps(), 1);
+    let again = || Record::from(Step { source: Optimizer, same_step: Some(true), ..Step::default() });
+    assert_eq!(tally([work(), mark(Optimizer), again(), mark(Optimizer), again()]).steps(), 2);
+    assert_eq!(tally([mark(Optimizer), work(), again(), mark(Optimizer)]).steps(), 2);
     let counts = Counts { steps: 40, ..Counts::default() };
     assert_eq!(tally([counts.into(), mark(Optimizer), mark(Optimizer), mark(User)]).steps(), 41);
 }

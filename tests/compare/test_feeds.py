@@ -116,6 +116,8 @@ def test_bencher(feeds, text):
     assert json.loads(feeds["bencher"].read_text()) == {
         text: {
             "latency": {"value": 60e6, "lower_value": 60e6, "upper_value": 60e6},
+            "mean-step-time": {"value": 60e6},
+            "p99-step-time": {"value": 60e6},
             "start-up-time": {"value": 0.5e9},
             "communicator-memory": {"value": 400 * MIB},
         },
@@ -137,7 +139,7 @@ def test_github_action_benchmark(feeds, text):
 def test_prometheus(feeds, text):
     found = samples(feeds["prometheus"])
     values = {(it.name.removeprefix("commtrace_"), it.labels.get("verdict")): it.value for it in found}
-    assert values["step_seconds", None] == pytest.approx(0.06)
+    assert [values[f"{it}step_seconds", None] for it in ("", "mean_", "p99_")] == pytest.approx([0.06] * 3)
     assert values["step_change_ratio", None] == pytest.approx(0.2)
     assert (values["passed", None], values["verdict", "regression"], values["verdict", "same"]) == (0, 1, 0)
     assert {it.labels["benchmark"] for it in found} == {text}

@@ -10,7 +10,7 @@ import pytest
 
 from corpus.jobs import TRACES, all_jobs
 from diagnoses import assert_cause, check, marked_site
-from programs import replay
+from programs import replay, show
 from support import run
 
 JOBS = all_jobs()
@@ -58,6 +58,13 @@ def test_a_fault_gets_its_diagnosis(job):
 def test_a_healthy_job_has_no_finding(job):
     diagnosis = check(job.trace)
     assert (diagnosis["findings"], diagnosis["notes"], diagnosis["finished"]) == ([], [], True)
+
+
+@each([job for job in JOBS if job.script == "steps"])
+def test_steps_that_are_easy_to_miscount_are_counted_right(job):
+    summary = show(job.trace)
+    assert summary["steps"] == 10
+    assert 100 <= summary["step_ms"] <= 200
 
 
 @each([job for job in JOBS if not job.expected])

@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 steps.py parameter_groups [--backend nccl]
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable
 
@@ -47,6 +48,46 @@ def gathered_groups() -> Callable[[], None]:
     return step
 
 
+def adversaries() -> Callable[[], None]:
+    """A GAN: two optimizers, each after backward passes of its own."""
+    players = [optimizer(), optimizer()]
+
+    def step() -> None:
+        for player in players:
+            for _ in range(2):
+                player.param_groups[0]["params"][0].sum().backward()
+            work(0.05)
+            player.step()
+
+    return step
+
+
+def local_steps() -> Callable[[], None]:
+    """Local SGD, which averages after every fifth step and has no op in the others."""
+    sgd, numbers = optimizer(), itertools.count(1)
+    dist.broadcast(torch.zeros(4), 0)
+
+    def step() -> None:
+        time.sleep(0.1)
+        sgd.step()
+        if next(numbers) % 5 == 0:
+            work(0)
+
+    return step
+
+
+def offloaded_groups() -> Callable[[], None]:
+    """Two parameter groups, each of which takes longer to step than the rest of the step does."""
+    sgd = optimizer()
+
+    def step() -> None:
+        work(0.02)
+        for _ in range(2):
+            sgd.step(lambda: time.sleep(0.04))
+
+    return step
+
+
 def varying_batches() -> Callable[[], None]:
     """Inference in which each step has another size, and ends by gathering the logits."""
     sizes = iter(range(8, 100, 7))
@@ -60,7 +101,10 @@ def varying_batches() -> Callable[[], None]:
     return forward
 
 
-JOBS = {job.__name__: job for job in (parameter_groups, gathered_groups, varying_batches)}
+JOBS = {
+    job.__name__: job
+    for job in (parameter_groups, gathered_groups, adversaries, local_steps, offloaded_groups, varying_batches)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

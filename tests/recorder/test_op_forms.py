@@ -226,8 +226,9 @@ def test_threads_have_their_own_ids_and_names(recorded: Recorded) -> None:
 
 @on_both
 def test_several_and_nested_optimizers_mark_one_step(recorded: Recorded) -> None:
-    marks = [it.get("source", "op") for it in recorded("optimizers").records if it["event"] in ("op", "step")]
-    assert marks == ["op", "optimizer"] * 3 + ["user"]
+    records = [it for it in recorded("optimizers").records if it["event"] in ("op", "step")]
+    marks = ["same" if it.get("same_step") else it.get("source", "op") for it in records]
+    assert marks == ["op", "optimizer", "same"] * 3 + ["user"]
 
 
 @on_both

@@ -43,6 +43,7 @@ impl State {
 impl Recorder {
     pub fn enter_backward(&self, caller: Caller, is_worker: bool) {
         let mut state = self.state();
+        state.rounds.see_pass();
         match state.pass(caller.thread, is_worker) {
             Some(outer) => outer.nested += 1,
             None => state.passes.push(Pass {

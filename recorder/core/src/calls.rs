@@ -1,8 +1,6 @@
 //! The hot path: entering and leaving ops and waits.
 
-use commtrace_schemas::{
-    GraphId, Op, OpKey, OpKind, PgId, Rank, Record, Return, StackId, Step, StepSource, ThreadId, Wait,
-};
+use commtrace_schemas::{GraphId, Op, OpKey, OpKind, PgId, Rank, Record, Return, StackId, ThreadId, Wait};
 
 use crate::device::{Purpose, Stamp, Stream};
 use crate::groups::BatchKind;
@@ -102,6 +100,7 @@ impl Recorder {
         }
         ops.drain(..).for_each(|op| state.log.write(group.world, Some(now), &op.into()));
         state.threads.calls(caller.thread).push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
+        state.rounds.see_op(caller.thread, kind);
         drop(guard);
         if let Some(peer) = first_use.flatten() {
             let device = caller.stream.filter(|_| graph.is_none()).map(|stream| stream.device);
@@ -187,17 +186,6 @@ impl Recorder {
             self.end_connecting(thread, failed);
         }
     }
-
-    pub fn step(&self, source: StepSource, Caller { thread, stream, .. }: Caller) {
-        let place = self.place(stream);
-        let (was_timed, mut state) = (self.times_device(), self.state());
-        let call_ns = state.log.write_call(&Step { source, thread, stream: place.stream }.into());
-        state.log.follow_range();
-        drop(state);
-        if let Some(stream) = stream.filter(|_| place.graph.is_none() && (was_timed || self.times_device())) {
-            self.put_marker(stream, Purpose::Call { call_ns, passed: false });
-        }
-    }
 }
 
 impl State {
@@ -217,6 +205,9 @@ impl State {
             if calls.iter().any(is_in) {
                 self.log.write(world, Some(now), &Return { thread, failed }.into());
             }
+        }
+        if let Some(first) = calls.first() {
+            self.rounds.see_call(thread, now.saturating_sub(first.since_ns));
         }
         for call in calls.drain(..) {
             if let (Blocker::Meeting(pg_id), false) = (call.on, failed) {

@@ -90,6 +90,7 @@ impl Recorder {
         let mut guard = self.state();
         let state = &mut *guard;
         let mut subjects = Vec::new();
+        state.rounds.see_pass();
         for world in state.log.worlds() {
             let groups = &state.graphs.groups[graph.index()];
             if let Some(&pg_id) = groups.iter().find(|pg_id| state.groups[pg_id.index()].world == world) {

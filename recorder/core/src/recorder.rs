@@ -22,6 +22,7 @@ use crate::progress::Flights;
 use crate::shard::Shard;
 use crate::signals::Statuses;
 use crate::start_up::Connecting;
+use crate::steps::Rounds;
 use crate::streams::Streams;
 use crate::threads::{OsThread, Threads};
 use crate::{Steps, destination};
@@ -77,6 +78,7 @@ pub(crate) struct State {
     pub flights: Flights,
     pub connecting: Vec<Connecting>,
     pub tunings: Tunings,
+    pub rounds: Rounds,
     /// What to blame if the process goes on to exit with a failing status.
     pub cause: Option<End>,
     stacks: FxHashMap<Vec<Frame>, StackId>,
@@ -104,6 +106,7 @@ impl Recorder {
             flights: Flights::default(),
             connecting: Vec::new(),
             tunings: Tunings::default(),
+            rounds: Rounds::default(),
             cause: None,
             stacks: FxHashMap::default(),
             notes: FxHashSet::default(),

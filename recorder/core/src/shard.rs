@@ -22,6 +22,9 @@ pub(crate) struct Shard {
     pub phase: Phase,
     pub world_size: u32,
     steps: Steps,
+    /// How many marks the latest step has had so far, and how many the one before it had.
+    marks: usize,
+    last_marks: usize,
 }
 
 impl Shard {
@@ -36,7 +39,7 @@ impl Shard {
             writer.append(None, &not_reached(steps))?;
         }
         let file = copier.is_none().then(|| File::open(writer.path())).and_then(Result::ok);
-        Ok(Self { writer, copier, file, restorer: OnceLock::new(), phase, world_size, steps })
+        Ok(Self { writer, copier, file, restorer: OnceLock::new(), phase, world_size, steps, marks: 0, last_marks: 0 })
     }
 
     #[inline]
@@ -59,17 +62,26 @@ impl Shard {
 
     /// Takes a step mark, which may begin or end the range. The marks at both of its ends are written.
     fn mark(&mut self, t_ns: Option<u64>, step: &Step) -> io::Result<()> {
-        let (before, record) = (self.phase, Record::from(step.clone()));
+        let (before, mut step) = (self.phase, step.clone());
         if before == Phase::After {
             return Ok(());
         }
         // The job's first mark of its own starts the count anew, so the range may turn out not to have begun.
-        if let Some(number) = self.writer.tally().steps_after(step.source) {
-            self.phase = self.steps.phase(number);
+        if let Some(number) = self.writer.tally().steps_after(&step) {
+            if step.same_step != Some(true) {
+                self.last_marks = std::mem::take(&mut self.marks);
+            }
+            self.marks += 1;
+            // The last step is taken to have as many marks as the one before it.
+            let expects_more =
+                Some(number) == self.steps.end && self.marks < self.last_marks && before == Phase::Inside;
+            self.phase = if expects_more { before } else { self.steps.phase(number) };
             if number > 0 && (number == self.steps.start || (before, self.phase) == (Phase::Inside, Phase::Before)) {
                 self.writer.restart(number - 1)?;
+                step.same_step = step.same_step.map(|_| false);
             }
         }
+        let record = Record::from(step);
         match (before, self.phase) {
             (Phase::Before, Phase::Before) => self.writer.skip(t_ns, &record),
             (_, Phase::Before) => {

@@ -24,7 +24,7 @@ mod _native {
     use crate::api::calls::{
         Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_creation,
         enter_destruction, enter_get_future, enter_launch, enter_op, enter_stream_wait, enter_wait, expect_future,
-        launch_block, leave_backward, leave_stream_wait, open_batch, step, take_last_op, watch_for_op,
+        launch_block, leave_backward, leave_stream_wait, open_batch, step, stepped, take_last_op, watch_for_op,
     };
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};

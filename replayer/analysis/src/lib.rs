@@ -4,6 +4,7 @@ pub mod bandwidth;
 pub mod compare;
 pub mod conditions;
 mod count;
+pub mod families;
 pub mod findings;
 mod intervals;
 pub mod minimize;

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange, custom};
-use commtrace_schemas::{OpKey, OpKind, PgId, Rank};
-use serde::Serialize;
+use commtrace_schemas::{OpKey, OpKind, Origin, PgId, Rank, StepSource};
+use serde::{Serialize, Serializer};
 
 use crate::conditions::{self, Difference, Placement, SharedAs};
 use crate::findings::{Diagnosis, Finding};
 use crate::soak::Soak;
+use crate::steps::StepTime;
 use crate::time::Times;
 use crate::{bandwidth, fold_ranks, start_up, steps, summary};
 
@@ -55,8 +56,14 @@ pub struct Report {
     pub wall_s: Option<f64>,
     /// The time in which communicators were being created or connected.
     pub start_up_s: f64,
-    pub step_ms: Option<f64>,
-    pub recorded_step_ms: Option<f64>,
+    #[serde(flatten)]
+    pub step_time: StepTime,
+    #[serde(flatten, serialize_with = "as_recorded")]
+    pub recorded_step_time: StepTime,
+    /// What the job's steps are known from, and what made its trace.
+    pub step_source: Option<StepSource>,
+    #[serde(skip)]
+    pub recorded_origin: Origin,
     /// `recorded` or `none`.
     pub pace: &'static str,
     /// What was not as in the job.
@@ -76,6 +83,11 @@ pub struct Report {
     pub op_table: Vec<bandwidth::Row>,
     /// If it was one. The table and the step time are then those of its last round.
     pub soak: Option<Soak>,
+}
+
+fn as_recorded<S: Serializer>(time: &StepTime, serializer: S) -> Result<S::Ok, S::Error> {
+    let names = ["recorded_step_ms", "recorded_mean_step_ms", "recorded_p99_step_ms"];
+    serializer.collect_map(names.into_iter().zip([time.step_ms, time.mean_step_ms, time.p99_step_ms]))
 }
 
 /// The custom ops of one name and kind, and what ran them.
@@ -143,8 +155,10 @@ impl Report {
             waits_unmatched: waits(job, options.steps, false) * u64::from(rounds),
             wall_s: steps::wall_s(run, warm_up),
             start_up_s: start_up::seconds(run),
-            step_ms: steps::step_ms(run, measured),
-            recorded_step_ms: steps::step_ms(job, recorded),
+            step_time: StepTime::of(run, measured),
+            recorded_step_time: StepTime::of(job, recorded),
+            step_source: steps::source(job),
+            recorded_origin: job.run.origin,
             pace: if options.pace.is_some() { "recorded" } else { "none" },
             differences: conditions::differences(job, run),
             assumptions: Vec::new(),

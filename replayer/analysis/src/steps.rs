@@ -1,50 +1,99 @@
-//! How long steps take.
+//! How long steps take. A step's time on a rank runs from the end of the step before to its own, less any start-up in it.
 
 use std::ops::Range;
 
-use commtrace_plan::{History, Job, Moment, StepRange, passages};
+use commtrace_plan::{CallId, History, Job, Moment, StepRange, passages};
+use commtrace_schemas::StepSource;
 use rayon::prelude::*;
+use serde::Serialize;
 
-use crate::quantile::median;
+use crate::intervals::Intervals;
+use crate::quantile::{median, quantile};
 use crate::start_up;
 
+/// Over some steps of all ranks. All are absent if none of them has a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct StepTime {
+    /// The median.
+    pub step_ms: Option<f64>,
+    pub mean_step_ms: Option<f64>,
+    pub p99_step_ms: Option<f64>,
+}
+
+impl StepTime {
+    pub fn of(job: &Job, steps: StepRange) -> Self {
+        let all = job.ranks.par_iter().flat_map_iter(|history| times_ms(job, history));
+        Self::from_ms(&mut Vec::from_par_iter(all.filter_map(|(step, ms)| steps.contains(step).then_some(ms))))
+    }
+
+    /// It sorts the times.
+    pub(crate) fn from_ms(times: &mut [f64]) -> Self {
+        let (step_ms, p99_step_ms) = (median(times), quantile(times, 0.99));
+        Self { step_ms, mean_step_ms: step_ms.map(|_| times.iter().sum::<f64>() / times.len() as f64), p99_step_ms }
+    }
+}
+
+/// A step of one rank, on that rank's clock.
+#[derive(Clone, Debug)]
+pub(crate) struct StepSpan {
+    pub number: usize,
+    pub ns: Range<u64>,
+    /// Whether a mark begins it. A first step that has none is taken to begin with the rank's first op.
+    pub is_whole: bool,
+}
+
+impl StepSpan {
+    pub fn ms(&self, start_up: &Intervals) -> f64 {
+        (self.ns.end - self.ns.start - start_up.length_within(&self.ns)) as f64 / 1e6
+    }
+}
+
 /// When each of a rank's step marks was passed. A host that runs ahead of its device marks a step before it is over, so
-/// a step ends no earlier than its stream gets to the mark, or than its timed ops complete.
-pub fn step_ends_ns(job: &Job, history: &History) -> Vec<Option<u64>> {
-    let mut latest = None;
+/// a step ends no earlier than its stream gets to the mark, or than its timed ops complete. A mark without a time has
+/// that of the last call.
+fn step_ends_ns(job: &Job, history: &History) -> Vec<Option<u64>> {
+    let (mut latest, mut called) = (None, None);
     let ends = passages(job, history).filter_map(|(moment, passage)| match moment {
         Moment::Call(call) => {
+            called = call.t_ns().or(called);
             let done = call.done().filter(|done| done.duration_ns.is_some())?;
             latest = latest.max(done.done_ns);
             None
         }
         Moment::Step(index) => {
             let reached = passage.and_then(|passage| passage.reached_ns).filter(|&at| at > 0);
-            Some(history.steps[index].t_ns.max(latest).max(reached))
+            Some(history.steps[index].t_ns.or(called).max(latest).max(reached))
         }
     });
     ends.collect()
 }
 
-/// Each of a rank's steps that has times, with its number. Unless a mark begins step 0, that has no start.
-pub fn step_spans(job: &Job, history: &History) -> Vec<(usize, Option<u64>, u64)> {
-    let ends = step_ends_ns(job, history);
+/// Each of a rank's steps that has times.
+pub(crate) fn spans(job: &Job, history: &History) -> Vec<StepSpan> {
+    let (ends, first_ns) = (step_ends_ns(job, history), history.issues().find_map(|(call, _)| call.t_ns()));
     let span = |(number, mark): (usize, usize)| {
-        let (start, end) = (mark.checked_sub(1).map_or(Some(None), |before| ends[before].map(Some))?, ends[mark]?);
-        (start <= Some(end)).then_some((number, start, end))
+        let ns = mark.checked_sub(1).map_or(first_ns, |before| ends[before])?..ends[mark]?;
+        (ns.start <= ns.end).then_some(StepSpan { number, ns, is_whole: mark > 0 })
     };
     (history.steps_before()..).zip(history.first_step()..ends.len()).filter_map(span).collect()
 }
 
-/// The median time from the end of one step to the end of the next, over all ranks, less any start-up in it.
-pub fn step_ms(job: &Job, steps: StepRange) -> Option<f64> {
-    let times = job.ranks.par_iter().flat_map_iter(|history| {
-        let start_up = start_up::spans([history]);
-        let spans = step_spans(job, history).into_iter().filter(|&(number, ..)| steps.contains(number));
-        let spans = spans.filter_map(|(_, start, end)| Some(start?..end));
-        spans.map(move |span| (span.end - span.start - start_up.length_within(&span)) as f64 / 1e6)
-    });
-    median(&mut times.collect::<Vec<_>>())
+/// The number and the time of each of a rank's whole steps.
+pub(crate) fn times_ms(job: &Job, history: &History) -> Vec<(usize, f64)> {
+    let start_up = start_up::spans([history]);
+    spans(job, history).iter().filter(|span| span.is_whole).map(|span| (span.number, span.ms(&start_up))).collect()
+}
+
+/// The number of the step that a call is in.
+pub(crate) fn step_of(history: &History, call: CallId) -> usize {
+    let marks = history.steps.partition_point(|mark| mark.calls <= call.index());
+    history.steps_before() + marks.saturating_sub(history.first_step())
+}
+
+/// The best evidence of steps that any rank has.
+pub fn source(job: &Job) -> Option<StepSource> {
+    let with_steps = job.ranks.iter().filter(|history| !history.steps.is_empty());
+    with_steps.map(|history| history.step_source).min_by_key(|source| source.rating())
 }
 
 /// How many steps the typical rank has, of those that have any.

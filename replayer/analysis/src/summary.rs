@@ -7,6 +7,7 @@ use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use crate::steps::StepTime;
 use crate::time::{Costs, OpTime, StepShares, Times};
 use crate::{bandwidth, fold_ranks, start_up, steps};
 
@@ -18,7 +19,8 @@ pub struct Summary {
     pub labels: BTreeMap<String, String>,
     pub world_size: u32,
     pub steps: usize,
-    pub step_ms: Option<f64>,
+    #[serde(flatten)]
+    pub step_time: StepTime,
     pub step_source: Option<StepSource>,
     pub groups: Vec<Group>,
     pub ranks: Vec<RankSummary>,
@@ -52,6 +54,13 @@ pub struct RankSummary {
     pub step_times: Vec<StepShares>,
 }
 
+impl RankSummary {
+    /// The mean of its whole steps, or else its first step.
+    pub fn mean_step(&self) -> Option<StepShares> {
+        StepShares::mean(self.step_times.iter().filter(|step| step.is_whole)).or(self.step_times.first().copied())
+    }
+}
+
 /// Counts are of the whole job, and times of the `chosen` steps.
 pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: bool) -> Summary {
     let plan = Plan::of_meetings(job, &Options { steps: chosen, ..Options::default() });
@@ -64,7 +73,6 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         rank.step_times = shares;
     }
     drop(plan);
-    let with_steps = job.ranks.iter().find(|history| !history.steps.is_empty());
     Summary {
         format_version,
         origin: job.run.origin,
@@ -72,8 +80,8 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         labels: job.run.labels.clone(),
         world_size: job.run.world_size,
         steps: steps::step_count(job),
-        step_ms: steps::step_ms(job, chosen),
-        step_source: with_steps.map(|history| history.step_source),
+        step_time: StepTime::of(job, chosen),
+        step_source: steps::source(job),
         groups: job.groups.values().cloned().collect(),
         ranks,
         op_table,

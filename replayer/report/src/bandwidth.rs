@@ -23,7 +23,7 @@ pub(crate) fn header(rows: &[Row]) -> &'static [&'static str] {
 /// The rows' indices. The first `shown` are in their own order.
 pub(crate) fn weightiest_first(rows: &[Row], shown: usize) -> Vec<usize> {
     let timed = is_timed(rows);
-    let weight = |row: &Row| row.count as f64 * if timed { row.median_us.unwrap_or(0.0) } else { row.max_bytes as f64 };
+    let weight = |row: &Row| if timed { row.total_us() } else { row.count as f64 * row.max_bytes as f64 };
     let mut order: Vec<_> = (0..rows.len()).collect();
     order.sort_by(|&a, &b| weight(&rows[b]).total_cmp(&weight(&rows[a])));
     order[..rows.len().min(shown)].sort_unstable();
@@ -39,17 +39,17 @@ pub(crate) fn title(row: &Row) -> String {
     if row.kind.is_p2p() && row.name.is_none() { "send/recv".to_owned() } else { units::op(row.kind, &row.name) }
 }
 
+pub(crate) fn size(row: &Row) -> String {
+    let smallest = if row.min_bytes == row.max_bytes { String::new() } else { units::bytes(row.min_bytes) + " to " };
+    smallest + &units::bytes(row.max_bytes)
+}
+
 pub(crate) fn cells(row: &Row) -> [String; 9] {
     let time = |us: Option<f64>| or_dash(us.map(|us| units::seconds(us / 1e6)));
-    let size = if row.min_bytes == row.max_bytes {
-        units::bytes(row.max_bytes)
-    } else {
-        format!("{} to {}", units::bytes(row.min_bytes), units::bytes(row.max_bytes))
-    };
     [
         title(row),
         row.pg_id.to_string(),
-        size,
+        size(row),
         row.count.to_string(),
         time(row.median_us),
         time(row.p99_us),

@@ -1,10 +1,11 @@
 //! The tables of `show` for a job with too many groups or ranks to list. Those that are alike share a row.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use commtrace_analysis::bandwidth::{MAX_SIZES, Row};
+use commtrace_analysis::bandwidth::Row;
+use commtrace_analysis::families::{self, Family, FamilyRow};
 use commtrace_analysis::summary::RankSummary;
-use commtrace_schemas::{Group, PgId, Rank};
+use commtrace_schemas::{Group, Rank};
 
 use crate::table::{or_dash, short_table, table};
 use crate::{bandwidth, units};
@@ -12,13 +13,6 @@ use crate::{bandwidth, units};
 const MAX_ROWS: usize = 24;
 /// The most runs of numbers in one cell.
 const MAX_RUNS: usize = 6;
-
-/// What groups must have in common to share a row: their description, size and backend.
-type Family<'a> = (&'a str, usize, &'a str);
-
-fn family(group: &Group) -> Family<'_> {
-    (group.description.as_deref().unwrap_or_default(), group.ranks.len(), group.backend.as_deref().unwrap_or_default())
-}
 
 /// `0-7`, or `0, 8, 16, …, 1016`.
 fn clipped(numbers: impl Iterator<Item = u32>) -> String {
@@ -37,10 +31,10 @@ fn span(values: impl Iterator<Item = u64> + Clone, text: fn(u64) -> String) -> S
 
 pub(crate) fn groups(groups: &[Group]) -> String {
     let mut families = BTreeMap::<_, Vec<&Group>>::new();
-    groups.iter().for_each(|group| families.entry(family(group)).or_default().push(group));
+    groups.iter().for_each(|group| families.entry(Family::of(group)).or_default().push(group));
     let mut families = Vec::from_iter(families);
     families.sort_by_key(|(_, groups)| groups[0].pg_id);
-    let rows = families.into_iter().map(|((description, size, backend), groups)| {
+    let rows = families.into_iter().map(|(Family { description, size, backend }, groups)| {
         let (ids, ranks) = (groups.iter().map(|group| group.pg_id.0), groups[0].ranks.iter().map(|rank| rank.0));
         let words = [clipped(ids), clipped(ranks), backend.to_owned(), description.to_owned()];
         words.into_iter().chain([groups.len(), size].map(|count| count.to_string())).collect()
@@ -69,31 +63,9 @@ pub(crate) fn ranks(header: &[&str], ranks: &[RankSummary]) -> String {
 
 /// For each op, size and family of groups, the median group's row, and which group is slowest.
 pub(crate) fn ops(rows: &[Row], groups: &[Group]) -> String {
-    let groups: BTreeMap<PgId, &Group> = groups.iter().map(|group| (group.pg_id, group)).collect();
-    let kind_of = |row: &Row| {
-        (groups.get(&row.pg_id).map(|group| family(group)).unwrap_or_default(), (row.kind, row.name.clone()))
-    };
-    let mut sizes = BTreeMap::<_, BTreeSet<_>>::new();
-    rows.iter().for_each(|row| _ = sizes.entry(kind_of(row)).or_default().insert(row.max_bytes));
-    let mut alike = BTreeMap::<_, Vec<&Row>>::new();
-    for row in rows {
-        // A row for a range of sizes spans at most one power of four.
-        let is_exact = row.min_bytes == row.max_bytes && sizes[&kind_of(row)].len() <= MAX_SIZES;
-        let size = if is_exact { Ok(row.max_bytes) } else { Err(row.max_bytes.checked_ilog(4)) };
-        alike.entry((kind_of(row), size)).or_default().push(row);
-    }
-    let summed = alike.into_iter().map(|((((description, size, _), _), _), mut rows)| {
-        let (min_bytes, max_bytes) =
-            rows.iter().fold((u64::MAX, 0), |(a, b), it| (it.min_bytes.min(a), it.max_bytes.max(b)));
-        let (count, name) = (rows.iter().map(|row| row.count).sum(), format!("{} x {size} {description}", rows.len()));
-        rows.sort_by(|a, b| a.median_us.unwrap_or(0.0).total_cmp(&b.median_us.unwrap_or(0.0)));
-        let timed = &rows[rows.partition_point(|row| row.median_us.is_none())..];
-        let slowest = timed
-            .last()
-            .filter(|_| timed.len() > 1)
-            .and_then(|row| Some(format!("{}: {}", row.pg_id, units::seconds(row.median_us? / 1e6))));
-        let typical = timed.get(timed.len().saturating_sub(1) / 2).unwrap_or(&rows[0]);
-        (Row { min_bytes, max_bytes, count, ..Row::clone(typical) }, (name, slowest))
+    let summed = families::rows(rows, groups).into_iter().map(|FamilyRow { family, groups, row, slowest }| {
+        let slowest = slowest.and_then(|row| Some(format!("{}: {}", row.pg_id, units::seconds(row.median_us? / 1e6))));
+        (row, (format!("{groups} x {} {}", family.size, family.description), slowest))
     });
     let (rows, notes): (Vec<_>, Vec<_>) = summed.unzip();
     let (mut header, shown) = (bandwidth::header(&rows).to_vec(), bandwidth::weightiest_first(&rows, MAX_ROWS));

@@ -4,7 +4,7 @@ use commtrace_analysis::conditions::{Difference, SharedAs};
 use commtrace_analysis::replay::{CustomOp, Report, Status, Stuck};
 use commtrace_plan::StandIn;
 
-use crate::units::{count, seconds};
+use crate::units::{count, seconds, step_source, step_time};
 use crate::{bandwidth, plain, ranks, start_up};
 
 pub fn text(report: &Report) -> String {
@@ -59,18 +59,18 @@ fn hardware(report: &Report) -> String {
     format!("{backend}: {ranks} sharing {gpus} × {models}{hosts} as {how}{caveat}")
 }
 
-fn times(report: &Report) -> Option<String> {
-    let wall = report.wall_s.filter(|_| report.status == Status::Completed)?;
-    let mut line = format!("{} after {} of start-up", seconds(wall), seconds(report.start_up_s));
-    if let Some(ms) = report.step_ms {
-        let gaps = if report.pace == "none" { " without compute" } else { "" };
-        line += &format!("; a step took {}{gaps}", seconds(ms / 1e3));
-        if let Some(recorded) = report.recorded_step_ms.filter(|&recorded| recorded > 0.0) {
-            let change = (ms / recorded - 1.0) * 100.0;
-            line += &format!(", and {} in the job ({change:+.1}%)", seconds(recorded / 1e3));
-        }
+fn times(report: &Report) -> Vec<String> {
+    let Some(wall) = report.wall_s.filter(|_| report.status == Status::Completed) else { return Vec::new() };
+    let mut lines = vec![format!("{} after {} of start-up", seconds(wall), seconds(report.start_up_s))];
+    let Some(time) = step_time(report.step_time) else { return lines };
+    let gaps = if report.pace == "none" { " without compute" } else { "" };
+    let source = report.step_source.map(|source| format!(", {},", step_source(source, report.recorded_origin)));
+    lines.push(format!("a step{} took {time}{gaps}", source.unwrap_or_default()));
+    let means = report.step_time.mean_step_ms.zip(report.recorded_step_time.mean_step_ms.filter(|&ms| ms > 0.0));
+    if let Some(((here, recorded), time)) = means.zip(step_time(report.recorded_step_time)) {
+        lines.push(format!("  and {time} in the job ({:+.1}%)", (here / recorded - 1.0) * 100.0));
     }
-    Some(line)
+    lines
 }
 
 fn outcome(report: &Report) -> String {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_analysis::summary::{RankSummary, Summary};
-use commtrace_schemas::{Group, Origin, Rank, StepSource};
+use commtrace_schemas::{Group, Origin, Rank};
 
 use crate::table::table;
 use crate::{bandwidth, crowds, plain, ranks, start_up, time, units};
@@ -35,14 +35,10 @@ fn heading(summary: &Summary) -> String {
         (Origin::Unknown, _) => String::new(),
         (origin, _) => format!(", {origin}"),
     };
-    let time = summary.step_ms.map_or_else(String::new, |ms| format!(" of {}", units::seconds(ms / 1e3)));
-    let steps = match summary.step_source {
-        None => "no steps".to_owned(),
-        Some(StepSource::Pattern) => {
-            format!("{}{time}, found from the pattern of ops", units::count(summary.steps, "step"))
-        }
-        Some(_) => format!("{}{time}", units::count(summary.steps, "step")),
-    };
+    let time = units::step_time(summary.step_time).map_or_else(String::new, |time| format!(" of {time}"));
+    let steps = summary.step_source.map_or("no steps".to_owned(), |source| {
+        format!("{}{time}, {}", units::count(summary.steps, "step"), units::step_source(source, summary.origin))
+    });
     let mut lines = vec![format!("{}{origin}; {steps}", units::count(summary.world_size as usize, "rank"))];
     let mut setup = BTreeSet::new();
     for rank in &summary.ranks {

@@ -22,7 +22,7 @@ impl Columns {
     }
 
     fn header<'a>(&self, first: &[&'a str]) -> Vec<&'a str> {
-        [first, &["step time", "compute", "hidden comm", "exposed comm", "in graphs"][..self.0]].concat()
+        [first, &["compute", "hidden comm", "exposed comm", "in graphs"][..self.0 - 1]].concat()
     }
 
     fn row(&self, first: impl IntoIterator<Item = String>, values: [f64; 5]) -> Vec<String> {
@@ -34,19 +34,15 @@ fn values(step: &StepShares) -> [f64; 5] {
     [step.step_ms, step.compute_ms, step.hidden_ms, step.exposed_ms, step.graphs_ms]
 }
 
-/// Each rank's median step. Of many ranks, those that compute longest come first, since the others wait for them.
+/// Each rank's mean step. Of many ranks, those that compute longest come first, since the others wait for them.
 pub(crate) fn by_rank(summary: &Summary) -> Option<String> {
-    let typical = |rank: &RankSummary| {
-        let mut steps = Vec::from_iter(rank.step_times.iter().filter(|it| it.step > 0 || rank.step_times.len() == 1));
-        steps.sort_by(|a, b| a.step_ms.total_cmp(&b.step_ms));
-        Some((rank.rank, **steps.get(steps.len().checked_sub(1)? / 2)?))
-    };
+    let typical = |rank: &RankSummary| Some((rank.rank, rank.mean_step()?));
     let (mut ranks, columns) = (Vec::from_iter(summary.ranks.iter().filter_map(typical)), Columns::of(summary));
     if ranks.len() > MAX_ROWS {
         ranks.sort_by(|(_, a), (_, b)| b.compute_ms.total_cmp(&a.compute_ms));
     }
     let rows = ranks.iter().map(|(rank, step)| columns.row([rank.to_string()], values(step)));
-    (!ranks.is_empty()).then(|| short_table(&columns.header(&["rank"]), 1, rows, MAX_ROWS, "more"))
+    (!ranks.is_empty()).then(|| short_table(&columns.header(&["rank", "mean step"]), 1, rows, MAX_ROWS, "more"))
 }
 
 /// Every step of every rank.
@@ -55,7 +51,7 @@ pub fn by_step(summary: &Summary) -> String {
     let (mut steps, columns) = (Vec::from_iter(steps), Columns::of(summary));
     steps.sort_by_key(|(_, step)| step.step);
     let rows = steps.iter().map(|(rank, step)| columns.row([step.step.to_string(), rank.to_string()], values(step)));
-    table(&columns.header(&["step", "rank"]), 2, rows)
+    table(&columns.header(&["step", "rank", "step time"]), 2, rows)
 }
 
 pub fn by_op(ops: &[OpTime]) -> String {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::ledger::{self, RankCut};
 use super::review::flaws;
 use super::scan::{Item, Kind, Scan, Sequence};
-use crate::{EndState, Trace};
+use crate::{EndState, StepSource, Trace};
 
 /// The most steps, and the most rounds of moves, that are spent on one rule.
 const MOST_STEPS: u64 = 8;
@@ -37,7 +37,7 @@ pub(super) struct Walker<'a> {
     /// The point, as an index of the scan's items.
     pub at: usize,
     /// The steps at the point, as in the scan's totals.
-    pub steps: (u64, [u64; 3]),
+    pub steps: (u64, [u64; StepSource::RATINGS]),
     /// By queue: how many ops lie before the point, and the threshold.
     passed: Vec<u64>,
     thresholds: Vec<u64>,

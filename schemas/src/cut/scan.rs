@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::digest::fold;
 use crate::store::Stretch;
-use crate::{End, PgId, Rank, Trace};
+use crate::{End, PgId, Rank, StepSource, Trace};
 
 /// The ops that meet by their order: a group's collectives, or its messages from one rank to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,7 +62,7 @@ pub(super) struct Totals {
     /// By lane: how many ops, their digest if it is known, and how many items lie up to the last of them.
     pub lanes: Vec<(u64, Option<u32>, usize)>,
     /// The steps of the `counts` record, and the marks of each source since.
-    pub steps: (u64, [u64; 3]),
+    pub steps: (u64, [u64; StepSource::RATINGS]),
     pub launches: u64,
     /// How many items lie before the point, and the place of the first record after them.
     pub items: usize,
@@ -71,7 +71,7 @@ pub(super) struct Totals {
 
 impl Totals {
     pub fn is_beginning(&self) -> bool {
-        self.steps == (0, [0; 3]) && self.launches == 0 && self.lanes.iter().all(|lane| lane.0 == 0)
+        self.steps == Default::default() && self.launches == 0 && self.lanes.iter().all(|lane| lane.0 == 0)
     }
 
     /// Moves the point past an item.
@@ -197,7 +197,7 @@ impl<'a> Scan<'a> {
     }
 
     /// The number of the step that is under way at a point.
-    pub fn step_at(&self, (before, marks): (u64, [u64; 3])) -> u64 {
+    pub fn step_at(&self, (before, marks): (u64, [u64; StepSource::RATINGS])) -> u64 {
         before.saturating_add(self.facts.step_source.map_or(0, |source| marks[usize::from(source)]))
     }
 

@@ -91,12 +91,16 @@ records! {
     /// The end of a step.
     Step {
         ..
-        /// What marked it. Where a rank has marks of several sources, `user` and unknown ones count before the rest.
+        /// What marked it. Only the best source that a rank has counts: `user` or an unknown one, then `framework`, then
+        /// `optimizer`.
         source: StepSource,
         /// The calling thread.
         thread: ThreadId,
         /// The caller's stream.
         stream: StreamId,
+        /// Whether it ends no further step, but moves the end of the one that the last mark of its source ended, as a second
+        /// parameter group's does. Absent if the writer cannot tell.
+        same_step: Option<bool>,
     }
 
     /// A call that creates a group. Ranks that are not members write it too, if they make the call.

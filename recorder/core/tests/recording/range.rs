@@ -1,4 +1,4 @@
-use commtrace_recorder::{Steps, lock};
+use commtrace_recorder::{Stepper, Steps, lock};
 use commtrace_schemas::OpKind::AllReduce;
 use commtrace_schemas::StepSource::{Optimizer, User};
 use commtrace_schemas::{Record, ThreadId};
@@ -52,6 +52,17 @@ fn the_jobs_own_marks_overrule_an_optimizers() {
         rig.recorder.step(User, on(DEFAULT));
     }
     assert_eq!(outline(&rig), "counts(1, 6, 0) step op7 step op8 step op9 step step");
+}
+
+#[test]
+fn a_range_runs_from_the_last_mark_of_one_step_to_that_of_another() {
+    let rig = limited(2, 4, false);
+    let group = rig.group("gloo", &[0, 1]);
+    for id in [0, 1].repeat(6) {
+        rig.issue(group, AllReduce, Default::default(), None);
+        rig.recorder.stepped(Stepper { source: Optimizer, id, duration_ns: 0 }, on(DEFAULT));
+    }
+    assert_eq!(outline(&rig), "counts(1, 4, 0) step op5 step op6 step op7 step op8 step");
 }
 
 #[test]

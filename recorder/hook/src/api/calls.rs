@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commtrace_recorder::{BatchKind, Caller, WaitMode};
+use commtrace_recorder::{BatchKind, Caller, Stepper, WaitMode};
 use commtrace_schemas::{GraphId, Op, OpKind, PgId, Rank, StepSource};
 use pyo3::prelude::*;
 
@@ -260,10 +260,17 @@ pub fn leave_stream_wait() {
 }
 
 #[pyfunction]
-pub fn step(by_optimizer: bool) {
-    record(|session| {
-        let caller =
-            Caller { thread: session.thread_in_lane(), stack: None, stream: session.device().and_then(current_stream) };
-        session.recorder.step(if by_optimizer { StepSource::Optimizer } else { StepSource::User }, caller);
-    });
+pub fn step() {
+    record(|session| session.recorder.step(StepSource::User, marker(session)));
+}
+
+/// An optimizer or else a framework's engine has stepped.
+#[pyfunction]
+pub fn stepped(is_optimizer: bool, id: u32, duration_ns: u64) {
+    let source = if is_optimizer { StepSource::Optimizer } else { StepSource::Framework };
+    record(|session| session.recorder.stepped(Stepper { source, id, duration_ns }, marker(session)));
+}
+
+fn marker(session: &'static Session) -> Caller {
+    Caller { thread: session.thread_in_lane(), stack: None, stream: session.device().and_then(current_stream) }
 }

@@ -7,6 +7,7 @@ use commtrace_schemas::PgId;
 use super::op_by_op::Weights;
 use super::{Profile, Quantity};
 use crate::quantile::median;
+use crate::steps::StepTime;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Figure {
@@ -18,12 +19,24 @@ pub struct Figure {
     pub spread: Option<[f64; 2]>,
 }
 
+/// Each of its figures is the median run's.
+pub fn step_time(runs: &[Profile]) -> StepTime {
+    let of = |part: fn(StepTime) -> Option<f64>| {
+        median(&mut Vec::from_iter(runs.iter().filter_map(|run| part(run.step_time))))
+    };
+    StepTime {
+        step_ms: of(|it| it.step_ms),
+        mean_step_ms: of(|it| it.mean_step_ms),
+        p99_step_ms: of(|it| it.p99_step_ms),
+    }
+}
+
 pub fn figures(runs: &[Profile]) -> Vec<Figure> {
     let (mut values, weights) = (BTreeMap::<_, Vec<f64>>::new(), Weights::new(runs));
     for run in runs {
-        let in_ops = run.step_ms.is_none().then(|| weights.time(run)).flatten();
+        let in_ops = run.step_time.step_ms.is_none().then(|| weights.time(run)).flatten();
         let whole = [
-            (Quantity::StepTime, None, run.step_ms),
+            (Quantity::StepTime, None, run.step_time.step_ms),
             (Quantity::OpTime, None, in_ops.map(|time| time.value)),
             (Quantity::StartUpTime, None, Some(run.start_up_s).filter(|&seconds| seconds > 0.0)),
             (Quantity::StartUpMemory, None, run.start_up_memory_bytes.map(|bytes| bytes as f64)),

@@ -20,13 +20,13 @@ mod setup;
 
 pub use causes::{Breakdown, Cause, Parts, RankChange, Share, What};
 pub use change::{ASSUMED_RUN_NOISE, Change, Noise, Verdict};
-pub use figures::{Figure, figures};
+pub use figures::{Figure, figures, step_time};
 pub use fitness::{Health, unfit};
 pub use gates::{Measure, Quantity};
 use op_by_op::Weights;
 pub use pairing::{Edit, OpChange, OpCost};
 pub use profile::Profile;
-pub use rates::GroupRate;
+pub use rates::{GroupRate, SlowestGroup, slowest_groups};
 use serde::Serialize;
 pub use setup::{Difference, mismatches};
 
@@ -153,9 +153,8 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
 
 /// A warning if the steps that are trimmed as outliers hide a loss.
 fn slow_steps(sides: [&[Profile]; 2], time: &Change, options: &Options) -> Option<String> {
-    let mean = |run: &Profile| run.step_times_ms.iter().sum::<f64>() / run.step_times_ms.len() as f64;
-    let [base, new] = sides.map(|runs| runs.iter().map(mean).sum::<f64>() / runs.len() as f64);
-    let change = new / base - 1.0;
+    let [base, new] = sides.map(|runs| step_time(runs).mean_step_ms);
+    let change = new? / base? - 1.0;
     (time.change <= options.threshold && change > time.change.max(0.0) + options.threshold.max(0.01)).then(|| {
         format!(
             "a few new steps are much slower than the rest: with them, the mean step grew by {:.1}%",

@@ -13,6 +13,7 @@ use super::rates::{self, GroupRate};
 use super::series::{Estimate, usual_range, warm_up};
 use super::setup::{self, Signature};
 use crate::quantile::{median, quantile};
+use crate::steps::StepTime;
 use crate::time::{Costs, StepShares, Times};
 use crate::{bandwidth, start_up, steps};
 
@@ -34,8 +35,9 @@ pub struct Profile {
     pub warm_up_steps: usize,
     /// Each measured step's time on the median rank.
     pub step_times_ms: Vec<f64>,
-    /// Their median, and their 10th and 90th percentiles.
-    pub step_ms: Option<f64>,
+    #[serde(flatten)]
+    pub step_time: StepTime,
+    /// The 10th and 90th percentiles.
     pub step_spread_ms: Option<[f64; 2]>,
     pub groups: Vec<GroupRate>,
     pub start_up_s: f64,
@@ -78,18 +80,19 @@ pub(super) struct RankTime {
 impl Profile {
     /// Measures the `chosen` steps, or else all after the warm-up that it finds.
     pub fn of(job: &Job, name: &str, chosen: Option<StepRange>) -> Self {
-        let measured = measured_steps(job, chosen);
+        let all = Vec::from_par_iter(job.ranks.par_iter().flat_map_iter(|history| steps::times_ms(job, history)));
+        let measured = measured_steps(job, &all, chosen);
         let window = match (measured.first(), measured.last()) {
             (Some(&(start, _)), Some(&(last, _))) => StepRange { start, end: Some(last + 1) },
             _ => chosen.unwrap_or_default(),
         };
+        let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
         let plan = Plan::of_meetings(job, &Options { steps: window, ..Options::default() });
         let times = Times::new(job, &plan);
         let (costs, op_table, start_up) = (times.costs(), bandwidth::rows(job, &times), start_up::rows(job));
         let (ops, groups) = (classes::of(job, &times, &costs), rates::of(job, &op_table));
         let step_times_ms = Vec::from_iter(measured.iter().map(|&(_, ms)| ms));
-        let at = |share| quantile(&mut step_times_ms.clone(), share);
         let members = |pg_id: PgId| job.groups[&pg_id].ranks.len() as f64 / job.ranks.len() as f64;
         let memory = start_up.iter().filter_map(|row| Some(row.memory_bytes? as f64 * members(row.pg_id)));
         Self {
@@ -100,10 +103,10 @@ impl Profile {
             world_size: job.run.world_size,
             setup: setup::of(job, &groups),
             health: Health::of(job),
-            step_source: job.ranks.iter().find(|it| !it.steps.is_empty()).map(|history| history.step_source),
+            step_source: steps::source(job),
             warm_up_steps: window.start.saturating_sub(steps::step_numbers(job).start),
-            step_ms: at(0.5),
-            step_spread_ms: at(0.1).zip(at(0.9)).map(Into::into),
+            step_time: StepTime::from_ms(&mut all),
+            step_spread_ms: quantile(&mut all, 0.1).zip(quantile(&mut all, 0.9)).map(Into::into),
             groups,
             start_up_s: start_up::seconds(job),
             start_up_memory_bytes: memory.reduce(|a, b| a + b).map(|bytes| bytes as u64),
@@ -132,18 +135,10 @@ impl Profile {
     }
 }
 
-/// The number of each, and its time in ms on the median rank, less any start-up in it.
-fn measured_steps(job: &Job, chosen: Option<StepRange>) -> Vec<(usize, f64)> {
-    let of_ranks = job.ranks.par_iter().map(|history| {
-        let start_up = start_up::spans([history]);
-        let spans = steps::step_spans(job, history).into_iter();
-        let spans = spans.filter_map(|(number, start, end)| Some((number, start?..end)));
-        Vec::from_iter(spans.map(|(number, it)| (number, (it.end - it.start - start_up.length_within(&it)) as f64)))
-    });
+/// The number of each, and its time in ms on the median rank. `of_ranks` has the same for each rank's steps.
+fn measured_steps(job: &Job, of_ranks: &[(usize, f64)], chosen: Option<StepRange>) -> Vec<(usize, f64)> {
     let mut by_number = BTreeMap::<_, Vec<_>>::new();
-    for (number, ns) in of_ranks.collect::<Vec<_>>().into_iter().flatten() {
-        by_number.entry(number).or_default().push(ns / 1e6);
-    }
+    of_ranks.iter().for_each(|&(number, ms)| by_number.entry(number).or_default().push(ms));
     let mut all = Vec::from_iter(by_number.into_iter().filter_map(|(number, mut ms)| Some((number, median(&mut ms)?))));
     if let Some(chosen) = chosen {
         all.retain(|&(number, _)| chosen.contains(number));
@@ -165,14 +160,13 @@ fn rank_times(job: &Job, times: &Times<'_>, costs: &Costs, measured: &[(usize, f
     };
     let late = BTreeMap::from_iter(costs.late_ranks.iter().map(|it| (it.rank, it.delay_ms / periods)));
     let ranks = job.ranks.par_iter().filter_map(|history| {
-        let shares = Vec::from_iter(times.shares(history.rank).iter().copied().filter(|it| is_usual(it.step)));
-        let mean = |part: fn(&StepShares) -> f64| shares.iter().map(part).sum::<f64>() / shares.len() as f64;
-        (!shares.is_empty()).then(|| RankTime {
+        let mean = StepShares::mean(times.shares(history.rank).iter().filter(|it| is_usual(it.step)))?;
+        Some(RankTime {
             rank: history.rank,
             host: history.process.host.clone(),
-            compute: mean(|it| it.compute_ms),
-            exposed: mean(|it| it.exposed_ms),
-            graphs: mean(|it| it.graphs_ms),
+            compute: mean.compute_ms,
+            exposed: mean.exposed_ms,
+            graphs: mean.graphs_ms,
             late: late.get(&history.rank).copied().unwrap_or(0.0),
         })
     });

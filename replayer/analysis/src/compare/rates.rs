@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::series::Estimate;
 use super::{LONE_OP_NOISE, Profile};
 use crate::bandwidth::Row;
+use crate::families::purpose;
 use crate::fold_ranks;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -34,6 +35,40 @@ pub(super) fn of(job: &Job, op_table: &[Row]) -> Vec<GroupRate> {
         })
     });
     rates.collect()
+}
+
+/// The slowest of some groups that have one purpose.
+pub struct SlowestGroup<'a> {
+    pub purpose: Option<&'a str>,
+    pub groups: Vec<PgId>,
+    pub pg_id: PgId,
+    pub busbw: f64,
+    /// The same if each op took the 99th percentile of its times.
+    pub busbw_p99: f64,
+}
+
+/// Each timed group, or if there are more than `most` one for each purpose. Those with the most time in ops come first.
+pub fn slowest_groups(profile: &Profile, most: usize) -> Vec<SlowestGroup<'_>> {
+    let mut times = BTreeMap::<PgId, [f64; 2]>::new();
+    for row in profile.op_table.iter().filter(|row| row.busbw > Some(0.0)) {
+        let sums = times.entry(row.pg_id).or_default();
+        for (sum, us) in sums.iter_mut().zip([row.median_us, row.p99_us.or(row.median_us)]) {
+            *sum += us.unwrap_or(0.0) * row.count as f64;
+        }
+    }
+    let mut alike = BTreeMap::<_, Vec<(PgId, f64)>>::new();
+    for group in profile.groups.iter().filter(|group| times.contains_key(&group.pg_id)) {
+        let key = (purpose(group.description.as_deref()), (times.len() <= most).then_some(group.pg_id));
+        alike.entry(key).or_default().extend(group.busbw.map(|busbw| (group.pg_id, busbw)));
+    }
+    let mut slowest = Vec::from_iter(alike.into_iter().filter_map(|((purpose, _), members)| {
+        let &(pg_id, busbw) = members.iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
+        let ([median, p99], groups) = (times[&pg_id], members.iter().map(|&(pg_id, _)| pg_id).collect());
+        Some(SlowestGroup { purpose, groups, pg_id, busbw, busbw_p99: busbw * median / p99 })
+    }));
+    slowest.sort_by(|a, b| times[&b.pg_id][0].total_cmp(&times[&a.pg_id][0]));
+    slowest.truncate(most);
+    slowest
 }
 
 /// What a row's ops put on the busiest link.

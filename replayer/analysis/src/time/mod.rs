@@ -2,13 +2,15 @@
 
 pub(crate) mod clocks;
 mod costs;
+mod lags;
 mod meetings;
 mod shares;
 pub(crate) mod spans;
 pub mod timeline;
 
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
-pub use shares::StepShares;
+pub use lags::Lags;
+pub use shares::{MeanSteps, StepShares};
 
 use std::sync::OnceLock;
 

@@ -3,7 +3,7 @@
 use commtrace_plan::{History, Job, LaneId, Moment, passages};
 use serde::Serialize;
 
-use super::Spans;
+use super::{Spans, Times};
 use crate::intervals::Intervals;
 use crate::{start_up, steps};
 
@@ -20,6 +20,44 @@ pub struct StepShares {
     pub exposed_ms: f64,
     /// In graph launches, within which compute and communication cannot be told apart.
     pub graphs_ms: f64,
+    /// Whether a mark begins it. Else it is a first step, and counts from the rank's first op.
+    #[serde(skip)]
+    pub is_whole: bool,
+}
+
+impl StepShares {
+    /// It has the number of the first.
+    pub(crate) fn mean<'a>(steps: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
+        let (first, count) = (steps.clone().next()?, steps.clone().count() as f64);
+        let mean = |part: fn(&Self) -> f64| steps.clone().map(part).sum::<f64>() / count;
+        Some(Self {
+            step_ms: mean(|it| it.step_ms),
+            compute_ms: mean(|it| it.compute_ms),
+            hidden_ms: mean(|it| it.hidden_ms),
+            exposed_ms: mean(|it| it.exposed_ms),
+            graphs_ms: mean(|it| it.graphs_ms),
+            ..*first
+        })
+    }
+}
+
+/// Each step's mean over the ranks, in the order of the steps.
+pub struct MeanSteps(Vec<StepShares>);
+
+impl MeanSteps {
+    pub fn of(times: &Times<'_>) -> Self {
+        let mut all = Vec::from_iter(times.job.ranks.iter().flat_map(|history| times.shares(history.rank)));
+        all.sort_by_key(|it| it.step);
+        Self(
+            all.chunk_by(|a, b| a.step == b.step).filter_map(|ranks| StepShares::mean(ranks.iter().copied())).collect(),
+        )
+    }
+
+    /// The means of at most so many stretches of steps, each with the number of its last step.
+    pub fn in_stretches(&self, most: usize) -> impl Iterator<Item = (StepShares, usize)> {
+        let stretches = self.0.chunks(self.0.len().div_ceil(most).max(1));
+        stretches.filter_map(|steps| Some((StepShares::mean(steps.iter())?, steps.last()?.step)))
+    }
 }
 
 pub(super) struct Occupancy {
@@ -30,7 +68,7 @@ pub(super) struct Occupancy {
 
 impl Occupancy {
     pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Option<Self> {
-        let main = history.steps.last().map(|step| step.stream).unwrap_or_default();
+        let main = history.step_stream();
         let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
         for (moment, passage) in history.calls.has_times().then(|| passages(job, history))? {
             let Moment::Call(call) = moment else { continue };
@@ -54,16 +92,14 @@ impl Occupancy {
     pub fn by_step(&self, job: &Job, history: &History) -> Vec<StepShares> {
         let start_up = start_up::spans([history]);
         let sets = [&self.in_flight, &self.exposed, &self.graphs].map(|set| (set, set.intersection(&start_up)));
-        let first_ns = history.issues().find_map(|(call, _)| call.t_ns());
-        let shares = steps::step_spans(job, history).into_iter().filter_map(|(step, start, end)| {
-            let span = start.or(first_ns).filter(|&start| start <= end)?..end;
-            let ms = |whole: u64, start_up: &Intervals| (whole - start_up.length_within(&span)) as f64 / 1e6;
-            let [in_flight, exposed_ms, graphs_ms] =
-                sets.each_ref().map(|(set, less)| ms(set.length_within(&span), less));
-            let step_ms = ms(span.end - span.start, &start_up);
-            let compute_ms = (step_ms - exposed_ms - graphs_ms).max(0.0);
-            Some(StepShares { step, step_ms, compute_ms, hidden_ms: in_flight - exposed_ms, exposed_ms, graphs_ms })
-        });
-        shares.collect()
+        let shares = |span: &steps::StepSpan| {
+            let [in_flight, exposed_ms, graphs_ms] = sets
+                .each_ref()
+                .map(|(set, less)| (set.length_within(&span.ns) - less.length_within(&span.ns)) as f64 / 1e6);
+            let (step, step_ms, is_whole) = (span.number, span.ms(&start_up), span.is_whole);
+            let (compute_ms, hidden_ms) = ((step_ms - exposed_ms - graphs_ms).max(0.0), in_flight - exposed_ms);
+            StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, is_whole }
+        };
+        steps::spans(job, history).iter().map(shares).collect()
     }
 }

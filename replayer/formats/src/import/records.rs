@@ -131,7 +131,7 @@ impl Writer<'_> {
     fn put_mark(&mut self, mark: &Mark, numbers: &[u64]) {
         match mark.event {
             Event::Step { by_optimizer } => {
-                let source = if by_optimizer { StepSource::Optimizer } else { StepSource::User };
+                let source = if by_optimizer { StepSource::Optimizer } else { StepSource::Framework };
                 self.put(mark.t_ns, Step { source, ..Step::default() });
             }
             Event::Wait { target, member, blocks } => {

@@ -49,7 +49,7 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Op(it) => op(aliases, it).into(),
         Record::Wait(it) => rebuilt!(Wait from it; kept: key blocks stack stream thread member graph by_future;).into(),
         Record::Return(it) => rebuilt!(Return from it; kept: thread failed;).into(),
-        Record::Step(it) => rebuilt!(Step from it; kept: source thread stream;).into(),
+        Record::Step(it) => rebuilt!(Step from it; kept: source thread stream same_step;).into(),
         Record::NewGroup(it) => rebuilt!(NewGroup from it; kept: pg_id stack thread;).into(),
         Record::DestroyGroup(it) => rebuilt!(DestroyGroup from it; kept: pg_id stack thread;).into(),
         Record::GraphCapture(it) => rebuilt!(GraphCapture from it; kept: graph stream stack thread;).into(),

@@ -24,7 +24,7 @@ pub struct Passage {
 #[inline]
 pub fn passages<'a>(job: &'a Job, history: &'a History) -> impl Iterator<Item = (Moment<'a>, Option<Passage>)> + 'a {
     let mut streams = Streams { free: Free::default(), events: FxHashMap::default(), ops_done: Some(0) };
-    let main = history.steps.first().map_or_else(StreamId::default, |step| step.stream);
+    let main = history.step_stream();
     history.moments().map(move |moment| {
         let passage = match moment {
             Moment::Step(index) => {

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_analysis::compare::{Profile, Quantity, figures};
+use commtrace_analysis::compare::{Profile, Quantity, figures, step_time};
 use commtrace_schemas::text::harmless;
 use serde_json::{Map, Value, json};
+
+use crate::units;
 
 /// Bencher Metric Format. The step time is Bencher's own `latency`, in ns, and each group is a benchmark of its own.
 pub fn bencher(name: &str, runs: &[Profile]) -> String {
@@ -24,6 +26,11 @@ pub fn bencher(name: &str, runs: &[Profile]) -> String {
         let benchmark = figure.pg_id.map_or_else(|| name.to_owned(), |pg_id| format!("{name}/group {pg_id}"));
         benchmarks.entry(benchmark).or_default().insert(measure.to_owned(), metric);
     }
+    let time = step_time(runs);
+    for (measure, ms) in [("mean-step-time", time.mean_step_ms), ("p99-step-time", time.p99_step_ms)] {
+        let Some(ms) = ms else { continue };
+        benchmarks.entry(name.to_owned()).or_default().insert(measure.to_owned(), json!({ "value": ms * 1e6 }));
+    }
     harmless(&format!("{:#}\n", json!(benchmarks))).into_owned()
 }
 
@@ -32,7 +39,9 @@ pub fn github_benchmark(name: &str, runs: &[Profile]) -> String {
     let setup = runs.iter().take(1).flat_map(|run| {
         ["backend", "device", "world size", "nccl"].map(|what| Some(format!("{what}: {}", run.setup.get(what)?)))
     });
-    let extra = Vec::from_iter(setup.flatten()).join("\n");
+    // The action alerts on every entry, and a p99 is too noisy for that.
+    let step = units::step_time(step_time(runs)).map(|time| format!("a step: {time}"));
+    let extra = Vec::from_iter(step.into_iter().chain(setup.flatten())).join("\n");
     let entries = figures(runs).into_iter().map(|figure| {
         let (what, unit, convert): (_, _, fn(f64) -> f64) = match (figure.quantity, figure.pg_id) {
             (_, Some(pg_id)) => (format!("bus time of group {pg_id}"), "ms/GB", |rate| 1e3 / rate),

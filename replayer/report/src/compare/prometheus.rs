@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_analysis::compare::{Comparison, Profile, Quantity, Verdict, figures, unfit};
+use commtrace_analysis::compare::{Comparison, Profile, Quantity, Verdict, figures, step_time, unfit};
 
 use crate::plain;
 
@@ -36,6 +36,11 @@ pub fn prometheus(name: &str, runs: &[Profile], comparison: Option<&Comparison>)
         };
         let group = figure.pg_id.map(|pg_id| pg_id.to_string());
         gauges.add(gauge, group.as_deref().map(|group| ("group", group)).as_slice(), figure.value * scale);
+    }
+    let time = step_time(runs);
+    if let Some((mean, p99)) = time.mean_step_ms.zip(time.p99_step_ms) {
+        gauges.add(("mean_step_seconds", "The mean step, after warm-up."), &[], mean / 1e3);
+        gauges.add(("p99_step_seconds", "The 99th percentile of the steps after warm-up."), &[], p99 / 1e3);
     }
     if let Some(run) = runs.last() {
         let known = ["backend", "device", "world size", "nccl", "cuda", "driver", "torch"].into_iter();

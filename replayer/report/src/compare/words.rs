@@ -2,6 +2,7 @@
 
 use commtrace_analysis::compare::{
     Cause, Change, Comparison, Edit, LONE_OP_NOISE, Measure, OpCost, Profile, Quantity, RankChange, Verdict, What,
+    step_time,
 };
 use commtrace_schemas::{PgId, Rank};
 
@@ -119,7 +120,10 @@ fn side(which: &str, runs: &[Profile], by_step: bool) -> String {
     };
     let ((from, steps), (warm_from, warm)) = (range(|run| run.step_times_ms.len()), range(|run| run.warm_up_steps));
     let name = if let [only] = runs { only.name.clone() } else { count(runs.len(), "run") };
-    let steps = format!(", {from}{} after {warm_from}{warm} of warm-up", count(steps, "step"));
+    let time = units::step_time(step_time(runs)).map(|time| format!(" of {time}")).unwrap_or_default();
+    let source = runs.first().and_then(|run| Some(format!(", {}", units::step_source(run.step_source?, run.origin))));
+    let source = source.unwrap_or_default();
+    let steps = format!(", {from}{}{time} after {warm_from}{warm} of warm-up{source}", count(steps, "step"));
     let setup = ["backend", "device"].map(|what| runs.first()?.setup.get(what).map(|it| format!(", {it}")));
     format!("{which}: {name}{}{}", String::from_iter(setup.into_iter().flatten()), if by_step { &steps } else { "" })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::slice::from_ref;
 
-use commtrace_analysis::compare::{GroupRate, Options, Profile, mismatches};
+use commtrace_analysis::compare::{Options, Profile, SlowestGroup, mismatches, slowest_groups};
 use commtrace_schemas::{Origin, PgId};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::pack::pack;
 use super::pairs::Pairs;
 use super::{Run, Settings};
-use crate::units::count;
+use crate::units::{self, count, in_brackets};
 
 /// A run with more timed groups than this has a line for each purpose instead.
 const MAX_LINES: usize = 8;
@@ -81,7 +81,11 @@ fn series(runs: &[Run]) -> Vec<usize> {
 
 fn entry(run: &Run, series: usize) -> Value {
     let profile = &run.profile;
-    let step = profile.step_ms.zip(profile.step_spread_ms);
+    let (time, source) = (profile.step_time, profile.step_source.map(|it| units::step_source(it, profile.origin)));
+    let step = profile.step_spread_ms.map(|[low_ms, high_ms]| {
+        let (ms, mean_ms, p99_ms) = (time.step_ms, time.mean_step_ms, time.p99_step_ms);
+        json!({"ms": ms, "mean_ms": mean_ms, "p99_ms": p99_ms, "low_ms": low_ms, "high_ms": high_ms, "source": source})
+    });
     json!({
         "name": profile.name,
         "path": run.path,
@@ -91,7 +95,7 @@ fn entry(run: &Run, series: usize) -> Value {
         "labels": BTreeMap::from_iter(profile.labels.iter().take(MAX_LABELS)),
         "world_size": profile.world_size,
         "steps": profile.warm_up_steps + profile.step_times_ms.len(),
-        "step": step.map(|(ms, [low_ms, high_ms])| json!({"ms": ms, "low_ms": low_ms, "high_ms": high_ms})),
+        "step": step,
         "lines": lines(profile),
         "error": run.error,
         "warnings": run.warnings,
@@ -111,32 +115,12 @@ fn about(profile: &Profile) -> String {
 
 /// Those with the most time in ops come first.
 pub(super) fn lines(profile: &Profile) -> Vec<Line> {
-    let mut times = BTreeMap::<PgId, [f64; 2]>::new();
-    for row in profile.op_table.iter().filter(|row| row.busbw > Some(0.0)) {
-        let sums = times.entry(row.pg_id).or_default();
-        for (sum, us) in sums.iter_mut().zip([row.median_us, row.p99_us.or(row.median_us)]) {
-            *sum += us.unwrap_or(0.0) * row.count as f64;
-        }
-    }
-    let timed = profile.groups.iter().filter_map(|group| Some((group, group.busbw?, *times.get(&group.pg_id)?)));
-    let mut alike = BTreeMap::<_, Vec<(&GroupRate, f64, [f64; 2])>>::new();
-    for (group, busbw, sums) in timed {
-        let purpose = super::run::purpose(group.description.as_deref());
-        alike
-            .entry((purpose, (times.len() <= MAX_LINES).then_some(group.pg_id)))
-            .or_default()
-            .push((group, busbw, sums));
-    }
-    let mut lines = Vec::from_iter(alike.into_iter().filter_map(|((purpose, _), members)| {
-        let &(group, busbw, [median, p99]) = members.iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
-        let name = match members.len() {
-            1 => format!("group {}", group.pg_id),
+    let line = |SlowestGroup { purpose, groups, pg_id, busbw, busbw_p99 }| {
+        let name = match Vec::len(&groups) {
+            1 => format!("group {pg_id}"),
             many => format!("the slowest of {many} groups"),
         };
-        let name = name + &purpose.map_or_else(String::new, |purpose| format!(" ({purpose})"));
-        let groups = members.iter().map(|(group, ..)| group.pg_id).collect();
-        Some((median, Line { name, groups, slowest: group.pg_id, busbw, busbw_p99: busbw * median / p99 }))
-    }));
-    lines.sort_by(|a, b| b.0.total_cmp(&a.0));
-    lines.into_iter().take(MAX_LINES).map(|(_, line)| line).collect()
+        Line { name: name + &in_brackets(purpose), groups, slowest: pg_id, busbw, busbw_p99 }
+    };
+    slowest_groups(profile, MAX_LINES).into_iter().map(line).collect()
 }

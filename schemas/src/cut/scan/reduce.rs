@@ -25,7 +25,7 @@ pub(super) struct Reducer {
     last_issue: Option<(u64, bool)>,
     begins_late: bool,
     has_issued: bool,
-    has_marks: [bool; 3],
+    has_marks: [bool; StepSource::RATINGS],
     followed: Option<Followed>,
 }
 
@@ -100,8 +100,8 @@ impl Reducer {
                 self.last_key = None;
                 self.time_issue(scan, t_ns);
             }
-            Record::Step(step) => {
-                let source = step.source.max(StepSource::User) as u8 - StepSource::User as u8;
+            Record::Step(step) if step.same_step != Some(true) => {
+                let source = step.source.rating() as u8;
                 let ends_step = std::mem::replace(&mut self.has_marks[usize::from(source)], true) || self.has_issued;
                 scan.facts.step_source = Some(scan.facts.step_source.map_or(source, |best| best.min(source)));
                 scan.items.push(Item { entry, kind: Kind::Mark { source, ends_step }, is_joined: false });

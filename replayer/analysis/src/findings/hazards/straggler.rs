@@ -15,7 +15,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::findings::case::{Case, Spot};
 use crate::findings::{Finding, Kind, imported, words};
 use crate::quantile::median;
-use crate::steps::step_ends_ns;
+use crate::steps::times_ms;
 use crate::time::clocks::Clocks;
 use crate::time::spans::Spans;
 
@@ -63,7 +63,8 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     let classes =
         ranks.par_chunk_by(|a, b| classes[a] == classes[b]).filter(|ranks| ranks.len() > 1).filter_map(|ranks| {
             let steps = ranks.iter().map(|&rank| job.rank(rank).steps.len()).min()?;
-            Some(Peers { ranks, steps, step_ns: step_ns(job, job.rank(ranks[0]))? })
+            let mut steps_ns = Vec::from_iter(times_ms(job, job.rank(ranks[0])).iter().map(|&(_, ms)| ms * 1e6));
+            Some(Peers { ranks, steps, step_ns: median(&mut steps_ns)? })
         });
     let mut classes: Vec<_> = classes.collect();
     // The first step has the start-up in it. A straggler is on time in few, so one of the next few gives it away.
@@ -206,12 +207,4 @@ fn judge(case: Case<'_>, peers: &Peers<'_>, mut delays: Vec<Delay>) -> Option<Fi
         case.what_and_where(call),
     );
     Some(case.about(call, Finding::new(Kind::Straggler, [rank], message)))
-}
-
-/// The median length of a step, by its marks, or by its last calls where the marks have no times.
-fn step_ns(job: &Job, history: &History) -> Option<f64> {
-    let last_call = |calls: usize| history.calls.range(0..calls).rev().take(64).find_map(|call| call.t_ns());
-    let ends = step_ends_ns(job, history).into_iter().zip(&history.steps);
-    let ends: Vec<_> = ends.map(|(end, step)| end.or_else(|| last_call(step.calls))).collect();
-    median(&mut ends.windows(2).filter_map(|pair| Some(pair[1]?.checked_sub(pair[0]?)? as f64)).collect::<Vec<_>>())
 }

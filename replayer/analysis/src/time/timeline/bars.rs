@@ -5,7 +5,7 @@ use commtrace_schemas::{EndState, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Bar, Timeline, Track, What, on_one_clock};
-use crate::steps::step_spans;
+use crate::steps;
 
 /// A stop that is shorter than this is only what the call itself costs.
 const BRIEF_NS: u64 = 5_000;
@@ -116,9 +116,8 @@ impl Timeline<'_> {
                 bars.extend(held.filter(|held| held.is_open || held.end_ns - held.start_ns >= BRIEF_NS));
             }
         }
-        let first_ns = history.issues().find_map(|(call, _)| call.t_ns());
-        for (number, start_ns, end_ns) in step_spans(job, history) {
-            bars.extend(start_ns.or(first_ns).map(|start| bar(What::Step(number), Track::Steps, start, end_ns)));
+        for step in steps::spans(job, history) {
+            bars.push(bar(What::Step(step.number), Track::Steps, step.ns.start, step.ns.end));
         }
         for (end_ns, made) in &history.communicators {
             let span = end_ns.zip(made.duration_ns);

@@ -197,7 +197,7 @@ impl Choices<'_> {
                 ..Done::default()
             }
             .into(),
-            24..28 => Step { source: StepSource::User, thread, stream }.into(),
+            24..28 => Step { source: StepSource::User, thread, stream, same_step: None }.into(),
             28 => NewGroup { pg_id: PgId(id), stack, thread }.into(),
             29 => DestroyGroup { pg_id: PgId(id), stack, thread }.into(),
             30 => GraphCapture { graph: GraphId(id), stream, stack, thread }.into(),

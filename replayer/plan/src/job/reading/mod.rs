@@ -15,7 +15,7 @@ mod threads;
 use std::sync::Arc;
 
 use commtrace_schemas::rows::RowReader;
-use commtrace_schemas::{Entry, EventId, Frame, GraphLaunch, Op, PgId, Rank, Record, StackId, Step, StepSource};
+use commtrace_schemas::{Entry, EventId, Frame, GraphLaunch, Op, PgId, Rank, Record, StackId, Step};
 use graphs::Graphs;
 use keys::{Key, Keys};
 use prepare::{Caller, Kind, Prepared};
@@ -97,7 +97,7 @@ pub(super) struct Reader<'a> {
     sources: Vec<(u32, u32, Rank)>,
     has_incomplete_ops: bool,
     created: Vec<PgId>,
-    marks: Vec<(StepSource, StepMark)>,
+    marks: Vec<(Step, StepMark)>,
     split_shapes: Vec<Arc<Op>>,
     launches: Vec<(GraphLaunch, ThreadIndex)>,
     steps: Vec<(Step, ThreadIndex)>,
@@ -331,7 +331,7 @@ impl RowReader for Reader<'_> {
             Kind::Step(step) => {
                 let (step, thread) = &self.steps[step as usize];
                 let (calls, lane) = (self.calls as usize, self.threads.lane(*thread));
-                self.marks.push((step.source, StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never }));
+                self.marks.push((step.clone(), StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never }));
             }
             Kind::Ignored => {}
         }

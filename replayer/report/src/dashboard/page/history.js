@@ -101,7 +101,7 @@ function runRow(run, tick) {
     tick,
     runLink(run),
     date(run.started_ms),
-    millis(run.step?.ms),
+    ...[run.step?.mean_ms, run.step?.ms, run.step?.p99_ms].map((ms) => millis(ms)),
     percent(change?.change),
     verdicts,
     stateBadge(run),
@@ -128,7 +128,8 @@ function runList(runs, change) {
   }
   showPicked();
   const onlyMarked = checkbox(listing.onlyMarked, (it) => change({ onlyMarked: it }), { id: "only-marked" });
-  const titles = ["", "Run", "Started, UTC", ">Step", ">Change", "Against the run before", "Findings", "Labels"];
+  const steps = [">Mean step", ">Median", ">p99"];
+  const titles = ["", "Run", "Started, UTC", ...steps, ">Change", "Against the run before", "Findings", "Labels"];
   return section(
     "runs",
     "Runs",

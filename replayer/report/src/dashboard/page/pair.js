@@ -111,7 +111,9 @@ async function pairView(base, run) {
       [side ? "New: " : "Base: ", html("a", { href: runHref(it) }, it.name)],
       present([date(it.started_ms), it.about]).join(" · "),
       facts([
-        ["Median step", millis(it.step?.ms)],
+        ["Mean step", millis(it.step?.mean_ms)],
+        ["Median", millis(it.step?.ms)],
+        ["p99", millis(it.step?.p99_ms)],
         ["Steps", String(it.steps)],
         ["Findings", stateBadge(it)],
       ]),

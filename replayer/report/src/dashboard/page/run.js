@@ -3,7 +3,7 @@
 function runTitle(run, doubts) {
   const base = baseOf(run);
   const change = timeChange(base, run);
-  const steps = run.step && `${count(run.steps, "step")} of ${millis(run.step.ms)}`;
+  const steps = run.step && `${count(run.steps, "step")} of ${stepTime(run.step)}, ${run.step.source}`;
   const started = isKnown(run.started_ms) && `${date(run.started_ms)} UTC`;
   const against =
     change &&

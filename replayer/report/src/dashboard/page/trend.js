@@ -41,6 +41,7 @@ function trendPoint(point, format, isDense) {
     html("b", run.name),
     date(run.started_ms),
     run.error ?? `${format(point.value)} (${format(point.low)} to ${format(point.high)})`,
+    !run.error && point.note,
     change && `${change.verdict} ${percent(change.change) ?? ""} against ${base.name}`,
   ];
   const isPlain = kind === "plain";
@@ -103,7 +104,13 @@ function trend(label, runs, { measure, yAxis, format }) {
 
 function stepTrend(runs) {
   const measure = (run, base) =>
-    run.step && { value: run.step.ms, low: run.step.low_ms, high: run.step.high_ms, change: timeChange(base, run) };
+    run.step && {
+      value: run.step.ms,
+      low: run.step.low_ms,
+      high: run.step.high_ms,
+      note: stepTime(run.step),
+      change: timeChange(base, run),
+    };
   const drawing = trend("Step time of each run", runs, { measure, yAxis: timeAxis, format: millis });
   return html(
     "figure",

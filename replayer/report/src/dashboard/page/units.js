@@ -30,3 +30,5 @@ const bytes = known((size) => {
 
 // In UTC, so that all who are sent the page see the same.
 const date = known((ms) => new Date(ms).toISOString().slice(0, 16).replace("T", " "));
+
+const stepTime = (step) => `${millis(step.mean_ms)} on average (median ${millis(step.ms)}, p99 ${millis(step.p99_ms)})`;

@@ -1,21 +1,18 @@
 //! All that the page shows of one run, cut down to a number of bytes.
 
 mod faults;
-mod lateness;
 mod tables;
 mod timeline;
 mod window;
 
 use commtrace_analysis::compare::{Profile, unfit};
 use commtrace_analysis::findings::{Diagnosis, wait_graph};
-use commtrace_analysis::time::Times;
 use commtrace_analysis::time::timeline::Timeline;
+use commtrace_analysis::time::{Lags, MeanSteps, Times};
 use commtrace_plan::{Job, Options, Plan, StepRange};
 use commtrace_schemas::Rank;
 use serde::Serialize;
 use serde_json::{Value, json};
-
-pub(super) use tables::purpose;
 
 use super::pack::pack;
 use crate::ranks;
@@ -58,8 +55,8 @@ pub(super) fn detail(job: &Job, diagnosis: &Diagnosis, profile: &Profile, steps:
     let (timeline, costs) = rayon::join(|| Timeline::new(&times), || times.costs());
     let error = diagnosis.findings.first().filter(|finding| finding.is_error());
     let graph = error.filter(|_| !diagnosis.finished).map(|error| wait_graph::of(job, &error.culprits));
-    let late = lateness::ByStep::of(job, &plan, &timeline);
-    let (rates, shares) = (tables::rates(job, &profile.op_table), tables::shares(job, &times));
+    let late = Lags::of(&times, &timeline);
+    let (rates, shares) = (tables::rates(job, &profile.op_table), MeanSteps::of(&times));
     // A finding says better how the run ended.
     let doubts = &unfit(profile)[usize::from(error.is_some() && !profile.health.is_whole())..];
 

@@ -14,7 +14,7 @@ use commtrace_analysis::compare::Profile;
 use commtrace_engine::Scratch;
 use commtrace_engine::replay::versus::{ARMS, Turn, take_turns};
 use commtrace_plan::Job;
-use commtrace_report::units::seconds;
+use commtrace_report::units::step_time;
 use commtrace_schemas::Trace;
 
 use super::catch_signals;
@@ -122,9 +122,9 @@ fn reserve(folder: &Path, pairs: u32, force: bool) -> anyhow::Result<()> {
 }
 
 fn outcome(run: &Profile) -> String {
-    match run.step_ms {
+    match step_time(run.step_time) {
         _ if run.health.fault.is_some() => "hung or gave wrong data".to_owned(),
-        Some(ms) => format!("{} a step", seconds(ms / 1e3)),
+        Some(time) => format!("steps of {time}"),
         None => "completed".to_owned(),
     }
 }

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use commtrace_analysis::steps::step_numbers;
-use commtrace_analysis::time::timeline::Timeline;
-use commtrace_plan::{CallId, History, Job, Plan};
-use serde_json::{Value, json};
+use commtrace_plan::History;
+use serde::Serialize;
+
+use super::Times;
+use super::timeline::Timeline;
+use crate::steps::{step_numbers, step_of};
 
 const MAX_COLUMNS: usize = 64;
 
-pub(super) struct ByStep {
+pub struct Lags {
     /// By rank and column, the sum of the lags in µs, and how many steps or ops the column has that were timed.
     cells: Vec<Vec<(f64, u32)>>,
     /// What the columns stand for: steps, or without those each rank's collectives.
@@ -18,14 +20,23 @@ pub(super) struct ByStep {
     per_column: usize,
 }
 
-fn step_of(history: &History, call: CallId) -> usize {
-    let marks = history.steps.partition_point(|mark| mark.calls <= call.index());
-    history.steps_before() + marks.saturating_sub(history.first_step())
+/// Mean lags, with steps and ranks joined until they fit.
+#[derive(Serialize)]
+pub struct Grid {
+    /// What the columns count: `step` or `collective`.
+    unit: &'static str,
+    first: usize,
+    end: usize,
+    per_column: usize,
+    ranks: usize,
+    per_row: usize,
+    /// By row and column.
+    us: Vec<Vec<Option<u64>>>,
 }
 
-impl ByStep {
+impl Lags {
     /// A communicator's first use is left out, since it waits for start-up.
-    pub fn of(job: &Job, plan: &Plan, timeline: &Timeline<'_>) -> Self {
+    pub fn of(&Times { job, plan, .. }: &Times<'_>, timeline: &Timeline<'_>) -> Self {
         let lags = |history: &History| {
             let arrivals = timeline.arrivals(history.rank).map(|it| (it, plan.meeting(it.meeting)));
             let shared = arrivals.filter(|(_, it)| it.message.is_none() && !it.is_first && it.size() > 1);
@@ -51,7 +62,7 @@ impl ByStep {
     }
 
     /// In about `most` cells. Where ranks share a row, a cell is that of the latest of them.
-    pub fn grid(&self, most: usize) -> Option<Value> {
+    pub fn grid(&self, most: usize) -> Option<Grid> {
         self.cells.iter().flatten().find(|&&(_, count)| count > 0)?;
         let columns = self.cells[0].len();
         let per_row = self.cells.len().div_ceil((most / columns).max(2));
@@ -59,14 +70,14 @@ impl ByStep {
             let mean = |&(sum, count): &(f64, u32)| (count > 0).then(|| (sum / f64::from(count)).round() as u64);
             Vec::from_iter((0..columns).map(|at| ranks.iter().filter_map(|row| mean(&row[at])).max()))
         };
-        Some(json!({
-            "unit": if self.has_steps { "step" } else { "collective" },
-            "first": self.numbers.start,
-            "end": self.numbers.end,
-            "per_column": self.per_column,
-            "ranks": self.cells.len(),
-            "per_row": per_row,
-            "us": Vec::from_iter(self.cells.chunks(per_row).map(row)),
-        }))
+        Some(Grid {
+            unit: if self.has_steps { "step" } else { "collective" },
+            first: self.numbers.start,
+            end: self.numbers.end,
+            per_column: self.per_column,
+            ranks: self.cells.len(),
+            per_row,
+            us: Vec::from_iter(self.cells.chunks(per_row).map(row)),
+        })
     }
 }

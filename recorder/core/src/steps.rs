@@ -1,0 +1,198 @@
+//! Step marks, and which of an optimizer's begin a new step.
+//!
+//! A step is over when an optimizer that has stepped in it steps again after a backward pass or a stretch of compute. So
+//! parameter groups, and a GAN's two optimizers, share a step. The recorder must decide at once, since a range of steps and
+//! each checkpoint's counts depend on it. Each mark says what was decided, so that readers number the steps alike.
+
+use commtrace_schemas::shard::now_ns;
+use commtrace_schemas::{OpKind, Step, StepSource, ThreadId};
+use rustc_hash::FxHashSet;
+
+use crate::calls::Caller;
+use crate::device::Purpose;
+use crate::recorder::Recorder;
+
+/// Going from one parameter group to the next takes less than this.
+const LEAST_STRETCH_NS: u64 = 1_000_000;
+/// The first step includes start-up, and so is no measure of a stretch of compute. This is one instead.
+const FIRST_STRETCH_NS: u64 = 5_000_000;
+
+/// An optimizer, or a framework's engine, that has just stepped.
+#[derive(Clone, Copy, Debug)]
+pub struct Stepper {
+    pub source: StepSource,
+    /// Tells it from the others that are alive.
+    pub id: u32,
+    /// How long its step took.
+    pub duration_ns: u64,
+}
+
+impl Recorder {
+    /// Marks the end of a step.
+    pub fn step(&self, source: StepSource, caller: Caller) {
+        self.mark(source, None, caller);
+    }
+
+    /// Marks the end of a step, or of a further part of one.
+    pub fn stepped(&self, stepper: Stepper, caller: Caller) {
+        let same_step = self.state().rounds.is_same_step(stepper, caller.thread, now_ns());
+        self.mark(stepper.source, same_step, caller);
+    }
+
+    fn mark(&self, source: StepSource, same_step: Option<bool>, Caller { thread, stream, .. }: Caller) {
+        let place = self.place(stream);
+        let (was_timed, mut state) = (self.times_device(), self.state());
+        let call_ns = state.log.write_call(&Step { source, thread, stream: place.stream, same_step }.into());
+        state.log.follow_range();
+        drop(state);
+        if let Some(stream) = stream.filter(|_| place.graph.is_none() && (was_timed || self.times_device())) {
+            self.put_marker(stream, Purpose::Call { call_ns, passed: false });
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Rounds {
+    /// The thread that stepped last, and when.
+    thread: ThreadId,
+    marked_ns: Option<u64>,
+    since_mark: Work,
+    /// What came before this step's first mark, and the compute before the last step's.
+    lead: Work,
+    last_lead_ns: Option<u64>,
+    /// The compute since this step's first mark.
+    within_ns: u64,
+    optimizers: Members,
+    engines: Members,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Work {
+    /// A backward pass, or the launch of a graph, which may hold one.
+    has_pass: bool,
+    /// An op that does not hand out parameters.
+    has_reduction: bool,
+    in_calls_ns: u64,
+    compute_ns: Option<u64>,
+}
+
+/// Who has stepped in this step: before the last pass or stretch of compute, and since.
+#[derive(Default)]
+struct Members {
+    earlier: FxHashSet<u32>,
+    latest: Vec<u32>,
+}
+
+impl Members {
+    fn begins_step(&mut self, id: u32, has_worked: bool) -> bool {
+        let is_first = self.latest.is_empty();
+        if has_worked {
+            self.earlier.extend(self.latest.drain(..));
+        }
+        let is_back = self.earlier.contains(&id);
+        if is_back {
+            *self = Self::default();
+        }
+        if !self.latest.contains(&id) {
+            self.latest.push(id);
+        }
+        is_first || is_back
+    }
+}
+
+impl Rounds {
+    pub fn see_pass(&mut self) {
+        self.since_mark.has_pass = true;
+    }
+
+    #[inline]
+    pub fn see_op(&mut self, thread: ThreadId, kind: OpKind) {
+        self.since_mark.has_reduction |= thread == self.thread && !kind.hands_out();
+    }
+
+    #[inline]
+    pub fn see_call(&mut self, thread: ThreadId, duration_ns: u64) {
+        self.since_mark.in_calls_ns += if thread == self.thread { duration_ns } else { 0 };
+    }
+
+    /// A mark's `same_step`. Where no pass shows that a step has begun, a reader, who sees all the marks, may know better.
+    fn is_same_step(&mut self, stepper: Stepper, thread: ThreadId, now_ns: u64) -> Option<bool> {
+        if stepper.source == StepSource::Framework {
+            return Some(!self.engines.begins_step(stepper.id, true));
+        }
+        let mut work = std::mem::take(&mut self.since_mark);
+        let busy_until = |marked: u64| marked + work.in_calls_ns + stepper.duration_ns;
+        work.compute_ns = self.marked_ns.replace(now_ns).map(|marked| now_ns.saturating_sub(busy_until(marked)));
+        (self.thread, self.within_ns) = (thread, self.within_ns + work.compute_ns.unwrap_or(0));
+        if !self.optimizers.begins_step(stepper.id, work.has_pass || self.is_stretch(work)) {
+            return Some(true);
+        }
+        (self.last_lead_ns, self.lead, self.within_ns) = (self.lead.compute_ns, work, 0);
+        work.has_pass.then_some(false)
+    }
+
+    /// Whether work without a pass is a step's worth.
+    fn is_stretch(&self, work: Work) -> bool {
+        // The lesser of two, since one may hold a pause.
+        let step_ns = self.lead.compute_ns.map(|lead| lead.min(self.last_lead_ns.unwrap_or(lead)));
+        let stretch_ns = step_ns.map_or(FIRST_STRETCH_NS, |step_ns| (step_ns / 4).max(LEAST_STRETCH_NS));
+        let is_long = self.within_ns >= stretch_ns;
+        // A job that runs backward passes needs the next one, however slowly it copies an offloaded group.
+        if self.lead.has_pass { is_long && work.has_reduction } else { is_long || work.has_reduction }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For three rounds of `events`, the capital letters of the marks that begin steps and the small ones of the others.
+    /// A letter is an optimizer's step of 300 ms, `<` a backward pass, `+` a reduction, `=` a gather that takes 300 ms,
+    /// and `.` 50 ms of compute.
+    fn marks(start: &str, events: &str) -> String {
+        const MS: u64 = 1_000_000;
+        let (mut rounds, mut now, thread, mut marks) = (Rounds::default(), 0, ThreadId(0), String::new());
+        for event in start.chars().chain(events.repeat(3).chars()) {
+            now += MS / 10;
+            match event {
+                '<' => rounds.see_pass(),
+                '+' => rounds.see_op(thread, OpKind::AllReduce),
+                '.' => now += 50 * MS,
+                '=' => {
+                    now += 300 * MS;
+                    rounds.see_op(thread, OpKind::AllGather);
+                    rounds.see_call(thread, 300 * MS);
+                }
+                id => {
+                    now += 300 * MS;
+                    let stepper = Stepper { source: StepSource::Optimizer, id: id.into(), duration_ns: 300 * MS };
+                    let is_same = rounds.is_same_step(stepper, thread, now) == Some(true);
+                    marks.push(if is_same { id } else { id.to_ascii_uppercase() });
+                }
+            }
+        }
+        marks
+    }
+
+    #[test]
+    fn parameter_groups_share_a_step() {
+        for events in [".<+aa", ".+aa", ".+a=a=", ".<+a+a", ".<+a....a", ".<.<+aa"] {
+            assert_eq!(marks("", events), "AaAaAa", "{events}");
+        }
+    }
+
+    #[test]
+    fn several_optimizers_share_a_step() {
+        for events in ["<+ab", "<+a<+b", ".+a.+b", "+ab"] {
+            assert_eq!(marks("", events), "AbAbAb", "{events}");
+        }
+    }
+
+    #[test]
+    fn each_real_step_counts() {
+        for events in ["<a<+a", ".a.+a", "+a+a", ".a.........a", ".=a.=a"] {
+            assert_eq!(marks("........", events), "AAAAAA", "{events}");
+        }
+        assert_eq!(marks("<", ".+a"), "AAA");
+    }
+}
