@@ -238,6 +238,10 @@ impl Tally {
         self.counted_steps.saturating_add(self.marked_steps.into_iter().flatten().next().unwrap_or(0))
     }
 
+    pub(crate) fn reopen_step(&mut self, source: StepSource) {
+        self.marked_steps[source.rating()].iter_mut().for_each(|steps| *steps = steps.saturating_sub(1));
+    }
+
     /// What [`Self::steps`] would be after `mark`, unless a better source has made marks.
     pub fn steps_after(&self, mark: &Step) -> Option<u64> {
         let is_best = self.marked_steps[..mark.source.rating()].iter().all(Option::is_none);

@@ -78,7 +78,11 @@ impl Shard {
             self.phase = if expects_more { before } else { self.steps.phase(number) };
             if number > 0 && (number == self.steps.start || (before, self.phase) == (Phase::Inside, Phase::Before)) {
                 self.writer.restart(number - 1)?;
-                step.same_step = step.same_step.map(|_| false);
+                // The step's earlier marks are gone.
+                if step.same_step == Some(true) {
+                    self.writer.reopen_step(step.source);
+                    step.same_step = Some(false);
+                }
             }
         }
         let record = Record::from(step);

@@ -14,7 +14,7 @@ use crate::recorder::Recorder;
 
 /// Going from one parameter group to the next takes less than this.
 const LEAST_STRETCH_NS: u64 = 1_000_000;
-/// The first step includes start-up, and so is no measure of a stretch of compute. This is one instead.
+/// What counts as a stretch of compute until two steps have been measured. The first, with its start-up, is not.
 const FIRST_STRETCH_NS: u64 = 5_000_000;
 
 /// An optimizer, or a framework's engine, that has just stepped.
@@ -35,7 +35,9 @@ impl Recorder {
 
     /// Marks the end of a step, or of a further part of one.
     pub fn stepped(&self, stepper: Stepper, caller: Caller) {
-        let same_step = self.state().rounds.is_same_step(stepper, caller.thread, now_ns());
+        let is_timed = stepper.source == StepSource::Optimizer && self.state().rounds.goes_by_time();
+        let clock = Clock { now_ns: now_ns(), preempted_ns: is_timed.then(preempted_ns).flatten() };
+        let same_step = self.state().rounds.is_same_step(stepper, caller.thread, clock);
         self.mark(stepper.source, same_step, caller);
     }
 
@@ -51,11 +53,22 @@ impl Recorder {
     }
 }
 
+/// How long this thread has waited for a core, which on a busy host would pass for a stretch of compute.
+fn preempted_ns() -> Option<u64> {
+    std::fs::read_to_string("/proc/thread-self/schedstat").ok()?.split(' ').nth(1)?.parse().ok()
+}
+
+#[derive(Clone, Copy)]
+struct Clock {
+    now_ns: u64,
+    preempted_ns: Option<u64>,
+}
+
 #[derive(Default)]
 pub(crate) struct Rounds {
     /// The thread that stepped last, and when.
     thread: ThreadId,
-    marked_ns: Option<u64>,
+    marked: Option<Clock>,
     since_mark: Work,
     /// What came before this step's first mark, and the compute before the last step's.
     lead: Work,
@@ -115,14 +128,21 @@ impl Rounds {
         self.since_mark.in_calls_ns += if thread == self.thread { duration_ns } else { 0 };
     }
 
+    /// Whether no pass tells where this step begins.
+    fn goes_by_time(&self) -> bool {
+        !self.since_mark.has_pass && !self.lead.has_pass
+    }
+
     /// A mark's `same_step`. Where no pass shows that a step has begun, a reader, who sees all the marks, may know better.
-    fn is_same_step(&mut self, stepper: Stepper, thread: ThreadId, now_ns: u64) -> Option<bool> {
+    fn is_same_step(&mut self, stepper: Stepper, thread: ThreadId, clock: Clock) -> Option<bool> {
         if stepper.source == StepSource::Framework {
             return Some(!self.engines.begins_step(stepper.id, true));
         }
         let mut work = std::mem::take(&mut self.since_mark);
-        let busy_until = |marked: u64| marked + work.in_calls_ns + stepper.duration_ns;
-        work.compute_ns = self.marked_ns.replace(now_ns).map(|marked| now_ns.saturating_sub(busy_until(marked)));
+        work.compute_ns = self.marked.replace(clock).map(|marked| {
+            let preempted = clock.preempted_ns.zip(marked.preempted_ns).map(|(now, then)| now.saturating_sub(then));
+            clock.now_ns.saturating_sub(marked.now_ns + work.in_calls_ns + stepper.duration_ns + preempted.unwrap_or(0))
+        });
         (self.thread, self.within_ns) = (thread, self.within_ns + work.compute_ns.unwrap_or(0));
         if !self.optimizers.begins_step(stepper.id, work.has_pass || self.is_stretch(work)) {
             return Some(true);
@@ -134,7 +154,7 @@ impl Rounds {
     /// Whether work without a pass is a step's worth.
     fn is_stretch(&self, work: Work) -> bool {
         // The lesser of two, since one may hold a pause.
-        let step_ns = self.lead.compute_ns.map(|lead| lead.min(self.last_lead_ns.unwrap_or(lead)));
+        let step_ns = self.lead.compute_ns.zip(self.last_lead_ns).map(|(lead, last)| lead.min(last));
         let stretch_ns = step_ns.map_or(FIRST_STRETCH_NS, |step_ns| (step_ns / 4).max(LEAST_STRETCH_NS));
         let is_long = self.within_ns >= stretch_ns;
         // A job that runs backward passes needs the next one, however slowly it copies an offloaded group.
@@ -148,16 +168,18 @@ mod tests {
 
     /// For three rounds of `events`, the capital letters of the marks that begin steps and the small ones of the others.
     /// A letter is an optimizer's step of 300 ms, `<` a backward pass, `+` a reduction, `=` a gather that takes 300 ms,
-    /// and `.` 50 ms of compute.
+    /// `.` 50 ms of compute, and `~` as long a wait for a core.
     fn marks(start: &str, events: &str) -> String {
         const MS: u64 = 1_000_000;
         let (mut rounds, mut now, thread, mut marks) = (Rounds::default(), 0, ThreadId(0), String::new());
+        let mut preempted = 0;
         for event in start.chars().chain(events.repeat(3).chars()) {
             now += MS / 10;
             match event {
                 '<' => rounds.see_pass(),
                 '+' => rounds.see_op(thread, OpKind::AllReduce),
                 '.' => now += 50 * MS,
+                '~' => (now, preempted) = (now + 50 * MS, preempted + 50 * MS),
                 '=' => {
                     now += 300 * MS;
                     rounds.see_op(thread, OpKind::AllGather);
@@ -166,7 +188,9 @@ mod tests {
                 id => {
                     now += 300 * MS;
                     let stepper = Stepper { source: StepSource::Optimizer, id: id.into(), duration_ns: 300 * MS };
-                    let is_same = rounds.is_same_step(stepper, thread, now) == Some(true);
+                    let is_same =
+                        rounds.is_same_step(stepper, thread, Clock { now_ns: now, preempted_ns: Some(preempted) })
+                            == Some(true);
                     marks.push(if is_same { id } else { id.to_ascii_uppercase() });
                 }
             }
@@ -176,7 +200,7 @@ mod tests {
 
     #[test]
     fn parameter_groups_share_a_step() {
-        for events in [".<+aa", ".+aa", ".+a=a=", ".<+a+a", ".<+a....a", ".<.<+aa"] {
+        for events in [".<+aa", ".+aa", ".+a~a", ".+a=a=", ".<+a+a", ".<+a....a", ".<.<+aa"] {
             assert_eq!(marks("", events), "AaAaAa", "{events}");
         }
     }

@@ -121,6 +121,11 @@ impl ShardWriter {
         turned.and_then(|()| self.store.drop_before(self.segment.extent.ordinal)).inspect_err(|error| self.stop(error))
     }
 
+    /// Takes back the last step that `source` has ended, so that a later mark can end it.
+    pub fn reopen_step(&mut self, source: crate::StepSource) {
+        self.tally.reopen_step(source);
+    }
+
     /// The totals of all that was appended or skipped.
     pub fn tally(&self) -> &Tally {
         &self.tally

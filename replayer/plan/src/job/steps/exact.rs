@@ -4,17 +4,35 @@ use std::ops::Range;
 
 /// The longest stretch through the middle of `text` that repeats at least twice, and its shortest period.
 pub(super) fn longest_repeat(text: &[u32]) -> Option<(Range<usize>, usize)> {
-    let (length, middle) = (text.len(), text.len() / 2);
+    let length = text.len();
+    let forwards = with_a_round_from(length / 2, length, |at| text.get(at));
+    // Only a stretch of under three rounds, or one that ends near the middle, can lack a whole round after it.
+    if forwards.as_ref().is_some_and(|(run, _)| 4 * run.len() >= 3 * length) {
+        return forwards;
+    }
+    let backwards = with_a_round_from(length - length / 2, length, |at| text.get(length.wrapping_sub(at + 1)));
+    best(forwards.into_iter().chain(backwards.map(|(run, period)| (length - run.end..length - run.start, period))))
+}
+
+/// The best of the stretches in which a whole round begins at `middle`.
+fn with_a_round_from<'a>(
+    middle: usize,
+    length: usize,
+    text: impl Fn(usize) -> Option<&'a u32> + Copy,
+) -> Option<(Range<usize>, usize)> {
     // `behind[length - middle - period]` is how far back from the middle the text equals itself a period later.
-    let backwards = |end: usize| move |at: usize| text.get(end.wrapping_sub(at + 1));
+    let backwards = |end: usize| move |at: usize| text(end.checked_sub(at + 1)?);
     let own = prefixes_of_itself(middle, backwards(middle));
     let behind = common_prefixes(length - middle, backwards(length), backwards(middle), Some(&own));
     drop(own);
-    let ahead = prefixes_of_itself(length - middle, |at| text.get(middle + at));
-    let runs = (1..=length - middle).map(|period| {
+    let ahead = prefixes_of_itself(length - middle, |at| text(middle + at));
+    best((1..=length - middle).map(|period| {
         let start = middle - behind[length - middle - period] as usize;
         (start..middle + period + ahead.get(period).map_or(0, |&it| it as usize), period)
-    });
+    }))
+}
+
+fn best(runs: impl Iterator<Item = (Range<usize>, usize)>) -> Option<(Range<usize>, usize)> {
     runs.filter(|(run, period)| run.len() >= 2 * period).min_by_key(|(run, period)| (usize::MAX - run.len(), *period))
 }
 
@@ -46,7 +64,13 @@ fn common_prefixes<'a>(
 
 #[cfg(test)]
 mod tests {
-    use super::longest_repeat;
+    use super::{longest_repeat, with_a_round_from};
+
+    #[test]
+    fn finds_two_rounds_on_either_side_of_the_middle() {
+        assert_eq!(longest_repeat(&[1, 2, 3, 1, 2, 3, 8, 9]), Some((0..6, 3)));
+        assert_eq!(longest_repeat(&[8, 9, 1, 2, 3, 1, 2, 3]), Some((2..8, 3)));
+    }
 
     #[test]
     fn agrees_with_trying_each_period_on_every_short_text() {
@@ -58,7 +82,7 @@ mod tests {
                 (start..middle + period + (middle..length - period).take_while(recurs).count(), period)
             });
             let longest = runs.filter(|(run, period)| run.len() >= 2 * period).rev().max_by_key(|(run, _)| run.len());
-            assert_eq!(longest_repeat(&text), longest, "{text:?}");
+            assert_eq!(with_a_round_from(middle, length, |at| text.get(at)), longest, "{text:?}");
         }
     }
 }
