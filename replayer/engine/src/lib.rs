@@ -31,6 +31,7 @@ use std::time::Duration;
 
 use commtrace_analysis::soak::Meter;
 use commtrace_plan::{Job, Options, Plan, Transfer};
+use commtrace_schemas::folder::World;
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 pub use scratch::Scratch;
@@ -201,14 +202,13 @@ impl Backend<'_> {
             scripts.soak(soak, watcher.on_warning);
         }
         let path = folder.path();
-        let Snapshot { mut ending, world } = match self {
+        let Snapshot { mut ending, trace, ops_completed } = match self {
             Self::Cpu => cpu::run(plan, &scripts, config, path, watcher, &mut coordinator)?,
             Self::Nccl(nccl) => nccl.layout(plan, &scripts).run(&scripts, config, path, watcher, &mut coordinator)?,
             Self::Torch(torch) => torch.layout(plan).run(&scripts, config, path, watcher, &mut coordinator)?,
         };
-        let ops_completed = world.shards().map(|shard| shard.header.status.progress).sum();
         let soaked = coordinator.map(|coordinator| coordinator.conclude(&mut ending));
-        Ok(Replay { ending, ops_completed, trace: world.into(), soaked, _folder: folder })
+        Ok(Replay { ending, ops_completed, trace, soaked, _folder: folder })
     }
 }
 
@@ -217,20 +217,24 @@ fn shard_folder() -> Result<Scratch, Error> {
     Scratch::new(&parent, "commtrace-replay").map_err(Error::records(&parent))
 }
 
-/// The shards as they stood when the run ended, before its ranks were taken down.
+/// The records as they stood when the run ended, before its ranks were taken down.
 struct Snapshot {
     ending: Ending,
-    world: commtrace_schemas::folder::World,
+    trace: Trace,
+    ops_completed: u64,
 }
 
 impl Snapshot {
     fn take(folder: &Path, ending: Ending) -> Result<Self, Error> {
-        let world = commtrace_schemas::folder::worlds(folder)?.pop();
-        Ok(Self {
-            ending,
-            world: world.ok_or_else(|| Error::Start("the replay's own records were removed".to_owned()))?,
-        })
+        let world = read_shards(folder)?;
+        let ops_completed = world.shards().map(|shard| shard.header.status.progress).sum();
+        Ok(Self { ending, trace: world.into(), ops_completed })
     }
+}
+
+fn read_shards(folder: &Path) -> Result<World, Error> {
+    let world = commtrace_schemas::folder::worlds(folder)?.pop();
+    world.ok_or_else(|| Error::Start("the replay's own records were removed".to_owned()))
 }
 
 impl Error {

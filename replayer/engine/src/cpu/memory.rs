@@ -148,7 +148,7 @@ mod tests {
             let group = Group { ranks: vec![Rank(0)], ..Group::default() };
             let job = Job::new(Run::default(), vec![group], std::iter::once(vec![Entry::untimed(op)]));
             let (plan, options) = (Plan::new(&job, &Options::default()), Options::default());
-            let script = Scripts::new(&job, &plan, &options, "cpu", false).iter().next().unwrap();
+            let script = Scripts::new(&job, &plan, &options, "cpu", false).all().remove(0);
             let memory =
                 Memory::new(Pool::new(&script, false), Some(Checks::new(&script, RoundInputs::fixed(7)))).unwrap();
             let (item, place) = (&script.launches[0].items[0], memory.pool.places(LaunchId(0))[0]);

@@ -17,7 +17,7 @@ pub(crate) struct Checks<'a> {
     script: &'a Script,
     pub inputs: RoundInputs,
     /// Their layout is the same for every round.
-    pub patterns: Patterns,
+    pub patterns: Arc<Patterns>,
     /// Those of the run's seed, from which a soak makes each round's.
     base: Arc<Patterns>,
     /// For each launch, the label at which its outputs begin.
@@ -37,14 +37,14 @@ impl<'a> Checks<'a> {
     }
 
     fn on(base: Arc<Patterns>, script: &'a Script, inputs: RoundInputs) -> Self {
-        let patterns = inputs.round_seed.map_or_else(|| Patterns::clone(&base), |seed| base.for_round(seed));
+        let patterns = inputs.round_seed.map_or_else(|| Arc::clone(&base), |seed| Arc::new(base.for_round(seed)));
         let launches = (0..script.launches.len()).map(LaunchId::new);
         let sizes = launches.map(|launch| inputs.items(script, launch).map(Item::out_bytes).sum::<u64>());
         let starts = sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect();
         let mut this = Self { script, patterns, base, inputs, starts, flip: None };
         if this.inputs.may_flip {
             let target = this.inputs.flip.and_then(|(launch, element)| Some((launch, this.element(launch, element)?)));
-            let table = this.patterns.add_flipped(target.map(|(_, span)| span));
+            let table = Arc::make_mut(&mut this.patterns).add_flipped(target.map(|(_, span)| span));
             this.flip = target.map(|(launch, span)| (launch, Span { table, ..span }));
         }
         this

@@ -9,7 +9,7 @@ pub(crate) use checks::Checks;
 use commtrace_plan::Transfer;
 use commtrace_schemas::ReduceOp;
 pub(crate) use element::{Element, PREMUL_FACTOR, Wire};
-pub(crate) use pattern::{PERIOD, Patterns, Span, mix};
+pub(crate) use pattern::{PERIOD, Patterns, ReducedValues, Span, mix};
 pub(crate) use pool::{Place, Pool};
 
 /// Why no backend can run an op, if none can.

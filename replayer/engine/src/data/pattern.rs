@@ -9,7 +9,10 @@
 //! combine exactly. So the result is the same in any order of reduction, even in 8-bit floats across a thousand ranks.
 //! Only a floating-point average needs a tolerance.
 
+use std::sync::Arc;
+
 use commtrace_schemas::{OpKind, ReduceOp};
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Element, PREMUL_FACTOR, Place, Wire, in_shares, out_shares};
@@ -34,6 +37,10 @@ pub(crate) struct Span {
     pub tolerance: u64,
 }
 
+/// The results in the reductions' tables, by seed, type and count of ranks. Each takes a step for every rank to work out,
+/// so the ranks of a process share them.
+pub(crate) type ReducedValues = Mutex<FxHashMap<(u64, Wire, usize), Arc<[f64]>>>;
+
 /// One rank's tables.
 #[derive(Clone)]
 pub(crate) struct Patterns {
@@ -53,7 +60,9 @@ impl Patterns {
             if let Some(op) = wire.reduction.filter(|_| !patterns.reductions.contains_key(&key)) {
                 let values = Values::new(seed, wire.element, op, ranks as u64);
                 let input = patterns.add_table(wire.element, |index| values.input(index, position as u64) as f64);
-                let result = patterns.add_table(wire.element, |index| values.result(index));
+                let reduce = || (0..PERIOD).map(|index| values.result(index)).collect();
+                let results = Arc::clone(script.reduced.lock().entry((seed, wire, ranks)).or_insert_with(reduce));
+                let result = patterns.add_table(wire.element, |index| results[index as usize]);
                 patterns.reductions.insert(key, [input, result, values.tolerance(wire.element)]);
             }
         }
@@ -117,7 +126,10 @@ impl Patterns {
             (whole.count > 0).then(|| check(whole));
             return;
         }
-        for (from, (start, count)) in out_shares(transfer).enumerate().filter(|&(_, (_, count))| count > 0) {
+        let has_one_sender = transfer.out_count == 0 || matches!(transfer.kind, OpKind::Broadcast | OpKind::Scatter);
+        let from_root = has_one_sender.then(|| (transfer.root, (0, transfer.received_from(transfer.root))));
+        let shares = out_shares(transfer).enumerate().take_while(|_| !has_one_sender).chain(from_root);
+        for (from, (start, count)) in shares.filter(|&(_, (_, count))| count > 0) {
             let phase = self.phase(item, round, from, if has_shares(item) { me } else { 0 });
             check(span(item, place.output, start, count, 0, phase));
         }

@@ -5,6 +5,7 @@
 
 use commtrace_plan::LaunchId;
 use commtrace_schemas::OpKind;
+use smallvec::SmallVec;
 
 use crate::script::{Item, Script};
 
@@ -21,14 +22,14 @@ pub(crate) struct Place {
 pub(crate) struct Pool {
     pub bytes: u64,
     /// By launch, and then by item.
-    places: Vec<Vec<Place>>,
+    places: Vec<SmallVec<[Place; 1]>>,
 }
 
 impl Pool {
     /// With `in_place`, an op whose input and output shared memory in the job has them do so again.
     pub fn new(script: &Script, in_place: bool) -> Self {
         let mut stretches = vec![0; script.program.queues];
-        let mut places = Vec::<Vec<Place>>::new();
+        let mut places = Vec::<SmallVec<[Place; 1]>>::with_capacity(script.launches.len());
         for (launch, batch) in script.program.launches.iter().zip(&script.launches) {
             let mut end = 0;
             places.push(batch.items.iter().map(|item| place(item, in_place, &mut end)).collect());

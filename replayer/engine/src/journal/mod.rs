@@ -3,6 +3,7 @@
 //! Encoding a call costs a tenth of what NCCL takes to enqueue it. So a lane may only note the time in a backlog, which
 //! is written ahead of any other record, or when someone calls [`Journal::flush`].
 
+mod memory;
 mod round;
 mod shard;
 
@@ -14,17 +15,18 @@ use commtrace_schemas::shard::{Status, now_ns};
 use commtrace_schemas::{
     Communicator, Compute, Device, Done, End, EndState, Entry, Process, Record, Return, Step, StreamId, ThreadId,
 };
+use memory::{Event, Events};
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use rustc_hash::FxHashMap;
 use shard::Shard;
 
 use crate::RunConfig;
-use crate::script::{Logged, Script};
+use crate::script::{Batch, CallRecords, Script};
 use crate::soak::RoundInputs;
 
 pub(crate) struct Journal<'a> {
     script: &'a Script,
-    status: RwLock<Status>,
+    /// The shard's.
+    status: RwLock<Option<Status>>,
     state: Mutex<State>,
     /// Never grows past the capacity that it starts with.
     backlog: Mutex<Vec<(u64, Note)>>,
@@ -39,9 +41,8 @@ enum Note {
 }
 
 struct State {
-    shard: Shard,
-    /// A copy of the script's, whose keys are rewritten in place so that no round allocates.
-    calls: FxHashMap<CallId, Logged>,
+    store: Store,
+    calls: CallRecords,
     /// Trades places with the backlog while that is written.
     spare: Vec<(u64, Note)>,
     has_ended: bool,
@@ -54,37 +55,38 @@ struct State {
     durations_ns: Vec<u64>,
 }
 
-impl State {
-    fn write_note(&mut self, t_ns: u64, note: Note) {
-        let record = match note {
-            Note::Enter(call, round) => return self.write_call(t_ns, call, round),
-            Note::Leave(lane) => Return { thread: ThreadId(lane.0), failed: false }.into(),
-            Note::Step(lane, stream) => Step { thread: ThreadId(lane.0), stream, ..Step::default() }.into(),
-            Note::Compute(lane, stream, duration_ns) => {
+impl Note {
+    fn for_each_record(self, calls: &mut CallRecords, mut visit: impl FnMut(&Record)) {
+        visit(&match self {
+            Self::Enter(call, round) => return calls.in_round(call, round).iter().for_each(|it| visit(&it.record)),
+            Self::Leave(lane) => Return { thread: ThreadId(lane.0), failed: false }.into(),
+            Self::Step(lane, stream) => Step { thread: ThreadId(lane.0), stream, ..Step::default() }.into(),
+            Self::Compute(lane, stream, duration_ns) => {
                 Compute { duration_ns, stream, thread: ThreadId(lane.0) }.into()
             }
-        };
-        self.shard.write(Some(t_ns), &record);
+        });
     }
+}
 
-    fn write_call(&mut self, t_ns: u64, call: CallId, round: u32) {
-        let call = self.calls.get_mut(&call).expect("a script has the records of all its calls");
-        let key = call.key_in(round);
-        for entry in &mut call.entries {
-            match (&mut entry.record, key) {
-                (Record::Op(op), Some(key)) => op.key = key,
-                (Record::Wait(wait), _) => wait.key = key,
-                _ => {}
-            }
-            self.shard.write(Some(t_ns), &entry.record);
+enum Store {
+    Shard(Box<Shard>),
+    Memory(Events),
+}
+
+impl State {
+    fn write_note(&mut self, t_ns: u64, note: Note) {
+        match &mut self.store {
+            Store::Shard(shard) => note.for_each_record(&mut self.calls, |record| shard.write(Some(t_ns), record)),
+            Store::Memory(events) => events.push(t_ns, Event::Note(note)),
         }
     }
 }
 
 impl<'a> Journal<'a> {
-    /// `backlog` is how many notes may wait to be written. With 0, a call is in the shard before it is made.
-    pub fn create(
-        folder: &Path,
+    /// `backlog` is how many notes may wait to be written. With 0, a call is in the shard before it is made. Without
+    /// a folder there is no shard, and the records are for [`Self::take_records`].
+    pub fn create<'f>(
+        folder: impl Into<Option<&'f Path>>,
         script: &'a Script,
         config: RunConfig,
         mut process: Process,
@@ -94,7 +96,12 @@ impl<'a> Journal<'a> {
         process.host = Some(crate::cluster::host_name());
         process.pid = Some(std::process::id());
         let opening = vec![Entry::untimed(process), Entry::untimed(Device { tracks_completion: true, ..device })];
-        let (shard, status) = Shard::create(folder, script, opening)?;
+        let (store, status) = match folder.into() {
+            Some(folder) => {
+                Shard::create(folder, script, opening).map(|(it, status)| (Store::Shard(it.into()), Some(status)))?
+            }
+            None => (Store::Memory(Events::new(opening)), None),
+        };
         // Filled once, so that their pages are there when the run begins.
         let [backlog, spare] = [(); 2].map(|()| {
             let mut notes = std::hint::black_box(vec![(u64::MAX, Note::Leave(LaneId(0))); backlog]);
@@ -102,7 +109,7 @@ impl<'a> Journal<'a> {
             notes
         });
         let mut state = State {
-            shard,
+            store,
             calls: script.calls.clone(),
             spare,
             has_ended: false,
@@ -118,7 +125,10 @@ impl<'a> Journal<'a> {
     pub fn write(&self, record: impl Into<Record>) {
         let (record, mut state) = (record.into(), self.caught_up());
         state.has_ended |= matches!(record, Record::End(_));
-        state.shard.write(Some(now_ns()), &record);
+        match &mut state.store {
+            Store::Shard(shard) => shard.write(Some(now_ns()), &record),
+            Store::Memory(events) => events.push(now_ns(), Event::Record(record.into())),
+        }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -127,7 +137,7 @@ impl<'a> Journal<'a> {
 
     /// Shows that the process is alive.
     pub fn beat(&self) {
-        self.status.read().beat();
+        self.status.read().iter().for_each(Status::beat);
     }
 
     pub fn flush(&self) {
@@ -145,7 +155,7 @@ impl<'a> Journal<'a> {
     /// Notes that a call begins, and says whether it has a record that needs a return.
     pub fn enter(&self, call: CallId, round: u32) -> bool {
         self.note(Note::Enter(call, round));
-        self.script.calls[&call].returns
+        self.script.calls.returns(call)
     }
 
     pub fn leave(&self, lane: LaneId) {
@@ -169,23 +179,30 @@ impl<'a> Journal<'a> {
     }
 
     pub fn done(&self, launch: LaunchId, round: u32, done_ns: u64, duration_ns: Option<u64>) {
-        let batch = self.script.batch(launch);
-        let (key, done_ns) = (self.script.key_of(launch, round), Some(done_ns));
-        let record = Done { key, done_ns, duration_ns, member: batch.member, ..Done::default() };
-        let (mut state, ops) = (self.caught_up(), batch.items.len() as u64);
-        state.shard.write(None, &record.into());
+        let Batch { items, member, .. } = self.script.batch(launch);
+        let (call, member) = (self.script.program.launch(launch).call, *member);
+        let (mut state, ops) = (self.caught_up(), items.len() as u64);
+        match &mut state.store {
+            Store::Shard(shard) => {
+                let (key, done_ns) = (self.script.calls.key_in(call, round), Some(done_ns));
+                shard.write(None, &Done { key, done_ns, duration_ns, member, ..Done::default() }.into());
+            }
+            Store::Memory(events) => {
+                events.push(done_ns, Event::Done { call, round, member, duration_ns: duration_ns.unwrap_or(0) });
+            }
+        }
         state.ops_completed += ops;
         if let Some(kept) = state.durations_ns.get_mut(launch.index()) {
             *kept = duration_ns.unwrap_or(0);
         }
-        self.status.read().add_progress(ops);
+        self.status.read().iter().for_each(|status| status.add_progress(ops));
         drop(state);
         self.moved();
     }
 
     /// Tells the watchdog that the rank has moved: it is stuck, if at all, only from now.
     pub fn moved(&self) {
-        self.status.read().set_stuck_since(Some(now_ns()));
+        self.status.read().iter().for_each(|status| status.set_stuck_since(Some(now_ns())));
     }
 
     fn note(&self, note: Note) {

@@ -3,7 +3,7 @@
 use commtrace_plan::LaunchId;
 use commtrace_schemas::Record;
 
-use super::{Journal, State};
+use super::{Journal, State, Store};
 use crate::Error;
 use crate::script::Script;
 use crate::soak::RoundInputs;
@@ -26,7 +26,10 @@ impl Journal<'_> {
             return Ok(());
         }
         let ops_completed = state.ops_completed;
-        *self.status.write() = state.shard.replace(self.script, ops_completed)?;
+        match &mut state.store {
+            Store::Shard(shard) => *self.status.write() = Some(shard.replace(self.script, ops_completed)?),
+            Store::Memory(events) => events.forget_calls(),
+        }
         state.has_ended = false;
         state.inputs = inputs.clone();
         state.restate(self.script);
@@ -44,7 +47,7 @@ impl State {
             let (call, transfer) = (launches[id.index()].call, &item.transfer);
             let earlier = launches[..id.index()].iter().rev().take_while(|launch| launch.call == call);
             let entry = earlier.map(|launch| launch.parts.len()).sum::<usize>() + index;
-            if let Some(Record::Op(op)) = self.calls.get_mut(&call).map(|call| &mut call.entries[entry].record) {
+            if let Record::Op(op) = &mut self.calls.in_round(call, 0)[entry].record {
                 (op.in_count, op.out_count) = (Some(transfer.in_count), Some(transfer.out_count));
                 (op.in_splits, op.out_splits) =
                     (0..transfer.size).map(|other| (transfer.sent_to(other), transfer.received_from(other))).unzip();

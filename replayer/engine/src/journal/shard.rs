@@ -53,6 +53,8 @@ impl Shard {
 fn open(writer: &mut ShardWriter, script: &Script, opening: &[Entry]) -> io::Result<()> {
     // A communicator names its group, so the groups come first.
     let (own, communicators) = opening.split_at(opening.partition_point(|entry| entry.t_ns.is_none()));
-    let mut entries = own.iter().chain(&script.preamble).chain(communicators);
+    let groups = script.groups.values().cloned().map(Entry::untimed);
+    let stacks = script.stacks.entries();
+    let mut entries = own.iter().cloned().chain(groups).chain(stacks).chain(communicators.iter().cloned());
     entries.try_for_each(|entry| writer.append(entry.t_ns, &entry.record))
 }

@@ -1,13 +1,15 @@
 //! Makes the scripts of one run, a rank at a time.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use commtrace_plan::{CommId, History, Job, Options, Plan, Program, Transfer, tuning};
-use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Run, Stack, shard};
-use rustc_hash::FxHashSet;
+use commtrace_plan::{Comm, CommId, History, Job, MeetingId, Options, Plan, Program, Transfer, tuning};
+use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Run, shard};
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::records::log;
-use super::{Batch, Item, Script, Split, connects, roots};
+use super::{Batch, Item, Script, Split, Stacks, connects, records, roots};
+use crate::data::ReducedValues;
 use crate::protocol::Root;
 use crate::soak::{Soak, SplitBoundsByOp};
 use crate::wiring::Wiring;
@@ -15,17 +17,21 @@ use crate::wiring::Wiring;
 pub(crate) struct Scripts<'a> {
     job: &'a Job,
     plan: &'a Plan,
-    options: &'a Options,
     run: Run,
     tuned: bool,
-    /// For each group that the run splits from another, that one.
-    parents: BTreeMap<PgId, PgId>,
+    groups: Arc<BTreeMap<PgId, Group>>,
+    comms: Vec<Arc<Comm>>,
+    /// The communicator that a rank gets from a split.
+    children: FxHashMap<(CommId, Rank), CommId>,
+    /// For [`Item::room`].
+    rooms: FxHashMap<MeetingId, u64>,
+    reduced: Arc<ReducedValues>,
     /// Set for a soak.
     split_bounds: Option<SplitBoundsByOp>,
 }
 
 impl<'a> Scripts<'a> {
-    pub fn new(job: &'a Job, plan: &'a Plan, options: &'a Options, backend: &str, tuned: bool) -> Self {
+    pub fn new(job: &'a Job, plan: &'a Plan, options: &Options, backend: &str, tuned: bool) -> Self {
         let now = shard::now_ns();
         let run = Run {
             world: format!("{now:x}{:x}", std::process::id()),
@@ -41,7 +47,30 @@ impl<'a> Scripts<'a> {
         let parents = plan.splits.iter().flat_map(|(id, split)| {
             split.children.iter().chain([id]).map(move |&child| (pg_id(child), pg_id(split.parent)))
         });
-        Self { job, plan, options, run, tuned, parents: parents.collect(), split_bounds: None }
+        let parents = parents.collect();
+        let groups = job.groups.iter().map(|(&id, group)| (id, group_as_run(group, options, tuned, &parents)));
+        // The first child wins, where a rank is in several.
+        let children = plan.splits.iter().flat_map(|(&id, split)| {
+            let members = move |&child: &CommId| plan.comm(child).ranks.iter().map(move |&rank| ((id, rank), child));
+            split.children.iter().rev().flat_map(members)
+        });
+        let disputed = plan.meetings.iter().enumerate().filter(|(_, meeting)| meeting.difference.is_some());
+        let rooms = disputed.map(|(id, meeting)| {
+            let sizes = meeting.seats().map(|seat| job.rank(seat.rank).ops.size(seat.op));
+            (MeetingId::new(id), sizes.max().unwrap_or(0))
+        });
+        Self {
+            job,
+            plan,
+            run,
+            tuned,
+            groups: Arc::new(groups.collect()),
+            comms: plan.comms.iter().cloned().map(Arc::new).collect(),
+            children: children.collect(),
+            rooms: rooms.collect(),
+            reduced: Arc::default(),
+            split_bounds: None,
+        }
     }
 
     /// Makes them a soak's. Each round is then a trace of its own, with the first one's keys.
@@ -59,8 +88,8 @@ impl<'a> Scripts<'a> {
         if self.tuned { tuning::of(&self.job.ranks[rank].process.settings) } else { BTreeMap::new() }
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Script> {
-        self.job.ranks.iter().map(|history| self.script(history.rank, None))
+    pub fn all(&self) -> Vec<Script> {
+        self.job.ranks.par_iter().map(|history| self.script(history.rank, None)).collect()
     }
 
     pub fn run(&self) -> &Run {
@@ -69,7 +98,7 @@ impl<'a> Scripts<'a> {
 
     /// The groups, as the run's trace has them.
     pub fn groups(&self) -> impl Iterator<Item = Group> {
-        self.job.groups.values().map(|group| self.group_as_run(group))
+        self.groups.values().cloned()
     }
 
     pub fn wirings(&self) -> Vec<Wiring> {
@@ -85,59 +114,41 @@ impl<'a> Scripts<'a> {
     pub fn script(&self, rank: Rank, wiring: Option<Wiring>) -> Script {
         let history = self.job.rank(rank);
         let program = self.plan.program(history.rank).clone();
-        let mut stacks: Vec<_> =
-            history.stacks.iter().map(|(&id, frames)| Stack { id, frames: frames.to_vec() }).collect();
-        stacks.sort_by_key(|stack| stack.id);
+        let mut stacks: Vec<_> = history.stacks.iter().map(|(&id, frames)| (id, Arc::clone(frames))).collect();
+        stacks.sort_by_key(|&(id, _)| id);
         let (splits, connects): (Vec<_>, Vec<_>) = connects(&program).partition(|id| self.plan.splits.contains_key(id));
         let comms = connects.into_iter().chain(wiring.iter().flat_map(Wiring::keys).copied());
-        let with_options = self.job.groups.values().filter(|group| self.tuned && !group.options.is_empty());
         let last = history.stall.clone().map(Record::from).into_iter().chain([history.end.clone().into()]);
-        let mut calls = log(history, self.plan);
-        calls.values_mut().filter(|_| self.split_bounds.is_some()).for_each(|call| call.stride = 0);
+        let split = |id| Split { parent: self.plan.splits[&id].parent, child: self.children.get(&(id, rank)).copied() };
         Script {
             run: self.run.clone(),
-            comms: comms.map(|id| (id, self.plan.comm(id).clone())).collect(),
-            splits: splits.into_iter().map(|id| (id, self.split(id, rank))).collect(),
+            comms: comms.map(|id| (id, Arc::clone(&self.comms[id.index()]))).collect(),
+            splits: splits.into_iter().map(|id| (id, split(id))).collect(),
             wiring,
-            options: with_options.map(|group| (group.pg_id, group.options.clone())).collect(),
             launches: self.batches(history, &program),
-            calls,
-            preamble: self.groups().map(Entry::untimed).chain(stacks.into_iter().map(Entry::untimed)).collect(),
+            calls: records::of(history, self.plan, self.split_bounds.is_some()),
+            groups: Arc::clone(&self.groups),
+            stacks: Stacks(stacks),
+            reduced: Arc::clone(&self.reduced),
             unfinished: last.filter(|_| history.end.state != EndState::Finished).map(Entry::untimed).collect(),
             program,
         }
     }
 
-    fn split(&self, id: CommId, rank: Rank) -> Split {
-        let split = &self.plan.splits[&id];
-        let is_member = |child: &CommId| self.job.position(self.plan.comm(*child).pg_id, rank).is_some();
-        Split { parent: split.parent, child: split.children.iter().copied().find(is_member) }
-    }
-
-    fn group_as_run(&self, group: &Group) -> Group {
-        let as_nccl = self.options.init.is_some() && group.runs_on_host();
-        let backend = if as_nccl { Some("nccl".to_owned()) } else { group.backend.clone() };
-        let options = if self.tuned { group.options.clone() } else { BTreeMap::new() };
-        let group = Group { backend, options, ..group.clone() };
-        match self.options.init {
-            Some(init) => Group { init, pairs: None, parent: self.parents.get(&group.pg_id).copied(), ..group },
-            None => group,
-        }
-    }
-
     fn batches(&self, history: &History, program: &Program) -> Vec<Batch> {
-        let mut seen = FxHashSet::default();
+        let (mut seen, mut transfers) = (FxHashSet::default(), FxHashMap::default());
         let batches = program.launches.iter().map(|launch| {
             let comm = self.plan.comm(launch.comm);
-            let place = |peer: Rank| comm.ranks.iter().position(|&rank| rank == peer);
+            let in_group = |peer| self.job.position(comm.pg_id, peer).filter(|&at| comm.ranks.get(at) == Some(&peer));
+            let place = |peer: Rank| in_group(peer).or_else(|| comm.ranks.iter().position(|&rank| rank == peer));
             let mut sets_up = false;
             let items = launch.parts.iter().map(|part| {
                 let (op, meeting) = (history.shape(part.op), self.plan.meeting(part.meeting));
-                let views = meeting.seats().take_while(|_| meeting.difference.is_some());
-                let views = views.map(|seat| self.job.rank(seat.rank).ops.size(seat.op));
                 sets_up |= seen.insert((launch.comm, op.kind, meeting.message));
-                let transfer = Transfer::of(self.job, history.rank, &history.op(part.op))
-                    .expect("a plan holds only ops that can be replayed");
+                let transfer = Arc::clone(transfers.entry(part.op).or_insert_with(|| {
+                    let transfer = Transfer::of(self.job, history.rank, &history.op(part.op));
+                    Arc::new(transfer.expect("a plan holds only ops that can be replayed"))
+                }));
                 let root = meeting.seat(transfer.root).filter(|_| matches!(op.kind, OpKind::Gather | OpKind::Scatter));
                 let at_root = root.and_then(|seat| seat.transfer(self.job).ok());
                 Item {
@@ -147,7 +158,7 @@ impl<'a> Scripts<'a> {
                     split_bounds: self.split_bounds.as_ref().and_then(|split_bounds| split_bounds.get(part.meeting)),
                     peer: op.peer.filter(|_| op.kind.is_p2p()).and_then(place).unwrap_or(0),
                     distance: part.first_use.then(|| self.plan.distance(meeting)),
-                    room: views.max().unwrap_or(0),
+                    room: self.rooms.get(&part.meeting).copied().unwrap_or(0),
                 }
             });
             let items = items.collect();
@@ -156,5 +167,17 @@ impl<'a> Scripts<'a> {
             Batch { items, member: member.map(|member| member as u32), sets_up }
         });
         batches.collect()
+    }
+}
+
+/// `parents` has, for each group that the run splits from another, that one.
+fn group_as_run(group: &Group, options: &Options, tuned: bool, parents: &BTreeMap<PgId, PgId>) -> Group {
+    let as_nccl = options.init.is_some() && group.runs_on_host();
+    let backend = if as_nccl { Some("nccl".to_owned()) } else { group.backend.clone() };
+    let group =
+        Group { backend, options: if tuned { group.options.clone() } else { BTreeMap::new() }, ..group.clone() };
+    match options.init {
+        Some(init) => Group { init, pairs: None, parent: parents.get(&group.pg_id).copied(), ..group },
+        None => group,
     }
 }

@@ -1,20 +1,24 @@
 //! All that one rank needs in order to run: its program, what its ops move, and the records that it will write.
+//!
+//! What repeats is stored once: within a script, equal transfers and records, and across the scripts of a process, groups,
+//! communicators and stacks. So all scripts together grow with the ops, and not with the square of the ranks.
 
 mod maker;
 mod records;
 mod roots;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use commtrace_plan::{CallId, Comm, CommId, Instr, LaunchId, Line, MeetingId, Plan, Program, Transfer};
-use commtrace_schemas::{Entry, Group, OpKey, OpKind, PgId, Record, Run};
+use commtrace_plan::{Comm, CommId, Instr, LaunchId, Line, MeetingId, Plan, Program, Transfer};
+use commtrace_schemas::{Entry, Frame, Group, OpKey, OpKind, PgId, Run, Stack, StackId};
 pub(crate) use maker::Scripts;
-pub(crate) use records::Logged;
-use rustc_hash::FxHashMap;
+pub(crate) use records::CallRecords;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::Ending;
-use crate::data::out_shares;
+use crate::data::{ReducedValues, out_shares};
 use crate::soak::SplitBounds;
 use crate::wiring::Wiring;
 
@@ -23,21 +27,31 @@ pub(crate) struct Script {
     pub run: Run,
     pub program: Program,
     /// The communicators that the rank creates.
-    pub comms: BTreeMap<CommId, Comm>,
+    pub comms: BTreeMap<CommId, Arc<Comm>>,
     /// The splits that it joins.
     pub splits: BTreeMap<CommId, Split>,
-    /// The library's options for those groups that have any.
-    pub options: BTreeMap<PgId, BTreeMap<String, String>>,
     /// If it creates them all before it runs: the positions of its peers in sends and receives, on each.
     pub wiring: Option<Wiring>,
     /// By launch.
     pub launches: Vec<Batch>,
-    /// By call.
-    pub calls: FxHashMap<CallId, Logged>,
-    /// The records that come first: groups and stacks.
-    pub preamble: Vec<Entry>,
+    pub calls: CallRecords,
+    /// As the run's trace has them.
+    pub groups: Arc<BTreeMap<PgId, Group>>,
+    /// In the order of their ids.
+    pub stacks: Stacks,
+    #[serde(skip)]
+    pub reduced: Arc<ReducedValues>,
     /// The last records of a rank that did not finish in the job. It stops in the same way, with its communicators open.
     pub unfinished: Vec<Entry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Stacks(Vec<(StackId, Arc<[Frame]>)>);
+
+impl Stacks {
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.0.iter().map(|(id, frames)| Entry::untimed(Stack { id: *id, frames: frames.to_vec() }))
+    }
 }
 
 /// A rank's part in a split.
@@ -51,7 +65,7 @@ pub(crate) struct Split {
 /// What one launch moves.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Batch {
-    pub items: Vec<Item>,
+    pub items: SmallVec<[Item; 1]>,
     /// Its place in its call, if the call makes several launches.
     pub member: Option<u32>,
     /// Whether a library may set up connections in it: it is the first of its kind on its communicator.
@@ -60,7 +74,7 @@ pub(crate) struct Batch {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Item {
-    pub transfer: Transfer,
+    pub transfer: Arc<Transfer>,
     pub meeting: MeetingId,
     /// For a send or receive, the peer's position in the communicator.
     pub peer: usize,
@@ -123,10 +137,7 @@ impl Script {
 
     /// A group, as the run's trace has it.
     pub fn group(&self, pg_id: PgId) -> Option<&Group> {
-        self.preamble.iter().find_map(|entry| match &entry.record {
-            Record::Group(group) if group.pg_id == pg_id => Some(group),
-            _ => None,
-        })
+        self.groups.get(&pg_id)
     }
 
     /// The ending for an error in a launch, which names its op.
@@ -137,7 +148,7 @@ impl Script {
     }
 
     pub fn key_of(&self, launch: LaunchId, round: u32) -> Option<OpKey> {
-        self.calls[&self.program.launch(launch).call].key_in(round)
+        self.calls.key_in(self.program.launch(launch).call, round)
     }
 }
 

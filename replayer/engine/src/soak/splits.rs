@@ -69,7 +69,7 @@ impl SplitBounds {
 
     /// The op as it is in the round with this seed.
     pub fn vary(self, item: &Item, seed: u64) -> Item {
-        let Transfer { size, position, .. } = item.transfer;
+        let Transfer { size, position, .. } = *item.transfer;
         let draw = |what| mix([seed, Draw::Shape as u64, item.meeting.0.into(), what]);
         let (shape, chosen) = (SHAPES[draw(0) as usize % SHAPES.len()], draw(1) as usize % size);
         if shape == Shape::Recorded {
@@ -91,7 +91,7 @@ impl SplitBounds {
                 }
         };
         let (sent, received) = (0..size).map(|other| (share(position, other), share(other, position))).unzip();
-        Item { transfer: item.transfer.with_splits(sent, received), is_uneven: true, ..item.clone() }
+        Item { transfer: item.transfer.with_splits(sent, received).into(), is_uneven: true, ..item.clone() }
     }
 }
 

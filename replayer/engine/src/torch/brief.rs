@@ -19,7 +19,10 @@ use crate::soak::RoundInputs;
 pub(super) fn put_in_place(script: &mut Script, torch: &TorchOrder) {
     for Item { transfer, .. } in script.launches.iter_mut().flat_map(|batch| &mut batch.items) {
         let is_own = transfer.name.as_ref().is_some_and(|name| torch.custom_ops.contains(name));
-        transfer.in_place |= !is_own && matches!(transfer.kind, OpKind::AllReduce | OpKind::Broadcast | OpKind::Reduce);
+        let must_be = !is_own && matches!(transfer.kind, OpKind::AllReduce | OpKind::Broadcast | OpKind::Reduce);
+        if must_be && !transfer.in_place {
+            std::sync::Arc::make_mut(transfer).in_place = true;
+        }
     }
 }
 
@@ -47,7 +50,7 @@ pub(super) fn write(order: &Order, torch: &TorchOrder, pool: &Pool, checks: Opti
             "size": comm.ranks.len(),
             "position": comm.ranks.iter().position(|&rank| rank == program.rank),
             "is_channel": comm.kind == CommKind::Channel,
-            "options": script.options.get(&comm.pg_id).cloned().unwrap_or_default(),
+            "options": script.group(comm.pg_id).map(|group| group.options.clone()).unwrap_or_default(),
             "high_priority": script.group(comm.pg_id).is_some_and(|group| group.high_priority),
         })
     });

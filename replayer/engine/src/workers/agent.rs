@@ -11,7 +11,7 @@ use super::Tools;
 use super::processes::Workers;
 use crate::cluster::{Dismissal, Outbox};
 use crate::protocol::{Command, Event, Pulse};
-use crate::{Ending, Error, Snapshot, shard_folder};
+use crate::{Error, read_shards, shard_folder};
 
 const POLL: Duration = Duration::from_millis(100);
 /// How many records go in one message.
@@ -73,7 +73,7 @@ pub(crate) fn serve(
 }
 
 fn send_records(folder: &Path, events: &Outbox<Event>) -> Result<(), Error> {
-    let world = Snapshot::take(folder, Ending::Completed)?.world;
+    let world = read_shards(folder)?;
     let ranks: Vec<_> = world.shards().map(|shard| (shard.header.rank, shard.header.status.progress)).collect();
     let trace = Trace::from(world);
     for (rank, ops_completed) in ranks {

@@ -57,6 +57,7 @@ impl<'a> Gpu<'a> {
     }
 
     fn config(&self, id: Option<CommId>) -> Config {
-        Config::of(id.and_then(|id| self.script.options.get(&self.script.comms[&id].pg_id)).unwrap_or(&BTreeMap::new()))
+        let group = id.and_then(|id| self.script.group(self.script.comms[&id].pg_id));
+        Config::of(group.map_or(&BTreeMap::new(), |group| &group.options))
     }
 }
