@@ -19,13 +19,11 @@ MOST_RANKS = 1 << 20
 # What each of these inputs asks for is many times this.
 CAP_KIB = 1 << 20
 TIMEOUT_S = 120
-# Each thread and each of malloc's arenas takes address space, and a machine may have any number of cores.
-FEW_THREADS = {"RAYON_NUM_THREADS": 2, "MALLOC_ARENA_MAX": 2}
 
 
 def capped(*command, status):
     shell = ["sh", "-c", f'ulimit -v {CAP_KIB} && exec "$@"', "sh"]
-    return run([*shell, "commtrace", *command], FEW_THREADS, status=status, timeout=TIMEOUT_S)
+    return run([*shell, "commtrace", *command], status=status, timeout=TIMEOUT_S)
 
 
 def refusal(path, verb="check", *options):

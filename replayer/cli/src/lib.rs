@@ -1,6 +1,7 @@
 //! The two executables. This crate alone prints errors and picks exit codes.
 
 mod input;
+mod memory;
 mod output;
 mod verbs;
 
@@ -75,6 +76,7 @@ fn main(run: impl FnOnce() -> anyhow::Result<Exit>) -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|flag| flag == commtrace_engine::WORKER_FLAG) {
         commtrace_engine::run_worker();
     }
+    memory::prepare();
     ExitCode::from(match run() {
         Ok(exit) => exit.code(),
         Err(error) if output::is_closed_pipe(&error) => 0,
