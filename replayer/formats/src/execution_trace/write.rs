@@ -6,12 +6,12 @@
 use std::io::{self, Write};
 
 use commtrace_plan::{Action, CallId, History, Issue, Job, Moment, WaitCall};
-use commtrace_schemas::{Group, Op, OpKey, OpKind, PgId, Rank, StepSource};
+use commtrace_schemas::{Group, OpKey, OpKind, PgId, Rank, StepSource};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
 use super::GROUPS;
-use super::nodes::{self, GroupFields, Numbers, Record, Template};
+use super::nodes::{self, GroupFields, Numbers, Record, Sizes, Template};
 use crate::memo::Memo;
 
 const SCHEMA: &str = "1.1.1-chakra.0.0.4";
@@ -62,7 +62,7 @@ impl<'a> Export<'a> {
         let mut writer = Writer { export, history, buffer, ops, waits, last_id, parent, keys, counters, left_out };
         writer.write(out)?;
         let process = Template::named("[pytorch|profiler|execution_trace|process]", None);
-        put(&process, Numbers { id: PROCESS, parent: PROCESS, seq: 0 }, None, None, &mut writer.buffer);
+        put(&process, Numbers { id: PROCESS, parent: PROCESS, ..Numbers::default() }, None, None, &mut writer.buffer);
         // The last node has no comma.
         writer.buffer.pop();
         out.write_all(&writer.buffer)?;
@@ -95,9 +95,9 @@ impl Writer<'_> {
     fn write(&mut self, out: &mut dyn Write) -> io::Result<()> {
         let (Export { job, groups, .. }, history) = (self.export, self.history);
         let thread = Template::named("[pytorch|profiler|execution_trace|thread]", None);
-        put(&thread, Numbers { id: THREAD, parent: PROCESS, seq: 0 }, None, None, &mut self.buffer);
+        put(&thread, Numbers { id: THREAD, parent: PROCESS, ..Numbers::default() }, None, None, &mut self.buffer);
         let configs = Vec::from_iter(job.groups_of(history.rank).map(|pg_id| groups[&pg_id].1.as_str())).join(",");
-        let numbers = Numbers { id: self.next_id(), parent: THREAD, seq: 0 };
+        let numbers = Numbers { id: self.next_id(), parent: THREAD, ..Numbers::default() };
         put(&Template::named(GROUPS, Some(&format!("[{configs}]"))), numbers, None, None, &mut self.buffer);
 
         // Steps that were worked out from the ops are worked out again by a reader.
@@ -119,7 +119,7 @@ impl Writer<'_> {
                 }
                 Moment::Step(index) if steps.contains(&index) => {
                     let (number, end_ns) = (history.steps_before() + index - steps.start, history.steps[index].t_ns);
-                    let numbers = Numbers { id: self.parent, parent: THREAD, seq: number as u64 };
+                    let numbers = Numbers { id: self.parent, parent: THREAD, seq: number as u64, ..Numbers::default() };
                     put(&step, numbers, began_ns, end_ns, &mut self.buffer);
                     began_ns = end_ns;
                     self.parent = if index + 1 == steps.end { THREAD } else { self.next_id() };
@@ -145,25 +145,23 @@ impl Writer<'_> {
         let counter = self.counters.entry(OpKey { seq: 0, ..own }).or_default();
         *counter = counter.saturating_add(1).max(own.seq);
         let key @ OpKey { seq, is_p2p, pg_id } = OpKey { seq: *counter, ..own };
+        let fields = export.group(Some(pg_id));
         for op in issue.ops.iter().map(|&op| history.op(op)) {
-            let Op { kind, dtype, in_count, out_count, is_async, reduce_op, peer, root, member, tag, .. } = *op;
-            let sizes = (dtype, in_count, out_count, &op.in_splits, &op.out_splits);
-            let template =
-                self.ops.get((pg_id, is_p2p, kind, sizes, is_async, reduce_op, peer, root, member, tag), || {
-                    let (fields, position) = (export.group(Some(pg_id)), |rank| export.job.position(pg_id, rank));
-                    let group = fields.group.filter(|_| position(history.rank).is_some())?;
-                    let other = if kind.is_p2p() || kind.has_root() { peer.or(root) } else { Some(history.rank) };
-                    let record = Record { group: fields, is_p2p, position: other.and_then(position) };
-                    let index = history.device.as_ref().and_then(|device| device.index).unwrap_or(0);
-                    let device = if group.runs_on_host() { "cpu".to_owned() } else { format!("cuda:{index}") };
-                    (!matches!(kind, OpKind::Custom | OpKind::Unknown)).then(|| record.op(&op, backend(group), &device))
-                });
+            let other = if op.kind.is_p2p() || op.kind.has_root() { op.peer.or(op.root) } else { Some(history.rank) };
+            let template = self.ops.get((pg_id, is_p2p, other, Record::repeated(&op)), || {
+                let position = |rank| export.job.position(pg_id, rank);
+                let group = fields.group.filter(|_| position(history.rank).is_some())?;
+                let record = Record { group: fields, is_p2p, position: other.and_then(position) };
+                let index = history.device.as_ref().and_then(|device| device.index).unwrap_or(0);
+                let device = if group.runs_on_host() { "cpu".to_owned() } else { format!("cuda:{index}") };
+                (!matches!(op.kind, OpKind::Custom | OpKind::Unknown)).then(|| record.op(&op, backend(group), &device))
+            });
             let Some(template) = template else {
                 self.left_out += 1;
                 continue;
             };
             self.keys.insert(call, key);
-            let numbers = Numbers { id: self.last_id + 1, parent: self.parent, seq };
+            let numbers = Numbers { id: self.last_id + 1, parent: self.parent, seq, sizes: Sizes::new(&op, fields) };
             self.last_id += 2;
             put(template, numbers, history.call(call).t_ns(), None, &mut self.buffer);
         }
@@ -176,7 +174,7 @@ impl Writer<'_> {
             None => None,
         };
         let (pg_id, OpKey { seq, is_p2p, .. }) = (key.map(|key| key.pg_id), key.unwrap_or_default());
-        let numbers = Numbers { id: self.next_id(), parent: self.parent, seq };
+        let numbers = Numbers { id: self.next_id(), parent: self.parent, seq, ..Numbers::default() };
         let template = self.waits.get((pg_id, is_p2p, wait.member, wait.blocks), || {
             let position = pg_id.and_then(|pg_id| self.export.job.position(pg_id, self.history.rank));
             Record { group: self.export.group(pg_id), is_p2p, position }.wait(wait.member, wait.blocks)
@@ -185,9 +183,9 @@ impl Writer<'_> {
     }
 }
 
-fn put(template: &Template, numbers: Numbers, t_ns: Option<u64>, end_ns: Option<u64>, out: &mut Vec<u8>) {
+fn put(template: &Template, numbers: Numbers<'_>, t_ns: Option<u64>, end_ns: Option<u64>, out: &mut Vec<u8>) {
     out.push(b'\n');
-    template.fill(numbers, out);
+    template.fill(&numbers, out);
     // Chakra's names for the times that it adds from a profile, in µs.
     let times = t_ns
         .map(|start| [(r#","ts":"#, start), (r#","inclusive_dur":"#, end_ns.unwrap_or(start).saturating_sub(start))]);

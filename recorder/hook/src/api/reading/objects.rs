@@ -1,15 +1,19 @@
 //! A rank's ops and waits as Python objects. What calls have alike is made once, and shared.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use commtrace_schemas::{Frame, Op, OpKey, Rank, Record, Stack, StackId, Wait};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple};
-use rustc_hash::FxHashMap;
+use pyo3::types::{PyInt, PyList, PyString, PyTuple};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::rows::{Call, Calls, Outcome, Rows, Template};
 use super::slots::{Class, Object, Shared, Slot, untrack};
+
+/// The cache of numbers has a place for each hash of so many bits.
+const NUMBER_BITS: u32 = 14;
 
 /// The named fields of a class, with their values.
 macro_rules! shared {
@@ -29,6 +33,8 @@ pub struct Objects<'py> {
     key: Object<'py>,
     /// `tuple.__new__`, which a named tuple's own constructor only wraps.
     new_tuple: Object<'py>,
+    /// The latest split or address with each hash, since those repeat.
+    numbers: Vec<Option<(u64, Object<'py>)>>,
     frame: Object<'py>,
     frames: FxHashMap<Frame, Object<'py>>,
     /// By its address, which the ranks' rows keep taken.
@@ -54,6 +60,7 @@ impl<'py> Objects<'py> {
             wait,
             key: types.getattr("Key")?,
             new_tuple: py.get_type::<PyTuple>().getattr("__new__")?,
+            numbers: vec![None; 1 << NUMBER_BITS],
             frame: types.getattr("Frame")?,
             frames: FxHashMap::default(),
             stacks: FxHashMap::default(),
@@ -93,7 +100,7 @@ impl<'py> Objects<'py> {
     }
 
     fn fill_op(
-        &self,
+        &mut self,
         instance: &Object<'py>,
         op: &Op,
         values: &[u64],
@@ -101,18 +108,27 @@ impl<'py> Objects<'py> {
         [key, t_ns]: [Object<'py>; 2],
     ) -> PyResult<()> {
         let py = self.py;
-        let value = |field: Option<u64>, at: usize| field.map(|_| values[at]).into_bound_py_any(py);
         let ready_ns = match outcome.done_ns.zip(outcome.duration_ns) {
             Some((done, duration)) if duration > done => (duration - done).into_bound_py_any(py)?.neg()?,
             times => times.map(|(done, duration)| done - duration).into_bound_py_any(py)?,
         };
         let done_ns = outcome.done_ns.into_bound_py_any(py)?;
-        set(instance, &self.op_slots, [key, t_ns, value(op.in_addr, 1)?, value(op.out_addr, 2)?, ready_ns, done_ns])?;
-        let Some((ins, outs)) = values.get(5..).map(|splits| splits.split_at(op.in_splits.len())) else {
-            return Ok(());
-        };
-        let [ins, outs] = [ins, outs].map(|splits| PyTuple::new(py, splits).map(Bound::into_any).inspect(untrack));
-        set(instance, &self.split_slots, [value(op.in_count, 3)?, value(op.out_count, 4)?, ins?, outs?])
+        let [in_addr, out_addr] = [op.in_addr.and(Some(values[1])), op.out_addr.and(Some(values[2]))]
+            .map(|address| address.map(|address| self.number(address)).into_bound_py_any(py));
+        set(instance, &self.op_slots, [key, t_ns, in_addr?, out_addr?, ready_ns, done_ns])?;
+        let [_, _, _, in_count, out_count, ref splits @ ..] = *values else { return Ok(()) };
+        let [in_count, out_count] =
+            [op.in_count.and(Some(in_count)), op.out_count.and(Some(out_count))].map(|it| it.into_bound_py_any(py));
+        let [ins, outs] = <[_; 2]>::from(splits.split_at(op.in_splits.len())).map(|splits| {
+            PyTuple::new(py, splits.iter().map(|&it| self.number(it))).map(Bound::into_any).inspect(untrack)
+        });
+        set(instance, &self.split_slots, [in_count?, out_count?, ins?, outs?])
+    }
+
+    fn number(&mut self, number: u64) -> Object<'py> {
+        let place = &mut self.numbers[(FxBuildHasher.hash_one(number) % (1 << NUMBER_BITS)) as usize];
+        place.take_if(|(cached, _)| *cached != number);
+        place.get_or_insert_with(|| (number, PyInt::new(self.py, number).into_any())).1.clone()
     }
 
     fn key(&self, OpKey { seq, is_p2p, pg_id }: OpKey) -> PyResult<Object<'py>> {
