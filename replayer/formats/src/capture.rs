@@ -2,7 +2,7 @@
 //! small, and share all that repeats.
 
 use std::collections::BTreeSet;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 
 use commtrace_schemas::{Device, Dtype, Frame, OpKind, Process, ReduceOp};
@@ -38,6 +38,8 @@ pub struct Capture {
     pub forms: Table<Form>,
     pub stacks: Table<Arc<[Frame]>>,
     pub calls: Vec<Call>,
+    /// By call, as far as the last that has any. Most files have none.
+    pub timings: Vec<Timing>,
     pub marks: Vec<Mark>,
     /// Whether it is known to begin with the job's first op.
     pub from_start: bool,
@@ -103,21 +105,27 @@ pub struct Call {
     pub t_ns: Maybe,
     /// torch's own number for it.
     pub seq: Maybe,
-    pub done_ns: Maybe,
-    pub duration_ns: Maybe,
     pub form: u32,
     /// Among the hints, and once those are resolved, among the world's groups.
     pub group: u32,
-    pub stack: Option<u32>,
+    /// Its place among the stacks, from 1.
+    pub stack: Option<NonZeroU32>,
     pub batch: Batch,
     pub state: State,
     pub is_async: bool,
+    /// Whether it is left out, because a partner's file begins after it.
+    pub is_dropped: bool,
+}
+
+/// How a call ran on its device or on gloo's thread.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Timing {
+    pub done_ns: Maybe,
+    pub duration_ns: Maybe,
     /// Whether it began as soon as its caller's stream had come to it.
     pub began_at_once: bool,
     /// How many of the rank's gloo groups it cannot be on, oldest first.
     pub groups_ruled_out: u8,
-    /// Whether it is left out, because a partner's file begins after it.
-    pub is_dropped: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -186,10 +194,30 @@ impl Capture {
     }
 
     /// Appends the ops of one call of torch's. Several are a batch.
-    pub fn push(&mut self, call: Call, forms: &[u32]) {
+    pub fn push(&mut self, call: Call, timing: Timing, forms: &[u32]) {
+        (self.calls.len()..).take(forms.len()).for_each(|index| self.set_timing(index, timing));
         let first = if forms.len() > 1 && call.batch == Batch::Alone { Batch::First } else { call.batch };
         let batches = std::iter::once(first).chain(std::iter::repeat(Batch::Next));
         self.calls.extend(forms.iter().zip(batches).map(|(&form, batch)| Call { form, batch, ..call }));
+    }
+
+    /// For a call that has no timing.
+    pub fn insert(&mut self, index: usize, call: Call) {
+        self.calls.insert(index, call);
+        if index < self.timings.len() {
+            self.timings.insert(index, Timing::default());
+        }
+    }
+
+    pub fn timing(&self, call: usize) -> Timing {
+        self.timings.get(call).copied().unwrap_or_default()
+    }
+
+    pub fn set_timing(&mut self, call: usize, timing: Timing) {
+        if timing != self.timing(call) {
+            self.timings.resize(self.timings.len().max(call + 1), Timing::default());
+            self.timings[call] = timing;
+        }
     }
 
     pub fn change_form(&mut self, call: usize, change: impl FnOnce(&mut Form)) {

@@ -138,7 +138,7 @@ impl Reader {
             Content::Layer(facts) => {
                 let events = &mut self.profile.events;
                 capture.counts_p2p_apart |= facts.is_p2p.is_some();
-                events.intern(*facts).into_iter().for_each(|facts| events.add(span, facts));
+                events.intern(&facts).into_iter().for_each(|facts| events.add(span, facts));
             }
             Content::Other => {}
             Content::Malformed => return None,

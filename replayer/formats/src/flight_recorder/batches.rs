@@ -3,10 +3,10 @@
 
 use super::Trail;
 use super::entry::Caller;
-use crate::capture::{Batch, Call, Capture, State};
+use crate::capture::{Batch, Call, Capture, State, Timing};
 
 /// Gives the calls before a closing entry its state. False if there are none, as old releases have none of collectives.
-pub fn close(capture: &mut Capture, closing: &Call) -> bool {
+pub fn close(capture: &mut Capture, closing: &Call, timing: Timing) -> bool {
     let Some(&last) = capture.calls.last() else { return !capture.from_start };
     let is_p2p = capture.form(&last).kind.is_p2p();
     let is_member =
@@ -20,16 +20,10 @@ pub fn close(capture: &mut Capture, closing: &Call) -> bool {
     let first = capture.calls.len() - count;
     // A ring may have lost the first members, and collectives meet by their places.
     let is_dropped = first == 0 && !capture.from_start && !is_p2p;
-    for (index, call) in capture.calls[first..].iter_mut().enumerate() {
-        let batch = if index == 0 { Batch::First } else { Batch::Next };
-        *call = Call {
-            batch,
-            is_dropped,
-            state: closing.state,
-            done_ns: closing.done_ns,
-            duration_ns: closing.duration_ns,
-            ..*call
-        };
+    for index in first..capture.calls.len() {
+        let batch = if index == first { Batch::First } else { Batch::Next };
+        capture.calls[index] = Call { batch, is_dropped, state: closing.state, ..capture.calls[index] };
+        capture.set_timing(index, timing);
     }
     true
 }
@@ -64,11 +58,11 @@ pub fn close_the_rest(capture: &mut Capture, trails: &[Trail], is_idle: impl Fn(
 
 /// Takes adjacent messages that may have come from one call for a batch. If they were none, that frees them of an order
 /// in which they ran, and harms nothing. The opposite mistake would make a deadlock of every exchange.
-pub fn join_unmarked(capture: &mut Capture, trails: &[Trail]) {
+pub fn join_unmarked(capture: &mut Capture, trails: &[Trail], callers: &[(usize, Caller)]) {
     let mut has_joined = false;
-    for pair in trails.windows(2) {
-        let [last, next] = [0, 1].map(|at| pair[at].call as usize);
-        let may_be_one_call = pair[0].caller == pair[1].caller && pair[0].caller != Caller::Apart;
+    for (&(place, caller), &following) in callers.iter().zip(callers.iter().skip(1)) {
+        let [last, next] = [place, following.0].map(|at| trails[at].call as usize);
+        let may_be_one_call = following == (place + 1, caller);
         if may_be_one_call && capture.calls[last].group == capture.calls[next].group {
             if capture.calls[last].batch == Batch::Alone {
                 capture.calls[last].batch = Batch::First;

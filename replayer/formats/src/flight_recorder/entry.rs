@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 use std::hash::{BuildHasher, Hash};
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 
 use commtrace_schemas::{Frame, OpKind};
 use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 use smallvec::SmallVec;
 
-use crate::capture::{Call, Capture, Hint, State, intern};
+use crate::capture::{Call, Capture, Hint, Maybe, State, Timing, intern};
 use crate::sources::values::{Text, Whole};
 use crate::torch::facts::{Facts, Layer, elements};
 use crate::torch::names::{self, Role};
@@ -66,9 +66,9 @@ impl From<SmallVec<[u64; 6]>> for Elements {
 /// What an entry's frames say.
 #[derive(Clone, Copy)]
 pub(super) struct Stack {
-    pub id: Option<u32>,
-    /// If the entry is a message, of a backend that marks no batches.
-    pub caller: Caller,
+    pub place: Option<NonZeroU32>,
+    /// `None` if it is known to be in no batch.
+    pub caller: Option<Caller>,
 }
 
 #[derive(Hash, Deserialize)]
@@ -84,8 +84,6 @@ pub struct RawFrame<'a> {
 /// What the stack of a message says of the call that made it, where batches are not marked.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Caller {
-    /// It is no such message, or is known to be in no batch.
-    Apart,
     /// With a hash of the stack from which the batch was issued.
     Batch(u64),
     Unknown,
@@ -135,20 +133,25 @@ impl<F> Entry<'_, F> {
     }
 
     pub(super) fn call(&self, facts: &Facts) -> Call {
-        let positive = |number: Whole| number.get().and_then(NonZeroU64::new);
         let is_p2p = matches!(facts.role, Role::Op(OpKind::Send | OpKind::Recv)) && self.counts_p2p_apart();
         Call {
             t_ns: positive(self.time_created_ns),
             seq: positive(if is_p2p { self.p2p_seq_id } else { self.collective_seq_id }),
-            // On a device it is when a watchdog next looked, which can be 0.1 s later.
-            done_ns: positive(self.time_discovered_completed_ns).filter(|_| facts.group.runs_on_host()),
-            duration_ns: self.duration_ms.and_then(|duration| NonZeroU64::new((duration * 1e6) as u64)),
             state: match (&*self.state.0, self.retired) {
                 ("completed", _) => State::Done,
                 (_, true) => State::Retired,
                 (_, false) => State::Pending,
             },
             ..Call::default()
+        }
+    }
+
+    pub(super) fn timing(&self, facts: &Facts) -> Timing {
+        Timing {
+            // On a device it is when a watchdog next looked, which can be 0.1 s later.
+            done_ns: positive(self.time_discovered_completed_ns).filter(|_| facts.group.runs_on_host()),
+            duration_ns: self.duration_ms.and_then(|duration| NonZeroU64::new((duration * 1e6) as u64)),
+            ..Timing::default()
         }
     }
 
@@ -162,6 +165,10 @@ impl<F> Entry<'_, F> {
     }
 }
 
+fn positive(number: Whole) -> Maybe {
+    number.get().and_then(NonZeroU64::new)
+}
+
 impl Stack {
     /// From the innermost frame on.
     pub fn new(frames: &[RawFrame<'_>], capture: &mut Capture) -> Self {
@@ -171,13 +178,13 @@ impl Stack {
         let caller = match find(&["batch_isend_irecv"]) {
             Some(at) => {
                 let outer = Vec::from_iter(frames[at + 1..].iter().map(|it| (&it.filename, it.line.0)));
-                Caller::Batch(FxBuildHasher.hash_one(outer))
+                Some(Caller::Batch(FxBuildHasher.hash_one(outer)))
             }
-            None if find(&["send", "recv"]).is_some() => Caller::Apart,
-            None => Caller::Unknown,
+            None => find(&["send", "recv"]).is_none().then_some(Caller::Unknown),
         };
         let kept = Vec::from_iter(frames.iter().take(MOST_FRAMES).map(RawFrame::frame));
-        Self { id: (!kept.is_empty()).then(|| intern(&mut capture.stacks, kept.into())), caller }
+        let id = (!kept.is_empty()).then(|| intern(&mut capture.stacks, kept.into()));
+        Self { place: id.and_then(|id| NonZeroU32::new(id + 1)), caller }
     }
 }
 

@@ -54,7 +54,6 @@ struct Trail {
     call: u32,
     /// Whether the dump leaves out the entry after it, as one of only the unfinished entries does.
     precedes_gap: bool,
-    caller: Caller,
 }
 
 /// What the entries with the same name, group and tensors have alike.
@@ -75,6 +74,8 @@ pub struct Reader {
     written_stacks: Memo<Option<Stack>>,
     stacks: Memo<Stack>,
     trails: Vec<Trail>,
+    /// The messages of a backend that marks no batches, by their places among the trails.
+    callers: Vec<(usize, Caller)>,
     next_id: Option<u64>,
     /// For each hint, the rank's own id of the group, and how many ops of it the entries leave out.
     groups: FxHashMap<u32, (Option<u64>, Option<u64>)>,
@@ -126,7 +127,7 @@ impl Reader {
                 let (group, is_from_hook) = (intern(&mut capture.hints, facts.group.clone()), entry.is_from_hook());
                 Template { facts, group, position, is_from_hook, forms: Vec::new() }
             });
-        let (call, id) = (Call { group, stack: stack.id, ..entry.call(facts) }, entry.record_id.get::<u64>());
+        let (call, id) = (Call { group, stack: stack.place, ..entry.call(facts) }, entry.record_id.get::<u64>());
         match (self.next_id, self.trails.last_mut()) {
             (None, None) => capture.from_start = id == Some(0),
             (expected, last) if id != expected => {
@@ -150,15 +151,15 @@ impl Reader {
             Role::Other => return,
             Role::Closing => {
                 self.has_batches = true;
-                if batches::close(capture, &call) {
+                if batches::close(capture, &call, entry.timing(facts)) {
                     return;
                 }
             }
             _ => {}
         }
         let is_unmarked = is_from_hook && matches!(facts.role, Role::Op(OpKind::Send | OpKind::Recv));
-        let caller = if is_unmarked { stack.caller } else { Caller::Apart };
-        self.trails.push(Trail { call: first, precedes_gap: false, caller });
+        self.callers.extend(stack.caller.filter(|_| is_unmarked).map(|caller| (self.trails.len(), caller)));
+        self.trails.push(Trail { call: first, precedes_gap: false });
         // An uneven all-gather or reduce-scatter has one entry for each root in turn.
         if let Role::Share(_) = facts.role {
             let earlier = capture.calls.iter().rev().take_while(|it| (it.group, it.seq) == (call.group, call.seq));
@@ -168,7 +169,7 @@ impl Reader {
         } else if forms.is_empty() {
             *forms = capture.intern_forms(facts.forms());
         }
-        capture.push(call, forms);
+        capture.push(call, entry.timing(facts), forms);
     }
 
     /// `None` if this is no dump after all.
@@ -186,7 +187,7 @@ impl Reader {
         };
         let is_filtered = !self.has_completions && !capture.from_start;
         batches::close_the_rest(capture, &self.trails, |group| is_filtered && is_idle(group), self.has_batches);
-        batches::join_unmarked(capture, &self.trails);
+        batches::join_unmarked(capture, &self.trails, &self.callers);
         self.settle_states(capture);
 
         let rank_at =

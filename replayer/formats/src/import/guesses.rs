@@ -9,7 +9,7 @@ use commtrace_schemas::OpKind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::world::World;
-use crate::capture::{Call, Capture, Form, Shape};
+use crate::capture::{Capture, Form, Shape};
 
 /// For each rank and each of its hints, the groups that it can mean, oldest first.
 pub type Choices = BTreeMap<u32, Vec<Vec<u32>>>;
@@ -54,17 +54,20 @@ fn want(form: &Form) -> Want {
 impl Guesser<'_> {
     fn all(&mut self, by_threads: bool) -> Vec<Vec<u32>> {
         let ranks = self.world.ranks.iter();
-        ranks.map(|(&rank, it)| it.calls.iter().map(|call| self.group(rank, it, call, by_threads)).collect()).collect()
+        ranks
+            .map(|(&rank, it)| (0..it.calls.len()).map(|call| self.group(rank, it, call, by_threads)).collect())
+            .collect()
     }
 
-    fn group(&mut self, rank: u32, capture: &Capture, call: &Call, by_threads: bool) -> u32 {
+    fn group(&mut self, rank: u32, capture: &Capture, index: usize, by_threads: bool) -> u32 {
+        let call = &capture.calls[index];
         let (world, choices) = (self.world, &self.choices[&rank][call.group as usize]);
         if let [only] = choices[..] {
             return only;
         }
         let on_gloo =
             capture.listings.iter().filter(|it| it.members.has(rank) && it.backends.iter().any(|it| it == "gloo"));
-        let too_old = on_gloo.take(if by_threads { call.groups_ruled_out.into() } else { 0 });
+        let too_old = on_gloo.take(if by_threads { capture.timing(index).groups_ruled_out.into() } else { 0 });
         let is_ruled_out =
             |group: u32| too_old.clone().any(|it| world.groups[group as usize].name.as_ref() == Some(&it.name));
         let mut fitting = choices.iter().copied().filter(|&group| !is_ruled_out(group));

@@ -48,7 +48,7 @@ pub fn line_up(world: &mut World) {
         copies.sort_by_key(|(place, call, _)| (*place, call.group, call.seq));
         for (place, call, form) in copies.into_iter().rev() {
             let form = intern(&mut capture.forms, form);
-            capture.calls.insert(place as usize, Call { form, ..call });
+            capture.insert(place as usize, Call { form, ..call });
         }
     }
     for capture in world.ranks.values_mut().filter(|capture| capture.calls.iter().any(|call| call.is_dropped)) {

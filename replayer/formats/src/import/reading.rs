@@ -40,6 +40,7 @@ pub fn read(label: &Label, syntax: Syntax, bytes: &mut dyn BufRead) -> Result<Ca
     // A checksum comes last.
     capture.is_cut_off |= io::copy(bytes, &mut io::sink()).is_err();
     capture.calls.shrink_to_fit();
+    capture.timings.shrink_to_fit();
     Ok(capture)
 }
 

@@ -11,7 +11,7 @@ use commtrace_schemas::{
 use rustc_hash::FxHashMap;
 
 use super::world::{Group, World};
-use crate::capture::{Batch, Call, Capture, Event, Form, Mark, Maybe, State};
+use crate::capture::{Batch, Call, Capture, Event, Form, Mark, Maybe, State, Timing};
 
 pub fn trace(world: World, ends: BTreeMap<u32, End>) -> Trace {
     let run = Run {
@@ -96,7 +96,7 @@ impl Writer<'_> {
                 let counter = counters.entry((first.group, capture.form(first).kind.is_p2p())).or_default();
                 seq = counter.saturating_add(1).max(first.seq.map_or(0, NonZeroU64::get));
                 *counter = seq;
-                self.put_batch(batch, seq);
+                self.put_batch(batch, capture.timing(numbers.len()), seq);
             }
             numbers.extend(batch.iter().map(|_| seq));
         }
@@ -113,17 +113,18 @@ impl Writer<'_> {
         Some(OpKey { seq, is_p2p: self.capture.form(call).kind.is_p2p(), pg_id: *self.ids.get(&call.group)? })
     }
 
-    fn put_batch(&mut self, batch: &[Call], seq: u64) {
+    fn put_batch(&mut self, batch: &[Call], timing: Timing, seq: u64) {
         let first = &batch[0];
         let Some(key) = self.key(first, seq) else { return };
         for (member, call) in (0..).zip(batch.iter().filter(|call| !call.is_dropped)) {
             let op = op(self.capture.form(call), &self.world.groups[first.group as usize], self.rank);
-            let (member, stack) = ((call.batch != Batch::Alone).then_some(member), call.stack.map(StackId));
+            let (member, stack) =
+                ((call.batch != Batch::Alone).then_some(member), call.stack.map(|place| StackId(place.get() - 1)));
             self.put(call.t_ns, Op { key, member, stack, is_async: first.is_async, ..op });
         }
         if matches!(first.state, State::Done | State::Retired) {
-            let [done_ns, duration_ns] = [first.done_ns, first.duration_ns].map(|time| time.map(NonZeroU64::get));
-            let queued_ns = first.began_at_once.then_some(0);
+            let [done_ns, duration_ns] = [timing.done_ns, timing.duration_ns].map(|time| time.map(NonZeroU64::get));
+            let queued_ns = timing.began_at_once.then_some(0);
             self.put(None, Done { key: Some(key), done_ns, duration_ns, queued_ns, ..Done::default() });
         }
     }

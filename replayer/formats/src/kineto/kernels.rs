@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::capture::{Batch, Call, State};
+use crate::capture::{Batch, Capture, State};
 use crate::sources::values::Whole;
 use crate::torch::layers::Span;
 use crate::torch::profile::Launching;
@@ -42,7 +42,7 @@ impl Kernels {
         self.launches.extend(id.map(|id| (id, span.start, span.thread)));
     }
 
-    pub fn time_calls(mut self, mut spans: Vec<Launching>, calls: &mut [Call]) {
+    pub fn time_calls(mut self, mut spans: Vec<Launching>, capture: &mut Capture) {
         spans.sort_unstable_by_key(|span| span.start);
         self.launches.sort_unstable();
         self.kernels.sort_unstable_by_key(|kernel| kernel.start);
@@ -57,14 +57,15 @@ impl Kernels {
             else {
                 continue;
             };
-            let first = (0..=member).rev().find(|&at| calls[at].batch != Batch::Next).unwrap_or(member);
-            let call = &mut calls[first];
+            let first = (0..=member).rev().find(|&at| capture.calls[at].batch != Batch::Next).unwrap_or(member);
+            let was_done = std::mem::replace(&mut capture.calls[first].state, State::Done) == State::Done;
+            let mut timing = capture.timing(first);
             let start =
-                call.done_ns.zip(call.duration_ns).map_or(kernel.start, |(end, length)| end.get() - length.get());
-            call.began_at_once |= call.state != State::Done && kernel.start > previous_end.saturating_add(HANDOVER_NS);
-            (call.done_ns, call.duration_ns) =
+                timing.done_ns.zip(timing.duration_ns).map_or(kernel.start, |(end, length)| end.get() - length.get());
+            timing.began_at_once |= !was_done && kernel.start > previous_end.saturating_add(HANDOVER_NS);
+            (timing.done_ns, timing.duration_ns) =
                 (kernel.end.try_into().ok(), kernel.end.saturating_sub(start).try_into().ok());
-            call.state = State::Done;
+            capture.set_timing(first, timing);
         }
     }
 }

@@ -143,7 +143,7 @@ impl Reader {
                 let facts = (*self.facts.get((name, args.repeated()), || {
                     let list = args.list()?;
                     let facts = if name == RECORD { Some(args.record(list)?) } else { Facts::of_event(name, || list) };
-                    Some(facts.and_then(|facts| events.intern(facts)))
+                    Some(facts.and_then(|facts| events.intern(&facts)))
                 }))?;
                 capture.process.pid = pid.get();
                 capture.counts_p2p_apart |= span.seq.is_some();
@@ -157,8 +157,9 @@ impl Reader {
     pub fn finish(mut self, capture: &mut Capture) {
         (self.profile.is_timed, self.profile.has_kernels) = (true, !self.kernels.is_empty());
         let launches = self.profile.finish(capture);
-        self.kernels.time_calls(launches, &mut capture.calls);
-        let calls = capture.calls.iter_mut().flat_map(|call| [&mut call.t_ns, &mut call.done_ns]);
+        self.kernels.time_calls(launches, capture);
+        let calls = capture.calls.iter_mut().map(|call| &mut call.t_ns);
+        let calls = calls.chain(capture.timings.iter_mut().map(|timing| &mut timing.done_ns));
         for time in calls.chain(capture.marks.iter_mut().map(|mark| &mut mark.t_ns)).flatten() {
             *time = time.saturating_add(self.base_ns);
         }

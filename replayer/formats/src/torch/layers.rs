@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 use super::facts::{Facts, Layer};
 use super::names::Role;
 use crate::capture::{Batch, Maybe, Table, draining, intern};
+use crate::memo::Memo;
 
 /// How many of gloo's ops may be waiting for their annotations.
 const MOST_QUEUED: usize = 256;
@@ -49,13 +50,15 @@ struct Shares(Vec<u64>);
 #[derive(Default)]
 pub struct Events {
     pub facts: Table<Facts>,
+    /// Comparing bytes is much quicker than comparing facts.
+    ids: Memo<u32>,
     spans: Vec<(Span, u32)>,
 }
 
 impl Events {
     /// Their id, unless they move no data.
-    pub fn intern(&mut self, facts: Facts) -> Option<u32> {
-        (facts.role != Role::Other).then(|| intern(&mut self.facts, facts))
+    pub fn intern(&mut self, facts: &Facts) -> Option<u32> {
+        (facts.role != Role::Other).then(|| *self.ids.get(facts, || intern(&mut self.facts, facts.clone())))
     }
 
     pub fn add(&mut self, span: Span, facts: u32) {

@@ -8,7 +8,7 @@ use super::facts::{Facts, Layer};
 use super::layers::{Draft, Events, Span};
 use super::names::Role;
 use super::waits::Waits;
-use crate::capture::{Batch, Call, Capture, Event, Form, Hint, Mark, Maybe, State, draining, intern};
+use crate::capture::{Batch, Call, Capture, Event, Form, Hint, Mark, Maybe, State, Timing, draining, intern};
 use crate::memo::Memo;
 
 /// gloo has two threads for each group.
@@ -106,11 +106,14 @@ impl Profile {
                 batch: if facts.member == Some(0) { Batch::First } else { draft.batch },
                 is_async: facts.is_async.unwrap_or(true),
                 state: sequel.map_or(State::Unknown, |_| State::Done),
-                done_ns: sequel.and_then(|span| span.end.try_into().ok()),
-                duration_ns: sequel.and_then(|span| (span.end - span.start).try_into().ok()),
-                groups_ruled_out: sequel.and_then(|span| workers.binary_search(&span.thread).ok()).map_or(0, ruled_out),
                 ..Call::default()
             };
+            let timing = sequel.map_or_else(Timing::default, |span| Timing {
+                done_ns: span.end.try_into().ok(),
+                duration_ns: (span.end - span.start).try_into().ok(),
+                groups_ruled_out: workers.binary_search(&span.thread).map_or(0, ruled_out),
+                began_at_once: false,
+            });
             // The ops of a coalescing block share a number.
             let continues = previous.replace((call.seq, is_p2p, group)).is_some_and(|(seq, was_p2p, group)| {
                 (seq, was_p2p) == (call.seq, is_p2p) && capture.hints[group as usize].name == hint.name
@@ -128,7 +131,7 @@ impl Profile {
             if call.batch != Batch::Next {
                 waits.add_call(capture.calls.len(), &call, draft.span.thread);
             }
-            capture.push(call, forms);
+            capture.push(call, timing, forms);
         }
         steps.for_each(|step| mark_step(capture, step));
         let default = capture.hints.iter().filter(|hint| hint.description.as_deref() == Some("default_pg"));
