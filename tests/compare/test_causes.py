@@ -65,7 +65,7 @@ def test_the_change_is_split_by_kind_group_size_and_site(save):
     base, new = (steady(FIRST, replace(SECOND, group=1, transfer_ms=ms), groups=groups) for ms in (10, 30))
     breakdown = compare(*save(base, new), status=4)["breakdown"]
     for by, what in [("by_kind", "all_to_all"), ("by_group", 1), ("by_size", 8 * MIB), ("by_site", "train.py:20")]:
-        assert breakdown[by][0] == {"of": what, "change_ms": pytest.approx(20)}
+        assert (breakdown[by][0]["of"], breakdown[by][0]["change_ms"]) == (what, pytest.approx(20))
 
 
 def test_lines_that_moved_are_no_edit(save):

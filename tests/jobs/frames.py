@@ -39,7 +39,6 @@ async def awaited() -> None:
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    sources = SimpleNamespace(internal=[], standard_library="/nowhere")
     options = {
         "max_bytes": 1 << 24,
         "spool": "off",
@@ -51,7 +50,7 @@ def main() -> None:
         "idle_groups": [],
         "times_device": True,
     }
-    _native.start(SimpleNamespace(folder=folder, sources=sources, **options), None)
+    _native.start(SimpleNamespace(folder=folder, **options), None)
     _native.define_group(_native.open_world('{"world_size": 1}', 0, "{}"), '{"pg_id": 0, "ranks": [0]}')
     for _ in range(100):  # often enough for the interpreter to specialize
         Made()

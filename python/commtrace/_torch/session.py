@@ -5,7 +5,6 @@ patches that see a group being made. The first group starts the recorder proper.
 """
 
 import os
-import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -32,14 +31,6 @@ THREAD_NAMES = Feature("some threads have no names")
 
 
 @dataclass(frozen=True)
-class Sources:
-    """Which files are not the job's own."""
-
-    internal: list[str]
-    standard_library: str
-
-
-@dataclass(frozen=True)
 class Options:
     folder: str
     max_bytes: int
@@ -51,7 +42,6 @@ class Options:
     blocking_wait: bool
     idle_groups: list[str]
     times_device: bool
-    sources: Sources
 
 
 class Session:
@@ -190,12 +180,6 @@ def _name(thread: threading.Thread) -> None:
 
 def _options(settings: Settings) -> Options:
     accelerator: Any = torch.accelerator.current_accelerator()
-    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{os.environ.get('TMPDIR', '/tmp')}/torchinductor_"
-    packages = [f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/"]
-    internal = [*packages, generated, "<frozen ", "<eval_with_key>"]
-    # Its `deprecated` stands between the job and some collectives, such as torch 2.13's all_gather_into_tensor.
-    if backports := getattr(sys.modules.get("typing_extensions"), "__file__", None):
-        internal.append(backports)
     blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     return Options(
         folder=os.fspath(settings.folder),
@@ -208,5 +192,4 @@ def _options(settings: Settings) -> Options:
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
         idle_groups=sorted(settings.idle_groups),
         times_device=settings.timing == "on",
-        sources=Sources(list(map(printable, internal)), printable(f"{Path(threading.__file__).parent}/")),
     )

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange, custom};
-use commtrace_schemas::{OpKey, OpKind, Origin, PgId, Rank, StepSource};
+use commtrace_schemas::{OpKey, OpKind, Origin, PgId, Rank, Site, StepSource};
 use serde::{Serialize, Serializer};
 
 use crate::conditions::{self, Difference, Placement, SharedAs};
@@ -107,7 +107,8 @@ pub struct Stuck {
     /// Both are absent where the ranks are creating the group.
     pub key: Option<OpKey>,
     pub kind: Option<OpKind>,
-    pub site: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
 }
 
 /// What was to be replayed, and how.
@@ -198,7 +199,7 @@ fn stuck(run: &Job) -> Vec<Stuck> {
                 Action::NewGroup if call.returned() == Return::Open => (call.group()?, None),
                 _ => return None,
             };
-            let site = history.site(call.stack()).map(|frame| frame.site());
+            let site = run.site(history.rank, call.stack()).cloned();
             Some(Stuck { ranks: Vec::new(), pg_id, key: call.key(), kind, site })
         });
         if let Some(place) = place {

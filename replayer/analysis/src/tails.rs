@@ -101,7 +101,7 @@ fn errors(diagnosis: &Diagnosis) -> impl Iterator<Item = &Finding> {
 pub type Verdict = Vec<(Kind, Vec<Rank>, Option<String>, Option<OpKey>)>;
 
 pub fn verdict(diagnosis: &Diagnosis) -> Verdict {
-    errors(diagnosis).map(|error| (error.kind, error.culprits.clone(), error.site.clone(), error.key)).collect()
+    errors(diagnosis).map(|error| (error.kind, error.culprits.clone(), error.line(), error.key)).collect()
 }
 
 /// The end of a trace, as a trace of its own.

@@ -2,6 +2,7 @@
 
 use commtrace_analysis::summary::{RankSummary, Summary};
 use commtrace_analysis::time::{Costs, OpTime, StepShares};
+use commtrace_schemas::Site;
 
 use crate::table::{or_dash, short_table, table};
 use crate::units::{self, seconds};
@@ -56,7 +57,12 @@ pub fn by_step(summary: &Summary) -> String {
 
 pub fn by_op(ops: &[OpTime]) -> String {
     let row = |op: &OpTime| {
-        let words = [op.rank.to_string(), op.key.to_string(), units::op(op.kind, &op.name), or_dash(op.site.clone())];
+        let words = [
+            op.rank.to_string(),
+            op.key.to_string(),
+            units::op(op.kind, &op.name),
+            or_dash(op.site.as_ref().map(Site::to_string)),
+        ];
         let times = [op.last_rank.to_string(), ms(op.waiting_us / 1e3), or_dash(op.transfer_us.map(|us| ms(us / 1e3)))];
         words.into_iter().chain(times).collect()
     };
@@ -65,7 +71,8 @@ pub fn by_op(ops: &[OpTime]) -> String {
 
 pub(crate) fn costs(Costs { sites, late_ranks }: &Costs) -> impl Iterator<Item = String> {
     let site_rows = sites.iter().map(|cost| {
-        let words = [or_dash(cost.site.clone()), units::op(cost.kind, &cost.name), cost.ops.to_string()];
+        let words =
+            [or_dash(cost.site.as_ref().map(Site::to_string)), units::op(cost.kind, &cost.name), cost.ops.to_string()];
         words.into_iter().chain([cost.transfer_ms, cost.waiting_ms, cost.exposed_ms].map(ms)).collect()
     });
     let late_rows = late_ranks.iter();

@@ -192,9 +192,9 @@ impl Group {
 }
 
 impl Stack {
-    /// The innermost frame of the job's own code, or else the innermost frame.
+    /// The frame that its [`crate::Site`] names.
     pub fn site(&self) -> Option<&Frame> {
-        self.frames.iter().find(|frame| !frame.internal).or(self.frames.first())
+        crate::Site::own_frames(&self.frames).first().copied()
     }
 }
 

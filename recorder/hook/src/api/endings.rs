@@ -1,11 +1,10 @@
 //! How the recording ends.
 
 use commtrace_recorder::signals;
-use commtrace_schemas::{End, EndState};
+use commtrace_schemas::{End, EndState, Frame};
 use pyo3::prelude::*;
 
 use super::record;
-use crate::session::Session;
 
 #[derive(FromPyObject)]
 pub struct Failure {
@@ -17,9 +16,9 @@ pub struct Failure {
 }
 
 impl Failure {
-    fn into_end(self, session: &Session) -> End {
+    fn into_end(self) -> End {
         let Self { exception, traceback, signal, exit_code } = self;
-        let frame = |(file, line, function)| session.stacks.sources().frame(file, line, function);
+        let frame = |(file, line, function)| Frame::of_python(file, line, function);
         let traceback = traceback.into_iter().map(frame).collect();
         End { exception, traceback, signal, exit_code, ..End::new(EndState::Died) }
     }
@@ -27,12 +26,12 @@ impl Failure {
 
 #[pyfunction]
 pub fn dying(failure: Failure) {
-    record(|session| session.recorder.dying(failure.into_end(session)));
+    record(|session| session.recorder.dying(failure.into_end()));
 }
 
 #[pyfunction]
 pub fn suspect(failure: Failure) {
-    record(|session| session.recorder.suspect(failure.into_end(session)));
+    record(|session| session.recorder.suspect(failure.into_end()));
 }
 
 /// Lets go of the device and the interpreter, ahead of the end.
@@ -55,8 +54,8 @@ pub fn exit(status: i32) {
 
 #[pyfunction]
 pub fn finish(py: Python<'_>, failure: Option<Failure>) {
-    let end = |session| failure.map_or(End::new(EndState::Finished), |it| it.into_end(session));
-    py.detach(|| record(|session| session.recorder.finish(end(session))));
+    let end = failure.map_or(End::new(EndState::Finished), Failure::into_end);
+    py.detach(|| record(|session| session.recorder.finish(end)));
 }
 
 #[pyfunction]

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use super::record;
 use crate::routes::Route;
 use crate::session::Session;
-use crate::stacks::{Sources, Stacks};
+use crate::stacks::Stacks;
 
 #[derive(FromPyObject)]
 pub struct Options {
@@ -30,7 +30,6 @@ pub struct Options {
     blocking_wait: bool,
     idle_groups: Vec<String>,
     times_device: bool,
-    sources: Sources,
 }
 
 fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
@@ -76,7 +75,7 @@ pub fn check_spool(text: &str) -> PyResult<()> {
 
 #[pyfunction]
 pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
-    let stacks = Stacks::new(py, options.sources);
+    let stacks = Stacks::new(py);
     let settings = Settings {
         folder: options.folder,
         max_bytes: options.max_bytes,

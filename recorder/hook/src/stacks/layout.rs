@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::memory::Memory;
-use super::{MAX_DEPTH, Sources, lines, this_thread_state, with_gil};
+use super::{MAX_DEPTH, lines, this_thread_state, with_gil};
 use crate::interruptions::Interruptible;
 
 const OBJECT_TYPE: usize = 8;
@@ -76,9 +76,9 @@ impl Layout {
     }
 
     /// Whether it gives this thread the stack that Python does.
-    pub fn agrees_with_python(&self, py: Python<'_>, sources: &Sources) -> bool {
-        let found = self.frames(&Memory::open(), this_thread_state(), sources);
-        with_gil::this_thread(py, sources).or_pass_on().is_some_and(|frames| !frames.is_empty() && frames == found)
+    pub fn agrees_with_python(&self, py: Python<'_>) -> bool {
+        let found = self.frames(&Memory::open(), this_thread_state());
+        with_gil::this_thread(py).or_pass_on().is_some_and(|frames| !frames.is_empty() && frames == found)
     }
 
     /// Calls `visit` with each frame's address and its code's, from the innermost, for as long as `word` can read.
@@ -125,20 +125,20 @@ impl Layout {
     }
 
     /// Any thread's frames. One that changes while it is read is left out.
-    pub fn frames(&self, memory: &Memory, thread: usize, sources: &Sources) -> Vec<Frame> {
+    pub fn frames(&self, memory: &Memory, thread: usize) -> Vec<Frame> {
         let mut frames = Vec::new();
         self.walk(
             thread,
             |address| memory.word(address),
             |frame, code| {
-                frames.extend(self.frame(memory, frame, code, sources).filter(|frame| !is_trampoline(frame)));
+                frames.extend(self.frame(memory, frame, code).filter(|frame| !is_trampoline(frame)));
                 frames.len() < MAX_DEPTH
             },
         );
         frames
     }
 
-    fn frame(&self, memory: &Memory, frame: usize, code: usize, sources: &Sources) -> Option<Frame> {
+    fn frame(&self, memory: &Memory, frame: usize, code: usize) -> Option<Frame> {
         let text = |field| self.text(memory, memory.word(code + field)?);
         let (table, instruction) = (memory.word(code + self.line_table)?, memory.word(frame + self.instruction)?);
         let length = memory.word(table.wrapping_add(OBJECT_LENGTH))?.min(MAX_LINE_TABLE);
@@ -149,7 +149,7 @@ impl Layout {
         } else {
             lines::from_location_table(&table, first_line, instruction.saturating_sub(code + self.bytecode))
         };
-        Some(sources.frame(text(self.file)?, line, text(self.name)?))
+        Some(Frame::of_python(text(self.file)?, line, text(self.name)?))
     }
 
     /// The characters of a `str`.
@@ -169,7 +169,7 @@ impl Layout {
         Some(bytes.chunks(width).map(|bytes| character(bytes).unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
     }
 
-    pub fn all_threads(&self, interpreter: usize, sources: &Sources) -> Vec<(OsThread, Vec<Frame>)> {
+    pub fn all_threads(&self, interpreter: usize) -> Vec<(OsThread, Vec<Frame>)> {
         // SAFETY: this reads one field of the interpreter, which the caller knows to be alive.
         let head = unsafe { PyInterpreterState_ThreadHead(interpreter) };
         let memory = Memory::open();
@@ -177,7 +177,7 @@ impl Layout {
         let threads = std::iter::successors(Some(head), next).take_while(|&thread| thread != 0).take(MAX_THREADS);
         let read = |thread: usize| {
             let id = OsThread(memory.word(thread.wrapping_add(self.thread_id))? as u64);
-            Some((id, self.frames(&memory, thread, sources))).filter(|(_, frames)| !frames.is_empty())
+            Some((id, self.frames(&memory, thread))).filter(|(_, frames)| !frames.is_empty())
         };
         threads.filter_map(read).collect()
     }

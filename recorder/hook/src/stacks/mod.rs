@@ -28,28 +28,10 @@ use crate::interruptions::Interruptible;
 /// How many frames a stack keeps, from the innermost.
 const MAX_DEPTH: usize = 128;
 
-/// Which files are not the job's own.
-#[derive(Clone, FromPyObject)]
-pub struct Sources {
-    /// The starts of the names of torch's, commtrace's and generated files.
-    internal: Vec<String>,
-    /// The standard library's folder, under which the job's packages may be installed too.
-    standard_library: String,
-}
-
-impl Sources {
-    pub fn frame(&self, file: String, line: Option<u32>, function: String) -> Frame {
-        let in_library = file.strip_prefix(&self.standard_library).is_some_and(|rest| !rest.contains("-packages/"));
-        let internal = in_library || self.internal.iter().any(|start| file.starts_with(start));
-        Frame { file, line, function, internal }
-    }
-}
-
 /// Reads the stacks of all threads, for the monitor.
 #[derive(Clone)]
 pub struct Reader {
     layout: Option<Layout>,
-    sources: Arc<Sources>,
     /// The `PyInterpreterState`, or 0 once it is about to be destroyed.
     interpreter: Arc<AtomicUsize>,
 }
@@ -60,15 +42,11 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub fn new(py: Python<'_>, sources: Sources) -> Self {
+    pub fn new(py: Python<'_>) -> Self {
         // SAFETY: the GIL is held.
         let interpreter = Arc::new(AtomicUsize::new(unsafe { ffi::PyInterpreterState_Get() } as usize));
-        let layout = Layout::of(py).filter(|layout| layout.agrees_with_python(py, &sources));
-        Self { reader: Reader { layout, sources: Arc::new(sources), interpreter }, known: Known::new() }
-    }
-
-    pub fn sources(&self) -> &Sources {
-        &self.reader.sources
+        let layout = Layout::of(py).filter(|layout| layout.agrees_with_python(py));
+        Self { reader: Reader { layout, interpreter }, known: Known::new() }
     }
 
     pub fn needs_gil(&self) -> bool {
@@ -102,7 +80,7 @@ impl Stacks {
             return None;
         }
         // SAFETY: the layout has been checked, and this thread's frames keep their code, names and line tables alive.
-        let frames = layout.frames(&unsafe { Memory::direct() }, this_thread_state(), self.sources());
+        let frames = layout.frames(&unsafe { Memory::direct() }, this_thread_state());
         let id = (!frames.is_empty()).then(|| recorder.stack(frames))?;
         self.known.insert(fingerprint, id);
         Some(id)
@@ -110,7 +88,7 @@ impl Stacks {
 
     #[cold]
     fn write_with_gil(&self, recorder: &Recorder) -> Option<StackId> {
-        Some(recorder.stack(Python::try_attach(|py| with_gil::this_thread(py, self.sources()).or_pass_on())??))
+        Some(recorder.stack(Python::try_attach(|py| with_gil::this_thread(py).or_pass_on())??))
     }
 }
 
@@ -118,8 +96,8 @@ impl StackSource for Reader {
     fn all_threads(&self) -> Vec<(OsThread, Vec<Frame>)> {
         match (&self.layout, self.interpreter.load(Relaxed)) {
             (_, 0) => Vec::new(),
-            (Some(layout), interpreter) => layout.all_threads(interpreter, &self.sources),
-            (None, _) => with_gil::all_threads(self.sources.clone()),
+            (Some(layout), interpreter) => layout.all_threads(interpreter),
+            (None, _) => with_gil::all_threads(),
         }
     }
 }

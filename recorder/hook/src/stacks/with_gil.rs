@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use commtrace_recorder::OsThread;
@@ -10,32 +10,32 @@ use commtrace_schemas::Frame;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
-use super::{MAX_DEPTH, Sources};
+use super::MAX_DEPTH;
 
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub fn this_thread(py: Python<'_>, sources: &Sources) -> PyResult<Vec<Frame>> {
-    frames_from(py.import("sys")?.call_method0("_getframe")?, sources)
+pub fn this_thread(py: Python<'_>) -> PyResult<Vec<Frame>> {
+    frames_from(py.import("sys")?.call_method0("_getframe")?)
 }
 
-fn frames_from(mut frame: Bound<'_, PyAny>, sources: &Sources) -> PyResult<Vec<Frame>> {
+fn frames_from(mut frame: Bound<'_, PyAny>) -> PyResult<Vec<Frame>> {
     let mut frames = Vec::new();
     while !frame.is_none() && frames.len() < MAX_DEPTH {
         let code = frame.getattr("f_code")?;
         let text = |name| PyResult::Ok(code.getattr(name)?.cast::<PyString>()?.to_string_lossy().into_owned());
         let line = frame.getattr("f_lineno")?.extract().ok().filter(|&line| line > 0);
-        frames.push(sources.frame(text("co_filename")?, line, text("co_name")?));
+        frames.push(Frame::of_python(text("co_filename")?, line, text("co_name")?));
         frame = frame.getattr("f_back")?;
     }
     Ok(frames)
 }
 
 /// Gives nothing if the GIL cannot be had soon. At most one thread is ever left waiting for it.
-pub fn all_threads(sources: Arc<Sources>) -> Vec<(OsThread, Vec<Frame>)> {
+pub fn all_threads() -> Vec<(OsThread, Vec<Frame>)> {
     static WAITING: AtomicBool = AtomicBool::new(false);
     let read = move |py: Python<'_>| -> PyResult<Vec<_>> {
         let frames = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
-        frames.iter().map(|(id, frame)| Ok((OsThread(id.extract()?), frames_from(frame, &sources)?))).collect()
+        frames.iter().map(|(id, frame)| Ok((OsThread(id.extract()?), frames_from(frame)?))).collect()
     };
     let (sender, receiver) = mpsc::channel();
     if !WAITING.swap(true, Relaxed) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_schemas::{OpKind, PgId, Rank};
+use commtrace_schemas::{OpKind, PgId, Rank, Site};
 use serde::Serialize;
 
 use super::Profile;
@@ -49,14 +49,19 @@ pub enum What {
     Transfer {
         kind: OpKind,
         name: Option<String>,
-        site: Option<String>,
+        #[serde(flatten, serialize_with = "Site::fields")]
+        site: Option<Site>,
         groups: Vec<PgId>,
         edit: Edit,
         base: OpCost,
         new: OpCost,
     },
     /// Waiting for the last rank. `ranks` are those whose lateness changed most, and `site` is where waiting did.
-    Waiting { ranks: Vec<RankChange>, site: Option<String> },
+    Waiting {
+        ranks: Vec<RankChange>,
+        #[serde(flatten, serialize_with = "Site::fields")]
+        site: Option<Site>,
+    },
     /// `ranks` is empty unless the change is on a few.
     Compute { ranks: Vec<RankChange> },
     /// Graph launches, within which compute and communication cannot be told apart.
@@ -70,6 +75,21 @@ pub struct Share<T> {
     pub change_ms: f64,
 }
 
+/// A share whose `of` is a call site's line, with the rest of the site beside it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SiteShare {
+    pub of: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
+    pub change_ms: f64,
+}
+
+impl From<Share<Option<Site>>> for SiteShare {
+    fn from(Share { of: site, change_ms }: Share<Option<Site>>) -> Self {
+        Self { of: site.as_ref().map(|site| site.line.clone()), site, change_ms }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Breakdown {
     /// Of the base and of the new side, if their ops have times.
@@ -78,7 +98,7 @@ pub struct Breakdown {
     pub by_group: Vec<Share<PgId>>,
     /// In bytes, on the new side.
     pub by_size: Vec<Share<u64>>,
-    pub by_site: Vec<Share<Option<String>>>,
+    pub by_site: Vec<SiteShare>,
     /// The rank whose lateness changed most comes first.
     pub by_rank: Vec<RankChange>,
 }
@@ -99,7 +119,7 @@ impl Breakdown {
             by_kind: shares(ops, |op| op.kind, |op| op.change_ms),
             by_group: shares(ops, |op| op.pg_id, |op| op.change_ms),
             by_size: shares(ops, size, |op| op.change_ms),
-            by_site: shares(ops, |op| op.site.clone(), |op| op.change_ms),
+            by_site: shares(ops, |op| op.site.clone(), |op| op.change_ms).into_iter().map(SiteShare::from).collect(),
             by_rank: if has_parts { rank_changes(sides) } else { Vec::new() },
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use commtrace_plan::custom::own_name;
 use commtrace_plan::{Job, MeetingId};
-use commtrace_schemas::{Frame, OpKind, PgId};
+use commtrace_schemas::{OpKind, PgId, Site};
 use rustc_hash::FxHashMap;
 
 use super::series::Estimate;
@@ -21,7 +21,7 @@ pub(super) struct ClassKey {
     /// Of a custom op.
     pub name: Option<String>,
     pub pg_id: PgId,
-    pub site: Option<String>,
+    pub site: Option<Site>,
     /// Absent where it varies.
     pub bytes: Option<u64>,
 }
@@ -55,7 +55,7 @@ struct Sample {
 pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
     let exposed = costs.sites.iter().filter(|cost| cost.exposed_ms > 0.0);
     let exposed = BTreeMap::from_iter(exposed.map(|it| {
-        ((it.kind, it.name.as_deref(), &it.site), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
+        ((it.kind, it.name.as_deref(), it.site.as_ref()), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
     }));
     let mut classes = times.map_groups(|pg_id, meetings| {
         let (mut sites, mut known, mut by_site) = (BTreeMap::new(), FxHashMap::default(), Vec::<Vec<Sample>>::new());
@@ -64,9 +64,8 @@ pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
             let &mut (site, members) = known.entry((seat.rank, seat.op)).or_insert_with(|| {
                 let (op, call) = (history.shape(seat.op), history.call(seat.call));
                 let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
-                let site = *sites
-                    .entry((kind, own_name(op), history.site(call.stack()).map(Frame::site)))
-                    .or_insert(by_site.len());
+                let site =
+                    *sites.entry((kind, own_name(op), job.site(seat.rank, call.stack()))).or_insert(by_site.len());
                 by_site.resize_with(sites.len(), Vec::new);
                 // The members of a batch share its time.
                 (site, call.issue().map_or(1, |issue| issue.ops.len()) as f64)
@@ -90,13 +89,18 @@ pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
             let size = |sample: &Sample| is_fixed.then_some(sample.bytes);
             samples.sort_by_key(|sample| (size(sample), sample.id));
             for alike in samples.chunk_by(|a, b| size(a) == size(b)) {
-                let key =
-                    ClassKey { kind, name: name.map(str::to_owned), pg_id, site: site.clone(), bytes: size(&alike[0]) };
+                let key = ClassKey {
+                    kind,
+                    name: name.map(str::to_owned),
+                    pg_id,
+                    site: site.cloned(),
+                    bytes: size(&alike[0]),
+                };
                 classes.push(class(
                     key,
                     alike,
                     job.ranks.len(),
-                    exposed.get(&(kind, name, &site)).copied().unwrap_or(0.0),
+                    exposed.get(&(kind, name, site)).copied().unwrap_or(0.0),
                 ));
             }
         }

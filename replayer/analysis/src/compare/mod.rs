@@ -18,7 +18,7 @@ mod rates;
 pub mod series;
 mod setup;
 
-pub use causes::{Breakdown, Cause, Parts, RankChange, Share, What};
+pub use causes::{Breakdown, Cause, Parts, RankChange, Share, SiteShare, What};
 pub use change::{ASSUMED_RUN_NOISE, Change, Noise, Verdict};
 pub use figures::{Figure, figures, step_time};
 pub use fitness::{Health, unfit};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_schemas::{OpKind, PgId};
+use commtrace_schemas::{OpKind, PgId, Site};
 use serde::Serialize;
 
 use super::Profile;
@@ -39,7 +39,8 @@ pub struct OpChange {
     pub name: Option<String>,
     pub pg_id: PgId,
     /// On the new side, unless the ops were removed.
-    pub site: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
     pub edit: Edit,
     pub base: Option<OpCost>,
     pub new: Option<OpCost>,
@@ -108,15 +109,35 @@ pub(super) fn costs(runs: &[Profile], weights: Option<&Weights>, is_timed: bool)
     side
 }
 
+/// As much of a call site as two ops must share to be paired.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Place<'a> {
+    Site(&'a Site),
+    /// A line or a file of the job's, and the library's function under it.
+    Near(&'a str, Option<&'a str>),
+}
+
+impl<'a> Place<'a> {
+    fn line(site: &'a Site) -> Self {
+        Self::Near(&site.line, site.operation.as_ref().map(|it| &*it.function))
+    }
+
+    fn file(site: &'a Site) -> Self {
+        Self::Near(site.line.split(':').next().unwrap_or_default(), site.operation.as_ref().map(|it| &*it.function))
+    }
+}
+
 /// Pairs ops of one kind, name and group: first those that are equal, then those whose line has moved, then those that were
 /// resized at their line, and then those that were resized in their file.
 pub(super) fn pair(mut sides: [Costs; 2]) -> Vec<OpChange> {
-    type Likeness = fn(&ClassKey) -> (Option<&str>, Option<u64>);
-    let passes: [Likeness; 4] = [
-        |key| (key.site.as_deref(), key.bytes),
+    type Likeness = fn(&ClassKey) -> (Option<Place<'_>>, Option<u64>);
+    let passes: [Likeness; 6] = [
+        |key| (key.site.as_ref().map(Place::Site), key.bytes),
+        |key| (key.site.as_ref().map(Place::file), key.bytes),
         |key| (None, key.bytes),
-        |key| (key.site.as_deref(), None),
-        |key| (key.site.as_deref().and_then(|site| site.split(':').next()), None),
+        |key| (key.site.as_ref().map(Place::Site), None),
+        |key| (key.site.as_ref().map(Place::line), None),
+        |key| (key.site.as_ref().map(Place::file), None),
     ];
     let mut pairs = Vec::new();
     for likeness in passes {

@@ -137,7 +137,7 @@ pub(super) struct Signature {
 impl Signature {
     pub fn of(ops: &[OpClass]) -> Self {
         let keys = || ops.iter().map(|class| &class.key);
-        let sites = keys().map(|key| (key.kind, key.site.clone())).collect();
+        let sites = keys().map(|key| (key.kind, key.site.as_ref().map(|site| site.line.clone()))).collect();
         Self { sites, sizes: keys().map(|key| (key.kind, key.bytes)).collect() }
     }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use commtrace_plan::{Call, CallId, Issue, Job, Meeting, Plan, Seat};
-use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank};
+use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank, Site};
 
 use super::jury::Jury;
 use super::{Evidence, Finding, Placement};
@@ -75,22 +75,22 @@ impl<'a> Case<'a> {
         (rank, CallId::new(self.job.rank(rank).calls.len()))
     }
 
-    /// The job's own frames of a call's stack, innermost first.
+    /// The job's and its libraries' frames of a call's stack, innermost first.
     pub fn frames(self, spot: Spot) -> Vec<&'a Frame> {
         own_frames(self.job.rank(spot.0).frames(self.call(spot).stack()))
     }
 
-    pub fn site(self, spot: Spot) -> Option<String> {
-        self.job.rank(spot.0).site(self.call(spot).stack()).map(Frame::site)
+    pub fn site(self, spot: Spot) -> Option<Site> {
+        self.job.site(spot.0, self.call(spot).stack()).cloned()
     }
 
     /// The frame of `spot` at which its stack parts from that of `other`. If `other` is made right in the function
     /// where they part, no second path has to be told from this one, and the call's own line says more.
-    pub fn parting_site(self, spot: Spot, other: Spot) -> Option<String> {
-        let (ours, theirs) = (self.frames(spot), self.frames(other));
+    pub fn parting_site(self, spot: Spot, other: Spot) -> Option<Site> {
+        let (ours, theirs) = (Site::own_frames(self.frames(spot)), Site::own_frames(self.frames(other)));
         let shared = ours.iter().rev().zip(theirs.iter().rev()).take_while(|(a, b)| a.site() == b.site()).count();
-        let parted = ours.iter().rev().nth(shared).filter(|_| theirs.len() > shared + 1);
-        parted.map(|frame| frame.site()).or_else(|| self.site(spot))
+        let parted = ours.iter().rev().nth(shared).filter(|_| ours.len().min(theirs.len()) > shared + 1);
+        parted.copied().map(Site::from).or_else(|| self.site(spot))
     }
 
     /// Points a finding at a call.
@@ -112,7 +112,7 @@ impl<'a> Case<'a> {
     }
 }
 
-/// The frames of the job's own code, or all of them if it has none.
+/// The frames of the job and its libraries, or all of them if it has none.
 pub(super) fn own_frames(frames: &[Frame]) -> Vec<&Frame> {
     let any_own = frames.iter().any(|frame| !frame.internal);
     frames.iter().filter(|frame| !(any_own && frame.internal)).collect()

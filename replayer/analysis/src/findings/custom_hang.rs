@@ -4,7 +4,7 @@
 //! while its ranks attend to it, so what each rank did about it says more.
 
 use commtrace_plan::{Call, Return, Seat, Witness, custom};
-use commtrace_schemas::Frame;
+use commtrace_schemas::{Frame, Site};
 use rustc_hash::FxHashMap;
 
 use super::case::{Case, Spot, spot};
@@ -49,7 +49,7 @@ pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
     } else if let Some(absent) = some(left_unwaited) {
         blame(Kind::NeverWaited, &absent, "There it was launched and never waited for, and the others wait in it.")
     } else if let Some(strays) = strays(case, stuck).filter(|_| is_everyone) {
-        let places = strays.iter().filter_map(|&spot| standing(case, spot).first().map(|frame| frame.site())).next()?;
+        let places = strays.iter().filter_map(|&spot| Site::of(standing(case, spot))).next()?;
         blame(Kind::UnexplainedHang, &strays, &format!("Most wait together at one line, and not at {places}."))
     } else if is_everyone {
         blame(Kind::UnexplainedHang, stuck, "The trace does not set any of them apart.")
@@ -82,7 +82,7 @@ fn strays(case: Case<'_>, stuck: &[Spot]) -> Option<Vec<Spot>> {
     case.key(stuck[0]).filter(|key| case.job.runs_on_host(key.pg_id))?;
     let mut camps = FxHashMap::<_, Vec<Spot>>::default();
     for &spot in stuck {
-        camps.entry(standing(case, spot).first()?.site()).or_default().push(spot);
+        camps.entry(Site::of(standing(case, spot))?).or_default().push(spot);
     }
     let most = camps.into_values().find(|camp| 2 * camp.len() > stuck.len() && camp.len() < stuck.len())?;
     Some(stuck.iter().copied().filter(|spot| most.binary_search(spot).is_err()).collect())

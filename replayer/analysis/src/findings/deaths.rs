@@ -1,7 +1,7 @@
 //! Tells the ranks whose deaths ended a job from those that were taken down after them.
 
 use commtrace_plan::History;
-use commtrace_schemas::{End, EndState, Frame, Rank};
+use commtrace_schemas::{End, EndState, Rank, Site};
 
 use super::case::{Case, own_frames};
 use super::evidence::SECOND_NS;
@@ -129,8 +129,9 @@ pub(super) fn finding(case: Case<'_>, victims: &[Rank]) -> Finding {
     };
     let traceback = own_frames(&end.traceback);
     let last = case.last_issue(history.rank);
-    let place = match (traceback.first(), last) {
-        (Some(frame), _) => format!(" It was raised at {}.", frame.site()),
+    let site = Site::of(&end.traceback);
+    let place = match (&site, last) {
+        (Some(site), _) => format!(" It was raised at {site}."),
         (None, Some(last)) => format!(" Its last op was {}.", case.what_and_where(last)),
         (None, None) => words::no_op(history),
     };
@@ -139,7 +140,7 @@ pub(super) fn finding(case: Case<'_>, victims: &[Rank]) -> Finding {
 
     let mut finding = Finding::new(Kind::RankDied, victims.iter().copied(), message);
     finding.key = last.and_then(|last| case.key(last));
-    finding.site = traceback.first().copied().map(Frame::site).or_else(|| case.site(last?));
+    finding.site = site.or_else(|| case.site(last?));
     finding.details.extend(words::stack("traceback", &traceback));
     let dead = case.job.ranks.iter().filter(|other| other.end.state == EndState::Died).map(|other| other.rank);
     let after: Vec<_> = dead.filter(|rank| finding.culprits.binary_search(rank).is_err()).collect();

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use commtrace_plan::CallId;
-use commtrace_schemas::{OpKey, Rank};
+use commtrace_schemas::{OpKey, Rank, Site};
 use serde::{Serialize, Serializer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +48,8 @@ pub struct Finding {
     /// The op in question, by its key on a culprit, or on another rank if the culprits never issued it.
     pub key: Option<OpKey>,
     /// The line to look at.
-    pub site: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
     pub message: String,
     /// Further facts, a line each: where the other ranks were, the links of a cycle, a traceback.
     pub details: Vec<String>,
@@ -87,7 +88,8 @@ pub struct Column {
 pub struct Cell {
     pub call: String,
     pub key: Option<OpKey>,
-    pub site: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
 }
 
 impl Finding {
@@ -99,6 +101,11 @@ impl Finding {
         let (key, site, details, processes, columns, anchors) = Default::default();
         let (severity, advice) = (kind.severity(), kind.advice());
         Self { kind, severity, culprits, key, site, message, details, advice, processes, columns, anchors }
+    }
+
+    /// Its site's line, which unlike the site's callers does not depend on what other stacks the trace has.
+    pub fn line(&self) -> Option<String> {
+        self.site.as_ref().map(|site| site.line.clone())
     }
 
     pub fn is_error(&self) -> bool {

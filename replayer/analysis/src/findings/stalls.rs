@@ -1,7 +1,7 @@
 //! A job that hung although its ranks agree and form no cycle: `rank_stalled` and `unexplained_hang`.
 
 use commtrace_plan::{Action, History, MeetingId, Standstill, custom};
-use commtrace_schemas::{EndState, Frame, Rank, ThreadId};
+use commtrace_schemas::{EndState, Frame, Rank, Site, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::case::{Case, Spot, own_frames};
@@ -22,7 +22,8 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) 
     let last = case.last_issue(rank);
     let still_ns = history.stall.as_ref().and_then(|stall| history.end_ns?.checked_sub(stall.since_ns));
 
-    let place = frames.first().map_or_else(String::new, |frame| format!(" at {}", frame.site()));
+    let site = Site::of(frames.iter().copied());
+    let place = site.as_ref().map_or_else(String::new, |site| format!(" at {site}"));
     let time = still_ns.map_or_else(String::new, |ns| format!(" for {}", words::duration(ns)));
     let mut message = format!("Rank {rank} stood still outside communication{place}{time}.");
     let no_op =
@@ -31,7 +32,7 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) 
     let awaited = awaited.and_then(|standstill| waiting(standstill).first().copied());
     let mut finding = Finding::new(Kind::RankStalled, [rank], message);
     finding.key = awaited.or(last).and_then(|spot| case.key(spot));
-    finding.site = frames.first().copied().map(Frame::site).or_else(|| case.site(last?));
+    finding.site = site.or_else(|| case.site(last?));
     finding.details.extend(words::stack("stack", &frames));
     finding
 }

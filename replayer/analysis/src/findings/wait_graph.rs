@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::OnceLock;
 
 use commtrace_plan::{CallId, Job, Options, Plan, Standstill, custom, simulate_past};
-use commtrace_schemas::Rank;
+use commtrace_schemas::{Rank, Site};
 
-use super::case::{Case, Spot, own_frames};
+use super::case::{Case, Spot};
 use super::evidence::Evidence;
 use super::{Finding, words};
 
@@ -27,7 +27,7 @@ pub struct Node {
     pub ranks: Vec<Rank>,
     /// The op in which they wait, or else how they ended.
     pub doing: String,
-    pub site: Option<String>,
+    pub site: Option<Site>,
     /// The groups of those ops.
     pub groups: BTreeSet<String>,
 }
@@ -130,10 +130,10 @@ fn waits_in(case: Case<'_>, spot: Spot, is_culprit: bool) -> String {
     format!("in {call}")
 }
 
-fn elsewhere(case: Case<'_>, rank: Rank) -> (String, Option<String>) {
+fn elsewhere(case: Case<'_>, rank: Rank) -> (String, Option<Site>) {
     let history = case.job.rank(rank);
     let threads = history.stall.iter().flat_map(|stall| &stall.threads);
     let main = threads.min_by_key(|thread| thread.thread.map_or(u32::MAX, |id| id.0));
-    let frames = own_frames(main.map_or(&history.end.traceback, |thread| &thread.frames));
-    (format!("{}, in no op", words::ending(history)), frames.first().map(|frame| frame.site()))
+    let frames = main.map_or(&history.end.traceback, |thread| &thread.frames);
+    (format!("{}, in no op", words::ending(history)), Site::of(frames))
 }

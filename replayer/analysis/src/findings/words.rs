@@ -1,7 +1,7 @@
 //! Ranks, calls and endings in plain words.
 
 use commtrace_plan::{Action, History, custom};
-use commtrace_schemas::{EndState, Frame, Op, OpKind, PgId, Rank, ReduceOp};
+use commtrace_schemas::{EndState, Frame, Op, OpKind, PgId, Rank, ReduceOp, Site};
 
 use super::case::{Case, Spot};
 use crate::fold_ranks;
@@ -133,8 +133,9 @@ impl Case<'_> {
 
     /// The same, with the caller that tells this call from `other`, where its own line does not.
     pub fn told_from(self, spot: Spot, other: Spot) -> String {
-        let caller = self.parting_site(spot, other).filter(|parting| Some(parting) != self.site(spot).as_ref());
-        self.what_and_where(spot) + &caller.map_or_else(String::new, |caller| format!(" (called from {caller})"))
+        let Some(site) = self.site(spot) else { return self.what(spot) };
+        let caller = self.parting_site(spot, other).map(|it| it.line).filter(|line| *line != site.line);
+        format!("{} at {}", self.what(spot), Site { callers: caller.map_or(site.callers, |it| vec![it]), ..site })
     }
 }
 

@@ -59,12 +59,12 @@ pub fn minimize(trace: &Trace, options: &CheckOptions) -> Option<Minimized> {
 }
 
 fn symptom(job: &Job, finding: &Finding) -> Symptom {
-    let Finding { kind, severity, culprits, site, .. } = finding.clone();
+    let Finding { kind, severity, culprits, .. } = finding.clone();
     Symptom {
         kind,
         severity,
         culprits,
-        site,
+        site: finding.line(),
         completes: simulate(&Plan::for_simulation(job, &Options::default())).completed,
     }
 }

@@ -24,7 +24,7 @@ pub(super) fn by_line(source: &Source) -> Vec<Piece> {
     let mut pieces = BTreeMap::<_, Piece>::new();
     for history in &source.job.ranks {
         for (call, issue) in history.issues() {
-            let (site, op) = (history.site(call.stack()).map(|frame| frame.site()), history.shape(issue.ops[0]));
+            let (site, op) = (source.job.site(history.rank, call.stack()), history.shape(issue.ops[0]));
             let records = source.records_of(history.rank, call.id).map(|record| (history.rank, record));
             pieces.entry((site, issue.pg_id, op.kind, op.in_count)).or_default().extend(records);
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use commtrace_plan::custom::own_name;
 use commtrace_plan::{History, Meeting, Seat};
-use commtrace_schemas::{Frame, OpKey, OpKind, Rank, StackId};
+use commtrace_schemas::{OpKey, OpKind, Rank, Site, StackId};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -22,7 +22,8 @@ pub struct Costs {
 /// Times are sums over the job, for the mean rank of those that issue ops there.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct SiteCost {
-    pub site: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
     pub kind: OpKind,
     /// Of a custom op, whose `kind` is the one that it is like.
     pub name: Option<String>,
@@ -53,7 +54,8 @@ pub struct OpTime {
     pub kind: OpKind,
     /// Of a custom op, whose `kind` is the one that it is like.
     pub name: Option<String>,
-    pub site: Option<String>,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
     pub last_rank: Rank,
     pub waiting_us: f64,
     pub transfer_us: Option<f64>,
@@ -91,7 +93,7 @@ impl Times<'_> {
                     (split.waiting_ns as f64 / 1e3, split.transfer_ns.map(|ns| ns as f64 / 1e3));
                 let (key, kind, name, last_rank) =
                     (call.key()?, op.kind, own_name(op).map(str::to_owned), time.last_rank);
-                let site = history.site(call.stack()).map(Frame::site);
+                let site = self.job.site(rank, call.stack()).cloned();
                 Some((split.ready_ns, OpTime { rank, key, kind, name, site, last_rank, waiting_us, transfer_us }))
             });
             Some(Vec::from_iter(ops))
@@ -114,7 +116,7 @@ impl Times<'_> {
                     let what = (history.shape(id).kind, own_name(history.shape(id)));
                     // Ranks share their stacks.
                     let row = *known.entry((history.frames(sums.stack).as_ptr(), what)).or_insert_with(|| {
-                        *sites.entry((history.site(sums.stack).map(Frame::site), what)).or_insert(rows.len())
+                        *sites.entry((self.job.site(history.rank, sums.stack), what)).or_insert(rows.len())
                     });
                     rows.resize(sites.len(), (history.rank, 1, Sums::default()));
                     let (last_rank, ranks, total) = &mut rows[row];
@@ -127,7 +129,8 @@ impl Times<'_> {
             let (_, ranks, Sums { ops, transfer_ns, waiting_ns, exposed_ns, .. }) = rows[row];
             let [transfer_ms, waiting_ms, exposed_ms] =
                 [transfer_ns, waiting_ns, exposed_ns].map(|ns| ns / 1e6 / ranks as f64);
-            SiteCost { site, kind, name: name.map(str::to_owned), ranks, ops, transfer_ms, waiting_ms, exposed_ms }
+            let (site, name) = (site.cloned(), name.map(str::to_owned));
+            SiteCost { site, kind, name, ranks, ops, transfer_ms, waiting_ms, exposed_ms }
         });
         let mut costs = Costs { sites: sites.collect(), late_ranks };
         let whole = |cost: &SiteCost| cost.transfer_ms + cost.waiting_ms;

@@ -67,7 +67,7 @@ proptest! {
         let found: Vec<_> = findings.iter().map(|finding| (finding.kind, &finding.culprits)).collect();
         prop_assert_eq!(found, [(kind, &culprits)], "{:#?}", findings);
         if !matches!(kind, Kind::RankDied | Kind::RankStalled) {
-            prop_assert_eq!(&findings[0].site, &Some(format!("job.py:{}", faults::LINE)), "{:#?}", findings);
+            prop_assert_eq!(findings[0].line(), Some(format!("job.py:{}", faults::LINE)), "{:#?}", findings);
         }
     }
 

@@ -190,14 +190,6 @@ impl Stack {
 
 impl RawFrame<'_> {
     fn frame(&self) -> Frame {
-        let file = &*self.filename;
-        let (in_package, in_torch) = (file.rsplit_once("-packages/"), |path: &str| path.starts_with("torch/"));
-        let internal = match in_package {
-            Some((_, path)) => in_torch(path) || path.starts_with("commtrace/") || path == "typing_extensions.py",
-            None => {
-                in_torch(file) || file.contains("/torch/") || file.contains("/lib/python3") || !file.ends_with(".py")
-            }
-        };
-        Frame { file: file.to_owned(), line: self.line.get(), function: self.name.to_string(), internal }
+        Frame::of_python(self.filename.to_string(), self.line.get(), self.name.to_string())
     }
 }

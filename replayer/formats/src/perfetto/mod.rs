@@ -11,7 +11,7 @@ use commtrace_analysis::fold_ranks;
 use commtrace_analysis::time::Times;
 use commtrace_analysis::time::timeline::{Bar, Timeline, What};
 use commtrace_plan::{History, Job, Options, Plan};
-use commtrace_schemas::{Frame, PgId};
+use commtrace_schemas::{PgId, Site};
 use prost::Message;
 use proto::{Annotation, Event, Interned, Packet, Process, Text, Track};
 
@@ -20,7 +20,7 @@ pub fn write(job: &Job, out: &mut dyn Write) -> io::Result<bool> {
     let plan = Plan::of_meetings(job, &Options::default());
     let times = Times::new(job, &plan);
     let members = job.groups.iter().map(|(&pg_id, group)| (pg_id, fold_ranks(&group.ranks))).collect();
-    let source = Source { plan: &plan, timeline: Timeline::new(&times), members };
+    let source = Source { job, plan: &plan, timeline: Timeline::new(&times), members };
     for history in &job.ranks {
         out.write_all(&proto::Trace { packet: source.packets(history) }.encode_to_vec())?;
     }
@@ -28,6 +28,7 @@ pub fn write(job: &Job, out: &mut dyn Write) -> io::Result<bool> {
 }
 
 struct Source<'a> {
+    job: &'a Job,
     plan: &'a Plan,
     timeline: Timeline<'a>,
     members: BTreeMap<PgId, String>,
@@ -117,7 +118,7 @@ impl Source<'_> {
         let group = key.filter(|_| matches!(bar.what, What::Op(_))).and_then(|key| self.members.get(&key.pg_id));
         let texts = [
             ("key", key.map(|key| key.to_string())),
-            ("site", history.site(bar.what.stack(history)).map(Frame::site)),
+            ("site", self.job.site(history.rank, bar.what.stack(history)).map(Site::to_string)),
             ("partners", self.timeline.peers(history.rank, bar.what).or_else(|| group.cloned())),
             ("state", bar.is_open.then(|| "never completed".to_owned())),
         ];

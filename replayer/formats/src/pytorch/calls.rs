@@ -31,10 +31,12 @@ pub(super) fn lines(job: &Job, history: &History, with_creations: bool) -> Vec<S
             Action::HostSync { .. } if lines.last().is_none_or(|last| last != "sync()") => "sync()".to_owned(),
             _ => continue,
         };
-        let site = history.site(call.stack()).filter(|_| matches!(call.action(), Action::Issue(_) | Action::NewGroup));
+        let site = job
+            .site(history.rank, call.stack())
+            .filter(|_| matches!(call.action(), Action::Issue(_) | Action::NewGroup));
         let op = call.issue().map(|issue| history.shape(issue.ops[0])).filter(|op| op.like.is_some());
         let remarks =
-            [site.map(|frame| frame.site()), op.map(|op| format!("in place of custom op {}", custom::name(op)))];
+            [site.map(|site| site.to_string()), op.map(|op| format!("in place of custom op {}", custom::name(op)))];
         let remarks = Vec::from_iter(remarks.into_iter().flatten());
         lines.push(if remarks.is_empty() { line } else { line + &comment(&remarks.join(", ")) });
     }

@@ -31,16 +31,29 @@ pub(super) fn all(aliases: &Aliases, frames: Vec<Frame>) -> Vec<Frame> {
 }
 
 fn one(aliases: &Aliases, frame: Frame) -> Frame {
+    let (folder, has_common_name) = (telling_folder(aliases, &frame), frame.has_common_name());
     let Frame { file, line, function, internal } = frame;
     if let Some(file) = within_torch(&file).filter(|_| internal) {
         return Frame { file, line, function, internal };
     }
-    let function = match function.as_str() {
-        "<module>" | "<lambda>" => function,
-        _ if function.contains(OF_OBJECTS) => aliases.of("function", &function) + OF_OBJECTS,
-        _ => aliases.of("function", &function),
+    let suffix = if function.contains(OF_OBJECTS) { OF_OBJECTS } else { "" };
+    let function = if has_common_name { function } else { aliases.of("function", &function) + suffix };
+    let file = match (folder, file.as_str()) {
+        (_, "<string>") => file,
+        (Some(folder), _) => format!("{folder}/{}", file_alias(aliases, file).trim_start_matches('/')),
+        (None, _) => file_alias(aliases, file),
     };
-    Frame { file: file_alias(aliases, file), line, function, internal }
+    Frame { file, line, function, internal }
+}
+
+/// A folder that gives a frame the same part in a call site as its own did.
+fn telling_folder(aliases: &Aliases, frame: &Frame) -> Option<String> {
+    let Some(library) = frame.library().filter(|_| !frame.internal) else {
+        return frame.is_entry_point().then(|| "/bin".to_owned());
+    };
+    let name = if library.is_well_known() { library.name.to_owned() } else { aliases.of("library", library.name) };
+    let layer = if library.is_plumbing() { "/comm" } else { "" };
+    Some(format!("/{}-packages/{name}{layer}", aliases.of("folder", library.root)))
 }
 
 /// Such as `/torch/distributed/utils.py`. Only an installed package counts, since a job can have a folder of that name.

@@ -12,6 +12,7 @@ mod history;
 mod ops;
 mod reading;
 mod shared;
+mod sites;
 mod steps;
 mod template;
 
@@ -42,6 +43,7 @@ pub struct Job {
     members: Memberships,
     /// The groups that ran their ops on the host.
     on_host: FxHashSet<PgId>,
+    sites: sites::Sites,
 }
 
 impl Job {
@@ -69,8 +71,14 @@ impl Job {
         };
         let ranks = (0..trace.run.world_size).into_par_iter().map_init(Default::default, read).collect();
         let on_host = groups.values().filter(|group| group.runs_on_host()).map(|group| group.pg_id).collect();
-        let mut job =
-            Self { run: trace.run.clone(), ranks, members: Memberships::new(&groups, world_size), groups, on_host };
+        let mut job = Self {
+            run: trace.run.clone(),
+            ranks,
+            members: Memberships::new(&groups, world_size),
+            groups,
+            on_host,
+            sites: <_>::default(),
+        };
         direct_peers::resolve(&mut job);
         any_source::resolve(&mut job);
         custom::complete_receipts(&mut job);

@@ -3,6 +3,7 @@
 use commtrace_analysis::compare::{
     Breakdown, Comparison, Edit, Measure, OpChange, OpCost, Parts, Quantity, Share, Verdict,
 };
+use commtrace_schemas::Site;
 
 use super::words::{amount, interval, limit, ms, percent, signed_ms, size, times};
 use crate::table::or_dash;
@@ -63,7 +64,8 @@ fn ops(comparison: &Comparison) -> Table {
         let has_times = op.base.iter().chain(&op.new).any(|it| it.transfer_ms + it.waiting_ms > 0.0);
         let spent = [both(|it| ms(it.transfer_ms)), both(|it| ms(it.waiting_ms)), signed_ms(op.change_ms)];
         let [transfer, waiting, change] = spent.map(|cell| or_dash(has_times.then_some(cell)));
-        let (site, kind, group) = (or_dash(op.site.clone()), units::op(op.kind, &op.name), op.pg_id.to_string());
+        let (site, kind, group) =
+            (or_dash(op.site.as_ref().map(Site::to_string)), units::op(op.kind, &op.name), op.pg_id.to_string());
         vec![site, kind, edit.to_owned(), group, bytes, count, transfer, waiting, change]
     });
     let header: &[_] = match comparison.time().quantity {

@@ -4,7 +4,7 @@ use commtrace_analysis::compare::{
     Cause, Change, Comparison, Edit, LONE_OP_NOISE, Measure, OpCost, Profile, Quantity, RankChange, Verdict, What,
     step_time,
 };
-use commtrace_schemas::{PgId, Rank};
+use commtrace_schemas::{PgId, Rank, Site};
 
 use crate::ranks;
 use crate::units::{self, bytes, count, number, seconds};
@@ -131,7 +131,7 @@ fn side(which: &str, runs: &[Profile], by_step: bool) -> String {
 /// `+3.10 ms: all_reduce at train.py:41 on group 0 was resized from 4 MiB to 16 MiB`.
 pub fn cause(comparison: &Comparison, cause: &Cause) -> String {
     let pick = |more, less| if cause.change_ms > 0.0 { more } else { less };
-    let at = |site: &Option<String>| site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
+    let at = |site: &Option<Site>| site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
     let each = if comparison.time().quantity == Quantity::StepTime { " a step" } else { "" };
     let what = match &cause.what {
         What::Transfer { kind, name, site, groups, edit, base, new } => {

@@ -1,7 +1,7 @@
 //! The ranks' ops in columns, lined up at the point where they part.
 
 use commtrace_analysis::findings::{Cell, Column};
-use commtrace_schemas::Rank;
+use commtrace_schemas::{Rank, Site};
 
 use crate::table::table as plain_table;
 
@@ -38,10 +38,11 @@ pub(super) fn table(columns: &[Column]) -> String {
     text
 }
 
-/// The call, and below it its group, its number there and its line.
+/// The call, and below it its group, its number there and its line, with any library's operation.
 fn lines(cell: &Cell) -> [String; 2] {
+    let site = cell.site.clone().map(|site| Site { callers: Vec::new(), ..site }.to_string());
     let key = cell.key.map(|key| format!("group {} #{}", key.pg_id, key.seq));
-    [clipped(cell.call.clone()), format!("  {}", Vec::from_iter(key.into_iter().chain(cell.site.clone())).join(", "))]
+    [clipped(cell.call.clone()), format!("  {}", Vec::from_iter(key.into_iter().chain(site)).join(", "))]
 }
 
 fn clipped(text: String) -> String {

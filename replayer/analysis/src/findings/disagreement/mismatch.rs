@@ -44,7 +44,8 @@ pub(super) fn of_camps(
     let (shown, other) = if sequence.is_of_messages() { (usual, odd) } else { (odd, usual) };
     (finding.key, finding.site) = (case.key(shown), case.parting_site(shown, other));
     // Calls from different lines were most likely never meant to meet, whatever they differ in.
-    if !sequence.is_of_messages() && case.site(odd) != case.site(usual) {
+    let line = |spot| case.site(spot).map(|site| (site.line, site.operation));
+    if !sequence.is_of_messages() && line(odd) != line(usual) {
         finding.advice = Kind::OpMismatch.advice();
     }
 

@@ -45,7 +45,7 @@ pub(super) fn chained_groups(case: Case<'_>, history: &History, options: &CheckO
     }
     let [(_, first), (key, second)] = chain_in_launches(history).or_else(|| chain_in_captures(history))?;
     let (first, second) = (&history.op(first), &history.op(second));
-    let site = |op: &Op| history.site(op.stack).map(|frame| frame.site());
+    let site = |op: &Op| case.job.site(history.rank, op.stack).cloned();
     let told = |op: &Op| {
         let place = site(op).map_or_else(String::new, |site| format!(" at {site}"));
         format!("{} on {}{place}", words::op(op), case.group_name(op.key.pg_id))

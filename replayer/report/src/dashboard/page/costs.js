@@ -9,7 +9,7 @@ function metered(value, most, text) {
 function sitesCard(run, sites) {
   const most = Math.max(...sites.shown.map((it) => it.exposed_ms));
   const row = (it) => [
-    code(it.site),
+    code(it.site_text ?? it.site),
     it.name ?? it.kind,
     millis(it.transfer_ms),
     millis(it.waiting_ms),

@@ -5,7 +5,7 @@ function partingCell(column, offset) {
   if (offset === column.after.length) return html("td", html("i", column.then));
   const cell = offset < 0 ? column.before.at(offset) : column.after[offset];
   if (!cell) return html("td");
-  const place = present([cell.key && `group ${cell.key[2]} #${cell.key[0]}`, cell.site]).join(" · ");
+  const place = present([cell.key && `group ${cell.key[2]} #${cell.key[0]}`, cell.site_text ?? cell.site]).join(" · ");
   return html("td", html("div", cell.call), html("small", place));
 }
 

@@ -2,6 +2,7 @@
 
 use commtrace_analysis::findings::wait_graph::{Node, WaitGraph};
 use commtrace_analysis::findings::{Column, Finding};
+use commtrace_schemas::Site;
 use serde_json::{Value, json};
 
 use super::{Head, named};
@@ -30,7 +31,7 @@ pub(super) fn finding(finding: &Finding) -> Value {
         "kind": finding.kind,
         "severity": finding.severity,
         "culprits": (!finding.culprits.is_empty()).then(|| named(&finding.culprits)),
-        "site": finding.site,
+        "site": finding.site.as_ref().map(Site::to_string),
         "message": finding.message,
         "details": Head::of(finding.details.iter(), MAX_LINES),
         "advice": finding.advice,
@@ -52,7 +53,7 @@ pub(super) fn waits(graph: &WaitGraph, most: usize) -> Value {
             "count": node.ranks.len(),
             "first_rank": node.ranks.first(),
             "doing": node.doing,
-            "site": node.site,
+            "site": node.site.as_ref().map(Site::to_string),
             "groups": groups,
         })
     };

@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use commtrace_analysis::time::timeline::{Bar, Timeline, What};
 use commtrace_plan::{History, Job};
-use commtrace_schemas::{Frame, OpKind, PgId, Rank};
+use commtrace_schemas::{OpKind, PgId, Rank};
 use serde::Serialize;
 
 use super::window::{Excerpt, Window};
@@ -155,7 +155,7 @@ impl Writer<'_> {
             let group = self.job.groups.get(&issue?.pg_id)?;
             Some(*self.members.entry(group.pg_id).or_insert_with(|| texts.place(ranks(&group.ranks))))
         });
-        let mut site = |stack| history.site(stack).map(|frame: &Frame| texts.place(frame.site()));
+        let mut site = |stack| self.job.site(history.rank, stack).map(|site| texts.place(site.to_string()));
         let (site, wait_site) =
             (site(what.stack(history)), bar.wait.and_then(|(it, _)| site(history.call(it).stack())));
         self.forms.place(Form {
