@@ -29,7 +29,8 @@ SITES = {
     "megatron": {
         ("all_reduce", "{row} (megatron: reduce_from_tensor_model_parallel_region)"),
         ("all_reduce", "{loss} (megatron: vocab_parallel_cross_entropy)"),
-        ("all_reduce", "{loss.backward} (megatron: backward)"),
+        # The recorder gives an op in a backward pass the stack of `backward()`, which the job calls itself.
+        ("all_reduce", "{loss.backward}"),
     },
 }
 
