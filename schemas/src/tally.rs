@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::digest::{fold, shape};
+use crate::digest::{Digest, Place};
 use crate::{
-    ChannelCounts, Counts, GraphId, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, Source, Step, StepSource,
-    ThreadId,
+    ChannelCounts, Counts, GraphId, Group, GroupCounts, Op, OpKey, OpKind, PgId, Rank, Record, Source, Step,
+    StepSource, ThreadId,
 };
 
 /// How many records later a batch or a receive is no longer expected to go on. A thread may never call again.
@@ -24,6 +24,7 @@ pub fn counted_tag(tag: i64) -> i64 {
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
     groups: BTreeMap<PgId, GroupTally>,
+    places: BTreeMap<PgId, Place>,
     launches: u64,
     /// The steps of the last `counts` record.
     counted_steps: u64,
@@ -46,7 +47,7 @@ pub struct Tally {
 
 #[derive(Clone, Debug, Default)]
 struct Body {
-    ops: Vec<(PgId, Traffic, u32)>,
+    ops: Vec<(PgId, Traffic, Option<Digest>)>,
     /// Each with its place among all the graph's ops.
     unresolved: Vec<(usize, Unresolved)>,
     launches: u64,
@@ -59,20 +60,20 @@ struct Unresolved {
     member: u32,
     tag: i64,
     received: bool,
-    shape: u32,
+    digest: Option<Digest>,
 }
 
 impl Unresolved {
-    fn of(op: &Op, shape: u32) -> Self {
-        Self { key: op.key, member: op.member.unwrap_or(0), tag: op.tag, received: op.kind == OpKind::Recv, shape }
+    fn of(op: &Op, digest: Option<Digest>) -> Self {
+        Self { key: op.key, member: op.member.unwrap_or(0), tag: op.tag, received: op.kind == OpKind::Recv, digest }
     }
 
     fn is_named_by(&self, source: &Source) -> bool {
         (self.key, self.member) == (source.key, source.member.unwrap_or(0))
     }
 
-    fn with(self, peer: Rank) -> (PgId, Traffic, u32) {
-        (self.key.pg_id, Traffic::Message { peer, tag: self.tag, received: self.received }, self.shape)
+    fn with(self, peer: Rank) -> (PgId, Traffic, Option<Digest>) {
+        (self.key.pg_id, Traffic::Message { peer, tag: self.tag, received: self.received }, self.digest)
     }
 }
 
@@ -83,8 +84,28 @@ struct GroupTally {
     channels: BTreeMap<(Rank, i64), [Sequence; 2]>,
 }
 
-/// How many ops, and their digest.
-type Sequence = (u64, u32);
+/// Ops that meet by their order.
+#[derive(Clone, Copy, Debug)]
+struct Sequence {
+    count: u64,
+    digest: Option<Digest>,
+}
+
+impl Default for Sequence {
+    fn default() -> Self {
+        Self { count: 0, digest: Some(Digest::default()) }
+    }
+}
+
+impl Sequence {
+    fn of_messages(count: u64, hash: u32) -> Self {
+        Self { count, digest: (count == 0 || hash != 0).then_some(Digest { hash, balance: 0 }) }
+    }
+
+    fn hash(self) -> u32 {
+        self.digest.map_or(0, |digest| digest.hash)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Traffic {
@@ -101,18 +122,24 @@ impl Traffic {
     }
 
     #[inline]
-    fn add_to(self, group: &mut GroupTally, shape: u32) {
-        let (count, digest) = match self {
+    fn add_to(self, group: &mut GroupTally, digest: Option<Digest>) {
+        let sequence = match self {
             Self::Collective => &mut group.collectives,
             Self::Message { peer, tag, received } => {
                 &mut group.channels.entry((peer, counted_tag(tag))).or_default()[usize::from(received)]
             }
         };
-        (*count, *digest) = (count.saturating_add(1), fold(*digest, shape));
+        sequence.count = sequence.count.saturating_add(1);
+        sequence.digest = sequence.digest.zip(digest).map(|(before, op)| before.then(op));
     }
 }
 
 impl Tally {
+    /// Notes the rank's place in a group. Without it, the digest of a group with an all-to-all is not known.
+    pub fn join(&mut self, group: &Group, rank: Rank) {
+        self.places.extend(Place::of(group, rank).map(|place| (group.pg_id, place)));
+    }
+
     /// [`Self::observe`], for a caller who knows the record's time.
     #[inline]
     pub fn observe_at(&mut self, t_ns: Option<u64>, record: &Record) {
@@ -141,12 +168,12 @@ impl Tally {
 
     #[inline]
     fn add_op(&mut self, op: &Op) {
-        let (traffic, shape) = (Traffic::of(op), shape(op));
+        let (traffic, digest) = (Traffic::of(op), Digest::of(op, || self.places.get(&op.key.pg_id).copied()));
         if let Some(graph) = op.graph {
             let Body { ops, unresolved, .. } = self.bodies.entry(graph).or_default();
             return match traffic {
-                Some(traffic) => ops.push((op.key.pg_id, traffic, shape)),
-                None => unresolved.push((ops.len() + unresolved.len(), Unresolved::of(op, shape))),
+                Some(traffic) => ops.push((op.key.pg_id, traffic, digest)),
+                None => unresolved.push((ops.len() + unresolved.len(), Unresolved::of(op, digest))),
             };
         }
         self.has_issued = true;
@@ -154,12 +181,12 @@ impl Tally {
             self.batches.push((op.thread, op.key, self.observed));
         }
         match traffic {
-            Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default(), shape),
+            Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default(), digest),
             None => {
                 if self.unresolved.len() == MOST_UNRESOLVED {
                     self.unresolved.drain(..MOST_UNRESOLVED / 2);
                 }
-                self.unresolved.push(Unresolved::of(op, shape));
+                self.unresolved.push(Unresolved::of(op, digest));
                 self.last_unresolved_at = self.observed;
             }
         }
@@ -175,8 +202,8 @@ impl Tally {
                 if !body.unresolved.is_empty() {
                     self.has_issued = true;
                 }
-                for &(pg_id, traffic, shape) in &body.ops {
-                    traffic.add_to(self.groups.entry(pg_id).or_default(), shape);
+                for &(pg_id, traffic, digest) in &body.ops {
+                    traffic.add_to(self.groups.entry(pg_id).or_default(), digest);
                     self.has_issued = true;
                 }
             }
@@ -188,7 +215,7 @@ impl Tally {
     }
 
     fn resolve(&mut self, source: &Source) -> Option<()> {
-        let ((pg_id, traffic, shape), times) = if let Some(graph) = source.graph {
+        let ((pg_id, traffic, digest), times) = if let Some(graph) = source.graph {
             let body = self.bodies.get_mut(&graph)?;
             let at = body.unresolved.iter().position(|(_, op)| op.is_named_by(source))?;
             let (place, op) = body.unresolved.remove(at);
@@ -197,18 +224,21 @@ impl Tally {
         } else {
             let at = self.unresolved.iter().position(|op| op.is_named_by(source));
             // One from before the point at which reading started is most likely a receive with the default tag.
-            let earlier = Unresolved { key: source.key, member: 0, tag: 0, received: true, shape: 0 };
+            let earlier = Unresolved { key: source.key, member: 0, tag: 0, received: true, digest: None };
             (at.map(|at| self.unresolved.remove(at)).or(self.was_reset.then_some(earlier))?.with(source.peer), 1)
         };
-        (0..times).for_each(|_| traffic.add_to(self.groups.entry(pg_id).or_default(), shape));
+        (0..times).for_each(|_| traffic.add_to(self.groups.entry(pg_id).or_default(), digest));
         Some(())
     }
 
     fn reset(&mut self, counts: &Counts) {
         let tally_of = |group: &GroupCounts| {
-            let ends = |it: &ChannelCounts| [(it.sent, it.sent_digest), (it.received, it.received_digest)];
+            let ends = |it: &ChannelCounts| {
+                [Sequence::of_messages(it.sent, it.sent_digest), Sequence::of_messages(it.received, it.received_digest)]
+            };
             let channels = group.channels.iter().map(|it| ((it.peer, it.tag), ends(it))).collect();
-            (group.pg_id, GroupTally { collectives: (group.collectives, group.digest), channels })
+            let digest = Digest::of_counts(group).or((group.collectives == 0).then(Digest::default));
+            (group.pg_id, GroupTally { collectives: Sequence { count: group.collectives, digest }, channels })
         };
         self.groups = counts.groups.iter().map(tally_of).collect();
         (self.launches, self.longest_gap_ns) = (counts.launches, counts.longest_gap_ns);
@@ -223,11 +253,13 @@ impl Tally {
     pub fn counts(&self) -> Counts {
         let counts_of = |(&pg_id, group): (&PgId, &GroupTally)| {
             let channels = group.channels.iter();
-            let channels = channels.map(|(&(peer, tag), &[(sent, sent_digest), (received, received_digest)])| {
-                ChannelCounts { peer, sent, received, tag, sent_digest, received_digest }
+            let channels = channels.map(|(&(peer, tag), &[sent, received])| {
+                let (sent_digest, received_digest) = (sent.hash(), received.hash());
+                ChannelCounts { peer, sent: sent.count, received: received.count, tag, sent_digest, received_digest }
             });
-            let (collectives, digest) = group.collectives;
-            GroupCounts { pg_id, collectives, channels: channels.collect(), digest }
+            let (all, balance) = (group.collectives, group.collectives.digest.map(|digest| digest.balance));
+            let balance = balance.filter(|_| all.count > 0);
+            GroupCounts { pg_id, collectives: all.count, channels: channels.collect(), digest: all.hash(), balance }
         };
         let groups = self.groups.iter().map(counts_of).collect();
         Counts { groups, steps: self.steps(), launches: self.launches, longest_gap_ns: self.longest_gap_ns }

@@ -60,7 +60,10 @@ fn text(trace: &Trace) -> Vec<u8> {
 fn assert_lined_up(trace: &Trace, last: u64) -> u64 {
     let left_out = trace.left_out().unwrap();
     let (step, mut stacks) = (left_out.step.unwrap(), Vec::new());
-    assert!(left_out.is_settled && left_out.ops == 2 * step * OPS_IN_A_STEP, "{left_out:?}");
+    assert!(
+        left_out.is_settled == (trace.format_version > 1) && left_out.ops == 2 * step * OPS_IN_A_STEP,
+        "{left_out:?}"
+    );
     for rank in trace.ranks() {
         let (entries, mut seq) = (trace.read_rank(rank), step * OPS_IN_A_STEP);
         assert!(

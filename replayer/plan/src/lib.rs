@@ -19,6 +19,7 @@ mod time;
 mod transfer;
 pub mod tuning;
 
+pub use commtrace_schemas::Difference;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
@@ -32,7 +33,7 @@ pub use ranks::fold_ranks;
 pub use selection::{Selected, Selection};
 pub use stand_ins::StandIn;
 pub use time::{Pace, Passage, passages};
-pub use transfer::{Difference, Transfer};
+pub use transfer::Transfer;
 
 /// The major and minor version of one of a process's libraries.
 pub fn release(process: &commtrace_schemas::Process, library: &str) -> Option<[u32; 2]> {

@@ -1,6 +1,6 @@
 //! The data that one op moves on one rank, checked and with nothing left implicit.
 
-use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp};
+use commtrace_schemas::{Difference, Dtype, Op, OpKind, Rank, ReduceOp};
 use serde::{Deserialize, Serialize};
 
 use crate::{Job, custom};
@@ -31,16 +31,6 @@ pub struct Transfer {
     /// Empty for equal shares.
     in_splits: Vec<u64>,
     out_splits: Vec<u64>,
-}
-
-/// The first way in which ranks disagree on an op.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Difference {
-    Kind,
-    Dtype,
-    Size,
-    Root,
-    ReduceOp,
 }
 
 impl Transfer {

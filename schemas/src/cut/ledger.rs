@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::choose::Walker;
 use super::scan::{Kind, Scan, Sequence, Totals};
+use crate::digest::Digest;
 use crate::{ChannelCounts, Counts, EndState, GroupCounts};
 
 #[derive(Default)]
@@ -20,7 +21,7 @@ pub(super) struct RankCut {
     /// The step that begins at the point, if one does.
     pub step: Option<u64>,
     /// For each sequence in which the rank reached the threshold, the digest of the ops below that, if it is known.
-    pub digests: Vec<(Sequence, Option<u32>)>,
+    pub digests: Vec<(Sequence, Option<Digest>)>,
     /// For each other, how many ops it never issued.
     pub shortfalls: Vec<(Sequence, u64)>,
     /// Whether an op that is dropped may never have completed, or the records are damaged.
@@ -58,10 +59,10 @@ pub(super) fn settle(walker: &mut Walker<'_>) -> RankCut {
         cut.holes.entry(item.entry).or_default().push(in_graph.saturating_sub(1));
     }
 
-    let mut by_queue = vec![(0u64, Some(0u32), 0); scan.queues.len()];
+    let mut by_queue = vec![(0u64, Some(Digest::default()), 0); scan.queues.len()];
     for (&(_, queue), &(count, digest, through)) in scan.lanes.iter().zip(&totals.lanes) {
         let sum = by_queue[queue];
-        let digest = sum.1.zip(digest).map(|(a, b)| a.wrapping_add(b));
+        let digest = sum.1.zip(digest).map(|(a, b)| Digest { hash: a.hash.wrapping_add(b.hash), ..b });
         by_queue[queue] = (sum.0.saturating_add(count), digest, through.max(sum.2));
     }
     let mut is_pending = scan.facts.waits_through.is_some_and(|through| through <= dropped_through);
@@ -98,9 +99,10 @@ fn counts(scan: &Scan<'_>, totals: &Totals) -> Counts {
     let mut groups = BTreeMap::new();
     for (&(lane, _), &(count, digest, _)) in lanes {
         let group = groups.entry(lane.pg_id).or_insert(GroupCounts { pg_id: lane.pg_id, ..GroupCounts::default() });
-        let total = (count, digest.unwrap_or(0));
+        let total = (count, digest.map_or(0, |digest| digest.hash));
         let Some((peer, tag, receives)) = lane.channel else {
             (group.collectives, group.digest) = total;
+            group.balance = digest.map(|digest| digest.balance);
             continue;
         };
         let sent = group.channels.pop_if(|last| (last.peer, last.tag) == (peer, tag));

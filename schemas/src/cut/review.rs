@@ -42,19 +42,36 @@ impl LeftOut {
 /// How many faults would be lost with what is dropped.
 pub(super) fn flaws(cuts: &[RankCut]) -> usize {
     let own = cuts.iter().map(|cut| cut.shortfalls.len() + usize::from(cut.is_unsettled));
-    own.sum::<usize>() + disputed(cuts).len()
+    own.sum::<usize>() + disputed(cuts).len() + unbalanced(cuts).len()
 }
 
-/// The sequences on whose dropped ops the ranks' digests differ.
+/// The sequences on whose dropped ops the ranks' hashes differ.
 fn disputed(cuts: &[RankCut]) -> FxHashSet<Sequence> {
     let mut first = FxHashMap::default();
-    let known = cuts.iter().flat_map(|cut| &cut.digests).filter_map(|&(sequence, digest)| Some((sequence, digest?)));
+    let known =
+        cuts.iter().flat_map(|cut| &cut.digests).filter_map(|&(sequence, digest)| Some((sequence, digest?.hash)));
     known.filter(|&(sequence, digest)| *first.entry(sequence).or_insert(digest) != digest).map(|it| it.0).collect()
+}
+
+/// The sequences whose known balances do not sum to 0, each with how many ranks have one.
+fn unbalanced(cuts: &[RankCut]) -> FxHashMap<Sequence, usize> {
+    let mut sums = FxHashMap::<_, (u32, usize)>::default();
+    for &(sequence, digest) in cuts.iter().flat_map(|cut| &cut.digests) {
+        if let (Some(digest), None) = (digest, sequence.channel) {
+            let (sum, ranks) = sums.entry(sequence).or_default();
+            (*sum, *ranks) = (sum.wrapping_add(digest.balance), *ranks + 1);
+        }
+    }
+    sums.into_iter().filter(|(_, (sum, _))| *sum != 0).map(|(sequence, (_, ranks))| (sequence, ranks)).collect()
 }
 
 /// Also gives the ranks their notes.
 pub(super) fn review(walkers: &[Walker<'_>], cuts: &mut [RankCut]) -> LeftOut {
-    let disputed = disputed(cuts);
+    let mut disputed = disputed(cuts);
+    // A sum that lacks a member tells nothing.
+    let size = |pg_id| walkers.first()?.scan.trace.group(pg_id).map(|group| group.ranks.len());
+    let whole = unbalanced(cuts).into_iter().filter(|&(sequence, ranks)| size(sequence.pg_id) == Some(ranks));
+    disputed.extend(whole.map(|(sequence, _)| sequence));
     for cut in &mut *cuts {
         // The digests of messages also differ where just their tags do.
         let of_collectives =
@@ -101,10 +118,10 @@ fn in_step_but_for(walkers: &[Walker<'_>], cuts: &[RankCut]) -> Option<FxHashSet
     for Walker { scan, at, .. } in walkers.iter().filter(|_| !unmarked.is_empty()) {
         let mut own = vec![Vec::new(); scan.queues.len()];
         for item in &scan.items[*at..(at + scan.items.len()).div_ceil(2)] {
-            if let Kind::Op { lane, shape, place, .. } = item.kind {
+            if let Kind::Op { lane, digest, place, .. } = item.kind {
                 let (lane, queue) = scan.lanes[lane as usize];
                 // The two ends of a message come from different lines.
-                own[queue].push(shape ^ if lane.channel.is_none() { place } else { 0 });
+                own[queue].push(digest.map_or(0, |it| it.hash) ^ if lane.channel.is_none() { place } else { 0 });
             }
         }
         let has_others = own.iter().filter(|stream| !stream.is_empty()).count() > 1;

@@ -5,7 +5,7 @@ mod reduce;
 use reduce::Reducer;
 use rustc_hash::FxHashMap;
 
-use crate::digest::fold;
+use crate::digest::Digest;
 use crate::store::Stretch;
 use crate::{End, PgId, Rank, StepSource, Trace};
 
@@ -47,7 +47,7 @@ pub(super) struct Item {
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     /// `place` is equal for ops from the same line. `ordinal` is its place in its sequence, from 0.
-    Op { lane: u32, shape: u32, place: u32, ordinal: u64 },
+    Op { lane: u32, digest: Option<Digest>, place: u32, ordinal: u64 },
     /// An op that is in no sequence, as far as is known.
     Loose,
     /// The graph's ops follow it.
@@ -60,7 +60,7 @@ pub(super) enum Kind {
 #[derive(Clone, Default)]
 pub(super) struct Totals {
     /// By lane: how many ops, their digest if it is known, and how many items lie up to the last of them.
-    pub lanes: Vec<(u64, Option<u32>, usize)>,
+    pub lanes: Vec<(u64, Option<Digest>, usize)>,
     /// The steps of the `counts` record, and the marks of each source since.
     pub steps: (u64, [u64; StepSource::RATINGS]),
     pub launches: u64,
@@ -83,9 +83,10 @@ impl Totals {
     /// Adds the item that has this many others before it.
     pub fn count(&mut self, item: &Item, index: usize) {
         match item.kind {
-            Kind::Op { lane, shape, .. } => {
+            Kind::Op { lane, digest: own, .. } => {
                 let (count, digest, _) = self.lanes[lane as usize];
-                self.lanes[lane as usize] = (count.saturating_add(1), digest.map(|it| fold(it, shape)), index + 1);
+                let digest = digest.zip(own).map(|(before, own)| before.then(own));
+                self.lanes[lane as usize] = (count.saturating_add(1), digest, index + 1);
             }
             Kind::Launch => self.launches = self.launches.saturating_add(1),
             Kind::Mark { source, ends_step } => self.steps.1[usize::from(source)] += u64::from(ends_step),
@@ -95,7 +96,7 @@ impl Totals {
 }
 
 pub(super) struct Scan<'a> {
-    trace: &'a Trace,
+    pub trace: &'a Trace,
     pub rank: Rank,
     pub stretch: Stretch,
     /// What lies before the first of `items`.

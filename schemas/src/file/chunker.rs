@@ -6,10 +6,11 @@ use rustc_hash::FxHashMap;
 
 use super::IndexRow;
 use crate::block::{Block, BlockWriter, may_be_shared, may_be_template};
+use crate::digest::is_pairwise;
 use crate::rows::{self, RowReader};
 use crate::stream::Encoder;
 use crate::tally::Tally;
-use crate::{Entry, Frame, Rank, Record, Stack, StackId};
+use crate::{Entry, Frame, Rank, Record, Stack, StackId, Trace};
 
 /// A chunk is closed once its records weigh this much, as 8,192 rows do. It is what one flipped bit can cost.
 pub(super) const CHUNK_WEIGHT: usize = 128 << 10;
@@ -63,6 +64,7 @@ pub(super) struct Buffers {
 
 pub(super) struct Chunker<'a, F> {
     buffers: &'a mut Buffers,
+    trace: &'a Trace,
     put: F,
     row: IndexRow,
     tally: Tally,
@@ -78,6 +80,11 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
     type Template = usize;
 
     fn template(&mut self, record: &Record) -> usize {
+        if let (Record::Op(op), Some(rank)) = (record, self.row.rank)
+            && let Some(group) = is_pairwise(op).then(|| self.trace.group(op.key.pg_id)).flatten()
+        {
+            self.tally.join(group, rank);
+        }
         let Buffers { templates, places, bytes, .. } = self.buffers;
         bytes.clear();
         Encoder::default().encode(None, record, bytes);
@@ -138,10 +145,10 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
 }
 
 impl<'a, F: FnMut(Output)> Chunker<'a, F> {
-    pub fn new(rank: Option<Rank>, buffers: &'a mut Buffers, put: F) -> Self {
+    pub fn new(trace: &'a Trace, rank: Option<Rank>, buffers: &'a mut Buffers, put: F) -> Self {
         let (tally, checkpoints, has_begun, hole, ops_before) = Default::default();
         let row = IndexRow { rank, ..IndexRow::default() };
-        Self { buffers, put, row, tally, checkpoints, has_begun, hole, ops_before }
+        Self { buffers, trace, put, row, tally, checkpoints, has_begun, hole, ops_before }
     }
 
     /// Has `write` add a record to the chunk, and to the lasting records if it is one.

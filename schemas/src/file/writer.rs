@@ -39,7 +39,7 @@ pub struct Written {
 pub(crate) fn write(trace: &Trace, out: impl Write) -> io::Result<Written> {
     let mut writer = FileWriter::new(out)?;
     let (mut buffers, mut outputs) = (Buffers::default(), Vec::new());
-    let mut world = Chunker::new(None, &mut buffers, |output| outputs.push(output));
+    let mut world = Chunker::new(trace, None, &mut buffers, |output| outputs.push(output));
     world.record(Entry::untimed(trace.run.clone()));
     trace.groups.iter().for_each(|group| world.record(Entry::untimed(group.clone())));
     world.finish();
@@ -89,7 +89,7 @@ fn encode(
     for batch in batches {
         let mut turn = Vec::new();
         for rank in batch.map(|rank| Rank(rank as u32)) {
-            let mut chunker = Chunker::new(Some(rank), &mut buffers, |output| {
+            let mut chunker = Chunker::new(trace, Some(rank), &mut buffers, |output| {
                 if turn.len() == most {
                     let _ = sender.send(std::mem::take(&mut turn));
                 }

@@ -62,7 +62,7 @@ pub(super) fn translate<'a>(record: &mut Record, members_of: impl Fn(PgId) -> Op
             for (members, group) in counts.groups.iter_mut().filter_map(|it| Some((members_of(it.pg_id)?, it))) {
                 // A digest has the roots in it.
                 if members.iter().any(|(&seat, rank)| seat != rank.0) {
-                    group.digest = 0;
+                    (group.digest, group.balance) = (0, None);
                 }
                 group.channels.retain_mut(|it| members.get(&it.peer.0).map(|&peer| it.peer = peer).is_some());
                 group.channels.sort_by_key(|channel| (channel.peer, channel.tag));

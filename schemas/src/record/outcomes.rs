@@ -105,8 +105,10 @@ records! {
         ..
         /// Sends and receives.
         channels: Vec<ChannelCounts>,
-        /// The digest of those collectives, or 0 if it is not known.
+        /// The digest of those collectives. It means nothing without a `balance`.
         digest: u32,
+        /// What the rank sent in them, less what it expected. Those of all members sum to 0. Absent if it is not known.
+        balance: Option<u32>,
     }
 
     /// How much a rank has exchanged with one peer under one tag.

@@ -26,6 +26,7 @@ pub struct ShardWriter {
     segment: Segment,
     encoder: RepeatEncoder,
     scratch: Vec<u8>,
+    rank: Rank,
     tally: Tally,
     lasting: Lasting,
     status: Status,
@@ -72,7 +73,7 @@ impl ShardWriter {
         let lasting = first(segment::LASTING_MAGIC_VALUE, header::NEWEST_LASTING)?;
         let lasting = Lasting { segment: lasting, encoder: Encoder::default(), count: 0 };
         let (encoder, scratch, tally) = Default::default();
-        let mut writer = Self { segment, encoder, scratch, tally, lasting, status, store, path };
+        let mut writer = Self { segment, encoder, scratch, rank, tally, lasting, status, store, path };
         writer.append(None, &run.clone().into())?;
         // Last, so that a reader never finds a shard that does not yet say whose it is.
         for (index, &bytes) in MAGIC.as_chunks().0.iter().enumerate() {
@@ -172,6 +173,9 @@ impl ShardWriter {
     /// Writes the second copy of a lasting record.
     #[cold]
     fn keep(&mut self, t_ns: Option<u64>, record: &Record) -> io::Result<()> {
+        if let Record::Group(group) = record {
+            self.tally.join(group, self.rank);
+        }
         let (Lasting { segment, encoder, count }, mut bytes) = (&mut self.lasting, Vec::new());
         encoder.encode(t_ns, record, &mut bytes);
         if bytes.len() > segment.room() {

@@ -2,64 +2,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use commtrace_plan::{Difference, Seat, custom};
-use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp, StackId};
+use commtrace_plan::Seat;
+use commtrace_schemas::{Rank, Signature, StackId};
 use rustc_hash::FxHashMap;
 
 use super::align::{Edit, Skip, Symbol, by_habit};
 use super::case::{Case, Spot};
-
-/// What the ranks of an op have to agree on. The splits of an all-to-all are agreed on in pairs, and are not here.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Shape {
-    kind: OpKind,
-    /// A digest of its name if it is a custom op, and else the same for all.
-    name: Option<u64>,
-    dtype: Option<Dtype>,
-    root: Option<Rank>,
-    size: [Option<u64>; 2],
-    reduction: Option<ReduceOp>,
-}
-
-impl Shape {
-    pub fn of(op: &Op) -> Self {
-        use OpKind::*;
-        let (input, output) = (op.in_count, op.out_count);
-        let size = match op.kind {
-            AllReduce | Broadcast | Reduce | Send | Recv => [input.max(output), None],
-            AllGather => [input.filter(|_| op.out_splits.iter().all(|&share| Some(share) == input)), output],
-            ReduceScatter => [input, output.filter(|_| op.in_splits.iter().all(|&share| Some(share) == output))],
-            Gather => [input, None],
-            Scatter => [output, None],
-            AllToAll | Barrier | Custom | Unknown => [None, None],
-        };
-        Self {
-            kind: if op.kind == Recv { Send } else { op.kind },
-            // The two ends of a message may well have different names.
-            name: (op.kind != Unknown).then(|| custom::own_name(op).filter(|_| !op.kind.is_p2p()).map_or(0, digest)),
-            dtype: Some(op.dtype).filter(|&dtype| dtype != Dtype::Unknown && !matches!(op.kind, Barrier | Custom)),
-            root: op.root.filter(|_| op.kind.has_root()),
-            size,
-            reduction: op.reduction().filter(|&reduction| reduction != ReduceOp::Unknown),
-        }
-    }
-
-    /// The first way in which two shapes are known to differ. What a source does not give differs from nothing.
-    pub fn difference(&self, other: &Self) -> Option<Difference> {
-        fn differ<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
-            a.zip(b).is_some_and(|(a, b)| a != b)
-        }
-        let kind = |shape: &Self| Some(shape.kind).filter(|kind| !matches!(kind, OpKind::Unknown | OpKind::Custom));
-        let tests = [
-            (Difference::Kind, differ(kind(self), kind(other)) || differ(self.name, other.name)),
-            (Difference::Dtype, differ(self.dtype, other.dtype)),
-            (Difference::Root, differ(self.root, other.root)),
-            (Difference::Size, differ(self.size[0], other.size[0]) || differ(self.size[1], other.size[1])),
-            (Difference::ReduceOp, differ(self.reduction, other.reduction)),
-        ];
-        tests.into_iter().find_map(|(difference, found)| found.then_some(difference))
-    }
-}
 
 pub(super) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -117,7 +65,7 @@ impl<'a> Symbols<'a> {
     pub fn of(&mut self, seat: Seat) -> Symbol {
         let op = self.case.op(seat);
         let place = if op.kind.is_p2p() { None } else { self.place((seat.rank, seat.call)) };
-        let shape = Shape::of(&op);
-        Symbol { kind: (shape.kind, shape.name), shape: digest(shape), place }
+        let shape = Signature::of(&op);
+        Symbol { kind: (shape.kind, shape.name.map(u64::from)), shape: digest(shape), place }
     }
 }

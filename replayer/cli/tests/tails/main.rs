@@ -4,6 +4,7 @@
 #[allow(dead_code, reason = "the tests of planted faults use the rest")]
 #[path = "../planted_faults/faults.rs"]
 mod faults;
+mod old_faults;
 #[path = "../planted_faults/program.rs"]
 mod program;
 mod traces;

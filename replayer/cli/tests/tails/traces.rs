@@ -70,6 +70,7 @@ pub fn without_oldest(trace: &Trace, lose: impl Fn(Rank, usize) -> usize) -> Tra
     edited(trace, |rank, mut entries| {
         let (rest, mut tally) = (entries.split_off(lose(rank, entries.len())), Tally::default());
         if !entries.is_empty() {
+            trace.groups.iter().for_each(|group| tally.join(group, rank));
             entries.iter().for_each(|entry| tally.observe_at(entry.t_ns, &entry.record));
             entries.retain(|entry| entry.record.is_lasting());
             entries.push(Entry::untimed(tally.counts()));

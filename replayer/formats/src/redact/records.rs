@@ -161,7 +161,14 @@ fn done(aliases: &Aliases, done: Done) -> Done {
 
 fn counts(counts: Counts) -> Counts {
     let channel = |it| rebuilt!(ChannelCounts from it; kept: peer sent received tag sent_digest received_digest;);
-    let group = |it| rebuilt!(GroupCounts from it; kept: pg_id collectives digest; channels: channels.into_iter().map(channel).collect(),);
+    // A digest has the names of custom ops in it, which a guess could be tested against.
+    let group = |GroupCounts { pg_id, collectives, channels, digest: _, balance: _ }| GroupCounts {
+        pg_id,
+        collectives,
+        channels: channels.into_iter().map(channel).collect(),
+        digest: 0,
+        balance: None,
+    };
     rebuilt!(Counts from counts; kept: steps launches longest_gap_ns; groups: groups.into_iter().map(group).collect(),)
 }
 

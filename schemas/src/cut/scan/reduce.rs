@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Item, Kind, Lane, Scan, Sequence};
-use crate::digest::shape;
+use crate::digest::{Digest, Place};
 use crate::tally::counted_tag;
 use crate::{Counts, Done, Entry, GraphId, Op, OpKey, OpKind, Rank, Record, Source, StackId, StepSource, ThreadId};
 
@@ -48,7 +48,7 @@ struct Form {
     kind: OpKind,
     peer: Option<Rank>,
     tag: i64,
-    shape: u32,
+    digest: Option<Digest>,
     place: u32,
 }
 
@@ -72,11 +72,11 @@ impl Reducer {
         }
         match record {
             Record::Op(ref op @ Op { graph: Some(graph), .. }) => {
-                let form = self.form(op);
+                let form = self.form(scan, op);
                 self.bodies.entry(graph).or_default().push(form);
             }
             Record::Op(op) => {
-                let (form, member) = (self.form(&op), op.member.unwrap_or(0));
+                let (form, member) = (self.form(scan, &op), op.member.unwrap_or(0));
                 if op.kind.is_p2p() && op.peer.is_none() {
                     self.unresolved.insert((op.key, member), (next, form));
                 }
@@ -128,13 +128,14 @@ impl Reducer {
         }
     }
 
-    fn form(&self, op: &Op) -> Form {
+    fn form(&self, scan: &Scan<'_>, op: &Op) -> Form {
+        let digest = Digest::of(op, || Place::of(scan.trace.group(op.key.pg_id)?, scan.rank));
         let place = op.stack.and_then(|id| self.places.get(&id)).copied().unwrap_or(0);
         let member = op.member.unwrap_or(0);
-        Form { key: op.key, member, kind: op.kind, peer: op.peer, tag: counted_tag(op.tag), shape: shape(op), place }
+        Form { key: op.key, member, kind: op.kind, peer: op.peer, tag: counted_tag(op.tag), digest, place }
     }
 
-    fn issue(&mut self, scan: &mut Scan<'_>, Form { key, kind, peer, tag, shape, place, .. }: Form) -> Kind {
+    fn issue(&mut self, scan: &mut Scan<'_>, Form { key, kind, peer, tag, digest, place, .. }: Form) -> Kind {
         self.has_issued = true;
         let channel = peer.filter(|_| kind.is_p2p()).map(|peer| (peer, tag, kind == OpKind::Recv));
         if kind.is_p2p() && channel.is_none() {
@@ -142,7 +143,7 @@ impl Reducer {
         }
         let lane = self.lane(scan, Lane { pg_id: key.pg_id, channel });
         let issued = &mut scan.queues[scan.lanes[lane as usize].1].issued;
-        Kind::Op { lane, shape, place, ordinal: std::mem::replace(issued, issued.saturating_add(1)) }
+        Kind::Op { lane, digest, place, ordinal: std::mem::replace(issued, issued.saturating_add(1)) }
     }
 
     fn lane(&mut self, scan: &mut Scan<'_>, lane: Lane) -> u32 {
@@ -154,20 +155,22 @@ impl Reducer {
             let receives = lane.channel.is_some_and(|(.., receives)| receives);
             let queue = scan.queue(Sequence { pg_id: lane.pg_id, channel }, receives);
             scan.lanes.push((lane, queue));
-            scan.origin.lanes.push((0, Some(0), 0));
+            scan.origin.lanes.push((0, Some(Digest::default()), 0));
             scan.lanes.len() as u32 - 1
         })
     }
 
     fn begin(&mut self, scan: &mut Scan<'_>, counts: &Counts) {
-        scan.origin.lanes.fill((0, Some(0), 0));
+        scan.origin.lanes.fill((0, Some(Digest::default()), 0));
         scan.queues.iter_mut().for_each(|queue| queue.issued = 0);
         for group in &counts.groups {
             let ends = group.channels.iter().flat_map(|it| {
                 let end = |receives| Some((it.peer, counted_tag(it.tag), receives));
-                [(end(false), it.sent, it.sent_digest), (end(true), it.received, it.received_digest)]
+                let known = |hash| (hash != 0).then_some(Digest { hash, balance: 0 });
+                [(end(false), it.sent, known(it.sent_digest)), (end(true), it.received, known(it.received_digest))]
             });
-            for (channel, count, digest) in ends.chain([(None, group.collectives, group.digest)]).filter(|it| it.1 > 0)
+            for (channel, count, digest) in
+                ends.chain([(None, group.collectives, Digest::of_counts(group))]).filter(|it| it.1 > 0)
             {
                 self.count_earlier(scan, Lane { pg_id: group.pg_id, channel }, count, digest);
             }
@@ -179,10 +182,10 @@ impl Reducer {
     }
 
     /// Adds ops that lie before the origin.
-    fn count_earlier(&mut self, scan: &mut Scan<'_>, lane: Lane, count: u64, digest: u32) {
+    fn count_earlier(&mut self, scan: &mut Scan<'_>, lane: Lane, count: u64, digest: Option<Digest>) {
         let lane = self.lane(scan, lane) as usize;
         let (total, issued) = (&mut scan.origin.lanes[lane], &mut scan.queues[scan.lanes[lane].1].issued);
-        (total.0, total.1) = (total.0.saturating_add(count), Some(digest).filter(|&digest| digest != 0));
+        (total.0, total.1) = (total.0.saturating_add(count), digest);
         *issued = issued.saturating_add(count);
     }
 
@@ -197,7 +200,7 @@ impl Reducer {
         } else if let Some((item, form)) = self.unresolved.remove(&name) {
             self.settle(scan, item, Form { peer: Some(peer), ..form });
         } else if self.begins_late {
-            self.count_earlier(scan, Lane { pg_id: key.pg_id, channel: Some((peer, 0, true)) }, 1, 0);
+            self.count_earlier(scan, Lane { pg_id: key.pg_id, channel: Some((peer, 0, true)) }, 1, None);
         }
     }
 
@@ -207,7 +210,7 @@ impl Reducer {
             scan.items[at].kind = self.issue(scan, form);
         } else {
             let channel = form.peer.map(|peer| (peer, form.tag, form.kind == OpKind::Recv));
-            self.count_earlier(scan, Lane { pg_id: form.key.pg_id, channel }, 1, 0);
+            self.count_earlier(scan, Lane { pg_id: form.key.pg_id, channel }, 1, None);
         }
     }
 

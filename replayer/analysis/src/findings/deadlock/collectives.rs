@@ -4,7 +4,7 @@
 //! counts of their ops tell which. Where they stop at the first op, the call sites have to.
 
 use commtrace_plan::Standstill;
-use commtrace_schemas::PgId;
+use commtrace_schemas::{PgId, Signature};
 
 use super::{makes_up, went_past};
 use crate::findings::Finding;
@@ -12,7 +12,7 @@ use crate::findings::align::Edit;
 use crate::findings::case::{Case, Spot};
 use crate::findings::disagreement::{Basis, Sequence, passed_by, shortfall};
 use crate::findings::group_order::Sides;
-use crate::findings::symbol::{Shape, Symbols};
+use crate::findings::symbol::Symbols;
 use crate::findings::waits::{Waits, waiting};
 
 pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Standstill, y: &Standstill) -> Option<Finding> {
@@ -96,7 +96,8 @@ fn read(case: Case<'_>, sides: &Sides) -> Option<Reading> {
         return Some(Reading::Skipped);
     }
     let history = case.job.rank(usual.0);
-    let alike =
-        |op| history.shape(op).key.pg_id == odd_op.key.pg_id && Shape::of(&history.op(op)) == Shape::of(&odd_op);
+    let alike = |op| {
+        history.shape(op).key.pg_id == odd_op.key.pg_id && Signature::of(&history.op(op)) == Signature::of(&odd_op)
+    };
     (in_loop(usual_place) && !history.ops.ids().any(alike)).then_some(Reading::Added)
 }

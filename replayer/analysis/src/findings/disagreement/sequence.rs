@@ -1,12 +1,12 @@
 //! The meetings that follow each other in one order: a group's collectives, or the messages from one rank to another.
 
 use commtrace_plan::{CallId, CommId, Meeting, Seat};
-use commtrace_schemas::Rank;
+use commtrace_schemas::{Rank, Signature};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::findings::align::Stream;
 use crate::findings::case::{Case, Spot, spot};
-use crate::findings::symbol::{Shape, Symbols};
+use crate::findings::symbol::Symbols;
 
 /// Ranks are given by their positions in its meetings.
 pub(in crate::findings) struct Sequence<'a> {
@@ -17,7 +17,7 @@ pub(in crate::findings) struct Sequence<'a> {
 /// The ranks that agree on one op.
 pub(super) struct Camp {
     /// `None` for the ranks that have left without issuing it.
-    pub shape: Option<Shape>,
+    pub shape: Option<Signature>,
     pub positions: Vec<usize>,
 }
 
@@ -86,7 +86,7 @@ impl<'a> Sequence<'a> {
         let mut by_shape = FxHashMap::<_, Vec<usize>>::default();
         for (position, seat) in (0..self.meetings.size).map(|position| (position, self.seat(at, position))) {
             if (seat.is_some() || self.has_left(position)) && !ignored.contains(&self.rank(position)) {
-                by_shape.entry(seat.map(|seat| Shape::of(&self.case.op(seat)))).or_default().push(position);
+                by_shape.entry(seat.map(|seat| Signature::of(&self.case.op(seat)))).or_default().push(position);
             }
         }
         let mut camps: Vec<_> = by_shape.into_iter().map(|(shape, positions)| Camp { shape, positions }).collect();

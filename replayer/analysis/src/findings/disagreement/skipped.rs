@@ -1,12 +1,11 @@
 //! `missing_op` and `extra_op`: ops that some ranks issued and others did not.
 
 use commtrace_plan::Seat;
-use commtrace_schemas::StepSource;
+use commtrace_schemas::{Signature, StepSource};
 
 use super::{Basis, Sequence};
 use crate::findings::align::Skip;
 use crate::findings::case::{Spot, spot};
-use crate::findings::symbol::Shape;
 use crate::findings::{Finding, Kind, words};
 
 /// Two sides, by their positions in a sequence. Neither is empty.
@@ -85,5 +84,5 @@ fn is_one_off(sequence: &Sequence<'_>, at: usize, holder: usize) -> bool {
 fn usual_call(sequence: &Sequence<'_>, at: usize, position: usize, seat: Seat) -> Option<Spot> {
     let (case, earlier) = (sequence.case, if sequence.is_of_messages() { 0..at } else { 0..0 });
     let mut seats = earlier.rev().filter_map(|at| sequence.seat(at, position));
-    seats.find(|&other| Shape::of(&case.op(other)) == Shape::of(&case.op(seat))).map(spot)
+    seats.find(|&other| Signature::of(&case.op(other)) == Signature::of(&case.op(seat))).map(spot)
 }
