@@ -17,6 +17,7 @@ pub mod folder;
 mod ids;
 pub mod jsonl;
 pub mod limits;
+mod memory;
 mod record;
 pub mod rows;
 pub mod shard;

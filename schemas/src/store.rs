@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use crate::file::TraceFile;
 use crate::folder::World;
+use crate::memory::Encoded;
 use crate::sink::Sink;
 use crate::stacks::Stacks;
-use crate::{Entry, Rank, Record};
+use crate::{End, EndState, Entry, Rank};
 
 /// What a record in memory is taken to weigh, in choices that go by stored bytes.
 const BYTES_A_RECORD: u64 = 16;
@@ -15,7 +16,11 @@ const BYTES_A_RECORD: u64 = 16;
 pub(crate) enum Store {
     File(TraceFile),
     Shards(Box<World>),
-    Memory(BTreeMap<Rank, Vec<Entry>>),
+    Memory {
+        ranks: BTreeMap<Rank, Encoded>,
+        /// Whether a rank without an `end` record has finished.
+        is_finished_by_default: bool,
+    },
     Made(Box<Maker>),
 }
 
@@ -84,24 +89,26 @@ impl Store {
         match self {
             Self::File(file) => file.stretch(Some(rank), bytes),
             Self::Shards(world) => world.shard(rank).map(|shard| shard.stretch(bytes)).unwrap_or_default(),
-            Self::Memory(_) | Self::Made(_) => Stretch::default(),
+            Self::Memory { .. } | Self::Made(_) => Stretch::default(),
         }
     }
 
     /// Gives records, with a `lost` record for each hole.
     pub fn read(&self, rank: Rank, reading: Reading<'_>, sink: &mut impl Sink) {
-        let mut give = |entry| {
-            sink.forget_templates();
-            sink.entry(entry);
-        };
         match self {
             Self::File(file) => file.read(Some(rank), reading, sink),
             Self::Shards(world) => world.read(rank, reading, sink),
-            Self::Memory(ranks) => {
-                ranks.get(&rank).into_iter().flatten().cloned().for_each(give);
+            Self::Memory { ranks, is_finished_by_default } => {
+                let records = ranks.get(&rank).inspect(|records| records.read(reading.stacks, sink));
+                if *is_finished_by_default && !records.is_some_and(|records| records.has_end) {
+                    sink.entry(Entry::untimed(End::new(EndState::Finished)));
+                }
                 (reading.on_piece)(self.bytes(rank));
             }
-            Self::Made(make) => make(rank, &mut give),
+            Self::Made(make) => make(rank, &mut |entry| {
+                sink.forget_templates();
+                sink.entry(entry);
+            }),
         }
     }
 
@@ -110,7 +117,7 @@ impl Store {
         match self {
             Self::File(file) => file.bytes(rank),
             Self::Shards(world) => world.shard(rank).map_or(0, |shard| shard.bytes()),
-            Self::Memory(ranks) => ranks.get(&rank).map_or(0, |entries| entries.len() as u64 * BYTES_A_RECORD),
+            Self::Memory { ranks, .. } => ranks.get(&rank).map_or(0, |records| records.count * BYTES_A_RECORD),
             Self::Made(_) => 0,
         }
     }
@@ -120,7 +127,7 @@ impl Store {
         match self {
             Self::File(file) => file.bytes_on_disk(),
             Self::Shards(world) => world.shards().map(|shard| shard.bytes()).sum(),
-            Self::Memory(_) | Self::Made(_) => 0,
+            Self::Memory { .. } | Self::Made(_) => 0,
         }
     }
 
@@ -129,20 +136,16 @@ impl Store {
         match self {
             Self::File(file) => file.skippable_bytes(rank),
             Self::Shards(world) => world.shard(rank).map_or(0, |shard| shard.skippable_bytes()),
-            Self::Memory(_) | Self::Made(_) => self.bytes(rank),
+            Self::Memory { .. } | Self::Made(_) => self.bytes(rank),
         }
     }
 
     /// Whether the rank's oldest records may be gone. It is told without reading any from a disk.
     pub fn may_begin_late(&self, rank: Rank) -> bool {
-        let begins_late = |entries: &[Entry]| {
-            let mut records = entries.iter().map(|entry| &entry.record);
-            matches!(records.find(|record| record.is_counted() || record.is_counts()), Some(Record::Counts(_)))
-        };
         match self {
             Self::File(file) => file.may_begin_late(rank),
             Self::Shards(world) => world.shard(rank).is_some_and(|shard| shard.has_dropped()),
-            Self::Memory(ranks) => ranks.get(&rank).is_some_and(|entries| begins_late(entries)),
+            Self::Memory { ranks, .. } => ranks.get(&rank).is_some_and(|records| records.begins_late == Some(true)),
             Self::Made(_) => false,
         }
     }

@@ -8,6 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use memmap2::Mmap;
+use memmap2::UncheckedAdvice::DontNeed;
+
 use crate::cut::Cut;
 use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
@@ -48,7 +51,7 @@ impl Trace {
             let mut file = File::open(path).map_err(Error::reading(path))?;
             // SAFETY: commtrace replaces trace files by renaming and never changes one in place. Of a shard, which
             // does change, only the constant first bytes are looked at.
-            let map = unsafe { memmap2::Mmap::map(&file) }.ok().filter(|map| !map.is_empty());
+            let map = unsafe { Mmap::map(&file) }.ok().filter(|map| !map.is_empty());
             let mut piped = Vec::new();
             if map.is_none() {
                 file.read_to_end(&mut piped).map_err(Error::reading(path))?;
@@ -64,7 +67,11 @@ impl Trace {
             } else if bytes.starts_with(shard::MAGIC) {
                 folder::choose(path, folder::worlds_of(&[path.to_owned()])?, world)?.into()
             } else {
-                jsonl::read(path, bytes)?
+                jsonl::read(path, bytes, |read| {
+                    // SAFETY: the mapping is shared and only read, so a page that is dropped comes back as it was.
+                    let release = |map: &Mmap| unsafe { map.unchecked_advise_range(DontNeed, read.start, read.len()) };
+                    let _ = map.as_ref().map(release);
+                })?
             }
         };
         trace.within_bounds(path)
@@ -78,7 +85,8 @@ impl Trace {
 
     /// A trace made of records in memory. A rank without an `end` record has ended in an unknown way.
     pub fn from_records(run: Run, groups: Vec<Group>, ranks: BTreeMap<Rank, Vec<Entry>>) -> Self {
-        Self::new(run, groups, Vec::new(), Store::Memory(ranks))
+        let ranks = ranks.into_iter().map(|(rank, entries)| (rank, entries.into_iter().collect())).collect();
+        Self::new(run, groups, Vec::new(), Store::Memory { ranks, is_finished_by_default: false })
     }
 
     /// A trace whose ranks' records are made whenever they are read.
@@ -103,7 +111,7 @@ impl Trace {
     /// A trace file or JSON Lines that is in memory, as one from an archive is. `path` names it in errors.
     pub fn from_memory(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         if !bytes.starts_with(SIGNATURE) {
-            return jsonl::read(path, &bytes)?.within_bounds(path);
+            return jsonl::read(path, &bytes, drop)?.within_bounds(path);
         }
         let version = version_of(path, &bytes)?;
         Self::from_file(path, TraceFile::in_memory(bytes, version))?.within_bounds(path)
@@ -114,7 +122,7 @@ impl Trace {
         Self::from_file(Path::new("memory"), TraceFile::in_memory(bytes, FORMAT_VERSION))
     }
 
-    fn new(run: Run, mut groups: Vec<Group>, warnings: Vec<String>, store: Store) -> Self {
+    pub(crate) fn new(run: Run, mut groups: Vec<Group>, warnings: Vec<String>, store: Store) -> Self {
         groups.sort_by_key(|group| group.pg_id);
         Self {
             format_version: FORMAT_VERSION,

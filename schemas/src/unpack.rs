@@ -50,12 +50,13 @@ enum Head<'a> {
 }
 
 impl<'a> Input<'a> {
+    #[inline]
     pub fn new(rest: &'a [u8]) -> Self {
         Self { rest, depth: 0 }
     }
 
     /// Enters the array that comes next.
-    #[inline]
+    #[inline(always)]
     pub fn array(&mut self) -> Result<Elements<'_, 'a>> {
         match self.head()? {
             Head::Array(left) => Ok(Elements { input: self, left }),
@@ -63,7 +64,30 @@ impl<'a> Input<'a> {
         }
     }
 
-    #[inline]
+    /// Passes over a nil, if that comes next.
+    #[inline(always)]
+    pub fn takes_nil(&mut self) -> bool {
+        self.rest.strip_prefix(&[NIL]).map(|rest| self.rest = rest).is_some()
+    }
+
+    /// Appends the next value as words, which differ for any two that do. `None` if it is malformed.
+    #[inline(always)]
+    pub fn words(&mut self, words: &mut Vec<u64>) -> Option<()> {
+        match *self.rest {
+            [byte @ (..=0x7f | NIL | 0xc2 | 0xc3), ref rest @ ..] => {
+                self.rest = rest;
+                words.push(byte.into());
+            }
+            [marker @ 0xcc..=0xcf, ..] => words.extend([marker.into(), self.unsigned().ok()?]),
+            _ => {
+                let word = |bytes: &[u8]| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+                words.extend(self.skip(1).ok()?.chunks(8).map(word));
+            }
+        }
+        Some(())
+    }
+
+    #[inline(always)]
     pub fn unsigned(&mut self) -> Result<u64> {
         match self.head()? {
             Head::Unsigned(value) => Ok(value),
@@ -214,17 +238,38 @@ pub(crate) struct Elements<'i, 'a> {
 }
 
 impl<'a> Elements<'_, 'a> {
+    /// The next element modulo 2⁶⁴, unless it is nil or there is none.
+    #[inline(always)]
+    pub fn next_integer(&mut self) -> Result<Option<u64>> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        match self.input.head()? {
+            Head::Unsigned(value) => Ok(Some(value)),
+            Head::Signed(value) => Ok(Some(value.cast_unsigned())),
+            Head::Nil => Ok(None),
+            _ => malformed("needed an integer"),
+        }
+    }
+
+    /// Passes over the rest of an array, which has been read elsewhere and is followed by `rest`.
+    #[inline]
+    pub fn end_at(&mut self, rest: &'a [u8]) {
+        (self.left, self.input.rest) = (0, rest);
+    }
+
     /// The array that is left if `bytes` has this many of its elements.
     pub fn of<'i>(input: &'i mut Input<'a>, left: usize) -> Elements<'i, 'a> {
         Elements { input, left }
     }
 
     /// How many elements are left.
+    #[inline]
     pub fn len(&self) -> usize {
         self.left
     }
 
     /// How many elements are left, and the bytes that begin with them.
+    #[inline]
     pub fn place(&self) -> (usize, &'a [u8]) {
         (self.left, self.input.rest)
     }

@@ -96,15 +96,26 @@ fn joined(trace: &Trace, rank: u32) -> Joiner {
 }
 
 #[test]
-fn any_numbers_come_back_as_records_and_as_rows() {
-    let source = world_of([1, 50, 30_000].map(|count| shuffled(count, count as u64)).into());
-    let file = Trace::from_bytes(bytes_of(&source)).unwrap();
-    for rank in source.ranks() {
-        let expected = source.read_rank(rank);
-        assert!(file.read_rank(rank) == expected);
-        assert!(joined(&file, rank.0).entries == expected && joined(&source, rank.0).entries == expected);
+fn any_numbers_come_back_from_every_form_as_records_and_as_rows() {
+    let ended = |count: usize| {
+        let mut entries = shuffled(count, count as u64);
+        entries.retain(|entry| entry.record.event() != "end");
+        entries.push(Entry::untimed(End::new(EndState::Finished)));
+        entries
+    };
+    let ranks = Vec::from([1, 50, 30_000].map(ended));
+    let (memory, mut text) = (world_of(ranks.clone()), Vec::new());
+    let bytes = bytes_of(&memory);
+    jsonl::write(&memory, &mut text).unwrap();
+    let (file, text) = (Trace::from_bytes(bytes.clone()), Trace::from_memory(Path::new("text"), text));
+    let made = ranks.clone();
+    let made = Trace::from_fn(memory.run.clone(), Vec::new(), move |rank| made[rank.index()].clone());
+    for trace in [memory, file.unwrap(), text.unwrap(), made] {
+        for (rank, expected) in (0..).zip(&ranks) {
+            assert!(trace.read_rank(Rank(rank)) == *expected && joined(&trace, rank).entries == *expected);
+        }
+        assert!(bytes_of(&trace) == bytes);
     }
-    assert!(bytes_of(&file) == bytes_of(&source));
 }
 
 fn stack(id: u32, file: &str) -> Entry {

@@ -60,3 +60,20 @@ fn a_misspelt_field_is_a_warning() {
     assert_eq!(trace.warnings, [r#"line 2: the unknown field "asnyc" of "op" was ignored"#]);
     assert_eq!(trace.read_rank(Rank(0)).len(), 2);
 }
+
+#[test]
+fn a_long_text_is_read_in_pieces_as_if_it_were_one() {
+    let op = |at: usize| OP.replace("[1,", &format!("[{at},")).replace(":7", &format!(":{}", at / 7000 % 5));
+    let text = format!("{GROUP}\n{}\n", Vec::from_iter((0..60_000).map(op)).join("\n"));
+    let lines = exported(&text);
+    let ops = lines.lines().filter(|line| line.contains(r#""event":"op""#));
+    let is_right = |&(at, line): &(usize, &str)| {
+        line.contains(&format!("[{at},")) && line.ends_with(&format!(r#""site":"a b.py:{}"}}"#, at / 7000 % 5))
+    };
+    assert_eq!((ops.enumerate().filter(is_right).count(), lines.matches(r#""event":"stack""#).count()), (60_000, 5));
+
+    let unknown = open(format!("{text}{}", OP.replace("site", "sight"))).unwrap();
+    assert!(unknown.warnings[0].starts_with("line 60002: "), "{:?}", unknown.warnings);
+    let error = open(format!("{text}\n{}\n{{\n", GROUP.replace("[0, 1]", "[1, 0]"))).err().unwrap();
+    assert!(error.contains("line 60003: group 0 was defined differently"), "{error}");
+}

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::slice::Iter;
 
-use rustc_hash::FxHashMap;
 use zstd::zstd_safe::DCtx;
 
+use super::cache::TemplateCache;
 use super::column::{self, BitReader};
 use super::predict::{COLUMNS, Coder, Column, Layout, Predictor, Shape};
 use super::{FIRST_TEMPLATE, MOST_NUMBERS, NEXT_TEMPLATE, WHOLE, may_be_template};
@@ -46,14 +46,14 @@ struct Template<T> {
 /// Reads one rank's blocks.
 pub(crate) struct BlockReader<'a, T> {
     source: Option<&'a dyn StackSource>,
-    /// The templates of earlier blocks by their bytes, if there are several blocks.
-    known: Option<FxHashMap<Box<[u8]>, Template<T>>>,
+    /// The templates of earlier blocks, if there are several blocks.
+    known: Option<TemplateCache<Template<T>>>,
     templates: Vec<Template<T>>,
 }
 
 impl<'a, T: Copy> BlockReader<'a, T> {
     pub fn new(source: Option<&'a dyn StackSource>, has_many_blocks: bool) -> Self {
-        Self { source, known: has_many_blocks.then(FxHashMap::default), templates: Vec::new() }
+        Self { source, known: has_many_blocks.then(TemplateCache::new), templates: Vec::new() }
     }
 
     /// Gives at most `left` records of the block with these fields, and counts those down.
@@ -103,7 +103,7 @@ impl<'a, T: Copy> BlockReader<'a, T> {
         let mut columns = read_columns(&mut input, numbers)?;
         self.read_templates(&mut input, predictor, values, sink)?;
         let mut whole_left = input.array()?.len();
-        let mut whole = Decoder::new(input.rest, stacks, true);
+        let mut whole = Decoder::new(input.rest, stacks);
 
         let ids = columns.rest[Column::Template as usize].as_slice();
         let ids = &ids[..ids.len().min(usize::try_from(*left).unwrap_or(usize::MAX))];
@@ -151,7 +151,7 @@ impl<'a, T: Copy> BlockReader<'a, T> {
         sink: &mut impl Sink<Template = T>,
     ) -> Result<(), Malformed> {
         if self.known.as_ref().is_none_or(|known| known.len() > MOST_TEMPLATES) {
-            self.known.iter_mut().for_each(FxHashMap::clear);
+            self.known.iter_mut().for_each(|known| *known = TemplateCache::new());
             sink.forget_templates();
         }
         let (count, mut most_values) = (input.array()?.len(), 0);
@@ -163,16 +163,7 @@ impl<'a, T: Copy> BlockReader<'a, T> {
         for _ in 0..count {
             let template = match &mut self.known {
                 None => read_template(input, values, sink)?,
-                Some(known) => {
-                    let bytes = input.skip(1)?;
-                    match known.get(bytes) {
-                        Some(&template) => template,
-                        None => {
-                            let template = read_template(&mut Input::new(bytes), values, sink)?;
-                            *known.entry(bytes.into()).or_insert(template)
-                        }
-                    }
-                }
+                Some(known) => known.take(input, |input| read_template(input, values, sink))?,
             };
             most_values = most_values.max(template.shape.values as usize);
             predictor.add(template.shape);
@@ -201,20 +192,24 @@ fn read_template<S: Sink>(
 }
 
 fn read_columns<'n>(input: &mut Input<'_>, numbers: &'n mut Vec<u64>) -> Result<Columns<'n>, Malformed> {
-    let (mut bits, count) = (BitReader::new(input.bytes()?), input.array()?.len());
-    let mut ends = [0; COLUMNS];
-    numbers.clear();
+    let (rest, len) = (input.rest, input.bytes()?.len());
+    let mut bits = BitReader::new(&rest[rest.len() - input.rest.len() - len..], len);
+    let (count, mut ends, mut found) = (input.array()?.len(), [0; COLUMNS], 0);
     for (index, end) in ends.iter_mut().enumerate() {
         if index < count {
             let rest = input.array()?.len().saturating_sub(2);
             let (factor, tokens) = (input.unsigned()?, input.bytes()?);
             input.skip(rest)?;
-            if numbers.len() + tokens.len() > MOST_NUMBERS {
+            let most = found + tokens.len();
+            if most > MOST_NUMBERS {
                 return malformed("a block has too many numbers");
+            } else if most > found {
+                numbers.resize(most.max(numbers.len()), 0);
+                let bits = (!column::recurs(index)).then_some(&mut bits);
+                found += column::read(factor, tokens, bits, &mut numbers[found..most])?;
             }
-            column::read(factor, tokens, (!column::recurs(index)).then_some(&mut bits), numbers)?;
         }
-        *end = numbers.len();
+        *end = found;
     }
     input.skip(count.saturating_sub(COLUMNS))?;
     let rest = std::array::from_fn(|index| numbers[index.checked_sub(1).map_or(0, |it| ends[it])..ends[index]].iter());

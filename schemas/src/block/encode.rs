@@ -19,7 +19,7 @@ const LEVEL: i32 = 1;
 /// Tokens of noise match by chance. Such matches save nothing, and are slow to read.
 const MIN_MATCH: u32 = 7;
 /// A part of a block with so many bytes is worth an entropy table of its own.
-const OWN_TABLE: usize = 1024;
+const OWN_TABLE: usize = 2560;
 /// About what a record takes in a shard. A block's size is reckoned in those bytes.
 const ROW_WEIGHT: usize = 16;
 
@@ -114,6 +114,7 @@ pub(crate) struct BlockWriter {
 
 impl BlockWriter {
     /// About how many bytes its records would take in a shard.
+    #[inline]
     pub fn weight(&self) -> usize {
         self.weight
     }
@@ -181,7 +182,7 @@ impl BlockWriter {
         let (mut columns, mut ends, mut bits) = (Vec::new(), Vec::new(), BitWriter::default());
         write_array_len(&mut columns, COLUMNS as u32).expect(INFALLIBLE);
         let mut tokens = Vec::new();
-        for (index, numbers) in self.columns.0.iter().enumerate() {
+        for (index, numbers) in self.columns.0.iter_mut().enumerate() {
             tokens.clear();
             let factor = column::write(numbers, &mut tokens, (!column::recurs(index)).then_some(&mut bits));
             write_array_len(&mut columns, 2).expect(INFALLIBLE);
@@ -189,7 +190,6 @@ impl BlockWriter {
             write_bin(&mut columns, &tokens).expect(INFALLIBLE);
             ends.extend((factor != 0).then_some(columns.len()));
         }
-        bits.finish();
         let mut body = Vec::with_capacity(bits.bytes.len() + columns.len() + self.whole.bytes.len() + 1024);
         write_array_len(&mut body, 5).expect(INFALLIBLE);
         write_uint(&mut body, self.start_ns.unwrap_or(0)).expect(INFALLIBLE);

@@ -7,6 +7,7 @@
 //!
 //! No block needs another, except for the stacks that a file holds once for all ranks.
 
+mod cache;
 mod column;
 mod decode;
 mod encode;

@@ -10,7 +10,7 @@ use super::chunker::CHUNK_WEIGHT;
 use super::frame::{CHUNK, FOOTER, Frame, INDEX, LEANS, STACK, START};
 use super::stack_table::{Table, TableReader, tables};
 use crate::block::{BlockReader, StackSource};
-use crate::decode::Decoder;
+use crate::decode::{Decoder, PlainReader};
 use crate::sink::Sink;
 use crate::stacks::{SharedStack, Stacks};
 use crate::store::{Piece, Reading, Stretch};
@@ -137,12 +137,12 @@ impl TraceFile {
     /// Gives records of one rank, or of the world, with a `lost` record for each hole.
     pub fn read(&self, rank: Option<Rank>, reading: Reading<'_>, sink: &mut impl Sink) {
         let (Reading { stretch, parts, stacks, on_piece }, mut buffer) = (reading, Vec::new());
-        let mut blocks = BlockReader::new(Some(self), parts.len() > 1);
+        let (mut plain, mut blocks) = (PlainReader::new(stacks, true), BlockReader::new(Some(self), parts.len() > 1));
         let mut read = |tag, ordinal, offset, mut most: u64, sink: &mut _| {
-            let decoder = Decoder::new(self.elements(tag, (rank, ordinal), offset, &mut buffer)?, stacks, true);
+            let run = self.elements(tag, (rank, ordinal), offset, &mut buffer)?;
             match self.version {
-                1 => decoder.read_with_repeats(&mut most, sink),
-                _ => decoder.read_with_blocks(&mut blocks, &mut most, sink),
+                1 => plain.read(run, &mut most, sink),
+                _ => Decoder::new(run, stacks).read(&mut blocks, &mut most, sink),
             }
             Some(())
         };
@@ -173,7 +173,7 @@ impl TraceFile {
         for &offset in &table.offsets {
             if let Some(elements) = self.elements(STACK, (None, table.first.into()), offset, &mut buffer) {
                 let mut blocks = BlockReader::new(None, false);
-                Decoder::new(elements, stacks, false).read_with_blocks(&mut blocks, &mut { u64::MAX }, &mut reader);
+                Decoder::new(elements, stacks).read(&mut blocks, &mut { u64::MAX }, &mut reader);
                 break;
             }
         }

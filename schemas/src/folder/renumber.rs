@@ -16,28 +16,36 @@ impl<S> Renumbering<'_, S> {
     /// `false` if nothing is left of the record.
     #[inline]
     fn renumber(&self, record: &mut Record) -> bool {
-        let (Numbered { groups, members }, places) = (self.numbered, self.places);
+        let (members, places) = (&self.numbered.members, self.places);
         let is_left = members.is_empty() || seats::translate(record, |id| members.get(places.get(&id)?));
-        // A group whose definition was lost must not pass for another one.
-        let group = |id: &PgId| groups[*places.get(id)? as usize].as_ref();
-        record.for_each_pg_id(|id| *id = group(id).map_or(PgId(u32::MAX), |group| group.pg_id));
+        record.for_each_pg_id(|id| *id = self.number(*id));
         is_left
+    }
+
+    /// A group whose definition was lost must not pass for another one.
+    fn number(&self, id: PgId) -> PgId {
+        let group = self.places.get(&id).and_then(|&place| self.numbered.groups[place as usize].as_ref());
+        group.map_or(PgId(u32::MAX), |group| group.pg_id)
     }
 }
 
-/// No row that a shard gives has a group among its values.
 impl<S: Sink> Sink for Renumbering<'_, S> {
-    type Template = S::Template;
+    /// With whether its rows' value is a group.
+    type Template = (S::Template, bool);
 
-    fn template(&mut self, record: &Record) -> S::Template {
+    fn template(&mut self, record: &Record) -> Self::Template {
+        if matches!(record, Record::NewGroup(_) | Record::DestroyGroup(_)) {
+            return (self.sink.template(record), true);
+        }
         let mut record = record.clone();
         self.renumber(&mut record);
-        self.sink.template(&record)
+        (self.sink.template(&record), false)
     }
 
-    #[inline]
-    fn row(&mut self, template: S::Template, t_ns: Option<u64>, values: &[u64]) {
-        self.sink.row(template, t_ns, values);
+    #[inline(always)]
+    fn row(&mut self, (template, is_of_group): Self::Template, t_ns: Option<u64>, values: &[u64]) {
+        let group = is_of_group.then(|| [self.number(PgId(values[0] as u32)).0.into()]);
+        self.sink.row(template, t_ns, group.as_ref().map_or(values, |group| group));
     }
 
     fn stack(&mut self, t_ns: Option<u64>, id: StackId, stack: &SharedStack) {

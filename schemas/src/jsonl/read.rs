@@ -2,19 +2,28 @@
 
 use std::borrow::Cow;
 use std::collections::btree_map::Entry as Slot;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::limits::MAX_RECORD_BYTES;
-use crate::{
-    End, EndState, Entry, Error, Frame, Group, MAX_RANKS, Origin, PgId, Rank, Record, Result, Run, Stack, StackId,
-    Trace,
-};
+use super::line::{self, Common};
+use crate::memory::Encoded;
+use crate::sink::Records;
+use crate::stacks::Stacks;
+use crate::store::Store;
+use crate::{Entry, Error, Frame, Group, MAX_RANKS, Origin, PgId, Rank, Record, Result, Run, Stack, StackId, Trace};
 
-pub(crate) fn read(path: &Path, bytes: &[u8]) -> Result<Trace> {
+/// About so much text is parsed by one thread at a time.
+const PIECE_BYTES: usize = 2 << 20;
+
+/// A line's number, and what is wrong with it.
+type Mistake = (usize, String);
+
+/// `release` is told of bytes that are no longer needed.
+pub(crate) fn read(path: &Path, bytes: &[u8], release: impl Fn(Range<usize>)) -> Result<Trace> {
     let text = decode_text(bytes);
     match text.trim_ascii_start() {
         [b'{', b'\r' | b'\n', ..] => {
@@ -28,15 +37,23 @@ pub(crate) fn read(path: &Path, bytes: &[u8]) -> Result<Trace> {
         }
         [] => return Err(Error::not_a_trace(path, "an empty file")),
     }
-    let mut reader = Reader::default();
     let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };
-    for (number, line) in (1..).zip(text.split(|&byte| byte == ending)) {
-        if !line.trim_ascii().is_empty() {
-            let at_line = |problem| Error::Line { path: path.to_owned(), line: number, problem };
-            reader.add_line(number, line).map_err(at_line)?;
-        }
+    let at_line = |(line, problem)| Error::Line { path: path.to_owned(), line, problem };
+    let (mut reader, mut start) = (Reader::default(), 0);
+    while start < text.len() {
+        let piece_from = |start: usize| {
+            let least = text.len().min(start + PIECE_BYTES);
+            start..memchr::memchr(ending, &text[least..]).map_or(text.len(), |at| least + at + 1)
+        };
+        let pieces = std::iter::successors(Some(piece_from(start)), |last| Some(piece_from(last.end)));
+        let pieces = Vec::from_iter(pieces.take(2 * rayon::current_num_threads()));
+        let end = pieces.last().map_or(text.len(), |last| last.end);
+        let parsed: Vec<_> = pieces.into_par_iter().map(|piece| Piece::parse(&text[piece], ending)).collect();
+        parsed.into_iter().try_for_each(|piece| reader.add(piece)).map_err(at_line)?;
+        release(start.min(bytes.len())..end.min(bytes.len()));
+        start = end;
     }
-    reader.finish().map_err(|(line, problem)| Error::Line { path: path.to_owned(), line, problem })
+    reader.finish().map_err(at_line)
 }
 
 /// UTF-8 without a byte-order mark, from that or from the UTF-16 that PowerShell's `>` writes.
@@ -52,53 +69,114 @@ fn decode_text(bytes: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
+/// One rank's lines.
+#[derive(Default)]
+struct Lines {
+    records: Encoded,
+    /// For each record in which a `site` stands in for its stack: its place, and the site's number.
+    sites: Vec<(u64, u32)>,
+}
+
+/// Numbers the different sites.
+#[derive(Default)]
+struct Sites {
+    texts: Vec<String>,
+    numbers: FxHashMap<String, u32>,
+}
+
+impl Sites {
+    fn number(&mut self, site: String) -> u32 {
+        *self.numbers.entry(site).or_insert_with_key(|site| {
+            self.texts.push(site.clone());
+            self.texts.len() as u32 - 1
+        })
+    }
+}
+
+/// Some lines in a row. Their numbers count from its start.
+#[derive(Default)]
+struct Piece {
+    line_ends: usize,
+    /// The `run` and `group` records, each with its line.
+    world: Vec<(usize, Record)>,
+    /// Each rank's, with the first line that named it.
+    ranks: BTreeMap<Rank, (usize, Lines)>,
+    sites: Sites,
+    /// The line on which each unknown field first stood.
+    ignored: BTreeMap<String, usize>,
+    /// Nothing after it has been read.
+    mistake: Option<Mistake>,
+}
+
+impl Piece {
+    fn parse(text: &[u8], ending: u8) -> Self {
+        let (mut piece, mut start) = (Self::default(), 0);
+        for (number, end) in (1..).zip(memchr::memchr_iter(ending, text).chain([text.len()])) {
+            let line = &text[std::mem::replace(&mut start, end + 1)..end];
+            piece.line_ends = number - 1;
+            if !line.trim_ascii().is_empty()
+                && let Err(problem) = piece.add_line(number, line)
+            {
+                piece.mistake = Some((number, problem));
+                break;
+            }
+        }
+        piece.ranks.values_mut().for_each(|(_, lines)| lines.records.close());
+        piece
+    }
+
+    fn add_line(&mut self, number: usize, line: &[u8]) -> std::result::Result<(), String> {
+        let (Common { rank, t_ns, site }, mut record) =
+            line::parse(line, |field| _ = self.ignored.entry(field).or_insert(number))?;
+        if matches!(record, Record::Run(_) | Record::Group(_)) {
+            self.world.push((number, record));
+            return Ok(());
+        }
+        let rank = rank.ok_or_else(|| format!("a line with the event {:?} needs a \"rank\"", record.event()))?;
+        let (_, lines) = self.ranks.entry(rank).or_insert_with(|| (number, Lines::default()));
+        if let (Some(None), Some(site)) = (record.stack_mut(), site) {
+            lines.sites.push((lines.records.count, self.sites.number(site)));
+        }
+        lines.records.push(t_ns, &record);
+        Ok(())
+    }
+}
+
 #[derive(Default)]
 struct Reader {
+    /// How many lines have been added.
+    lines: usize,
     run: Option<Run>,
     groups: BTreeMap<PgId, Group>,
-    /// Each record, with the `site` that stands in for its stack.
-    ranks: BTreeMap<Rank, Vec<(Entry, Option<String>)>>,
-    /// The highest rank named so far, and the line that named it.
+    ranks: BTreeMap<Rank, Lines>,
+    sites: Sites,
+    /// The highest rank named so far, and the first line that named it.
     highest: Option<(Rank, usize)>,
-    /// The line on which each unknown field first stood.
     ignored: BTreeMap<String, usize>,
 }
 
 impl Reader {
-    fn add_line(&mut self, number: usize, line: &[u8]) -> std::result::Result<(), String> {
-        if line.len() > MAX_RECORD_BYTES {
-            return Err(format!("it has {} bytes, and the limit is {} MiB", line.len(), MAX_RECORD_BYTES >> 20));
-        }
-        let mut fields: Map<String, Value> = serde_json::from_slice(line).map_err(|error| {
-            let problem = error.to_string();
-            let problem = problem.split(" at line ").next().unwrap_or_default();
-            format!(
-                "each line must be one whole JSON object, and this one fails at column {}: {problem}",
-                error.column()
-            )
-        })?;
-        fields.values_mut().for_each(make_whole);
-        let event: String = take(&mut fields, "event")?.ok_or("the line has no \"event\" field")?;
-        let rank: Option<Rank> = take(&mut fields, "rank")?;
-        let (t_ns, site) = (take(&mut fields, "t_ns")?, take(&mut fields, "site")?);
-        let mut note_ignored = |field: serde_ignored::Path<'_>| {
-            self.ignored.entry(format!("{:?} of {event:?}", field.to_string())).or_insert(number);
-        };
-        let (fields, mut track) = (Value::Object(fields), serde_path_to_error::Track::new());
-        let tracked = serde_path_to_error::Deserializer::new(&fields, &mut track);
-        let record = Record::from_event(&event, serde_ignored::Deserializer::new(tracked, &mut note_ignored));
-        let field = track.path();
-        let place = if field.iter().len() == 0 { &event } else { &field.to_string() };
-        match record.map_err(|error| format!("{place:?}: {error}"))? {
-            Record::Run(run) if self.run.is_none() => self.run = Some(run),
-            Record::Run(_) => return Err("a second \"run\" line; a file holds one world".to_owned()),
-            Record::Group(group) => self.add_group(number, group)?,
-            record => {
-                let rank = rank.ok_or_else(|| format!("a line with the event {event:?} needs a \"rank\""))?;
-                self.saw(rank, number);
-                self.ranks.entry(rank).or_default().push((Entry { t_ns, record }, site));
+    fn add(&mut self, piece: Piece) -> std::result::Result<(), Mistake> {
+        let before = self.lines;
+        self.lines += piece.line_ends;
+        for (number, record) in piece.world.into_iter().map(|(number, record)| (before + number, record)) {
+            match record {
+                Record::Group(group) => self.add_group(number, group).map_err(|problem| (number, problem))?,
+                Record::Run(run) if self.run.is_none() => self.run = Some(run),
+                _ => return Err((number, "a second \"run\" line; a file holds one world".to_owned())),
             }
         }
+        if let Some((number, problem)) = piece.mistake {
+            return Err((before + number, problem));
+        }
+        let sites = Vec::from_iter(piece.sites.texts.into_iter().map(|site| self.sites.number(site)));
+        for (rank, (number, later)) in piece.ranks {
+            self.saw(rank, before + number);
+            let Lines { records, sites: places } = self.ranks.entry(rank).or_default();
+            places.extend(later.sites.iter().map(|&(place, site)| (records.count + place, sites[site as usize])));
+            records.append(later.records);
+        }
+        piece.ignored.into_iter().for_each(|(field, number)| _ = self.ignored.entry(field).or_insert(before + number));
         Ok(())
     }
 
@@ -119,64 +197,49 @@ impl Reader {
     }
 
     fn saw(&mut self, rank: Rank, number: usize) {
-        if self.highest.is_none_or(|(highest, _)| rank > highest) {
+        if self.highest.is_none_or(|(highest, line)| (rank, line) > (highest, number)) {
             self.highest = Some((rank, number));
         }
     }
 
-    fn finish(self) -> std::result::Result<Trace, (usize, String)> {
+    fn finish(self) -> std::result::Result<Trace, Mistake> {
         let limit = self.run.as_ref().map_or(MAX_RANKS, |run| run.world_size);
         if let Some((rank, line)) = self.highest.filter(|(rank, _)| rank.0 >= limit) {
             return Err((line, format!("rank {rank} is out of range: ranks must be below {limit}")));
         }
         let world_size = self.highest.map_or(0, |(rank, _)| rank.0 + 1);
         let run = self.run.unwrap_or(Run { world_size, origin: Origin::Imported, ..Run::default() });
-        let mut lines = self.ranks;
-        // A world past the limit is about to be refused.
-        let ranks = (0..run.world_size).take_while(|_| run.world_size <= MAX_RANKS).map(Rank);
-        let ranks = ranks.map(|rank| (rank, complete(lines.remove(&rank).unwrap_or_default()))).collect();
-        let mut trace = Trace::from_records(run, self.groups.into_values().collect(), ranks);
-        let ignored = self.ignored.into_iter();
-        trace
-            .warnings
-            .extend(ignored.map(|(field, line)| format!("line {line}: the unknown field {field} was ignored")));
-        Ok(trace)
+        let ranks = self.ranks.into_par_iter().map(|(rank, lines)| (rank, with_stacks(lines, &self.sites.texts)));
+        let store = Store::Memory { ranks: ranks.collect(), is_finished_by_default: true };
+        let warning = |(field, line)| format!("line {line}: the unknown field {field} was ignored");
+        Ok(Trace::new(run, self.groups.into_values().collect(), self.ignored.into_iter().map(warning).collect(), store))
     }
 }
 
-/// Gives each `site` a stack of one frame, and ends the rank as finished if the file does not say how it ended.
-fn complete(lines: Vec<(Entry, Option<String>)>) -> Vec<Entry> {
-    let defined =
-        lines.iter().filter_map(|(entry, _)| if let Record::Stack(s) = &entry.record { Some(s.id) } else { None });
-    let defined: HashSet<_> = defined.collect();
+/// Gives each `site` a stack of one frame.
+fn with_stacks(Lines { records, sites }: Lines, texts: &[String]) -> Encoded {
+    if sites.is_empty() {
+        return records;
+    }
+    let (mut defined, stacks) = (FxHashSet::default(), Stacks::default());
+    let note_stack =
+        |entry: Entry| defined.extend(if let Record::Stack(it) = entry.record { Some(it.id) } else { None });
+    records.read(&stacks, &mut Records::new(note_stack));
     let mut free_ids = (0..=u32::MAX).map(StackId).filter(|id| !defined.contains(id));
-    let (mut entries, mut stacks) = (Vec::with_capacity(lines.len() + 1), HashMap::new());
-    for (mut entry, site) in lines {
-        if let (Some(stack @ None), Some(site)) = (entry.record.stack_mut(), site) {
-            *stack = *stacks.entry(site).or_insert_with_key(|site: &String| {
+    let (mut complete, mut ids) = (Encoded::default(), FxHashMap::default());
+    let (mut places, mut sites) = (0.., sites.into_iter().peekable());
+    let add = |Entry { t_ns, mut record }| {
+        let place = places.next();
+        if let (Some((_, site)), Some(stack)) = (sites.next_if(|&(at, _)| Some(at) == place), record.stack_mut()) {
+            *stack = *ids.entry(site).or_insert_with(|| {
                 let id = free_ids.next()?;
-                entries.push(Entry::untimed(Stack { id, frames: vec![Frame::from_site(site)] }));
+                complete.push(None, &Stack { id, frames: vec![Frame::from_site(&texts[site as usize])] }.into());
                 Some(id)
             });
         }
-        entries.push(entry);
-    }
-    if !entries.iter().any(|entry| matches!(entry.record, Record::End(_))) {
-        entries.push(Entry::untimed(End::new(EndState::Finished)));
-    }
-    entries
-}
-
-/// Turns `1024.0`, as a script's division writes it, into `1024`. No field has a fraction.
-fn make_whole(value: &mut Value) {
-    const EXACT_BELOW: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
-    if let Value::Array(items) = value {
-        items.iter_mut().for_each(make_whole);
-    } else if let Some(number) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < EXACT_BELOW) {
-        *value = (number as i64).into();
-    }
-}
-
-fn take<T: DeserializeOwned>(fields: &mut Map<String, Value>, name: &str) -> std::result::Result<Option<T>, String> {
-    serde_json::from_value(fields.remove(name).unwrap_or_default()).map_err(|error| format!("{name:?}: {error}"))
+        complete.push(t_ns, &record);
+    };
+    records.read(&stacks, &mut Records::new(add));
+    complete.close();
+    complete
 }

@@ -15,7 +15,7 @@ use super::layout::header;
 use super::liveness::{Liveness, Writer};
 use super::votes::{Vote, has_magic, read_header, write_word};
 use super::{StatusView, now_ns};
-use crate::decode::{Decoder, RawGroup, find_groups, first_run};
+use crate::decode::{PlainReader, RawGroup, find_groups, first_run};
 use crate::sink::Sink;
 use crate::store::{Piece, Reading, Stretch};
 use crate::{Entry, Error, FORMAT_VERSION, Rank, Result, Run};
@@ -200,14 +200,14 @@ impl Shard {
     }
 
     fn read_from(&self, file: &File, Reading { stretch, parts, stacks, on_piece }: Reading<'_>, sink: &mut impl Sink) {
-        let mut buffer = Vec::new();
+        let (mut buffer, mut reader) = (Vec::new(), PlainReader::new(stacks, false));
         if parts.start == 0 {
             let mut left = stretch.pieces.first().map_or(0, |piece| piece.lasting_before);
             for (ordinal, copies) in (0..).zip(&self.segments.copies) {
                 if left == 0 || copies.ordinal != ordinal || !read_piece(file, copies, &mut buffer) {
                     break;
                 }
-                Decoder::new(&buffer, stacks, false).read_with_repeats(&mut left, sink);
+                reader.read(&buffer, &mut left, sink);
             }
             if left > 0 {
                 sink.entry(Entry::lost("the lasting records of its shard are damaged"));
@@ -219,7 +219,7 @@ impl Shard {
             }
             let held = self.held.as_ref().and_then(|(_, held)| held.get(&piece.ordinal));
             match held.or_else(|| read_piece(file, piece, &mut buffer).then_some(&buffer)) {
-                Some(bytes) => Decoder::new(bytes, stacks, false).read_with_repeats(&mut { u64::MAX }, sink),
+                Some(bytes) => reader.read(bytes, &mut { u64::MAX }, sink),
                 None if piece.ordinal < first_kept(file) => sink.entry(Entry::lost(
                     "the job overwrote them while they were read; read a copy of the folder, or raise --max-size",
                 )),

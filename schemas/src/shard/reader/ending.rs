@@ -29,7 +29,7 @@ impl<S: Sink> Sink for Ending<'_, S> {
         (self.sink.template(record), ends_stall(record))
     }
 
-    #[inline]
+    #[inline(always)]
     fn row(&mut self, (template, ends_stall): Self::Template, t_ns: Option<u64>, values: &[u64]) {
         self.observe(t_ns, ends_stall);
         self.sink.row(template, t_ns, values);

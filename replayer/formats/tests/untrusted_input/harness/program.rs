@@ -168,6 +168,7 @@ impl Choices<'_> {
             collectives: it.number(),
             channels: it.list(channel),
             digest: it.id(),
+            balance: Some(0),
         };
         Counts {
             groups: self.list(group),

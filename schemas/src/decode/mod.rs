@@ -1,7 +1,10 @@
 //! Reads a run of records: what a shard's segment and a trace's chunk both hold.
 
+mod plain;
+
 use std::fmt;
 
+pub(crate) use plain::PlainReader;
 use serde::Deserialize;
 use serde::de::{Error as _, SeqAccess, Visitor};
 
@@ -10,57 +13,27 @@ use crate::limits::MAX_RECORD_BYTES;
 use crate::positional::Fields;
 use crate::sink::Sink;
 use crate::stacks::Stacks;
-use crate::stream::{REPEAT, may_be_repeated};
 use crate::unpack::{Elements, Input, Malformed, malformed};
-use crate::{Entry, Group, Note, Record, Run, rows};
+use crate::{Entry, Group, Note, Record, Run};
 
 const RUN: u64 = 1;
 const GROUP: u64 = 2;
 const STACK: u64 = 5;
 
-/// Reads one run. What it cannot read, it says in a `lost` record.
+/// Reads one run of format 2, which may have blocks. What it cannot read, it says in a `lost` record.
 pub(crate) struct Decoder<'a> {
     walk: Walk<'a>,
     stacks: &'a Stacks,
-    /// If not, it passes over `run` and `group` records.
-    with_world: bool,
     pub has_skipped: bool,
 }
 
 impl<'a> Decoder<'a> {
-    pub fn new(bytes: &'a [u8], stacks: &'a Stacks, with_world: bool) -> Self {
-        Self { walk: Walk::new(bytes), stacks, with_world, has_skipped: false }
+    pub fn new(bytes: &'a [u8], stacks: &'a Stacks) -> Self {
+        Self { walk: Walk::new(bytes), stacks, has_skipped: false }
     }
 
-    /// For a segment, or a chunk of format 1. Takes at most `left` records, and counts those down.
-    pub fn read_with_repeats(mut self, left: &mut u64, sink: &mut impl Sink) {
-        sink.forget_templates();
-        let mut literals = Literals { places: Vec::new(), repeated: Vec::new() };
-        let mut read = || {
-            while *left > 0 && !self.walk.is_over() {
-                *left -= 1;
-                let (code, t_ns, mut fields) = self.walk.next()?;
-                if code == REPEAT {
-                    literals.repeat(t_ns, &mut fields, sink)?;
-                } else {
-                    literals.places.push(Literal::Unread { code, fields: fields.place() });
-                    if !give(code, t_ns, &mut fields, self.stacks, self.with_world, sink)? {
-                        note_skipped(&mut self.has_skipped, sink);
-                    }
-                }
-            }
-            Ok(())
-        };
-        read().unwrap_or_else(|error| sink.entry(lost(&error)));
-    }
-
-    /// As [`Self::read_with_repeats`], for a chunk of format 2.
-    pub fn read_with_blocks<S: Sink>(
-        mut self,
-        blocks: &mut BlockReader<'_, S::Template>,
-        left: &mut u64,
-        sink: &mut S,
-    ) {
+    /// Takes at most `left` records, and counts those down.
+    pub fn read<S: Sink>(mut self, blocks: &mut BlockReader<'_, S::Template>, left: &mut u64, sink: &mut S) {
         let mut read = || {
             while *left > 0 && !self.walk.is_over() {
                 let (code, t_ns, mut fields) = self.walk.next()?;
@@ -68,7 +41,7 @@ impl<'a> Decoder<'a> {
                     blocks.read(&mut fields, self.stacks, left, sink)?;
                 } else {
                     *left -= 1;
-                    if !give(code, t_ns, &mut fields, self.stacks, self.with_world, sink)? {
+                    if !give(code, t_ns, &mut fields, self.stacks, true, sink)? {
                         note_skipped(&mut self.has_skipped, sink);
                     }
                 }
@@ -82,15 +55,15 @@ impl<'a> Decoder<'a> {
     #[inline(never)]
     pub fn next_in_block(&mut self, sink: &mut impl Sink) -> Result<(), Malformed> {
         let (code, t_ns, mut fields) = self.walk.next()?;
-        if !give(code, t_ns, &mut fields, self.stacks, self.with_world, sink)? {
+        if !give(code, t_ns, &mut fields, self.stacks, true, sink)? {
             note_skipped(&mut self.has_skipped, sink);
         }
         Ok(())
     }
 }
 
-/// Gives one record, and says whether its type is known.
-#[inline]
+/// Gives one record whole, and says whether its type is known. `with_world` is for `run` and `group` records.
+#[inline(never)]
 fn give(
     code: u64,
     t_ns: Option<u64>,
@@ -124,59 +97,6 @@ pub(crate) fn note_skipped(has_skipped: &mut bool, sink: &mut impl Sink) {
 
 fn lost(error: &Malformed) -> Entry {
     Entry::lost(format!("a record is malformed ({error})"))
-}
-
-/// A run's records that are no repeats.
-struct Literals<'a, T> {
-    places: Vec<Literal<'a>>,
-    /// The template of each that has been repeated, and the values that it last had.
-    repeated: Vec<(T, Vec<u64>)>,
-}
-
-enum Literal<'a> {
-    /// Most are never repeated, so one is decoded a second time rather than kept.
-    Unread {
-        code: u64,
-        fields: (usize, &'a [u8]),
-    },
-    Repeated(usize),
-}
-
-impl<T: Copy> Literals<'_, T> {
-    #[inline]
-    fn repeat(
-        &mut self,
-        t_ns: Option<u64>,
-        fields: &mut Elements<'_, '_>,
-        sink: &mut impl Sink<Template = T>,
-    ) -> Result<(), Malformed> {
-        let place: usize = fields.next_element()?.ok_or_else(|| Malformed::missing_field("n"))?;
-        let dseq = fields.next_element()?.unwrap_or(0);
-        fields.skip()?;
-        let index = match self.places.get(place) {
-            Some(&Literal::Repeated(index)) => index,
-            _ => self.add_template(place, sink)?,
-        };
-        let (template, values) = &mut self.repeated[index];
-        values[0] = values[0].wrapping_add_signed(dseq);
-        sink.row(*template, t_ns, values);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn add_template(&mut self, place: usize, sink: &mut impl Sink<Template = T>) -> Result<usize, Malformed> {
-        if let Some(&Literal::Unread { code, fields: (left, bytes) }) = self.places.get(place)
-            && let Some(mut record) = Record::read_array(code, &mut Elements::of(&mut Input::new(bytes), left))?
-            && may_be_repeated(&record)
-        {
-            let mut values = Vec::new();
-            rows::split(&mut record, &mut values);
-            self.places[place] = Literal::Repeated(self.repeated.len());
-            self.repeated.push((sink.template(&record), values));
-            return Ok(self.repeated.len() - 1);
-        }
-        malformed("it repeats none that can be repeated")
-    }
 }
 
 /// The `run` with which a run of records begins.
@@ -223,6 +143,7 @@ impl<'a> Walk<'a> {
         Self { input: Input::new(bytes), last_ns: 0 }
     }
 
+    #[inline]
     fn is_over(&self) -> bool {
         self.input.rest.is_empty()
     }
@@ -234,7 +155,11 @@ impl<'a> Walk<'a> {
             check_size(self.input.rest)?;
         }
         let mut array = self.input.array()?;
-        let (code, t_ns) = type_and_time(&mut array, &mut self.last_ns)?;
+        let Some(code) = array.next_integer()? else { return malformed("missing field `type`") };
+        let t_ns = array.next_integer()?.map(|dt| {
+            self.last_ns = self.last_ns.wrapping_add(dt);
+            self.last_ns
+        });
         Ok((code, t_ns, array))
     }
 }
