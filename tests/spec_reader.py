@@ -80,7 +80,7 @@ def columns_of(columns: list[Any], bits: bytes) -> Iterator[list[int]]:
 class Block:
     def __init__(self, packed: bytes) -> None:
         self.start, bits, columns, templates, whole, *_ = msgpack.unpackb(zstandard.decompress(packed))
-        self.columns = [iter(errors) for errors in columns_of(columns, bits)]
+        self.columns = [iter(errors) for errors in columns_of(columns, bits)] or [iter([])]
         self.templates, self.whole = list(run_of(templates, {})), run_of(whole, {})
         self.counters = list(dict.fromkeys(tuple(it["key"][1:]) for it in self.templates if it.get("key")))
         self.last: dict[Any, int] = defaultdict(int)

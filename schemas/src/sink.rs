@@ -29,18 +29,18 @@ pub(crate) trait Sink {
 }
 
 /// Gives every record whole.
-pub(crate) struct Records<F> {
-    visit: F,
+pub(crate) struct Records<'a> {
+    visit: &'a mut dyn FnMut(Entry),
     templates: Vec<Record>,
 }
 
-impl<F: FnMut(Entry)> Records<F> {
-    pub fn new(visit: F) -> Self {
+impl<'a> Records<'a> {
+    pub fn new(visit: &'a mut dyn FnMut(Entry)) -> Self {
         Self { visit, templates: Vec::new() }
     }
 }
 
-impl<F: FnMut(Entry)> Sink for Records<F> {
+impl Sink for Records<'_> {
     type Template = usize;
 
     fn template(&mut self, record: &Record) -> usize {

@@ -33,8 +33,8 @@ struct Fingerprint {
 
 #[derive(Default)]
 pub(crate) struct Stacks {
-    /// Each as it is stored, and stripped.
-    by_frames: Mutex<FxHashMap<Frames, Frames>>,
+    /// By their hash, which is too long in the making to be made again when the map grows.
+    by_frames: Mutex<FxHashMap<u64, Vec<SharedStack>>>,
     by_bytes: Mutex<FxHashMap<Fingerprint, SharedStack>>,
 }
 
@@ -44,22 +44,27 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Stacks {
     pub fn intern(&self, frames: Vec<Frame>) -> SharedStack {
-        let mut known = lock(&self.by_frames);
-        if let Some((stored, stripped)) = known.get_key_value(frames.as_slice()) {
-            return SharedStack { stored: Arc::clone(stored), stripped: Arc::clone(stripped) };
-        }
-        let stored = Arc::<[Frame]>::from(frames);
-        let mut stripped = Arc::clone(&stored);
-        if stored.iter().any(credentials::may_be_in_frame) {
-            let mut frames = stored.to_vec();
-            credentials::strip_frames(&mut frames);
-            if *frames != *stored {
-                let frames = Arc::from(frames);
-                stripped = Arc::clone(known.entry(Arc::clone(&frames)).or_insert(frames));
-            }
-        }
-        known.insert(Arc::clone(&stored), Arc::clone(&stripped));
-        SharedStack { stored, stripped }
+        let stripped = frames.iter().any(credentials::may_be_in_frame).then(|| {
+            let mut stripped = frames.clone();
+            credentials::strip_frames(&mut stripped);
+            stripped
+        });
+        let stripped =
+            stripped.filter(|stripped| *stripped != frames).map(|stripped| self.share(stripped, None).stored);
+        self.share(frames, stripped)
+    }
+
+    /// Adds a stack, unless it is there.
+    fn share(&self, frames: Vec<Frame>, stripped: Option<Frames>) -> SharedStack {
+        let hash = FxBuildHasher.hash_one(&frames);
+        let mut by_frames = lock(&self.by_frames);
+        let known = by_frames.entry(hash).or_insert_with(|| Vec::with_capacity(1));
+        known.iter().find(|stack| *stack.stored == *frames).cloned().unwrap_or_else(|| {
+            let stored = Frames::from(frames);
+            let stack = SharedStack { stripped: stripped.unwrap_or_else(|| Arc::clone(&stored)), stored };
+            known.push(stack.clone());
+            stack
+        })
     }
 
     /// The stack whose frames are encoded as `bytes`. They are decoded only the first time.

@@ -144,14 +144,14 @@ impl Trace {
         }
         let all = file.stretch(None, u64::MAX);
         let reading = Reading { stretch: &all, parts: all.parts(), stacks: &Stacks::default(), on_piece: &|_| {} };
-        let take = |entry: Entry| match entry.record {
+        let mut take = |entry: Entry| match entry.record {
             Record::Run(found) => run = Some(found),
             Record::Group(group) => groups.push(group),
             Record::Lost(lost) => warnings.push(format!("the run's description or groups are lost: {}", lost.reason)),
             Record::Note(note) => warnings.push(note.text),
             _ => {}
         };
-        file.read(None, reading, &mut Records::new(take));
+        file.read(None, reading, &mut Records::new(&mut take));
         let run = run
             .or_else(|| Some(Run { world_size: file.last_rank()?.0.saturating_add(1), ..Run::default() }))
             .ok_or_else(|| Error::not_a_trace(path, "a trace's signature, but not one whole chunk after it"))?;
@@ -232,8 +232,13 @@ impl Trace {
 
     /// Gives one rank's records in its own order: a `lost` record stands for each hole, and an `end` record is last.
     pub fn for_each_record(&self, rank: Rank, mut visit: impl FnMut(Entry)) {
+        self.read_records(rank, &mut visit);
+    }
+
+    /// It is not generic, so that the decoders are compiled once and not for each caller.
+    fn read_records(&self, rank: Rank, visit: &mut dyn FnMut(Entry)) {
         let mut finisher = Finisher::new(self.alignment.is_some());
-        self.read(rank, &mut Records::new(|entry| finisher.pass(entry, &mut visit)));
+        self.read(rank, &mut Records::new(&mut |entry| finisher.pass(entry, &mut *visit)));
         visit(finisher.end());
     }
 

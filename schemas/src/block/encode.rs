@@ -180,9 +180,10 @@ impl BlockWriter {
     /// Packs what was added since the last block.
     pub fn finish(&mut self) -> Block {
         let (mut columns, mut ends, mut bits) = (Vec::new(), Vec::new(), BitWriter::default());
-        write_array_len(&mut columns, COLUMNS as u32).expect(INFALLIBLE);
+        let used = self.columns.0.iter().rposition(|numbers| !numbers.is_empty()).map_or(0, |last| last + 1);
+        write_array_len(&mut columns, used as u32).expect(INFALLIBLE);
         let mut tokens = Vec::new();
-        for (index, numbers) in self.columns.0.iter_mut().enumerate() {
+        for (index, numbers) in self.columns.0[..used].iter_mut().enumerate() {
             tokens.clear();
             let factor = column::write(numbers, &mut tokens, (!column::recurs(index)).then_some(&mut bits));
             write_array_len(&mut columns, 2).expect(INFALLIBLE);

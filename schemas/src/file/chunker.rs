@@ -23,7 +23,7 @@ const WORTHWHILE: usize = 4;
 pub(super) enum Output {
     /// A chunk, and its row without an offset.
     Chunk(Block, IndexRow),
-    /// A rank's last output, if it is long.
+    /// A rank's last output. It has none unless it is long.
     Checkpoints { rank: Option<Rank>, leans: Vec<Block>, starts: Vec<Checkpoint> },
 }
 
@@ -95,7 +95,7 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn row(&mut self, number: usize, t_ns: Option<u64>, values: &[u64]) {
         let Template { blank, is_lasting, is_stored_whole, .. } = &self.buffers.templates[number];
         if *is_stored_whole {
@@ -103,8 +103,10 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
         }
         self.add(*is_lasting, |writer, templates| writer.row(number, &templates[number].blank, t_ns, values));
         let record = &mut self.buffers.templates[number].filled;
-        if matches!(record, Record::Op(_)) {
-            rows::fill(record, values);
+        match record {
+            Record::Op(_) => rows::fill(record, values),
+            Record::Return(_) | Record::Done(_) | Record::Waited(_) | Record::Reached(_) => return,
+            _ => {}
         }
         self.has_begun = self.has_begun || record.is_counted();
         self.tally.observe_at(t_ns, record);
@@ -173,11 +175,9 @@ impl<'a, F: FnMut(Output)> Chunker<'a, F> {
     pub fn finish(mut self) -> (u64, Option<String>) {
         self.close_chunk();
         let Lasting { writer, blocks, count } = &mut self.buffers.lasting;
-        if self.row.ordinal >= LONG_CHUNKS && !self.checkpoints.is_empty() {
-            let leans = blocks.drain(..).chain([writer.finish()]).collect();
-            let starts = std::mem::take(&mut self.checkpoints);
-            (self.put)(Output::Checkpoints { rank: self.row.rank, leans, starts });
-        }
+        let starts = if self.row.ordinal >= LONG_CHUNKS { std::mem::take(&mut self.checkpoints) } else { Vec::new() };
+        let leans = if starts.is_empty() { Vec::new() } else { blocks.drain(..).chain([writer.finish()]).collect() };
+        (self.put)(Output::Checkpoints { rank: self.row.rank, leans, starts });
         writer.clear();
         (*blocks, *count) = Default::default();
         self.forget_templates();

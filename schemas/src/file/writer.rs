@@ -111,7 +111,7 @@ struct FileWriter<W> {
     out: W,
     offset: u64,
     index: Vec<IndexRow>,
-    /// For each rank, the places of its rows in the index.
+    /// For each rank that has more to come, the places of its rows in the index.
     places: FxHashMap<Option<Rank>, Vec<usize>>,
     stacks: TableWriter,
     /// The `stack` values that have been written once, each with the number of its first stack.
@@ -145,13 +145,17 @@ impl<W: Write> FileWriter<W> {
                 }
             }
             Output::Checkpoints { rank, leans, starts } => {
+                let places = self.places.remove(&rank).unwrap_or_default();
+                if starts.is_empty() {
+                    return Ok(());
+                }
                 self.flush()?;
                 let leans = self.frame(LEANS, rank, 0, &leans);
                 let leans = self.put(&leans)?;
                 for checkpoint in starts {
                     let start = self.frame(START, rank, checkpoint.ordinal, &[checkpoint.counts]);
                     let start = self.put(&start)?;
-                    let row = &mut self.index[self.places[&rank][checkpoint.ordinal as usize]];
+                    let row = &mut self.index[places[checkpoint.ordinal as usize]];
                     (row.start, row.leans, row.lasting_before) = (start, leans, checkpoint.lasting_before);
                 }
             }

@@ -222,13 +222,13 @@ fn with_stacks(Lines { records, sites }: Lines, texts: &[String]) -> Encoded {
         return records;
     }
     let (mut defined, stacks) = (FxHashSet::default(), Stacks::default());
-    let note_stack =
+    let mut note_stack =
         |entry: Entry| defined.extend(if let Record::Stack(it) = entry.record { Some(it.id) } else { None });
-    records.read(&stacks, &mut Records::new(note_stack));
+    records.read(&stacks, &mut Records::new(&mut note_stack));
     let mut free_ids = (0..=u32::MAX).map(StackId).filter(|id| !defined.contains(id));
     let (mut complete, mut ids) = (Encoded::default(), FxHashMap::default());
     let (mut places, mut sites) = (0.., sites.into_iter().peekable());
-    let add = |Entry { t_ns, mut record }| {
+    let mut add = |Entry { t_ns, mut record }| {
         let place = places.next();
         if let (Some((_, site)), Some(stack)) = (sites.next_if(|&(at, _)| Some(at) == place), record.stack_mut()) {
             *stack = *ids.entry(site).or_insert_with(|| {
@@ -239,7 +239,7 @@ fn with_stacks(Lines { records, sites }: Lines, texts: &[String]) -> Encoded {
         }
         complete.push(t_ns, &record);
     };
-    records.read(&stacks, &mut Records::new(add));
+    records.read(&stacks, &mut Records::new(&mut add));
     complete.close();
     complete
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::rows::{self, RowReader};
 use crate::text::harmless;
-use crate::{Entry, Frame, Rank, Record, Stack, StackId, Trace};
+use crate::{Entry, Frame, Rank, Record, Site, Stack, StackId, Trace};
 
 /// So much text is collected before it is written.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -183,7 +183,8 @@ impl<W: Write> RowReader for Writer<W> {
         push_number(&mut self.text, ",\"id\":", id.0.into());
         let address = Arc::as_ptr(frames).addr();
         let stack = self.stacks.remove(&address).unwrap_or_else(|| {
-            let site = Stack::site_among(frames).map(|frame| format!(",\"site\":{}", json(&frame.site())).into());
+            let site =
+                Site::own_frames(&frames[..]).first().map(|frame| format!(",\"site\":{}", json(&frame.site())).into());
             let text = json(&&frames[..]);
             self.stack_bytes += text.len();
             StackText { frames: text, site, _stack: Arc::clone(frames) }

@@ -1,7 +1,7 @@
 //! A job can get past a disagreement, and fail much later. Its tails must not hide the first fault.
 
 use commtrace_analysis::findings::Kind;
-use commtrace_analysis::tails::{self, check_tails_first, check_whole, verdict};
+use commtrace_analysis::tails::{check_tails_first, check_whole, verdict};
 use commtrace_schemas::shard::ShardWriter;
 use commtrace_schemas::*;
 use proptest::prelude::*;
@@ -121,7 +121,7 @@ fn the_checkpoints_of_shards_and_files_tell_of_early_splits_and_names() {
             let shards = Trace::open(folder.path(), None).unwrap();
             shards.write(&mut bytes).unwrap();
             for trace in [shards, Trace::from_bytes(bytes).unwrap()] {
-                let checked = check_tails_first(&trace, OPTIONS, tails::FIRST_TAIL);
+                let checked = check_tails_first(&trace, OPTIONS, 100);
                 let first = &checked.diagnosis.findings[0];
                 let wanted = if has_fault { (kind, Rank(2), false) } else { (Kind::RankDied, Rank(0), true) };
                 assert_eq!((first.kind, first.culprits[0], checked.is_tail), wanted, "{detail:?}");
