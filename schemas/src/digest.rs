@@ -63,8 +63,16 @@ impl Digest {
     /// The digest of a sequence, from that of all but its last op. An empty one has the default.
     #[inline]
     pub fn then(self, op: Self) -> Self {
-        let fold = |before: u32, last: u32| before.wrapping_mul(0x0100_0193).wrapping_add(last);
-        Self { hash: fold(self.hash, op.hash), balance: fold(self.balance, op.balance) }
+        self.then_many(op, 1)
+    }
+
+    /// The same for the digest of `count` more ops.
+    #[inline]
+    pub fn then_many(self, ops: Self, count: u64) -> Self {
+        // The powers of an odd number repeat after 2³⁰.
+        let factor = 0x0100_0193u32.wrapping_pow(count as u32);
+        let fold = |before: u32, last: u32| before.wrapping_mul(factor).wrapping_add(last);
+        Self { hash: fold(self.hash, ops.hash), balance: fold(self.balance, ops.balance) }
     }
 }
 

@@ -8,7 +8,7 @@ mod positional;
 
 mod block;
 pub mod credentials;
-mod cut;
+
 mod decode;
 pub mod digest;
 mod error;
@@ -34,7 +34,6 @@ mod unpack;
 pub mod variables;
 mod vocabulary;
 
-pub use cut::LeftOut;
 pub use error::{Error, Result};
 pub use file::Written;
 pub use ids::{EventId, GraphId, OpKey, PgId, Rank, StackId, StreamId, ThreadId};

@@ -69,18 +69,18 @@ impl Sink for Records<'_> {
 
 /// Holds back a rank's `end` until all else has been given, and takes out the credentials of an aligned trace.
 pub(crate) struct Finisher {
-    is_aligned: bool,
+    is_cleaned: bool,
     end: Option<(Option<u64>, End)>,
 }
 
 impl Finisher {
-    pub fn new(is_aligned: bool) -> Self {
-        Self { is_aligned, end: None }
+    pub fn new(is_cleaned: bool) -> Self {
+        Self { is_cleaned, end: None }
     }
 
     #[inline]
     pub fn pass(&mut self, mut entry: Entry, visit: impl FnOnce(Entry)) {
-        if self.is_aligned && credentials::may_be_in(&entry.record) {
+        if self.is_cleaned && credentials::may_be_in(&entry.record) {
             credentials::strip(&mut entry.record);
         }
         match entry.record {
@@ -91,7 +91,7 @@ impl Finisher {
 
     pub fn end(self) -> Entry {
         let (t_ns, mut end) = self.end.unwrap_or_else(|| (None, End::unknown("the end of its records is missing")));
-        if self.is_aligned && end.is_end_of_range() {
+        if self.is_cleaned && end.is_end_of_range() {
             end.state = EndState::Finished;
         }
         Entry { t_ns, record: end.into() }
@@ -155,7 +155,7 @@ impl<R: RowReader> Sink for Rows<'_, R> {
 
     #[inline]
     fn stack(&mut self, t_ns: Option<u64>, id: StackId, stack: &SharedStack) {
-        self.reader.timed_stack(t_ns, id, stack.frames(self.finisher.is_aligned));
+        self.reader.timed_stack(t_ns, id, stack.frames(self.finisher.is_cleaned));
     }
 
     fn entry(&mut self, Entry { t_ns, record }: Entry) {

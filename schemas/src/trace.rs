@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::ops::Range;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,15 +11,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use memmap2::Mmap;
 use memmap2::UncheckedAdvice::DontNeed;
 
-use crate::cut::Cut;
 use crate::file::{self, SIGNATURE, TraceFile};
 use crate::folder::{self, World};
 use crate::rows::RowReader;
 use crate::sink::{Finisher, Records, Rows, Sink};
 use crate::stacks::Stacks;
-use crate::store::{Reading, Store, Stretch};
+use crate::store::{Reading, Store};
 use crate::{
-    Entry, Error, FORMAT_VERSION, Group, LeftOut, PgId, Rank, Record, Result, Run, Written, credentials, jsonl, limits,
+    End, Entry, Error, FORMAT_VERSION, Group, PgId, Rank, Record, Result, Run, Written, credentials, jsonl, limits,
     shard,
 };
 
@@ -36,8 +35,7 @@ pub struct Trace {
     pub bytes_read: Arc<AtomicU64>,
     pub(crate) store: Arc<Store>,
     stacks: Arc<Stacks>,
-    /// Set once its ranks line up. The cut is `None` if they did by themselves.
-    alignment: Option<Option<Cut>>,
+    is_cleaned: bool,
 }
 
 impl Trace {
@@ -132,7 +130,7 @@ impl Trace {
             bytes_read: Arc::default(),
             store: Arc::new(store),
             stacks: Arc::default(),
-            alignment: None,
+            is_cleaned: false,
         }
     }
 
@@ -166,26 +164,9 @@ impl Trace {
         self.groups.binary_search_by_key(&pg_id, |group| group.pg_id).ok().map(|at| &self.groups[at])
     }
 
-    /// The trace from the first point that all its ranks have, where the ops of each group and channel line up.
-    ///
-    /// If that is not its beginning, each rank's records begin with `counts`, and there are no others. A rank whose
-    /// recording was limited to some steps has finished. No record has [`credentials`] in it, whatever is stored.
-    pub fn aligned(&self) -> Self {
-        self.with_cut(Cut::at_common_start(self))
-    }
-
-    /// As [`Self::aligned`], but from a point after which no rank has much more than `ops` ops. What is stored before
-    /// that is not read, if the store allows it. `None` if no rank has more than that in all.
-    pub fn tail(&self, ops: u64) -> Option<Self> {
-        Cut::before_last(self, ops).map(|cut| self.with_cut(Some(cut)))
-    }
-
-    /// The trace as it is stored, for a pass that nobody's progress counts.
-    pub(crate) fn unwatched(&self) -> Self {
-        Self { bytes_read: Arc::default(), alignment: None, ..self.with_cut(None) }
-    }
-
-    fn with_cut(&self, cut: Option<Cut>) -> Self {
+    /// The trace as a job's readers take it. No record has [`credentials`] in it, whatever is stored, and a rank whose
+    /// recording was limited to some steps has finished.
+    pub fn cleaned(&self) -> Self {
         let mut run = self.run.clone();
         credentials::strip_run(&mut run);
         Self {
@@ -196,17 +177,18 @@ impl Trace {
             bytes_read: Arc::clone(&self.bytes_read),
             store: Arc::clone(&self.store),
             stacks: Arc::clone(&self.stacks),
-            alignment: Some(cut),
+            is_cleaned: true,
         }
     }
 
-    fn cut(&self) -> Option<&Cut> {
-        self.alignment.as_ref()?.as_ref()
+    /// The trace as it is stored, for a pass that nobody's progress counts.
+    pub(crate) fn unwatched(&self) -> Self {
+        Self { bytes_read: Arc::default(), is_cleaned: false, ..self.cleaned() }
     }
 
-    /// What an aligned trace or a tail lacks.
-    pub fn left_out(&self) -> Option<&LeftOut> {
-        self.cut().map(|cut| &cut.left_out)
+    /// Whether any rank's oldest records may be gone. It is told without reading any from a disk.
+    pub fn may_begin_late(&self) -> bool {
+        self.ranks().any(|rank| self.store.may_begin_late(rank))
     }
 
     /// About how many bytes its ranks' records take where they are stored.
@@ -214,7 +196,7 @@ impl Trace {
         self.ranks().map(|rank| self.store.bytes(rank)).sum()
     }
 
-    /// About how many bytes of its longest rank a [`Self::tail`] could pass over.
+    /// About how many bytes of its longest rank a reader of its tail could pass over.
     pub fn skippable_bytes(&self) -> u64 {
         self.ranks().map(|rank| self.store.skippable_bytes(rank)).max().unwrap_or(0)
     }
@@ -237,37 +219,36 @@ impl Trace {
 
     /// It is not generic, so that the decoders are compiled once and not for each caller.
     fn read_records(&self, rank: Rank, visit: &mut dyn FnMut(Entry)) {
-        let mut finisher = Finisher::new(self.alignment.is_some());
-        self.read(rank, &mut Records::new(&mut |entry| finisher.pass(entry, &mut *visit)));
+        let mut finisher = Finisher::new(self.is_cleaned);
+        self.read(rank, u64::MAX, &mut Records::new(&mut |entry| finisher.pass(entry, &mut *visit)));
         visit(finisher.end());
     }
 
     /// Gives what [`Self::for_each_record`] gives, with calls and outcomes as rows. It is many times as fast.
     pub fn read_rows(&self, rank: Rank, reader: &mut impl RowReader) {
-        let mut rows = Rows::new(reader, &self.stacks, Finisher::new(self.alignment.is_some()));
-        self.read(rank, &mut rows);
+        self.read_last_rows(rank, u64::MAX, reader);
+    }
+
+    /// The same from a checkpoint before the rank's last `bytes`, if it has one, which is what it returns.
+    pub fn read_last_rows(&self, rank: Rank, bytes: u64, reader: &mut impl RowReader) -> bool {
+        let mut rows = Rows::new(reader, &self.stacks, Finisher::new(self.is_cleaned));
+        let is_tail = self.read(rank, bytes, &mut rows);
         rows.finish();
+        is_tail
     }
 
-    fn read(&self, rank: Rank, sink: &mut impl Sink) {
-        if let Some(cut) = self.cut() {
-            cut.read(self, rank, &mut |entry| {
-                sink.forget_templates();
-                sink.entry(entry);
-            });
-        } else {
-            let all = self.store.stretch(rank, u64::MAX);
-            self.read_parts(rank, (&all, all.parts()), sink);
-        }
+    /// How a rank ended, from its last records.
+    pub fn end_of(&self, rank: Rank) -> End {
+        let mut finisher = Finisher::new(self.is_cleaned);
+        self.read(rank, 1, &mut Records::new(&mut |entry| finisher.pass(entry, drop)));
+        if let Record::End(end) = finisher.end().record { end } else { End::default() }
     }
 
-    pub(crate) fn read_stored(&self, rank: Rank, parts: (&Stretch, Range<usize>), visit: &mut dyn FnMut(Entry)) {
-        self.read_parts(rank, parts, &mut Records::new(visit));
-    }
-
-    fn read_parts(&self, rank: Rank, (stretch, parts): (&Stretch, Range<usize>), sink: &mut impl Sink) {
-        let on_piece = &|bytes| _ = self.bytes_read.fetch_add(bytes, Relaxed);
-        self.store.read(rank, Reading { stretch, parts, stacks: &self.stacks, on_piece }, sink);
+    fn read(&self, rank: Rank, bytes: u64, sink: &mut impl Sink) -> bool {
+        let (stretch, on_piece) =
+            (&self.store.stretch(rank, bytes), &|bytes| _ = self.bytes_read.fetch_add(bytes, Relaxed));
+        self.store.read(rank, Reading { stretch, parts: stretch.parts(), stacks: &self.stacks, on_piece }, sink);
+        stretch.is_tail
     }
 
     /// All that [`Self::for_each_record`] gives, at once.

@@ -138,7 +138,7 @@ fn every_source_gives_equal_stacks_as_one_and_repeats_as_rows() {
     }
     let file = Trace::from_bytes(bytes_of(&memory)).unwrap();
     assert_eq!(file.read_rank(Rank(1))[1], stack(7, secret));
-    for trace in [Trace::open(folder.path(), None).unwrap(), file, memory].map(|trace| trace.aligned()) {
+    for trace in [Trace::open(folder.path(), None).unwrap(), file, memory].map(|trace| trace.cleaned()) {
         let [one, other] = [0, 1].map(|rank| joined(&trace, rank));
         assert!(Arc::ptr_eq(&one.stacks[0], &other.stacks[0]) && Arc::ptr_eq(&one.stacks[1], &other.stacks[1]));
         assert!(!one.stacks[1][0].file.contains("hunter2") && one.most_templates <= 2);

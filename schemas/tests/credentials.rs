@@ -187,5 +187,5 @@ fn a_stored_trace_opens_whole_and_is_analysed_without_its_credentials() {
     let (run, records) = leaky();
     let ranks = BTreeMap::from([(Rank(0), records.into_iter().map(Entry::untimed).collect())]);
     let stored = Trace::from_records(run, Vec::new(), ranks);
-    assert_eq!((leaks(&stored), leaks(&stored.aligned())), (8, 0));
+    assert_eq!((leaks(&stored), leaks(&stored.cleaned())), (8, 0));
 }

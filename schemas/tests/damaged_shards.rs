@@ -66,7 +66,7 @@ impl Specimen {
         let admits_loss =
             |entry: &Entry| matches!(entry.record, Record::Lost(_) | Record::End(End { state: EndState::Unknown, .. }));
         // It then reads as a ring that has dropped its oldest records, and every verb says where it begins.
-        let begins_late = trace.aligned().left_out().is_some();
+        let begins_late = trace.may_begin_late();
         assert!(found == self.whole || begins_late || found.iter().any(admits_loss), "{what} lost records in silence");
         let mut rest = self.whole.iter();
         let mut kept = found.iter().filter(|entry| !admits_loss(entry));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_plan::{CallId, History, Job, Moment, StepRange, passages};
+use commtrace_plan::{CallId, Completion, History, Job, Moment, Passage, StepRange, passages};
 use commtrace_schemas::StepSource;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -22,7 +22,17 @@ pub struct StepTime {
 
 impl StepTime {
     pub fn of(job: &Job, steps: StepRange) -> Self {
-        let all = job.ranks.par_iter().flat_map_iter(|history| times_ms(job, history));
+        Self::of_ranks(job, steps, |history| times_ms(job, history))
+    }
+
+    /// `times_ms` gives what the function of that name would.
+    pub(crate) fn of_ranks(
+        job: &Job,
+        steps: StepRange,
+        times_ms: impl Fn(&History) -> Vec<(usize, f64)> + Sync,
+    ) -> Self {
+        let all = job.ranks.par_iter().flat_map_iter(&times_ms);
+
         Self::from_ms(&mut Vec::from_par_iter(all.filter_map(|(step, ms)| steps.contains(step).then_some(ms))))
     }
 
@@ -51,37 +61,55 @@ impl StepSpan {
 /// When each of a rank's step marks was passed. A host that runs ahead of its device marks a step before it is over, so
 /// a step ends no earlier than its stream gets to the mark, or than its timed ops complete. A mark without a time has
 /// that of the last call.
-fn step_ends_ns(job: &Job, history: &History) -> Vec<Option<u64>> {
-    let (mut latest, mut called) = (None, None);
-    let ends = passages(job, history).filter_map(|(moment, passage)| match moment {
-        Moment::Call(call) => {
-            called = call.t_ns().or(called);
-            let done = call.done().filter(|done| done.duration_ns.is_some())?;
-            latest = latest.max(done.done_ns);
-            None
-        }
-        Moment::Step(index) => {
-            let reached = passage.and_then(|passage| passage.reached_ns).filter(|&at| at > 0);
-            Some(history.steps[index].t_ns.or(called).max(latest).max(reached))
-        }
-    });
-    ends.collect()
+#[derive(Default)]
+pub(crate) struct StepEnds {
+    ns: Vec<Option<u64>>,
+    done_ns: Option<u64>,
+    called_ns: Option<u64>,
 }
 
-/// Each of a rank's steps that has times.
-pub(crate) fn spans(job: &Job, history: &History) -> Vec<StepSpan> {
-    let (ends, first_ns) = (step_ends_ns(job, history), history.issues().find_map(|(call, _)| call.t_ns()));
-    let span = |(number, mark): (usize, usize)| {
-        let ns = mark.checked_sub(1).map_or(first_ns, |before| ends[before])?..ends[mark]?;
-        (ns.start <= ns.end).then_some(StepSpan { number, ns, is_whole: mark > 0 })
-    };
-    (history.steps_before()..).zip(history.first_step()..ends.len()).filter_map(span).collect()
+impl StepEnds {
+    pub fn of(job: &Job, history: &History) -> Self {
+        let mut ends = Self::default();
+        for (moment, passage) in passages(job, history).take_while(|_| !history.steps.is_empty()) {
+            match moment {
+                Moment::Call(call) => ends.add_call(call.done()),
+                Moment::Step(_) => ends.add_mark(history, passage),
+            }
+        }
+        ends
+    }
+
+    #[inline]
+    pub fn add_call(&mut self, done: Option<Completion>) {
+        self.done_ns = self.done_ns.max(done.and_then(|done| done.duration_ns.and(done.done_ns)));
+    }
+
+    pub fn add_mark(&mut self, history: &History, passage: Option<Passage>) {
+        let (mark, before) = (&history.steps[self.ns.len()], history.steps[..self.ns.len()].last());
+        if history.calls.has_times() {
+            let calls = history.calls.range(before.map_or(0, |it| it.calls)..mark.calls);
+            self.called_ns = calls.rev().find_map(|call| call.t_ns()).or(self.called_ns);
+        }
+        let reached_ns = passage.and_then(|passage| passage.reached_ns).filter(|&at| at > 0);
+        self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns));
+    }
+
+    /// Each step that has times.
+    pub fn spans(&self, history: &History) -> Vec<StepSpan> {
+        let first_ns = || history.calls.has_times().then(|| history.issues().find_map(|(call, _)| call.t_ns()))?;
+        let span = |(number, mark): (usize, usize)| {
+            let ns = mark.checked_sub(1).map_or_else(first_ns, |before| self.ns[before])?..self.ns[mark]?;
+            (ns.start <= ns.end).then_some(StepSpan { number, ns, is_whole: mark > 0 })
+        };
+        (history.steps_before()..).zip(history.first_step()..self.ns.len()).filter_map(span).collect()
+    }
 }
 
 /// The number and the time of each of a rank's whole steps.
 pub(crate) fn times_ms(job: &Job, history: &History) -> Vec<(usize, f64)> {
-    let start_up = start_up::spans([history]);
-    spans(job, history).iter().filter(|span| span.is_whole).map(|span| (span.number, span.ms(&start_up))).collect()
+    let (start_up, spans) = (start_up::spans([history]), StepEnds::of(job, history).spans(history));
+    spans.iter().filter(|span| span.is_whole).map(|span| (span.number, span.ms(&start_up))).collect()
 }
 
 /// The number of the step that a call is in.
@@ -126,7 +154,7 @@ fn typical(counts: impl Iterator<Item = usize>) -> usize {
 pub fn wall_s(job: &Job, first: usize) -> Option<f64> {
     let span_of = |history: &History| {
         let calls = history.calls.range(history.window(StepRange { start: first, end: None }).0);
-        let ends = step_ends_ns(job, history);
+        let ends = StepEnds::of(job, history).ns;
         let opening = (first + history.first_step()).checked_sub(1).and_then(|mark| *ends.get(mark)?);
         let start = opening.or_else(|| calls.clone().find_map(|call| call.t_ns()))?;
         let done =

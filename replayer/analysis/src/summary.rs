@@ -1,8 +1,10 @@
 //! What a trace holds, in numbers. Its fields are the JSON of `show`.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use commtrace_plan::{Call, History, Job, Options, Plan, StepRange, custom};
+use commtrace_plan::{Call, History, Job, Options, Plan, RankData, StepRange, custom};
 use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -39,6 +41,15 @@ pub struct Summary {
 #[derive(Debug, Serialize)]
 pub struct RankSummary {
     pub rank: Rank,
+    #[serde(flatten)]
+    facts: Arc<RankFacts>,
+    pub clock_offset_ns: Option<i64>,
+    pub step_times: Vec<StepShares>,
+}
+
+/// Absent ranks share one.
+#[derive(Debug, Serialize)]
+pub struct RankFacts {
     /// By kind. An op in a graph counts at each launch.
     pub ops: BTreeMap<&'static str, u64>,
     pub waits: usize,
@@ -50,8 +61,14 @@ pub struct RankSummary {
     pub library: Option<String>,
     pub versions: BTreeMap<String, String>,
     pub end: End,
-    pub clock_offset_ns: Option<i64>,
-    pub step_times: Vec<StepShares>,
+}
+
+impl Deref for RankSummary {
+    type Target = RankFacts;
+
+    fn deref(&self) -> &RankFacts {
+        &self.facts
+    }
 }
 
 impl RankSummary {
@@ -66,8 +83,8 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
     let plan = Plan::of_meetings(job, &Options { steps: chosen, ..Options::default() });
     let (times, start_up) = (Times::new(job, &plan), start_up::rows(job));
     let (costs, op_table) = rayon::join(|| times.costs(), || bandwidth::rows(job, &times));
-    let (mut ranks, op_times): (Vec<_>, _) =
-        (job.ranks.par_iter().map(|it| summarize_rank(it, &times)).collect(), each_op.then(|| times.ops()));
+    let (mut ranks, op_times) = (summarize_ranks(job, &times), each_op.then(|| times.ops()));
+    let step_time = times.step_time(chosen);
     for (rank, mut shares) in ranks.iter_mut().zip(times.into_shares()) {
         shares.retain(|shares| chosen.contains(shares.step));
         rank.step_times = shares;
@@ -80,7 +97,7 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         labels: job.run.labels.clone(),
         world_size: job.run.world_size,
         steps: steps::step_count(job),
-        step_time: StepTime::of(job, chosen),
+        step_time,
         step_source: steps::source(job),
         groups: job.groups.values().cloned().collect(),
         ranks,
@@ -93,14 +110,25 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
     }
 }
 
-fn summarize_rank(history: &History, times: &Times<'_>) -> RankSummary {
+fn summarize_ranks(job: &Job, times: &Times<'_>) -> Vec<RankSummary> {
+    let alike = job.ranks.par_chunk_by(|a, b| std::ptr::eq::<RankData>(&**a, &**b));
+    let summaries = alike.flat_map_iter(|ranks| {
+        let facts = Arc::new(facts(&ranks[0]));
+        ranks.iter().map(move |&History { rank, .. }| {
+            let (facts, clock_offset_ns) = (Arc::clone(&facts), times.clock_offset_ns(rank));
+            RankSummary { rank, facts, clock_offset_ns, step_times: Vec::new() }
+        })
+    });
+    summaries.collect()
+}
+
+fn facts(history: &History) -> RankFacts {
     let (mut ops, mut input_bytes) = (BTreeMap::new(), 0u64);
     for (op, repeats) in history.op_counts() {
         *ops.entry(custom::recorded_kind(history.shape(op)).name()).or_default() += repeats as u64;
         input_bytes = input_bytes.saturating_add(history.ops.bytes(op)[0].saturating_mul(repeats as u64));
     }
-    RankSummary {
-        rank: history.rank,
+    RankFacts {
         ops,
         waits: history.distinct_waits().map(|(_, repeats)| repeats).sum(),
         unmatched_waits: unmatched_waits(history).map(|(_, repeats)| repeats).sum(),
@@ -111,8 +139,6 @@ fn summarize_rank(history: &History, times: &Times<'_>) -> RankSummary {
         library: history.process.library.clone(),
         versions: history.process.versions.clone(),
         end: history.end.clone(),
-        clock_offset_ns: times.clock_offset_ns(history.rank),
-        step_times: Vec::new(),
     }
 }
 

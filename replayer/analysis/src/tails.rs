@@ -4,9 +4,10 @@
 //! ranks' counts and digests at the cut vouch for that, and their steps or call sites for there being no old skip. A
 //! tail that they do not vouch for is widened, in the end to the whole trace.
 
-use commtrace_plan::Job;
-use commtrace_schemas::{Entry, Group, LeftOut, OpKey, Rank, Record, Stack, Trace};
-use rustc_hash::{FxHashMap, FxHashSet};
+use commtrace_plan::{History, Job};
+use commtrace_schemas::{EndState, OpKey, Rank, Trace};
+use commtrace_transform::slim::slim;
+use commtrace_transform::tail::{self, LeftOut, Part};
 
 use crate::findings::{CheckOptions, Column, Diagnosis, Finding, Kind, check};
 
@@ -14,7 +15,7 @@ use crate::findings::{CheckOptions, Column, Diagnosis, Finding, Kind, check};
 pub const FIRST_TAIL: u64 = 1000;
 const WIDENING: u64 = 4;
 /// A tail is worth trying if it passes over so many bytes for each of its ops, which is some ten times its own.
-const BYTES_SPARED_AN_OP: u64 = 512;
+const BYTES_SPARED_AN_OP: u64 = 256;
 
 pub struct Checked {
     pub job: Job,
@@ -27,7 +28,7 @@ pub struct Checked {
 
 /// Checks all that the ranks have in common.
 pub fn check_whole(stored: &Trace, options: &CheckOptions) -> Checked {
-    check_part(&stored.aligned(), options, false)
+    check_part(tail::aligned(stored), options, false)
 }
 
 /// Gives the errors that [`check_whole`] would. If there are any, its warnings are of the tail alone.
@@ -37,27 +38,37 @@ pub fn check_tails_first(stored: &Trace, options: &CheckOptions, first_tail: u64
 }
 
 /// The last ops of a trace, if it is so long that reading just those saves much.
-pub fn tail_if_long(stored: &Trace, ops: u64) -> Option<Trace> {
-    (stored.skippable_bytes() / BYTES_SPARED_AN_OP >= ops).then(|| stored.tail(ops))?
+pub fn tail_if_long(stored: &Trace, ops: u64) -> Option<Part> {
+    is_long(stored, ops).then(|| tail::last(stored, ops))?
 }
 
-fn check_part(trace: &Trace, options: &CheckOptions, is_tail: bool) -> Checked {
-    let job = Job::of(trace);
-    Checked { diagnosis: check(&job, options), job, left_out: trace.left_out().cloned(), is_tail }
+fn is_long(stored: &Trace, ops: u64) -> bool {
+    stored.skippable_bytes() / BYTES_SPARED_AN_OP >= ops
+}
+
+fn check_part(Part { job, left_out }: Part, options: &CheckOptions, is_tail: bool) -> Checked {
+    Checked { diagnosis: check(&job, options), job, left_out, is_tail }
 }
 
 /// The shortest tail that has all the errors of a job that did not finish.
 fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Option<Checked> {
+    // Where these have finished, all but certainly the rest have. If not, reading everything is only slower.
+    let samples = [0, stored.run.world_size / 2, stored.run.world_size.saturating_sub(1)].map(Rank);
+    if !is_long(stored, ops)
+        || samples.into_iter().all(|rank| stored.cleaned().end_of(rank).state == EndState::Finished)
+    {
+        return None;
+    }
     loop {
-        let tail = tail_if_long(stored, ops)?;
-        let left_out = tail.left_out().filter(|left_out| !left_out.finished)?;
-        if left_out.is_settled {
-            let checked = check_part(&tail, options, true);
+        let tail = tail_if_long(stored, ops).filter(|tail| !tail.job.finished())?;
+        if let Some(left_out) = tail.left_out.clone().filter(|left_out| left_out.is_settled) {
+            let checked = check_part(tail, options, true);
+            let shows_habit = |column: &Column| shows_habit(checked.job.rank(column.ranks[0]), &left_out, column);
             let stands = |error: &Finding| match error.kind {
                 Kind::RankDied | Kind::RankStalled => true,
                 // It is what is left when no cause is found, and the cause may be a deadlock that the hosts ran past.
                 Kind::UnexplainedHang => left_out.shows_completion,
-                _ => left_out.is_in_step(error.key) && error.columns.iter().all(|column| shows_habit(&tail, column)),
+                _ => left_out.is_in_step(error.key) && error.columns.iter().all(shows_habit),
             };
             let has_last_op = |&rank: &Rank| {
                 let history = checked.job.rank(rank);
@@ -73,24 +84,15 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
 
 /// Whether a tail has earlier rounds of the call at which some ranks parted from the others, if the job has any. They
 /// tell a skipped op from a swapped or a new one.
-fn shows_habit(tail: &Trace, column: &Column) -> bool {
+fn shows_habit(history: &History, left_out: &LeftOut, column: &Column) -> bool {
     const ROUNDS: usize = 2;
     let Some(key) = column.after.first().and_then(|cell| cell.key) else { return true };
-    // For each stack from before the tail, how many ops have had it since.
-    let (mut older, mut has_begun, mut rounds) = (FxHashMap::default(), false, None);
-    tail.for_each_record(column.ranks[0], |entry| match entry.record {
-        Record::Stack(stack) if !has_begun => drop(older.insert(stack.id, 0)),
-        Record::Op(op) if op.graph.is_none() => {
-            has_begun = true;
-            if let Some(uses) = op.stack.and_then(|id| older.get_mut(&id)) {
-                rounds = rounds.or((op.key == key).then_some(*uses));
-                *uses += 1;
-            }
-        }
-        Record::GraphLaunch(_) => has_begun = true,
-        _ => {}
-    });
-    rounds.is_none_or(|rounds| rounds >= ROUNDS)
+    let eager = || history.calls.like(|call| call.issue().is_some() && !call.is_in_graph());
+    eager().find(|call| call.key() == Some(key)).is_none_or(|call| {
+        let rounds = eager().take_while(|other| other.id < call.id).filter(|other| other.stack() == call.stack());
+        rounds.take(ROUNDS).count() == ROUNDS
+            || call.stack().is_none_or(|stack| left_out.is_new_stack(history.rank, stack))
+    })
 }
 
 fn errors(diagnosis: &Diagnosis) -> impl Iterator<Item = &Finding> {
@@ -104,9 +106,9 @@ pub fn verdict(diagnosis: &Diagnosis) -> Verdict {
     errors(diagnosis).map(|error| (error.kind, error.culprits.clone(), error.line(), error.key)).collect()
 }
 
-/// The end of a trace, as a trace of its own.
+/// The end of a job, as a job of its own.
 pub struct Excerpt {
-    pub trace: Trace,
+    pub job: Job,
     /// About how many ops of the busiest rank it has.
     pub ops: u64,
 }
@@ -116,54 +118,18 @@ pub struct Excerpt {
 pub fn excerpt(stored: &Trace, mut ops: u64, first_tail: u64) -> Result<Excerpt, u64> {
     let (options, mut wanted) = (CheckOptions::default(), None);
     loop {
-        let tail = stored.tail(ops).ok_or(ops)?;
+        let tail = tail::last(stored, ops).ok_or(ops)?.job;
         let (wanted, notes) = wanted.get_or_insert_with(|| {
             let checked = conclusive_tail(stored, &options, first_tail);
             let diagnosis = checked.unwrap_or_else(|| check_whole(stored, &options)).diagnosis;
             (verdict(&diagnosis), diagnosis.notes.len())
         });
-        let keeps_bystanders = wanted.iter().any(|error| error.0 == Kind::GroupMismatch);
-        let (run, groups, mut bytes) = (tail.run.clone(), tail.groups.clone(), Vec::new());
-        Trace::from_fn(run, groups, move |rank| slim(&tail, rank, keeps_bystanders))
-            .write(&mut bytes)
-            .expect("writing to a Vec cannot fail");
-        let trace = Trace::from_bytes(bytes).expect("it has just been written");
-        let diagnosis = check_whole(&trace, &options).diagnosis;
+        let job = slim(tail, wanted.iter().any(|error| error.0 == Kind::GroupMismatch));
+        let diagnosis = check(&job, &options);
         // A further note would say that the cut has taken an op for which ranks wait.
         if verdict(&diagnosis) == *wanted && diagnosis.notes.len() <= *notes {
-            return Ok(Excerpt { trace, ops });
+            return Ok(Excerpt { job, ops });
         }
         ops = ops.saturating_mul(2);
     }
-}
-
-/// A rank's records without what would be most of an excerpt's bytes: stacks that nothing names, most of torch's own
-/// frames, and old calls that created other ranks' groups.
-fn slim(tail: &Trace, rank: Rank, keeps_bystanders: bool) -> Vec<Entry> {
-    let is_member = |group: &Group| group.ranks.contains(&rank);
-    let (mut entries, mut named, mut is_in_dropped_call) = (Vec::new(), FxHashSet::default(), false);
-    tail.for_each_record(rank, |mut entry| {
-        let was_in_dropped_call = std::mem::take(&mut is_in_dropped_call);
-        match &mut entry.record {
-            Record::NewGroup(call) if entry.t_ns.is_none() && !keeps_bystanders => {
-                is_in_dropped_call = !tail.group(call.pg_id).is_none_or(is_member);
-            }
-            Record::Return(_) if was_in_dropped_call => return,
-            Record::Stack(stack) => drop_inner_frames(stack),
-            _ => {}
-        }
-        if !is_in_dropped_call {
-            named.extend(entry.record.stack_mut().and_then(|stack| *stack));
-            entries.push(entry);
-        }
-    });
-    entries.retain(|entry| !matches!(&entry.record, Record::Stack(stack) if !named.contains(&stack.id)));
-    entries
-}
-
-/// Keeps the job's own frames, and one for each file that the call went through after the last of them.
-fn drop_inner_frames(Stack { frames, .. }: &mut Stack) {
-    let Some(site) = frames.iter().position(|frame| !frame.internal) else { return };
-    let (mut files, mut at) = (FxHashSet::default(), 0..);
-    frames.retain(|frame| at.next() < Some(site) && files.insert(frame.file.clone()) || !frame.internal);
 }

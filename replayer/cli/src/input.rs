@@ -8,7 +8,8 @@ use commtrace_formats::import;
 use commtrace_formats::redact::Redactor;
 use commtrace_plan::{Job, StepRange};
 use commtrace_report::units::count;
-use commtrace_schemas::{Error, LeftOut, MAX_RANKS, Trace, limits};
+use commtrace_schemas::{Error, MAX_RANKS, Trace, limits};
+use commtrace_transform::tail::{self, LeftOut, Part};
 
 use crate::output::next::Next;
 use crate::output::progress::during;
@@ -71,11 +72,6 @@ impl TraceArgs {
         Self { trace, source: SourceArgs { world, ..SourceArgs::default() } }
     }
 
-    /// Opens the trace from the first point that all its ranks have, and says so if that is not its beginning.
-    pub fn open(&self) -> anyhow::Result<Trace> {
-        self.open_stored().map(|stored| align(&stored))
-    }
-
     /// Opens all of the trace, unless it stands for more than can be looked at.
     pub fn open_stored(&self) -> anyhow::Result<Trace> {
         let trace = self.open_to_copy()?;
@@ -117,12 +113,15 @@ impl RedactArgs {
     }
 }
 
+/// The trace from the first point that all its ranks have. A note says so if that is not its beginning.
 pub fn align(stored: &Trace) -> Trace {
-    let trace = during("lining the ranks up", None, || stored.aligned());
-    if let Some(left_out) = trace.left_out() {
-        tell(format_args!("note: {}", late_start(left_out)));
-    }
+    let (trace, left_out) = during("lining the ranks up", None, || tail::aligned_trace(stored));
+    note_late_start(left_out.as_ref());
     trace
+}
+
+fn note_late_start(left_out: Option<&LeftOut>) {
+    left_out.into_iter().for_each(|left_out| tell(format_args!("note: {}", late_start(left_out))));
 }
 
 /// Says where a trace begins whose ranks no longer have their oldest records.
@@ -132,14 +131,10 @@ pub fn late_start(LeftOut { step, ops, .. }: &LeftOut) -> String {
     format!("the trace is read from {place}the first point that all its ranks have, and so without the job's {ops}")
 }
 
-/// Reads every rank of a trace, and warns of what is wrong with their records.
-pub fn read_job(trace: &Trace) -> Job {
-    read_with(trace, Job::of)
-}
-
-/// As [`read_job`], with another way to read.
-pub fn read_with(trace: &Trace, read: fn(&Trace) -> Job) -> Job {
-    let job = during("reading", Some(trace), || read(trace));
+/// Reads every rank of a trace from the first point that all have, and warns of what is wrong with their records.
+pub fn read_job(stored: &Trace) -> Job {
+    let Part { job, left_out } = during("reading", Some(stored), || tail::aligned(stored));
+    note_late_start(left_out.as_ref());
     caveats(&job).iter().for_each(warn);
     job
 }

@@ -12,7 +12,7 @@ mod matching;
 pub mod model;
 mod program;
 mod ranks;
-pub mod rescale;
+
 mod selection;
 mod stand_ins;
 mod time;
@@ -23,8 +23,8 @@ pub use commtrace_schemas::Difference;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MeetingId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
-    Action, Addresses, Call, Calls, Column, Completion, Creations, GraphRun, History, Issue, Job, Moment, Ops,
-    RankData, Return, Seen, Segment, StepMark, StepRange, WaitCall, distinct_creations,
+    Action, Addresses, Call, Calls, Column, Completion, Creations, GraphRun, History, Issue, Job, Kept, Moment, Ops,
+    RankBuilder, RankData, Return, Seen, Segment, StepMark, StepRange, WaitCall, distinct_creations,
 };
 pub use matching::{Meeting, Meetings, Seat, Sequence, Split};
 pub use model::{Absence, Obstacle, Outcome, Standstill, Witness, simulate, simulate_past};

@@ -208,6 +208,9 @@ impl Plan {
         let lower = |history: &History| {
             let arrivals = arrivals.as_ref().map(|by_rank| &by_rank[history.rank.index()]);
             let mut program = lower::lower(job, history, &matching, &selection, arrivals, options);
+            if !matching.is_for_backend && program.lanes.iter().all(Vec::is_empty) {
+                program.lanes = Vec::new();
+            }
             let moves = Move::of(&program.lanes);
             if !matching.is_for_backend {
                 program.lanes.fill_with(Vec::new);

@@ -18,8 +18,10 @@ use crate::{Action, Call, CallId, History, Issue, Job, Segment, StepRange, disti
 
 /// So many of each sort of round are new, since the first is unlike the rest where it connects ranks.
 const NEW_ROUNDS: usize = 2;
-/// So many rounds stay on either side of a new one and before the end, for a finding to show and to learn habits from.
-const MARGIN: usize = 8;
+/// Rounds stay on either side of a new one and before the end, for a finding to show and to learn habits from: as many
+/// as it takes to have so many calls of one rank, but no more than so many.
+const MARGIN_CALLS: usize = 64;
+const MARGIN_ROUNDS: usize = 8;
 /// With more calls of `new_group` than this over all ranks, those of bystanders go, as far as all ranks agree on them.
 const MOST_CREATIONS: usize = 250_000;
 const CREATION_MARGIN: usize = 4;
@@ -41,6 +43,8 @@ struct Slot {
     /// The sum over a round is 0.
     balance: u64,
     identity: u64,
+    /// The most that a rank has.
+    calls: usize,
     is_needed: bool,
 }
 
@@ -69,6 +73,7 @@ impl Selection {
                 let is_inside = u64::from(window.contains(&segment.range().start));
                 slot.balance = slot.balance.wrapping_add(balances[segment.block_id()]);
                 slot.identity = slot.identity.wrapping_add(mix([history.rank.0.into(), block << 1 | is_inside]));
+                slot.calls = slot.calls.max(segment.range().len());
                 // Its block does not say which groups it creates.
                 let creates = segment
                     .calls()
@@ -148,18 +153,18 @@ fn repeats_by_slot(slots: &[Slot]) -> Vec<u32> {
     let (mut rounds, mut round) = (Vec::new(), Slot::default());
     for (index, slot) in slots.iter().enumerate() {
         let (balance, identity) = (round.balance.wrapping_add(slot.balance), mix([round.identity, slot.identity]));
-        round = Slot { balance, identity, is_needed: round.is_needed || slot.is_needed };
+        round =
+            Slot { balance, identity, calls: round.calls + slot.calls, is_needed: round.is_needed || slot.is_needed };
         if balance == 0 || index + 1 == slots.len() {
             rounds.push((index + 1, std::mem::take(&mut round)));
         }
     }
     let (mut is_kept, mut seen) = (vec![false; rounds.len()], FxHashMap::<u64, usize>::default());
     for (index, (_, round)) in rounds.iter().enumerate() {
-        is_kept[index] |= round.is_needed;
-        if *seen.entry(round.identity).and_modify(|count| *count += 1).or_default() < NEW_ROUNDS
-            || index + 1 == rounds.len()
-        {
-            is_kept[index.saturating_sub(MARGIN)..rounds.len().min(index + MARGIN + 1)].fill(true);
+        let earlier = *seen.entry(round.identity).and_modify(|count| *count += 1).or_default();
+        is_kept[index] |= round.is_needed || earlier < NEW_ROUNDS;
+        if earlier == 0 || index + 1 == rounds.len() {
+            is_kept[index - margin(rounds[..index].iter().rev())..=index + margin(&rounds[index + 1..])].fill(true);
         }
     }
     let mut repeats = vec![0u32; rounds.len()];
@@ -171,6 +176,13 @@ fn repeats_by_slot(slots: &[Slot]) -> Vec<u32> {
     let mut by_slot = Vec::with_capacity(slots.len());
     rounds.iter().zip(repeats).for_each(|(&(end, _), repeats)| by_slot.resize(end, repeats));
     by_slot
+}
+
+/// How many of these rounds, which are next to a new one, stay.
+fn margin<'a>(rounds: impl IntoIterator<Item = &'a (usize, Slot)>) -> usize {
+    let calls_before =
+        rounds.into_iter().scan(0, |calls, (_, round)| Some(std::mem::replace(calls, *calls + round.calls)));
+    calls_before.take(MARGIN_ROUNDS).take_while(|&calls| calls < MARGIN_CALLS).count()
 }
 
 /// Numbers for ops, such that those of one collective, or of one message, add up to 0.

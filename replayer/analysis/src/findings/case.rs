@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use commtrace_plan::{Call, CallId, Issue, Job, Meeting, Plan, Seat};
+use commtrace_plan::{Call, CallId, Issue, Job, Meeting, Outcome, Plan, Seat, simulate};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank, Site};
 
 use super::jury::Jury;
 use super::{Evidence, Finding, Placement};
+use crate::time::clocks::Clocks;
+use crate::time::spans::Spans;
 
 /// A call of a rank.
 pub(super) type Spot = (Rank, CallId);
@@ -17,8 +19,15 @@ pub(super) struct Case<'a> {
     pub job: &'a Job,
     pub plan: &'a Plan,
     pub evidence: &'a Evidence<'a>,
-    /// Assembled at the first tie.
-    pub jury: &'a OnceLock<Jury>,
+    pub memo: &'a Memo,
+}
+
+/// What is worked out from a plan when it is first asked for.
+#[derive(Default)]
+pub(super) struct Memo {
+    jury: OnceLock<Jury>,
+    unaided: OnceLock<Outcome>,
+    clocks: OnceLock<Clocks>,
 }
 
 pub(super) fn spot(seat: Seat) -> Spot {
@@ -27,7 +36,12 @@ pub(super) fn spot(seat: Seat) -> Spot {
 
 impl<'a> Case<'a> {
     pub fn jury(self) -> &'a Jury {
-        self.jury.get_or_init(|| Jury::of(self))
+        self.memo.jury.get_or_init(|| Jury::of(self))
+    }
+
+    /// How the plan runs without help from the evidence.
+    pub fn unaided(self) -> &'a Outcome {
+        self.memo.unaided.get_or_init(|| simulate(self.plan))
     }
 
     pub fn call(self, (rank, call): Spot) -> Call<'a> {
@@ -98,9 +112,12 @@ impl<'a> Case<'a> {
         Finding { key: self.key(spot), site: self.site(spot), ..finding }
     }
 
-    /// When the last of these calls was made, for telling which of two findings came first.
-    pub fn moment(self, spots: &[Spot]) -> Option<(Option<u64>, CallId)> {
-        let time = |&(rank, call): &Spot| Some((self.job.rank(rank).calls.get(call)?.t_ns(), call));
+    /// When the last of these calls was made, on rank 0's clock, for telling which of two findings came first.
+    pub fn moment(self, spots: &[Spot]) -> Option<(Option<i64>, CallId)> {
+        let clocks = self.memo.clocks.get_or_init(|| Clocks::new(self.job, self.plan, &Spans::new(self.job)));
+        let time = |&(rank, call): &Spot| {
+            Some((self.job.rank(rank).calls.get(call)?.t_ns().map(|t_ns| clocks.aligned(rank, t_ns)), call))
+        };
         spots.iter().filter_map(time).max()
     }
 

@@ -4,7 +4,7 @@
 
 use std::sync::OnceLock;
 
-use commtrace_plan::{Action, Call, CallId, History, Issue, Job, Moment, Return, Witness, custom};
+use commtrace_plan::{Action, Call, CallId, History, Issue, Job, Return, Witness, custom};
 use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,7 +19,9 @@ const BRIEF_NS: u64 = 3 * SECOND_NS;
 
 pub(super) struct Evidence<'a> {
     job: &'a Job,
-    ranks: Vec<RankEvidence>,
+    /// `None` for a rank without calls, which has `of_none`.
+    ranks: Vec<Option<Box<RankEvidence>>>,
+    of_none: RankEvidence,
 }
 
 #[derive(Default)]
@@ -39,24 +41,26 @@ struct RankEvidence {
 impl<'a> Evidence<'a> {
     pub fn of(job: &'a Job) -> Self {
         let has_completions = job.ranks.iter().flat_map(|it| it.calls.distinct()).any(|(call, _)| call.is_done());
-        Self {
-            job,
-            ranks: job.ranks.par_iter().map(|history| RankEvidence::of(job, history, has_completions)).collect(),
-        }
+        let of = |it: &History| (!it.calls.is_empty()).then(|| Box::new(RankEvidence::of(job, it, has_completions)));
+        Self { job, ranks: job.ranks.par_iter().map(of).collect(), of_none: RankEvidence::default() }
+    }
+
+    fn rank(&self, rank: Rank) -> &RankEvidence {
+        self.ranks[rank.index()].as_deref().unwrap_or(&self.of_none)
     }
 
     /// Whether the rank's trace says when calls return, so that a call without a return was never left.
     pub fn has_returns(&self, rank: Rank) -> bool {
-        self.ranks[rank.index()].has_returns
+        self.rank(rank).has_returns
     }
 
     pub fn failure(&self, rank: Rank) -> Option<CallId> {
-        self.ranks[rank.index()].failure
+        self.rank(rank).failure
     }
 
     /// Whether the rank has chosen to issue nothing more on the group.
     pub fn has_left(&self, rank: Rank, pg_id: PgId) -> bool {
-        let (end, evidence) = (&self.job.rank(rank).end, &self.ranks[rank.index()]);
+        let (end, evidence) = (&self.job.rank(rank).end, self.rank(rank));
         match end.state {
             EndState::Finished => end.signal.is_none() && !end.is_end_of_range(),
             EndState::Stalled => evidence.failure.is_none() && evidence.destroyed.contains(&pg_id),
@@ -67,7 +71,7 @@ impl<'a> Evidence<'a> {
     /// The calls that are known never to have got through, in order: ops that did not complete, and groups that were
     /// not created.
     pub fn unfinished(&self, rank: Rank) -> &[CallId] {
-        &self.ranks[rank.index()].unfinished
+        &self.rank(rank).unfinished
     }
 
     /// How long before its end, or before the failure that ended it, the rank made the call.
@@ -104,8 +108,7 @@ impl<'a> Evidence<'a> {
             (None, EndState::Stalled) => BRIEF_NS,
             (None, _) => PATIENCE_NS,
         };
-        let usual_ns =
-            || self.ranks[rank.index()].longest_gap_ns.get_or_init(|| longest_gap_ns(history)).saturating_mul(2);
+        let usual_ns = || self.rank(rank).longest_gap_ns.get_or_init(|| history.longest_gap_ns()).saturating_mul(2);
         self.has_stalled(rank)
             || timed_out
             || self.age_ns(rank, call).is_some_and(|age| age > patience_ns && age > usual_ns())
@@ -118,7 +121,7 @@ impl Witness for Evidence<'_> {
     }
 
     fn completed(&self, rank: Rank, call: CallId) -> bool {
-        let evidence = &self.ranks[rank.index()];
+        let evidence = self.rank(rank);
         evidence.is_all_completed || evidence.completed(self.job.rank(rank).call(call))
     }
 }
@@ -126,9 +129,7 @@ impl Witness for Evidence<'_> {
 impl RankEvidence {
     /// `has_completions` says whether any op of the job has a `done` record.
     fn of(job: &Job, history: &History, has_completions: bool) -> Self {
-        let any = |test: &dyn Fn(Call<'_>) -> bool| history.calls.distinct().any(|(call, _)| test(call));
-        let has_returns =
-            any(&|call| (call.is_in_graph() || !call.action().is_instant()) && call.returned() != Return::Open);
+        let has_returns = history.has_returns();
         let has_finished = history.end.state == EndState::Finished;
         let mut this = Self { has_returns, is_all_completed: has_finished && has_returns, ..Self::default() };
         if this.is_all_completed {
@@ -138,20 +139,20 @@ impl RankEvidence {
             call.wait().is_some_and(|wait| wait.blocks || job.is_on_host(call)) && call.returned() == Return::Returned
         };
         let mut members_waited = FxHashMap::<_, usize>::default();
-        for call in calls_like(history, proves_completion) {
+        for call in history.calls.like(proves_completion) {
             let Some((target, issue)) = call.target().and_then(|it| Some((it.id, it.issue()?))) else { continue };
             let member = call.wait().and_then(|wait| wait.member);
             let waited = member.map(|_| *members_waited.entry(target).and_modify(|count| *count += 1).or_insert(1));
             this.waited_out.extend(waited.is_none_or(|members| members >= issue.ops.len()).then_some(target));
         }
         this.waited_out.sort();
-        if !has_finished && any(&|call| call.returned() == Return::Failed) {
+        if !has_finished && history.calls.distinct().any(|(call, _)| call.returned() == Return::Failed) {
             let is_recovery = |call: &Call<'_>| call.wait().is_some() && call.returned() == Return::Returned;
             let since = history.calls.iter().rev().take_while(|call| !is_recovery(call));
             this.failure = since.filter(|call| call.returned() == Return::Failed).last().map(|call| call.id);
         }
         this.destroyed =
-            calls_like(history, |call| *call.action() == Action::DestroyGroup).filter_map(Call::group).collect();
+            history.calls.like(|call| *call.action() == Action::DestroyGroup).filter_map(Call::group).collect();
         let tracked = history.device.as_ref().map_or(has_completions, |device| device.tracks_completion);
         this.unfinished = this.find_unfinished(job, history, tracked);
         this
@@ -168,7 +169,7 @@ impl RankEvidence {
             |call: Call<'_>| !call.is_done() && (is_inside(call) || call.issue().is_some_and(|it| on_device(it.pg_id)));
         // A wait inside a custom op returns only with that op, so its own op may well have completed.
         let mut lanes_in_custom_op = FxHashSet::default();
-        let calls = calls_like(history, may_be_open).filter(|&call| !self.completed(call)).filter_map(|call| {
+        let calls = history.calls.like(may_be_open).filter(|&call| !self.completed(call)).filter_map(|call| {
             let is_custom = |issue: &Issue| custom::is_custom(history.shape(issue.ops[0]));
             if self.has_returns && call.returned() == Return::Open && call.issue().is_some_and(is_custom) {
                 lanes_in_custom_op.insert(call.lane());
@@ -186,23 +187,4 @@ impl RankEvidence {
         calls.dedup();
         calls
     }
-}
-
-/// The calls that pass a test which reads no column. A block that has none is passed over.
-pub(super) fn calls_like<'a>(
-    history: &'a History,
-    test: impl Fn(Call<'a>) -> bool + Copy,
-) -> impl Iterator<Item = Call<'a>> {
-    let has_any = Vec::from_iter(history.calls.blocks().map(|(segment, _)| segment.calls().any(test)));
-    let segments = history.calls.segments().filter(move |segment| has_any[segment.block_id()]);
-    segments.flat_map(move |segment| segment.calls().filter(move |&call| test(call)))
-}
-
-/// The longest time between two of a rank's ops or launches, start-up aside.
-fn longest_gap_ns(history: &History) -> u64 {
-    let calls = history.moments().filter_map(|moment| if let Moment::Call(call) = moment { Some(call) } else { None });
-    let issues = calls.filter(|call| call.issue().is_some() || (call.is_in_graph() && call.segment.has_issues()));
-    let mut last_ns = None;
-    let gaps = issues.filter_map(Call::t_ns).filter_map(|t_ns| Some(t_ns.saturating_sub(last_ns.replace(t_ns)?)));
-    gaps.skip(usize::from(!history.is_resumed())).fold(history.before.longest_gap_ns, u64::max)
 }

@@ -35,11 +35,11 @@ pub mod wait_graph;
 mod waits;
 mod words;
 
+use std::borrow::Cow;
 use std::collections::hash_map::Entry;
-use std::sync::OnceLock;
 
 use case::Case;
-use commtrace_plan::{Job, Options, Plan, Selection, StepRange, simulate_past};
+use commtrace_plan::{Job, Options, Outcome, Plan, Selection, StepRange, simulate_past};
 use commtrace_schemas::{OpKey, PgId, Rank};
 use evidence::Evidence;
 pub use finding::{Cell, Column, Finding, Kind, Placement, Severity};
@@ -99,11 +99,48 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
 
 /// As [`check`], with other calls matched and simulated than just those that are no repeats. The result is the same.
 pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -> Diagnosis {
+    with_case(job, selection, |case| {
+        let mut findings = find(case, options);
+        for finding in &mut findings {
+            finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
+            finding.columns = columns::of(case, finding);
+        }
+        let ops = job.op_count();
+        let missing = missing::of(case, ops);
+        let (notes, unknown_ranks) = (notes::of(case, &missing), notes::unknown_ranks(job));
+        Diagnosis { findings, notes, missing, unknown_ranks, ops, finished: job.finished() }
+    })
+}
+
+/// The findings without their tables. If they are `wanted`, also whether the job runs to its end in the model.
+pub(crate) fn check_briefly(
+    job: &Job,
+    options: &CheckOptions,
+    wanted: impl Fn(&[Finding]) -> bool,
+) -> (Vec<Finding>, Option<bool>) {
+    with_case(job, Selection::distinct(job, StepRange::default()), |case| {
+        let findings = find(case, options);
+        let completes = wanted(&findings).then(|| case.unaided().completed);
+        (findings, completes)
+    })
+}
+
+fn with_case<T>(job: &Job, selection: Selection, work: impl FnOnce(Case<'_>) -> T) -> T {
     let (plan, evidence) =
         rayon::join(|| Plan::for_simulation_of(job, &Options::default(), selection), || Evidence::of(job));
-    let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceLock::new() };
-    let (outcome, hazards) =
-        rayon::join(|| simulate_past(&plan, &evidence), || hazards::of_single_ranks(case, options));
+    work(Case { job, plan: &plan, evidence: &evidence, memo: &Default::default() })
+}
+
+/// Where the real run was left. Evidence only lets more pass, so a plan that ends without it needs none.
+fn outcome(case: Case<'_>) -> Cow<'_, Outcome> {
+    match case.job.finished() && case.unaided().completed {
+        true => Cow::Borrowed(case.unaided()),
+        false => Cow::Owned(simulate_past(case.plan, case.evidence)),
+    }
+}
+
+fn find(case: Case<'_>, options: &CheckOptions) -> Vec<Finding> {
+    let (outcome, hazards) = rayon::join(|| outcome(case), || hazards::of_single_ranks(case, options));
     let waits = Waits::new(case, if imported::trusts_standstills(case) { &outcome.standstills } else { &[] });
 
     let mut explained = imported::guessed_groups(case);
@@ -120,15 +157,7 @@ pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -
     imported::vet(case, &mut findings);
     findings.sort_by_key(|finding| (finding.severity, finding.kind == Kind::Interrupted));
 
-    let mut findings = fold(findings, imported::is_imported(case));
-    for finding in &mut findings {
-        finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
-        finding.columns = columns::of(case, finding);
-    }
-    let ops = job.op_count();
-    let missing = missing::of(case, ops);
-    let (notes, unknown_ranks) = (notes::of(case, &missing), notes::unknown_ranks(job));
-    Diagnosis { findings, notes, missing, unknown_ranks, ops, finished: job.finished() }
+    fold(findings, imported::is_imported(case))
 }
 
 /// The groups whose ranks are out of step for a reason that has been reported. All else that is wrong there follows.

@@ -1,7 +1,6 @@
 //! Who waits for whom in a job that stopped, folded so that a thousand ranks make a few nodes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::OnceLock;
 
 use commtrace_plan::{CallId, Job, Options, Plan, Standstill, custom, simulate_past};
 use commtrace_schemas::{Rank, Site};
@@ -48,7 +47,7 @@ pub fn unfinished(job: &Job) -> Vec<Vec<CallId>> {
 /// `culprits` is in ascending order.
 pub fn of(job: &Job, culprits: &[Rank]) -> WaitGraph {
     let (plan, evidence) = (Plan::for_simulation(job, &Options::default()), Evidence::of(job));
-    let case = Case { job, plan: &plan, evidence: &evidence, jury: &OnceLock::new() };
+    let case = Case { job, plan: &plan, evidence: &evidence, memo: &Default::default() };
     let standstills = simulate_past(&plan, &evidence).standstills;
 
     // A rank may wait in several ops at once. It is shown in the first.

@@ -144,7 +144,7 @@ impl Times<'_> {
         let (rank, mut by_op) = (history.rank, vec![Sums::default(); history.ops.len()]);
         let mut lateness = Lateness { rank, last_in: 0, of: 0, delay_ms: 0.0 };
         let Some(occupancy) = Occupancy::of(self.job, history, &self.spans) else { return (by_op, lateness) };
-        self.shares[rank.index()].get_or_init(|| occupancy.by_step(self.job, history));
+        self.shares[rank.index()].get_or_init(|| occupancy.by_step(history));
         for (index, position) in self.plan.sequences_of(rank) {
             let (sequence, times) = (&self.plan.meetings.sequences[index], &self.sequences[index]);
             let (mut call, mut aligned, mut stood) =

@@ -55,6 +55,9 @@ impl Split {
     }
 }
 
+/// With when it became ready on rank 0's clock.
+type AlignedSpan = (Span, i64);
+
 /// A column for each field of [`MeetingTime`], with a row for each meeting of a sequence that has all its ranks.
 pub(super) struct SequenceTimes {
     rows: usize,
@@ -126,7 +129,7 @@ impl Sources<'_> {
         }
         let (first, mut ready) = (self.job.rank(ranks[0]), Vec::new());
         let rows = spans.chunks(sequence.size).zip(&sequence.ops(0)[ordinals]).zip(meets_start_up);
-        let time = |((spans, &(_, op)), meets_start_up): ((&[Option<(Span, i64)>], _), bool)| {
+        let time = |((spans, &(_, op)), meets_start_up): ((&[Option<AlignedSpan>], _), bool)| {
             ready.clear();
             spans.iter().try_for_each(|span| span.map(|(_, ready_ns)| ready.push(ready_ns)))?;
             let (last, &last_ready_ns) = ready.iter().enumerate().max_by_key(|&(_, ready_ns)| ready_ns)?;

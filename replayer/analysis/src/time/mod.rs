@@ -14,11 +14,12 @@ pub use shares::{MeanSteps, StepShares};
 
 use std::sync::OnceLock;
 
-use commtrace_plan::{Call, History, Job, Meeting, Plan};
+use commtrace_plan::{Call, History, Job, Meeting, Plan, StepRange};
 use commtrace_schemas::{PgId, Rank};
 use rayon::prelude::*;
 
 use crate::start_up;
+use crate::steps::{StepTime, times_ms};
 use clocks::Clocks;
 pub(crate) use meetings::MeetingTime;
 use meetings::{SequenceTimes, Sources, Split};
@@ -50,11 +51,18 @@ impl<'a> Times<'a> {
     pub fn shares(&self, rank: Rank) -> &[StepShares] {
         self.shares[rank.index()].get_or_init(|| {
             let history = self.job.rank(rank);
-            Occupancy::of(self.job, history, &self.spans).map_or_else(Vec::new, |it| it.by_step(self.job, history))
+            Occupancy::of(self.job, history, &self.spans).map_or_else(Vec::new, |it| it.by_step(history))
         })
     }
 
-    /// The same, for a caller who needs nothing else any more.
+    pub fn step_time(&self, steps: StepRange) -> StepTime {
+        StepTime::of_ranks(self.job, steps, |history| match self.shares(history.rank) {
+            [] => times_ms(self.job, history),
+            shares => shares.iter().filter(|it| it.is_whole).map(|it| (it.step, it.step_ms)).collect(),
+        })
+    }
+
+    /// All ranks' shares, for a caller who needs nothing else any more.
     pub fn into_shares(self) -> impl Iterator<Item = Vec<StepShares>> + use<> {
         self.job.ranks.par_iter().for_each(|history| _ = self.shares(history.rank));
         self.shares.into_iter().map(|shares| shares.into_inner().unwrap_or_default())

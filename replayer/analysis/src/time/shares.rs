@@ -64,15 +64,21 @@ pub(super) struct Occupancy {
     in_flight: Intervals,
     pub exposed: Intervals,
     graphs: Intervals,
+    ends: steps::StepEnds,
 }
 
 impl Occupancy {
     pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Option<Self> {
-        let main = history.step_stream();
+        let (main, mut ends) = (history.step_stream(), steps::StepEnds::default());
         let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
         for (moment, passage) in history.calls.has_times().then(|| passages(job, history))? {
-            let Moment::Call(call) = moment else { continue };
-            let span = call.issue().and_then(|_| spans.get(history, call));
+            let Moment::Call(call) = moment else {
+                ends.add_mark(history, passage);
+                continue;
+            };
+            let done = call.done();
+            ends.add_call(done);
+            let span = call.issue().and_then(|_| spans.with_completion(history, call, done));
             has_spans |= span.is_some();
             in_flight.extend(span.and_then(|span| Some(span.ready_ns..span.done_ns?)));
             let passage = passage.filter(|passage| passage.stream == main);
@@ -86,10 +92,10 @@ impl Occupancy {
         }
         let in_flight = Intervals::from_iter(in_flight);
         let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
-        (has_spans || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs })
+        (has_spans || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs, ends })
     }
 
-    pub fn by_step(&self, job: &Job, history: &History) -> Vec<StepShares> {
+    pub fn by_step(&self, history: &History) -> Vec<StepShares> {
         let start_up = start_up::spans([history]);
         let sets = [&self.in_flight, &self.exposed, &self.graphs].map(|set| (set, set.intersection(&start_up)));
         let shares = |span: &steps::StepSpan| {
@@ -100,6 +106,6 @@ impl Occupancy {
             let (compute_ms, hidden_ms) = ((step_ms - exposed_ms - graphs_ms).max(0.0), in_flight - exposed_ms);
             StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, is_whole }
         };
-        steps::spans(job, history).iter().map(shares).collect()
+        self.ends.spans(history).iter().map(shares).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! When each op became ready on its rank, and when it completed.
 
-use commtrace_plan::{Action, Call, CallId, History, Job};
+use commtrace_plan::{Action, Call, CallId, Completion, History, Job};
 
 /// A wait on the host that is over sooner than this found its op complete already.
 const PROMPT_NS: u64 = 50_000;
@@ -27,7 +27,13 @@ impl<'a> Spans<'a> {
 
     #[inline]
     pub fn get(&self, history: &History, call: Call<'_>) -> Option<Span> {
-        let measured = call.done().and_then(|done| Some(Span { ready_ns: done.ready_ns()?, done_ns: done.done_ns }));
+        self.with_completion(history, call, call.done())
+    }
+
+    /// For a caller who has [`Call::done`] at hand.
+    #[inline]
+    pub fn with_completion(&self, history: &History, call: Call<'_>, done: Option<Completion>) -> Option<Span> {
+        let measured = done.and_then(|done| Some(Span { ready_ns: done.ready_ns()?, done_ns: done.done_ns }));
         measured.or_else(|| {
             let (ready_ns, ends) =
                 (self.job.is_on_host(call).then(|| call.t_ns())??, &self.host_ends[history.rank.index()]);

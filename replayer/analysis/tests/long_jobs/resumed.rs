@@ -52,8 +52,8 @@ fn launches_keep_the_jobs_numbers() {
     let job = Job::of(&stuck_server());
     let done: Vec<_> = job.ranks[0].issues().map(|(call, _)| call.is_done()).collect();
     assert_eq!(done, [true, true, true, false, false]);
-    let small = minimize(&stuck_server(), &Default::default()).unwrap();
-    assert_eq!((small.finding.kind, small.ops_after), (Kind::UnexplainedHang, 2));
+    let small = minimize(&job, &Default::default()).unwrap();
+    assert_eq!((small.finding.kind, small.job.op_count()), (Kind::UnexplainedHang, 2));
 }
 
 #[test]

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_analysis::summary::caveats;
 use commtrace_analysis::tails::{FIRST_TAIL, tail_if_long};
-use commtrace_plan::Job;
 use commtrace_report::ranks;
 use commtrace_report::units::count;
 use commtrace_schemas::{EndState, Rank, Trace, Written, limits};
+use commtrace_transform::tail;
 
 use super::next::Next;
 use super::progress::during;
@@ -49,7 +49,7 @@ pub fn write_trace(trace: &Trace, destination: &Destination) -> anyhow::Result<W
         return Ok(Wrote { is_finished: true, ends: BTreeMap::new(), holed });
     }
     // A long trace is not held in memory for the sake of its caveats.
-    let recent = || Job::of(&tail_if_long(trace, FIRST_TAIL).unwrap_or_else(|| trace.aligned()));
+    let recent = || tail_if_long(trace, FIRST_TAIL).unwrap_or_else(|| tail::aligned(trace)).job;
     let (job, mut holes) = (during("looking it over", None, recent), BTreeMap::<_, Vec<_>>::new());
     caveats(&job).iter().for_each(warn);
     for (rank, reason) in written.holes {

@@ -7,7 +7,8 @@ use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_tails_first, check_wh
 use commtrace_report::findings::NO_VERDICT;
 use commtrace_report::plain;
 use commtrace_report::units::count;
-use commtrace_schemas::{LeftOut, Trace};
+use commtrace_schemas::Trace;
+use commtrace_transform::tail::LeftOut;
 use serde::Serialize;
 
 use crate::input::{TraceArgs, late_start};

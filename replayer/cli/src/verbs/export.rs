@@ -2,13 +2,13 @@
 
 use commtrace_engine::replay::{Trimmed, trim};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
-use commtrace_plan::{History, Job, StepRange};
+use commtrace_plan::{History, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{EndState, Trace, jsonl};
 use rayon::prelude::*;
 
 use crate::Exit;
-use crate::input::{RedactArgs, TraceArgs, align, read_job, read_with};
+use crate::input::{RedactArgs, TraceArgs, read_job};
 use crate::output::folder::Folder;
 use crate::output::next::Next;
 use crate::output::progress::during;
@@ -53,7 +53,7 @@ impl Args {
     }
 
     fn open(&self) -> anyhow::Result<Trace> {
-        self.input.open_stored().map(|stored| align(&self.redact.apply(stored)))
+        self.input.open_stored().map(|stored| self.redact.apply(stored))
     }
 }
 
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 
 fn write_timeline(args: &Args) -> anyhow::Result<()> {
     let (destination, trace, mut is_timed) = (args.output.destination()?.for_binary()?, args.open()?, true);
-    let job = read_with(&trace, Job::of);
+    let job = read_job(&trace);
     destination.write_from(&trace, |out| perfetto::write(&job, out).map(|timed| is_timed = timed))?;
     if !is_timed {
         warn("the trace has no times, so its ops stand in their order, a microsecond each");

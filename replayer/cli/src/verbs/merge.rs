@@ -52,7 +52,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
                     let (last, ops) = (count(last as usize, "op"), excerpt.ops);
                     tell(format_args!("note: {last} a rank would not give the same errors, so up to {ops} are kept"));
                 }
-                trace = excerpt.trace;
+                trace = excerpt.job.into_trace();
             }
             Err(tried) if tried > last => {
                 warn("all is kept, since no tail gives the errors of the whole; try `minimize`")

@@ -5,7 +5,7 @@ use commtrace_analysis::minimize::minimize;
 use commtrace_report::units::count;
 
 use super::check::PlatformArgs;
-use crate::input::{RedactArgs, TraceArgs, align};
+use crate::input::{RedactArgs, TraceArgs, read_job};
 use crate::output::OutputArgs;
 use crate::output::next::Next;
 use crate::output::progress::during;
@@ -35,11 +35,11 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?.for_binary()?;
     anyhow::ensure!(!(args.json && destination.is_stdout()), "--json and -o - both need standard output; name a file");
-    let trace = align(&args.redact.apply(args.input.open_stored()?));
-    let small = during("minimizing", None, || minimize(&trace, &args.platform.options()))
+    let job = read_job(&args.redact.apply(args.input.open_stored()?));
+    let small = during("minimizing", None, || minimize(&job, &args.platform.options()))
         .context("`check` finds no fault in this trace, so there is nothing to keep while cutting it down")?;
-    destination.write(|out| small.trace.write(out))?;
-    let (after, before, kind) = (small.ops_after, count(small.ops_before, "op"), small.finding.kind);
+    let (after, before, kind) = (small.job.op_count(), count(small.ops_before, "op"), small.finding.kind);
+    destination.write(|out| small.job.into_trace().write(out))?;
     let summary = format!("kept {after} of {before}, which still give {kind}");
     if destination.is_stdout() {
         output::tell(summary);

@@ -1,10 +1,10 @@
 //! `commtrace show`.
 
 use commtrace_analysis::summary::summarize;
-use commtrace_plan::{Job, StepRange};
+use commtrace_plan::StepRange;
 use commtrace_report::time;
 
-use crate::input::{self, TraceArgs, read_with};
+use crate::input::{self, TraceArgs, read_job};
 use crate::output::progress::during;
 use crate::{Exit, output};
 
@@ -30,8 +30,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let trace = args.input.open()?;
-    let (job, steps) = (read_with(&trace, Job::of), args.steps.unwrap_or_default());
+    let trace = args.input.open_stored()?;
+    let (job, steps) = (read_job(&trace), args.steps.unwrap_or_default());
     input::count_steps(&job, steps)?;
     let summary = during("summing up", None, || summarize(&job, trace.format_version, steps, args.by_op));
     if summary.ranks.iter().all(|rank| rank.ops.is_empty()) {

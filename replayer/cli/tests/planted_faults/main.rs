@@ -112,11 +112,11 @@ proptest! {
 
     #[test]
     fn a_fault_shrinks_to_a_few_ops((program, kind, culprits) in faulty()) {
-        let small = minimize(&program.trace(), &CheckOptions::default()).expect("there is a finding");
-        let job = Job::of(&small.trace);
+        let small = minimize(&Job::of(&program.trace()), &CheckOptions::default()).expect("there is a finding");
+        let job = Job::of(&small.job.clone().into_trace());
         let first = diagnose(&job).findings.remove(0);
         prop_assert_eq!((first.kind, first.culprits), (kind, culprits));
-        prop_assert!(small.ops_after <= 4 * program.ranks.len(), "{} ops are left", small.ops_after);
+        prop_assert!(small.job.op_count() <= 4 * program.ranks.len(), "{} ops are left", small.job.op_count());
     }
 
     #[test]

@@ -16,6 +16,7 @@ use commtrace_analysis::findings::{CheckOptions, Kind};
 use commtrace_analysis::tails::{check_tails_first, check_whole, excerpt, verdict};
 use commtrace_engine::Ending;
 use commtrace_schemas::{End, EndState, Rank, Trace};
+use commtrace_transform::tail::aligned_trace;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -74,7 +75,7 @@ proptest! {
     fn an_excerpt_gives_the_errors_of_the_whole(long in hung()) {
         long.with_trace(|trace| {
             let Ok(small) = excerpt(trace, 4, FIRST_TAIL) else { return Ok(()) };
-            let [small, whole] = [&small.trace, trace].map(|trace| check_whole(trace, OPTIONS).diagnosis);
+            let [small, whole] = [&small.job.into_trace(), trace].map(|trace| check_whole(trace, OPTIONS).diagnosis);
             prop_assert_eq!(verdict(&small), verdict(&whole));
             prop_assert!(small.ops < whole.ops && small.notes.len() <= whole.notes.len(), "{:?}", small.notes);
             Ok(())
@@ -85,9 +86,9 @@ proptest! {
     fn a_healthy_job_that_lost_its_oldest_records_has_no_finding(long in long(), losses in any::<[Index; 8]>()) {
         long.with_trace(|trace| {
             let lose = |rank: Rank, len: usize| losses[rank.index()].index(len).saturating_sub(2 * len / 3);
-            let aligned = without_oldest(trace, lose).aligned();
+            let (aligned, left_out) = aligned_trace(&without_oldest(trace, lose));
             let (left, all) = (assert_healthy(&aligned), check_whole(trace, OPTIONS).diagnosis.ops);
-            let left_out = aligned.left_out().cloned().unwrap_or_default();
+            let left_out = left_out.unwrap_or_default();
             prop_assert_eq!(left + left_out.ops as usize, all);
             prop_assert!(left_out.ops == 0 || left_out.is_settled);
             prop_assert!(3 * left > all, "little is left:\n{}", lines(&aligned));

@@ -79,7 +79,7 @@ proptest! {
             Long { program, is_run: false, ..long }.with_trace(|trace| {
                 let (whole, first) = (check_whole(trace, OPTIONS), check_tails_first(trace, OPTIONS, FIRST_TAIL));
                 prop_assert_eq!(verdict(&first.diagnosis), verdict(&whole.diagnosis), "{}", lines(trace));
-                prop_assert_eq!(trace.tail(FIRST_TAIL).unwrap().left_out().unwrap().is_settled, !has_fault);
+                prop_assert_eq!(commtrace_transform::tail::last(trace, FIRST_TAIL).unwrap().left_out.unwrap().is_settled, !has_fault);
                 Ok(())
             })?;
         }

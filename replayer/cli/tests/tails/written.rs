@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use commtrace_analysis::findings::Kind;
 use commtrace_analysis::tails::{check_tails_first, check_whole, verdict};
 use commtrace_schemas::*;
+use commtrace_transform::tail::{LeftOut, aligned_trace};
 
 use crate::traces::without_oldest;
 use crate::{FIRST_TAIL, OPTIONS, assert_healthy};
@@ -78,9 +79,10 @@ fn job(world_size: u32, backend: &str, write: impl Fn(&mut Log, u32)) -> Trace {
 fn cut_everywhere(trace: &Trace) -> Vec<LeftOut> {
     let ops = assert_healthy(trace);
     let cut = |first: usize| {
-        let aligned = without_oldest(trace, |rank, _| (first * (1 + 6 * rank.index())) % 61).aligned();
+        let (aligned, left_out) =
+            aligned_trace(&without_oldest(trace, |rank, _| (first * (1 + 6 * rank.index())) % 61));
         let left = assert_healthy(&aligned);
-        let left_out = aligned.left_out()?.clone();
+        let left_out = left_out?;
         assert!(left + left_out.ops as usize == ops && 2 * left > ops, "{left} of {ops} ops are left");
         Some(left_out)
     };
@@ -151,9 +153,13 @@ fn a_pipeline_that_is_never_empty_loses_single_ops_of_its_batches_and_graphs() {
         // No point lines up, so the ops must add up without one. Such a job needs a library that buffers its sends.
         let ops = check_whole(&trace, OPTIONS).diagnosis.ops;
         for first in 12..40 {
-            let aligned = without_oldest(&trace, |rank, _| first + 7 * rank.index()).aligned();
-            let (left_out, diagnosis) = (aligned.left_out().unwrap(), check_whole(&aligned, OPTIONS).diagnosis);
-            assert!(!diagnosis.has_error() && diagnosis.notes.is_empty(), "{diagnosis:?}");
+            let (aligned, left_out) = aligned_trace(&without_oldest(&trace, |rank, _| first + 7 * rank.index()));
+            let (left_out, diagnosis) = (left_out.unwrap(), check_whole(&aligned, OPTIONS).diagnosis);
+            assert!(
+                !diagnosis.has_error() && diagnosis.notes.is_empty(),
+                "{diagnosis:?}\n{}",
+                crate::traces::lines(&aligned)
+            );
             assert!(diagnosis.findings.iter().all(|finding| finding.kind != Kind::NeverWaited));
             assert!(left_out.is_settled && diagnosis.ops + left_out.ops as usize == ops && 2 * diagnosis.ops > ops);
         }

@@ -3,9 +3,9 @@
 use commtrace_analysis::findings::{CheckOptions, Finding, check};
 use commtrace_analysis::{count, fold_ranks};
 use commtrace_plan::Job;
-use commtrace_plan::rescale::{self, DataParallel, Keep, Resize};
 use commtrace_schemas::text::plain;
 use commtrace_schemas::{EndState, Rank, Trace};
+use commtrace_transform::rescale::{self, DataParallel, Keep, Resize};
 
 use super::Log;
 use crate::Error;

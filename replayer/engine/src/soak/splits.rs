@@ -4,9 +4,9 @@
 //! number without a word, and in time that grows only with the size of the group. Each op first draws a shape, since
 //! the cases that break libraries, such as an expert that gets no token, would next to never come from independent draws.
 
-use commtrace_plan::rescale::gcd;
 use commtrace_plan::{Job, Meeting, MeetingId, Plan, Transfer};
 use commtrace_schemas::OpKind;
+use commtrace_transform::rescale::gcd;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 

@@ -44,7 +44,7 @@ pub(super) fn resolve(job: &mut Job) {
             let sender = earliest.and_then(|(&sender, sends)| sends.pop_front().map(|_| sender));
             let stand_in = || job.groups.get(&op.key.pg_id)?.ranks.iter().copied().find(|&other| other != rank);
             let (peer, data) = (sender.or_else(stand_in), history.data_mut());
-            data.ops.amend(id, |op| op.peer = peer);
+            data.ops.infer(id, |op| op.peer = peer);
             data.has_guessed_sources = true;
         }
     }

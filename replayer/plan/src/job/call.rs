@@ -1,6 +1,6 @@
 //! One thing that a rank's host did: a view of its template and its row.
 
-use commtrace_schemas::{EventId, OpKey, PgId, StackId, StreamId};
+use commtrace_schemas::{EventId, OpKey, PgId, StackId, StreamId, ThreadId};
 
 use super::calls::{BlockEntry, Columns, from_relative};
 use super::template::{State, Template};
@@ -87,6 +87,11 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn wait(self) -> Option<&'a WaitCall> {
         if let Action::Wait(wait) = self.action() { Some(wait) } else { None }
+    }
+
+    #[inline]
+    pub fn thread(self) -> ThreadId {
+        self.template.thread
     }
 
     #[inline]
@@ -239,11 +244,16 @@ impl<'a> Call<'a> {
     pub fn done(self) -> Option<Completion> {
         self.is_done().then(|| match self.is_in_graph() {
             false => self.completion(),
-            true => self.segment.calls.captured_completions.get(&self.id).copied().unwrap_or_else(|| {
+            true => self.own_completion().unwrap_or_else(|| {
                 // A whole launch's duration is not that of any op in it.
                 Completion { done_ns: self.completion().done_ns, ..Completion::default() }
             }),
         })
+    }
+
+    /// For an op in a graph, what a `done` record of its own says.
+    pub(super) fn own_completion(self) -> Option<Completion> {
+        self.segment.calls.captured_completions.get(&self.id).copied()
     }
 
     /// How the graph launch that it is part of completed, if the trace says that it did.

@@ -133,6 +133,11 @@ impl<'a> Segment<'a> {
         self.block.graph.is_some_and(|graph| !graph.has_op_completions)
     }
 
+    /// A batch counts as one.
+    pub fn issue_count(self) -> usize {
+        self.block.issues as usize
+    }
+
     #[inline]
     pub fn has_issues(self) -> bool {
         self.block.issues > 0
@@ -215,6 +220,19 @@ impl Calls {
     /// The calls of [`Self::blocks`], each with how many it stands for. They differ from those only in their columns.
     pub fn distinct(&self) -> impl Iterator<Item = (Call<'_>, usize)> + Clone {
         self.blocks().flat_map(|(segment, repeats)| segment.calls().map(move |call| (call, repeats)))
+    }
+
+    /// The calls that pass a test which reads no column. A block that has none is passed over.
+    pub fn like<'a>(&'a self, test: impl Fn(Call<'a>) -> bool + Copy) -> impl Iterator<Item = Call<'a>> {
+        let has_any = Vec::from_iter(self.blocks().map(|(segment, _)| segment.calls().any(test)));
+        let segments = self.segments().take(if has_any.contains(&true) { usize::MAX } else { 0 });
+        let segments = segments.filter(move |segment| has_any[segment.block_id()]);
+        segments.flat_map(move |segment| segment.calls().filter(move |&call| test(call)))
+    }
+
+    /// Whether any stream was seen at a call.
+    pub(super) fn has_stream_times(&self) -> bool {
+        !self.columns.seen.is_all_absent()
     }
 
     /// Whether any graph was launched.

@@ -47,7 +47,7 @@ fn unpack(heads: &[u64], bits: &[u64], row: usize) -> Option<u64> {
     let Layout { start, width, shift, bias } = Layout::from_word(layout);
     let bit = row % PAGE * width as usize;
     let word = |at: usize| u128::from(bits.get(start + bit / 64 + at).copied().unwrap_or(0));
-    let code = ((word(0) | word(1) << 64) >> (bit % 64) & ((1 << width) - 1)) as u64;
+    let code = ((word(0) | word(1) << 64) >> (bit % 64)) as u64 & !u64::MAX.unbounded_shl(width);
     Some(base.wrapping_add(code.checked_sub(bias)? << shift))
 }
 
@@ -93,7 +93,8 @@ struct Pages {
 impl Pages {
     fn add(&mut self, values: &[u64]) {
         let (mut least, mut most, mut ones, mut zeros, mut bias) = (ABSENT, 0, 0, 0, 0);
-        for &value in values {
+        let is_constant = values.iter().all(|&value| value == values[0]);
+        for &value in &values[..if is_constant { values.len().min(1) } else { values.len() }] {
             if value == ABSENT {
                 bias = 1;
             } else {

@@ -42,20 +42,20 @@ pub(crate) fn stops_host(op: &Op) -> bool {
 
 /// Gives a custom op the kind that it is like, if it names one.
 #[inline]
-pub(crate) fn take_likeness(op: &mut Op) {
+pub fn take_likeness(op: &mut Op) {
     op.like.take_if(|like| op.kind != OpKind::Custom || matches!(like, OpKind::Custom | OpKind::Unknown));
     op.kind = op.like.unwrap_or(op.kind);
 }
 
 /// Lets `change` have a record with the kind that it is like, and gives it its own kind back.
-pub(crate) fn as_its_like(op: &mut Op, change: impl FnOnce(&mut Op)) {
+pub fn as_its_like(op: &mut Op, change: impl FnOnce(&mut Op)) {
     take_likeness(op);
     change(op);
     op.kind = recorded_kind(op);
 }
 
 /// Whether a form says what it sends, and leaves open what it receives from each member.
-pub(crate) fn lacks_receipts(op: &Op) -> bool {
+pub fn lacks_receipts(op: &Op) -> bool {
     matches!(op.like, Some(OpKind::AllToAll | OpKind::AllGather | OpKind::Gather)) && op.out_count.is_none()
 }
 
@@ -105,7 +105,7 @@ pub(super) fn complete_receipts(job: &mut Job) {
             }
             for (id, shares) in found {
                 let Some(shares) = shares else { continue };
-                job.ranks[rank.index()].data_mut().ops.amend(id, |op| {
+                job.ranks[rank.index()].data_mut().ops.infer(id, |op| {
                     op.out_count = Some(shares.iter().fold(0, |sum, &share| sum.saturating_add(share)));
                     op.out_splits = shares;
                 });

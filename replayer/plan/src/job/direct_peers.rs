@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Job;
 
-const GUESSED: &str = "NCCL had not yet told the peers of its last sends or receives, so those are guesses";
+pub(super) const GUESSED: &str = "NCCL had not yet told the peers of its last sends or receives, so those are guesses";
 
 /// Gives each such op a peer that has the other half of a message left over. If none has, it gets the member that is
 /// likeliest to have kept it waiting: one that is not connecting too, and has exchanged the least.
@@ -40,7 +40,7 @@ pub(super) fn resolve(job: &mut Job) {
         if group.guessed {
             continue;
         } else if has_completed {
-            history.ops.amend(id, |op| op.peer = Some(end.rank));
+            history.ops.infer(id, |op| op.peer = Some(end.rank));
             continue;
         }
         let others = || group.ranks.iter().copied().filter(|&other| other != end.rank);
@@ -48,7 +48,7 @@ pub(super) fn resolve(job: &mut Job) {
         let activity = |&peer: &Rank| (connecting.contains(&(end.pg_id, peer)), messages.get(&(end.pg_id, peer)));
         let peer = others().find(has_other_half).or_else(|| others().min_by_key(activity)).unwrap_or(end.rank);
         *balance.entry(end.channel(peer)).or_default() += end.sign();
-        history.ops.amend(id, |op| op.peer = Some(peer));
+        history.ops.infer(id, |op| op.peer = Some(peer));
         if !history.notes.iter().any(|note| note == GUESSED) {
             history.notes.push(GUESSED.to_owned());
         }

@@ -1,15 +1,17 @@
 //! What one rank did.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use commtrace_schemas::{
     Clock, Communicator, Counts, Device, End, Frame, Op, OpKey, Process, Rank, StackId, Stall, StepSource, StreamId,
+    ThreadId,
 };
 use rustc_hash::FxHashMap;
 
-use super::{Call, Calls, Issue, Moment, Ops, StepMark, custom};
+use super::{Call, Calls, Issue, Moment, Ops, Return, StepMark, custom};
 use crate::{CallId, LaneId, OpId};
 
 /// Ranks without records share their data, and so do a job and its copies.
@@ -27,6 +29,8 @@ pub struct RankData {
     pub before: Counts,
     /// Ranks share equal stacks.
     pub stacks: FxHashMap<StackId, Arc<[Frame]>>,
+    /// Each stack, with the call before which it was defined.
+    pub stack_definitions: Vec<(StackId, CallId)>,
     /// A receive from any source has its `peer` filled in.
     pub ops: Ops,
     /// Whether any such `peer` is a guess, because the trace does not say.
@@ -37,6 +41,11 @@ pub struct RankData {
     pub captured_ops: Vec<(OpKey, OpId)>,
     pub steps: Vec<StepMark>,
     pub step_source: StepSource,
+    /// Whether those come from `step` records, and not from the pattern of its calls.
+    pub has_step_marks: bool,
+    /// By lane, the thread at its head. It is empty if there is only the main one.
+    pub lane_heads: Vec<ThreadId>,
+    pub thread_names: BTreeMap<ThreadId, String>,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
     /// The streams whose priority is not 0.
@@ -46,6 +55,7 @@ pub struct RankData {
     /// Where its threads were when it stalled, if it made no call afterwards.
     pub stall: Option<Stall>,
     /// A history stops at the first hole in the records, and its end is then unknown.
+    pub is_cut_off: bool,
     pub end: End,
     pub end_ns: Option<u64>,
     /// What a reader should be told about this rank's records.
@@ -149,6 +159,20 @@ impl History {
     /// The waits among [`Calls::distinct`].
     pub fn distinct_waits(&self) -> impl Iterator<Item = (Call<'_>, usize)> {
         self.calls.distinct().filter(|(call, _)| call.wait().is_some())
+    }
+
+    /// Whether its source says when calls return, so that a call without a return was never left.
+    pub fn has_returns(&self) -> bool {
+        let shows_return = |call: Call<'_>| call.is_in_graph() || !call.action().is_instant();
+        self.calls.distinct().any(|(call, _)| shows_return(call) && call.returned() != Return::Open)
+    }
+
+    /// The longest time between two of its ops or launches, start-up aside, also before its records begin.
+    pub fn longest_gap_ns(&self) -> u64 {
+        let calls = self.moments().filter_map(|moment| if let Moment::Call(call) = moment { Some(call) } else { None });
+        let (issues, mut last_ns) = (calls.filter(|call| call.issue().is_some() || call.is_in_graph()), None);
+        let gaps = issues.filter_map(Call::t_ns).filter_map(|t_ns| Some(t_ns.saturating_sub(last_ns.replace(t_ns)?)));
+        gaps.skip(usize::from(!self.is_resumed())).fold(self.before.longest_gap_ns, u64::max)
     }
 
     /// Innermost first.

@@ -1,6 +1,7 @@
 //! What the ranks did, as tables.
 
 mod any_source;
+mod build;
 mod call;
 mod calls;
 mod column;
@@ -9,24 +10,28 @@ pub mod custom;
 mod cut;
 mod direct_peers;
 mod history;
+mod kept;
 mod ops;
 mod reading;
 mod shared;
 mod sites;
 mod steps;
 mod template;
+mod writing;
 
 use std::collections::BTreeMap;
 
+pub use build::RankBuilder;
 pub use call::{Call, Completion, Moment, Return, Seen, StepMark};
 pub use calls::{Calls, Segment};
 pub use column::Column;
-use commtrace_schemas::{EndState, Entry, Group, PgId, Rank, Run, Trace};
+use commtrace_schemas::{EndState, Group, PgId, Rank, Run};
 pub use creations::{Creations, GroupList};
 pub use history::{History, RankData};
+pub use kept::Kept;
 pub use ops::Ops;
 use rayon::prelude::*;
-use reading::{Buffers, Reader};
+
 use rustc_hash::FxHashSet;
 pub use shared::distinct_creations;
 use shared::{Memberships, Shared};
@@ -47,44 +52,6 @@ pub struct Job {
 }
 
 impl Job {
-    /// `ranks` gives each rank's records in turn.
-    pub fn new(run: Run, groups: Vec<Group>, ranks: impl Iterator<Item = Vec<Entry>>) -> Self {
-        let ranks = BTreeMap::from_iter((0..).map(Rank).zip(ranks));
-        let trace = Trace::from_records(Run { world_size: ranks.len() as u32, ..run.clone() }, groups, ranks);
-        Self { run, ..Self::of(&trace) }
-    }
-
-    pub fn of(trace: &Trace) -> Self {
-        let (world_size, mut groups) = (trace.run.world_size as usize, BTreeMap::new());
-        // A group that cannot be is left undefined, and its ops are then reported as skipped.
-        for group in &trace.groups {
-            let mut seen = FxHashSet::default();
-            if group.ranks.iter().all(|&rank| rank.index() < world_size && seen.insert(rank)) {
-                groups.entry(group.pg_id).or_insert_with(|| group.clone());
-            }
-        }
-        let shared = Shared::new(&groups);
-        let read = |(buffers, silent): &mut (Buffers, History), rank| {
-            let mut reader = Reader::new(&shared, Rank(rank), buffers);
-            trace.read_rows(Rank(rank), &mut reader);
-            reader.finish(silent)
-        };
-        let ranks = (0..trace.run.world_size).into_par_iter().map_init(Default::default, read).collect();
-        let on_host = groups.values().filter(|group| group.runs_on_host()).map(|group| group.pg_id).collect();
-        let mut job = Self {
-            run: trace.run.clone(),
-            ranks,
-            members: Memberships::new(&groups, world_size),
-            groups,
-            on_host,
-            sites: <_>::default(),
-        };
-        direct_peers::resolve(&mut job);
-        any_source::resolve(&mut job);
-        custom::complete_receipts(&mut job);
-        job
-    }
-
     #[inline]
     pub fn rank(&self, rank: Rank) -> &History {
         &self.ranks[rank.index()]

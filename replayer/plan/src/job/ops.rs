@@ -20,6 +20,8 @@ pub(super) struct StoredOp {
     /// Ranks share equal ones. With `sizes` it has neither splits nor counts.
     pub shape: Arc<Op>,
     pub sizes: Option<Arc<Sizes>>,
+    /// What its record says, if other ranks' records have added to that.
+    pub recorded: Option<Arc<StoredOp>>,
 }
 
 /// Those of an op that has splits.
@@ -48,13 +50,17 @@ impl Ops {
     /// An op. One that has splits is unpacked for the purpose.
     #[inline]
     pub fn get(&self, id: OpId) -> Cow<'_, Op> {
-        let StoredOp { shape, sizes } = &self.0[id.index()];
-        let Some(Sizes { in_count, out_count, in_len, out_len, splits }) = sizes.as_deref() else {
-            return Cow::Borrowed(shape);
-        };
-        let unpack = |rows: std::ops::Range<usize>| rows.map(|row| splits.get(row).unwrap_or(0)).collect();
-        let (in_splits, out_splits) = (unpack(0..*in_len), unpack(*in_len..in_len + out_len));
-        Cow::Owned(Op { in_count: *in_count, out_count: *out_count, in_splits, out_splits, ..Op::clone(shape) })
+        self.0[id.index()].unpack()
+    }
+
+    /// The same without what was worked out from other ranks.
+    pub fn recorded(&self, id: OpId) -> Cow<'_, Op> {
+        let op = &self.0[id.index()];
+        op.recorded.as_deref().unwrap_or(op).unpack()
+    }
+
+    pub(super) fn is_amended(&self, id: OpId) -> bool {
+        self.0[id.index()].recorded.is_some()
     }
 
     /// An op, for all but its counts and splits.
@@ -79,7 +85,7 @@ impl Ops {
     /// The elements in an op's input and in its output.
     #[inline]
     pub fn counts(&self, id: OpId) -> [Option<u64>; 2] {
-        let StoredOp { shape, sizes } = &self.0[id.index()];
+        let StoredOp { shape, sizes, .. } = &self.0[id.index()];
         sizes.as_ref().map_or([shape.in_count, shape.out_count], |sizes| [sizes.in_count, sizes.out_count])
     }
 
@@ -97,6 +103,13 @@ impl Ops {
         input.max(output)
     }
 
+    /// As [`Self::amend`], with what follows from other ranks.
+    pub(super) fn infer(&mut self, id: OpId, change: impl FnOnce(&mut Op)) {
+        let op = &mut self.0[id.index()];
+        op.recorded = op.recorded.take().or_else(|| Some(op.clone().into()));
+        self.amend(id, change);
+    }
+
     /// Changes an op for all the calls that issue it. One that [`is_incomplete`] has a single call, or is in a graph.
     pub(super) fn amend(&mut self, id: OpId, change: impl FnOnce(&mut Op)) {
         let mut op = self.get(id).into_owned();
@@ -108,7 +121,20 @@ impl Ops {
             let splits = in_splits.into_iter().chain(out_splits).map(Some).collect();
             Arc::new(Sizes { in_count, out_count, in_len, out_len, splits })
         });
-        self.0[id.index()] = StoredOp { shape: Arc::new(op), sizes };
+        self.0[id.index()] = StoredOp { shape: Arc::new(op), sizes, recorded: self.0[id.index()].recorded.take() };
+    }
+}
+
+impl StoredOp {
+    #[inline]
+    fn unpack(&self) -> Cow<'_, Op> {
+        let Self { shape, sizes, .. } = self;
+        let Some(Sizes { in_count, out_count, in_len, out_len, splits }) = sizes.as_deref() else {
+            return Cow::Borrowed(shape);
+        };
+        let unpack = |rows: std::ops::Range<usize>| rows.map(|row| splits.get(row).unwrap_or(0)).collect();
+        let (in_splits, out_splits) = (unpack(0..*in_len), unpack(*in_len..in_len + out_len));
+        Cow::Owned(Op { in_count: *in_count, out_count: *out_count, in_splits, out_splits, ..Op::clone(shape) })
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a call has in common with its repeats.
 
-use commtrace_schemas::{GraphId, PgId, StackId, StreamId};
+use commtrace_schemas::{GraphId, PgId, StackId, StreamId, ThreadId};
 use smallvec::SmallVec;
 
 use crate::{LaneId, OpId};
@@ -8,6 +8,7 @@ use crate::{LaneId, OpId};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Template {
     pub action: Action,
+    pub thread: ThreadId,
     pub lane: LaneId,
     pub stack: Option<StackId>,
     /// How many calls earlier the op or the event is for which it waits, or 0.
@@ -86,6 +87,7 @@ pub struct GraphRun {
     /// Where the graph was launched.
     pub stack: Option<StackId>,
     pub stream: StreamId,
+    pub thread: ThreadId,
     pub lane: LaneId,
 }
 

@@ -1,6 +1,7 @@
 //! The state of all ranks' queues, marks and meetings.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 
 use commtrace_schemas::Rank;
 
@@ -16,6 +17,8 @@ pub struct Fabric<'a> {
     /// For each meeting, the launches that are ready in it.
     ready: Vec<Vec<(Rank, LaunchId)>>,
     notices: VecDeque<Notice>,
+    /// The queues of one rank that [`Self::advance`] has yet to try.
+    movable: Vec<QueueId>,
 }
 
 /// What a host can be stopped by.
@@ -47,13 +50,13 @@ pub enum Notice {
 }
 
 struct RankState {
-    queues: Vec<QueueState>,
+    queues: Box<[QueueState]>,
     /// For each mark, a queue and how many items it had been given.
-    marks: Vec<(QueueId, u64)>,
+    marks: Box<[(QueueId, u64)]>,
     /// For each launch, how many of its parts are not complete.
-    parts_left: Vec<u32>,
+    parts_left: Box<[u32]>,
     /// For each launch, whether it has entered its queue.
-    launched: Vec<bool>,
+    launched: Box<[bool]>,
 }
 
 #[derive(Clone, Default)]
@@ -61,6 +64,8 @@ struct QueueState {
     items: VecDeque<Item>,
     passed: u64,
     head_is_ready: bool,
+    /// The queues whose heads wait until so many of its items have passed.
+    sleepers: BinaryHeap<Reverse<(u64, QueueId)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -74,10 +79,10 @@ enum Item {
 impl<'a> Fabric<'a> {
     pub fn new(plan: &'a Plan) -> Self {
         let ranks = plan.programs.iter().map(|program| RankState {
-            queues: vec![QueueState::default(); program.queues],
-            marks: vec![(QueueId(0), 0); program.marks],
-            parts_left: vec![0; program.launches.len()],
-            launched: vec![false; program.launches.len()],
+            queues: vec![QueueState::default(); program.queues].into(),
+            marks: vec![(QueueId(0), 0); program.marks].into(),
+            parts_left: vec![0; program.launches.len()].into(),
+            launched: vec![false; program.launches.len()].into(),
         });
         Self {
             plan,
@@ -86,6 +91,7 @@ impl<'a> Fabric<'a> {
             connections: Connections::default(),
             ready: vec![Vec::new(); plan.meetings.len()],
             notices: VecDeque::new(),
+            movable: Vec::new(),
         }
     }
 
@@ -144,7 +150,7 @@ impl<'a> Fabric<'a> {
 
     pub fn end_compute(&mut self, rank: Rank, queue: QueueId) {
         self.ranks[rank.index()].queues[queue.index()].items[0] = Item::Compute(0);
-        self.advance(rank);
+        self.advance(rank, queue);
         self.notices.push_back(Notice::Wake(rank));
     }
 
@@ -176,7 +182,7 @@ impl<'a> Fabric<'a> {
     pub(super) fn release(&mut self, rank: Rank, launch: LaunchId) {
         if std::mem::take(&mut self.ranks[rank.index()].parts_left[launch.index()]) > 0 {
             self.notices.push_back(Notice::Done(rank, launch));
-            self.advance(rank);
+            self.advance(rank, self.plan.program(rank).launch(launch).queue);
             self.notices.push_back(Notice::Wake(rank));
         }
     }
@@ -219,54 +225,72 @@ impl<'a> Fabric<'a> {
     fn push(&mut self, rank: Rank, queue: QueueId, item: Item) {
         let items = &mut self.ranks[rank.index()].queues[queue.index()].items;
         items.push_back(item);
-        // Nothing can be waiting for it yet, so no other queue can move.
         if items.len() == 1 {
-            self.pass_head(rank, queue.index());
+            self.advance(rank, queue);
         }
     }
 
-    /// Runs a rank's queues as far as they go.
-    fn advance(&mut self, rank: Rank) {
-        let count = self.ranks[rank.index()].queues.len();
-        let is_empty = |this: &Self, queue: usize| this.ranks[rank.index()].queues[queue].items.is_empty();
-        while (0..count).fold(false, |moved, queue| (!is_empty(self, queue) && self.pass_head(rank, queue)) | moved) {}
+    /// Runs a queue that waits for no other as far as it goes, and then those that waited for it.
+    fn advance(&mut self, rank: Rank, queue: QueueId) {
+        let mut next = Some(queue);
+        while let Some(queue) = next {
+            while self.pass_head(rank, queue) {}
+            let QueueState { passed, sleepers, .. } = &mut self.ranks[rank.index()].queues[queue.index()];
+            while sleepers.peek().is_some_and(|Reverse((point, _))| point <= passed) {
+                self.movable.extend(sleepers.pop().map(|Reverse((_, sleeper))| sleeper));
+            }
+            next = self.movable.pop();
+        }
     }
 
-    /// Takes the head off a queue if it is over, or else starts it if it can start.
-    fn pass_head(&mut self, rank: Rank, queue: usize) -> bool {
-        let RankState { queues, parts_left, .. } = &mut self.ranks[rank.index()];
-        let over = match queues[queue].items.front() {
-            None => false,
-            Some(&Item::Await(other, point)) => queues[other.index()].passed >= point,
+    /// Takes the head off a queue if it is over. Else starts it, or leaves it with the queue that it waits for.
+    fn pass_head(&mut self, rank: Rank, queue: QueueId) -> bool {
+        let (RankState { queues, parts_left, .. }, program) = (&mut self.ranks[rank.index()], self.plan.program(rank));
+        let (other, point) = match queues[queue.index()].items.front() {
+            None => return false,
+            Some(&Item::Await(other, point)) => (other, point),
+            Some(Item::Compute(0)) => (queue, 0),
             Some(&Item::Compute(ns)) => {
-                if ns > 0 && !std::mem::replace(&mut queues[queue].head_is_ready, true) {
-                    self.notices.push_back(Notice::Computing(rank, QueueId::new(queue), ns));
+                if !std::mem::replace(&mut queues[queue.index()].head_is_ready, true) {
+                    self.notices.push_back(Notice::Computing(rank, queue, ns));
                 }
-                ns == 0
+                return false;
             }
-            Some(&Item::Launch(id)) => {
-                let launch = self.plan.program(rank).launch(id);
-                if !queues[queue].head_is_ready && launch.previous.is_none_or(|before| parts_left[before.index()] == 0)
-                {
-                    queues[queue].head_is_ready = true;
-                    self.notices.push_back(Notice::Ready(rank, id));
-                    for part in &launch.parts {
-                        let (meeting, ready) = (self.plan.meeting(part.meeting), &mut self.ready[part.meeting.index()]);
-                        ready.reserve_exact(meeting.size().saturating_sub(ready.len()));
-                        ready.push((rank, id));
-                        if ready.len() == meeting.size() && meeting.difference.is_none() {
-                            self.notices.push_back(Notice::Runnable(part.meeting));
-                        }
-                    }
+            Some(&Item::Launch(id)) if queues[queue.index()].head_is_ready => match parts_left[id.index()] {
+                0 => (queue, 0),
+                _ => return false,
+            },
+            Some(&Item::Launch(id)) => match program.launch(id).previous.filter(|it| parts_left[it.index()] > 0) {
+                Some(previous) => {
+                    let other = program.launch(previous).queue;
+                    (other, queues[other.index()].passed + 1)
                 }
-                parts_left[id.index()] == 0
-            }
+                None => {
+                    queues[queue.index()].head_is_ready = true;
+                    self.make_ready(rank, id);
+                    return false;
+                }
+            },
         };
-        if over {
-            let queue = &mut queues[queue];
-            queue.items.pop_front();
-            (queue.passed, queue.head_is_ready) = (queue.passed + 1, false);
+        if queues[other.index()].passed < point {
+            queues[other.index()].sleepers.push(Reverse((point, queue)));
+            return false;
         }
-        over
+        let queue = &mut queues[queue.index()];
+        queue.items.pop_front();
+        (queue.passed, queue.head_is_ready) = (queue.passed + 1, false);
+        true
+    }
+
+    fn make_ready(&mut self, rank: Rank, id: LaunchId) {
+        self.notices.push_back(Notice::Ready(rank, id));
+        for part in &self.plan.program(rank).launch(id).parts {
+            let (meeting, ready) = (self.plan.meeting(part.meeting), &mut self.ready[part.meeting.index()]);
+            ready.reserve_exact(meeting.size().saturating_sub(ready.len()));
+            ready.push((rank, id));
+            if ready.len() == meeting.size() && meeting.difference.is_none() {
+                self.notices.push_back(Notice::Runnable(part.meeting));
+            }
+        }
     }
 }

@@ -55,8 +55,9 @@ pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
     let mut fabric = Fabric::new(plan);
     let mut hosts: Vec<_> = plan.programs.iter().map(|program| vec![Host::default(); program.lanes.len()]).collect();
     let mut awake: VecDeque<_> = plan.programs.iter().map(|program| program.rank).collect();
-    let mut order = Vec::new();
+    let (mut order, mut is_awake) = (Vec::new(), vec![true; awake.len()]);
     while let Some(rank) = awake.pop_front() {
+        is_awake[rank.index()] = false;
         let lanes = &mut hosts[rank.index()];
         while (0..lanes.len())
             .fold(false, |moved, lane| run_lane(plan, rank, &mut fabric, witness, lanes, lane) | moved)
@@ -67,11 +68,11 @@ pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
                     order.push(meeting);
                     fabric.complete(meeting);
                 }
-                Notice::Wake(rank) => awake.push_back(rank),
+                Notice::Wake(rank) if !std::mem::replace(&mut is_awake[rank.index()], true) => awake.push_back(rank),
                 Notice::Ready(rank, launch) if witness.completed(rank, plan.program(rank).launch(launch).call) => {
                     fabric.release(rank, launch);
                 }
-                Notice::Ready(..) | Notice::Done(..) | Notice::Computing(..) => {}
+                Notice::Wake(_) | Notice::Ready(..) | Notice::Done(..) | Notice::Computing(..) => {}
             }
         }
     }

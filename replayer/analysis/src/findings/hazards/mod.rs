@@ -19,7 +19,8 @@ pub(super) fn of_single_ranks(case: Case<'_>, options: &CheckOptions) -> Vec<Fin
         misuses.extend(graphs::chained_groups(case, history, options));
         (misuses, unwaited::find(case, history))
     };
-    let (misuses, unwaited): (Vec<_>, Vec<_>) = case.job.ranks.par_iter().map(of_rank).unzip();
+    let (misuses, unwaited): (Vec<_>, Vec<_>) =
+        case.job.ranks.par_iter().filter(|it| !it.calls.is_empty()).map(of_rank).unzip();
     misuses.into_iter().chain(unwaited).flatten().map(as_warning).collect()
 }
 

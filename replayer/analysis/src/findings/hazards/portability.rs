@@ -1,6 +1,6 @@
 //! Deadlocks that the run was spared: by a transport that buffered a send, or by being on gloo and not on NCCL.
 
-use commtrace_plan::{Options, Plan, release, simulate};
+use commtrace_plan::{Options, Plan, release};
 use commtrace_schemas::Init;
 
 use crate::findings::case::{Case, spot};
@@ -26,15 +26,14 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
         &Options { init: Some(init), ..Options::default() },
         case.plan.selection.clone(),
     );
-    let case = Case { plan: &plan, ..case };
+    let case = Case { plan: &plan, memo: &Default::default(), ..case };
     let mut findings = deadlocks(case, &format!("This passed on gloo, and would hang on NCCL with {init} init."));
     findings.extend(crossed_tags(case));
     findings
 }
 
 fn deadlocks(case: Case<'_>, verdict: &str) -> Vec<Finding> {
-    let (outcome, mut explained) = (simulate(case.plan), Explained::default());
-    let waits = Waits::new(case, &outcome.standstills);
+    let (waits, mut explained) = (Waits::new(case, &case.unaided().standstills), Explained::default());
     let mut findings = Vec::from_iter(creation::in_splits(case, &waits, &mut explained));
     findings.extend(lazy_init::find(case, &waits, &mut explained));
     let cycles = deadlock::cycles(case, &waits, &explained).into_iter();

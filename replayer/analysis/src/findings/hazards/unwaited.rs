@@ -5,7 +5,7 @@ use commtrace_schemas::EndState;
 use rustc_hash::FxHashMap;
 
 use crate::findings::case::Case;
-use crate::findings::evidence::calls_like;
+
 use crate::findings::{Finding, Kind};
 
 /// Parts of torch that drop handles by design, as DDP's `join()` does. The job could not wait for those if it tried.
@@ -26,11 +26,11 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     }
     // By call, how many of its members were waited for.
     let mut waits = FxHashMap::<_, usize>::default();
-    let for_members = calls_like(history, |call| call.wait().is_some_and(|wait| wait.member.is_some()));
+    let for_members = history.calls.like(|call| call.wait().is_some_and(|wait| wait.member.is_some()));
     for_members.filter_map(Call::target_id).for_each(|target| *waits.entry(target).or_default() += 1);
     let mut by_stack = FxHashMap::<_, (CallId, usize)>::default();
     let mut add = |call: Call<'_>, count| by_stack.entry(call.stack()).or_insert((call.id, 0)).1 += count;
-    for call in calls_like(history, |call| may_be_unwaited(call) && call.is_waited_for()) {
+    for call in history.calls.like(|call| may_be_unwaited(call) && call.is_waited_for()) {
         let handles =
             call.issue().into_iter().flat_map(|it| &it.ops).filter(|&&op| !history.shape(op).same_call).count();
         (waits.get(&call.id).copied().unwrap_or(0) < handles).then(|| add(call, 1));

@@ -116,7 +116,7 @@ impl Timeline<'_> {
                 bars.extend(held.filter(|held| held.is_open || held.end_ns - held.start_ns >= BRIEF_NS));
             }
         }
-        for step in steps::spans(job, history) {
+        for step in steps::StepEnds::of(job, history).spans(history) {
             bars.push(bar(What::Step(step.number), Track::Steps, step.ns.start, step.ns.end));
         }
         for (end_ns, made) in &history.communicators {

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use commtrace_analysis::compare::Profile;
-use commtrace_plan::{Job, StepRange};
+use commtrace_plan::StepRange;
 pub use gate::{Gate, GateArgs};
 
 use crate::Exit;
-use crate::input::{self, TraceArgs, read_with};
+use crate::input::{self, TraceArgs, read_job};
 use crate::output::next::Next;
 use crate::output::progress::during;
 
@@ -103,7 +103,7 @@ impl Args {
 
     fn profile(&self, path: &Path) -> anyhow::Result<Profile> {
         let (name, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
-        let job = read_with(&TraceArgs::new(path.to_owned(), world).open()?, Job::of);
+        let job = read_job(&TraceArgs::new(path.to_owned(), world).open_stored()?);
         if let Some(steps) = self.steps {
             input::count_steps(&job, steps).with_context(|| name.clone())?;
         }

@@ -15,8 +15,9 @@ use super::soak::{self, Evidence};
 use super::watch::watch;
 use super::{Args, FIGURE_FEEDS};
 use crate::Exit;
-use crate::input::read_job;
+use crate::input::align;
 use crate::output::next::Next;
+use crate::output::progress::during;
 use crate::output::{self, Destination, tell, warn};
 
 /// A replay that stands still for longer than this says why.
@@ -90,9 +91,10 @@ pub fn run(args: &Args, request: &Request, cluster: &Cluster) -> anyhow::Result<
 }
 
 fn prepare<'a>(args: &Args, request: &'a Request, cluster: &'a Cluster) -> anyhow::Result<Prepared<'a>> {
-    let (trace, assumptions) = args.size.request().apply(args.input.open()?, &Stderr)?;
+    let (trace, assumptions) = args.size.request().apply(align(&args.input.open_stored()?), &Stderr)?;
     assumptions.iter().for_each(|assumption| tell(format_args!("assumed: {}", plain(assumption))));
-    let job = read_job(&trace);
+    let job = during("reading", Some(&trace), || commtrace_plan::Job::of(&trace));
+    commtrace_analysis::summary::caveats(&job).iter().for_each(crate::output::warn);
     drop(trace);
     let replay = Prepared::new(request, job, assumptions, cluster, &Stderr).map_err(|error| match error {
         Error::Empty => anyhow!("{} is empty: {error}", args.input.trace.display()),

@@ -1,8 +1,8 @@
 //! The options that change how many ranks a replay has, and how large its messages are.
 
 use commtrace_engine::replay::{MissingRanks, Size};
-use commtrace_plan::rescale::{DataParallel, Keep};
 use commtrace_schemas::MAX_RANKS;
+use commtrace_transform::rescale::{DataParallel, Keep};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Size")]

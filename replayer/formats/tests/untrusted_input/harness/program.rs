@@ -168,7 +168,7 @@ impl Choices<'_> {
             collectives: it.number(),
             channels: it.list(channel),
             digest: it.id(),
-            balance: Some(0),
+            balance: Some(it.id()),
         };
         Counts {
             groups: self.list(group),

@@ -8,7 +8,7 @@ use commtrace_analysis::minimize::minimize;
 use commtrace_analysis::summary::{caveats, summarize};
 use commtrace_analysis::tails::{Checked, check_whole, excerpt};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
-use commtrace_plan::{Job, Options, Pace, Plan, StepRange, simulate};
+use commtrace_plan::{Options, Pace, Plan, StepRange, simulate};
 use commtrace_report::{self as report, dashboard};
 use commtrace_schemas::{Trace, jsonl, limits};
 
@@ -24,10 +24,10 @@ pub fn run(stored: &Trace) -> bool {
     if limits::take_census(stored).is_err() {
         return false;
     }
-    let (trace, options) = (stored.aligned(), CheckOptions::default());
+    let options = CheckOptions::default();
     let Checked { job, diagnosis, .. } = check_whole(stored, &options);
     report::findings::text(&job, &diagnosis);
-    minimize(&trace, &options);
+    minimize(&job, &options);
     drop(excerpt(stored, 2, 1));
 
     caveats(&job);
@@ -38,9 +38,9 @@ pub fn run(stored: &Trace) -> bool {
     report::compare::text(&compare::compare(&profile, &profile, &thresholds));
     let settings = dashboard::Settings { compare: thresholds, bandwidth_threshold: 0.1, steps: None };
     dashboard::Run::of(&job, &diagnosis, ["run"; 2], 1, &settings);
-    perfetto::write(&Job::of(&trace), &mut io::sink()).unwrap();
+    perfetto::write(&job, &mut io::sink()).unwrap();
 
-    let mut job = Job::of(&trace);
+    let mut job = job;
     let pace = Some(Pace { scales: vec![1.0; job.ranks.len()], max_gap_ns: None });
     Plan::new(&job, &Options { pace, graphs: true, ..Options::default() });
     let export = execution_trace::Export::new(&job);

@@ -1,6 +1,6 @@
 //! Takes in the rarer records, which are no calls.
 
-use commtrace_schemas::{End, EndState, Entry, Record, Source};
+use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Record, Source};
 
 use super::{Reader, Sort};
 
@@ -11,11 +11,16 @@ impl Reader<'_> {
         match record {
             Record::Process(process) => data.process = process,
             Record::Device(device) => data.device = Some(device),
-            Record::Thread(thread) => self.threads.set_caller(thread.id, thread.caller),
+            Record::Thread(thread) => {
+                self.threads.set_caller(thread.id, thread.caller);
+                data.thread_names.extend(thread.name.map(|name| (thread.id, name)));
+            }
             Record::Note(note) => self.add_note(note.text),
             Record::GraphCapture(capture) => self.graphs.begin(capture.graph, capture.stream),
             // Only a first one says anything that the records do not.
-            Record::Counts(counts) if self.columns.seq.len() == 0 && self.marks.is_empty() => data.before = counts,
+            Record::Counts(counts) if self.columns.seq.len() == 0 && self.marks.is_empty() => {
+                (data.before, self.has_counts) = (counts, true)
+            }
             Record::Lost(lost) => self.cut_off(&lost.reason),
             Record::Stream(stream) if stream.priority != 0 => _ = data.priorities.insert(stream.id, stream.priority),
             Record::Clock(clock) => data.clocks.push((t_ns, clock)),
@@ -40,18 +45,34 @@ impl Reader<'_> {
     pub(super) fn cut_off(&mut self, why: &str) {
         let reason = format!("its records are cut off: {why}");
         self.data.notes.push(reason.clone());
-        (self.data.end, self.is_cut_off) = (End::unknown(reason), true);
+        (self.data.end, self.data.is_cut_off) = (End::unknown(reason), true);
     }
 
-    fn add_source(&mut self, &Source { key, peer, member, graph }: &Source) -> Option<()> {
+    fn add_source(&mut self, source @ &Source { key, peer, member, graph }: &Source) -> Option<()> {
         let (key, member) = (self.keys.key(key), member.unwrap_or(0));
         let eager = self.find_op(key).filter(|it| graph.is_none() && self.rows[it.row as usize].sort == Sort::Issue);
         match eager {
             Some(target) => self.sources.push((target.row, member, peer)),
+            None if graph.is_none() && !self.graphs.has_captured(key) => self.count_earlier(source),
             None => {
                 self.ops.ops.amend(self.graphs.captured_op(graph, key, member)?, |op| op.peer = op.peer.or(Some(peer)))
             }
         }
         Some(())
+    }
+
+    /// An op from before the records had no peer yet, and so is not in their counts. Most likely it is a plain receive.
+    fn count_earlier(&mut self, &Source { key, peer, .. }: &Source) {
+        if !self.has_counts {
+            return;
+        }
+        let groups = &mut self.data.before.groups;
+        if groups.iter().all(|group| group.pg_id != key.pg_id) {
+            groups.push(GroupCounts { pg_id: key.pg_id, ..GroupCounts::default() });
+        }
+        let channels = groups.iter_mut().filter(|group| group.pg_id == key.pg_id).map(|group| &mut group.channels);
+        channels
+            .take(1)
+            .for_each(|channels| channels.push(ChannelCounts { peer, received: 1, ..ChannelCounts::default() }));
     }
 }

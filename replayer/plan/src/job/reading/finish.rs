@@ -34,7 +34,10 @@ impl Reader<'_> {
             return History { rank: self.rank, data: Arc::clone(&silent.data) };
         }
         self.settle_issues();
-        let Self { shared, rank, rows, columns, mut data, calls, ops, templates, graphs, created, marks, .. } = self;
+        let Self {
+            shared, rank, rows, columns, mut data, calls, ops, templates, graphs, created, marks, threads, ..
+        } = self;
+        (data.lane_heads, data.has_step_marks) = (threads.heads(), !marks.is_empty());
         data.ops = ops.ops;
         data.ops.0.shrink_to_fit();
         data.calls.creations.groups = shared.created(&created);

@@ -184,6 +184,7 @@ impl Reader<'_> {
             graph: launch.graph,
             stack: launch.stack,
             stream: launch.stream,
+            thread: launch.thread,
             lane: self.threads.lane(thread),
         };
         let body = self.graphs.by_id.get(&run.graph).copied();
@@ -241,8 +242,14 @@ impl Reader<'_> {
             }
             let (is_issue, distance) =
                 (matches!(action, Action::Issue(_)), target.map_or(0, |call| self.calls + offset - call));
-            let template =
-                Template { action, lane: run.lane, stack: *stack, distance, captured: Some(captured.clone().into()) };
+            let template = Template {
+                action,
+                thread: run.thread,
+                lane: run.lane,
+                stack: *stack,
+                distance,
+                captured: Some(captured.clone().into()),
+            };
             entries.push(BlockEntry { template: self.templates.intern(template), state: State(0), issues_before });
             issues_before += u32::from(is_issue);
         }

@@ -28,7 +28,7 @@ use super::column::ColumnBuilder;
 use super::creations::CreationRow;
 use super::template::State;
 use super::{Addresses, RankData, Seen, Shared, StepMark};
-use crate::OpId;
+use crate::{CallId, OpId};
 
 /// A call, or a graph launch.
 #[derive(Clone, Copy)]
@@ -81,10 +81,11 @@ pub(super) struct Reader<'a> {
     data: RankData,
     /// How many calls the rows stand for.
     calls: u32,
-    /// Whether a hole has ended the history.
-    is_cut_off: bool,
+
     /// Whether it has a record that is no call, and says more than how it ended.
     has_facts: bool,
+    /// Whether its records begin with counts, even empty ones.
+    has_counts: bool,
     ops: OpTable,
     templates: Templates,
     keys: Keys,
@@ -107,8 +108,7 @@ impl<'a> Reader<'a> {
     pub fn new(shared: &'a Shared, rank: Rank, Buffers { rows, columns }: &'a mut Buffers) -> Self {
         rows.clear();
         let (data, ops, templates, keys, threads, graphs, events, members, sources) = Default::default();
-        let (calls, is_cut_off, has_facts, has_incomplete_ops, created, marks, split_shapes, launches, steps) =
-            Default::default();
+        let (calls, has_facts, has_incomplete_ops, created, marks, split_shapes, launches, steps) = Default::default();
         Self {
             shared,
             rank,
@@ -116,8 +116,8 @@ impl<'a> Reader<'a> {
             columns,
             data,
             calls,
-            is_cut_off,
             has_facts,
+            has_counts: false,
             ops,
             templates,
             keys,
@@ -274,7 +274,7 @@ impl RowReader for Reader<'_> {
     type Template = Prepared;
 
     fn template(&mut self, record: &Record) -> Prepared {
-        Prepared(if self.is_cut_off { Kind::Ignored } else { self.prepare(record) })
+        Prepared(if self.data.is_cut_off { Kind::Ignored } else { self.prepare(record) })
     }
 
     #[inline]
@@ -284,7 +284,7 @@ impl RowReader for Reader<'_> {
         let addresses = |[input, output]: [bool; 2]| Addresses { input: given(input, 1), output: given(output, 2) };
         let key = |counter| Key { counter, seq: value(0) };
         match kind {
-            _ if self.is_cut_off => {}
+            _ if self.data.is_cut_off => {}
             Kind::Return { thread, flag } => self.come_back(thread, t_ns, flag),
             Kind::Op { caller, op, counter, has_addresses } => {
                 self.add_op(caller, t_ns, op, key(counter), addresses(has_addresses))
@@ -338,13 +338,14 @@ impl RowReader for Reader<'_> {
     }
 
     fn stack(&mut self, id: StackId, frames: &Arc<[Frame]>) {
-        if !self.is_cut_off {
+        if !self.data.is_cut_off {
             self.data.stacks.insert(id, Arc::clone(frames));
+            self.data.stack_definitions.push((id, CallId(self.calls)));
         }
     }
 
     fn record(&mut self, entry: Entry) {
-        if !self.is_cut_off {
+        if !self.data.is_cut_off {
             self.add_fact(entry);
         }
     }

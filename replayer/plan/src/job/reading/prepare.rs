@@ -153,12 +153,12 @@ impl Reader<'_> {
 
     /// That of a call which issues this op alone.
     pub(super) fn issue_template(&mut self, id: OpId) -> u32 {
-        let &Op { key, stream, is_async, stack, .. } = self.ops.ops.shape(id);
+        let &Op { key, stream, is_async, stack, thread, .. } = self.ops.ops.shape(id);
         let issue = Issue { pg_id: key.pg_id, is_p2p: key.is_p2p, ops: smallvec![id], stream, is_async };
-        self.templates.base(Action::Issue(issue), stack)
+        self.templates.base(Action::Issue(issue), stack, thread)
     }
 
     fn caller(&mut self, action: Action, stack: Option<StackId>, thread: ThreadId, graph: Option<GraphId>) -> Caller {
-        Caller { template: self.templates.base(action, stack), thread: self.threads.index(thread), graph }
+        Caller { template: self.templates.base(action, stack, thread), thread: self.threads.index(thread), graph }
     }
 }

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use commtrace_schemas::{Op, OpKey, StackId};
+use commtrace_schemas::{Op, OpKey, StackId, ThreadId};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -49,7 +49,7 @@ impl OpTable {
             .filter(|id| !self.ops.has_splits(**id) && Arc::ptr_eq(&self.ops.0[id.index()].shape, &shape))
         {
             Some(&id) => id,
-            None => self.add(hash, StoredOp { shape, sizes: None }),
+            None => self.add(hash, StoredOp { shape, sizes: None, recorded: None }),
         }
     }
 
@@ -74,7 +74,7 @@ impl OpTable {
         }
         let ([in_count, out_count], out_len) = (counts, splits.len() - in_len);
         let sizes = Sizes { in_count, out_count, in_len, out_len, splits: splits.iter().copied().map(Some).collect() };
-        self.add(hash, StoredOp { shape: Arc::clone(shape), sizes: Some(sizes.into()) })
+        self.add(hash, StoredOp { shape: Arc::clone(shape), sizes: Some(sizes.into()), recorded: None })
     }
 
     fn add(&mut self, hash: u64, op: StoredOp) -> OpId {
@@ -105,8 +105,8 @@ impl Templates {
     }
 
     /// That of a call on the main lane which waits for nothing.
-    pub fn base(&mut self, action: Action, stack: Option<StackId>) -> u32 {
-        self.intern(Template { action, lane: LaneId(0), stack, distance: 0, captured: None })
+    pub fn base(&mut self, action: Action, stack: Option<StackId>, thread: ThreadId) -> u32 {
+        self.intern(Template { action, thread, lane: LaneId(0), stack, distance: 0, captured: None })
     }
 
     #[inline]

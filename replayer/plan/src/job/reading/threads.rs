@@ -53,6 +53,13 @@ impl Threads {
         self.get(index).lane.unwrap_or_else(|| self.find_lane(index))
     }
 
+    /// By lane, the thread at its head.
+    pub fn heads(&self) -> Vec<ThreadId> {
+        let mut heads = vec![ThreadId(0); if self.lanes.is_empty() { 0 } else { self.lanes.len() + 1 }];
+        self.lanes.iter().for_each(|(&head, lane)| heads[lane.index()] = head);
+        heads
+    }
+
     #[cold]
     fn find_lane(&mut self, index: ThreadIndex) -> LaneId {
         let (head, next) = (self.get(index).head, LaneId::new(self.lanes.len() + 1));

@@ -159,7 +159,8 @@ fn climb(text: &[u32], symbols: &[Symbol]) -> Option<Loop> {
 }
 
 fn exact_loop(text: &[u32], symbols: &[Symbol]) -> Option<Loop> {
-    let (run, period) = longest_repeat(text)?;
+    // Two equal ops in a row are no loop.
+    let (run, period) = longest_repeat(text).filter(|(run, _)| run.len() >= LEAST_ROUNDS)?;
     let round = &text[run.end - period..run.end];
     let mut counts = vec![0u8; symbols.len()];
     round.iter().for_each(|&it| counts[it as usize] = counts[it as usize].saturating_add(1));

@@ -146,7 +146,7 @@ mod tests {
 
     #[test]
     fn finds_nothing_where_nothing_repeats() {
-        for text in ["abcdef", "a", "", "aAbB", "asSb"] {
+        for text in ["abcdef", "a", "", "xyaaz", "aAbB", "asSb"] {
             assert_eq!(split(text, true), [""; 0]);
         }
     }

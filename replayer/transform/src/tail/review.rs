@@ -1,14 +1,18 @@
 //! Whether what a cut leaves out can have mattered.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use commtrace_plan::Job;
+use commtrace_schemas::{OpKey, PgId, Rank, StackId};
+use rayon::prelude::*;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::choose::Walker;
-use super::ledger::RankCut;
-use super::scan::{Kind, Sequence};
-use crate::{EndState, OpKey, PgId};
+use super::cursor::{Cursor, Sequence};
+use super::ledger::{self, RankCut};
 
+/// The most calls of a rank whose sites are compared with other ranks'.
+const MOST_COMPARED: usize = 1 << 14;
 /// The most ops by which two ranks' call sites are shifted, to see whether they fit better so.
 const MOST_SHIFT: usize = 64;
 
@@ -19,17 +23,22 @@ pub struct LeftOut {
     pub ops: u64,
     /// The step with which all ranks that have steps begin, if there is one.
     pub step: Option<u64>,
-    /// Whether every rank ran to its end. Known only of a tail.
-    pub finished: bool,
+
     /// Whether every op that is left out was issued by all its ranks, alike, and did not stay pending.
     pub is_settled: bool,
     /// Whether the trace says which ops completed. If not, those that are left out may be stuck on a device.
     pub shows_completion: bool,
     /// `None` if some ranks may be out of step. Else the sequences for which even that cannot be told.
     in_step_but_for: Option<FxHashSet<(PgId, bool)>>,
+    new_stacks: FxHashSet<(Rank, StackId)>,
 }
 
 impl LeftOut {
+    /// Whether no call before the cut came from these lines.
+    pub fn is_new_stack(&self, rank: Rank, stack: StackId) -> bool {
+        self.new_stacks.contains(&(rank, stack))
+    }
+
     /// Whether no op was skipped before the cut, as far as that can bear on an op after it.
     ///
     /// Among ops of one shape a skip leaves the digests equal. It shows in the ranks' steps, or in their call sites.
@@ -66,48 +75,62 @@ fn unbalanced(cuts: &[RankCut]) -> FxHashMap<Sequence, usize> {
 }
 
 /// Also gives the ranks their notes.
-pub(super) fn review(walkers: &[Walker<'_>], cuts: &mut [RankCut]) -> LeftOut {
+pub(super) fn review(job: &Job, cursors: &[Cursor<'_>], cuts: &mut [RankCut]) -> LeftOut {
     let mut disputed = disputed(cuts);
     // A sum that lacks a member tells nothing.
-    let size = |pg_id| walkers.first()?.scan.trace.group(pg_id).map(|group| group.ranks.len());
+    let size = |pg_id| job.groups.get(&pg_id).map(|group| group.ranks.len());
     let whole = unbalanced(cuts).into_iter().filter(|&(sequence, ranks)| size(sequence.pg_id) == Some(ranks));
     disputed.extend(whole.map(|(sequence, _)| sequence));
     for cut in &mut *cuts {
         // The digests of messages also differ where just their tags do.
         let of_collectives =
             cut.digests.iter().map(|it| it.0).filter(|it| it.channel.is_none() && disputed.contains(it));
-        cut.notes.extend(of_collectives.min().map(|Sequence { pg_id, .. }| {
+        cut.kept.more_notes.extend(of_collectives.min().map(|Sequence { pg_id, .. }| {
             format!(
                 "the ranks of group {pg_id} disagree on a collective from before the first point that all still have"
             )
         }));
-        cut.notes.extend(cut.shortfalls.iter().min().map(|&(Sequence { pg_id, channel }, lacking)| {
+        cut.kept.more_notes.extend(cut.shortfalls.iter().min().map(|&(Sequence { pg_id, channel }, lacking)| {
             let ops =
                 channel.map_or("collective(s)".to_owned(), |([a, b], _)| format!("message(s) from rank {a} to {b}"));
             format!("it lacks {lacking} {ops} on group {pg_id}, which its partners issued before their oldest records")
         }));
     }
-    let mut steps = walkers.iter().zip(&*cuts).filter(|(walker, _)| walker.scan.has_steps()).map(|(_, cut)| cut.step);
+    cursors.par_iter().zip(&mut *cuts).for_each(|(cursor, cut)| ledger::finish(cursor, &mut cut.kept));
+    let mut steps = cursors.iter().zip(&*cuts).filter(|(cursor, _)| cursor.has_steps()).map(|(_, cut)| cut.step);
     let step = steps.next().flatten().filter(|&first| steps.all(|step| step == Some(first)));
     LeftOut {
-        ops: cuts.iter().map(|cut| cut.counts.ops()).fold(0, u64::saturating_add),
+        ops: cuts.iter().map(|cut| cut.kept.before.ops()).fold(0, u64::saturating_add),
         step,
-        finished: walkers.iter().all(|walker| walker.scan.facts.end.state == EndState::Finished),
+
         is_settled: flaws(cuts) == 0 && cuts.iter().flat_map(|cut| &cut.digests).all(|(_, digest)| digest.is_some()),
-        shows_completion: walkers.iter().all(|walker| walker.scan.shows_completion()),
-        in_step_but_for: in_step_but_for(walkers, cuts),
+        shows_completion: cursors.iter().all(|cursor| shows_completion(job, cursor)),
+        new_stacks: cursors.iter().flat_map(new_stacks).collect(),
+        in_step_but_for: in_step_but_for(cursors, cuts),
     }
 }
 
-fn in_step_but_for(walkers: &[Walker<'_>], cuts: &[RankCut]) -> Option<FxHashSet<(PgId, bool)>> {
-    if cuts.iter().any(|cut| !cut.holes.is_empty()) {
+fn shows_completion(job: &Job, cursor: &Cursor<'_>) -> bool {
+    let on_host = || cursor.counters.iter().all(|(counter, _)| job.runs_on_host(counter.pg_id));
+    cursor.counters.is_empty() || ledger::tracks_completion(cursor) || (on_host() && cursor.history.has_returns())
+}
+
+/// Those that were defined after the first op that is kept.
+fn new_stacks(cursor: &Cursor<'_>) -> impl Iterator<Item = (Rank, StackId)> {
+    let first = cursor.units().find_map(|unit| unit.calls()).map_or(usize::MAX, |calls| calls.start);
+    let later = cursor.history.stack_definitions.iter().filter(move |(_, calls)| calls.index() > first);
+    later.map(|&(stack, _)| (cursor.history.rank, stack))
+}
+
+fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet<(PgId, bool)>> {
+    if cuts.iter().any(|cut| cut.has_holes) {
         return None;
     }
     // Where ranks have issued equally many ops by the same mark, none has skipped any.
     let (mut steps, mut unmarked) = (FxHashMap::default(), FxHashSet::default());
-    for (walker, cut) in walkers.iter().zip(cuts).filter(|(walker, _)| !walker.scan.items.is_empty()) {
+    for (cursor, cut) in cursors.iter().zip(cuts).filter(|(cursor, _)| cursor.has_more_than_origin()) {
         for &(sequence, _) in &cut.digests {
-            if !walker.scan.has_steps() {
+            if !cursor.has_steps() {
                 unmarked.insert(sequence);
             } else if cut.step.is_none() || *steps.entry(sequence).or_insert(cut.step) != cut.step {
                 return None;
@@ -115,19 +138,23 @@ fn in_step_but_for(walkers: &[Walker<'_>], cuts: &[RankCut]) -> Option<FxHashSet
         }
     }
     let (mut streams, mut among_others) = (BTreeMap::<_, FxHashSet<_>>::new(), FxHashSet::default());
-    for Walker { scan, at, .. } in walkers.iter().filter(|_| !unmarked.is_empty()) {
-        let mut own = vec![Vec::new(); scan.queues.len()];
-        for item in &scan.items[*at..(at + scan.items.len()).div_ceil(2)] {
-            if let Kind::Op { lane, digest, place, .. } = item.kind {
-                let (lane, queue) = scan.lanes[lane as usize];
-                // The two ends of a message come from different lines.
-                own[queue].push(digest.map_or(0, |it| it.hash) ^ if lane.channel.is_none() { place } else { 0 });
-            }
+    for cursor in cursors.iter().filter(|_| !unmarked.is_empty()) {
+        let (history, start) = (cursor.history, cursor.at.calls);
+        let (mut own, mut places, mut call) =
+            (vec![Vec::new(); cursor.queues.len()], FxHashMap::default(), history.calls.cursor());
+        for (id, _, counter, digest) in
+            cursor.ops_in(start..start + MOST_COMPARED.min((history.calls.len() - start).div_ceil(2)))
+        {
+            let ((counter, queue), stack) = (cursor.counters[counter], call(id).stack());
+            let lines = || history.frames(stack).iter().filter(|frame| !frame.internal).map(|frame| frame.site());
+            let place = *places.entry(stack).or_insert_with(|| FxBuildHasher.hash_one(Vec::from_iter(lines())) as u32);
+            // The two ends of a message come from different lines.
+            own[queue].push(digest.map_or(0, |it| it.hash) ^ if counter.channel.is_none() { place } else { 0 });
         }
         let has_others = own.iter().filter(|stream| !stream.is_empty()).count() > 1;
-        for (queue, stream) in scan.queues.iter().zip(own).filter(|(queue, _)| unmarked.contains(&queue.sequence)) {
-            among_others.extend((has_others || stream.len() < 2).then_some(queue.sequence));
-            streams.entry(queue.sequence).or_default().insert(stream);
+        for (&sequence, stream) in cursor.queues.iter().zip(own).filter(|(sequence, _)| unmarked.contains(sequence)) {
+            among_others.extend((has_others || stream.len() < 2).then_some(sequence));
+            streams.entry(sequence).or_default().insert(stream);
         }
     }
     let mut unclear = FxHashSet::default();

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_schemas::shard::{Bound, ShardWriter};
 use commtrace_schemas::*;
+use commtrace_transform::tail::{Part, aligned, aligned_trace, last};
 
 const OPS_IN_A_STEP: u64 = 10;
 
@@ -57,13 +58,10 @@ fn text(trace: &Trace) -> Vec<u8> {
 }
 
 /// Asserts that both ranks go from the same step mark to the op `last`, with all that they lean on. Returns the step.
-fn assert_lined_up(trace: &Trace, last: u64) -> u64 {
-    let left_out = trace.left_out().unwrap();
+fn assert_lined_up(part: Part, format_version: u32, last: u64) -> u64 {
+    let (left_out, trace) = (part.left_out.unwrap(), part.job.into_trace());
     let (step, mut stacks) = (left_out.step.unwrap(), Vec::new());
-    assert!(
-        left_out.is_settled == (trace.format_version > 1) && left_out.ops == 2 * step * OPS_IN_A_STEP,
-        "{left_out:?}"
-    );
+    assert!(left_out.is_settled == (format_version > 1) && left_out.ops == 2 * step * OPS_IN_A_STEP, "{left_out:?}");
     for rank in trace.ranks() {
         let (entries, mut seq) = (trace.read_rank(rank), step * OPS_IN_A_STEP);
         assert!(
@@ -98,14 +96,14 @@ fn rings_line_up_and_lose_nothing_more_to_a_merge_or_to_text() {
     };
     let (earlier, later) = (first_op(Rank(0)), first_op(Rank(1)));
     assert!(1 < earlier && earlier < later);
-    let step = assert_lined_up(&shards.aligned(), 20_000);
+    let step = assert_lined_up(aligned(&shards), FORMAT_VERSION, 20_000);
     assert!((later - 1..later + OPS_IN_A_STEP).contains(&(step * OPS_IN_A_STEP)));
 
     let (file, lines) = (merged(&shards), folder.path().join("trace.jsonl"));
     std::fs::write(&lines, text(&shards)).unwrap();
     assert!(text(&file) == text(&shards));
-    for trace in [file, Trace::open(&lines, None).unwrap(), merged(&shards.aligned())] {
-        assert_eq!(assert_lined_up(&trace.aligned(), 20_000), step);
+    for trace in [file, Trace::open(&lines, None).unwrap(), merged(&aligned(&shards).job.into_trace())] {
+        assert_eq!(assert_lined_up(aligned(&trace), FORMAT_VERSION, 20_000), step);
     }
 }
 
@@ -120,12 +118,12 @@ fn a_tail_costs_a_small_part_of_a_folder_and_of_a_file_that_was_written_without_
     assert!(shards.ranks().all(|rank| file.read_rank(rank) == source.read_rank(rank)));
     for trace in [shards, file] {
         trace.bytes_read.store(0, Relaxed);
-        assert!(trace.aligned().left_out().is_none() && trace.bytes_read.load(Relaxed) == 0);
-        let tail = trace.tail(995).unwrap();
+        assert!(aligned_trace(&trace).1.is_none() && trace.bytes_read.load(Relaxed) == 0);
+        let tail = last(&trace, 995).unwrap();
         assert!(trace.bytes_read.load(Relaxed) < trace.stored_bytes() / 8 && trace.skippable_bytes() > 1 << 20);
-        assert_eq!(assert_lined_up(&tail, 50_000), 4901);
-        assert_eq!(assert_lined_up(&trace.tail(20_000).unwrap(), 50_000), 3000);
-        assert!(trace.tail(50_000).is_none());
+        assert_eq!(assert_lined_up(tail, FORMAT_VERSION, 50_000), 4901);
+        assert_eq!(assert_lined_up(last(&trace, 20_000).unwrap(), FORMAT_VERSION, 50_000), 3000);
+        assert!(last(&trace, 50_000).is_none());
     }
 }
 
@@ -142,14 +140,18 @@ fn a_tail_pairs_captured_messages_whose_peers_came_after_the_first_launches() {
     let groups = vec![Group { ranks: vec![Rank(0), Rank(1)], ..Group::default() }];
     let whole = Trace::from_records(run(), groups, (0..2).map(records).collect());
     for trace in [merged(&whole), whole] {
-        let tail = trace.tail(100).unwrap();
+        let tail = last(&trace, 100).unwrap().job.into_trace();
         let kept = |rank| {
             let entries = tail.read_rank(rank);
             let Record::Counts(counts) = &entries[0].record else { panic!("{:?}", entries[0]) };
             let count = |event| entries.iter().filter(|entry| entry.record.event() == event).count() as u64;
-            (counts.ops(), count("graph_launch"), count("source"))
+            (
+                counts.ops(),
+                count("graph_launch"),
+                entries.iter().any(|entry| matches!(entry.record, Record::Op(Op { peer: Some(_), .. }))),
+            )
         };
-        assert_eq!([kept(Rank(0)), kept(Rank(1))], [(19_900, 100, 1); 2]);
+        assert_eq!([kept(Rank(0)), kept(Rank(1))], [(19_900, 100, true); 2]);
     }
 }
 
@@ -166,12 +168,9 @@ fn a_range_of_steps_begins_at_its_first_and_has_finished() {
         let end = End::unknown("recording was limited to steps 3..5");
         records.chain([end.into()]).for_each(|record| writer.append(None, &record).unwrap());
     }
-    let aligned = Trace::open(folder.path(), None).unwrap().aligned();
-    assert_eq!(assert_lined_up(&aligned, 50), 3);
-    assert!(matches!(
-        aligned.read_rank(Rank(1)).pop().unwrap().record,
-        Record::End(End { state: EndState::Finished, .. })
-    ));
+    let part = aligned(&Trace::open(folder.path(), None).unwrap());
+    assert!(part.job.finished());
+    assert_eq!(assert_lined_up(part, FORMAT_VERSION, 50), 3);
 }
 
 #[test]
@@ -186,7 +185,7 @@ fn a_ring_that_turns_after_it_was_opened_is_read_as_it_stood() {
     go_on(1..=20_000);
     let trace = Trace::open(folder.path(), None).unwrap();
     go_on(20_001..=40_000);
-    assert_lined_up(&trace.aligned(), 20_000);
+    assert_lined_up(aligned(&trace), FORMAT_VERSION, 20_000);
 }
 
 #[test]
@@ -211,6 +210,6 @@ fn a_damaged_block_of_a_ring_never_costs_ops_in_silence() {
 
 #[test]
 fn the_golden_rings_open() {
-    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/v1-ring");
-    assert_lined_up(&Trace::open(&golden, None).unwrap().aligned(), 9_000);
+    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../schemas/golden/v1-ring");
+    assert_lined_up(aligned(&Trace::open(&golden, None).unwrap()), 1, 9_000);
 }
