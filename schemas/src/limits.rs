@@ -1,7 +1,7 @@
 //! What a trace may ask of its reader. `docs/limits.md` has the same figures.
 //!
 //! Most of what a reader holds grows with the bytes that it has read. Two things grow with a product instead: a launch
-//! stands for its graph's whole body, and a collective has a seat for every member of its group. A census counts both.
+//! stands for its graph's whole body, and a collective has a place for every member of its group. A census counts both.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub const MAX_MEMBERS: u64 = 1 << 25;
 /// The calls that graph launches stand for, over all ranks.
 pub const MAX_LAUNCHED_CALLS: u64 = 1 << 32;
 /// Over all collectives, the members of their groups that never issue them.
-pub const MAX_EMPTY_SEATS: u64 = 1 << 33;
+pub const MAX_ABSENCES: u64 = 1 << 33;
 /// A larger file or folder gets no census, so that its tail can be read alone.
 const CENSUS_BYTES: u64 = 16 << 20;
 
@@ -59,7 +59,7 @@ pub fn take_census(trace: &Trace) -> Result<(), Excess> {
     let empty = collectives.into_iter().filter_map(|(pg_id, Collectives { most, all })| {
         Some(most.saturating_mul(trace.group(pg_id)?.ranks.len() as u64).saturating_sub(all))
     });
-    at_most(MAX_EMPTY_SEATS, empty.fold(0, u64::saturating_add), "places in collectives to which no rank comes")
+    at_most(MAX_ABSENCES, empty.fold(0, u64::saturating_add), "places in collectives to which no rank comes")
 }
 
 #[derive(Default)]

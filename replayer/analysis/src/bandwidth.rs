@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::custom::own_name;
-use commtrace_plan::{Job, Meeting};
+use commtrace_model::custom::own_name;
+use commtrace_model::{Job, MatchedOp};
 use commtrace_schemas::{OpKind, PgId};
 
 use serde::Serialize;
@@ -44,18 +44,18 @@ struct Sample {
 }
 
 pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
-    times.map_groups(|pg_id, meetings| {
+    times.map_groups(|pg_id, matched_ops| {
         // By kind, a custom op's name and number of ranks.
         let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
-        for (meeting, first) in meetings.filter_map(|meeting| Some((meeting, meeting.seats().next()?))) {
-            let (op, time) = (job.rank(first.rank).shape(first.op), times.of(meeting));
+        for (matched, first) in matched_ops.filter_map(|matched| Some((matched, matched.participants().next()?))) {
+            let (op, time) = (job.rank(first.rank).shape(first.op), times.of(matched));
             let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
-            by_kind.entry((kind, own_name(op), meeting.size())).or_default().push(Sample {
-                bytes: bytes(job, meeting),
-                count: meeting.repeats,
+            by_kind.entry((kind, own_name(op), matched.size())).or_default().push(Sample {
+                bytes: bytes(job, matched),
+                count: matched.repeats,
                 time_ns: time.and_then(|time| time.time_ns),
-                waiting_ns: time.map(|time| time.waiting_ns as f64 / meeting.size() as f64),
-                first_use: meeting.is_first,
+                waiting_ns: time.map(|time| time.waiting_ns as f64 / matched.size() as f64),
+                first_use: matched.is_first,
             });
         }
         let mut rows = Vec::new();
@@ -72,9 +72,9 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
     })
 }
 
-/// The size of a meeting's largest op.
-pub(crate) fn bytes(job: &Job, meeting: Meeting<'_>) -> u64 {
-    meeting.seats().map(|seat| job.rank(seat.rank).ops.size(seat.op)).max().unwrap_or(0)
+/// The size of a matched op on the rank where it is largest.
+pub(crate) fn bytes(job: &Job, matched: MatchedOp<'_>) -> u64 {
+    matched.participants().map(|participant| job.rank(participant.rank).ops.size(participant.op)).max().unwrap_or(0)
 }
 
 /// `samples` is sorted by size and not empty.

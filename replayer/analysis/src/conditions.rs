@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
-use commtrace_plan::{History, Job, Options};
+use commtrace_model::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
+use commtrace_model::{History, Job, Options};
 use commtrace_schemas::Group;
 use serde::Serialize;
 

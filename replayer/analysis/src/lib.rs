@@ -17,5 +17,5 @@ pub mod summary;
 pub mod tails;
 pub mod time;
 
-pub use commtrace_plan::fold_ranks;
+pub use commtrace_model::fold_ranks;
 pub use count::{count, list};

@@ -1,6 +1,6 @@
 //! Cuts a job down to the fewest ops that give the same finding.
 
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::Rank;
 use commtrace_transform::shrink::shrink;
 

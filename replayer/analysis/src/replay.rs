@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange, custom};
+use commtrace_model::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange, custom};
 use commtrace_schemas::{OpKey, OpKind, Origin, PgId, Rank, Site, StepSource};
 use serde::{Serialize, Serializer};
 
@@ -125,7 +125,7 @@ impl Report {
     /// [`Self::conclude`] says how the run ended.
     pub fn new(&Setup { job, plan, options, rounds, warm_up }: &Setup<'_>, run: &Job, ops_replayed: u64) -> Self {
         let measured = StepRange { start: warm_up, end: None };
-        let run_plan = Plan::of_meetings(run, &Options { steps: measured, ..Options::default() });
+        let run_plan = Plan::of_matched_ops(run, &Options { steps: measured, ..Options::default() });
         // When the steps are run again, those that warmed up are measured too.
         let left_out = if rounds > 1 { 0 } else { warm_up };
         let recorded =
@@ -215,15 +215,18 @@ fn stuck(run: &Job) -> Vec<Stuck> {
 pub fn skip_reasons(job: &Job, plan: &Plan) -> Vec<String> {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for skip in &plan.skips {
-        by_reason.entry(&skip.reason).or_default().push(skip.seat);
+        by_reason.entry(&skip.reason).or_default().push(skip.participant);
     }
-    let sentences = by_reason.into_iter().map(|(reason, seats)| {
-        let (history, ranks) = (job.rank(seats[0].rank), seats.iter().map(|seat| seat.rank).collect::<Vec<_>>());
-        let (count, ranks) = (seats.len(), fold_ranks(&ranks));
+    let sentences = by_reason.into_iter().map(|(reason, participants)| {
+        let (history, ranks) = (
+            job.rank(participants[0].rank),
+            participants.iter().map(|participant| participant.rank).collect::<Vec<_>>(),
+        );
+        let (count, ranks) = (participants.len(), fold_ranks(&ranks));
         format!(
             "{count} op(s) on rank(s) {ranks} cannot be replayed and are skipped, such as {} {}: {reason}",
-            custom::recorded_kind(history.shape(seats[0].op)),
-            history.call(seats[0].call).key().unwrap_or_default()
+            custom::recorded_kind(history.shape(participants[0].op)),
+            history.call(participants[0].call).key().unwrap_or_default()
         )
     });
     sentences.collect()

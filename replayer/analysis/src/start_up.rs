@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{History, Job};
+use commtrace_model::{History, Job};
 use commtrace_schemas::{Init, PgId};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;

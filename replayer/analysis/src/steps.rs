@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_plan::{CallId, Completion, History, Job, Moment, Passage, StepRange, passages};
+use commtrace_model::{CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings};
 use commtrace_schemas::StepSource;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -71,10 +71,10 @@ pub(crate) struct StepEnds {
 impl StepEnds {
     pub fn of(job: &Job, history: &History) -> Self {
         let mut ends = Self::default();
-        for (moment, passage) in passages(job, history).take_while(|_| !history.steps.is_empty()) {
+        for (moment, timing) in stream_timings(job, history).take_while(|_| !history.steps.is_empty()) {
             match moment {
                 Moment::Call(call) => ends.add_call(call.done()),
-                Moment::Step(_) => ends.add_mark(history, passage),
+                Moment::Step(_) => ends.add_mark(history, timing),
             }
         }
         ends
@@ -85,13 +85,13 @@ impl StepEnds {
         self.done_ns = self.done_ns.max(done.and_then(|done| done.duration_ns.and(done.done_ns)));
     }
 
-    pub fn add_mark(&mut self, history: &History, passage: Option<Passage>) {
+    pub fn add_mark(&mut self, history: &History, timing: Option<StreamTiming>) {
         let (mark, before) = (&history.steps[self.ns.len()], history.steps[..self.ns.len()].last());
         if history.calls.has_times() {
             let calls = history.calls.range(before.map_or(0, |it| it.calls)..mark.calls);
             self.called_ns = calls.rev().find_map(|call| call.t_ns()).or(self.called_ns);
         }
-        let reached_ns = passage.and_then(|passage| passage.reached_ns).filter(|&at| at > 0);
+        let reached_ns = timing.and_then(|timing| timing.reached_ns).filter(|&at| at > 0);
         self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns));
     }
 

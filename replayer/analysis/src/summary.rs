@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use commtrace_plan::{Call, History, Job, Options, Plan, RankData, StepRange, custom};
+use commtrace_model::{Call, History, Job, Options, Plan, RankData, StepRange, custom};
 use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -80,7 +80,7 @@ impl RankSummary {
 
 /// Counts are of the whole job, and times of the `chosen` steps.
 pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: bool) -> Summary {
-    let plan = Plan::of_meetings(job, &Options { steps: chosen, ..Options::default() });
+    let plan = Plan::of_matched_ops(job, &Options { steps: chosen, ..Options::default() });
     let (times, start_up) = (Times::new(job, &plan), start_up::rows(job));
     let (costs, op_table) = rayon::join(|| times.costs(), || bandwidth::rows(job, &times));
     let (mut ranks, op_times) = (summarize_ranks(job, &times), each_op.then(|| times.ops()));

@@ -4,7 +4,7 @@
 //! ranks' counts and digests at the cut vouch for that, and their steps or call sites for there being no old skip. A
 //! tail that they do not vouch for is widened, in the end to the whole trace.
 
-use commtrace_plan::{History, Job};
+use commtrace_model::{History, Job};
 use commtrace_schemas::{EndState, OpKey, Rank, Trace};
 use commtrace_transform::slim::slim;
 use commtrace_transform::tail::{self, LeftOut, Part};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use commtrace_analysis::summary::caveats;
 use commtrace_formats::import;
 use commtrace_formats::redact::Redactor;
-use commtrace_plan::{Job, StepRange};
+use commtrace_model::{Job, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{Error, MAX_RANKS, Trace, limits};
 use commtrace_transform::tail::{self, LeftOut, Part};

@@ -1,6 +1,6 @@
 //! Walks one rank's script, and hands each instruction to a backend.
 
-use commtrace_plan::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
+use commtrace_model::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{End, EndState, GraphId, HostSync};
 

@@ -1,6 +1,6 @@
 //! How far each of a rank's lanes has run, for the others to wait on.
 
-use commtrace_plan::LaneId;
+use commtrace_model::LaneId;
 use parking_lot::{Condvar, Mutex};
 
 /// A count that only grows.

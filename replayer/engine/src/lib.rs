@@ -30,7 +30,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use commtrace_analysis::soak::Meter;
-use commtrace_plan::{Job, Options, Plan, Transfer};
+use commtrace_model::{Job, Options, Plan, Transfer};
 use commtrace_schemas::folder::World;
 use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};

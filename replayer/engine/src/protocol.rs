@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 
-use commtrace_plan::CommId;
+use commtrace_model::CommId;
 use commtrace_schemas::{Entry, Rank};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 //! An event between two ops costs the host and the device microseconds, which is a good part of a small op. Where the
 //! same op comes many times with nothing between, one event after every few tells nearly as much: each gets their mean.
 
-use commtrace_plan::{Instr, LaunchId, Line};
+use commtrace_model::{Instr, LaunchId, Line};
 
 use crate::script::Script;
 

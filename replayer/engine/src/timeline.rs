@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use commtrace_plan::{Instr, LaunchId, Program};
+use commtrace_model::{Instr, LaunchId, Program};
 use commtrace_schemas::shard::now_ns;
 use parking_lot::Mutex;
 

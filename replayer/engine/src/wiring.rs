@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{CommId, Job, Plan};
+use commtrace_model::{CommId, Job, Plan};
 use commtrace_schemas::OpKind;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub(crate) fn of(job: &Job, plan: &Plan) -> Vec<Wiring> {
     }
     for (history, program) in job.ranks.iter().zip(&plan.programs) {
         for (id, part) in program.launches.iter().flat_map(|it| it.parts.iter().map(|part| (it.comm, part))) {
-            let (op, message) = (history.shape(part.op), plan.meeting(part.meeting).message);
+            let (op, message) = (history.shape(part.op), plan.matched(part.matched).message);
             if !seen.insert((id, op.kind, op.root, message)) {
                 continue;
             }

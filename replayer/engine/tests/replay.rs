@@ -8,7 +8,7 @@ use commtrace_engine::replay::versus::{Turn, take_turns};
 use commtrace_engine::replay::{BackendChoice, Hardware, Log, Outcome, Prepared, Request, Size};
 use commtrace_engine::soak::Soak;
 use commtrace_engine::{Error, Watcher};
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::{Dtype, End, EndState, Entry, Group, Op, OpKey, OpKind, Rank, Return, Run, Trace};
 
 #[derive(Default)]

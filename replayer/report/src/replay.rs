@@ -2,7 +2,7 @@
 
 use commtrace_analysis::conditions::{Difference, SharedAs};
 use commtrace_analysis::replay::{CustomOp, Report, Status, Stuck};
-use commtrace_plan::StandIn;
+use commtrace_model::StandIn;
 
 use crate::units::{count, seconds, step_source, step_time};
 use crate::{bandwidth, plain, ranks, start_up};

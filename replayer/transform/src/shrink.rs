@@ -9,7 +9,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Action, Call, CallId, History, Job, Kept, Options, Plan, Selection, StepRange};
+use commtrace_model::{Action, Call, CallId, History, Job, Kept, Options, Plan, Selection, StepRange};
 use commtrace_schemas::{Group, Rank, Run};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -33,7 +33,7 @@ pub fn shrink(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bo
         job = grow(&job, focus, passes).unwrap_or(job);
     }
     // After a skipped op, the ops that meet are not the ones that belong together.
-    for divide in [by_meeting, by_line, by_meeting, of_context, by_meeting] {
+    for divide in [by_matched_op, by_line, by_matched_op, of_context, by_matched_op] {
         let (pieces, bare) = (divide(&job), bare_ranks(&job));
         let all = FxHashSet::from_iter(pieces.iter().flatten());
         let keeping = |kept: &[&Piece]| {
@@ -65,20 +65,22 @@ fn fewest<T: Copy>(mut items: Vec<T>, passes: impl Fn(&[T]) -> bool) -> Vec<T> {
     }
 }
 
-/// The first job that passes of those with the 1, 2, 4… meetings nearest to the focus. Only their ranks have calls.
+/// The first job that passes of those with the 1, 2, 4… matched ops nearest to the focus. Only their ranks have calls.
 fn grow(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?Sized)) -> Option<Job> {
-    let plan = Plan::of_meetings_in(job, &Options::default(), Selection::distinct(job, StepRange::default()));
+    let plan = Plan::of_matched_ops_in(job, &Options::default(), Selection::distinct(job, StepRange::default()));
     let (focus, bare) = (FxHashMap::from_iter(focus.iter().copied()), bare_ranks(job));
-    let mut meetings = Vec::from_iter(plan.meetings.iter());
-    meetings.par_sort_by_cached_key(|meeting| {
-        let distances = meeting.seats().filter_map(|seat| Some(focus.get(&seat.rank)?.0.abs_diff(seat.call.0)));
+    let mut matched_ops = Vec::from_iter(plan.matched_ops.iter());
+    matched_ops.par_sort_by_cached_key(|matched| {
+        let distances = matched
+            .participants()
+            .filter_map(|participant| Some(focus.get(&participant.rank)?.0.abs_diff(participant.call.0)));
         // One that lacks a rank is where others wait, and a small one makes for quick trials.
-        (distances.min().unwrap_or(u32::MAX).checked_ilog2(), meeting.is_full(), meeting.size())
+        (distances.min().unwrap_or(u32::MAX).checked_ilog2(), matched.is_full(), matched.size())
     });
-    let counts = std::iter::successors(Some(1), |&count| (count < meetings.len()).then_some(2 * count));
+    let counts = std::iter::successors(Some(1), |&count| (count < matched_ops.len()).then_some(2 * count));
     counts.map(|count| {
-        let seats = meetings.iter().take(count).flat_map(|meeting| meeting.seats()).chain(plan.skips.iter().map(|it| it.seat));
-        let calls = FxHashSet::from_iter(seats.map(|seat| (seat.rank, seat.call)));
+        let participants = matched_ops.iter().take(count).flat_map(|matched| matched.participants()).chain(plan.skips.iter().map(|it| it.participant));
+        let calls = FxHashSet::from_iter(participants.map(|participant| (participant.rank, participant.call)));
         let ranks = FxHashSet::from_iter(calls.iter().map(|&(rank, _)| rank));
         select(job, &bare, |history| {
             let is_kept = |item| !matches!(item, Item::Call(id) if history.call(id).issue().is_some() && !calls.contains(&(history.rank, id)));
@@ -90,7 +92,7 @@ fn grow(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?
 
 /// Each rank without any call.
 fn bare_ranks(job: &Job) -> Vec<History> {
-    let bare = |builder: &mut commtrace_plan::RankBuilder<'_>, it: &History| {
+    let bare = |builder: &mut commtrace_model::RankBuilder<'_>, it: &History| {
         if it.calls.is_empty() && it.steps.is_empty() { it.clone() } else { builder.select(it, &Kept::none(it)) }
     };
     Job::build(job.run.clone(), [], job.ranks.par_iter(), bare).ranks
@@ -131,11 +133,11 @@ fn select(job: &Job, bare: &[History], keep: impl Fn(&History) -> Option<Kept> +
 }
 
 /// One piece for each collective or message. Where the ops of a batch are in several, any of them keeps all.
-fn by_meeting(job: &Job) -> Vec<Piece> {
-    let plan = Plan::of_meetings_in(job, &Options::default(), Selection::default());
-    let item = |seat: commtrace_plan::Seat| (seat.rank, Item::Call(seat.call));
-    let meetings = plan.meetings.iter().map(|meeting| meeting.seats().map(item).collect());
-    meetings.chain(plan.skips.iter().map(|skip| vec![item(skip.seat)])).collect()
+fn by_matched_op(job: &Job) -> Vec<Piece> {
+    let plan = Plan::of_matched_ops_in(job, &Options::default(), Selection::default());
+    let item = |participant: commtrace_model::Participant| (participant.rank, Item::Call(participant.call));
+    let matched_ops = plan.matched_ops.iter().map(|matched| matched.participants().map(item).collect());
+    matched_ops.chain(plan.skips.iter().map(|skip| vec![item(skip.participant)])).collect()
 }
 
 /// One piece for all that each line issues on each group.

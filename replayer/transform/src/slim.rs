@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use commtrace_plan::{Call, History, Job, Kept};
+use commtrace_model::{Call, History, Job, Kept};
 use commtrace_schemas::Frame;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};

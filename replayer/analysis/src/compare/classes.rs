@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::custom::own_name;
-use commtrace_plan::{Job, MeetingId};
+use commtrace_model::custom::own_name;
+use commtrace_model::{Job, MatchedOpId};
 use commtrace_schemas::{OpKind, PgId, Site};
 use rustc_hash::FxHashMap;
 
@@ -43,7 +43,7 @@ pub(super) struct OpClass {
 
 #[derive(Clone, Copy)]
 struct Sample {
-    id: MeetingId,
+    id: MatchedOpId,
     bytes: u64,
     count: usize,
     ranks: usize,
@@ -57,28 +57,30 @@ pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
     let exposed = BTreeMap::from_iter(exposed.map(|it| {
         ((it.kind, it.name.as_deref(), it.site.as_ref()), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
     }));
-    let mut classes = times.map_groups(|pg_id, meetings| {
+    let mut classes = times.map_groups(|pg_id, matched_ops| {
         let (mut sites, mut known, mut by_site) = (BTreeMap::new(), FxHashMap::default(), Vec::<Vec<Sample>>::new());
-        for (meeting, seat) in meetings.filter_map(|meeting| Some((meeting, meeting.seats().next()?))) {
-            let history = job.rank(seat.rank);
-            let &mut (site, members) = known.entry((seat.rank, seat.op)).or_insert_with(|| {
-                let (op, call) = (history.shape(seat.op), history.call(seat.call));
+        for (matched, participant) in matched_ops.filter_map(|matched| Some((matched, matched.participants().next()?)))
+        {
+            let history = job.rank(participant.rank);
+            let &mut (site, members) = known.entry((participant.rank, participant.op)).or_insert_with(|| {
+                let (op, call) = (history.shape(participant.op), history.call(participant.call));
                 let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
-                let site =
-                    *sites.entry((kind, own_name(op), job.site(seat.rank, call.stack()))).or_insert(by_site.len());
+                let site = *sites
+                    .entry((kind, own_name(op), job.site(participant.rank, call.stack())))
+                    .or_insert(by_site.len());
                 by_site.resize_with(sites.len(), Vec::new);
                 // The members of a batch share its time.
                 (site, call.issue().map_or(1, |issue| issue.ops.len()) as f64)
             });
-            let (time, mean_ms) = (times.of(meeting), |ns: u64, ranks: u64| ns as f64 / ranks as f64 / members / 1e6);
+            let (time, mean_ms) = (times.of(matched), |ns: u64, ranks: u64| ns as f64 / ranks as f64 / members / 1e6);
             by_site[site].push(Sample {
-                id: meeting.id,
-                bytes: bandwidth::bytes(job, meeting),
-                count: meeting.repeats,
-                ranks: meeting.size(),
+                id: matched.id,
+                bytes: bandwidth::bytes(job, matched),
+                count: matched.repeats,
+                ranks: matched.size(),
                 transfer_ms: time.filter(|it| it.transfers > 0).map(|it| mean_ms(it.transfer_ns, it.transfers)),
-                waiting_ms: time.map(|it| mean_ms(it.waiting_ns, meeting.size() as u64)),
-                first_use: meeting.is_first,
+                waiting_ms: time.map(|it| mean_ms(it.waiting_ns, matched.size() as u64)),
+                first_use: matched.is_first,
             });
         }
         let mut classes = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::{EndState, Origin, Rank};
 use serde::Serialize;
 

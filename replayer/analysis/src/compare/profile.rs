@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Job, Options, Plan, StepRange};
+use commtrace_model::{Job, Options, Plan, StepRange};
 use commtrace_schemas::{Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -88,7 +88,7 @@ impl Profile {
         };
         let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
-        let plan = Plan::of_meetings(job, &Options { steps: window, ..Options::default() });
+        let plan = Plan::of_matched_ops(job, &Options { steps: window, ..Options::default() });
         let times = Times::new(job, &plan);
         let (costs, op_table, start_up) = (times.costs(), bandwidth::rows(job, &times), start_up::rows(job));
         let (ops, groups) = (classes::of(job, &times, &costs), rates::of(job, &op_table));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::{Job, Options};
+use commtrace_model::{Job, Options};
 use commtrace_schemas::{OpKind, Origin};
 use serde::Serialize;
 

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use commtrace_plan::{Call, CallId, Issue, Job, Meeting, Outcome, Plan, Seat, simulate};
+use commtrace_model::{Call, CallId, Issue, Job, MatchedOp, Outcome, Participant, Plan, simulate};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank, Site};
 
-use super::jury::Jury;
+use super::vote::Vote;
 use super::{Evidence, Finding, Placement};
 use crate::time::clocks::Clocks;
 use crate::time::spans::Spans;
@@ -25,18 +25,18 @@ pub(super) struct Case<'a> {
 /// What is worked out from a plan when it is first asked for.
 #[derive(Default)]
 pub(super) struct Memo {
-    jury: OnceLock<Jury>,
+    vote: OnceLock<Vote>,
     unaided: OnceLock<Outcome>,
     clocks: OnceLock<Clocks>,
 }
 
-pub(super) fn spot(seat: Seat) -> Spot {
-    (seat.rank, seat.call)
+pub(super) fn spot(participant: Participant) -> Spot {
+    (participant.rank, participant.call)
 }
 
 impl<'a> Case<'a> {
-    pub fn jury(self) -> &'a Jury {
-        self.memo.jury.get_or_init(|| Jury::of(self))
+    pub fn vote(self) -> &'a Vote {
+        self.memo.vote.get_or_init(|| Vote::of(self))
     }
 
     /// How the plan runs without help from the evidence.
@@ -48,13 +48,13 @@ impl<'a> Case<'a> {
         self.job.rank(rank).call(call)
     }
 
-    pub fn op(self, seat: Seat) -> Cow<'a, Op> {
-        self.job.rank(seat.rank).op(seat.op)
+    pub fn op(self, participant: Participant) -> Cow<'a, Op> {
+        self.job.rank(participant.rank).op(participant.op)
     }
 
-    /// A seat's op, for all but its counts and splits.
-    pub fn shape(self, seat: Seat) -> &'a Op {
-        self.job.rank(seat.rank).shape(seat.op)
+    /// A participant's op, for all but its counts and splits.
+    pub fn shape(self, participant: Participant) -> &'a Op {
+        self.job.rank(participant.rank).shape(participant.op)
     }
 
     /// The op that a call issues, or the first of its batch.
@@ -75,13 +75,13 @@ impl<'a> Case<'a> {
         self.call(spot).key()
     }
 
-    pub fn group_of(self, meeting: Meeting<'_>) -> PgId {
-        self.plan.comm(meeting.comm).pg_id
+    pub fn group_of(self, matched: MatchedOp<'_>) -> PgId {
+        self.plan.comm(matched.comm).pg_id
     }
 
-    /// The meetings that a call's ops are in, unless they are left out of the programs.
-    pub fn meetings(self, spot: Spot) -> impl Iterator<Item = Meeting<'a>> + use<'a> {
-        self.plan.meetings_of(spot.0, self.call(spot)).map(|(meeting, _)| meeting).filter(|meeting| !meeting.skipped)
+    /// The matched ops that a call's ops are in, unless they are left out of the programs.
+    pub fn matched_ops(self, spot: Spot) -> impl Iterator<Item = MatchedOp<'a>> + use<'a> {
+        self.plan.matched_ops_of(spot.0, self.call(spot)).map(|(matched, _)| matched).filter(|matched| !matched.skipped)
     }
 
     /// The place after a rank's last call.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commtrace_plan::{Action, Call};
+use commtrace_model::{Action, Call};
 use commtrace_schemas::Rank;
 use rustc_hash::FxHashMap;
 

@@ -8,7 +8,7 @@ mod splits;
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Obstacle, distinct_creations};
+use commtrace_model::{BlockReason, distinct_creations};
 use commtrace_schemas::{Group, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -18,7 +18,7 @@ use super::{Explained, Finding, Kind, words};
 
 pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Vec<Finding> {
     let mut findings = outsiders(case, explained);
-    if waits.standstills.is_empty() && case.job.finished() {
+    if waits.all_blocked.is_empty() && case.job.finished() {
         return findings;
     }
     findings.extend(in_splits(case, waits, explained).or_else(|| {
@@ -32,11 +32,12 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained)
 pub(super) fn in_splits(case: Case<'_>, waits: &Waits<'_>, explained: &mut Explained) -> Option<Finding> {
     let missed = splits::Missed::find(case, waits)?;
     let finding = missed.ranks_at_odds(case).and_then(|ranks| parted(case, &ranks, explained));
-    explained.insert(waits.group(missed.standstill));
+    explained.insert(waits.group(missed.blocked));
     Some(finding.unwrap_or_else(|| missed.finding(case, waits)))
 }
 
-/// The finding for ranks that will make no more calls of `new_group`, and of which the first two have made different ones.
+/// The finding for ranks that will make no more calls of `new_group`, and of which the first two have made different
+/// ones.
 fn parted(case: Case<'_>, stuck: &[Rank], explained: &mut Explained) -> Option<Finding> {
     let parting = created(case, stuck[0]).iter().zip(created(case, stuck[1])).take_while(|(a, b)| a == b).count();
     explained.extend(distinct_creations(&case.job.ranks).flat_map(|groups| groups.iter().skip(parting)));
@@ -54,10 +55,10 @@ fn has_created(case: Case<'_>, rank: Rank, pg_id: PgId) -> bool {
 /// Ranks that issue ops on a group which they are not in.
 fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
     let mut by_group = BTreeMap::<_, Vec<Spot>>::new();
-    for seat in case.plan.skips.iter().map(|skip| skip.seat) {
-        let pg_id = case.shape(seat).key.pg_id;
-        if case.job.groups.contains_key(&pg_id) && case.job.position(pg_id, seat.rank).is_none() {
-            by_group.entry(pg_id).or_default().push((seat.rank, seat.call));
+    for participant in case.plan.skips.iter().map(|skip| skip.participant) {
+        let pg_id = case.shape(participant).key.pg_id;
+        if case.job.groups.contains_key(&pg_id) && case.job.position(pg_id, participant.rank).is_none() {
+            by_group.entry(pg_id).or_default().push((participant.rank, participant.call));
         }
     }
     explained.extend(by_group.keys());
@@ -74,15 +75,15 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
 fn strangers(case: Case<'_>, waits: &Waits<'_>) -> Option<(Rank, Rank)> {
     let has = |rank, pg_id| has_created(case, rank, pg_id);
     let knotted = &waits.knotted;
-    let is_split = |obstacle| matches!(obstacle, Obstacle::Connect(comm) if case.plan.splits.contains_key(&comm));
-    waits.standstills.iter().filter(|standstill| !is_split(standstill.obstacle)).find_map(|standstill| {
-        let (group, waiter) = (&case.job.groups[&waits.group(standstill)], standstill.present[0].0);
+    let is_split = |reason| matches!(reason, BlockReason::Connect(comm) if case.plan.splits.contains_key(&comm));
+    waits.all_blocked.iter().filter(|blocked| !is_split(blocked.reason)).find_map(|blocked| {
+        let (group, waiter) = (&case.job.groups[&waits.group(blocked)], blocked.present[0].0);
         let is_twin =
             |other: &&Group| (other.ranks == group.ranks || share_a_name(group, other)) && !has(waiter, other.pg_id);
         let twins = LazyCell::new(|| Vec::from_iter(case.job.groups.values().filter(is_twin)));
         let deadlocked =
-            |held_by: &[_]| knotted.contains(&standstill.obstacle) && held_by.iter().any(|o| knotted.contains(o));
-        let stranger = standstill.absent.iter().find(|absence| {
+            |held_by: &[_]| knotted.contains(&blocked.reason) && held_by.iter().any(|o| knotted.contains(o));
+        let stranger = blocked.absent.iter().find(|absence| {
             let gone = case.evidence.has_left(absence.rank, group.pg_id) || deadlocked(&absence.held_by);
             !has(absence.rank, group.pg_id) && (gone || twins.iter().any(|twin| has(absence.rank, twin.pg_id)))
         })?;
@@ -134,23 +135,23 @@ fn compare(case: Case<'_>, stuck: &[Rank], parting: usize) -> Option<Finding> {
         let later = |ours| groups(other).skip(parting + 1).any(|theirs| members(theirs) == members(ours));
         groups(rank).nth(parting).is_none_or(later)
     };
-    let mut camps: Vec<_> = by_group.into_values().collect();
-    camps.sort_by_key(|ranks| usize::MAX - ranks.len());
-    let [first, second, ..] = &camps[..] else { return None };
+    let mut all_agreeing: Vec<_> = by_group.into_values().collect();
+    all_agreeing.sort_by_key(|ranks| usize::MAX - ranks.len());
+    let [first, second, ..] = &all_agreeing[..] else { return None };
     let (tied, a_skips, b_skips) =
         (first.len() == second.len(), skips(first[0], second[0]), skips(second[0], first[0]));
     if tied && a_skips && !b_skips {
-        camps.swap(0, 1);
+        all_agreeing.swap(0, 1);
     }
     let undecided = tied && a_skips == b_skips;
 
     let spot = |rank: Rank| case.job.rank(rank).calls.creations.call(parting).map(|call| (rank, call));
-    let [usual, odd] = [0, 1].map(|camp| spot(camps[camp][0]));
+    let [usual, odd] = [0, 1].map(|agreeing| spot(all_agreeing[agreeing][0]));
     let told = |call: Option<Spot>, other: Option<Spot>| match (call, other) {
         (Some(call), other) => format!("called {}", case.told_from(call, other.unwrap_or(call))),
         (None, _) => "created no group".to_owned(),
     };
-    let (ours, theirs) = (words::capital(words::ranks(&camps[1])), words::ranks(&camps[0]));
+    let (ours, theirs) = (words::capital(words::ranks(&all_agreeing[1])), words::ranks(&all_agreeing[0]));
     let mut message = format!("{ours} {} where {theirs} {}.", told(odd, usual), told(usual, odd));
     let is_split = |spot: Spot| case.call(spot).new_group().is_some_and(|id| splits::is_child(case, id));
     let is_split = usual.into_iter().chain(odd).any(is_split);
@@ -161,13 +162,13 @@ fn compare(case: Case<'_>, stuck: &[Rank], parting: usize) -> Option<Finding> {
     if tied {
         message += " There is no majority.";
     }
-    let culprits = camps.iter().skip(usize::from(!undecided)).flatten().copied();
-    let (shown, other) = if skips(camps[1][0], camps[0][0]) { (usual, odd) } else { (odd, usual) };
+    let culprits = all_agreeing.iter().skip(usize::from(!undecided)).flatten().copied();
+    let (shown, other) = if skips(all_agreeing[1][0], all_agreeing[0][0]) { (usual, odd) } else { (odd, usual) };
     let finding = Finding::new(Kind::GroupMismatch, culprits, message);
     Some(Finding {
         advice: if is_split { splits::ADVICE } else { finding.advice },
         site: shown.and_then(|shown| case.parting_site(shown, other.unwrap_or(shown))),
-        anchors: camps.iter().flatten().map(|&rank| spot(rank).unwrap_or_else(|| case.end_of(rank))).collect(),
+        anchors: all_agreeing.iter().flatten().map(|&rank| spot(rank).unwrap_or_else(|| case.end_of(rank))).collect(),
         ..finding
     })
 }

@@ -3,7 +3,7 @@
 //! Of NCCL's ops the trace shows only who never got out. A custom op runs in the job's own code, and may move only
 //! while its ranks attend to it, so what each rank did about it says more.
 
-use commtrace_plan::{Call, Return, Seat, Witness, custom};
+use commtrace_model::{Call, Participant, Return, Witness, custom};
 use commtrace_schemas::{Frame, Site};
 use rustc_hash::FxHashMap;
 
@@ -17,10 +17,11 @@ const ADVICE: &str = "The op is a library's own, so look in its code: for a sign
 /// `stuck` has the calls that never completed one op. There is no finding unless that is a custom op.
 pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
     case.first_op(stuck[0]).filter(|op| custom::is_custom(op))?;
-    let meeting = case.meetings(stuck[0]).next()?;
-    let seats = meeting.seats();
-    let unfinished = Vec::from_iter(seats.filter(|seat| !case.evidence.completed(seat.rank, seat.call)));
-    let is_everyone = unfinished.len() == meeting.size();
+    let matched = case.matched_ops(stuck[0]).next()?;
+    let participants = matched.participants();
+    let unfinished =
+        Vec::from_iter(participants.filter(|participant| !case.evidence.completed(participant.rank, participant.call)));
+    let is_everyone = unfinished.len() == matched.size();
     let blame = |kind, culprits: &[Spot], fact: &str| {
         let (who, what) = (words::capital(words::ranks_at(culprits)), case.what_and_where(culprits[0]));
         let message = format!("{who} never finished custom op {what}, to which all ranks came. {fact}");
@@ -28,7 +29,10 @@ pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
             Finding { severity: Severity::Error, ..Finding::new(kind, culprits.iter().map(|it| it.0), message) };
         let advice = if kind == Kind::NeverWaited { finding.advice } else { ADVICE };
         let mut finding = case.about(culprits[0], Finding { advice, ..finding });
-        let others = unfinished.iter().map(|&seat| spot(seat)).find(|it| stuck.contains(it) && !culprits.contains(it));
+        let others = unfinished
+            .iter()
+            .map(|&participant| spot(participant))
+            .find(|it| stuck.contains(it) && !culprits.contains(it));
         for spot in [culprits[0]].into_iter().chain(others).filter(|spot| stuck.contains(spot)) {
             let (title, frames) = (format!("rank {}'s stack", spot.0), standing(case, spot));
             finding.details.extend(words::stack(&title, &frames));
@@ -36,8 +40,10 @@ pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
         finding
     };
     // Where all that are left did the same, it sets none of them apart.
-    let some = |test: fn(Case<'_>, Seat) -> bool| {
-        let found = Vec::from_iter(unfinished.iter().filter(|&&seat| test(case, seat)).map(|&seat| spot(seat)));
+    let some = |test: fn(Case<'_>, Participant) -> bool| {
+        let found = Vec::from_iter(
+            unfinished.iter().filter(|&&participant| test(case, participant)).map(|&participant| spot(participant)),
+        );
         (1..unfinished.len()).contains(&found.len()).then_some(found)
     };
     Some(if let Some(failed) = some(went_on_after_failing) {
@@ -59,17 +65,18 @@ pub(super) fn explain(case: Case<'_>, stuck: &[Spot]) -> Option<Finding> {
 }
 
 /// Whether the op or a wait for it failed on a rank that lived on. One that died of it has a finding of its own.
-fn went_on_after_failing(case: Case<'_>, seat: Seat) -> bool {
-    let history = case.job.rank(seat.rank);
-    let is_about_op =
-        |call: Call<'_>| call.id == seat.call || (call.wait().is_some() && call.target_id() == Some(seat.call));
-    let mut calls = history.calls.range(seat.call.index()..usize::MAX);
+fn went_on_after_failing(case: Case<'_>, participant: Participant) -> bool {
+    let history = case.job.rank(participant.rank);
+    let is_about_op = |call: Call<'_>| {
+        call.id == participant.call || (call.wait().is_some() && call.target_id() == Some(participant.call))
+    };
+    let mut calls = history.calls.range(participant.call.index()..usize::MAX);
     history.end.exception.is_none() && calls.any(|call| call.returned() == Return::Failed && is_about_op(call))
 }
 
-fn left_unwaited(case: Case<'_>, seat: Seat) -> bool {
-    let call = case.call(spot(seat));
-    case.shape(seat).is_async && call.returned() == Return::Returned && !call.is_waited_for()
+fn left_unwaited(case: Case<'_>, participant: Participant) -> bool {
+    let call = case.call(spot(participant));
+    case.shape(participant).is_async && call.returned() == Return::Returned && !call.is_waited_for()
 }
 
 /// Where the thread that issued an op stood still.
@@ -80,10 +87,11 @@ fn standing<'a>(case: Case<'a>, spot: Spot) -> Vec<&'a Frame> {
 /// The ranks that stand at another line than most do, if the op runs on the host: a GPU's host is far ahead of it.
 fn strays(case: Case<'_>, stuck: &[Spot]) -> Option<Vec<Spot>> {
     case.key(stuck[0]).filter(|key| case.job.runs_on_host(key.pg_id))?;
-    let mut camps = FxHashMap::<_, Vec<Spot>>::default();
+    let mut all_agreeing = FxHashMap::<_, Vec<Spot>>::default();
     for &spot in stuck {
-        camps.entry(Site::of(standing(case, spot))?).or_default().push(spot);
+        all_agreeing.entry(Site::of(standing(case, spot))?).or_default().push(spot);
     }
-    let most = camps.into_values().find(|camp| 2 * camp.len() > stuck.len() && camp.len() < stuck.len())?;
+    let most =
+        all_agreeing.into_values().find(|agreeing| 2 * agreeing.len() > stuck.len() && agreeing.len() < stuck.len())?;
     Some(stuck.iter().copied().filter(|spot| most.binary_search(spot).is_err()).collect())
 }

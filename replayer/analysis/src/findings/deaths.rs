@@ -1,6 +1,6 @@
 //! Tells the ranks whose deaths ended a job from those that were taken down after them.
 
-use commtrace_plan::History;
+use commtrace_model::History;
 use commtrace_schemas::{End, EndState, Rank, Site};
 
 use super::case::{Case, own_frames};

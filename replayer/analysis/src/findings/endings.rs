@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use commtrace_plan::{Absence, History, MeetingId, Standstill};
+use commtrace_model::{Absence, Blocked, History, MatchedOpId};
 use commtrace_schemas::{End, EndState, Rank};
 use rustc_hash::FxHashSet;
 
@@ -11,11 +11,11 @@ use super::waits::{Waits, waiting};
 use super::{Finding, Kind, deaths, imported, stalls, words};
 
 /// `has_cause` says that an error has been found already. Then only what cannot follow from it is added.
-pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_cause: bool) -> Vec<Finding> {
+pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], has_cause: bool) -> Vec<Finding> {
     let (chain, mut roots) = follow_chains(case, waits);
     let needless = stalls::needless_waits(case, waits, order);
     let in_needless: FxHashSet<_> = needless.iter().map(|&(_, (rank, _))| rank).collect();
-    let stuck = chain.iter().flat_map(|standstill| waiting(standstill)).filter(|s| case.evidence.is_stuck(s.0, s.1));
+    let stuck = chain.iter().flat_map(|blocked| waiting(blocked)).filter(|s| case.evidence.is_stuck(s.0, s.1));
     let stuck: FxHashSet<_> = stuck.map(|(rank, _)| rank).chain(in_needless.iter().copied()).collect();
 
     let mut victims = deaths::victims(case, |rank| stuck.contains(&rank));
@@ -33,15 +33,15 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_c
         let history = case.job.rank(rank);
         history.end.state == EndState::Unknown && history.stall.is_none()
     });
-    for (rank, standstill) in known {
-        let busy = stalls::busy_elsewhere(case, rank, standstill);
-        findings.push(busy.unwrap_or_else(|| stalls::stalled(case, rank, Some(standstill))));
+    for (rank, blocked) in known {
+        let busy = stalls::busy_elsewhere(case, rank, blocked);
+        findings.push(busy.unwrap_or_else(|| stalls::stalled(case, rank, Some(blocked))));
     }
     let died_waiting = victims.first().map(|victim| stuck.contains(victim));
     if !has_cause && died_waiting != Some(false) {
         findings.extend(stalls::unexplained(case, &needless));
         let ranks: Vec<_> = unknown.iter().map(|&(rank, _)| rank).collect();
-        findings.extend(unknown.first().map(|&(_, standstill)| stalls::behind_unknown(case, &ranks, standstill)));
+        findings.extend(unknown.first().map(|&(_, blocked)| stalls::behind_unknown(case, &ranks, blocked)));
     }
     if let Some(died_waiting) = died_waiting {
         findings.insert(if died_waiting { findings.len() } else { 0 }, deaths::finding(case, &victims));
@@ -60,38 +60,38 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId], has_c
     findings
 }
 
-/// The standstills at which ranks were stuck, with those that these wait for, and the ranks at the chains' ends. Each
+/// The blocked calls at which ranks were stuck, with those that these wait for, and the ranks at the chains' ends. Each
 /// of those comes with a place where it is awaited, and such places are first in the list.
-fn follow_chains<'a>(case: Case<'_>, waits: &Waits<'a>) -> (Vec<&'a Standstill>, BTreeMap<Rank, &'a Standstill>) {
-    let is_stuck = |standstill: &Standstill| {
+fn follow_chains<'a>(case: Case<'_>, waits: &Waits<'a>) -> (Vec<&'a Blocked>, BTreeMap<Rank, &'a Blocked>) {
+    let is_stuck = |blocked: &Blocked| {
         let stuck = |&(rank, call): &(Rank, Option<_>)| case.evidence.is_stuck(rank, call.unwrap_or_default());
         let stalled = |absence: &Absence| case.evidence.has_stalled(absence.rank);
-        let for_good = standstill.present.iter().any(stuck) || standstill.absent.iter().any(stalled);
-        for_good && !case.job.groups[&waits.group(standstill)].idle
+        let for_good = blocked.present.iter().any(stuck) || blocked.absent.iter().any(stalled);
+        for_good && !case.job.groups[&waits.group(blocked)].idle
     };
-    let mut queue: VecDeque<_> = waits.standstills.iter().filter(|standstill| is_stuck(standstill)).collect();
-    let mut seen: FxHashSet<_> = queue.iter().map(|standstill| standstill.obstacle).collect();
+    let mut queue: VecDeque<_> = waits.all_blocked.iter().filter(|blocked| is_stuck(blocked)).collect();
+    let mut seen: FxHashSet<_> = queue.iter().map(|blocked| blocked.reason).collect();
     let (mut direct, mut indirect, mut roots) = (Vec::new(), Vec::new(), BTreeMap::new());
-    while let Some(standstill) = queue.pop_front() {
+    while let Some(blocked) = queue.pop_front() {
         let mut ends_here = false;
-        for absence in &standstill.absent {
+        for absence in &blocked.absent {
             // A rank that is still moving is only passing through the op that the trace caught it in.
             let moving = case.job.rank(absence.rank).end.state == EndState::Running;
             let holding: Vec<_> = waits.holding(absence).filter(|other| !moving || is_stuck(other)).collect();
-            if holding.is_empty() && !case.evidence.has_left(absence.rank, waits.group(standstill)) {
-                roots.entry(absence.rank).or_insert(standstill);
+            if holding.is_empty() && !case.evidence.has_left(absence.rank, waits.group(blocked)) {
+                roots.entry(absence.rank).or_insert(blocked);
                 ends_here = true;
             }
-            queue.extend(holding.into_iter().filter(|other| seen.insert(other.obstacle)));
+            queue.extend(holding.into_iter().filter(|other| seen.insert(other.reason)));
         }
-        if ends_here { direct.push(standstill) } else { indirect.push(standstill) }
+        if ends_here { direct.push(blocked) } else { indirect.push(blocked) }
     }
     ([direct, indirect].concat(), roots)
 }
 
 /// For ranks that stalled with nobody waiting for them.
 fn unawaited(case: Case<'_>, waits: &Waits<'_>) -> Vec<Finding> {
-    if waits.standstills.iter().any(|standstill| case.job.groups[&waits.group(standstill)].idle) {
+    if waits.all_blocked.iter().any(|blocked| case.job.groups[&waits.group(blocked)].idle) {
         return Vec::new();
     }
     let stalled = case.job.ranks.iter().filter(|history| case.evidence.has_stalled(history.rank));
@@ -119,7 +119,7 @@ fn last_place(case: Case<'_>, history: &History) -> Spot {
 
 fn interrupted(case: Case<'_>) -> Option<Finding> {
     let ends = || case.job.ranks.iter().map(|history| &history.end);
-    let cause = if case.job.finished() && case.plan.meetings.sequences.iter().all(|it| it.full() == it.ids().len()) {
+    let cause = if case.job.finished() && case.plan.matched_ops.sequences.iter().all(|it| it.full() == it.ids().len()) {
         return None;
     } else if let Some(end) = ends().find(|end| deaths::was_stopped(end)) {
         format!("The job was stopped by {}.", end.signal.map_or("Ctrl-C".to_owned(), words::signal))

@@ -4,7 +4,7 @@
 
 use std::sync::OnceLock;
 
-use commtrace_plan::{Action, Call, CallId, History, Issue, Job, Return, Witness, custom};
+use commtrace_model::{Action, Call, CallId, History, Issue, Job, Return, Witness, custom};
 use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};

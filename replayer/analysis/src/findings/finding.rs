@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use commtrace_plan::CallId;
+use commtrace_model::CallId;
 use commtrace_schemas::{OpKey, Rank, Site};
 use serde::{Serialize, Serializer};
 

@@ -17,7 +17,7 @@ impl Sides {
     pub fn judge(case: Case<'_>, a: Vec<Spot>, b: Vec<Spot>) -> Option<Self> {
         let (&(ours, _), &(theirs, _)) = (a.first()?, b.first()?);
         let (order, basis) = match a.len().cmp(&b.len()) {
-            Ordering::Equal => (case.jury().ask(ours, theirs), Basis::Jury),
+            Ordering::Equal => (case.vote().ask(ours, theirs), Basis::Vote),
             order => (order, Basis::Majority),
         };
         Some(match order {
@@ -38,7 +38,7 @@ impl Sides {
         );
         message += match self.basis {
             Basis::Tie => " There is no majority, so both sides are named.",
-            Basis::Jury => " The groups have no majority; the job's other ranks decide it.",
+            Basis::Vote => " The groups have no majority; the job's other ranks decide it.",
             Basis::Majority => "",
         };
         let kind = if case.key(odd).or(case.key(usual)).is_some() { Kind::GroupOrder } else { Kind::GroupMismatch };

@@ -1,6 +1,6 @@
 //! What may be concluded from another tool's files. They have no streams, and some of their groups are guesses.
 
-use commtrace_plan::{Seat, Witness};
+use commtrace_model::{Participant, Witness};
 use commtrace_schemas::Rank;
 
 use super::case::{Case, Spot};
@@ -11,15 +11,15 @@ pub(super) fn is_imported(case: Case<'_>) -> bool {
     case.job.run.imported_from.is_some()
 }
 
-/// Whether a standstill of the model can be the job's. Where its streams are assumed, it is only if the job hung.
-pub(super) fn trusts_standstills(case: Case<'_>) -> bool {
+/// Whether a blocked call of the model can be the job's. Where its streams are assumed, it is only if the job hung.
+pub(super) fn trusts_blocked(case: Case<'_>) -> bool {
     !is_imported(case) || case.job.ranks.iter().any(|history| case.evidence.has_stalled(history.rank))
 }
 
 /// Whether a rank that is in no op, or alone in one, explains the hang. A cycle of messages beside that is not to be
 /// trusted: in dumps that begin in mid-job, which messages meet is assumed.
 pub(super) fn has_plainer_cause(case: Case<'_>, waits: &Waits<'_>) -> bool {
-    let mut absences = waits.standstills.iter().flat_map(|standstill| &standstill.absent);
+    let mut absences = waits.all_blocked.iter().flat_map(|blocked| &blocked.absent);
     let is_alone = |rank| case.evidence.unfinished(rank).iter().any(|&call| is_alone_in(case, (rank, call)));
     is_imported(case)
         && (absences.any(|absence| absence.held_by.is_empty() && case.evidence.has_stalled(absence.rank))
@@ -28,10 +28,10 @@ pub(super) fn has_plainer_cause(case: Case<'_>, waits: &Waits<'_>) -> bool {
 
 /// Whether a call is a collective that all other members completed.
 pub(super) fn is_alone_in(case: Case<'_>, spot: Spot) -> bool {
-    case.meetings(spot).any(|meeting| {
-        let mut others = meeting.seats().filter(|seat| seat.rank != spot.0).peekable();
-        let has_completed = |seat: Seat| case.evidence.completed(seat.rank, seat.call);
-        meeting.message.is_none() && others.peek().is_some() && others.all(has_completed)
+    case.matched_ops(spot).any(|matched| {
+        let mut others = matched.participants().filter(|participant| participant.rank != spot.0).peekable();
+        let has_completed = |participant: Participant| case.evidence.completed(participant.rank, participant.call);
+        matched.message.is_none() && others.peek().is_some() && others.all(has_completed)
     })
 }
 

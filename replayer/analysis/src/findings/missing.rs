@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use commtrace_plan::{History, Job};
+use commtrace_model::{History, Job};
 use commtrace_schemas::EndState;
 
 use super::case::Case;
@@ -20,7 +20,7 @@ pub(super) fn of(case: Case<'_>, ops: usize) -> Vec<String> {
         let end = lacks_end(job, history).then(|| unknown_end(history)).flatten();
         texts.extend(losses.chain(end).map(|text| (history.rank, text)));
     }
-    let used = case.plan.skips.iter().map(|skip| case.shape(skip.seat).key.pg_id);
+    let used = case.plan.skips.iter().map(|skip| case.shape(skip.participant).key.pg_id);
     let undefined = BTreeSet::from_iter(used.filter(|pg_id| !job.groups.contains_key(pg_id))).len();
     let unseated = job.groups.values().filter(|group| group.guessed && group.comm_id.is_some()).count();
     let of_job = [

@@ -3,7 +3,7 @@
 //! [`check`] asks four questions. Each is put only about what the ones before it have left unexplained.
 //!
 //! 1. Do the ranks disagree on their groups (`creation`), or on an op (`disagreement`)? This needs only the plan's
-//!    meetings, so it is answered for a job that finished too. `align` finds where an op was skipped.
+//!    matched ops, so it is answered for a job that finished too. `align` finds where an op was skipped.
 //! 2. Do ranks wait for each other (`lazy_init`, `deadlock`)? The plan runs without data, past whatever the trace
 //!    proves to have completed (`evidence`), and the ranks that are left waiting form a graph (`waits`).
 //! 3. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots.
@@ -23,7 +23,6 @@ mod finding;
 mod group_order;
 mod hazards;
 mod imported;
-mod jury;
 mod lazy_init;
 mod missing;
 mod notes;
@@ -31,6 +30,7 @@ mod stalls;
 mod symbol;
 pub mod telling;
 mod unseen;
+mod vote;
 pub mod wait_graph;
 mod waits;
 mod words;
@@ -39,7 +39,7 @@ use std::borrow::Cow;
 use std::collections::hash_map::Entry;
 
 use case::Case;
-use commtrace_plan::{Job, Options, Outcome, Plan, Selection, StepRange, simulate_past};
+use commtrace_model::{Job, Options, Outcome, Plan, Selection, StepRange, simulate_past};
 use commtrace_schemas::{OpKey, PgId, Rank};
 use evidence::Evidence;
 pub use finding::{Cell, Column, Finding, Kind, Placement, Severity};
@@ -141,7 +141,7 @@ fn outcome(case: Case<'_>) -> Cow<'_, Outcome> {
 
 fn find(case: Case<'_>, options: &CheckOptions) -> Vec<Finding> {
     let (outcome, hazards) = rayon::join(|| outcome(case), || hazards::of_single_ranks(case, options));
-    let waits = Waits::new(case, if imported::trusts_standstills(case) { &outcome.standstills } else { &[] });
+    let waits = Waits::new(case, if imported::trusts_blocked(case) { &outcome.all_blocked } else { &[] });
 
     let mut explained = imported::guessed_groups(case);
     let mut findings = creation::find(case, &waits, &mut explained);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::{EndState, Rank};
 
 use super::case::Case;
@@ -24,7 +24,7 @@ pub(super) fn of(case: Case<'_>, missing: &[String]) -> Vec<String> {
     let mut skipped = BTreeMap::<_, (Vec<Rank>, usize)>::new();
     for skip in &case.plan.skips {
         let (ranks, ops) = skipped.entry(&skip.reason).or_default();
-        ranks.push(skip.seat.rank);
+        ranks.push(skip.participant.rank);
         *ops += skip.repeats;
     }
     let unchecked = skipped.iter().map(|(reason, (ranks, ops))| {

@@ -1,6 +1,6 @@
 //! A job that hung although its ranks agree and form no cycle: `rank_stalled` and `unexplained_hang`.
 
-use commtrace_plan::{Action, History, MeetingId, Standstill, custom};
+use commtrace_model::{Action, Blocked, History, MatchedOpId, custom};
 use commtrace_schemas::{EndState, Frame, Rank, Site, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -16,7 +16,7 @@ pub(super) fn saved_frames(history: &History, wanted: ThreadId) -> Vec<&Frame> {
 }
 
 /// `rank_stalled`, for a rank that is in no op. `awaited` is where others wait for it, if they do.
-pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) -> Finding {
+pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Blocked>) -> Finding {
     let history = case.job.rank(rank);
     let frames = saved_frames(history, ThreadId(0));
     let last = case.last_issue(rank);
@@ -29,7 +29,7 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Standstill>) 
     let no_op =
         || if imported::is_imported(case) { " Its file holds no op.".to_owned() } else { words::no_op(history) };
     message += &last.map_or_else(no_op, |op| format!(" Its last op was {}.", case.what_and_where(op)));
-    let awaited = awaited.and_then(|standstill| waiting(standstill).first().copied());
+    let awaited = awaited.and_then(|blocked| waiting(blocked).first().copied());
     let mut finding = Finding::new(Kind::RankStalled, [rank], message);
     finding.key = awaited.or(last).and_then(|spot| case.key(spot));
     finding.site = site.or_else(|| case.site(last?));
@@ -47,8 +47,8 @@ pub(super) fn frozen(case: Case<'_>, rank: Rank) -> Option<Finding> {
 }
 
 /// `missing_op`, for a rank that is busy on other groups and never comes to this one.
-pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, standstill: &Standstill) -> Option<Finding> {
-    let (history, &op) = (case.job.rank(rank), waiting(standstill).first()?);
+pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, blocked: &Blocked) -> Option<Finding> {
+    let (history, &op) = (case.job.rank(rank), waiting(blocked).first()?);
     let (_, last) = case.last_issue(rank).filter(|_| history.end.state == EndState::Running)?;
     // It has issued an op in the later half of the wait.
     if case.evidence.age_ns(rank, last)? >= case.evidence.age_ns(op.0, op.1)? / 2 {
@@ -60,7 +60,7 @@ pub(super) fn busy_elsewhere(case: Case<'_>, rank: Rank, standstill: &Standstill
 }
 
 /// `unexplained_hang`, for ranks that wait for others of which the trace says too little.
-pub(super) fn behind_unknown(case: Case<'_>, unknown: &[Rank], standstill: &Standstill) -> Finding {
+pub(super) fn behind_unknown(case: Case<'_>, unknown: &[Rank], blocked: &Blocked) -> Finding {
     let message = format!(
         "The job hung waiting for {}, and what happened there is unknown: those records are missing or stop early.",
         words::ranks(unknown)
@@ -72,13 +72,13 @@ pub(super) fn behind_unknown(case: Case<'_>, unknown: &[Rank], standstill: &Stan
         false => "Copy the missing shards from their hosts into this folder, and check again.",
     };
     let finding = Finding { advice, ..Finding::new(Kind::UnexplainedHang, [], message) };
-    waiting(standstill).first().iter().fold(finding, |finding, &&spot| case.about(spot, finding))
+    waiting(blocked).first().iter().fold(finding, |finding, &&spot| case.about(spot, finding))
 }
 
 /// For each rank that has one, the first call that it was stuck in although all its partners had come, with that call's
 /// turn in `order`.
-pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[MeetingId]) -> Vec<(usize, Spot)> {
-    let blocked: FxHashSet<_> = waits.standstills.iter().flat_map(waiting).collect();
+pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId]) -> Vec<(usize, Spot)> {
+    let blocked: FxHashSet<_> = waits.all_blocked.iter().flat_map(waiting).collect();
     let mut turns = None;
     let mut first = |rank: Rank| {
         let mut calls = case.evidence.unfinished(rank).iter().copied();
@@ -90,8 +90,8 @@ pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[Meeting
             }
             let turns = turns.get_or_insert_with(|| order.iter().zip(1..).collect::<FxHashMap<_, usize>>());
             let turn = case
-                .meetings((rank, call))
-                .map(|meeting| turns.get(&meeting.id).copied())
+                .matched_ops((rank, call))
+                .map(|matched| turns.get(&matched.id).copied())
                 .collect::<Option<Vec<_>>>()?;
             Some((turn.into_iter().max()?, (rank, call)))
         })

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use commtrace_plan::Seat;
+use commtrace_model::Participant;
 use commtrace_schemas::{Rank, Signature, StackId};
 use rustc_hash::FxHashMap;
 
@@ -62,9 +62,9 @@ impl<'a> Symbols<'a> {
     }
 
     /// A send and its receive come from different lines, so a message's symbol has no place.
-    pub fn of(&mut self, seat: Seat) -> Symbol {
-        let op = self.case.op(seat);
-        let place = if op.kind.is_p2p() { None } else { self.place((seat.rank, seat.call)) };
+    pub fn of(&mut self, participant: Participant) -> Symbol {
+        let op = self.case.op(participant);
+        let place = if op.kind.is_p2p() { None } else { self.place((participant.rank, participant.call)) };
         let shape = Signature::of(&op);
         Symbol { kind: (shape.kind, shape.name.map(u64::from)), shape: digest(shape), place }
     }

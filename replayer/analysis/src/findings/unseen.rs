@@ -1,6 +1,6 @@
 //! What may be concluded about ranks whose recorder could not see some kind of call.
 
-use commtrace_plan::{History, Witness};
+use commtrace_model::{History, Witness};
 use commtrace_schemas::{Rank, Unseen};
 
 use super::case::Case;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use commtrace_plan::{CallId, Job, Options, Plan, Standstill, custom, simulate_past};
+use commtrace_model::{Blocked, CallId, Job, Options, Plan, custom, simulate_past};
 use commtrace_schemas::{Rank, Site};
 
 use super::case::{Case, Spot};
@@ -48,24 +48,24 @@ pub fn unfinished(job: &Job) -> Vec<Vec<CallId>> {
 pub fn of(job: &Job, culprits: &[Rank]) -> WaitGraph {
     let (plan, evidence) = (Plan::for_simulation(job, &Options::default()), Evidence::of(job));
     let case = Case { job, plan: &plan, evidence: &evidence, memo: &Default::default() };
-    let standstills = simulate_past(&plan, &evidence).standstills;
+    let all_blocked = simulate_past(&plan, &evidence).all_blocked;
 
     // A rank may wait in several ops at once. It is shown in the first.
-    let mut places = BTreeMap::<Rank, (Option<CallId>, &Standstill)>::new();
-    for standstill in &standstills {
-        for &(rank, call) in &standstill.present {
-            let place = places.entry(rank).or_insert((call, standstill));
-            *place = if call < place.0 { (call, standstill) } else { *place };
+    let mut places = BTreeMap::<Rank, (Option<CallId>, &Blocked)>::new();
+    for blocked in &all_blocked {
+        for &(rank, call) in &blocked.present {
+            let place = places.entry(rank).or_insert((call, blocked));
+            *place = if call < place.0 { (call, blocked) } else { *place };
         }
     }
-    let sides = |standstill: &Standstill| {
+    let sides = |blocked: &Blocked| {
         let is_first = |&&(rank, call): &&(Rank, _)| places[&rank].0 == call;
-        let waiters = Vec::from_iter(standstill.present.iter().filter(is_first).map(|&(rank, _)| rank));
+        let waiters = Vec::from_iter(blocked.present.iter().filter(is_first).map(|&(rank, _)| rank));
         // Ranks that have all come, and disagree, wait for each other.
-        let awaited = if standstill.absent.is_empty() { waiters.clone() } else { standstill.absent_ranks() };
+        let awaited = if blocked.absent.is_empty() { waiters.clone() } else { blocked.absent_ranks() };
         (waiters, awaited)
     };
-    let links = Vec::from_iter(standstills.iter().map(sides).filter(|(waiters, _)| !waiters.is_empty()));
+    let links = Vec::from_iter(all_blocked.iter().map(sides).filter(|(waiters, _)| !waiters.is_empty()));
     let ends = links.iter().flat_map(|(_, awaited)| awaited).filter(|rank| !places.contains_key(rank));
     let roots = culprits.iter().filter(|_| !links.is_empty()).chain(ends).copied();
 
@@ -79,7 +79,7 @@ pub fn of(job: &Job, culprits: &[Rank]) -> WaitGraph {
         };
         let (ranks, groups) = alike.entry((depth, !is_culprit, doing, site)).or_default();
         ranks.push(rank);
-        groups.extend(place.map(|(_, it)| case.group_name(plan.comm(it.obstacle.comm(&plan)).pg_id)));
+        groups.extend(place.map(|(_, it)| case.group_name(plan.comm(it.reason.comm(&plan)).pg_id)));
     }
     let mut nodes = Vec::from_iter(alike.into_iter().map(|((depth, is_innocent, doing, site), (ranks, groups))| {
         Node { depth, is_culprit: !is_innocent, ranks, doing, site, groups }

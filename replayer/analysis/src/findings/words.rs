@@ -1,6 +1,6 @@
 //! Ranks, calls and endings in plain words.
 
-use commtrace_plan::{Action, History, custom};
+use commtrace_model::{Action, History, custom};
 use commtrace_schemas::{EndState, Frame, Op, OpKind, PgId, Rank, ReduceOp, Site};
 
 use super::case::{Case, Spot};

@@ -4,7 +4,7 @@ mod meter;
 
 use std::collections::BTreeSet;
 
-use commtrace_plan::{Job, Plan, StepRange};
+use commtrace_model::{Job, Plan, StepRange};
 use commtrace_schemas::{OpKey, OpKind, Rank};
 pub use meter::{Bandwidth, Meter, Window};
 use serde::Serialize;

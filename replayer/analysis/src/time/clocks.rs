@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use commtrace_plan::{CallId, Job, OpId, Plan};
+use commtrace_model::{CallId, Job, OpId, Plan};
 use commtrace_schemas::{OpKind, Rank};
 
 use rayon::prelude::*;
@@ -133,10 +133,11 @@ fn track(mut samples: Vec<Sample>) -> impl Iterator<Item = (u64, i64)> {
 /// A sequence's ops on a rank of the base host, and on one of the other host.
 type Link<'a> = [(Rank, &'a [(CallId, OpId)]); 2];
 
-/// By the host whose clock is the base, and the one whose clock is put on it. A sequence links its first host to the rest.
+/// By the host whose clock is the base, and the one whose clock is put on it. A sequence links its first host to the
+/// rest.
 fn links<'a>(plan: &'a Plan, host_of: &[usize]) -> BTreeMap<(usize, usize), Vec<Link<'a>>> {
     let mut links = BTreeMap::<_, Vec<_>>::new();
-    for sequence in &plan.meetings.sequences {
+    for sequence in &plan.matched_ops.sequences {
         let mut members = Vec::from_iter(sequence.by_rank());
         members.sort_by_key(|(rank, _)| host_of[rank.index()]);
         members.dedup_by_key(|(rank, _)| host_of[rank.index()]);

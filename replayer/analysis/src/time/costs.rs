@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::custom::own_name;
-use commtrace_plan::{History, Meeting, Seat};
+use commtrace_model::custom::own_name;
+use commtrace_model::{History, MatchedOp, Participant};
 use commtrace_schemas::{OpKey, OpKind, Rank, Site, StackId};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -83,9 +83,9 @@ impl Sums {
 impl Times<'_> {
     /// In the order in which they became ready.
     pub fn ops(&self) -> Vec<OpTime> {
-        let of_meeting = |meeting: Meeting<'_>| {
-            let time = self.of(meeting).filter(|_| meeting.is_chosen)?;
-            let ops = meeting.seats().filter_map(|Seat { rank, call, op }| {
+        let of_matched_op = |matched: MatchedOp<'_>| {
+            let time = self.of(matched).filter(|_| matched.is_chosen)?;
+            let ops = matched.participants().filter_map(|Participant { rank, call, op }| {
                 let history = self.job.rank(rank);
                 let (call, op) = (history.call(call), history.shape(op));
                 let split = self.split(history, call, &time)?;
@@ -98,7 +98,7 @@ impl Times<'_> {
             });
             Some(Vec::from_iter(ops))
         };
-        let mut ops: Vec<_> = self.plan.meetings.par_iter().filter_map(of_meeting).flatten_iter().collect();
+        let mut ops: Vec<_> = self.plan.matched_ops.par_iter().filter_map(of_matched_op).flatten_iter().collect();
         ops.sort_by_key(|&(ready_ns, _)| ready_ns);
         ops.into_iter().map(|(_, op)| op).collect()
     }
@@ -146,11 +146,11 @@ impl Times<'_> {
         let Some(occupancy) = Occupancy::of(self.job, history, &self.spans) else { return (by_op, lateness) };
         self.shares[rank.index()].get_or_init(|| occupancy.by_step(history));
         for (index, position) in self.plan.sequences_of(rank) {
-            let (sequence, times) = (&self.plan.meetings.sequences[index], &self.sequences[index]);
+            let (sequence, times) = (&self.plan.matched_ops.sequences[index], &self.sequences[index]);
             let (mut call, mut aligned, mut stood) =
                 (history.calls.cursor(), self.clocks.cursor(rank), occupancy.exposed.cursor());
-            for (meeting, &(id, op)) in self.plan.meetings.of(sequence).zip(sequence.ops(position)) {
-                let Some(time) = times.get(meeting.ordinal).filter(|it| meeting.is_chosen && !it.meets_start_up) else {
+            for (matched, &(id, op)) in self.plan.matched_ops.of(sequence).zip(sequence.ops(position)) {
+                let Some(time) = times.get(matched.ordinal).filter(|it| matched.is_chosen && !it.meets_start_up) else {
                     continue;
                 };
                 let call = call(id);

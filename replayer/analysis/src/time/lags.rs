@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_plan::History;
+use commtrace_model::History;
 use serde::Serialize;
 
 use super::Times;
@@ -38,7 +38,7 @@ impl Lags {
     /// A communicator's first use is left out, since it waits for start-up.
     pub fn of(&Times { job, plan, .. }: &Times<'_>, timeline: &Timeline<'_>) -> Self {
         let lags = |history: &History| {
-            let arrivals = timeline.arrivals(history.rank).map(|it| (it, plan.meeting(it.meeting)));
+            let arrivals = timeline.arrivals(history.rank).map(|it| (it, plan.matched(it.matched)));
             let shared = arrivals.filter(|(_, it)| it.message.is_none() && !it.is_first && it.size() > 1);
             shared.filter_map(|(arrival, _)| Some((arrival.call, arrival.timing?.lag_ns)))
         };

@@ -3,7 +3,7 @@
 pub(crate) mod clocks;
 mod costs;
 mod lags;
-mod meetings;
+mod matched_ops;
 mod shares;
 pub(crate) mod spans;
 pub mod timeline;
@@ -14,15 +14,15 @@ pub use shares::{MeanSteps, StepShares};
 
 use std::sync::OnceLock;
 
-use commtrace_plan::{Call, History, Job, Meeting, Plan, StepRange};
+use commtrace_model::{Call, History, Job, MatchedOp, Plan, StepRange};
 use commtrace_schemas::{PgId, Rank};
 use rayon::prelude::*;
 
 use crate::start_up;
 use crate::steps::{StepTime, times_ms};
 use clocks::Clocks;
-pub(crate) use meetings::MeetingTime;
-use meetings::{SequenceTimes, Sources, Split};
+pub(crate) use matched_ops::MatchedOpTime;
+use matched_ops::{SequenceTimes, Sources, Split};
 use shares::Occupancy;
 use spans::Spans;
 
@@ -43,7 +43,7 @@ impl<'a> Times<'a> {
         let (spans, start_up) = (Spans::new(job), Vec::from_iter(job.ranks.iter().map(|it| start_up::spans([it]))));
         let clocks = Clocks::new(job, plan, &spans);
         let sources = Sources { job, spans: &spans, clocks: &clocks, start_up: &start_up };
-        let sequences = plan.meetings.sequences.par_iter().map(|it| SequenceTimes::new(&sources, it)).collect();
+        let sequences = plan.matched_ops.sequences.par_iter().map(|it| SequenceTimes::new(&sources, it)).collect();
         Self { job, plan, spans, clocks, sequences, shares: job.ranks.iter().map(|_| OnceLock::new()).collect() }
     }
 
@@ -75,27 +75,28 @@ impl<'a> Times<'a> {
 
     /// Nothing, unless it is known when each rank was ready.
     #[inline(always)]
-    pub(crate) fn of(&self, meeting: Meeting<'_>) -> Option<MeetingTime> {
-        self.sequences[meeting.sequence_index].get(meeting.ordinal)
+    pub(crate) fn of(&self, matched: MatchedOp<'_>) -> Option<MatchedOpTime> {
+        self.sequences[matched.sequence_index].get(matched.ordinal)
     }
 
-    /// A rank's part of a meeting's time.
-    pub(crate) fn split(&self, history: &History, call: Call<'_>, time: &MeetingTime) -> Option<Split> {
+    /// A rank's part of a matched op's time.
+    pub(crate) fn split(&self, history: &History, call: Call<'_>, time: &MatchedOpTime) -> Option<Split> {
         let span = self.spans.get(history, call)?;
         Some(Split::new(span, self.clocks.aligned(history.rank, span.ready_ns), time.last_ready_ns))
     }
 
-    /// What `work` makes of each group's meetings in the plan's steps, in the order of the groups. It runs on all cores.
+    /// What `work` makes of each group's matched ops in the plan's steps, in the order of the groups. It runs on all
+    /// cores.
     pub(crate) fn map_groups<T: Send>(
         &self,
-        work: impl Fn(PgId, &mut dyn Iterator<Item = Meeting<'a>>) -> Vec<T> + Sync,
+        work: impl Fn(PgId, &mut dyn Iterator<Item = MatchedOp<'a>>) -> Vec<T> + Sync,
     ) -> Vec<T> {
-        let (plan, group) = (self.plan, |sequence: &commtrace_plan::Sequence| self.plan.comm(sequence.comm).pg_id);
-        let mut sequences = Vec::from_iter(&plan.meetings.sequences);
+        let (plan, group) = (self.plan, |sequence: &commtrace_model::Sequence| self.plan.comm(sequence.comm).pg_id);
+        let mut sequences = Vec::from_iter(&plan.matched_ops.sequences);
         sequences.sort_by_key(|sequence| group(sequence));
         let groups = sequences.par_chunk_by(|a, b| group(a) == group(b)).flat_map_iter(|sequences| {
-            let meetings = sequences.iter().flat_map(|sequence| plan.meetings.of(sequence));
-            work(group(sequences[0]), &mut meetings.filter(|meeting| meeting.is_chosen))
+            let matched_ops = sequences.iter().flat_map(|sequence| plan.matched_ops.of(sequence));
+            work(group(sequences[0]), &mut matched_ops.filter(|matched| matched.is_chosen))
         });
         groups.collect()
     }

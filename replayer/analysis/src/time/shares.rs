@@ -1,6 +1,6 @@
 //! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
 
-use commtrace_plan::{History, Job, LaneId, Moment, passages};
+use commtrace_model::{History, Job, LaneId, Moment, stream_timings};
 use serde::Serialize;
 
 use super::{Spans, Times};
@@ -71,9 +71,9 @@ impl Occupancy {
     pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Option<Self> {
         let (main, mut ends) = (history.step_stream(), steps::StepEnds::default());
         let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
-        for (moment, passage) in history.calls.has_times().then(|| passages(job, history))? {
+        for (moment, timing) in history.calls.has_times().then(|| stream_timings(job, history))? {
             let Moment::Call(call) = moment else {
-                ends.add_mark(history, passage);
+                ends.add_mark(history, timing);
                 continue;
             };
             let done = call.done();
@@ -81,9 +81,9 @@ impl Occupancy {
             let span = call.issue().and_then(|_| spans.with_completion(history, call, done));
             has_spans |= span.is_some();
             in_flight.extend(span.and_then(|span| Some(span.ready_ns..span.done_ns?)));
-            let passage = passage.filter(|passage| passage.stream == main);
+            let timing = timing.filter(|timing| timing.stream == main);
             let stall =
-                passage.and_then(|passage| Some(passage.reached_ns?..passage.passed_ns?)).filter(|it| !it.is_empty());
+                timing.and_then(|timing| Some(timing.reached_ns?..timing.passed_ns?)).filter(|it| !it.is_empty());
             let is_untimed = call.is_in_graph() || (call.is_done() && span.is_none());
             if is_untimed { &mut graphs } else { &mut still }.extend(stall);
             if call.lane() == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {

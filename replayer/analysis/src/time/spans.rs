@@ -1,6 +1,6 @@
 //! When each op became ready on its rank, and when it completed.
 
-use commtrace_plan::{Action, Call, CallId, Completion, History, Job};
+use commtrace_model::{Action, Call, CallId, Completion, History, Job};
 
 /// A wait on the host that is over sooner than this found its op complete already.
 const PROMPT_NS: u64 = 50_000;

@@ -6,7 +6,7 @@ mod resumed;
 use std::collections::HashMap;
 
 use commtrace_analysis::findings::{CheckOptions, Diagnosis, Kind, check};
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::{
     Dtype, End, EndState, Entry, Group, Op, OpKey, OpKind, PgId, Rank, Record, Return, Run, Trace, Wait,
 };

@@ -2,7 +2,7 @@
 
 use commtrace_analysis::findings::{CheckOptions, Kind, check_selected};
 use commtrace_analysis::summary::summarize;
-use commtrace_plan::{Job, Selection, StepRange};
+use commtrace_model::{Job, Selection, StepRange};
 use commtrace_schemas::{Done, EndState, GraphCapture, GraphId, GraphLaunch, NewGroup, Op, OpKind, PgId, Step, Trace};
 
 use crate::{Log, kinds, trace, wait};

@@ -3,7 +3,7 @@
 use commtrace_analysis::findings::Kind;
 use commtrace_analysis::minimize::minimize;
 use commtrace_analysis::steps::step_numbers;
-use commtrace_plan::{Job, Options, Plan, StepRange, simulate};
+use commtrace_model::{Job, Options, Plan, StepRange, simulate};
 use commtrace_schemas::{
     ChannelCounts, Counts, Device, Done, End, EndState, GraphCapture, GraphId, GraphLaunch, GroupCounts, Op, OpKind,
     PgId, Rank, Step, Trace,

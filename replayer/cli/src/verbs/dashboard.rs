@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use commtrace_analysis::compare::Options;
 use commtrace_analysis::findings::CheckOptions;
-use commtrace_plan::StepRange;
+use commtrace_model::StepRange;
 use commtrace_report::dashboard::{self, Run, Settings};
 use commtrace_report::units::{bytes, count};
 

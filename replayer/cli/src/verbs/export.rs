@@ -2,7 +2,7 @@
 
 use commtrace_engine::replay::{Trimmed, trim};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
-use commtrace_plan::{History, StepRange};
+use commtrace_model::{History, StepRange};
 use commtrace_report::units::count;
 use commtrace_schemas::{EndState, Trace, jsonl};
 use rayon::prelude::*;

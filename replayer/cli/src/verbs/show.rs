@@ -1,7 +1,7 @@
 //! `commtrace show`.
 
 use commtrace_analysis::summary::summarize;
-use commtrace_plan::StepRange;
+use commtrace_model::StepRange;
 use commtrace_report::time;
 
 use crate::input::{self, TraceArgs, read_job};

@@ -7,7 +7,7 @@ mod program;
 use commtrace_analysis::findings::{CheckOptions, Diagnosis, Kind, check};
 use commtrace_analysis::minimize::minimize;
 use commtrace_engine::{Backend, Ending, Replay, RunConfig, Watcher};
-use commtrace_plan::{Job, Options, Plan};
+use commtrace_model::{Job, Options, Plan};
 use commtrace_schemas::{End, EndState, OpKey, Rank, Trace, jsonl};
 use program::{Program, healthy};
 use proptest::collection::vec;

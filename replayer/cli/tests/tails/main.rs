@@ -99,7 +99,7 @@ proptest! {
 
 /// Asserts that a trace has no finding and no note, and replays to its end. Returns how many ops it has.
 fn assert_healthy(trace: &Trace) -> usize {
-    let diagnosis = commtrace_analysis::findings::check(&commtrace_plan::Job::of(trace), OPTIONS);
+    let diagnosis = commtrace_analysis::findings::check(&commtrace_model::Job::of(trace), OPTIONS);
     let of_program = diagnosis.findings.iter().filter(|finding| finding.kind != Kind::Straggler);
     assert!(of_program.count() + diagnosis.notes.len() == 0, "{diagnosis:?}\n{}", lines(trace));
     let run = replay(trace);

@@ -1,7 +1,7 @@
 //! Long programs, and what a bounded shard would keep of a trace.
 
 use commtrace_engine::{Backend, Replay, RunConfig, Watcher};
-use commtrace_plan::{Job, Options, Plan};
+use commtrace_model::{Job, Options, Plan};
 use commtrace_schemas::tally::Tally;
 use commtrace_schemas::{Entry, Rank, Record, Step, StepSource, Trace, jsonl};
 use proptest::prelude::*;

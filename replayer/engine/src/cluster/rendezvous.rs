@@ -185,5 +185,5 @@ fn absent(launch: &Launch, came: &BTreeMap<usize, String>) -> String {
 
 fn listed(one: &str, many: &str, numbers: &[usize]) -> String {
     let ranks: Vec<_> = numbers.iter().map(|&number| commtrace_schemas::Rank(number as u32)).collect();
-    format!("{} {}", if numbers.len() == 1 { one } else { many }, commtrace_plan::fold_ranks(&ranks))
+    format!("{} {}", if numbers.len() == 1 { one } else { many }, commtrace_model::fold_ranks(&ranks))
 }

@@ -2,7 +2,7 @@
 
 use std::{io, slice};
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::RwLock;
 use sysinfo::System;
@@ -133,7 +133,7 @@ pub(super) fn free_bytes() -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use commtrace_plan::{Job, Options, Plan};
+    use commtrace_model::{Job, Options, Plan};
     use commtrace_schemas::{Dtype, Entry, Group, Op, OpKind, Rank, Run};
 
     use super::*;

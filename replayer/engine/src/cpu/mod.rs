@@ -1,6 +1,6 @@
 //! The `cpu` backend: a thread for each rank's host, and real data moved and reduced under the plan's model.
 //!
-//! The hosts fill the model's queues. Whenever a meeting can run, a few mover threads stand in for the devices and
+//! The hosts fill the model's queues. Whenever a matched op can run, a few mover threads stand in for the devices and
 //! the network, unless it is so small that the thread which completes it is quicker to do that itself. Every thread
 //! sleeps when it has nothing to do, and the run is hung the moment that all of them do.
 
@@ -13,7 +13,7 @@ mod reduce;
 use std::path::Path;
 use std::thread;
 
-use commtrace_plan::{LaneId, LaunchId, Plan};
+use commtrace_model::{LaneId, LaunchId, Plan};
 use commtrace_schemas::{Device, Entry, Process, Rank, Trace};
 use machine::{Host, Machine};
 use memory::Memory;
@@ -27,8 +27,8 @@ use crate::script::{Script, Scripts};
 use crate::soak::{Coordinator, RoundInputs};
 use crate::{Ending, Error, RunConfig, Snapshot, Watcher, WrongData};
 
-/// With more ranks than this, their records stay in memory. Each shard repeats every group, so shards grow with the square
-/// of the ranks; but they keep a long run of a few ranks on disk.
+/// With more ranks than this, their records stay in memory. Each shard repeats every group, so shards grow with the
+/// square of the ranks; but they keep a long run of a few ranks on disk.
 const MOST_SHARDS: usize = 64;
 /// A stack and a signal stack, each with its guard page.
 const MAPPINGS_A_THREAD: usize = 4;
@@ -113,7 +113,8 @@ pub(crate) fn run(
 
 /// Readies the process for so many threads, or says why it cannot have them.
 fn allow_threads(threads: usize) -> Result<(), Error> {
-    // From Linux 6.17 a process has a table of sleepers that is sized by its cores, and each wake-up walks a bucket of it.
+    // From Linux 6.17 a process has a table of sleepers that is sized by its cores, and each wake-up walks a bucket of
+    // it.
     // An earlier kernel has one large table for all, and refuses this call.
     if threads > 4 * thread::available_parallelism().map_or(1, usize::from).max(16) {
         const PR_FUTEX_HASH: libc::c_int = 78;

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 
 use super::{PERIOD, Patterns, Place, Pool, Span, Wire};
 use crate::WrongData;

@@ -1,6 +1,6 @@
 //! The machine types that torch's dtypes come down to.
 
-use commtrace_plan::Transfer;
+use commtrace_model::Transfer;
 use commtrace_schemas::{Dtype, ReduceOp};
 
 /// A trace holds no values, so it does not hold `premul_sum`'s factor either. A replay uses this one.

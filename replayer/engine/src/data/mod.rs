@@ -6,7 +6,7 @@ mod pattern;
 mod pool;
 
 pub(crate) use checks::Checks;
-use commtrace_plan::Transfer;
+use commtrace_model::Transfer;
 use commtrace_schemas::ReduceOp;
 pub(crate) use element::{Element, PREMUL_FACTOR, Wire};
 pub(crate) use pattern::{PERIOD, Patterns, ReducedValues, Span, mix};

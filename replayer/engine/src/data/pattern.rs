@@ -141,7 +141,7 @@ impl Patterns {
 
     /// Two ranks' phases in one op always differ, in groups of up to `PERIOD` ranks.
     fn phase(&self, item: &Item, round: u32, from: usize, to: usize) -> u64 {
-        let op = mix([self.seed, item.meeting.0.into(), round.into()]) % PERIOD;
+        let op = mix([self.seed, item.matched.0.into(), round.into()]) % PERIOD;
         op + (from as u64).wrapping_add(1) % PERIOD * 1009 + to as u64 * 61
     }
 

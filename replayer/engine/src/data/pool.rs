@@ -3,7 +3,7 @@
 //! A queue runs one launch at a time, so all its launches can share one stretch of memory. The pool is those
 //! stretches end to end, each as large as its queue's largest launch.
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 use commtrace_schemas::OpKind;
 use smallvec::SmallVec;
 

@@ -3,7 +3,7 @@
 //! A shard costs its rank a file, several mappings and a copy of every group. Here a rank keeps only its notes, and its
 //! records are made from those whenever they are read.
 
-use commtrace_plan::CallId;
+use commtrace_model::CallId;
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{Done, End, EndState, Entry, Record};
 

@@ -10,7 +10,7 @@ mod shard;
 use std::io;
 use std::path::Path;
 
-use commtrace_plan::{CallId, Comm, CommKind, LaneId, LaunchId};
+use commtrace_model::{CallId, Comm, CommKind, LaneId, LaunchId};
 use commtrace_schemas::shard::{Status, now_ns};
 use commtrace_schemas::{
     Communicator, Compute, Device, Done, End, EndState, Entry, Process, Record, Return, Step, StreamId, ThreadId,

@@ -1,6 +1,6 @@
 //! What a soak needs of a journal: a round's figures, and a fresh start for the next.
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 use commtrace_schemas::Record;
 
 use super::{Journal, State, Store};

@@ -3,8 +3,8 @@
 
 use std::ffi::c_int;
 
+use commtrace_model::{LaunchId, Transfer};
 use commtrace_nccl_sys::DataType;
-use commtrace_plan::{LaunchId, Transfer};
 use commtrace_schemas::{OpKind, ReduceOp};
 use rustc_hash::FxHashSet;
 

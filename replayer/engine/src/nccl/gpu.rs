@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Once, OnceLock};
 
+use commtrace_model::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_nccl_sys::Nccl;
-use commtrace_plan::{CommId, Instr, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
 use parking_lot::RwLock;
 

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use commtrace_plan::QueueId;
+use commtrace_model::QueueId;
 use commtrace_schemas::GraphId;
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use parking_lot::Mutex;

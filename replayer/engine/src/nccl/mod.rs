@@ -16,7 +16,7 @@ mod worker;
 use std::collections::BTreeSet;
 
 pub(crate) use calls::refuses;
-use commtrace_plan::{Plan, Transfer};
+use commtrace_model::{Plan, Transfer};
 pub use gpus::{Gpus, NoGpu};
 pub use worker::{WORKER_FLAG, run_worker};
 
@@ -46,7 +46,7 @@ pub enum Sharing {
 }
 
 impl NcclBackend<'_> {
-    /// For [`commtrace_plan::Options::refuses`].
+    /// For [`commtrace_model::Options::refuses`].
     pub(crate) fn refuses(&self) -> fn(&Transfer) -> Option<String> {
         let has_fp8 = self.gpus.iter().flat_map(|gpus| &gpus.0).all(|card| card.generation >= HOPPER);
         if has_fp8 { refuses } else { calls::refuses_without_fp8 }

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use commtrace_plan::{Instr, Plan};
+use commtrace_model::{Instr, Plan};
 use commtrace_schemas::{PgId, Rank};
 
 use super::{Gpus, Sharing};

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Barrier;
 use std::thread;
 
+use commtrace_model::LaneId;
 use commtrace_nccl_sys::Nccl;
-use commtrace_plan::LaneId;
 use commtrace_schemas::Process;
 
 use super::cuda::{Context, Result};

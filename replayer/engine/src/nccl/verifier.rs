@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 use parking_lot::RwLock;
 
 use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};

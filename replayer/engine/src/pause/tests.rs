@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use commtrace_plan::{Job, Options, Pace, Plan};
+use commtrace_model::{Job, Options, Pace, Plan};
 use commtrace_schemas::{Compute, Dtype, Entry, Group, Op, OpKey, OpKind, PgId, Rank, Record, Return, Run};
 
 use super::{Pacer, clock};

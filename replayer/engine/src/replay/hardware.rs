@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use commtrace_analysis::conditions::{Placement, SharedAs};
-use commtrace_plan::{Job, Plan, custom};
+use commtrace_model::{Job, Plan, custom};
 use commtrace_schemas::text::plain;
 
 use super::Log;
@@ -166,7 +166,9 @@ pub(super) fn check_custom_op(name: &str, job: &Job, plan: &Plan) -> Result<(), 
         return Ok(());
     }
     let is_named = |op| custom::is_custom(op) && custom::name(op) == name;
-    if let Some(skip) = plan.skips.iter().find(|skip| is_named(job.rank(skip.seat.rank).shape(skip.seat.op))) {
+    if let Some(skip) =
+        plan.skips.iter().find(|skip| is_named(job.rank(skip.participant.rank).shape(skip.participant.op)))
+    {
         refuse!("--custom-op names {name}, which cannot be replayed: {}", skip.reason);
     }
     let known = if known.is_empty() { "none".to_owned() } else { plain(&Vec::from_iter(known).join(", ")) };

@@ -4,7 +4,7 @@ use commtrace_analysis::compare::{Profile, unfit};
 use commtrace_analysis::findings::{CheckOptions, Diagnosis, check};
 use commtrace_analysis::replay::{Report, Setup, Status};
 use commtrace_analysis::soak as summary;
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::{Run, Trace, credentials};
 
 use super::Prepared;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use commtrace_analysis::count;
 use commtrace_analysis::replay::{missing_gaps, skip_reasons, waits};
-use commtrace_plan::{Instr, Job, Options, Plan, simulate};
+use commtrace_model::{Instr, Job, Options, Plan, simulate};
 
 use super::hardware::{Needs, check_custom_op};
 use super::{BackendChoice, Log, Request, Trimmed, trim};
@@ -105,7 +105,7 @@ impl<'a> Prepared<'a> {
         if self.ops_per_round() == 0 && job.finished() {
             refuse!("the trace holds no ops that can be replayed");
         }
-        let disputed = plan.meetings.iter().filter(|meeting| meeting.difference.is_some()).count();
+        let disputed = plan.matched_ops.iter().filter(|matched| matched.difference.is_some()).count();
         if disputed > 0 {
             let ops = count(disputed, "op");
             log.warn(&format!("the ranks disagree on {ops}, which each will run as it did in the job"));

@@ -2,7 +2,7 @@
 
 use commtrace_analysis::findings::{CheckOptions, Finding, check};
 use commtrace_analysis::{count, fold_ranks};
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::text::plain;
 use commtrace_schemas::{EndState, Rank, Trace};
 use commtrace_transform::rescale::{self, DataParallel, Keep, Resize};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use commtrace_analysis::count;
 use commtrace_analysis::steps::count_steps;
-use commtrace_plan::{Job, Pace, StepRange};
+use commtrace_model::{Job, Pace, StepRange};
 
 use super::Log;
 use crate::Error;

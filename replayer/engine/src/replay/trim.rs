@@ -1,7 +1,7 @@
 //! Where the replay of an unfinished job ends.
 
 use commtrace_analysis::findings::{CheckOptions, check};
-use commtrace_plan::{Job, Options, StepRange};
+use commtrace_model::{Job, Options, StepRange};
 use commtrace_schemas::{End, EndState};
 
 /// What was cut off a job's end.

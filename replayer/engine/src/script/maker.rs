@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use commtrace_plan::{Comm, CommId, History, Job, MeetingId, Options, Plan, Program, Transfer, tuning};
+use commtrace_model::{Comm, CommId, History, Job, MatchedOpId, Options, Plan, Program, Transfer, tuning};
 use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Run, shard};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -24,7 +24,7 @@ pub(crate) struct Scripts<'a> {
     /// The communicator that a rank gets from a split.
     children: FxHashMap<(CommId, Rank), CommId>,
     /// For [`Item::room`].
-    rooms: FxHashMap<MeetingId, u64>,
+    rooms: FxHashMap<MatchedOpId, u64>,
     reduced: Arc<ReducedValues>,
     /// Set for a soak.
     split_bounds: Option<SplitBoundsByOp>,
@@ -54,10 +54,10 @@ impl<'a> Scripts<'a> {
             let members = move |&child: &CommId| plan.comm(child).ranks.iter().map(move |&rank| ((id, rank), child));
             split.children.iter().rev().flat_map(members)
         });
-        let disputed = plan.meetings.iter().enumerate().filter(|(_, meeting)| meeting.difference.is_some());
-        let rooms = disputed.map(|(id, meeting)| {
-            let sizes = meeting.seats().map(|seat| job.rank(seat.rank).ops.size(seat.op));
-            (MeetingId::new(id), sizes.max().unwrap_or(0))
+        let disputed = plan.matched_ops.iter().enumerate().filter(|(_, matched)| matched.difference.is_some());
+        let rooms = disputed.map(|(id, matched)| {
+            let sizes = matched.participants().map(|participant| job.rank(participant.rank).ops.size(participant.op));
+            (MatchedOpId::new(id), sizes.max().unwrap_or(0))
         });
         Self {
             job,
@@ -143,22 +143,23 @@ impl<'a> Scripts<'a> {
             let place = |peer: Rank| in_group(peer).or_else(|| comm.ranks.iter().position(|&rank| rank == peer));
             let mut sets_up = false;
             let items = launch.parts.iter().map(|part| {
-                let (op, meeting) = (history.shape(part.op), self.plan.meeting(part.meeting));
-                sets_up |= seen.insert((launch.comm, op.kind, meeting.message));
+                let (op, matched) = (history.shape(part.op), self.plan.matched(part.matched));
+                sets_up |= seen.insert((launch.comm, op.kind, matched.message));
                 let transfer = Arc::clone(transfers.entry(part.op).or_insert_with(|| {
                     let transfer = Transfer::of(self.job, history.rank, &history.op(part.op));
                     Arc::new(transfer.expect("a plan holds only ops that can be replayed"))
                 }));
-                let root = meeting.seat(transfer.root).filter(|_| matches!(op.kind, OpKind::Gather | OpKind::Scatter));
-                let at_root = root.and_then(|seat| seat.transfer(self.job).ok());
+                let root =
+                    matched.participant(transfer.root).filter(|_| matches!(op.kind, OpKind::Gather | OpKind::Scatter));
+                let at_root = root.and_then(|participant| participant.transfer(self.job).ok());
                 Item {
                     is_uneven: at_root.as_ref().unwrap_or(&transfer).is_uneven(),
                     transfer,
-                    meeting: part.meeting,
-                    split_bounds: self.split_bounds.as_ref().and_then(|split_bounds| split_bounds.get(part.meeting)),
+                    matched: part.matched,
+                    split_bounds: self.split_bounds.as_ref().and_then(|split_bounds| split_bounds.get(part.matched)),
                     peer: op.peer.filter(|_| op.kind.is_p2p()).and_then(place).unwrap_or(0),
-                    distance: part.first_use.then(|| self.plan.distance(meeting)),
-                    room: self.rooms.get(&part.meeting).copied().unwrap_or(0),
+                    distance: part.first_use.then(|| self.plan.distance(matched)),
+                    room: self.rooms.get(&part.matched).copied().unwrap_or(0),
                 }
             });
             let items = items.collect();

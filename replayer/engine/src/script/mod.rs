@@ -1,7 +1,7 @@
 //! All that one rank needs in order to run: its program, what its ops move, and the records that it will write.
 //!
-//! What repeats is stored once: within a script, equal transfers and records, and across the scripts of a process, groups,
-//! communicators and stacks. So all scripts together grow with the ops, and not with the square of the ranks.
+//! What repeats is stored once: within a script, equal transfers and records, and across the scripts of a process,
+//! groups, communicators and stacks. So all scripts together grow with the ops, and not with the square of the ranks.
 
 mod maker;
 mod records;
@@ -10,7 +10,7 @@ mod roots;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use commtrace_plan::{Comm, CommId, Instr, LaunchId, Line, MeetingId, Plan, Program, Transfer};
+use commtrace_model::{Comm, CommId, Instr, LaunchId, Line, MatchedOpId, Plan, Program, Transfer};
 use commtrace_schemas::{Entry, Frame, Group, OpKey, OpKind, PgId, Run, Stack, StackId};
 pub(crate) use maker::Scripts;
 pub(crate) use records::CallRecords;
@@ -75,7 +75,7 @@ pub(crate) struct Batch {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Item {
     pub transfer: Arc<Transfer>,
-    pub meeting: MeetingId,
+    pub matched: MatchedOpId,
     /// For a send or receive, the peer's position in the communicator.
     pub peer: usize,
     /// If it is a first use, its turn among the launch's connections.

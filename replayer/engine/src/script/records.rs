@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use commtrace_plan::{Action, CallId, History, Issue, Plan, WaitCall};
+use commtrace_model::{Action, CallId, History, Issue, Plan, WaitCall};
 use commtrace_schemas::{
     DestroyGroup, Entry, EventRecord, HostSync, NewGroup, Op, OpKey, Record, StreamWait, ThreadId, Wait,
 };
@@ -80,7 +80,8 @@ impl CallRecords {
 }
 
 /// The records of each call in the plan. An op keeps its key, unless that was used before, as by an earlier launch. In a
-/// soak each round is a trace of its own with the first one's keys, and each op has its own template, whose splits may change.
+/// soak each round is a trace of its own with the first one's keys, and each op has its own template, whose splits may
+/// change.
 pub(super) fn of(history: &History, plan: &Plan, is_soak: bool) -> CallRecords {
     let mut templates = IndexSet::<Vec<Record>, FxBuildHasher>::default();
     let (mut launches, mut launched) = (plan.program(history.rank).launches.iter().peekable(), Vec::new());

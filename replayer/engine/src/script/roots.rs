@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{CommKind, Plan};
+use commtrace_model::{CommKind, Plan};
 
 use crate::protocol::Root;
 

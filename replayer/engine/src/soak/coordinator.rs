@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use commtrace_analysis::soak::Meter;
-use commtrace_plan::Plan;
+use commtrace_model::Plan;
 use commtrace_schemas::Rank;
 use serde::{Deserialize, Serialize};
 
@@ -47,9 +47,9 @@ pub(crate) struct Coordinator<'a> {
     was_cut_short: bool,
     /// Those that have begun.
     rounds: u32,
-    /// Of this round: how many results are in, and for each meeting its largest size and least time.
+    /// Of this round: how many results are in, and for each matched op its largest size and least time.
     results: usize,
-    meetings: Vec<Option<[u64; 2]>>,
+    matched_ops: Vec<Option<[u64; 2]>>,
     wrong: BTreeMap<Rank, WrongData>,
 }
 
@@ -67,7 +67,7 @@ impl<'a> Coordinator<'a> {
             was_cut_short: false,
             rounds: 1,
             results: 0,
-            meetings: vec![None; plan.meetings.len()],
+            matched_ops: vec![None; plan.matched_ops.len()],
             wrong: BTreeMap::new(),
         }
     }
@@ -86,7 +86,7 @@ impl<'a> Coordinator<'a> {
     pub fn take(&mut self, rank: Rank, result: RoundResult) -> Option<bool> {
         let parts = self.plan.program(rank).launches.iter().flat_map(|launch| &launch.parts);
         for (part, [bytes, ns]) in parts.zip(result.ops) {
-            let known = self.meetings[part.meeting.index()].get_or_insert([bytes, ns]);
+            let known = self.matched_ops[part.matched.index()].get_or_insert([bytes, ns]);
             *known = [known[0].max(bytes), known[1].min(ns)];
         }
         self.found(result.wrong);
@@ -120,7 +120,7 @@ impl<'a> Coordinator<'a> {
             return false;
         }
         // Each op counts once, with the time that it took once its last rank was ready.
-        let ops = self.meetings.iter_mut().filter_map(Option::take).filter(|&[bytes, _]| bytes > 0);
+        let ops = self.matched_ops.iter_mut().filter_map(Option::take).filter(|&[bytes, _]| bytes > 0);
         let [bytes, ns] = ops.fold([0, 0], |sums: [u64; 2], op| [0, 1].map(|at| sums[at].saturating_add(op[at])));
         let ended = self.began.elapsed();
         self.meter.add(ended.as_secs_f64(), bytes, ns);

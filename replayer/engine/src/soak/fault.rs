@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::str::FromStr;
 
-use commtrace_plan::{Instr, LaneId, LaunchId, Line};
+use commtrace_model::{Instr, LaneId, LaunchId, Line};
 use commtrace_schemas::Rank;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,6 @@
 //! What one round holds for one rank.
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 use rustc_hash::FxHashMap;
 
 use super::{Fault, FaultKind};

@@ -1,6 +1,6 @@
 //! Delays that change, from round to round, which rank comes to an op first and by how much.
 
-use commtrace_plan::LaunchId;
+use commtrace_model::LaunchId;
 
 use super::{Draw, Soak};
 use crate::data::mix;

@@ -4,7 +4,7 @@
 //! number without a word, and in time that grows only with the size of the group. Each op first draws a shape, since
 //! the cases that break libraries, such as an expert that gets no token, would next to never come from independent draws.
 
-use commtrace_plan::{Job, Meeting, MeetingId, Plan, Transfer};
+use commtrace_model::{Job, MatchedOp, MatchedOpId, Plan, Transfer};
 use commtrace_schemas::OpKind;
 use commtrace_transform::rescale::gcd;
 use rustc_hash::FxHashMap;
@@ -23,20 +23,20 @@ pub(crate) struct SplitBounds {
 
 /// For each all-to-all on which the ranks agree.
 #[derive(Default)]
-pub(crate) struct SplitBoundsByOp(FxHashMap<MeetingId, SplitBounds>);
+pub(crate) struct SplitBoundsByOp(FxHashMap<MatchedOpId, SplitBounds>);
 
 impl SplitBoundsByOp {
     /// A share may be twice the op's mean one. A library's own op moves whole rows, so the shares of a custom op are
     /// multiples of whatever divides all that the trace has under its name.
     pub fn of(job: &Job, plan: &Plan) -> Self {
-        let views = |meeting: Meeting<'_>| -> Option<Vec<Transfer>> {
-            let is_whole = !meeting.skipped && meeting.difference.is_none();
-            let views =
-                (0..meeting.size()).map(|position| meeting.seat(position).filter(|_| is_whole)?.transfer(job).ok());
+        let views = |matched: MatchedOp<'_>| -> Option<Vec<Transfer>> {
+            let is_whole = !matched.skipped && matched.difference.is_none();
+            let views = (0..matched.size())
+                .map(|position| matched.participant(position).filter(|_| is_whole)?.transfer(job).ok());
             views.map(|view| view.filter(|view| view.kind == OpKind::AllToAll)).collect()
         };
         let (mut units, mut means) = (FxHashMap::<String, u64>::default(), Vec::new());
-        for (id, views) in plan.meetings.iter().enumerate().filter_map(|(id, it)| Some((id, views(it)?))) {
+        for (id, views) in plan.matched_ops.iter().enumerate().filter_map(|(id, it)| Some((id, views(it)?))) {
             let (name, pairs) = (views[0].name.clone(), (views.len() as u64).pow(2));
             if let Some(name) = &name {
                 let shares = views.iter().flat_map(|view| (0..view.size).map(|to| view.sent_to(to)));
@@ -47,13 +47,13 @@ impl SplitBoundsByOp {
         }
         let split_bounds = means.into_iter().map(|(id, name, mean)| {
             let unit = name.map_or(1, |name| units[&name]);
-            (MeetingId::new(id), SplitBounds { unit, most: (2 * mean).div_ceil(unit.max(1)).max(1) })
+            (MatchedOpId::new(id), SplitBounds { unit, most: (2 * mean).div_ceil(unit.max(1)).max(1) })
         });
         Self(split_bounds.collect())
     }
 
-    pub fn get(&self, meeting: MeetingId) -> Option<SplitBounds> {
-        self.0.get(&meeting).copied()
+    pub fn get(&self, matched: MatchedOpId) -> Option<SplitBounds> {
+        self.0.get(&matched).copied()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -70,13 +70,13 @@ impl SplitBounds {
     /// The op as it is in the round with this seed.
     pub fn vary(self, item: &Item, seed: u64) -> Item {
         let Transfer { size, position, .. } = *item.transfer;
-        let draw = |what| mix([seed, Draw::Shape as u64, item.meeting.0.into(), what]);
+        let draw = |what| mix([seed, Draw::Shape as u64, item.matched.0.into(), what]);
         let (shape, chosen) = (SHAPES[draw(0) as usize % SHAPES.len()], draw(1) as usize % size);
         if shape == Shape::Recorded {
             return Item { is_uneven: true, ..item.clone() };
         }
         let share = |from: usize, to: usize| {
-            let draw = |what| mix([seed, Draw::Share as u64, item.meeting.0.into(), from as u64, to as u64, what]);
+            let draw = |what| mix([seed, Draw::Share as u64, item.matched.0.into(), from as u64, to as u64, what]);
             let any = draw(0) % (self.most + 1);
             self.unit
                 * match shape {

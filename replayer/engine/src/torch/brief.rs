@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use commtrace_plan::{CommKind, LaunchId};
+use commtrace_model::{CommKind, LaunchId};
 use commtrace_schemas::OpKind;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Queues for a library that works on its device's streams, as NCCL, RCCL, HCCL and XCCL do.
 
-use commtrace_plan::{CommId, Instr, LaunchId, Line, MarkId, QueueId};
+use commtrace_model::{CommId, Instr, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;

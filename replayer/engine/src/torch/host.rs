@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use commtrace_plan::model::connections::{PASSES, Turn, turns};
-use commtrace_plan::{CommId, LaunchId, MarkId, QueueId};
+use commtrace_model::sim::connections::{PASSES, Turn, turns};
+use commtrace_model::{CommId, LaunchId, MarkId, QueueId};
 use commtrace_schemas::Group;
 use commtrace_schemas::shard::now_ns;
 use parking_lot::Mutex;
@@ -110,9 +110,9 @@ impl<'a> Threads<'a> {
     fn meet_first_uses(&self, id: LaunchId) -> Result<()> {
         let script = self.shared.script;
         let parts = script.program.launch(id).parts.iter().zip(&script.batch(id).items);
-        let firsts = parts.filter_map(|(part, item)| Some((item.distance?, (part.meeting, item.transfer.size))));
+        let firsts = parts.filter_map(|(part, item)| Some((item.distance?, (part.matched, item.transfer.size))));
         turns(firsts.collect()).try_for_each(|Turn { pass, parts }| {
-            let numbers = parts.into_iter().flat_map(|(meeting, size)| [meeting.index() * PASSES + pass, size]);
+            let numbers = parts.into_iter().flat_map(|(matched, size)| [matched.index() * PASSES + pass, size]);
             self.shared.torch.call("meet", &Vec::from_iter(numbers.map(|number| number as u64))).map(drop)
         })
     }

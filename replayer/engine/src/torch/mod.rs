@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 pub use bridge::Bridge;
-use commtrace_plan::{Plan, custom};
+use commtrace_model::{Plan, custom};
 use commtrace_schemas::{Rank, Record, Trace};
 pub(crate) use python::Python;
 pub use python::pythons;

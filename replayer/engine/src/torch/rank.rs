@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use commtrace_plan::{CommId, LaneId, LaunchId, Line, MarkId, QueueId};
+use commtrace_model::{CommId, LaneId, LaunchId, Line, MarkId, QueueId};
 use commtrace_schemas::GraphId;
 use parking_lot::RwLock;
 

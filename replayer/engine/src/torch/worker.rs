@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 use std::thread;
 
-use commtrace_plan::{LaneId, QueueId};
+use commtrace_model::{LaneId, QueueId};
 use commtrace_schemas::{Device, Process};
 use parking_lot::RwLock;
 use serde::Deserialize;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::process::Command;
 
-use commtrace_plan::tuning::{self, DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
+use commtrace_model::tuning::{self, DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
 use commtrace_schemas::Rank;
 
 use crate::protocol::WorkerEnv;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use commtrace_plan::CommId;
+use commtrace_model::CommId;
 use commtrace_schemas::shard::ShardWriter;
 use commtrace_schemas::{Entry, Rank};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use commtrace_plan::CommId;
+use commtrace_model::CommId;
 
 use crate::protocol::Pulse;
 

@@ -5,7 +5,7 @@
 
 use std::io::{self, Write};
 
-use commtrace_plan::{Action, CallId, History, Issue, Job, Moment, WaitCall};
+use commtrace_model::{Action, CallId, History, Issue, Job, Moment, WaitCall};
 use commtrace_schemas::{Group, OpKey, OpKind, PgId, Rank, StepSource};
 use rustc_hash::FxHashMap;
 use serde_json::json;

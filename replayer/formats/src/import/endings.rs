@@ -80,14 +80,14 @@ fn settle_states(world: &mut World, sequence: &Sequence, went_on: &mut BTreeSet<
             .count()
     };
     let first = sequence.sides.iter().map(settled).min().unwrap_or(0);
-    for (at, meeting) in (first..).zip(sequence.meetings_from(first)) {
-        let calls = || meeting.iter().map(|&(rank, index)| world.call(rank, index));
-        is_in_step &= world.agree(&meeting);
+    for (at, matched) in (first..).zip(sequence.matched_ops_from(first)) {
+        let calls = || matched.iter().map(|&(rank, index)| world.call(rank, index));
+        is_in_step &= world.agree(&matched);
         let absent = sequence.sides.iter().filter(|side| side.calls.len() <= at).map(|side| side.rank);
         let all_came = absent.clone().count() == 0 && is_in_step;
         // A dump that is cut off, or older than the op, does not show that its rank stayed away.
         let mut absent = absent.filter(|rank| !world.ranks[rank].is_cut_off);
-        if is_in_step && is_certain && meeting.iter().any(|&seat| proves_all_came(world, seat)) {
+        if is_in_step && is_certain && matched.iter().any(|&participant| proves_all_came(world, participant)) {
             went_on.extend(absent.by_ref());
         }
         let stayed_away = absent.next().is_some();
@@ -95,7 +95,7 @@ fn settle_states(world: &mut World, sequence: &Sequence, went_on: &mut BTreeSet<
         let (old, new) = if stayed_away || !is_in_step {
             // gloo retires an op that has failed as it does any other.
             (State::Retired, State::Pending)
-        } else if on_host && all_came && meeting.len() > 1 && !calls().all(is_pending) {
+        } else if on_host && all_came && matched.len() > 1 && !calls().all(is_pending) {
             // It does so a moment after the op's caller has gone on.
             (State::Pending, State::Done)
         } else {
@@ -105,7 +105,7 @@ fn settle_states(world: &mut World, sequence: &Sequence, went_on: &mut BTreeSet<
             group.is_guessed |= is_in_doubt && group.may_be_larger;
             continue;
         };
-        for &(rank, index) in &meeting {
+        for &(rank, index) in &matched {
             let call = &mut world.capture(rank).calls[index as usize];
             call.state = if call.state == old { new } else { call.state };
         }

@@ -26,15 +26,15 @@ pub fn fill(world: &mut World) {
         if !sequence.sides.iter().any(|side| world.calls(side).any(may_lack)) {
             continue;
         }
-        for meeting in sequence.meetings() {
-            let (rank, index) = meeting[0];
+        for matched in sequence.matched_ops() {
+            let (rank, index) = matched[0];
             match world.form(rank, index).kind {
-                OpKind::Gather | OpKind::Scatter if world.agree(&meeting) => {
-                    fill_from_root(world, sequence.group, &meeting)
+                OpKind::Gather | OpKind::Scatter if world.agree(&matched) => {
+                    fill_from_root(world, sequence.group, &matched)
                 }
-                OpKind::AllToAll if world.agree(&meeting) => {
-                    fill_outputs(world, &meeting);
-                    fill_splits(world, sequence.group, &meeting);
+                OpKind::AllToAll if world.agree(&matched) => {
+                    fill_outputs(world, &matched);
+                    fill_splits(world, sequence.group, &matched);
                 }
                 _ => {}
             }
@@ -44,11 +44,11 @@ pub fn fill(world: &mut World) {
 
 fn fill_messages(world: &mut World, sequence: &Sequence) {
     let (mut is_half_batched, mut is_reordered) = (false, false);
-    for meeting in sequence.meetings() {
-        let [send, recv] = meeting[..] else { break };
+    for matched in sequence.matched_ops() {
+        let [send, recv] = matched[..] else { break };
         let [send, recv] = [send, recv].map(|(rank, index)| world.call(rank, index));
         is_half_batched |= (send.batch == Batch::Alone) != (recv.batch == Batch::Alone);
-        is_reordered |= send.state == State::Done && recv.state == State::Done && !world.agree(&meeting);
+        is_reordered |= send.state == State::Done && recv.state == State::Done && !world.agree(&matched);
     }
     // Only a group that was created at once lets a message in a batch meet one that is in none.
     let is_eager = is_half_batched || sequence.sides.iter().any(|side| world.ranks[&side.rank].is_eager);
@@ -75,12 +75,12 @@ fn fill_messages(world: &mut World, sequence: &Sequence) {
 }
 
 /// The root is the one rank that has buffers for all, and may be the only one with a dtype.
-fn fill_from_root(world: &mut World, group: usize, meeting: &[(u32, u32)]) {
-    let forms = || meeting.iter().map(|&(rank, index)| (rank, world.form(rank, index)));
+fn fill_from_root(world: &mut World, group: usize, matched: &[(u32, u32)]) {
+    let forms = || matched.iter().map(|&(rank, index)| (rank, world.form(rank, index)));
     let roots = Vec::from_iter(forms().filter(|(_, form)| form.seems_root).map(|(rank, _)| rank));
     let root = roots.first().filter(|_| roots.len() == 1).and_then(|&root| world.groups[group].members.position(root));
     let dtype = forms().map(|(_, form)| form.dtype).find(|&dtype| dtype != Dtype::Unknown).unwrap_or_default();
-    for &(rank, index) in meeting {
+    for &(rank, index) in matched {
         world.capture(rank).change_form(index as usize, |form| {
             form.other = form.other.or(root);
             form.dtype = if form.dtype == Dtype::Unknown { dtype } else { form.dtype };
@@ -89,10 +89,10 @@ fn fill_from_root(world: &mut World, group: usize, meeting: &[(u32, u32)]) {
 }
 
 /// Old profiles have an all-to-all's input alone.
-fn fill_outputs(world: &mut World, meeting: &[(u32, u32)]) {
-    let mut forms = meeting.iter().map(|&(rank, index)| world.form(rank, index));
+fn fill_outputs(world: &mut World, matched: &[(u32, u32)]) {
+    let mut forms = matched.iter().map(|&(rank, index)| world.form(rank, index));
     if forms.all(|form| form.in_count.is_some() && form.out_count.is_none()) {
-        for &(rank, index) in meeting {
+        for &(rank, index) in matched {
             let capture = world.capture(rank);
             capture.note(OUTPUTS);
             capture.change_form(index as usize, |form| form.out_count = form.in_count);
@@ -100,10 +100,10 @@ fn fill_outputs(world: &mut World, meeting: &[(u32, u32)]) {
     }
 }
 
-fn fill_splits(world: &mut World, group: usize, meeting: &[(u32, u32)]) {
+fn fill_splits(world: &mut World, group: usize, matched: &[(u32, u32)]) {
     let members = world.groups[group].members.clone();
     let place = |rank| members.position(rank).unwrap_or(0) as usize;
-    let forms = || meeting.iter().map(|&(rank, index)| (place(rank), world.form(rank, index)));
+    let forms = || matched.iter().map(|&(rank, index)| (place(rank), world.form(rank, index)));
     let (places, totals): (Vec<_>, Vec<_>) =
         forms().filter_map(|(at, form)| Some((at, form.in_count.zip(form.out_count)?))).unzip();
     if totals.is_empty() || forms().all(|(_, form)| form.splits.is_some()) {
@@ -114,7 +114,7 @@ fn fill_splits(world: &mut World, group: usize, meeting: &[(u32, u32)]) {
     let is_too_wide = members.size() > WIDEST;
     let make = || if is_too_wide { None } else { Table::new(members.size() as usize, &places, &totals) };
     let table = (!is_even).then(make);
-    for &(rank, index) in meeting {
+    for &(rank, index) in matched {
         let (capture, place) = (world.capture(rank), place(rank));
         capture.note(match table {
             Some(None) if is_too_wide => TOO_WIDE,

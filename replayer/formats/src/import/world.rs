@@ -134,11 +134,11 @@ impl Group {
 
 impl Sequence {
     /// For each op in turn, the ranks that issued it, with their calls.
-    pub fn meetings(&self) -> impl Iterator<Item = Vec<(u32, u32)>> {
-        self.meetings_from(0)
+    pub fn matched_ops(&self) -> impl Iterator<Item = Vec<(u32, u32)>> {
+        self.matched_ops_from(0)
     }
 
-    pub fn meetings_from(&self, first: usize) -> impl Iterator<Item = Vec<(u32, u32)>> {
+    pub fn matched_ops_from(&self, first: usize) -> impl Iterator<Item = Vec<(u32, u32)>> {
         let length = self.sides.iter().map(|side| side.calls.len()).max().unwrap_or(0);
         (first..length).map(|at| self.sides.iter().filter_map(|side| Some((side.rank, *side.calls.get(at)?))).collect())
     }

@@ -10,14 +10,14 @@ use std::io::{self, Write};
 use commtrace_analysis::fold_ranks;
 use commtrace_analysis::time::Times;
 use commtrace_analysis::time::timeline::{Bar, Timeline, What};
-use commtrace_plan::{History, Job, Options, Plan};
+use commtrace_model::{History, Job, Options, Plan};
 use commtrace_schemas::{PgId, Site};
 use prost::Message;
 use proto::{Annotation, Event, Interned, Packet, Process, Text, Track};
 
 /// Writes all ranks, one at a time. Says whether the trace had times; if not, ops stand in their order.
 pub fn write(job: &Job, out: &mut dyn Write) -> io::Result<bool> {
-    let plan = Plan::of_meetings(job, &Options::default());
+    let plan = Plan::of_matched_ops(job, &Options::default());
     let times = Times::new(job, &plan);
     let members = job.groups.iter().map(|(&pg_id, group)| (pg_id, fold_ranks(&group.ranks))).collect();
     let source = Source { job, plan: &plan, timeline: Timeline::new(&times), members };
@@ -76,8 +76,8 @@ impl Source<'_> {
                 };
                 Annotation { name_iid: fields.id(field), uint_value, string_value_iid }
             };
-            let meetings = self.timeline.arrivals_at(history.rank, bar.what).map(|arrival| arrival.meeting);
-            let messages = meetings.filter(|&id| self.plan.meeting(id).message.is_some());
+            let matched_ops = self.timeline.arrivals_at(history.rank, bar.what).map(|arrival| arrival.matched);
+            let messages = matched_ops.filter(|&id| self.plan.matched(id).message.is_some());
             let (track_uuid, lasts) = (uuids[&(bar.track, bar.row)], bar.end_ns > bar.start_ns);
             let begin = Event {
                 debug_annotations: self.facts(history, bar).map(annotate).collect(),

@@ -1,6 +1,6 @@
 //! One rank's calls as lines of Python.
 
-use commtrace_plan::{Action, Call, History, Issue, Job, custom};
+use commtrace_model::{Action, Call, History, Issue, Job, custom};
 
 use super::{comment, creation, is_default, op};
 

@@ -9,7 +9,7 @@ mod op;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use commtrace_plan::{Call, History, Job, Options, Plan, Standstill, simulate};
+use commtrace_model::{Blocked, Call, History, Job, Options, Plan, simulate};
 use commtrace_schemas::{EndState, Group, Init, PgId, Rank};
 
 pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
@@ -21,15 +21,15 @@ fn script(job: &Job) -> String {
     // If ranks create different groups, that may be the bug, and each has to make its own calls.
     let longest = job.ranks.iter().map(creations).max_by_key(Vec::len).unwrap_or_default();
     let plan = Plan::for_simulation(job, &Options::default());
-    let standstills = simulate(&plan).standstills;
+    let all_blocked = simulate(&plan).all_blocked;
     let in_branches = job.ranks.iter().any(|history| !longest.starts_with(&creations(history)))
-        || standstills.iter().any(|standstill| plan.splits.contains_key(&standstill.obstacle.comm(&plan)));
+        || all_blocked.iter().any(|blocked| plan.splits.contains_key(&blocked.reason.comm(&plan)));
     let created: Vec<_> = job.ranks.iter().flat_map(creations).filter(|_| in_branches).collect();
     let groups = job.groups.values().filter(|group| !created.contains(&group.pg_id) || is_default(job, group));
     let groups: String = groups.map(|group| creation(job, group) + "\n").collect();
 
     let mut branches = BTreeMap::<_, Vec<Rank>>::new();
-    let stopped = stopped_ranks(job, &standstills);
+    let stopped = stopped_ranks(job, &all_blocked);
     for history in &job.ranks {
         let mut lines = calls::lines(job, history, in_branches);
         if stopped.contains(&history.rank) {
@@ -90,9 +90,8 @@ dist.destroy_process_group()
 }
 
 /// The ranks that did not finish, and that others wait for although nothing holds them.
-fn stopped_ranks(job: &Job, standstills: &[Standstill]) -> BTreeSet<Rank> {
-    let free =
-        standstills.iter().flat_map(|standstill| &standstill.absent).filter(|absence| absence.held_by.is_empty());
+fn stopped_ranks(job: &Job, all_blocked: &[Blocked]) -> BTreeSet<Rank> {
+    let free = all_blocked.iter().flat_map(|blocked| &blocked.absent).filter(|absence| absence.held_by.is_empty());
     free.map(|absence| absence.rank).filter(|&rank| job.rank(rank).end.state != EndState::Finished).collect()
 }
 

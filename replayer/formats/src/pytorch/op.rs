@@ -1,6 +1,6 @@
 //! One op as a call of `torch.distributed`.
 
-use commtrace_plan::{Job, Transfer};
+use commtrace_model::{Job, Transfer};
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp};
 
 use super::list;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::tuning;
+use commtrace_model::tuning;
 use commtrace_schemas::*;
 
 use super::aliases::Aliases;

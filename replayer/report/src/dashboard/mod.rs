@@ -11,7 +11,7 @@ mod run;
 
 use commtrace_analysis::compare::{Options, Profile};
 use commtrace_analysis::findings::Diagnosis;
-use commtrace_plan::{Job, StepRange};
+use commtrace_model::{Job, StepRange};
 
 /// What all runs' details may take together, and what their list and comparisons may.
 const DETAIL_BYTES: usize = 7_500_000;

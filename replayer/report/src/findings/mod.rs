@@ -5,7 +5,7 @@ mod side_by_side;
 use std::collections::BTreeSet;
 
 use commtrace_analysis::findings::{Diagnosis, Finding, Placement, Severity};
-use commtrace_plan::Job;
+use commtrace_model::Job;
 
 use crate::plain;
 use crate::units::count;

@@ -2,7 +2,7 @@
 
 use commtrace_schemas::{Dtype, Op, OpKind, Rank};
 
-use commtrace_plan::custom::lacks_receipts;
+use commtrace_model::custom::lacks_receipts;
 
 /// A cell of an all-to-all of which no rank in the trace speaks.
 const UNSEEN: u64 = u64::MAX;

@@ -8,7 +8,7 @@ use super::survey::{Message, Survey, Usage};
 use super::symmetry::Mesh;
 use super::twins::Twins;
 use super::{Rescaled, derived, move_counts, name_of};
-use commtrace_plan::custom::as_its_like;
+use commtrace_model::custom::as_its_like;
 
 /// A group, a sender and a receiver, and a tag.
 type Channel = (PgId, [Rank; 2], i64);

@@ -12,7 +12,7 @@ use super::regroup::{positions, regroup};
 use super::survey::{Survey, Usage};
 use super::volume::{Keep, Volumes};
 use super::{Rescaled, UNDEFINED, derived, move_counts, name_of, ranks};
-use commtrace_plan::custom::as_its_like;
+use commtrace_model::custom::as_its_like;
 
 #[derive(Clone, Debug, Default)]
 pub struct Resize {

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::collective::Collective;
 use super::ring::{Turns, goes_round};
 use super::role::{Code, Signs};
-use commtrace_plan::custom::take_likeness;
+use commtrace_model::custom::take_likeness;
 
 pub(super) struct Survey {
     /// A group that cannot be, as one with a rank twice, is left out.

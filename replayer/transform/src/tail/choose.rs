@@ -3,7 +3,7 @@
 //! Moving one rank on raises thresholds, which moves others on. The earliest points that suit a rule are found by doing
 //! that until no rank moves. For some jobs that would be only at their end, so each rule has a budget.
 
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::EndState;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;

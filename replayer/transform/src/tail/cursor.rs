@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_plan::{Call, CallId, History, Job, OpId, Segment};
+use commtrace_model::{Call, CallId, History, Job, OpId, Segment};
 use commtrace_schemas::digest::{Digest, Place};
 use commtrace_schemas::tally::counted_tag;
 use commtrace_schemas::{OpKind, PgId, Rank};

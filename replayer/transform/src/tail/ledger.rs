@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_plan::{Action, Call, Job, Kept, Return};
+use commtrace_model::{Action, Call, Job, Kept, Return};
 use commtrace_schemas::digest::Digest;
 use commtrace_schemas::{ChannelCounts, Counts, EndState, GroupCounts};
 use rustc_hash::{FxHashMap, FxHashSet};

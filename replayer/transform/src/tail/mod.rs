@@ -5,8 +5,8 @@
 //! places in each. Their `counts` records say where.
 //!
 //! Let each rank pick a *point* in its calls, and let a sequence's *threshold* be the most ops of it that any rank has
-//! before its point. Dropping every op below its threshold then leaves whole meetings, whatever the points were, and a
-//! job cannot hang for the loss of whole meetings. An op that is dropped after its rank's point is a *hole*. So the
+//! before its point. Dropping every op below its threshold then leaves whole matched ops, whatever the points were, and a
+//! job cannot hang for the loss of whole matched ops. An op that is dropped after its rank's point is a *hole*. So the
 //! points are only a matter of taste: `choose` prefers ones at the same step mark, and ones without holes. It settles for
 //! less in a pipeline that is never empty, or where a rank has skipped an op.
 //!
@@ -18,7 +18,7 @@ mod cursor;
 mod ledger;
 mod review;
 
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::Trace;
 use cursor::Cursor;
 use rayon::prelude::*;

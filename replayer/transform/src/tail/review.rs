@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::{OpKey, PgId, Rank, StackId};
 use rayon::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};

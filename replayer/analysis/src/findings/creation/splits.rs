@@ -1,6 +1,6 @@
 //! Splits of a communicator that some of its ranks never join.
 
-use commtrace_plan::{Absence, Obstacle, Standstill};
+use commtrace_model::{Absence, BlockReason, Blocked};
 use commtrace_schemas::{Group, PgId, Rank};
 
 use super::has_created;
@@ -17,7 +17,7 @@ pub(super) fn is_child(case: Case<'_>, pg_id: PgId) -> bool {
 }
 
 pub(super) struct Missed<'a> {
-    pub standstill: &'a Standstill,
+    pub blocked: &'a Blocked,
     /// The call of a rank that waits in it, and the group that this asks for.
     call: Spot,
     child: &'a Group,
@@ -29,20 +29,20 @@ pub(super) struct Missed<'a> {
 impl<'a> Missed<'a> {
     pub fn find(case: Case<'a>, waits: &Waits<'a>) -> Option<Self> {
         let knotted = &waits.knotted;
-        waits.standstills.iter().find_map(|standstill| {
-            let Obstacle::Connect(comm) = standstill.obstacle else { return None };
+        waits.all_blocked.iter().find_map(|blocked| {
+            let BlockReason::Connect(comm) = blocked.reason else { return None };
             let split = case.plan.splits.get(&comm)?;
             let parent = case.plan.comm(split.parent).pg_id;
-            let call = *waiting(standstill).first()?;
+            let call = *waiting(blocked).first()?;
             let child = case.call(call).new_group()?;
             let is_gone = |absence: &&Absence| {
-                let is_deadlocked = absence.held_by.iter().any(|obstacle| knotted.contains(obstacle));
+                let is_deadlocked = absence.held_by.iter().any(|reason| knotted.contains(reason));
                 let has_left = case.evidence.has_left(absence.rank, parent);
-                (has_left || (is_deadlocked && knotted.contains(&standstill.obstacle)))
+                (has_left || (is_deadlocked && knotted.contains(&blocked.reason)))
                     && split.callers.binary_search(&absence.rank).is_err()
             };
-            let absent = Vec::from_iter(standstill.absent.iter().filter(is_gone));
-            (!absent.is_empty()).then(|| Self { standstill, call, child: &case.job.groups[&child], parent, absent })
+            let absent = Vec::from_iter(blocked.absent.iter().filter(is_gone));
+            (!absent.is_empty()).then(|| Self { blocked, call, child: &case.job.groups[&child], parent, absent })
         })
     }
 
@@ -58,7 +58,7 @@ impl<'a> Missed<'a> {
     }
 
     pub fn finding(&self, case: Case<'_>, waits: &Waits<'_>) -> Finding {
-        let (callers, call) = (waiting(self.standstill), case.what_and_where(self.call));
+        let (callers, call) = (waiting(self.blocked), case.what_and_where(self.call));
         let absent = Vec::from_iter(self.absent.iter().map(|absence| absence.rank));
         let (present, parent) = (words::ranks_at(&callers), case.group_name(self.parent));
         let finding = if self.child.runs_on_host() && self.child.parent.is_some() {
@@ -78,7 +78,7 @@ impl<'a> Missed<'a> {
             );
             Finding { advice: ADVICE, ..Finding::new(Kind::GroupMismatch, absent, message) }
         };
-        let elsewhere = waits.holding_any(self.standstill);
+        let elsewhere = waits.holding_any(self.blocked);
         let instead = |absence: &&Absence| {
             let mut calls = waits.holding(absence).flat_map(waiting);
             calls.find(|spot| spot.0 == absence.rank).unwrap_or_else(|| case.end_of(absence.rank))

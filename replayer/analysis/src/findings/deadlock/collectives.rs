@@ -3,7 +3,7 @@
 //! This has three readings: a rank swapped two ops, it skipped one, or it made one too many. Where hosts run ahead, the
 //! counts of their ops tell which. Where they stop at the first op, the call sites have to.
 
-use commtrace_plan::Standstill;
+use commtrace_model::Blocked;
 use commtrace_schemas::{PgId, Signature};
 
 use super::{makes_up, went_past};
@@ -15,7 +15,7 @@ use crate::findings::group_order::Sides;
 use crate::findings::symbol::Symbols;
 use crate::findings::waits::{Waits, waiting};
 
-pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Standstill, y: &Standstill) -> Option<Finding> {
+pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Blocked, y: &Blocked) -> Option<Finding> {
     let mut sides = Sides::judge(case, waits.torn(x, y), waits.torn(y, x))?;
     let mut reading = read(case, &sides);
     if sides.basis == Basis::Tie && reading != Some(Reading::Skipped) {
@@ -27,15 +27,15 @@ pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Standstill, y: &Stand
         let is_skip = reading == Reading::Skipped;
         let (holders, lackers) = if is_skip { (&sides.usual, &sides.odd) } else { (&sides.odd, &sides.usual) };
         let place = if waiting(x).contains(&holders[0]) { x } else { y };
-        let sequence = Sequence::of(case, place.obstacle.comm(case.plan), None)?;
+        let sequence = Sequence::of(case, place.reason.comm(case.plan), None)?;
         shortfall(&sequence, [&ranks(holders), &ranks(lackers)], is_skip, sides.basis)
     });
     let passed = || {
         let (usual, odd) = (sides.usual[0], sides.odd[0]);
         let place = if waiting(x).contains(&usual) { x } else { y };
         let swapped = case.frames(usual) == case.frames(odd) || makes_up(case, usual, odd);
-        let meeting = place.obstacle.meeting().filter(|_| !swapped && went_past(case, usual, odd))?;
-        passed_by(case, case.plan.meeting(meeting), [&ranks(&sides.usual), &ranks(&sides.odd)], sides.basis)
+        let matched = place.reason.matched().filter(|_| !swapped && went_past(case, usual, odd))?;
+        passed_by(case, case.plan.matched(matched), [&ranks(&sides.usual), &ranks(&sides.odd)], sides.basis)
     };
     let Some(mut finding) = skip.or_else(passed) else { return Some(sides.finding(case)) };
     if case.last_issue(sides.odd[0].0)? == sides.odd[0] {

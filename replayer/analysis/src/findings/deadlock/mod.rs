@@ -3,7 +3,7 @@
 mod collectives;
 mod messages;
 
-use commtrace_plan::Standstill;
+use commtrace_model::Blocked;
 pub(super) use messages::of_lone_messages;
 
 use super::align::Edit;
@@ -18,13 +18,13 @@ const MAX_CYCLES: usize = 32;
 pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -> Vec<Finding> {
     let (mut findings, doubts_messages) = (Vec::new(), imported::has_plainer_cause(case, waits));
     let is_explained =
-        |standstill| explained.contains(&waits.group(standstill)) || (doubts_messages && waits.is_message(standstill));
+        |blocked| explained.contains(&waits.group(blocked)) || (doubts_messages && waits.is_message(blocked));
     for knot in &waits.knots {
-        if knot.standstills.iter().copied().any(is_explained) {
+        if knot.all_blocked.iter().copied().any(is_explained) {
             continue;
         }
         // A cycle of messages alone is a deadlock whatever else waits, and so comes before the cycles that it causes.
-        let of_messages = |cycle: &&Vec<&Standstill>| cycle.iter().all(|standstill| waits.is_message(standstill));
+        let of_messages = |cycle: &&Vec<&Blocked>| cycle.iter().all(|blocked| waits.is_message(blocked));
         let any_of_messages = knot.cycles.iter().any(|cycle| of_messages(&cycle));
         for cycle in knot.cycles.iter().filter(|cycle| !any_of_messages || of_messages(cycle)).take(MAX_CYCLES) {
             let mut finding = judge(case, waits, cycle).unwrap_or_else(|| messages::cycle(case, waits, cycle));
@@ -36,9 +36,9 @@ pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -
 }
 
 /// The finding for a cycle, unless its fault lies in the order of its messages.
-fn judge(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Standstill]) -> Option<Finding> {
+fn judge(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Blocked]) -> Option<Finding> {
     let links = || cycle.iter().copied().zip(cycle.iter().copied().cycle().skip(1));
-    if cycle.iter().any(|standstill| waits.is_message(standstill)) {
+    if cycle.iter().any(|blocked| waits.is_message(blocked)) {
         let (message, collective) = links().find(|(this, next)| waits.is_message(this) && !waits.is_message(next))?;
         let (waiter, peer) = (*waiting(message).first()?, *waits.torn(collective, message).first()?);
         let skipped = || messages::skipped_message(case, message, waiter, peer);

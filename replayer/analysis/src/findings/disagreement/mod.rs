@@ -7,10 +7,10 @@ mod skipped;
 use std::cell::LazyCell;
 use std::cmp::Ordering;
 
-use commtrace_plan::{Difference, Meeting, Witness};
+use commtrace_model::{Difference, MatchedOp, Witness};
 use commtrace_schemas::{OpKind, Rank};
 use rustc_hash::FxHashSet;
-use sequence::Camp;
+use sequence::AgreeingRanks;
 pub(super) use sequence::Sequence;
 use skipped::Split;
 
@@ -26,15 +26,15 @@ const MAX_PER_SEQUENCE: usize = 8;
 pub(super) enum Basis {
     Majority,
     /// The group is split evenly, and the ranks outside it decide.
-    Jury,
+    Vote,
     Tie,
 }
 
 pub(super) fn find(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
-    let is_open = |sequence: &&commtrace_plan::Sequence| !explained.contains(&case.plan.comm(sequence.comm).pg_id);
-    let mut sequences = Vec::from_iter(case.plan.meetings.sequences.iter().filter(is_open));
+    let is_open = |sequence: &&commtrace_model::Sequence| !explained.contains(&case.plan.comm(sequence.comm).pg_id);
+    let mut sequences = Vec::from_iter(case.plan.matched_ops.sequences.iter().filter(is_open));
     sequences.sort_by_key(|sequence| (sequence.comm, sequence.message));
-    sequences.into_iter().flat_map(|meetings| scan(&Sequence { case, meetings }, explained)).collect()
+    sequences.into_iter().flat_map(|matched_ops| scan(&Sequence { case, matched_ops }, explained)).collect()
 }
 
 /// Each different disagreement, among the ranks that no earlier one has put out of step.
@@ -42,52 +42,55 @@ fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
     let (case, mut findings, mut seen) = (sequence.case, Vec::new(), FxHashSet::default());
     let mut astray = FxHashSet::default();
     let first_deserted = LazyCell::new(|| sequence.first_deserted());
-    for (at, meeting) in case.plan.meetings.of(sequence.meetings).enumerate() {
-        if meeting.difference.is_none() && !meeting.skipped && (meeting.is_full() || at < *first_deserted) {
+    for (at, matched) in case.plan.matched_ops.of(sequence.matched_ops).enumerate() {
+        if matched.difference.is_none() && !matched.skipped && (matched.is_full() || at < *first_deserted) {
             continue;
         }
-        let seats = || meeting.seats();
+        let participants = || matched.participants();
         // What a rank does after a failed call is its error handling.
-        if seats().any(|seat| case.evidence.failure(seat.rank).is_some_and(|failure| failure < seat.call)) {
+        if participants().any(|participant| {
+            case.evidence.failure(participant.rank).is_some_and(|failure| failure < participant.call)
+        }) {
             break;
         }
-        let camps = sequence.camps(at, &astray);
-        if camps.len() < 2 && !astray.is_empty() {
+        let all_agreeing = sequence.all_agreeing(at, &astray);
+        if all_agreeing.len() < 2 && !astray.is_empty() {
             continue;
         }
-        let dissent: Vec<_> = camps.iter().skip(1).map(|camp| camp.positions.clone()).collect();
-        let site = seats().next().and_then(|seat| case.site(spot(seat)));
-        let key = (site, meeting.difference, dissent);
+        let dissent: Vec<_> = all_agreeing.iter().skip(1).map(|agreeing| agreeing.positions.clone()).collect();
+        let site = participants().next().and_then(|participant| case.site(spot(participant)));
+        let key = (site, matched.difference, dissent);
         if seen.contains(&key) {
             continue;
         }
-        let Some(finding) = examine(sequence, at, camps) else { continue };
+        let Some(finding) = examine(sequence, at, all_agreeing) else { continue };
         let out_of_step = matches!(finding.kind, Kind::MissingOp | Kind::ExtraOp | Kind::OpMismatch);
-        if out_of_step || !seats().all(|seat| case.evidence.completed(seat.rank, seat.call)) {
-            explained.insert(case.group_of(meeting));
+        if out_of_step || !participants().all(|participant| case.evidence.completed(participant.rank, participant.call))
+        {
+            explained.insert(case.group_of(matched));
         }
         astray.extend(finding.culprits.iter().copied().filter(|_| out_of_step));
         findings.push(finding);
         seen.insert(key);
-        if 2 * astray.len() >= meeting.size() || findings.len() == MAX_PER_SEQUENCE {
+        if 2 * astray.len() >= matched.size() || findings.len() == MAX_PER_SEQUENCE {
             break;
         }
     }
     findings
 }
 
-fn examine(sequence: &Sequence<'_>, at: usize, mut camps: Vec<Camp>) -> Option<Finding> {
-    if camps.len() < 2 {
+fn examine(sequence: &Sequence<'_>, at: usize, mut all_agreeing: Vec<AgreeingRanks>) -> Option<Finding> {
+    if all_agreeing.len() < 2 {
         return mismatch::of_shares(sequence, at);
     }
     if is_idle_listener(sequence, at) {
         return None;
     }
-    let streams = [0, 1].map(|camp| sequence.stream(sequence.spokesman(&camps[camp].positions)));
-    let difference = camps[0].shape.zip(camps[1].shape).and_then(|(a, b)| a.difference(&b));
+    let streams = [0, 1].map(|agreeing| sequence.stream(sequence.spokesman(&all_agreeing[agreeing].positions)));
+    let difference = all_agreeing[0].shape.zip(all_agreeing[1].shape).and_then(|(a, b)| a.difference(&b));
     let edit = align(&streams[0], &streams[1], at).or_else(|| {
         let skip = |stream: usize| Skip { at: at..at + 1, count: streams[stream].symbols.len() - at };
-        match (camps[0].shape, camps[1].shape) {
+        match (all_agreeing[0].shape, all_agreeing[1].shape) {
             (_, None) => Some(Edit::Missing(skip(0))),
             (None, _) => Some(Edit::Extra(skip(1))),
             _ => None,
@@ -99,33 +102,36 @@ fn examine(sequence: &Sequence<'_>, at: usize, mut camps: Vec<Camp>) -> Option<F
         None => (0, None),
     };
 
-    let mut basis = if camps[0].positions.len() > camps[1].positions.len() { Basis::Majority } else { Basis::Tie };
+    let mut basis =
+        if all_agreeing[0].positions.len() > all_agreeing[1].positions.len() { Basis::Majority } else { Basis::Tie };
     let of_program = skip.is_some() || difference == Some(Difference::Kind);
-    if basis == Basis::Tie && of_program && camps.len() == 2 && !sequence.is_of_messages() {
-        let [a, b] = [0, 1].map(|camp| sequence.rank(camps[camp].positions[0]));
-        let verdict = sequence.case.jury().ask(a, b);
+    if basis == Basis::Tie && of_program && all_agreeing.len() == 2 && !sequence.is_of_messages() {
+        let [a, b] = [0, 1].map(|agreeing| sequence.rank(all_agreeing[agreeing].positions[0]));
+        let verdict = sequence.case.vote().ask(a, b);
         if verdict == Ordering::Less {
-            camps.swap(0, 1);
+            all_agreeing.swap(0, 1);
             holder = 1 - holder;
         }
-        basis = if verdict == Ordering::Equal { Basis::Tie } else { Basis::Jury };
+        basis = if verdict == Ordering::Equal { Basis::Tie } else { Basis::Vote };
     }
     Some(match skip {
         Some(skip) => {
-            let (holders, lackers) = (&camps[holder].positions, &camps[1 - holder].positions);
+            let (holders, lackers) = (&all_agreeing[holder].positions, &all_agreeing[1 - holder].positions);
             skipped::finding(sequence, &Split { holders, lackers, holders_are_right: holder == 0, basis }, &skip)
         }
-        None => mismatch::of_camps(sequence, at, &camps, difference?, basis),
+        None => mismatch::of_agreeing(sequence, at, &all_agreeing, difference?, basis),
     })
 }
 
 /// A receive that was posted in case a message should come, and that its rank left behind without waiting for it.
 fn is_idle_listener(sequence: &Sequence<'_>, at: usize) -> bool {
-    let (case, meeting) = (sequence.case, sequence.meeting(at));
-    let (2, None, Some(seat)) = (meeting.size(), meeting.seat(0), meeting.seat(1)) else { return false };
-    case.shape(seat).kind == OpKind::Recv
-        && case.evidence.completed(seat.rank, seat.call)
-        && !case.call(spot(seat)).is_waited_for()
+    let (case, matched) = (sequence.case, sequence.matched(at));
+    let (2, None, Some(participant)) = (matched.size(), matched.participant(0), matched.participant(1)) else {
+        return false;
+    };
+    case.shape(participant).kind == OpKind::Recv
+        && case.evidence.completed(participant.rank, participant.call)
+        && !case.call(spot(participant)).is_waited_for()
 }
 
 /// The finding for ranks of which some have issued more of a sequence than the others, who went elsewhere instead.
@@ -148,8 +154,8 @@ pub(super) fn shortfall(
 
 /// The finding for ranks that are known to have gone past a collective, although their hosts have run so far ahead
 /// since that they have issued as many as the others.
-pub(super) fn passed_by(case: Case<'_>, meeting: Meeting<'_>, ranks: [&[Rank]; 2], basis: Basis) -> Option<Finding> {
-    let (sequence, at) = (Sequence::of(case, meeting.comm, None)?, meeting.ordinal);
+pub(super) fn passed_by(case: Case<'_>, matched: MatchedOp<'_>, ranks: [&[Rank]; 2], basis: Basis) -> Option<Finding> {
+    let (sequence, at) = (Sequence::of(case, matched.comm, None)?, matched.ordinal);
     let [holders, lackers] = &ranks.map(|ranks| sequence.positions(ranks));
     let (split, skip) = (Split { holders, lackers, holders_are_right: true, basis }, Skip { at: at..at + 1, count: 1 });
     (!holders.is_empty() && !lackers.is_empty()).then(|| skipped::finding(&sequence, &split, &skip))

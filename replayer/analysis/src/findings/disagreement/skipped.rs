@@ -1,6 +1,6 @@
 //! `missing_op` and `extra_op`: ops that some ranks issued and others did not.
 
-use commtrace_plan::Seat;
+use commtrace_model::Participant;
 use commtrace_schemas::{Signature, StepSource};
 
 use super::{Basis, Sequence};
@@ -21,8 +21,8 @@ pub(super) struct Split<'a> {
 pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -> Finding {
     let (case, holder, lacker) = (sequence.case, sequence.spokesman(split.holders), split.lackers[0]);
     let at = likeliest_place(sequence, holder, lacker, skip);
-    let seat = sequence.seat(at, holder).expect("a skip is of ops that the holder has");
-    let (op, instead) = (spot(seat), sequence.seat(at, lacker).map(spot));
+    let participant = sequence.participant(at, holder).expect("a skip is of ops that the holder has");
+    let (op, instead) = (spot(participant), sequence.participant(at, lacker).map(spot));
     let is_missing =
         if split.basis == Basis::Tie { !is_one_off(sequence, at, holder) } else { split.holders_are_right };
 
@@ -30,7 +30,7 @@ pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -
     let (with, without) = (words::ranks(&holders), words::ranks(&lackers));
     let what = instead.map_or_else(|| case.what_and_where(op), |instead| case.told_from(op, instead));
     let more = if skip.count > 1 { format!(", and the {} op(s) after it", skip.count - 1) } else { String::new() };
-    let usual_line = usual_call(sequence, at, lacker, seat).and_then(|call| case.site(call));
+    let usual_line = usual_call(sequence, at, lacker, participant).and_then(|call| case.site(call));
     let mut message = if sequence.is_of_messages() {
         let counterpart = if lacker == 0 { "send" } else { "recv" };
         let usual = usual_line.as_ref().map_or_else(String::new, |site| format!(" Its earlier ones are at {site}."));
@@ -42,7 +42,7 @@ pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -
     };
     message += match split.basis {
         Basis::Tie => " There is no majority, so either side may be the one that is wrong.",
-        Basis::Jury => " The group has no majority; the job's other ranks decide it.",
+        Basis::Vote => " The group has no majority; the job's other ranks decide it.",
         Basis::Majority => "",
     };
 
@@ -60,12 +60,13 @@ pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -
 /// Among ops that look alike, the one before which the lacking rank did more, or was in a later step, than the holder.
 fn likeliest_place(sequence: &Sequence<'_>, holder: usize, lacker: usize, skip: &Skip) -> usize {
     let context = |at: usize, position| {
-        let seat = sequence.seat(at, position)?;
-        let history = sequence.case.job.rank(seat.rank);
+        let participant = sequence.participant(at, position)?;
+        let history = sequence.case.job.rank(participant.rank);
         let steps = if history.step_source == StepSource::Pattern { &[][..] } else { &history.steps };
-        let since = at.checked_sub(1).and_then(|before| sequence.seat(before, position)).map_or(0, |s| s.call.index());
-        let issues = history.calls.range(since..seat.call.index()).filter(|call| call.issue().is_some()).count();
-        Some((steps.partition_point(|step| step.calls <= seat.call.index()), issues))
+        let since =
+            at.checked_sub(1).and_then(|before| sequence.participant(before, position)).map_or(0, |s| s.call.index());
+        let issues = history.calls.range(since..participant.call.index()).filter(|call| call.issue().is_some()).count();
+        Some((steps.partition_point(|step| step.calls <= participant.call.index()), issues))
     };
     let differs = |at| context(at, holder) != context(at, lacker);
     // Ranks whose surroundings differ from the start run different programs, and that tells nothing.
@@ -80,9 +81,9 @@ fn is_one_off(sequence: &Sequence<'_>, at: usize, holder: usize) -> bool {
     at > 0 && seen_before(at - 1) && !seen_before(at)
 }
 
-/// The call with which a rank last did its part in a message like `seat`'s.
-fn usual_call(sequence: &Sequence<'_>, at: usize, position: usize, seat: Seat) -> Option<Spot> {
+/// The call with which a rank last did its part in a message like `participant`'s.
+fn usual_call(sequence: &Sequence<'_>, at: usize, position: usize, participant: Participant) -> Option<Spot> {
     let (case, earlier) = (sequence.case, if sequence.is_of_messages() { 0..at } else { 0..0 });
-    let mut seats = earlier.rev().filter_map(|at| sequence.seat(at, position));
-    seats.find(|&other| Signature::of(&case.op(other)) == Signature::of(&case.op(seat))).map(spot)
+    let mut participants = earlier.rev().filter_map(|at| sequence.participant(at, position));
+    participants.find(|&other| Signature::of(&case.op(other)) == Signature::of(&case.op(participant))).map(spot)
 }

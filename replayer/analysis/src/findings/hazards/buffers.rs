@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use commtrace_plan::{Action, Addresses, Call, CallId, History, Issue};
+use commtrace_model::{Action, Addresses, Call, CallId, History, Issue};
 use commtrace_schemas::{OpKind, PgId, Rank, StackId};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -71,7 +71,8 @@ impl<'a> Scan<'a> {
                 }
                 // Without a wait to come, torch may free the buffers at any time and give the addresses to other tensors.
                 self.in_flight.pop_if(|op| !op.call.is_waited_for());
-                // The callbacks of a future run once its op is complete, so an op with a future may be followed in safety.
+                // The callbacks of a future run once its op is complete, so an op with a future may be followed in
+                // safety.
                 if issue.is_async && !call.has_future() {
                     self.in_flight.drain(..(self.in_flight.len() + 1).saturating_sub(WINDOW));
                     self.in_flight.push(InFlight { call, pg_id: issue.pg_id, accesses: None });

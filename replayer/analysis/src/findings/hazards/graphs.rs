@@ -1,6 +1,6 @@
 //! Uses of device graphs that NCCL on CUDA takes and other platforms do not.
 
-use commtrace_plan::{Action, Call, History, OpId, Seat};
+use commtrace_model::{Action, Call, History, OpId, Participant};
 use commtrace_schemas::{GraphId, Op, OpKey};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -13,14 +13,17 @@ pub(super) fn mixed_modes(case: Case<'_>) -> Vec<Finding> {
         return Vec::new();
     }
     let (mut findings, mut reported) = (Vec::new(), FxHashSet::default());
-    let in_graph = |seat: &Seat| case.call(spot(*seat)).is_in_graph();
-    for meeting in case.plan.meetings.iter().filter(|meeting| meeting.message.is_none()) {
-        let seats = || meeting.seats();
-        if seats().all(|seat| in_graph(&seat)) || !seats().any(|seat| in_graph(&seat)) {
+    let in_graph = |participant: &Participant| case.call(spot(*participant)).is_in_graph();
+    for matched in case.plan.matched_ops.iter().filter(|matched| matched.message.is_none()) {
+        let participants = || matched.participants();
+        if participants().all(|participant| in_graph(&participant))
+            || !participants().any(|participant| in_graph(&participant))
+        {
             continue;
         }
-        let (launching, eager): (Vec<_>, Vec<_>) = seats().partition(in_graph);
-        let [launching, eager] = [launching, eager].map(|seats| seats.into_iter().map(spot).collect::<Vec<_>>());
+        let (launching, eager): (Vec<_>, Vec<_>) = participants().partition(in_graph);
+        let [launching, eager] =
+            [launching, eager].map(|participants| participants.into_iter().map(spot).collect::<Vec<_>>());
         let culprits: Vec<_> =
             if launching.len() < eager.len() { &launching } else { &eager }.iter().map(|s| s.0).collect();
         if reported.insert(culprits.clone()) {

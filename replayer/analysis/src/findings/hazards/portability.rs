@@ -1,6 +1,6 @@
 //! Deadlocks that the run was spared: by a transport that buffered a send, or by being on gloo and not on NCCL.
 
-use commtrace_plan::{Options, Plan, release};
+use commtrace_model::{Options, Plan, release};
 use commtrace_schemas::Init;
 
 use crate::findings::case::{Case, spot};
@@ -15,7 +15,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
         return Vec::new();
     }
     let findings = deadlocks(case, "This passed here, but nothing guarantees that it does: a larger message can hang.");
-    let has_messages = case.plan.meetings.sequences.iter().any(|it| it.message.is_some());
+    let has_messages = case.plan.matched_ops.sequences.iter().any(|it| it.message.is_some());
     if !findings.is_empty() || !super::is_trial(case) || !(has_messages || case.job.groups.len() > 1) {
         return findings;
     }
@@ -33,7 +33,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
 }
 
 fn deadlocks(case: Case<'_>, verdict: &str) -> Vec<Finding> {
-    let (waits, mut explained) = (Waits::new(case, &case.unaided().standstills), Explained::default());
+    let (waits, mut explained) = (Waits::new(case, &case.unaided().all_blocked), Explained::default());
     let mut findings = Vec::from_iter(creation::in_splits(case, &waits, &mut explained));
     findings.extend(lazy_init::find(case, &waits, &mut explained));
     let cycles = deadlock::cycles(case, &waits, &explained).into_iter();
@@ -44,8 +44,8 @@ fn deadlocks(case: Case<'_>, verdict: &str) -> Vec<Finding> {
 
 /// The first message that gloo matched by its tag, and that NCCL would hand to another receive.
 fn crossed_tags(case: Case<'_>) -> Option<Finding> {
-    let messages = case.plan.meetings.iter().filter(|meeting| meeting.message.is_some());
-    let mut ends = messages.filter_map(|meeting| meeting.seat(0).zip(meeting.seat(1)));
+    let messages = case.plan.matched_ops.iter().filter(|matched| matched.message.is_some());
+    let mut ends = messages.filter_map(|matched| matched.participant(0).zip(matched.participant(1)));
     let (send, recv) = ends.find(|&(send, recv)| case.shape(send).tag != case.shape(recv).tag)?;
     let message = format!(
         "This passed on gloo, which matches messages by tag. NCCL goes by their order alone, and would pair rank {}'s \

@@ -7,7 +7,7 @@
 use std::hash::BuildHasher;
 use std::ops::Range;
 
-use commtrace_plan::{Call, History, Issue, Job, Options, Plan, Segment, Selection, StepRange};
+use commtrace_model::{Call, History, Issue, Job, Options, Plan, Segment, Selection, StepRange};
 use commtrace_schemas::{Origin, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -89,7 +89,7 @@ fn clocks(job: &Job, mark: usize) -> Clocks {
     } else {
         Selection::without_repeats(job, StepRange::default(), is_needed)
     };
-    Clocks::new(job, &Plan::of_meetings_in(job, &Options::default(), selection), &Spans::new(job))
+    Clocks::new(job, &Plan::of_matched_ops_in(job, &Options::default(), selection), &Spans::new(job))
 }
 
 /// The ops of a segment that say when the rank came. Those of one launch come together.

@@ -1,6 +1,6 @@
 //! `never_waited`: async ops whose results were used or dropped without a wait.
 
-use commtrace_plan::{Call, CallId, History};
+use commtrace_model::{Call, CallId, History};
 use commtrace_schemas::EndState;
 use rustc_hash::FxHashMap;
 

@@ -1,6 +1,6 @@
 //! One rank's bars.
 
-use commtrace_plan::{Action, Call, CallId, History, Issue, LaneId, Moment, Passage, Return, passages};
+use commtrace_model::{Action, Call, CallId, History, Issue, LaneId, Moment, Return, StreamTiming, stream_timings};
 use commtrace_schemas::{EndState, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -88,10 +88,10 @@ impl Timeline<'_> {
         let last_call_ns = history.calls.iter().rev().find_map(|call| call.t_ns());
         let last_ns = history.end_ns.or(history.end.heartbeat_ns).max(last_call_ns);
         let (mut bars, mut ops, mut blocked) = (Vec::<Bar>::new(), FxHashMap::default(), FxHashSet::default());
-        let calls = passages(job, history)
-            .filter_map(|(moment, passage)| if let Moment::Call(call) = moment { Some((call, passage)) } else { None });
-        for (call, passage) in
-            calls.flat_map(|(first, passage)| self.shown(history, first).map(move |call| (call, passage)))
+        let calls = stream_timings(job, history)
+            .filter_map(|(moment, timing)| if let Moment::Call(call) = moment { Some((call, timing)) } else { None });
+        for (call, timing) in
+            calls.flat_map(|(first, timing)| self.shown(history, first).map(move |call| (call, timing)))
         {
             let id = call.id;
             if let Some(run) = call.graph_run().filter(|_| !call.continues_graph()) {
@@ -109,7 +109,7 @@ impl Timeline<'_> {
                 ops.insert(id, bars.len());
                 bars.push(Bar { is_open, ..bar(What::Op(id), track, start_ns, end_ns.unwrap_or(0)) });
             } else if !call.is_in_graph() {
-                let held = self.held(history, call, passage, last_ns.filter(|_| is_cut));
+                let held = self.held(history, call, timing, last_ns.filter(|_| is_cut));
                 if let Some(&op) = call.wait().and_then(|_| ops.get(&call.target_id()?)) {
                     bars[op].wait.get_or_insert((id, held.map(|held| held.end_ns - held.start_ns)));
                 }
@@ -133,12 +133,18 @@ impl Timeline<'_> {
     }
 
     /// How long a call that is no op held up the host or its stream. `cut_ns` is the end of a rank that did not finish.
-    fn held(&self, history: &History, call: Call<'_>, passage: Option<Passage>, cut_ns: Option<u64>) -> Option<Bar> {
+    fn held(
+        &self,
+        history: &History,
+        call: Call<'_>,
+        timing: Option<StreamTiming>,
+        cut_ns: Option<u64>,
+    ) -> Option<Bar> {
         let id = call.id;
         let is_stuck = match call.action() {
             Action::Wait(wait) if !self.times.job.blocks_on_ops(history, call) => {
-                let passage = passage?;
-                return Some(bar(What::Held(id), Track::Stream(wait.stream), passage.reached_ns?, passage.passed_ns?));
+                let timing = timing?;
+                return Some(bar(What::Held(id), Track::Stream(wait.stream), timing.reached_ns?, timing.passed_ns?));
             }
             Action::Wait(_) => call.target_id().is_some_and(|target| self.is_unfinished(history, target)),
             Action::HostSync { .. } | Action::DestroyGroup => id.index() + 1 == history.calls.len(),

@@ -2,7 +2,7 @@
 
 mod bars;
 
-use commtrace_plan::{Action, Call, CallId, History, LaneId, MeetingId};
+use commtrace_model::{Action, Call, CallId, History, LaneId, MatchedOpId};
 use commtrace_schemas::{OpKey, PgId, Rank, StreamId};
 
 use super::{Split, Times};
@@ -18,11 +18,11 @@ pub struct Timeline<'a> {
     origin_ns: Option<i128>,
 }
 
-/// One rank's coming to one meeting.
+/// One rank's arrival at one op.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
     pub call: CallId,
-    pub meeting: MeetingId,
+    pub matched: MatchedOpId,
     /// If it is known when each rank was ready.
     pub timing: Option<Timing>,
 }
@@ -32,7 +32,7 @@ pub struct Timing {
     pub last_rank: Rank,
     pub waiting_ns: u64,
     pub transfer_ns: Option<u64>,
-    /// How long after the meeting's median rank this one was ready, or of two ranks after the first.
+    /// How long after the matched op's median rank this one was ready, or of two ranks after the first.
     pub lag_ns: u64,
 }
 
@@ -169,14 +169,14 @@ impl<'a> Timeline<'a> {
     }
 
     fn arrivals_of(&self, rank: Rank, call: Call<'a>) -> impl Iterator<Item = Arrival> {
-        self.times.plan.meetings_of(rank, call).map(move |(meeting, _)| {
-            let timing = self.times.of(meeting).and_then(|time| {
+        self.times.plan.matched_ops_of(rank, call).map(move |(matched, _)| {
+            let timing = self.times.of(matched).and_then(|time| {
                 let Split { ready_ns, waiting_ns, transfer_ns } =
                     self.times.split(self.times.job.rank(rank), call, &time)?;
                 let lag_ns = time.median_lag_ns.saturating_sub(time.last_ready_ns.abs_diff(ready_ns));
                 Some(Timing { last_rank: time.last_rank, waiting_ns, transfer_ns, lag_ns })
             });
-            Arrival { call: call.id, meeting: meeting.id, timing }
+            Arrival { call: call.id, matched: matched.id, timing }
         })
     }
 
@@ -187,7 +187,7 @@ impl<'a> Timeline<'a> {
 
     /// The peers of an op's messages, as text. The partners of a collective are its group.
     pub fn peers(&self, rank: Rank, what: What) -> Option<String> {
-        let pairs = self.arrivals_at(rank, what).filter_map(|it| self.times.plan.meeting(it.meeting).message);
+        let pairs = self.arrivals_at(rank, what).filter_map(|it| self.times.plan.matched(it.matched).message);
         let peers = Vec::from_iter(pairs.map(|[from, to]| if from == rank { to } else { from }));
         (!peers.is_empty()).then(|| fold_ranks(&peers))
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use commtrace_analysis::compare::Profile;
-use commtrace_plan::StepRange;
+use commtrace_model::StepRange;
 pub use gate::{Gate, GateArgs};
 
 use crate::Exit;

@@ -15,7 +15,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use commtrace_plan::StepRange;
+use commtrace_model::StepRange;
 use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, OWNER_VARIABLE, max_size, seal_if_gone};
 use meeting::Meeting;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use commtrace_engine::replay::{ComputeScale, PaceChoice, Timing};
-use commtrace_plan::StepRange;
+use commtrace_model::StepRange;
 
 use crate::input;
 

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use commtrace_plan::model::Until;
-use commtrace_plan::{CommId, LaneId, LaunchId, MarkId, QueueId};
+use commtrace_model::sim::Until;
+use commtrace_model::{CommId, LaneId, LaunchId, MarkId, QueueId};
 use commtrace_schemas::Rank;
 
 use super::{Condition, Machine, State};
@@ -36,24 +36,24 @@ impl<'a> Host<'_, 'a> {
 
 impl Backend for Host<'_, '_> {
     fn connect(&self, comm: CommId) -> Flow {
-        self.act(|state| Some(Condition::Model(state.fabric.connect(self.rank, comm))))
+        self.act(|state| Some(Condition::Model(state.sim.connect(self.rank, comm))))
     }
 
     fn launch(&self, launch: LaunchId, round: u32) -> Flow {
         self.act(|state| {
             state.ranks[self.rank.index()].round = round;
-            Some(Condition::Model(state.fabric.launch(self.rank, launch)))
+            Some(Condition::Model(state.sim.launch(self.rank, launch)))
         })
     }
 
     fn mark(&self, mark: MarkId, queue: QueueId) -> Flow {
-        self.machine.state.lock().fabric.mark(self.rank, mark, queue);
+        self.machine.state.lock().sim.mark(self.rank, mark, queue);
         Ok(())
     }
 
     fn hold(&self, mark: MarkId, queue: QueueId) -> Flow {
         self.act(|state| {
-            state.fabric.hold(self.rank, mark, queue);
+            state.sim.hold(self.rank, mark, queue);
             None
         })
     }
@@ -64,7 +64,7 @@ impl Backend for Host<'_, '_> {
 
     fn compute(&self, queue: QueueId, ns: u64) -> Flow {
         self.act(|state| {
-            state.fabric.compute(self.rank, queue, ns);
+            state.sim.compute(self.rank, queue, ns);
             None
         })
     }

@@ -8,8 +8,8 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use commtrace_plan::model::{Fabric, Notice, Until};
-use commtrace_plan::{LaneId, MeetingId, Plan, QueueId};
+use commtrace_model::sim::{Notice, SimState, Until};
+use commtrace_model::{LaneId, MatchedOpId, Plan, QueueId};
 use commtrace_schemas::Rank;
 pub(super) use host::Host;
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -35,14 +35,15 @@ pub(crate) struct Machine<'a> {
 }
 
 struct State<'a> {
-    fabric: Fabric<'a>,
+    sim: SimState<'a>,
     ranks: Vec<HostState>,
     tasks: VecDeque<(Arc<Exchange<'a>>, Task)>,
     /// When each queue that is computing will be done.
     computing: BinaryHeap<Reverse<(u64, Rank, QueueId)>>,
     /// The hosts that have not reached their end.
     hosts: usize,
-    /// The hosts that are awake, the queues that compute and the meetings that run. At 0, nothing will ever move again.
+    /// The hosts that are awake, the queues that compute and the matched ops that run. At 0, nothing will ever move
+    /// again.
     moving: usize,
     completed: u64,
     gate: watch::Gate,
@@ -75,9 +76,9 @@ impl<'a> Machine<'a> {
             lines: vec![0; program.lanes.len()],
             asleep: Vec::new(),
         });
-        let (fabric, tasks, computing) = (Fabric::new(plan), VecDeque::new(), BinaryHeap::new());
+        let (sim, tasks, computing) = (SimState::new(plan), VecDeque::new(), BinaryHeap::new());
         let state = State {
-            fabric,
+            sim,
             ranks: host_states.collect(),
             tasks,
             computing,
@@ -124,7 +125,7 @@ impl<'a> Machine<'a> {
                 Ok(false) => {}
                 Ok(true) if self.schedule(&mut state, &exchange, Some(task)) => {}
                 Ok(true) => {
-                    state.fabric.complete(exchange.meeting);
+                    state.sim.complete(exchange.matched);
                     self.act_on_notices(&mut state);
                     self.one_stops(&mut state);
                 }
@@ -147,7 +148,7 @@ impl<'a> Machine<'a> {
                 MutexGuard::unlocked(&mut state, clock::spin);
             } else {
                 state.computing.pop();
-                state.fabric.end_compute(rank, queue);
+                state.sim.end_compute(rank, queue);
                 self.act_on_notices(&mut state);
                 self.one_stops(&mut state);
             }
@@ -166,9 +167,9 @@ impl<'a> Machine<'a> {
     }
 
     fn act_on_notices(&self, state: &mut State<'a>) {
-        while let Some(notice) = state.fabric.next_notice() {
+        while let Some(notice) = state.sim.next_notice() {
             match notice {
-                Notice::Runnable(meeting) => self.start(state, meeting),
+                Notice::Runnable(matched) => self.start(state, matched),
                 Notice::Ready(rank, id) => {
                     state.ranks[rank.index()].ready_ns[self.plan.program(rank).launch(id).queue.index()] = now_ns();
                 }
@@ -196,13 +197,13 @@ impl<'a> Machine<'a> {
         }
     }
 
-    fn start(&self, state: &mut State<'a>, meeting: MeetingId) {
-        let ready = state.fabric.ready_in(meeting);
+    fn start(&self, state: &mut State<'a>, matched: MatchedOpId) {
+        let ready = state.sim.ready_in(matched);
         let round = state.ranks[ready[0].0.index()].round;
-        let exchange = Exchange::new(self.ranks, meeting, ready, round, self.movers);
+        let exchange = Exchange::new(self.ranks, matched, ready, round, self.movers);
         if exchange.is_small {
             return match exchange.run_whole() {
-                Ok(()) => state.fabric.complete(meeting),
+                Ok(()) => state.sim.complete(matched),
                 Err(wrong) => self.finish(state, Ending::WrongData(wrong)),
             };
         }
@@ -244,7 +245,7 @@ impl<'a> Machine<'a> {
 impl State<'_> {
     fn holds(&self, rank: Rank, condition: Condition) -> bool {
         match condition {
-            Condition::Model(until) => self.fabric.holds(rank, until),
+            Condition::Model(until) => self.sim.holds(rank, until),
             Condition::Lines(lane, lines) => self.ranks[rank.index()].lines[lane.index()] >= lines,
             Condition::Answered(round) => self.gate.answers > round,
         }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use commtrace_model::{CommId, CommKind};
 use commtrace_nccl_sys::Config;
-use commtrace_plan::{CommId, CommKind};
 
 use super::{Communicator, Gpu, Result};
 use crate::data::Wire;

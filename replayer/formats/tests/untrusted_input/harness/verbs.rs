@@ -8,7 +8,7 @@ use commtrace_analysis::minimize::minimize;
 use commtrace_analysis::summary::{caveats, summarize};
 use commtrace_analysis::tails::{Checked, check_whole, excerpt};
 use commtrace_formats::{execution_trace, perfetto, pytorch};
-use commtrace_plan::{Options, Pace, Plan, StepRange, simulate};
+use commtrace_model::{Options, Pace, Plan, StepRange, simulate};
 use commtrace_report::{self as report, dashboard};
 use commtrace_schemas::{Trace, jsonl, limits};
 

@@ -9,7 +9,7 @@ use commtrace_analysis::compare::{Profile, unfit};
 use commtrace_analysis::findings::{Diagnosis, wait_graph};
 use commtrace_analysis::time::timeline::Timeline;
 use commtrace_analysis::time::{Lags, MeanSteps, Times};
-use commtrace_plan::{Job, Options, Plan, StepRange};
+use commtrace_model::{Job, Options, Plan, StepRange};
 use commtrace_schemas::Rank;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -50,7 +50,7 @@ struct Detail {
 
 /// The run, packed into `budget` bytes. Its timeline begins with the `steps`, if they are chosen.
 pub(super) fn detail(job: &Job, diagnosis: &Diagnosis, profile: &Profile, steps: StepRange, budget: usize) -> String {
-    let plan = Plan::of_meetings(job, &Options::default());
+    let plan = Plan::of_matched_ops(job, &Options::default());
     let times = Times::new(job, &plan);
     let (timeline, costs) = rayon::join(|| Timeline::new(&times), || times.costs());
     let error = diagnosis.findings.first().filter(|finding| finding.is_error());

@@ -4,7 +4,7 @@ use commtrace_analysis::bandwidth::Row;
 use commtrace_analysis::families::{self, FamilyRow, purpose};
 use commtrace_analysis::start_up;
 use commtrace_analysis::time::{MeanSteps, StepShares};
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_schemas::PgId;
 use serde::Serialize;
 use serde_json::{Value, json};

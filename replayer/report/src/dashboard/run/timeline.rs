@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 
 use commtrace_analysis::time::timeline::{Bar, Timeline, What};
-use commtrace_plan::{History, Job};
+use commtrace_model::{History, Job};
 use commtrace_schemas::{OpKind, PgId, Rank};
 use serde::Serialize;
 
@@ -70,7 +70,7 @@ struct Lane {
     /// The place of the bar at which it parts from the others.
     parting: Option<usize>,
     /// A bar is its form, its row, its start after that of the bar before, and its length in ns. An op's goes on with
-    /// its `seq`, its waiting, its transfer, the last rank, how long its wait held the rank up, and its meetings.
+    /// its `seq`, its waiting, its transfer, the last rank, how long its wait held the rank up, and its matched ops.
     bars: Vec<Vec<Option<u64>>>,
 }
 
@@ -131,7 +131,7 @@ impl Writer<'_> {
                     timing.map(|timing| timing.last_rank.0.into()),
                     bar.wait.and_then(|(_, stalled_ns)| stalled_ns),
                 ]);
-                numbers.extend(self.timeline.arrivals_at(*rank, bar.what).map(|it| Some(it.meeting.0.into())));
+                numbers.extend(self.timeline.arrivals_at(*rank, bar.what).map(|it| Some(it.matched.0.into())));
             }
             written.push(numbers);
         }

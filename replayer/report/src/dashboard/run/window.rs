@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commtrace_analysis::findings::Finding;
 use commtrace_analysis::steps::step_numbers;
 use commtrace_analysis::time::timeline::{Bar, Timeline, What};
-use commtrace_plan::{CallId, Job, StepRange};
+use commtrace_model::{CallId, Job, StepRange};
 use commtrace_schemas::Rank;
 use rayon::prelude::*;
 

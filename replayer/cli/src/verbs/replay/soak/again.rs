@@ -2,7 +2,7 @@
 
 use std::env;
 
-use commtrace_plan::tuning::is_tuning;
+use commtrace_model::tuning::is_tuning;
 
 use crate::verbs::replay::FIGURE_FEEDS;
 

@@ -13,7 +13,7 @@ use child::Runner;
 use commtrace_analysis::compare::Profile;
 use commtrace_engine::Scratch;
 use commtrace_engine::replay::versus::{ARMS, Turn, take_turns};
-use commtrace_plan::Job;
+use commtrace_model::Job;
 use commtrace_report::units::step_time;
 use commtrace_schemas::Trace;
 

@@ -1,0 +1,33 @@
+//! The time that a rank spent between its calls, and not on communication.
+//!
+//! A rank has several clocks. Its host runs the job's code from one call to the next, and each stream works through the
+//! kernels that it was given meanwhile, often much later. [`stream_timings`] says when each stream got to each call and
+//! past it. What lies between one call's passing and the next one's reaching is compute, and [`gaps`] turns that, and the
+//! host's own time, into what a replay spends. No gap holds time in which the rank stood still for an op, so a replay's
+//! communication is free to take longer or less.
+
+mod gaps;
+mod stream_timings;
+
+use commtrace_schemas::Rank;
+pub(crate) use gaps::{Gap, gaps, last_arrivals};
+pub use stream_timings::{StreamTiming, stream_timings};
+
+/// How the recorded gaps are spent.
+#[derive(Clone, Debug, Default)]
+pub struct Pace {
+    /// What each rank's gaps are multiplied by, by rank. A rank that is not in it keeps its own.
+    pub scales: Vec<f64>,
+    /// The longest that any gap may be after that.
+    pub max_gap_ns: Option<u64>,
+}
+
+impl Pace {
+    /// A damaged time must not make a deadline overflow.
+    const LONGEST_NS: u64 = 1 << 56;
+
+    pub(crate) fn apply(&self, rank: Rank, ns: u64) -> u64 {
+        let scaled = (ns as f64 * self.scales.get(rank.index()).unwrap_or(&1.0)) as u64;
+        scaled.min(self.max_gap_ns.unwrap_or(u64::MAX)).min(Self::LONGEST_NS)
+    }
+}
