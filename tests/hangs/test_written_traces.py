@@ -36,6 +36,19 @@ class TestDisagreement:
         finding = first(program, tmp_path)
         assert (finding["kind"], finding["culprits"], finding["key"]) == ("missing_op", [1], [2, False, 0])
 
+    @pytest.mark.parametrize("ahead", ["a", "b"])
+    def test_the_earlier_of_two_faults_comes_first_whatever_the_hosts_clocks(self, tmp_path, ahead):
+        program = Program(6)
+        groups = {"a": program.group([0, 1, 2]), "b": program.group([3, 4, 5])}
+        for rank, host in enumerate("aaabbb"):
+            start = 100 * SECOND * (host == ahead)
+            program.add("process", rank=rank, host=host)
+            key = program.op(rank, "all_reduce", 4, t_ns=start + SECOND)
+            program.add("done", rank=rank, key=key, done_ns=start + SECOND + 2000, duration_ns=1000)
+            t_ns, count = start + SECOND * {"a": 3, "b": 2}[host], 8 + (rank % 3 == 1)
+            program.op(rank, "all_reduce", count, group=groups[host], t_ns=t_ns, site=f"{host}.py:1")
+        assert verdicts(program.save(tmp_path)) == [("size_mismatch", "error", [4]), ("size_mismatch", "error", [1])]
+
     def test_among_equal_ops_a_skip_is_found_by_its_step(self, tmp_path):
         program = Program(3)
         for step in range(8):

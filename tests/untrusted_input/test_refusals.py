@@ -12,18 +12,9 @@ import msgpack
 import pytest
 
 from programs import Program
-from support import run
+from untrusted_input.inputs import MOST_RANKS, capped, profile
 
 MIB = 1 << 20
-MOST_RANKS = 1 << 20
-# What each of these inputs asks for is many times this.
-CAP_KIB = 1 << 20
-TIMEOUT_S = 120
-
-
-def capped(*command, status):
-    shell = ["sh", "-c", f'ulimit -v {CAP_KIB} && exec "$@"', "sh"]
-    return run([*shell, "commtrace", *command], status=status, timeout=TIMEOUT_S)
 
 
 def refusal(path, verb="check", *options):
@@ -59,19 +50,6 @@ def run_of(world_size):
 
 def barrier(seq, *, graph=None):
     return [20, None, [seq, False, 0], 9, 0, 0, 0, False, *[None] * 13, graph]
-
-
-def profile(folder, world_size, records):
-    """A profiler's trace of rank 0, with these arguments for torch's records of its ops."""
-    common = {"dtype": "Float", "In msg nelems": 8, "Out msg nelems": 8, "Rank": 0, "Group size": world_size}
-    common |= {"Global rank start": 0, "Global rank stride": 1, "Process Group Name": "0"}
-    events = [
-        {"ph": "X", "cat": "cpu_op", "name": "record_param_comms", "ts": 10 * at, "dur": 5, "args": common | args}
-        for at, args in enumerate(records, 1)
-    ]
-    path = folder / "profile.json"
-    path.write_text(json.dumps({"distributedInfo": {"rank": 0, "world_size": world_size}, "traceEvents": events}))
-    return path
 
 
 @pytest.mark.parametrize("form", ["file", "shard", "jsonl"])

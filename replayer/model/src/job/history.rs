@@ -180,8 +180,8 @@ impl History {
         stack.and_then(|id| self.stacks.get(&id)).map_or(&[], |frames| frames)
     }
 
-    /// The innermost frame of the job's own code in a stack.
-    pub fn site(&self, stack: Option<StackId>) -> Option<&Frame> {
+    /// The innermost frame of a stack that is not torch's or the recorder's.
+    pub(super) fn own_frame(&self, stack: Option<StackId>) -> Option<&Frame> {
         let frames = self.frames(stack);
         frames.iter().find(|frame| !frame.internal).or(frames.first())
     }

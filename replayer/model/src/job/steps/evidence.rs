@@ -103,7 +103,7 @@ fn from_repetition(history: &History, lane: Option<LaneId>) -> Vec<StepMark> {
         // Sizes may change from step to step, so they tell ops apart only where nothing better does.
         let size = op.filter(|_| stack.is_none()).map(|(_, op)| (op.in_count, op.out_count));
         *ids.entry((what, stack, size)).or_insert_with(|| {
-            let (id, site) = (symbols.len() as u32, history.site(stack).map(|frame| frame.site()));
+            let (id, site) = (symbols.len() as u32, history.own_frame(stack).map(|frame| frame.site()));
             symbols.push(Symbol { kind, line: *lines.entry((what, site.ok_or(stack))).or_insert(id) });
             id
         })

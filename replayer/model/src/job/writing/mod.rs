@@ -99,7 +99,7 @@ impl<R: RowReader> Writer<'_, R> {
         self.come_back();
         let thread = self.history.lane_heads.get(lane.index()).copied().unwrap_or_default();
         self.enter(thread, lane, None);
-        let step = Step { source: self.history.step_source, thread, stream, same_step: Some(false), ..Step::default() };
+        let step = Step { source: self.history.step_source, thread, stream, same_step: Some(false) };
         self.row(("step", thread.index(), stream.0.into()), || step.into(), t_ns, &[]);
         self.reached(t_ns, seen);
     }
