@@ -71,11 +71,11 @@ pub(crate) struct StepEnds {
 impl StepEnds {
     pub fn of(job: &Job, history: &History) -> Self {
         let mut ends = Self::default();
-        for (moment, timing) in stream_timings(job, history).take_while(|_| !history.steps.is_empty()) {
-            match moment {
+        if !history.steps.is_empty() {
+            stream_timings(job, history).for_each(|(moment, timing)| match moment {
                 Moment::Call(call) => ends.add_call(call.done()),
                 Moment::Step(_) => ends.add_mark(history, timing),
-            }
+            });
         }
         ends
     }

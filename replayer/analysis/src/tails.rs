@@ -54,7 +54,9 @@ fn check_part(Part { job, left_out }: Part, options: &CheckOptions, is_tail: boo
 fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Option<Checked> {
     // Where these have finished, all but certainly the rest have. If not, reading everything is only slower.
     let samples = [0, stored.run.world_size / 2, stored.run.world_size.saturating_sub(1)].map(Rank);
-    if !is_long(stored, ops)
+    // The digests of format 1 vouch for nothing.
+    if stored.format_version == 1
+        || !is_long(stored, ops)
         || samples.into_iter().all(|rank| stored.cleaned().end_of(rank).state == EndState::Finished)
     {
         return None;

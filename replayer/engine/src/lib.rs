@@ -227,6 +227,11 @@ struct Snapshot {
 impl Snapshot {
     fn take(folder: &Path, ending: Ending) -> Result<Self, Error> {
         let world = read_shards(folder)?;
+        // The figures of a run that completed would pass for those of all of it.
+        let stopped = world.shards().find_map(|shard| shard.header.status.stopped_errno);
+        if let (Some(errno), Ending::Completed) = (stopped, &ending) {
+            return Err(Error::records(folder)(std::io::Error::from_raw_os_error(errno)));
+        }
         let ops_completed = world.shards().map(|shard| shard.header.status.progress).sum();
         Ok(Self { ending, trace: world.into(), ops_completed })
     }

@@ -71,11 +71,8 @@ impl Occupancy {
     pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Option<Self> {
         let (main, mut ends) = (history.step_stream(), steps::StepEnds::default());
         let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
-        for (moment, timing) in history.calls.has_times().then(|| stream_timings(job, history))? {
-            let Moment::Call(call) = moment else {
-                ends.add_mark(history, timing);
-                continue;
-            };
+        history.calls.has_times().then(|| stream_timings(job, history))?.for_each(|(moment, timing)| {
+            let Moment::Call(call) = moment else { return ends.add_mark(history, timing) };
             let done = call.done();
             ends.add_call(done);
             let span = call.issue().and_then(|_| spans.with_completion(history, call, done));
@@ -89,7 +86,7 @@ impl Occupancy {
             if call.lane() == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {
                 still.extend(call.t_ns().zip(call.returned_ns()).map(|(entered, left)| entered..left));
             }
-        }
+        });
         let in_flight = Intervals::from_iter(in_flight);
         let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
         (has_spans || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs, ends })

@@ -119,6 +119,8 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if !args.json && !args.hosts {
         after_check(&diagnosis, |command| args.input.then(command), &args.input.trace);
     }
+    // The system frees a large job far sooner than its destructors would.
+    std::mem::forget(job);
     Ok(match diagnosis.has_error() {
         true => Exit::JobAtFault,
         false if diagnosis.is_inconclusive() => Exit::Failed,

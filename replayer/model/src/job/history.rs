@@ -11,7 +11,7 @@ use commtrace_schemas::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{Call, Calls, Issue, Moment, Ops, Return, StepMark, custom};
+use super::{Call, Calls, Issue, Moment, Ops, Return, Segment, StepMark, custom};
 use crate::{CallId, LaneId, OpId};
 
 /// Ranks without records share their data, and so do a job and its copies.
@@ -112,21 +112,15 @@ impl History {
     /// trace says how its ops completed one by one.
     #[inline]
     pub fn moments(&self) -> impl Iterator<Item = Moment<'_>> {
-        let (mut segments, mut calls, mut steps) = (self.calls.segments().peekable(), None, 0);
-        std::iter::from_fn(move || {
-            loop {
-                if let Some(call) = calls.as_mut().and_then(Iterator::next) {
-                    return Some(Moment::Call(call));
-                }
-                let next = segments.peek().map_or(usize::MAX, |segment| segment.range().start);
-                if self.steps.get(steps).is_some_and(|step| step.calls <= next) {
-                    steps += 1;
-                    return Some(Moment::Step(steps - 1));
-                }
-                let segment = segments.next()?;
-                calls = Some(segment.calls_in(next..if segment.is_opaque() { next + 1 } else { usize::MAX }));
-            }
-        })
+        let marks_by = |segment: Segment<'_>| self.steps.partition_point(|step| step.calls <= segment.range().start);
+        let (mut marks, last_marks) = (0, self.calls.segments().next_back().map_or(0, marks_by)..self.steps.len());
+        let moments = self.calls.segments().flat_map(move |segment| {
+            let (start, first_mark) = (segment.range().start, marks);
+            marks += self.steps[marks..].iter().take_while(|step| step.calls <= start).count();
+            let calls = segment.calls_in(start..if segment.is_opaque() { start + 1 } else { usize::MAX });
+            (first_mark..marks).map(Moment::Step).chain(calls.map(Moment::Call))
+        });
+        moments.chain(last_marks.map(Moment::Step))
     }
 
     /// What sorts moments into the rank's order.
