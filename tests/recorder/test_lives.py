@@ -100,11 +100,11 @@ def test_eager_split_and_two_backend_groups(tmp_path: Path) -> None:
     assert_sound(trace, "native")
     assert [(it.description, it.backend, it.ranks, it.init, it.parent) for it in trace.groups.values()] == [
         ("default_pg", "nccl", (0, 1, 2, 3), "eager", None),
-        ("tuned", "nccl", (0, 1), "eager", None),
+        ("tuned", "nccl", (0, 1), "eager", 0),
         ("half", "nccl", (0, 2), "eager", 0),
         ("half", "nccl", (1, 3), "eager", 0),
         ("both", "gloo", (0, 1, 2, 3), "eager", None),
-        ("both", "nccl", (0, 1, 2, 3), "eager", None),
+        ("both", "nccl", (0, 1, 2, 3), "eager", 0),
     ]
     assert (trace.groups[1].options, trace.groups[1].high_priority) == ({"max_ctas": "4"}, True)
     assert [op.key.pg_id for op in trace.ranks[1].ops] == [1, 3, 5, 4]
