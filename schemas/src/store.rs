@@ -1,7 +1,6 @@
-//! Where a rank's records are kept, and reading them from some point on, a few pieces at a time.
+//! Where a rank's records are kept, and reading them from some point on.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use crate::file::TraceFile;
 use crate::folder::World;
@@ -51,11 +50,6 @@ pub(crate) struct Stretch {
 }
 
 impl Stretch {
-    /// Its parts, which are read by number. Even an empty one has a part, which says how the rank ended.
-    pub fn parts(&self) -> Range<usize> {
-        0..self.pieces.len().max(1)
-    }
-
     /// Leaves out the pieces before the one with this index.
     pub fn start_at(&mut self, index: usize) {
         if index > 0 {
@@ -64,20 +58,20 @@ impl Stretch {
         }
     }
 
-    /// Some of its pieces, each with the ordinal of one that is missing before it.
-    pub fn with_gaps(&self, parts: Range<usize>) -> impl Iterator<Item = (&Piece, Option<u64>)> {
-        parts.filter_map(|at| {
-            let expected = at.checked_sub(1).map_or(self.first, |before| self.pieces[before].ordinal.wrapping_add(1));
-            self.pieces.get(at).map(|piece| (piece, (piece.ordinal != expected).then_some(expected)))
-        })
+    /// Its pieces, each with the ordinal of one that is missing before it.
+    pub fn with_gaps(&self) -> impl Iterator<Item = (&Piece, Option<u64>)> {
+        let expected = std::iter::once(self.first).chain(self.pieces.iter().map(|piece| piece.ordinal.wrapping_add(1)));
+        self.pieces
+            .iter()
+            .zip(expected)
+            .map(|(piece, expected)| (piece, (piece.ordinal != expected).then_some(expected)))
     }
 }
 
-/// Some parts of a stretch that are to be read.
+/// A stretch that is to be read.
 #[derive(Clone)]
 pub(crate) struct Reading<'a> {
     pub stretch: &'a Stretch,
-    pub parts: Range<usize>,
     pub stacks: &'a Stacks,
     /// Is told the bytes of each piece that has been read.
     pub on_piece: &'a dyn Fn(u64),

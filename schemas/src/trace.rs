@@ -141,7 +141,7 @@ impl Trace {
                 .push("the file is cut short or its index is damaged; the chunks that are whole were read".to_owned());
         }
         let all = file.stretch(None, u64::MAX);
-        let reading = Reading { stretch: &all, parts: all.parts(), stacks: &Stacks::default(), on_piece: &|_| {} };
+        let reading = Reading { stretch: &all, stacks: &Stacks::default(), on_piece: &|_| {} };
         let mut take = |entry: Entry| match entry.record {
             Record::Run(found) => run = Some(found),
             Record::Group(group) => groups.push(group),
@@ -247,7 +247,7 @@ impl Trace {
     fn read(&self, rank: Rank, bytes: u64, sink: &mut impl Sink) -> bool {
         let (stretch, on_piece) =
             (&self.store.stretch(rank, bytes), &|bytes| _ = self.bytes_read.fetch_add(bytes, Relaxed));
-        self.store.read(rank, Reading { stretch, parts: stretch.parts(), stacks: &self.stacks, on_piece }, sink);
+        self.store.read(rank, Reading { stretch, stacks: &self.stacks, on_piece }, sink);
         stretch.is_tail
     }
 

@@ -136,8 +136,9 @@ impl TraceFile {
 
     /// Gives records of one rank, or of the world, with a `lost` record for each hole.
     pub fn read(&self, rank: Option<Rank>, reading: Reading<'_>, sink: &mut impl Sink) {
-        let (Reading { stretch, parts, stacks, on_piece }, mut buffer) = (reading, Vec::new());
-        let (mut plain, mut blocks) = (PlainReader::new(stacks, true), BlockReader::new(Some(self), parts.len() > 1));
+        let (Reading { stretch, stacks, on_piece }, mut buffer) = (reading, Vec::new());
+        let (mut plain, mut blocks) =
+            (PlainReader::new(stacks, true), BlockReader::new(Some(self), stretch.pieces.len() > 1));
         let mut read = |tag, ordinal, offset, mut most: u64, sink: &mut _| {
             let run = self.elements(tag, (rank, ordinal), offset, &mut buffer)?;
             match self.version {
@@ -146,7 +147,7 @@ impl TraceFile {
             }
             Some(())
         };
-        if stretch.is_tail && parts.start == 0 {
+        if stretch.is_tail {
             let row = self.rows(rank).iter().rfind(|row| u64::from(row.ordinal) == stretch.first);
             let start = row.and_then(|row| {
                 read(LEANS, 0, row.leans, row.lasting_before, sink)?;
@@ -157,7 +158,7 @@ impl TraceFile {
             }
         }
         let last = stretch.pieces.last().map(|piece| piece.ordinal);
-        for (&Piece { offset, ordinal, .. }, missing) in stretch.with_gaps(parts) {
+        for (&Piece { offset, ordinal, .. }, missing) in stretch.with_gaps() {
             if let Some(missing) = missing {
                 sink.entry(Entry::lost(format!("chunk {missing} is missing or damaged")));
             }

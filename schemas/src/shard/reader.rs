@@ -189,31 +189,27 @@ impl Shard {
 
     /// Gives the rank's own records, with a `lost` record for each hole, and after the last part one `end` record.
     pub(crate) fn read(&self, reading: Reading<'_>, sink: &mut impl Sink) {
-        let (mut ending, is_last) = (Ending::new(sink), reading.parts.end == reading.stretch.parts().end);
+        let mut ending = Ending::new(sink);
         match File::open(&self.path) {
             Ok(file) => self.read_from(&file, reading, &mut ending),
             Err(error) => ending.entry(Entry::lost(format!("its shard cannot be read: {error}"))),
         }
-        if is_last {
-            ending.conclude(self);
-        }
+        ending.conclude(self);
     }
 
-    fn read_from(&self, file: &File, Reading { stretch, parts, stacks, on_piece }: Reading<'_>, sink: &mut impl Sink) {
+    fn read_from(&self, file: &File, Reading { stretch, stacks, on_piece }: Reading<'_>, sink: &mut impl Sink) {
         let (mut buffer, mut reader) = (Vec::new(), PlainReader::new(stacks, false));
-        if parts.start == 0 {
-            let mut left = stretch.pieces.first().map_or(0, |piece| piece.lasting_before);
-            for (ordinal, copies) in (0..).zip(&self.segments.copies) {
-                if left == 0 || copies.ordinal != ordinal || !read_piece(file, copies, &mut buffer) {
-                    break;
-                }
-                reader.read(&buffer, &mut left, sink);
+        let mut left = stretch.pieces.first().map_or(0, |piece| piece.lasting_before);
+        for (ordinal, copies) in (0..).zip(&self.segments.copies) {
+            if left == 0 || copies.ordinal != ordinal || !read_piece(file, copies, &mut buffer) {
+                break;
             }
-            if left > 0 {
-                sink.entry(Entry::lost("the lasting records of its shard are damaged"));
-            }
+            reader.read(&buffer, &mut left, sink);
         }
-        for (piece, missing) in stretch.with_gaps(parts) {
+        if left > 0 {
+            sink.entry(Entry::lost("the lasting records of its shard are damaged"));
+        }
+        for (piece, missing) in stretch.with_gaps() {
             if let Some(missing) = missing {
                 sink.entry(Entry::lost(format!("segment {missing} of its shard is missing")));
             }

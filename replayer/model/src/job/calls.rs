@@ -133,11 +133,6 @@ impl<'a> Segment<'a> {
         self.block.graph.is_some_and(|graph| !graph.has_op_completions)
     }
 
-    /// A batch counts as one.
-    pub fn issue_count(self) -> usize {
-        self.block.issues as usize
-    }
-
     #[inline]
     pub fn has_issues(self) -> bool {
         self.block.issues > 0
