@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use commtrace_model::{Blocked, CallId, Job, Options, Plan, custom, simulate_past};
+use commtrace_model::{Blocked, CallId, Job, Selection, StepRange, custom, simulate_past};
 use commtrace_schemas::{Rank, Site};
 
 use super::case::{Case, Spot};
 use super::evidence::Evidence;
-use super::{Finding, words};
+use super::{Finding, with_case, words};
 
 #[derive(Debug, Default)]
 pub struct WaitGraph {
@@ -46,9 +46,11 @@ pub fn unfinished(job: &Job) -> Vec<Vec<CallId>> {
 
 /// `culprits` is in ascending order.
 pub fn of(job: &Job, culprits: &[Rank]) -> WaitGraph {
-    let (plan, evidence) = (Plan::for_simulation(job, &Options::default()), Evidence::of(job));
-    let case = Case { job, plan: &plan, evidence: &evidence, memo: &Default::default() };
-    let all_blocked = simulate_past(&plan, &evidence).all_blocked;
+    with_case(job, Selection::distinct(job, StepRange::default()), |case| of_case(case, culprits))
+}
+
+fn of_case(case: Case<'_>, culprits: &[Rank]) -> WaitGraph {
+    let all_blocked = simulate_past(case.plan, case.evidence).all_blocked;
 
     // A rank may wait in several ops at once. It is shown in the first.
     let mut places = BTreeMap::<Rank, (Option<CallId>, &Blocked)>::new();
@@ -79,7 +81,7 @@ pub fn of(job: &Job, culprits: &[Rank]) -> WaitGraph {
         };
         let (ranks, groups) = alike.entry((depth, !is_culprit, doing, site)).or_default();
         ranks.push(rank);
-        groups.extend(place.map(|(_, it)| case.group_name(plan.comm(it.reason.comm(&plan)).pg_id)));
+        groups.extend(place.map(|(_, it)| case.group_name(case.plan.comm(it.reason.comm(case.plan)).pg_id)));
     }
     let mut nodes = Vec::from_iter(alike.into_iter().map(|((depth, is_innocent, doing, site), (ranks, groups))| {
         Node { depth, is_culprit: !is_innocent, ranks, doing, site, groups }
