@@ -81,6 +81,11 @@ def python(job: str | Path, *args: Argument) -> list[Argument]:
     return [sys.executable, JOBS / job, *args]
 
 
+def under_ulimit(flag: str, kib: int) -> list[Argument]:
+    """The start of a command whose memory is capped."""
+    return ["sh", "-c", f'ulimit -{flag} {kib} && exec "$@"', "sh"]
+
+
 def torchrun(
     job: str | Path, *args: Argument, ranks: int = 4, options: Sequence[str] = (), cold: bool = False
 ) -> list[Argument]:

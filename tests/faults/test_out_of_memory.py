@@ -5,7 +5,7 @@ import os
 import pytest
 
 from programs import Program
-from support import run
+from support import run, under_ulimit
 
 EARLIER = b"an earlier output"
 MANY_CORES = {"RAYON_NUM_THREADS": 200, "MALLOC_ARENA_MAX": 1600}
@@ -18,7 +18,7 @@ VERBS = {
 
 
 def capped(flag, mib, command, env=None, **options):
-    return run(["sh", "-c", f'ulimit -{flag} {mib << 10} && exec "$@"', "sh", *command], env, **options)
+    return run([*under_ulimit(flag, mib << 10), *command], env, **options)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import json
 
-from support import run
+from support import run, under_ulimit
 
 MOST_RANKS = 1 << 20
 CAP_KIB = 1 << 20
@@ -10,8 +10,7 @@ TIMEOUT_S = 120
 
 
 def capped(*command, status):
-    shell = ["sh", "-c", f'ulimit -v {CAP_KIB} && exec "$@"', "sh"]
-    return run([*shell, "commtrace", *command], status=status, timeout=TIMEOUT_S)
+    return run([*under_ulimit("v", CAP_KIB), "commtrace", *command], status=status, timeout=TIMEOUT_S)
 
 
 def profile(folder, world_size, records):
