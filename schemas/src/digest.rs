@@ -131,7 +131,11 @@ impl End {
         if splits.is_empty() {
             return self.weights_before(size).wrapping_mul(high(even));
         }
-        let terms = (0..).zip(splits).map(|(position, &split)| self.weight(position).wrapping_mul(high(split)));
+        let mut before = 0;
+        let terms = (1..).zip(splits).map(|(next, &split)| {
+            let through = self.weights_before(next);
+            through.wrapping_sub(std::mem::replace(&mut before, through)).wrapping_mul(high(split))
+        });
         terms.fold(0, u32::wrapping_add)
     }
 }

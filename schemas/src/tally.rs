@@ -51,6 +51,21 @@ struct Body {
     /// Each with its place among all the graph's ops.
     unresolved: Vec<(usize, Unresolved)>,
     launches: u64,
+    /// What a launch adds to each sequence. It is empty until the first launch after a change to `ops`.
+    sums: Vec<((PgId, Traffic), Sequence)>,
+}
+
+impl Body {
+    fn sums(&mut self) -> &[((PgId, Traffic), Sequence)] {
+        if self.sums.is_empty() {
+            let mut sums = BTreeMap::<_, Sequence>::new();
+            self.ops
+                .iter()
+                .for_each(|&(pg_id, traffic, digest)| sums.entry((pg_id, traffic)).or_default().append(1, digest));
+            self.sums.extend(sums);
+        }
+        &self.sums
+    }
 }
 
 /// A send or a receive whose peer is not known yet.
@@ -73,7 +88,7 @@ impl Unresolved {
     }
 
     fn with(self, peer: Rank) -> (PgId, Traffic, Option<Digest>) {
-        (self.key.pg_id, Traffic::Message { peer, tag: self.tag, received: self.received }, self.digest)
+        (self.key.pg_id, Traffic::Message { peer, tag: counted_tag(self.tag), received: self.received }, self.digest)
     }
 }
 
@@ -102,12 +117,18 @@ impl Sequence {
         Self { count, digest: (count == 0 || hash != 0).then_some(Digest { hash, balance: 0 }) }
     }
 
+    #[inline]
+    fn append(&mut self, count: u64, digest: Option<Digest>) {
+        self.count = self.count.saturating_add(count);
+        self.digest = self.digest.zip(digest).map(|(before, ops)| before.then_many(ops, count));
+    }
+
     fn hash(self) -> u32 {
         self.digest.map_or(0, |digest| digest.hash)
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Traffic {
     Collective,
     Message { peer: Rank, tag: i64, received: bool },
@@ -118,19 +139,17 @@ impl Traffic {
         if !op.kind.is_p2p() {
             return Some(Self::Collective);
         }
-        Some(Self::Message { peer: op.peer?, tag: op.tag, received: op.kind == OpKind::Recv })
+        Some(Self::Message { peer: op.peer?, tag: counted_tag(op.tag), received: op.kind == OpKind::Recv })
     }
 
     #[inline]
-    fn add_to(self, group: &mut GroupTally, digest: Option<Digest>) {
-        let sequence = match self {
+    fn sequence(self, group: &mut GroupTally) -> &mut Sequence {
+        match self {
             Self::Collective => &mut group.collectives,
             Self::Message { peer, tag, received } => {
-                &mut group.channels.entry((peer, counted_tag(tag))).or_default()[usize::from(received)]
+                &mut group.channels.entry((peer, tag)).or_default()[usize::from(received)]
             }
-        };
-        sequence.count = sequence.count.saturating_add(1);
-        sequence.digest = sequence.digest.zip(digest).map(|(before, op)| before.then(op));
+        }
     }
 }
 
@@ -170,7 +189,8 @@ impl Tally {
     fn add_op(&mut self, op: &Op) {
         let (traffic, digest) = (Traffic::of(op), Digest::of(op, || self.places.get(&op.key.pg_id).copied()));
         if let Some(graph) = op.graph {
-            let Body { ops, unresolved, .. } = self.bodies.entry(graph).or_default();
+            let Body { ops, unresolved, sums, .. } = self.bodies.entry(graph).or_default();
+            sums.clear();
             return match traffic {
                 Some(traffic) => ops.push((op.key.pg_id, traffic, digest)),
                 None => unresolved.push((ops.len() + unresolved.len(), Unresolved::of(op, digest))),
@@ -181,7 +201,7 @@ impl Tally {
             self.batches.push((op.thread, op.key, self.observed));
         }
         match traffic {
-            Some(traffic) => traffic.add_to(self.groups.entry(op.key.pg_id).or_default(), digest),
+            Some(traffic) => traffic.sequence(self.groups.entry(op.key.pg_id).or_default()).append(1, digest),
             None => {
                 if self.unresolved.len() == MOST_UNRESOLVED {
                     self.unresolved.drain(..MOST_UNRESOLVED / 2);
@@ -202,8 +222,8 @@ impl Tally {
                 if !body.unresolved.is_empty() {
                     self.has_issued = true;
                 }
-                for &(pg_id, traffic, digest) in &body.ops {
-                    traffic.add_to(self.groups.entry(pg_id).or_default(), digest);
+                for &((pg_id, traffic), Sequence { count, digest }) in body.sums() {
+                    traffic.sequence(self.groups.entry(pg_id).or_default()).append(count, digest);
                     self.has_issued = true;
                 }
             }
@@ -220,6 +240,7 @@ impl Tally {
             let at = body.unresolved.iter().position(|(_, op)| op.is_named_by(source))?;
             let (place, op) = body.unresolved.remove(at);
             body.ops.insert(place - at, op.with(source.peer));
+            body.sums.clear();
             (op.with(source.peer), body.launches)
         } else {
             let at = self.unresolved.iter().position(|op| op.is_named_by(source));
@@ -227,7 +248,7 @@ impl Tally {
             let earlier = Unresolved { key: source.key, member: 0, tag: 0, received: true, digest: None };
             (at.map(|at| self.unresolved.remove(at)).or(self.was_reset.then_some(earlier))?.with(source.peer), 1)
         };
-        (0..times).for_each(|_| traffic.add_to(self.groups.entry(pg_id).or_default(), digest));
+        (0..times).for_each(|_| traffic.sequence(self.groups.entry(pg_id).or_default()).append(1, digest));
         Some(())
     }
 

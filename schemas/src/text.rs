@@ -11,13 +11,15 @@ fn steers(c: char) -> bool {
 
 /// One line, with whatever would steer a terminal written out as an escape.
 pub fn plain(text: &str) -> String {
-    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    let mut line = String::with_capacity(text.len());
+    text.chars().for_each(|c| if steers(c) { line.extend(c.escape_default()) } else { line.push(c) });
+    line
 }
 
 /// A whole output, whose lines stay lines. The escapes are JSON's, so JSON keeps its meaning.
 pub fn harmless(output: &str) -> Cow<'_, str> {
     let is_escaped = |c: char| c != '\n' && steers(c);
-    if output.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')) {
+    if output.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~' | b'\n')) {
         return output.into();
     }
     let mut escaped = String::with_capacity(output.len());

@@ -18,8 +18,8 @@ use crate::sink::{Finisher, Records, Rows, Sink};
 use crate::stacks::Stacks;
 use crate::store::{Reading, Store};
 use crate::{
-    End, Entry, Error, FORMAT_VERSION, Group, PgId, Rank, Record, Result, Run, Written, credentials, jsonl, limits,
-    shard,
+    EndState, Entry, Error, FORMAT_VERSION, Frame, Group, PgId, Rank, Record, Result, Run, StackId, Written,
+    credentials, jsonl, limits, shard,
 };
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.
@@ -237,11 +237,13 @@ impl Trace {
         is_tail
     }
 
-    /// How a rank ended, from its last records.
-    pub fn end_of(&self, rank: Rank) -> End {
-        let mut finisher = Finisher::new(self.is_cleaned);
-        self.read(rank, 1, &mut Records::new(&mut |entry| finisher.pass(entry, drop)));
-        if let Record::End(end) = finisher.end().record { end } else { End::default() }
+    /// How a rank of the [cleaned](Self::cleaned) trace ended, from its last records.
+    pub fn end_of(&self, rank: Rank) -> EndState {
+        let mut last = LastEnd(EndState::Unknown);
+        let mut rows = Rows::new(&mut last, &self.stacks, Finisher::new(true));
+        self.read(rank, 1, &mut rows);
+        rows.finish();
+        last.0
     }
 
     fn read(&self, rank: Rank, bytes: u64, sink: &mut impl Sink) -> bool {
@@ -272,6 +274,24 @@ impl Trace {
     /// As [`Self::write`], and says what it found.
     pub fn write_counting(&self, out: impl Write) -> io::Result<Written> {
         file::write(self, out)
+    }
+}
+
+struct LastEnd(EndState);
+
+impl RowReader for LastEnd {
+    type Template = ();
+
+    fn template(&mut self, _: &Record) {}
+
+    fn row(&mut self, (): (), _: Option<u64>, _: &[u64]) {}
+
+    fn stack(&mut self, _: StackId, _: &Arc<[Frame]>) {}
+
+    fn record(&mut self, entry: Entry) {
+        if let Record::End(end) = entry.record {
+            self.0 = end.state;
+        }
     }
 }
 

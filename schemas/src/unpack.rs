@@ -10,6 +10,8 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 /// No record nests deeper than this, in this release or a later one.
 const MAX_DEPTH: u32 = 32;
 const NIL: u8 = 0xc0;
+/// A newtype of this name is given its value's encoded bytes.
+pub(crate) const AS_BYTES: &str = "as bytes";
 
 /// Boxed twice so as to be one word, which keeps every result small.
 #[derive(Debug, thiserror::Error)]
@@ -134,6 +136,7 @@ impl<'a> Input<'a> {
         Ok(match self.take(1)?[0] {
             small @ ..=0x7f => Head::Unsigned(small.into()),
             marker @ 0x90..=0x9f => Head::Array((marker & 0xf).into()),
+            marker @ 0xa0..=0xbf => Head::Text(self.take((marker & 0x1f).into())?),
             NIL => Head::Nil,
             marker @ (0xc2 | 0xc3) => Head::Bool(marker == 0xc3),
             0xcc => Head::Unsigned(self.number::<1>()?),
@@ -147,7 +150,7 @@ impl<'a> Input<'a> {
     fn rarer_head(&mut self, marker: u8) -> Result<Head<'a>> {
         let len = match marker {
             0x80..=0x8f => (marker & 0xf).into(),
-            0xa0..=0xbf => (marker & 0x1f).into(),
+
             0xc4 | 0xc7 | 0xd0 | 0xd9 => self.number::<1>()?,
             0xc5 | 0xc8 | 0xd1 | 0xda | 0xdc | 0xde => self.number::<2>()?,
             0xc6 | 0xc9 | 0xca | 0xd2 | 0xdb | 0xdd | 0xdf => self.number::<4>()?,
@@ -161,7 +164,7 @@ impl<'a> Input<'a> {
             0xd1 => Head::Signed((len as i16).into()),
             0xd2 => Head::Signed((len as i32).into()),
             0xd3 => Head::Signed(len.cast_signed()),
-            0xa0..=0xbf | 0xd9..=0xdb => Head::Text(self.take(len as usize)?),
+            0xd9..=0xdb => Head::Text(self.take(len as usize)?),
             0xdc | 0xdd => Head::Array(len as usize),
             0x80..=0x8f | 0xde | 0xdf => Head::Map(len as usize),
             0xc4..=0xc6 => Head::Bytes(self.take(len as usize)?),
@@ -212,8 +215,8 @@ impl<'a> de::Deserializer<'a> for &mut Input<'a> {
     }
 
     #[inline]
-    fn deserialize_newtype_struct<V: Visitor<'a>>(self, _: &'static str, visitor: V) -> Result<V::Value> {
-        visitor.visit_newtype_struct(self)
+    fn deserialize_newtype_struct<V: Visitor<'a>>(self, name: &'static str, visitor: V) -> Result<V::Value> {
+        if name == AS_BYTES { visitor.visit_bytes(self.skip(1)?) } else { visitor.visit_newtype_struct(self) }
     }
 
     fn deserialize_ignored_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value> {

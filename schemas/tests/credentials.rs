@@ -143,7 +143,7 @@ fn a_long_text_of_names_and_marks_is_read_to_its_end() {
 
 fn leaky() -> (Run, Vec<Record>) {
     let url = "https://ann:hunter2@example.org/a.py";
-    let frames = vec![Frame { file: url.to_owned(), ..Frame::default() }];
+    let frames = vec![Frame { file: url.into(), ..Frame::default() }];
     let settings = map(&[
         ("NCCL_X_PASS", "hunter2"),
         ("NCCL_SOCKET_MAGIC", "hunter2"),
@@ -151,7 +151,7 @@ fn leaky() -> (Run, Vec<Record>) {
         ("NCCL_ALGO", "allreduce:tree,ring"),
     ]);
     let records = vec![
-        Process { settings, ..Process::default() }.into(),
+        Process { settings: settings.into(), ..Process::default() }.into(),
         Stack { frames: frames.clone(), ..Stack::default() }.into(),
         Note { text: url.to_owned() }.into(),
         End { exception: Some(url.to_owned()), traceback: frames, ..End::default() }.into(),
@@ -179,7 +179,7 @@ fn no_credential_reaches_a_shard() {
         ("NCCL_COMM_ID", &format!("{WITHHELD}@node:1")),
         ("NCCL_ALGO", "allreduce:tree,ring"),
     ]);
-    assert_eq!(process.settings, expected);
+    assert_eq!(*process.settings, expected);
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn op(seq: u64) -> Op {
 }
 
 fn stack(id: u32) -> Record {
-    Stack { id: StackId(id), frames: vec![Frame { file: "f".repeat(300), ..Frame::default() }] }.into()
+    Stack { id: StackId(id), frames: vec![Frame { file: "f".repeat(300).into(), ..Frame::default() }] }.into()
 }
 
 impl Job {

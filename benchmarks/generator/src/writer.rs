@@ -40,7 +40,8 @@ impl<'a> Writer<'a> {
     pub fn start(args: &'a Args, layout: &'a Layout, rank: Rank, sink: Sink<'a>) -> io::Result<Self> {
         let (seqs, stacks) = Default::default();
         let mut writer = Self { args, layout, rank, clock: Clock::new(rank, args.seed), sink, seqs, stacks };
-        let versions = [("torch", "2.11.0"), ("nccl", "2.28.9")].map(|(k, v)| (k.to_owned(), v.to_owned())).into();
+        let versions =
+            [("torch", "2.11.0"), ("nccl", "2.28.9")].into_iter().map(|(k, v)| (k.into(), v.into())).collect();
         let host = Some(format!("node{:04}", rank.0 / 8));
         writer.put(Process { host, pid: Some(4000 + rank.0 % 8), versions, ..Process::default() })?;
         let (kind, index) = ("cuda".to_owned(), Some(rank.0 % 8));
@@ -149,7 +150,10 @@ impl<'a> Writer<'a> {
     pub fn stall(&mut self, line: u32) -> io::Result<()> {
         let (since_ns, frames) = (self.clock.now_ns, frames(line));
         self.clock.now_ns += 600_000 * SLOT_NS;
-        self.put(Stall { since_ns, threads: vec![ThreadStack { frames, thread: Some(ThreadId(0)), name: None }] })?;
+        self.put(Stall {
+            since_ns,
+            threads: vec![ThreadStack { frames, thread: Some(ThreadId(0)), name: None }].into(),
+        })?;
         self.put(End::new(EndState::Stalled))
     }
 
@@ -170,9 +174,9 @@ impl<'a> Writer<'a> {
 /// A stack as deep as those of real jobs: 20 of torch's frames under two of the job's.
 fn frames(line: u32) -> Vec<Frame> {
     let frame = |file: &str, line, function: &str, internal| Frame {
-        file: file.to_owned(),
+        file: file.into(),
         line: Some(line),
-        function: function.to_owned(),
+        function: function.into(),
         internal,
     };
     let torch = "/opt/venv/lib/python3.12/site-packages/torch/nn/modules/module.py";

@@ -77,7 +77,7 @@ impl Standstill {
         threads.sort_by_key(|stack| (stack.thread.is_none(), stack.thread));
         let current = (threads, state.log.moved_ns);
         if current != self.saved {
-            state.log.write_everywhere(Some(now_ns()), &Stall { since_ns, threads: current.0.clone() }.into());
+            state.log.write_everywhere(Some(now_ns()), &Stall { since_ns, threads: current.0.clone().into() }.into());
             (self.saved, self.saves) = (current, self.saves + 1);
             recorder.statuses.copiers().for_each(|copier| _ = copier.hurry());
         }

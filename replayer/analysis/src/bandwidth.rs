@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use commtrace_model::Job;
 use commtrace_model::custom::own_name;
-use commtrace_model::{Job, MatchedOp};
 use commtrace_schemas::{OpKind, PgId};
 
+use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::quantile::{median, quantile};
@@ -51,7 +52,7 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
             let (op, time) = (job.rank(first.rank).shape(first.op), times.of(matched));
             let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
             by_kind.entry((kind, own_name(op), matched.size())).or_default().push(Sample {
-                bytes: bytes(job, matched),
+                bytes: times.bytes(matched),
                 count: matched.repeats,
                 time_ns: time.and_then(|time| time.time_ns),
                 waiting_ns: time.map(|time| time.waiting_ns as f64 / matched.size() as f64),
@@ -60,7 +61,7 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
         }
         let mut rows = Vec::new();
         for ((kind, name, ranks), mut samples) in by_kind {
-            samples.sort_unstable_by_key(|sample| sample.bytes);
+            samples.par_sort_unstable_by_key(|sample| sample.bytes);
             let exact = samples.chunk_by(|a, b| a.bytes == b.bytes).nth(MAX_SIZES).is_none();
             let class = |sample: &Sample| {
                 if exact { sample.bytes } else { sample.bytes.checked_ilog(4).map_or(0, |n| u64::from(n) + 1) }
@@ -70,11 +71,6 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
         }
         rows
     })
-}
-
-/// The size of a matched op on the rank where it is largest.
-pub(crate) fn bytes(job: &Job, matched: MatchedOp<'_>) -> u64 {
-    matched.participants().map(|participant| job.rank(participant.rank).ops.size(participant.op)).max().unwrap_or(0)
 }
 
 /// `samples` is sorted by size and not empty.

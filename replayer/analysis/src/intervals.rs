@@ -20,6 +20,10 @@ impl FromIterator<Range<u64>> for Intervals {
 }
 
 impl Intervals {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Range<u64>> {
+        self.0.iter()
+    }
+
     pub fn length(&self) -> u64 {
         self.length_within(&(0..u64::MAX))
     }
@@ -52,7 +56,7 @@ impl Intervals {
 
     pub fn intersection(&self, other: &Self) -> Self {
         let (mut shared, mut rest) = (Vec::new(), &other.0[..]);
-        for range in &self.0 {
+        for range in self.0.iter().take_while(|_| !other.0.is_empty()) {
             rest = &rest[rest.iter().take_while(|it| it.end <= range.start).count()..];
             shared.extend(parts(rest, range.clone()));
         }

@@ -10,7 +10,7 @@ use crate::conditions::{self, Difference, Placement, SharedAs};
 use crate::findings::{Diagnosis, Finding};
 use crate::soak::Soak;
 use crate::steps::StepTime;
-use crate::time::Times;
+use crate::time::{Measures, Times};
 use crate::{bandwidth, fold_ranks, start_up, steps, summary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -169,7 +169,7 @@ impl Report {
             recorded_start_up: start_up::rows(job),
             stuck: stuck(run),
             findings: Vec::new(),
-            op_table: bandwidth::rows(run, &Times::new(run, &run_plan)),
+            op_table: bandwidth::rows(run, &Times::new(&Measures::new(run), &run_plan)),
             soak: None,
         }
     }

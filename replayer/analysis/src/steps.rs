@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_model::{CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings};
+use commtrace_model::{Call, CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings};
 use commtrace_schemas::StepSource;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -22,17 +22,11 @@ pub struct StepTime {
 
 impl StepTime {
     pub fn of(job: &Job, steps: StepRange) -> Self {
-        Self::of_ranks(job, steps, |history| times_ms(job, history))
+        Self::of_steps(job.ranks.par_iter().flat_map_iter(|history| times_ms(job, history)), steps)
     }
 
-    /// `times_ms` gives what the function of that name would.
-    pub(crate) fn of_ranks(
-        job: &Job,
-        steps: StepRange,
-        times_ms: impl Fn(&History) -> Vec<(usize, f64)> + Sync,
-    ) -> Self {
-        let all = job.ranks.par_iter().flat_map_iter(&times_ms);
-
+    /// `all` has the numbers and the times of steps.
+    pub(crate) fn of_steps(all: impl ParallelIterator<Item = (usize, f64)>, steps: StepRange) -> Self {
         Self::from_ms(&mut Vec::from_par_iter(all.filter_map(|(step, ms)| steps.contains(step).then_some(ms))))
     }
 
@@ -66,33 +60,38 @@ pub(crate) struct StepEnds {
     ns: Vec<Option<u64>>,
     done_ns: Option<u64>,
     called_ns: Option<u64>,
+    /// How many calls have been searched for that.
+    searched: usize,
 }
 
 impl StepEnds {
     pub fn of(job: &Job, history: &History) -> Self {
         let mut ends = Self::default();
         if !history.steps.is_empty() {
-            stream_timings(job, history).for_each(|(moment, timing)| match moment {
-                Moment::Call(call) => ends.add_call(call.done()),
-                Moment::Step(_) => ends.add_mark(history, timing),
-            });
+            stream_timings(job, history).for_each(|(moment, timing)| ends.add(history, moment, timing));
         }
         ends
     }
 
-    #[inline]
-    pub fn add_call(&mut self, done: Option<Completion>) {
-        self.done_ns = self.done_ns.max(done.and_then(|done| done.duration_ns.and(done.done_ns)));
+    /// Takes each of a rank's [`stream_timings`] in turn.
+    #[inline(always)]
+    pub fn add(&mut self, history: &History, moment: Moment<'_>, timing: Option<StreamTiming>) {
+        match moment {
+            Moment::Call(call) => {
+                let done = completion(call, timing);
+                self.done_ns = self.done_ns.max(done.and_then(|done| done.duration_ns.and(done.done_ns)));
+            }
+            Moment::Step(_) => self.add_mark(history, timing.and_then(|timing| timing.reached_ns)),
+        }
     }
 
-    pub fn add_mark(&mut self, history: &History, timing: Option<StreamTiming>) {
-        let (mark, before) = (&history.steps[self.ns.len()], history.steps[..self.ns.len()].last());
-        if history.calls.has_times() {
-            let calls = history.calls.range(before.map_or(0, |it| it.calls)..mark.calls);
+    fn add_mark(&mut self, history: &History, reached_ns: Option<u64>) {
+        let mark = &history.steps[self.ns.len()];
+        if mark.t_ns.is_none() && history.calls.has_times() {
+            let calls = history.calls.range(std::mem::replace(&mut self.searched, mark.calls)..mark.calls);
             self.called_ns = calls.rev().find_map(|call| call.t_ns()).or(self.called_ns);
         }
-        let reached_ns = timing.and_then(|timing| timing.reached_ns).filter(|&at| at > 0);
-        self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns));
+        self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns.filter(|&at| at > 0)));
     }
 
     /// Each step that has times.
@@ -106,16 +105,29 @@ impl StepEnds {
     }
 }
 
+/// [`Call::done`] of an op, for a caller who has its timing. An op in an opaque launch has no times of its own.
+#[inline(always)]
+pub(crate) fn completion(call: Call<'_>, timing: Option<StreamTiming>) -> Option<Completion> {
+    match timing {
+        _ if call.segment.is_opaque() => None,
+        Some(timing) if !call.is_in_graph() => timing.done,
+        _ => call.done(),
+    }
+}
+
 /// The number and the time of each of a rank's whole steps.
 pub(crate) fn times_ms(job: &Job, history: &History) -> Vec<(usize, f64)> {
     let (start_up, spans) = (start_up::spans([history]), StepEnds::of(job, history).spans(history));
     spans.iter().filter(|span| span.is_whole).map(|span| (span.number, span.ms(&start_up))).collect()
 }
 
-/// The number of the step that a call is in.
-pub(crate) fn step_of(history: &History, call: CallId) -> usize {
-    let marks = history.steps.partition_point(|mark| mark.calls <= call.index());
-    history.steps_before() + marks.saturating_sub(history.first_step())
+/// Gives the number of the step that each call is in. The calls must come in their order.
+pub(crate) fn step_cursor(history: &History) -> impl FnMut(CallId) -> usize {
+    let (before, first, mut marks) = (history.steps_before(), history.first_step(), 0);
+    move |call| {
+        marks += history.steps[marks..].iter().take_while(|mark| mark.calls <= call.index()).count();
+        before + marks.saturating_sub(first)
+    }
 }
 
 /// The best evidence of steps that any rank has.

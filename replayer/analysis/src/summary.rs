@@ -5,12 +5,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use commtrace_model::{Call, History, Job, Options, Plan, RankData, StepRange, custom};
-use commtrace_schemas::{End, Group, Origin, PgId, Rank, StepSource};
+use commtrace_schemas::{End, Group, Origin, PgId, Rank, Shared, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::steps::StepTime;
-use crate::time::{Costs, OpTime, StepShares, Times};
+use crate::time::{Costs, Measures, OpTime, StepShares, Times};
 use crate::{bandwidth, fold_ranks, start_up, steps};
 
 #[derive(Debug, Serialize)]
@@ -59,7 +59,7 @@ pub struct RankFacts {
     pub device: Option<String>,
     pub hook: Option<String>,
     pub library: Option<String>,
-    pub versions: BTreeMap<String, String>,
+    pub versions: Shared<BTreeMap<String, String>>,
     pub end: End,
 }
 
@@ -81,11 +81,13 @@ impl RankSummary {
 /// Counts are of the whole job, and times of the `chosen` steps.
 pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: bool) -> Summary {
     let plan = Plan::of_matched_ops(job, &Options { steps: chosen, ..Options::default() });
-    let (times, start_up) = (Times::new(job, &plan), start_up::rows(job));
+    let measures = Measures::new(job);
+    let (times, start_up) = (Times::new(&measures, &plan), start_up::rows(job));
     let (costs, op_table) = rayon::join(|| times.costs(), || bandwidth::rows(job, &times));
     let (mut ranks, op_times) = (summarize_ranks(job, &times), each_op.then(|| times.ops()));
-    let step_time = times.step_time(chosen);
-    for (rank, mut shares) in ranks.iter_mut().zip(times.into_shares()) {
+    let step_time = measures.step_time(chosen);
+    drop(times);
+    for (rank, mut shares) in ranks.iter_mut().zip(measures.into_shares()) {
         shares.retain(|shares| chosen.contains(shares.step));
         rank.step_times = shares;
     }
@@ -162,7 +164,7 @@ pub fn by_ranks(texts: impl IntoIterator<Item = (Rank, String)>) -> Vec<String> 
 /// What to say of a rank whose end is unknown, unless one of its notes says it.
 pub(crate) fn unknown_end(history: &History) -> Option<String> {
     match &history.end.reason {
-        Some(reason) => (!history.notes.contains(reason)).then(|| format!("how it ended is unknown: {reason}")),
+        Some(_) => history.end.caveat(&history.notes),
         None => Some("how it ended is unknown".to_owned()),
     }
 }
@@ -172,9 +174,7 @@ pub fn caveats(job: &Job) -> Vec<String> {
     let texts = job.ranks.par_iter().flat_map_iter(|history| {
         let mut texts = Vec::new();
         texts.extend(history.notes.iter().map(|note| (history.rank, note.clone())));
-        if history.end.state == commtrace_schemas::EndState::Unknown && history.end.reason.is_some() {
-            texts.extend(unknown_end(history).map(|text| (history.rank, text)));
-        }
+        texts.extend(history.end.caveat(&history.notes).map(|text| (history.rank, text)));
         if let Some((first, _)) = unmatched_waits(history).next() {
             let count: usize = unmatched_waits(history).map(|(_, repeats)| repeats).sum();
             let key = first.key().map_or_else(|| "no key".to_owned(), |key| format!("the key {key}"));

@@ -38,7 +38,7 @@ pub fn check_tails_first(stored: &Trace, options: &CheckOptions, first_tail: u64
 }
 
 /// The last ops of a trace, if it is so long that reading just those saves much.
-pub fn tail_if_long(stored: &Trace, ops: u64) -> Option<Part> {
+fn tail_if_long(stored: &Trace, ops: u64) -> Option<Part> {
     is_long(stored, ops).then(|| tail::last(stored, ops))?
 }
 
@@ -57,7 +57,7 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
     // The digests of format 1 vouch for nothing.
     if stored.format_version == 1
         || !is_long(stored, ops)
-        || samples.into_iter().all(|rank| stored.cleaned().end_of(rank).state == EndState::Finished)
+        || samples.into_iter().all(|rank| stored.end_of(rank) == EndState::Finished)
     {
         return None;
     }

@@ -5,9 +5,11 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::Write;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, panic, thread};
 
+use mimalloc::MiMalloc;
 use rustix::process::{Resource, getrlimit};
 
 /// A thread takes a stack of 2 MiB, and the memory that it works in.
@@ -17,31 +19,60 @@ const CAP_AN_ARENA: u64 = 512 << 20;
 /// More than a thread's stack or a decompressor's state.
 const PROBE_BYTES: usize = 16 << 20;
 
+const SMALL_BYTES: usize = 8 << 10;
+
 #[global_allocator]
 static ALLOCATOR: ExitOnFailure = ExitOnFailure;
 
 struct ExitOnFailure;
 
-// SAFETY: each method passes its arguments on to the system's allocator, and returns what that gave or not at all.
+/// mimalloc is far quicker with small blocks. The system's allocator grows a large one in place and gives it back at
+/// once, and it reserves no address space ahead, which a cap would count.
+#[inline]
+fn is_small(bytes: usize) -> bool {
+    static IS_CAPPED: LazyLock<bool> = LazyLock::new(|| cap().is_some());
+    bytes <= SMALL_BYTES && !*IS_CAPPED
+}
+
+// SAFETY: each method passes its arguments on to the allocator that a block of that size has throughout, and returns
+// what that gave or not at all.
 unsafe impl GlobalAlloc for ExitOnFailure {
+    #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises are the ones that it needs.
-        or_exit(unsafe { System.alloc(layout) }, layout.size())
+        // SAFETY: the caller's promises are the ones that they need.
+        let block = unsafe { if is_small(layout.size()) { MiMalloc.alloc(layout) } else { System.alloc(layout) } };
+        or_exit(block, layout.size())
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        or_exit(unsafe { System.alloc_zeroed(layout) }, layout.size())
+        let block = unsafe {
+            if is_small(layout.size()) { MiMalloc.alloc_zeroed(layout) } else { System.alloc_zeroed(layout) }
+        };
+        or_exit(block, layout.size())
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: as above, and every block is the system's.
-        or_exit(unsafe { System.realloc(block, layout, size) }, size)
+        // SAFETY: as above. A block that changes allocators is copied to a new one, which has room for the smaller size.
+        let moved = unsafe {
+            match [layout.size(), size].map(is_small) {
+                [true, true] => MiMalloc.realloc(block, layout, size),
+                [false, false] => System.realloc(block, layout, size),
+                _ => {
+                    let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                    moved.copy_from_nonoverlapping(block, size.min(layout.size()));
+                    self.dealloc(block, layout);
+                    moved
+                }
+            }
+        };
+        or_exit(moved, size)
     }
 
+    #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: as above.
-        unsafe { System.dealloc(block, layout) }
+        unsafe { if is_small(layout.size()) { MiMalloc.dealloc(block, layout) } else { System.dealloc(block, layout) } }
     }
 }
 
@@ -67,6 +98,11 @@ pub fn prepare() {
     if asked.or(thread::available_parallelism().ok().map(usize::from)).is_some_and(|threads| threads > most) {
         rayon::ThreadPoolBuilder::new().num_threads(most).build_global().expect("the first threads can be started");
     }
+}
+
+/// For what a command no longer needs at its end. The system frees a large job far sooner than its destructors would.
+pub fn leave<T>(value: T) {
+    std::mem::forget(value);
 }
 
 /// The lower of the limits that make an allocation fail, in bytes, and the flag of `ulimit` that sets it.

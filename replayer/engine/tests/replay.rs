@@ -45,8 +45,8 @@ fn on_cpu() -> Request {
 
 fn replay(trace: Trace, size: &Size, request: &Request) -> Result<(Outcome, Vec<String>), Error> {
     let (said, cluster) = (Said::default(), Cluster::alone());
-    let (trace, assumptions) = size.apply(trace, &said)?;
-    let outcome = Prepared::new(request, Job::of(&trace), assumptions, &cluster, &said)?.run(&Watcher::default())?;
+    let (job, assumptions) = size.apply(trace, Job::of, &said)?;
+    let outcome = Prepared::new(request, job, assumptions, &cluster, &said)?.run(&Watcher::default())?;
     Ok((outcome, said.0.into_inner()))
 }
 

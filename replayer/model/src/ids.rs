@@ -12,6 +12,7 @@ macro_rules! ids {
                 Self(u32::try_from(index).expect("no table has 2^32 rows"))
             }
 
+            #[inline]
             pub fn index(self) -> usize {
                 self.0 as usize
             }

@@ -5,16 +5,20 @@
 //! agree, and whether they can complete, depends on no other round. A round with the same blocks on all ranks as an
 //! earlier one therefore says nothing new. A rank that skips an op leaves all that follows one round, which is kept.
 //!
-//! Both tests are sums of hashes, so the cost is that of the distinct blocks, and a few additions for each segment.
+//! Sizes may change with every step, as a server's do. They bear only on whether ranks agree. So for a diagnosis, a round
+//! of one segment in which the ranks' digests agree repeats any that differs from it in sizes alone.
+//!
+//! All these tests are sums of hashes, so the cost is that of the distinct blocks, and a few additions for each segment.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use commtrace_schemas::digest::{Digest, Place};
 use commtrace_schemas::{EndState, OpKind, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::{Action, Call, CallId, History, Issue, Job, Segment, StepRange, distinct_creations};
+use crate::{Action, Call, CallId, History, Issue, Job, OpId, Segment, StepRange, Transfer, distinct_creations};
 
 /// So many of each sort of round are new, since the first is unlike the rest where it connects ranks.
 const NEW_ROUNDS: usize = 2;
@@ -25,6 +29,8 @@ const MARGIN_ROUNDS: usize = 8;
 /// With more calls of `new_group` than this over all ranks, those of bystanders go, as far as all ranks agree on them.
 const MOST_CREATIONS: usize = 250_000;
 const CREATION_MARGIN: usize = 4;
+/// With no more blocks than this on any rank, looking past their sizes would cost more than it saves.
+const FEW_BLOCKS: usize = 16;
 
 /// By default it has every call.
 #[derive(Clone, Debug, Default)]
@@ -37,12 +43,21 @@ pub struct Selected {
     pub repeats: u32,
 }
 
-/// What all ranks have at one place.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Diagnosis,
+    Other,
+}
+
+/// What all ranks have at one place, or one rank in one block.
 #[derive(Clone, Copy, Default)]
 struct Slot {
     /// The sum over a round is 0.
     balance: u64,
     identity: u64,
+    /// The same without sizes, and a sum that is 0 if the ranks agree on those.
+    outline: u64,
+    discord: u64,
     /// The most that a rank has.
     calls: usize,
     is_needed: bool,
@@ -51,7 +66,7 @@ struct Slot {
 impl Selection {
     /// All that bears on whether ranks agree, and on whether their ops can complete.
     pub fn distinct(job: &Job, steps: StepRange) -> Self {
-        let selection = Self::without_repeats(job, steps, |_, _| false);
+        let selection = Self::of_rounds(job, steps, Purpose::Diagnosis, |_, _| false);
         let creations: usize = job.ranks.iter().map(|history| history.calls.creations.groups.len()).sum();
         if creations > MOST_CREATIONS { selection.without_bystanders(job) } else { selection }
     }
@@ -59,30 +74,38 @@ impl Selection {
     /// Without the rounds that repeat earlier ones, unless any segment of them `is_needed`. A round in `steps` does
     /// not stand for one outside them.
     pub fn without_repeats(job: &Job, steps: StepRange, is_needed: impl Fn(&History, Segment<'_>) -> bool) -> Self {
+        Self::of_rounds(job, steps, Purpose::Other, is_needed)
+    }
+
+    fn of_rounds(
+        job: &Job,
+        steps: StepRange,
+        purpose: Purpose,
+        is_needed: impl Fn(&History, Segment<'_>) -> bool,
+    ) -> Self {
         let mut first_slots = vec![0; job.ranks.iter().map(|history| history.steps.len() + 2).max().unwrap_or(1)];
         for (step, index, _) in job.ranks.iter().flat_map(places) {
             first_slots[step + 1] = first_slots[step + 1].max(index + 1);
         }
         (1..first_slots.len()).for_each(|step| first_slots[step] += first_slots[step - 1]);
         let (mut slots, weights) = (vec![Slot::default(); first_slots[first_slots.len() - 1]], Weights::of(job));
-        let balances: Vec<_> = job.ranks.par_iter().map(|history| weights.of_blocks(job, history)).collect();
-        for (history, balances) in job.ranks.iter().zip(balances) {
+        let is_varied =
+            purpose == Purpose::Diagnosis && job.ranks.iter().any(|it| it.calls.blocks().nth(FEW_BLOCKS).is_some());
+        let blocks: Vec<_> = job.ranks.par_iter().map(|history| weights.of_blocks(job, history, is_varied)).collect();
+        for (history, blocks) in job.ranks.iter().zip(blocks) {
             let window = history.window(steps).0;
             for (step, index, segment) in places(history) {
-                let (slot, block) = (&mut slots[first_slots[step] + index], segment.block_id() as u64);
-                let is_inside = u64::from(window.contains(&segment.range().start));
-                slot.balance = slot.balance.wrapping_add(balances[segment.block_id()]);
-                slot.identity = slot.identity.wrapping_add(mix([history.rank.0.into(), block << 1 | is_inside]));
-                slot.calls = slot.calls.max(segment.range().len());
-                // Its block does not say which groups it creates.
-                let creates = segment
-                    .calls()
-                    .next()
-                    .is_some_and(|call| matches!(call.action(), Action::NewGroup | Action::DestroyGroup));
-                slot.is_needed |= creates || is_needed(history, segment);
+                let (slot, block) = (&mut slots[first_slots[step] + index], &blocks[segment.block_id()]);
+                let weight = if window.contains(&segment.range().start) { 1 } else { 3 };
+                slot.balance = slot.balance.wrapping_add(block.balance);
+                slot.identity = slot.identity.wrapping_add(block.identity.wrapping_mul(weight));
+                slot.outline = slot.outline.wrapping_add(block.outline.wrapping_mul(weight));
+                slot.discord = slot.discord.wrapping_add(block.discord);
+                slot.calls = slot.calls.max(block.calls);
+                slot.is_needed = slot.is_needed || block.is_needed || is_needed(history, segment);
             }
         }
-        let repeats = repeats_by_slot(&slots);
+        let repeats = repeats_by_slot(&slots, purpose == Purpose::Other || !job.finished());
         let select = |history: &History| {
             let mut selected = Vec::<Selected>::new();
             for (step, index, segment) in places(history) {
@@ -97,6 +120,10 @@ impl Selection {
             selected
         };
         Self(Some(job.ranks.par_iter().map(select).collect()))
+    }
+
+    pub fn has_every_call(&self) -> bool {
+        self.0.is_none()
     }
 
     pub fn none(job: &Job) -> Self {
@@ -149,12 +176,13 @@ fn places(history: &History) -> impl Iterator<Item = (usize, usize, Segment<'_>)
 }
 
 /// For each slot, how many rounds its own stands for, or 0 if that is left out.
-fn repeats_by_slot(slots: &[Slot]) -> Vec<u32> {
+fn repeats_by_slot(slots: &[Slot], keeps_end: bool) -> Vec<u32> {
     let (mut rounds, mut round) = (Vec::new(), Slot::default());
     for (index, slot) in slots.iter().enumerate() {
-        let (balance, identity) = (round.balance.wrapping_add(slot.balance), mix([round.identity, slot.identity]));
-        round =
-            Slot { balance, identity, calls: round.calls + slot.calls, is_needed: round.is_needed || slot.is_needed };
+        let agrees = (round.balance, slot.balance, slot.discord) == (0, 0, 0);
+        let identity = mix([round.identity, if agrees { slot.outline } else { slot.identity }]);
+        let (balance, calls) = (round.balance.wrapping_add(slot.balance), round.calls + slot.calls);
+        round = Slot { balance, identity, calls, is_needed: round.is_needed || slot.is_needed, ..Slot::default() };
         if balance == 0 || index + 1 == slots.len() {
             rounds.push((index + 1, std::mem::take(&mut round)));
         }
@@ -163,7 +191,7 @@ fn repeats_by_slot(slots: &[Slot]) -> Vec<u32> {
     for (index, (_, round)) in rounds.iter().enumerate() {
         let earlier = *seen.entry(round.identity).and_modify(|count| *count += 1).or_default();
         is_kept[index] |= round.is_needed || earlier < NEW_ROUNDS;
-        if earlier == 0 || index + 1 == rounds.len() {
+        if earlier == 0 || (keeps_end && index + 1 == rounds.len()) {
             is_kept[index - margin(rounds[..index].iter().rev())..=index + margin(&rounds[index + 1..])].fill(true);
         }
     }
@@ -206,11 +234,43 @@ impl Weights {
         Self { groups: groups.collect() }
     }
 
-    fn of_blocks(&self, job: &Job, history: &History) -> Vec<u64> {
+    /// `is_varied` says whether to look past sizes.
+    fn of_blocks(&self, job: &Job, history: &History, is_varied: bool) -> Vec<Slot> {
+        let (rank, outlines) = (history.rank, is_varied.then(|| history.calls.outlines(&history.ops)));
+        let (mut weights, mut ordinals) = (vec![[None; 2]; history.ops.len()], FxHashMap::<u64, u64>::default());
+        let digest = |id: OpId| {
+            let op = history.op(id);
+            Transfer::of(job, rank, &op)
+                .ok()
+                .and_then(|_| Digest::of(&op, || Place::of(&job.groups[&op.key.pg_id], rank)))
+        };
+        let digests = Vec::from_iter(history.ops.ids().take_while(|_| is_varied).map(digest));
         let of_block = |(segment, _): (Segment<'_>, usize)| {
-            let issues = segment.calls().filter_map(|call| call.issue());
-            let ops = issues.flat_map(|issue| issue.ops.iter().map(|&op| (history.shape(op), issue.ops.len() > 1)));
-            ops.filter_map(|(op, in_batch)| self.of_op(job, history.rank, op, in_batch)).fold(0, u64::wrapping_add)
+            let identity = mix([rank.0.into(), segment.block_id() as u64]);
+            let outline = outlines.as_ref().map_or(identity, |all| mix([rank.0.into(), all[segment.block_id()]]));
+            // A block does not say which groups it creates.
+            let is_needed =
+                segment.calls().take(1).any(|it| matches!(it.action(), Action::NewGroup | Action::DestroyGroup));
+            let mut block = Slot { identity, outline, calls: segment.range().len(), is_needed, ..Slot::default() };
+            ordinals.clear();
+            for issue in segment.calls().filter_map(|call| call.issue()) {
+                for &id in &issue.ops {
+                    let (op, in_batch) = (history.shape(id), issue.ops.len() > 1);
+                    let weight = *weights[id.index()][usize::from(in_batch)]
+                        .get_or_insert_with(|| self.of_op(job, rank, op, in_batch).unwrap_or(0));
+                    block.balance = block.balance.wrapping_add(weight);
+                    let Some(digest) = digests.get(id.index()) else { continue };
+                    // On one rank, the ops of one sequence have one weight.
+                    let ordinal = *ordinals.entry(weight).and_modify(|count| *count += 1).or_default();
+                    let discord = digest.map_or(mix([identity, ordinal]), |Digest { hash, balance }| {
+                        let pairwise =
+                            (u64::from(balance) << 32).wrapping_mul(mix([op.key.pg_id.0.into(), ordinal]) | 1);
+                        weight.wrapping_mul(mix([hash.into(), ordinal])).wrapping_add(pairwise)
+                    });
+                    block.discord = block.discord.wrapping_add(discord);
+                }
+            }
+            block
         };
         history.calls.blocks().map(of_block).collect()
     }

@@ -13,7 +13,7 @@ mod tokens;
 
 use std::collections::BTreeMap;
 
-use crate::{End, Frame, Lost, Note, Process, Record, Run, Stack, Stall, Thread, variables};
+use crate::{End, Frame, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack, variables};
 
 /// What stands in a credential's place, and for the value of a variable that is not known. It is nobody's setting.
 pub const WITHHELD: &str = "<withheld>";
@@ -28,15 +28,12 @@ pub(crate) fn may_be_in(record: &Record) -> bool {
 pub fn strip(record: &mut Record) {
     match record {
         Record::Run(run) => strip_run(run),
-        Record::Process(Process { settings, .. }) => strip_settings(settings),
+        Record::Process(Process { settings, .. }) => strip_shared(settings, strip_settings),
         Record::Stack(Stack { frames, .. }) => strip_frames(frames),
         Record::Thread(Thread { name, .. }) => name.iter_mut().for_each(text::strip_message),
         Record::Note(Note { text }) | Record::Lost(Lost { reason: text }) => text::strip_message(text),
         Record::Stall(Stall { threads, .. }) => {
-            for thread in threads {
-                strip_frames(&mut thread.frames);
-                thread.name.iter_mut().for_each(text::strip_message);
-            }
+            strip_shared(threads, |threads| threads.iter_mut().for_each(strip_thread))
         }
         Record::End(End { exception, traceback, reason, .. }) => {
             exception.iter_mut().chain(reason).for_each(text::strip_message);
@@ -52,6 +49,25 @@ pub fn strip_run(Run { labels, replay_options, job_id, failure, .. }: &mut Run) 
     failure.iter_mut().for_each(text::strip_message);
 }
 
+pub(crate) fn stripped_message(mut message: String) -> String {
+    text::strip_message(&mut message);
+    message
+}
+
+/// It stays shared unless it changes.
+fn strip_shared<T: Clone + PartialEq>(shared: &mut Shared<T>, strip: impl FnOnce(&mut T)) {
+    let mut stripped = T::clone(shared);
+    strip(&mut stripped);
+    if stripped != **shared {
+        *shared = stripped.into();
+    }
+}
+
+fn strip_thread(ThreadStack { frames, name, .. }: &mut ThreadStack) {
+    strip_frames(frames);
+    name.iter_mut().for_each(text::strip_message);
+}
+
 fn strip_settings(settings: &mut BTreeMap<String, String>) {
     for (name, value) in settings {
         if variables::is_known(name) { text::strip_value(name, value) } else { WITHHELD.clone_into(value) }
@@ -65,5 +81,5 @@ pub(crate) fn may_be_in_frame(frame: &Frame) -> bool {
 
 pub(crate) fn strip_frames(frames: &mut [Frame]) {
     let odd = frames.iter_mut().filter(|frame| may_be_in_frame(frame));
-    odd.for_each(|frame| text::strip_value("file", &mut frame.file));
+    odd.for_each(|frame| strip_shared(&mut frame.file, |file| text::strip_value("file", file)));
 }

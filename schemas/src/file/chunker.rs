@@ -10,7 +10,7 @@ use crate::digest::is_pairwise;
 use crate::rows::{self, RowReader};
 use crate::stream::Encoder;
 use crate::tally::Tally;
-use crate::{Entry, Frame, Rank, Record, Stack, StackId, Trace};
+use crate::{EndState, Entry, Frame, Lost, Rank, Record, Stack, StackId, Trace, credentials};
 
 /// A chunk is closed once its records weigh this much, as 8,192 rows do. It is what one flipped bit can cost.
 pub(super) const CHUNK_WEIGHT: usize = 128 << 10;
@@ -32,6 +32,34 @@ pub(super) struct Checkpoint {
     pub ordinal: u32,
     pub lasting_before: u64,
     pub counts: Block,
+}
+
+/// What a rank's records were found to hold.
+#[derive(Default)]
+pub(super) struct Found {
+    pub ops: u64,
+    /// Its counts and its end are unknown from then on.
+    pub has_hole: bool,
+    pub end: EndState,
+    pub caveats: Vec<String>,
+}
+
+impl Found {
+    fn add(&mut self, record: &Record) {
+        let caveat = match record {
+            _ if self.has_hole => None,
+            Record::Note(note) => Some(note.text.clone()),
+            Record::Lost(lost) => Some(Lost::caveat(&lost.reason)),
+            Record::End(end) if end.is_end_of_range() => return self.end = EndState::Finished,
+            Record::End(end) => {
+                self.end = end.state;
+                end.caveat(&self.caveats)
+            }
+            _ => None,
+        };
+        self.has_hole |= matches!(record, Record::Lost(_));
+        self.caveats.extend(caveat.map(credentials::stripped_message));
+    }
 }
 
 /// The second copies of a rank's lasting records.
@@ -70,8 +98,7 @@ pub(super) struct Chunker<'a, F> {
     tally: Tally,
     checkpoints: Vec<Checkpoint>,
     has_begun: bool,
-    /// Why the rank's first hole is there. Its counts are unknown from then on.
-    hole: Option<String>,
+    found: Found,
     /// The ops before its first record.
     ops_before: u64,
 }
@@ -131,9 +158,10 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
             Record::Counts(counts) => {
                 (self.has_begun, self.row.begins_late, self.ops_before) = (true, true, counts.ops())
             }
-            Record::Lost(lost) => drop(self.hole.get_or_insert_with(|| lost.reason.clone())),
+
             _ => self.has_begun |= record.is_counted(),
         }
+        self.found.add(&record);
         self.tally.observe_at(t_ns, &record);
     }
 
@@ -148,9 +176,9 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
 
 impl<'a, F: FnMut(Output)> Chunker<'a, F> {
     pub fn new(trace: &'a Trace, rank: Option<Rank>, buffers: &'a mut Buffers, put: F) -> Self {
-        let (tally, checkpoints, has_begun, hole, ops_before) = Default::default();
+        let (tally, checkpoints, has_begun, found, ops_before) = Default::default();
         let row = IndexRow { rank, ..IndexRow::default() };
-        Self { buffers, trace, put, row, tally, checkpoints, has_begun, hole, ops_before }
+        Self { buffers, trace, put, row, tally, checkpoints, has_begun, found, ops_before }
     }
 
     /// Has `write` add a record to the chunk, and to the lasting records if it is one.
@@ -171,8 +199,8 @@ impl<'a, F: FnMut(Output)> Chunker<'a, F> {
         }
     }
 
-    /// Gives what is left. Returns how many ops the rank's records hold, and why its first hole is there.
-    pub fn finish(mut self) -> (u64, Option<String>) {
+    /// Gives what is left.
+    pub fn finish(mut self) -> Found {
         self.close_chunk();
         let Lasting { writer, blocks, count } = &mut self.buffers.lasting;
         let starts = if self.row.ordinal >= LONG_CHUNKS { std::mem::take(&mut self.checkpoints) } else { Vec::new() };
@@ -181,7 +209,7 @@ impl<'a, F: FnMut(Output)> Chunker<'a, F> {
         writer.clear();
         (*blocks, *count) = Default::default();
         self.forget_templates();
-        (self.tally.counts().ops().saturating_sub(self.ops_before), self.hole)
+        Found { ops: self.tally.counts().ops().saturating_sub(self.ops_before), ..self.found }
     }
 
     #[inline(never)]
@@ -195,7 +223,7 @@ impl<'a, F: FnMut(Output)> Chunker<'a, F> {
     fn add_checkpoint(&mut self) {
         let (now, Buffers { chunk, lasting, .. }) = (self.row.ordinal, &mut *self.buffers);
         let lasting_weight = lasting.blocks.len() * CHUNK_WEIGHT + lasting.writer.weight();
-        if now as usize * CHUNK_WEIGHT < WORTHWHILE * lasting_weight || self.row.rank.is_none() || self.hole.is_some() {
+        if now as usize * CHUNK_WEIGHT < WORTHWHILE * lasting_weight || self.row.rank.is_none() || self.found.has_hole {
             return;
         }
         self.checkpoints.retain(|old| (now - old.ordinal).ilog2() <= old.ordinal.trailing_zeros() + 1);

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use serde::Deserialize;
 
@@ -47,6 +48,8 @@ pub(crate) struct TraceFile {
     /// The world's chunks and then each rank's, by their ordinals.
     chunks: Vec<IndexRow>,
     tables: Vec<Table>,
+    /// The first that no thread has begun to read.
+    next_table: AtomicUsize,
     /// Where frames begin, in order. None reaches past the next, so that no byte is read for two of them.
     starts: Vec<u64>,
     /// For the world and each rank up to the last with a chunk, the place of its first in `chunks`.
@@ -85,7 +88,7 @@ impl TraceFile {
             firsts.resize(slot(row.rank.min(Some(Rank(MAX_RANKS)))) + 1, place);
         }
         let (source, len) = (Source::Bytes(Vec::new()), bytes.len() as u64);
-        Self { source, len, version, chunks, tables, starts, firsts, has_index }
+        Self { source, len, version, chunks, tables, next_table: AtomicUsize::new(0), starts, firsts, has_index }
     }
 
     /// About what they would be in format 1.
@@ -206,6 +209,12 @@ impl StackSource for TraceFile {
     #[inline]
     fn stack(&self, number: u64, stacks: &Stacks) -> Option<&SharedStack> {
         let table = self.tables[..self.tables.partition_point(|table| u64::from(table.first) <= number)].last()?;
+        // Ranks need the same tables at the same time, so a thread reads the next one rather than wait for this.
+        while table.stacks.get().is_none()
+            && let Some(next) = self.tables.get(self.next_table.fetch_add(1, Relaxed))
+        {
+            next.stacks.get_or_init(|| self.read_table(next, stacks));
+        }
         table.stacks.get_or_init(|| self.read_table(table, stacks)).get((number - u64::from(table.first)) as usize)
     }
 }

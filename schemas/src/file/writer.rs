@@ -1,6 +1,7 @@
 //! Writes a trace file front to back, so that a pipe will do. Ranks are read and encoded on all cores, and the bytes do
 //! not depend on how many there are.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -8,12 +9,12 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use rustc_hash::FxHashMap;
 
 use super::IndexRow;
-use super::chunker::{Buffers, Chunker, Output};
+use super::chunker::{Buffers, Chunker, Found, Output};
 use super::frame::{CHUNK, FOOTER, Frame, INDEX, LEANS, SIGNATURE, STACK, START};
 use super::stack_table::TableWriter;
 use crate::block::Block;
 use crate::rows::RowReader;
-use crate::{Entry, FORMAT_VERSION, Rank, Trace};
+use crate::{EndState, Entry, FORMAT_VERSION, Rank, Trace};
 
 /// A thread hands over ranks whole, unless one has more stored bytes than this.
 const LONG_RANK: u64 = 32 << 20;
@@ -32,8 +33,19 @@ const MOST_HELD: usize = 256 << 10;
 pub struct Written {
     /// Over all ranks, graph launches expanded.
     pub ops: u64,
-    /// Each rank whose records have a hole, and why the first is there.
-    pub holes: Vec<(Rank, String)>,
+    /// By rank.
+    pub ends: Vec<EndState>,
+    /// The ranks whose records have a hole.
+    pub holed: BTreeSet<Rank>,
+    /// What a reader should be told about their records, in the order of the ranks.
+    pub caveats: Vec<(Rank, String)>,
+}
+
+impl Written {
+    /// Whether every rank ran to its end.
+    pub fn is_finished(&self) -> bool {
+        self.ends.iter().all(|&end| end == EndState::Finished)
+    }
 }
 
 pub(crate) fn write(trace: &Trace, out: impl Write) -> io::Result<Written> {
@@ -66,13 +78,15 @@ pub(crate) fn write(trace: &Trace, out: impl Write) -> io::Result<Written> {
             }
             turns.flatten().try_for_each(|output| writer.add(output))?;
         }
-        let mut all = Written::default();
+        let mut all = Written { ends: vec![EndState::Unknown; ranks], ..Written::default() };
         for worker in workers {
-            let Written { ops, holes } = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            all.ops = all.ops.saturating_add(ops);
-            all.holes.extend(holes);
+            for (rank, found) in worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+                (all.ops, all.ends[rank.index()]) = (all.ops.saturating_add(found.ops), found.end);
+                all.holed.extend(found.has_hole.then_some(rank));
+                all.caveats.extend(found.caveats.into_iter().map(|text| (rank, text)));
+            }
         }
-        all.holes.sort();
+        all.caveats.sort_by_key(|&(rank, _)| rank);
         io::Result::Ok(all)
     })?;
     writer.finish().map(|()| written)
@@ -84,8 +98,8 @@ fn encode(
     batches: impl Iterator<Item = Range<usize>>,
     most: usize,
     sender: &SyncSender<Vec<Output>>,
-) -> Written {
-    let (mut written, mut buffers) = (Written::default(), Buffers::default());
+) -> Vec<(Rank, Found)> {
+    let (mut written, mut buffers) = (Vec::new(), Buffers::default());
     for batch in batches {
         let mut turn = Vec::new();
         for rank in batch.map(|rank| Rank(rank as u32)) {
@@ -96,9 +110,7 @@ fn encode(
                 turn.push(output);
             });
             trace.read_rows(rank, &mut chunker);
-            let (ops, hole) = chunker.finish();
-            written.ops = written.ops.saturating_add(ops);
-            written.holes.extend(hole.map(|reason| (rank, reason)));
+            written.push((rank, chunker.finish()));
         }
         if sender.send(turn).is_err() {
             break;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::vocabulary::Unseen;
-use crate::{Init, Origin, PgId, Rank, StackId, StreamId, ThreadId};
+use crate::{Init, Origin, PgId, Rank, Shared, StackId, StreamId, ThreadId};
 
 records! {
     /// The world that the trace holds: the ranks of one rendezvous and attempt.
@@ -100,9 +100,9 @@ records! {
         /// How calls were caught: `native` or `portable`.
         hook: Option<String>,
         /// Versions, under the names `python`, `torch`, `cuda`, `rocm`, `nccl` and `driver`.
-        versions: BTreeMap<String, String>,
+        versions: Shared<BTreeMap<String, String>>,
         /// NCCL, torch and CUDA environment variables. `<withheld>` stands for a value, or a part of one, that is not kept.
-        settings: BTreeMap<String, String>,
+        settings: Shared<BTreeMap<String, String>>,
         /// The file from which the communication library was loaded.
         library: Option<String>,
         /// The sorts of call that the recorder could not see in this release of torch, so that their absence tells nothing.
@@ -136,12 +136,12 @@ records! {
     /// One frame of a call stack.
     Frame {
         /// The source file.
-        file: String,
+        file: Shared<String>,
         ..
         /// The line, from 1.
         line: Option<u32>,
         /// The function's name.
-        function: String,
+        function: Shared<String>,
         /// Whether the frame belongs to torch, commtrace or Python's own library rather than to the job.
         internal: bool,
     }
@@ -176,16 +176,19 @@ records! {
 
 impl Group {
     /// Whether the host is the stream, as on gloo: sync ops and waits block it, and p2p ops are matched by tag.
+    #[inline]
     pub fn runs_on_host(&self) -> bool {
         Self::backend_runs_on_host(self.backend.as_deref())
     }
 
     /// Whether a send or receive outside a batch has a two-rank communicator of its own.
+    #[inline]
     pub fn has_pairs(&self) -> bool {
         self.pairs.unwrap_or(self.init != Init::Eager)
     }
 
     /// [`Self::runs_on_host`], for a group of which only the backend is known yet.
+    #[inline]
     pub fn backend_runs_on_host(backend: Option<&str>) -> bool {
         backend == Some("gloo")
     }
@@ -201,7 +204,7 @@ impl Stack {
 impl Frame {
     /// `train.py:41`. An absolute path is cut down to the file's name.
     pub fn site(&self) -> String {
-        let path = Path::new(&self.file);
+        let path = Path::new(&*self.file);
         let file = path.file_name().filter(|_| path.is_absolute()).and_then(|name| name.to_str()).unwrap_or(&self.file);
         self.line.map_or_else(|| file.to_owned(), |line| format!("{file}:{line}"))
     }
@@ -210,6 +213,6 @@ impl Frame {
     pub fn from_site(site: &str) -> Self {
         let parts = site.rsplit_once(':').and_then(|(file, line)| Some((file, Some(line.parse().ok()?))));
         let (file, line) = parts.unwrap_or((site, None));
-        Self { file: file.to_owned(), line, ..Self::default() }
+        Self { file: file.into(), line, ..Self::default() }
     }
 }

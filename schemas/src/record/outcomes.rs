@@ -1,6 +1,6 @@
 //! Records of what came of a rank's calls, and of the rank itself.
 
-use crate::{EndState, Frame, GraphId, OpKey, PgId, Rank, ThreadId};
+use crate::{EndState, Frame, GraphId, OpKey, PgId, Rank, Shared, ThreadId};
 
 const END_OF_WINDOW: &str = "its source ends here";
 
@@ -134,7 +134,7 @@ records! {
         since_ns: u64,
         ..
         /// Its threads.
-        threads: Vec<ThreadStack>,
+        threads: Shared<Vec<ThreadStack>>,
     }
 
     /// Where one thread is.
@@ -183,6 +183,13 @@ impl Counts {
     }
 }
 
+impl Lost {
+    /// What a reader should be told of a rank whose records stop for this reason.
+    pub fn caveat(reason: &str) -> String {
+        format!("its records are cut off: {reason}")
+    }
+}
+
 impl End {
     pub fn new(state: EndState) -> Self {
         Self { state, ..Self::default() }
@@ -198,6 +205,12 @@ impl End {
     pub fn is_end_of_range(&self) -> bool {
         let reason = self.reason.as_deref().unwrap_or_default();
         reason.starts_with("recording was limited to steps") || reason == END_OF_WINDOW
+    }
+
+    /// Why it is unknown, unless one of the rank's notes says that.
+    pub fn caveat(&self, notes: &[String]) -> Option<String> {
+        let reason = self.reason.as_ref().filter(|reason| self.state == EndState::Unknown && !notes.contains(reason));
+        reason.map(|reason| format!("how it ended is unknown: {reason}"))
     }
 
     pub fn unknown(reason: impl Into<String>) -> Self {

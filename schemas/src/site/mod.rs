@@ -151,7 +151,7 @@ impl<'a> Parts<'a> {
         let at = self.inner.iter().position(|frame| !frame.is_plumbing()).or(self.inner.len().checked_sub(1))?;
         let mut nearest = self.inner[..=at].iter().rev().chain(&self.inner[at + 1..]);
         let named = nearest.find(|frame| !frame.has_common_name()).unwrap_or(&self.inner[at]);
-        let (library, function) = (named.library()?.name.to_owned(), named.function.clone());
+        let (library, function) = (named.library()?.name.to_owned(), named.function.to_string());
         Some(Operation { library, function, line: self.inner[at].site(), is_ambiguous: false })
     }
 }

@@ -87,7 +87,7 @@ impl Frame {
     /// A frame of a Python program's stack, which is `internal` if it is the runtime's.
     pub fn of_python(file: String, line: Option<u32>, function: String) -> Self {
         let internal = is_runtime(&file) || (file == "<string>" && function == "__init__");
-        Self { file, line, function, internal }
+        Self { file: file.into(), line, function: function.into(), internal }
     }
 
     pub fn library(&self) -> Option<Library<'_>> {

@@ -133,8 +133,8 @@ fn process(nccl: *const ()) -> Process {
         host: std::fs::read_to_string("/proc/sys/kernel/hostname").ok().map(|name| name.trim().to_owned()),
         pid: Some(std::process::id()),
         hook: Some("nccl".to_owned()),
-        versions: BTreeMap::from_iter(version),
-        settings: environment::settings(),
+        versions: BTreeMap::from_iter(version).into(),
+        settings: environment::settings().into(),
         library: library.map(|path| path.to_string_lossy().into_owned()),
         ..Process::default()
     }

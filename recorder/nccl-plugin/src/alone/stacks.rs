@@ -50,10 +50,10 @@ fn frames_at(address: usize) -> Vec<Frame> {
         let file = symbol.filename().map_or(offset.clone(), |file| file.to_string_lossy().into_owned());
         // NCCL may be linked into the program.
         let internal = ["nccl", "pnccl", "taskAppend"].iter().any(|start| function.starts_with(start));
-        frames.push(Frame { file, line: symbol.lineno(), function, internal });
+        frames.push(Frame { file: file.into(), line: symbol.lineno(), function: function.into(), internal });
     });
     if frames.is_empty() {
-        frames.push(Frame { file: offset, ..Frame::default() });
+        frames.push(Frame { file: offset.into(), ..Frame::default() });
     }
     frames
 }

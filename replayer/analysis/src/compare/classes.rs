@@ -1,14 +1,13 @@
 //! A run's ops, put together where they have the same call site, kind, group and size.
 
-use std::collections::BTreeMap;
-
 use commtrace_model::custom::own_name;
 use commtrace_model::{Job, MatchedOpId};
 use commtrace_schemas::{OpKind, PgId, Site};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::series::Estimate;
-use crate::bandwidth;
+
 use crate::time::{Costs, Times};
 
 /// With more sizes than this, a call site's size is taken to vary with the data, and its ops are one class.
@@ -45,20 +44,18 @@ pub(super) struct OpClass {
 struct Sample {
     id: MatchedOpId,
     bytes: u64,
-    count: usize,
-    ranks: usize,
+    count: u32,
+    ranks: u32,
     transfer_ms: Option<f64>,
     waiting_ms: Option<f64>,
     first_use: bool,
 }
 
-pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
-    let exposed = costs.sites.iter().filter(|cost| cost.exposed_ms > 0.0);
-    let exposed = BTreeMap::from_iter(exposed.map(|it| {
-        ((it.kind, it.name.as_deref(), it.site.as_ref()), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
-    }));
-    let mut classes = times.map_groups(|pg_id, matched_ops| {
-        let (mut sites, mut known, mut by_site) = (BTreeMap::new(), FxHashMap::default(), Vec::<Vec<Sample>>::new());
+/// In the order of their groups, and so far without exposure.
+pub(super) fn of(job: &Job, times: &Times<'_>) -> Vec<OpClass> {
+    times.map_groups(|pg_id, matched_ops| {
+        let (mut sites, mut known, mut by_site) =
+            (FxHashMap::default(), FxHashMap::default(), Vec::<Vec<Sample>>::new());
         for (matched, participant) in matched_ops.filter_map(|matched| Some((matched, matched.participants().next()?)))
         {
             let history = job.rank(participant.rank);
@@ -75,56 +72,56 @@ pub(super) fn of(job: &Job, times: &Times<'_>, costs: &Costs) -> Vec<OpClass> {
             let (time, mean_ms) = (times.of(matched), |ns: u64, ranks: u64| ns as f64 / ranks as f64 / members / 1e6);
             by_site[site].push(Sample {
                 id: matched.id,
-                bytes: bandwidth::bytes(job, matched),
-                count: matched.repeats,
-                ranks: matched.size(),
+                bytes: times.bytes(matched),
+                count: matched.repeats as u32,
+                ranks: matched.size() as u32,
                 transfer_ms: time.filter(|it| it.transfers > 0).map(|it| mean_ms(it.transfer_ns, it.transfers)),
                 waiting_ms: time.map(|it| mean_ms(it.waiting_ns, matched.size() as u64)),
                 first_use: matched.is_first,
             });
         }
-        let mut classes = Vec::new();
-        for ((kind, name, site), index) in sites {
-            let mut samples = std::mem::take(&mut by_site[index]);
-            samples.sort_by_key(|sample| (sample.bytes, sample.id));
-            let is_fixed = samples.chunk_by(|a, b| a.bytes == b.bytes).nth(MAX_SIZES).is_none();
+        let mut sites =
+            Vec::from_iter(sites.into_iter().map(|(what, index)| (what, std::mem::take(&mut by_site[index]))));
+        sites.par_sort_unstable_by_key(|&(what, _)| what);
+        let classes = sites.into_par_iter().flat_map_iter(|((kind, name, site), mut samples)| {
+            let mut sizes = Vec::new();
+            let is_fixed = samples.iter().all(|sample| {
+                sizes.extend((!sizes.contains(&sample.bytes)).then_some(sample.bytes));
+                sizes.len() <= MAX_SIZES
+            });
             let size = |sample: &Sample| is_fixed.then_some(sample.bytes);
             samples.sort_by_key(|sample| (size(sample), sample.id));
-            for alike in samples.chunk_by(|a, b| size(a) == size(b)) {
-                let key = ClassKey {
-                    kind,
-                    name: name.map(str::to_owned),
-                    pg_id,
-                    site: site.cloned(),
-                    bytes: size(&alike[0]),
-                };
-                classes.push(class(
-                    key,
-                    alike,
-                    job.ranks.len(),
-                    exposed.get(&(kind, name, site)).copied().unwrap_or(0.0),
-                ));
-            }
-        }
-        classes
-    });
-    classes.sort_by(|a, b| a.key.cmp(&b.key));
-    classes
+            let key = |bytes| ClassKey { kind, name: name.map(str::to_owned), pg_id, site: site.cloned(), bytes };
+            let alike = samples.chunk_by(|a, b| size(a) == size(b));
+            Vec::from_iter(alike.map(|alike| class(key(size(&alike[0])), alike, job.ranks.len())))
+        });
+        classes.collect()
+    })
 }
 
-fn class(key: ClassKey, samples: &[Sample], world_size: usize, exposed: f64) -> OpClass {
-    let count = samples.iter().map(|it| it.count as f64).sum();
+pub(super) fn add_exposure(classes: &mut [OpClass], costs: &Costs) {
+    let exposed = costs.sites.iter().filter(|cost| cost.exposed_ms > 0.0);
+    let exposed = FxHashMap::from_iter(exposed.map(|it| {
+        ((it.kind, it.name.as_deref(), it.site.as_ref()), (it.exposed_ms / (it.transfer_ms + it.waiting_ms)).min(1.0))
+    }));
+    classes.par_iter_mut().for_each(|OpClass { key, exposed: share, .. }| {
+        *share = exposed.get(&(key.kind, key.name.as_deref(), key.site.as_ref())).copied().unwrap_or(0.0);
+    });
+}
+
+fn class(key: ClassKey, samples: &[Sample], world_size: usize) -> OpClass {
+    let count = samples.iter().map(|it| f64::from(it.count)).sum();
     // A first use includes setting up connections.
     let estimate = |part: fn(&Sample) -> Option<f64>| {
         Estimate::of(&Vec::from_iter(samples.iter().filter(|it| !it.first_use).filter_map(part)))
     };
     OpClass {
         key,
-        mean_bytes: samples.iter().map(|it| it.bytes as f64 * it.count as f64).sum::<f64>() / count,
+        mean_bytes: samples.iter().map(|it| it.bytes as f64 * f64::from(it.count)).sum::<f64>() / count,
         count,
-        reach: samples[0].ranks as f64 / world_size as f64,
+        reach: f64::from(samples[0].ranks) / world_size as f64,
         transfer: estimate(|it| it.transfer_ms),
         waiting: estimate(|it| it.waiting_ms),
-        exposed,
+        exposed: 0.0,
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Profile;
 use crate::conditions::Placement;
-use crate::findings::{CheckOptions, check};
+use crate::findings::{CheckOptions, Diagnosis, Finding, check_briefly};
 use crate::{count, fold_ranks};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -24,14 +24,19 @@ pub struct Health {
 }
 
 impl Health {
-    pub(super) fn of(job: &Job) -> Self {
+    /// A job that did not run through is checked, unless its diagnosis is at hand.
+    pub(super) fn of(job: &Job, diagnosis: Option<&Diagnosis>) -> Self {
         let unfinished = job.ranks.iter().filter(|it| it.end.state != EndState::Finished && !it.end.is_end_of_range());
         // Other sources may not say how a rank ended, and then it counts as finished.
         let ran_through = job.finished() && matches!(job.run.origin, Origin::Recorded | Origin::Replayed);
-        let findings = if ran_through { Vec::new() } else { check(job, &CheckOptions::default()).findings };
-        let error = findings.into_iter().find(|finding| finding.is_error());
+        let first_error = |findings: &[Finding]| findings.iter().find(|it| it.is_error()).map(|it| it.message.clone());
+        let error = match diagnosis {
+            _ if ran_through => None,
+            Some(diagnosis) => first_error(&diagnosis.findings),
+            None => first_error(&check_briefly(job, &CheckOptions::default(), |_| false).0),
+        };
         Self {
-            fault: job.run.failure.clone().or(error.map(|finding| finding.message)),
+            fault: job.run.failure.clone().or(error),
             unfinished_ranks: unfinished.map(|history| history.rank).collect(),
             shared_gpus: Placement::of(job).shared_as.is_some(),
             fell_back: job.run.fell_back,

@@ -12,7 +12,11 @@ pub(super) fn with_common_ids<'a>(base: &'a [Profile], new: &'a [Profile]) -> [C
     [base, new].map(|runs| {
         let mut renamed = Cow::Borrowed(runs);
         for (index, run) in runs.iter().enumerate() {
-            let ids = new.first().map(|model| ids_in(model, run)).unwrap_or_default();
+            let ids = new
+                .first()
+                .filter(|&model| !std::ptr::eq(model, run))
+                .map(|model| ids_in(model, run))
+                .unwrap_or_default();
             if ids.iter().any(|(own, other)| own != other) {
                 rename(&mut renamed.to_mut()[index], &ids);
             }
@@ -72,4 +76,5 @@ fn rename(run: &mut Profile, ids: &BTreeMap<PgId, PgId>) {
         .chain(run.ops.iter_mut().map(|class| &mut class.key.pg_id));
     all.for_each(|pg_id| *pg_id = *ids.get(pg_id).unwrap_or(pg_id));
     run.op_table.sort_by_key(|row| row.pg_id);
+    run.ops.sort_by_key(|class| class.key.pg_id);
 }

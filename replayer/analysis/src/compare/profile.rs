@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use commtrace_model::{Job, Options, Plan, StepRange};
 use commtrace_schemas::{Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use super::classes::{self, OpClass};
@@ -12,9 +13,10 @@ use super::fitness::Health;
 use super::rates::{self, GroupRate};
 use super::series::{Estimate, usual_range, warm_up};
 use super::setup::{self, Signature};
+use crate::findings::Diagnosis;
 use crate::quantile::{median, quantile};
 use crate::steps::StepTime;
-use crate::time::{Costs, StepShares, Times};
+use crate::time::{Costs, Measures, StepShares, Times};
 use crate::{bandwidth, start_up, steps};
 
 /// Times are of the measured steps, which leave out warm-up.
@@ -80,8 +82,20 @@ pub(super) struct RankTime {
 impl Profile {
     /// Measures the `chosen` steps, or else all after the warm-up that it finds.
     pub fn of(job: &Job, name: &str, chosen: Option<StepRange>) -> Self {
-        let all = Vec::from_par_iter(job.ranks.par_iter().flat_map_iter(|history| steps::times_ms(job, history)));
-        let measured = measured_steps(job, &all, chosen);
+        let (profile, health) =
+            rayon::join(|| Self::of_times(&Measures::new(job), name, chosen), || Health::of(job, None));
+        Self { health, ..profile }
+    }
+
+    /// The same for a job that has been checked.
+    pub fn of_checked(measures: &Measures<'_>, diagnosis: &Diagnosis, name: &str, chosen: Option<StepRange>) -> Self {
+        Self { health: Health::of(measures.job, Some(diagnosis)), ..Self::of_times(measures, name, chosen) }
+    }
+
+    /// All but its health.
+    fn of_times(measures: &Measures<'_>, name: &str, chosen: Option<StepRange>) -> Self {
+        let (job, mut all) = (measures.job, Vec::from_par_iter(measures.steps_ms()));
+        let measured = measured_steps(job, &mut all, chosen);
         let window = match (measured.first(), measured.last()) {
             (Some(&(start, _)), Some(&(last, _))) => StepRange { start, end: Some(last + 1) },
             _ => chosen.unwrap_or_default(),
@@ -89,9 +103,13 @@ impl Profile {
         let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
         let plan = Plan::of_matched_ops(job, &Options { steps: window, ..Options::default() });
-        let times = Times::new(job, &plan);
-        let (costs, op_table, start_up) = (times.costs(), bandwidth::rows(job, &times), start_up::rows(job));
-        let (ops, groups) = (classes::of(job, &times, &costs), rates::of(job, &op_table));
+        let times = Times::new(measures, &plan);
+        let (((costs, mut ops), op_table), start_up) = (
+            rayon::join(|| rayon::join(|| times.costs(), || classes::of(job, &times)), || bandwidth::rows(job, &times)),
+            start_up::rows(job),
+        );
+        classes::add_exposure(&mut ops, &costs);
+        let groups = rates::of(job, &op_table);
         let step_times_ms = Vec::from_iter(measured.iter().map(|&(_, ms)| ms));
         let members = |pg_id: PgId| job.groups[&pg_id].ranks.len() as f64 / job.ranks.len() as f64;
         let memory = start_up.iter().filter_map(|row| Some(row.memory_bytes? as f64 * members(row.pg_id)));
@@ -102,7 +120,7 @@ impl Profile {
             labels: job.run.labels.clone(),
             world_size: job.run.world_size,
             setup: setup::of(job, &groups),
-            health: Health::of(job),
+            health: Health::default(),
             step_source: steps::source(job),
             warm_up_steps: window.start.saturating_sub(steps::step_numbers(job).start),
             step_time: StepTime::from_ms(&mut all),
@@ -113,7 +131,7 @@ impl Profile {
             signature: Signature::of(&ops),
             step: Estimate::of(&step_times_ms).filter(|step| step.value > 0.0),
             ops,
-            ranks: rank_times(job, &times, &costs, &measured, periods),
+            ranks: rank_times(measures, &costs, &measured, periods),
             step_times_ms,
             op_table,
             start_up,
@@ -136,10 +154,11 @@ impl Profile {
 }
 
 /// The number of each, and its time in ms on the median rank. `of_ranks` has the same for each rank's steps.
-fn measured_steps(job: &Job, of_ranks: &[(usize, f64)], chosen: Option<StepRange>) -> Vec<(usize, f64)> {
-    let mut by_number = BTreeMap::<_, Vec<_>>::new();
-    of_ranks.iter().for_each(|&(number, ms)| by_number.entry(number).or_default().push(ms));
-    let mut all = Vec::from_iter(by_number.into_iter().filter_map(|(number, mut ms)| Some((number, median(&mut ms)?))));
+fn measured_steps(job: &Job, of_ranks: &mut [(usize, f64)], chosen: Option<StepRange>) -> Vec<(usize, f64)> {
+    of_ranks.par_sort_by_key(|&(number, _)| number);
+    let of_step =
+        |ranks: &[(usize, f64)]| Some((ranks[0].0, median(&mut Vec::from_iter(ranks.iter().map(|it| it.1)))?));
+    let mut all = Vec::from_iter(of_ranks.chunk_by(|a, b| a.0 == b.0).filter_map(of_step));
     if let Some(chosen) = chosen {
         all.retain(|&(number, _)| chosen.contains(number));
         return all;
@@ -151,16 +170,13 @@ fn measured_steps(job: &Job, of_ranks: &[(usize, f64)], chosen: Option<StepRange
     all.split_off(known + found)
 }
 
-fn rank_times(job: &Job, times: &Times<'_>, costs: &Costs, measured: &[(usize, f64)], periods: f64) -> Vec<RankTime> {
+fn rank_times(measures: &Measures<'_>, costs: &Costs, measured: &[(usize, f64)], periods: f64) -> Vec<RankTime> {
     let Some((low, high)) = usual_range(&Vec::from_iter(measured.iter().map(|&(_, ms)| ms))) else { return Vec::new() };
-    let is_usual = |step: usize| {
-        measured
-            .binary_search_by_key(&step, |&(number, _)| number)
-            .is_ok_and(|at| (low..=high).contains(&measured[at].1))
-    };
+    let usual =
+        FxHashSet::from_iter(measured.iter().filter(|(_, ms)| (low..=high).contains(ms)).map(|&(step, _)| step));
     let late = BTreeMap::from_iter(costs.late_ranks.iter().map(|it| (it.rank, it.delay_ms / periods)));
-    let ranks = job.ranks.par_iter().filter_map(|history| {
-        let mean = StepShares::mean(times.shares(history.rank).iter().filter(|it| is_usual(it.step)))?;
+    let ranks = measures.job.ranks.par_iter().filter_map(|history| {
+        let mean = StepShares::mean(measures.shares(history.rank).iter().filter(|it| usual.contains(&it.step)))?;
         Some(RankTime {
             rank: history.rank,
             host: history.process.host.clone(),

@@ -82,13 +82,16 @@ fn overall(parts: impl Iterator<Item = (f64, f64)>) -> Option<f64> {
     (time > 0.0).then(|| moved / time)
 }
 
+/// `items` are in the order of their groups.
+fn of_group<T>(items: &[T], pg_id: PgId, group: impl Fn(&T) -> PgId) -> &[T] {
+    let from = &items[items.partition_point(|item| group(item) < pg_id)..];
+    &from[..from.partition_point(|item| group(item) == pg_id)]
+}
+
 /// Each run's bandwidth on a group, for the first run's mix of the kinds and sizes that all have. Bandwidth depends on
 /// size, so another mix would pass for a change in the network.
 pub(super) fn like_for_like(runs: &[&Profile], pg_id: PgId) -> Option<Vec<Estimate>> {
-    let rows = Vec::from_iter(runs.iter().map(|run| {
-        let from = &run.op_table[run.op_table.partition_point(|row| row.pg_id < pg_id)..];
-        &from[..from.partition_point(|row| row.pg_id == pg_id)]
-    }));
+    let rows = Vec::from_iter(runs.iter().map(|run| of_group(&run.op_table, pg_id, |row| row.pg_id)));
     let mut parts = BTreeMap::<_, Vec<_>>::new();
     for first in *rows.first()? {
         let is_like = |row: &&Row| {
@@ -102,7 +105,7 @@ pub(super) fn like_for_like(runs: &[&Profile], pg_id: PgId) -> Option<Vec<Estima
         }
     }
     let estimate = |(index, run): (usize, &&Profile)| {
-        let classes = run.ops.iter().filter(|class| class.key.pg_id == pg_id);
+        let classes = of_group(&run.ops, pg_id, |class| class.key.pg_id).iter();
         let time = Estimate::sum(classes.filter_map(|class| Some((class.count, class.transfer?))), LONE_OP_NOISE);
         Some(Estimate { value: overall(parts.remove(&index)?.into_iter())?, ..time.unwrap_or_default() })
     };

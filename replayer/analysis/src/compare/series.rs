@@ -83,8 +83,8 @@ fn cut(count: usize) -> usize {
 /// The least and the greatest of the times that are not trimmed.
 pub(super) fn usual_range(times: &[f64]) -> Option<(f64, f64)> {
     let (mut sorted, cut) = (times.to_vec(), cut(times.len()));
-    sorted.sort_unstable_by(f64::total_cmp);
-    Some((*sorted.get(cut)?, sorted[times.len() - 1 - cut]))
+    let last = times.len().checked_sub(cut + 1)?;
+    Some([cut, last].map(|place| *sorted.select_nth_unstable_by(place, f64::total_cmp).1).into())
 }
 
 fn covariance(deviations: &[f64], lag: usize) -> f64 {

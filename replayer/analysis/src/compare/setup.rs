@@ -75,7 +75,7 @@ pub(super) fn of(job: &Job, used: &[GroupRate]) -> BTreeMap<String, String> {
         note("device", history.device.as_ref().and_then(|device| device.name.as_deref()));
         note("host names", process.host.as_deref());
         note("library", process.library.as_deref());
-        process.versions.iter().chain(&process.settings).for_each(|(name, value)| note(name, Some(value)));
+        process.versions.iter().chain(&*process.settings).for_each(|(name, value)| note(name, Some(value)));
     }
     found.into_iter().map(|(what, values)| (what, listed(&values))).collect()
 }

@@ -10,7 +10,7 @@ use super::{Finding, Kind, custom_hang, imported, words};
 
 /// The job's own frames at which a thread stood still, or those of another thread if the rank saved none of it.
 pub(super) fn saved_frames(history: &History, wanted: ThreadId) -> Vec<&Frame> {
-    let threads = history.stall.iter().flat_map(|stall| &stall.threads);
+    let threads = history.stall.iter().flat_map(|stall| &*stall.threads);
     let nearest = threads.min_by_key(|thread| (thread.thread != Some(wanted), thread.thread.is_none()));
     nearest.map_or_else(Vec::new, |thread| own_frames(&thread.frames))
 }

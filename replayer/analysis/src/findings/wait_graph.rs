@@ -133,7 +133,7 @@ fn waits_in(case: Case<'_>, spot: Spot, is_culprit: bool) -> String {
 
 fn elsewhere(case: Case<'_>, rank: Rank) -> (String, Option<Site>) {
     let history = case.job.rank(rank);
-    let threads = history.stall.iter().flat_map(|stall| &stall.threads);
+    let threads = history.stall.iter().flat_map(|stall| &*stall.threads);
     let main = threads.min_by_key(|thread| thread.thread.map_or(u32::MAX, |id| id.0));
     let frames = main.map_or(&history.end.traceback, |thread| &thread.frames);
     (format!("{}, in no op", words::ending(history)), Site::of(frames))

@@ -1,7 +1,5 @@
 //! What ops cost: one by one, by their call sites, and by the rank that kept the others waiting.
 
-use std::collections::BTreeMap;
-
 use commtrace_model::custom::own_name;
 use commtrace_model::{History, MatchedOp, Participant};
 use commtrace_schemas::{OpKey, OpKind, Rank, Site, StackId};
@@ -9,7 +7,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::{Occupancy, Split, Times};
+use super::{Split, Times};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Costs {
@@ -107,7 +105,7 @@ impl Times<'_> {
     pub fn costs(&self) -> Costs {
         let (mut late_ranks, mut rows, mut known) =
             (Vec::new(), Vec::<(Rank, usize, Sums)>::new(), FxHashMap::default());
-        let mut sites = BTreeMap::new();
+        let mut sites = FxHashMap::default();
         for ranks in self.job.ranks.chunks(64 * rayon::current_num_threads()) {
             let of_ranks: Vec<_> = ranks.par_iter().map(|history| self.costs_of(history)).collect();
             for (history, (by_op, lateness)) in ranks.iter().zip(of_ranks) {
@@ -125,6 +123,8 @@ impl Times<'_> {
                 }
             }
         }
+        let mut sites = Vec::from_iter(sites);
+        sites.par_sort_unstable();
         let sites = sites.into_iter().map(|((site, (kind, name)), row)| {
             let (_, ranks, Sums { ops, transfer_ns, waiting_ns, exposed_ns, .. }) = rows[row];
             let [transfer_ms, waiting_ms, exposed_ms] =
@@ -143,18 +143,20 @@ impl Times<'_> {
     fn costs_of(&self, history: &History) -> (Vec<Sums>, Lateness) {
         let (rank, mut by_op) = (history.rank, vec![Sums::default(); history.ops.len()]);
         let mut lateness = Lateness { rank, last_in: 0, of: 0, delay_ms: 0.0 };
-        let Some(occupancy) = Occupancy::of(self.job, history, &self.spans) else { return (by_op, lateness) };
-        self.shares[rank.index()].get_or_init(|| occupancy.by_step(history));
+        let Some(occupancy) = self.measures.occupancy(history).filter(|it| it.has_op_times) else {
+            return (by_op, lateness);
+        };
+        let exposed = occupancy.exposed();
         for (index, position) in self.plan.sequences_of(rank) {
-            let (sequence, times) = (&self.plan.matched_ops.sequences[index], &self.sequences[index]);
+            let (sequence, times) = (&self.plan.matched_ops.sequences[index], &self.matched.sequences[index]);
             let (mut call, mut aligned, mut stood) =
-                (history.calls.cursor(), self.clocks.cursor(rank), occupancy.exposed.cursor());
+                (history.calls.cursor(), self.matched.clocks.cursor(rank), exposed.cursor());
             for (matched, &(id, op)) in self.plan.matched_ops.of(sequence).zip(sequence.ops(position)) {
                 let Some(time) = times.get(matched.ordinal).filter(|it| matched.is_chosen && !it.meets_start_up) else {
                     continue;
                 };
                 let call = call(id);
-                let Some(span) = self.spans.get(history, call) else { continue };
+                let Some(span) = self.measures.spans.get(history, call) else { continue };
                 let split = Split::new(span, aligned(span.ready_ns), time.last_ready_ns);
                 let stood_ns = span.done_ns.map_or(0, |done_ns| stood(span.ready_ns..done_ns));
                 // The members of a batch share its time.

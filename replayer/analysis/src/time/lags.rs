@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use commtrace_model::History;
+use rayon::prelude::*;
 use serde::Serialize;
 
 use super::Times;
 use super::timeline::Timeline;
-use crate::steps::{step_numbers, step_of};
+use crate::steps::{step_cursor, step_numbers};
 
 const MAX_COLUMNS: usize = 64;
 
@@ -44,12 +45,14 @@ impl Lags {
         };
         let steps = step_numbers(job);
         let has_steps = !steps.is_empty();
-        let numbers = if has_steps { steps } else { 0..job.ranks.iter().map(|it| lags(it).count()).max().unwrap_or(0) };
+        let numbers =
+            if has_steps { steps } else { 0..job.ranks.par_iter().map(|it| lags(it).count()).max().unwrap_or(0) };
         let per_column = numbers.len().div_ceil(MAX_COLUMNS).max(1);
         let row = |history: &History| {
             let (mut row, mut last) = (vec![(0.0, 0); numbers.len().div_ceil(per_column)], None);
+            let mut step_of = step_cursor(history);
             for (ordinal, (call, lag_ns)) in lags(history).enumerate() {
-                let number = if has_steps { step_of(history, call) } else { ordinal };
+                let number = if has_steps { step_of(call) } else { ordinal };
                 if numbers.contains(&number) {
                     let (sum, count) = &mut row[(number - numbers.start) / per_column];
                     *sum += lag_ns as f64 / 1e3;
@@ -58,7 +61,7 @@ impl Lags {
             }
             row
         };
-        Self { cells: job.ranks.iter().map(row).collect(), numbers, has_steps, per_column }
+        Self { cells: job.ranks.par_iter().map(row).collect(), numbers, has_steps, per_column }
     }
 
     /// In about `most` cells. Where ranks share a row, a cell is that of the latest of them.

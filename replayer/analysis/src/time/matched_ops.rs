@@ -2,16 +2,19 @@
 
 use std::ops::Range;
 
-use commtrace_model::{Column, Job, Sequence};
+use commtrace_model::{Job, Plan, Sequence, Table};
 use commtrace_schemas::{OpKind, Rank};
 use rayon::prelude::*;
 
 use super::clocks::Clocks;
 use super::spans::{Span, Spans};
 use crate::intervals::Intervals;
+use crate::start_up;
 
 /// How many ops' spans are held at a time.
 const BATCH_OPS: usize = 1 << 15;
+/// A large group has so many matched ops in a batch all the same, since each rank's are stored together.
+const LEAST_BATCH: usize = 8;
 /// Keeps a time of either sign in a column's range.
 const ORIGIN: i64 = 1 << 62;
 
@@ -58,69 +61,104 @@ impl Split {
 /// With when it became ready on rank 0's clock.
 type AlignedSpan = (Span, i64);
 
-/// A column for each field of [`MatchedOpTime`], with a row for each matched op of a sequence that has all its ranks.
+/// A column for each field of [`MatchedOpTime`] and one for the size, with a row for each matched op of a sequence that has all its ranks.
 pub(super) struct SequenceTimes {
     rows: usize,
-    columns: [Column; 9],
+    /// Each has `1 << shift` rows, but the last.
+    batches: Vec<Table<10>>,
+    shift: u32,
 }
 
-pub(super) struct Sources<'a> {
-    pub job: &'a Job,
-    pub spans: &'a Spans<'a>,
-    pub clocks: &'a Clocks,
+pub(super) struct MatchedTimes {
+    pub clocks: Clocks,
+    /// As in the plan.
+    pub sequences: Vec<SequenceTimes>,
+}
+
+struct Sources<'a> {
+    job: &'a Job,
+    spans: &'a Spans<'a>,
+    clocks: &'a Clocks,
     /// By rank.
-    pub start_up: &'a [Intervals],
+    start_up: &'a [Intervals],
+}
+
+impl MatchedTimes {
+    pub fn new(job: &Job, plan: &Plan, spans: &Spans<'_>) -> Self {
+        let start_up = Vec::from_iter(job.ranks.iter().map(|history| start_up::spans([history])));
+        let clocks = Clocks::new(job, plan, spans);
+        let sources = Sources { job, spans, clocks: &clocks, start_up: &start_up };
+        let sequences = plan.matched_ops.sequences.par_iter().map(|it| SequenceTimes::new(&sources, it)).collect();
+        Self { clocks, sequences }
+    }
 }
 
 impl SequenceTimes {
-    pub fn new(sources: &Sources<'_>, sequence: &Sequence) -> Self {
-        let (rows, batch) = (sequence.full(), BATCH_OPS.div_ceil(sequence.size));
+    fn new(sources: &Sources<'_>, sequence: &Sequence) -> Self {
+        let (rows, batch) = (sequence.full(), BATCH_OPS.div_ceil(sequence.size).max(LEAST_BATCH).next_power_of_two());
         let batches = (0..rows.div_ceil(batch)).into_par_iter().map(|at| at * batch..rows.min((at + 1) * batch));
-        let times: Vec<_> = batches.map(|ordinals| sources.times(sequence, ordinals)).collect();
-        let column =
-            |field: fn(&MatchedOpTime) -> Option<u64>| times.iter().flatten().map(|it| field(it.as_ref()?)).collect();
-        let columns = [
-            column(|it| Some(it.last_ready_ns.wrapping_add(ORIGIN).cast_unsigned())),
-            column(|it| Some(it.meets_start_up.into())),
-            column(|it| Some(it.last_rank.0.into())),
-            column(|it| Some(it.lag_ns)),
-            column(|it| Some(it.median_lag_ns)),
-            column(|it| it.time_ns),
-            column(|it| Some(it.waiting_ns)),
-            column(|it| Some(it.transfer_ns)),
-            column(|it| Some(it.transfers)),
-        ];
-        Self { rows, columns }
+        Self {
+            rows,
+            batches: batches.map(|ordinals| sources.times(sequence, ordinals)).collect(),
+            shift: batch.ilog2(),
+        }
+    }
+
+    #[inline(always)]
+    fn place(&self, ordinal: usize) -> Option<(&Table<10>, usize)> {
+        (ordinal < self.rows).then(|| (&self.batches[ordinal >> self.shift], ordinal % (1 << self.shift)))
+    }
+
+    #[inline]
+    pub fn bytes(&self, ordinal: usize) -> Option<u64> {
+        self.place(ordinal).and_then(|(table, row)| table.get(row, 9))
     }
 
     /// The columns that the caller does not use are not read, since this is inlined.
     #[inline(always)]
     pub fn get(&self, ordinal: usize) -> Option<MatchedOpTime> {
-        let [last_ready, start_up, last_rank, lag, median_lag, time, waiting, transfer, transfers] = &self.columns;
-        let number = |column: &Column| column.get(ordinal).unwrap_or(0);
+        let (table, row) = self.place(ordinal)?;
+        let number = |column| table.get(row, column).unwrap_or(0);
         Some(MatchedOpTime {
-            last_ready_ns: (ordinal < self.rows).then(|| last_ready.get(ordinal))??.cast_signed().wrapping_sub(ORIGIN),
-            last_rank: Rank(number(last_rank) as u32),
-            lag_ns: number(lag),
-            median_lag_ns: number(median_lag),
-            time_ns: time.get(ordinal),
-            waiting_ns: number(waiting),
-            transfer_ns: number(transfer),
-            transfers: number(transfers),
-            meets_start_up: number(start_up) == 1,
+            last_ready_ns: table.get(row, 0)?.cast_signed().wrapping_sub(ORIGIN),
+            last_rank: Rank(number(1) as u32),
+            lag_ns: number(2),
+            median_lag_ns: number(3),
+            time_ns: table.get(row, 4),
+            waiting_ns: number(5),
+            transfer_ns: number(6),
+            transfers: number(7),
+            meets_start_up: number(8) == 1,
         })
     }
 }
 
+#[inline]
+fn to_row(time: Option<MatchedOpTime>, bytes: u64) -> [Option<u64>; 10] {
+    [
+        time.map(|it| it.last_ready_ns.wrapping_add(ORIGIN).cast_unsigned()),
+        time.map(|it| it.last_rank.0.into()),
+        time.map(|it| it.lag_ns),
+        time.map(|it| it.median_lag_ns),
+        time.and_then(|it| it.time_ns),
+        time.map(|it| it.waiting_ns),
+        time.map(|it| it.transfer_ns),
+        time.map(|it| it.transfers),
+        time.map(|it| it.meets_start_up.into()),
+        Some(bytes),
+    ]
+}
+
 impl Sources<'_> {
     /// Reads rank by rank, which is how the times are stored, and sums up op by op.
-    fn times(&self, sequence: &Sequence, ordinals: Range<usize>) -> Vec<Option<MatchedOpTime>> {
-        let mut spans = vec![None; ordinals.len() * sequence.size];
+    fn times(&self, sequence: &Sequence, ordinals: Range<usize>) -> Table<10> {
+        let (mut spans, mut bytes) = (vec![None; ordinals.len() * sequence.size], vec![0; ordinals.len()]);
         let (mut meets_start_up, mut ranks) = (vec![false; ordinals.len()], Vec::with_capacity(sequence.size));
         for (position, (rank, ops)) in sequence.by_rank().enumerate() {
             let (history, start_up) = (self.job.rank(rank), &self.start_up[rank.index()]);
             let (mut call, mut offset) = (history.calls.cursor(), self.clocks.cursor(rank));
-            for (row, &(id, _)) in ops[ordinals.clone()].iter().enumerate() {
+            for (row, &(id, op)) in ops[ordinals.clone()].iter().enumerate() {
+                bytes[row] = history.ops.size(op).max(bytes[row]);
                 let Some(span) = self.spans.get(history, call(id)) else { continue };
                 spans[row * sequence.size + position] = Some((span, offset(span.ready_ns)));
                 meets_start_up[row] |= span.done_ns.is_some_and(|done| start_up.overlaps(&(span.ready_ns..done)));
@@ -163,6 +201,6 @@ impl Sources<'_> {
                 ..time
             })
         };
-        rows.map(time).collect()
+        rows.map(time).zip(bytes).map(|(time, bytes)| to_row(time, bytes)).collect()
     }
 }

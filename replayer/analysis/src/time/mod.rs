@@ -4,85 +4,63 @@ pub(crate) mod clocks;
 mod costs;
 mod lags;
 mod matched_ops;
+mod measures;
 mod shares;
 pub(crate) mod spans;
 pub mod timeline;
 
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
 pub use lags::Lags;
+pub use measures::Measures;
 pub use shares::{MeanSteps, StepShares};
 
-use std::sync::OnceLock;
+use std::sync::Arc;
 
-use commtrace_model::{Call, History, Job, MatchedOp, Plan, StepRange};
+use commtrace_model::{Call, History, Job, MatchedOp, Plan};
 use commtrace_schemas::{PgId, Rank};
 use rayon::prelude::*;
 
-use crate::start_up;
-use crate::steps::{StepTime, times_ms};
-use clocks::Clocks;
 pub(crate) use matched_ops::MatchedOpTime;
-use matched_ops::{SequenceTimes, Sources, Split};
-use shares::Occupancy;
+use matched_ops::{MatchedTimes, Split};
+
 use spans::Spans;
 
 /// The times of all ranks' ops.
 pub struct Times<'a> {
     job: &'a Job,
     plan: &'a Plan,
-    spans: Spans<'a>,
-    clocks: Clocks,
-    /// As in the plan.
-    sequences: Vec<SequenceTimes>,
-    /// By rank, worked out when first asked for, or along with the costs.
-    shares: Vec<OnceLock<Vec<StepShares>>>,
+    measures: &'a Measures<'a>,
+    matched: Arc<MatchedTimes>,
 }
 
 impl<'a> Times<'a> {
-    pub fn new(job: &'a Job, plan: &'a Plan) -> Self {
-        let (spans, start_up) = (Spans::new(job), Vec::from_iter(job.ranks.iter().map(|it| start_up::spans([it]))));
-        let clocks = Clocks::new(job, plan, &spans);
-        let sources = Sources { job, spans: &spans, clocks: &clocks, start_up: &start_up };
-        let sequences = plan.matched_ops.sequences.par_iter().map(|it| SequenceTimes::new(&sources, it)).collect();
-        Self { job, plan, spans, clocks, sequences, shares: job.ranks.iter().map(|_| OnceLock::new()).collect() }
-    }
-
-    /// Each step of a rank, if its ops have times.
-    pub fn shares(&self, rank: Rank) -> &[StepShares] {
-        self.shares[rank.index()].get_or_init(|| {
-            let history = self.job.rank(rank);
-            Occupancy::of(self.job, history, &self.spans).map_or_else(Vec::new, |it| it.by_step(history))
-        })
-    }
-
-    pub fn step_time(&self, steps: StepRange) -> StepTime {
-        StepTime::of_ranks(self.job, steps, |history| match self.shares(history.rank) {
-            [] => times_ms(self.job, history),
-            shares => shares.iter().filter(|it| it.is_whole).map(|it| (it.step, it.step_ms)).collect(),
-        })
-    }
-
-    /// All ranks' shares, for a caller who needs nothing else any more.
-    pub fn into_shares(self) -> impl Iterator<Item = Vec<StepShares>> + use<> {
-        self.job.ranks.par_iter().for_each(|history| _ = self.shares(history.rank));
-        self.shares.into_iter().map(|shares| shares.into_inner().unwrap_or_default())
+    /// The plan is one of [`Plan::of_matched_ops`].
+    pub fn new(measures: &'a Measures<'a>, plan: &'a Plan) -> Self {
+        Self { job: measures.job, plan, measures, matched: measures.matched(plan) }
     }
 
     /// What turns a rank's times into rank 0's at the end of the job, if their hosts differ and anything links them.
     pub fn clock_offset_ns(&self, rank: Rank) -> Option<i64> {
-        self.clocks.last_offset(rank)
+        self.matched.clocks.last_offset(rank)
     }
 
     /// Nothing, unless it is known when each rank was ready.
     #[inline(always)]
     pub(crate) fn of(&self, matched: MatchedOp<'_>) -> Option<MatchedOpTime> {
-        self.sequences[matched.sequence_index].get(matched.ordinal)
+        self.matched.sequences[matched.sequence_index].get(matched.ordinal)
+    }
+
+    /// The size of a matched op on the rank where it is largest.
+    #[inline]
+    pub(crate) fn bytes(&self, matched: MatchedOp<'_>) -> u64 {
+        let sizes = || matched.participants().map(|it| self.job.rank(it.rank).ops.size(it.op));
+        self.matched.sequences[matched.sequence_index].bytes(matched.ordinal).or_else(|| sizes().max()).unwrap_or(0)
     }
 
     /// A rank's part of a matched op's time.
     pub(crate) fn split(&self, history: &History, call: Call<'_>, time: &MatchedOpTime) -> Option<Split> {
-        let span = self.spans.get(history, call)?;
-        Some(Split::new(span, self.clocks.aligned(history.rank, span.ready_ns), time.last_ready_ns))
+        let span = self.measures.spans.get(history, call)?;
+        Some(Split::new(span, self.matched.clocks.aligned(history.rank, span.ready_ns), time.last_ready_ns))
     }
 
     /// What `work` makes of each group's matched ops in the plan's steps, in the order of the groups. It runs on all

@@ -1,9 +1,10 @@
 //! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
 
-use commtrace_model::{History, Job, LaneId, Moment, stream_timings};
+use commtrace_model::{History, Job, LaneId, Moment, Table, stream_timings};
 use serde::Serialize;
 
-use super::{Spans, Times};
+use super::spans::Span;
+use super::{Measures, Spans};
 use crate::intervals::Intervals;
 use crate::{start_up, steps};
 
@@ -27,17 +28,14 @@ pub struct StepShares {
 
 impl StepShares {
     /// It has the number of the first.
-    pub(crate) fn mean<'a>(steps: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
-        let (first, count) = (steps.clone().next()?, steps.clone().count() as f64);
-        let mean = |part: fn(&Self) -> f64| steps.clone().map(part).sum::<f64>() / count;
-        Some(Self {
-            step_ms: mean(|it| it.step_ms),
-            compute_ms: mean(|it| it.compute_ms),
-            hidden_ms: mean(|it| it.hidden_ms),
-            exposed_ms: mean(|it| it.exposed_ms),
-            graphs_ms: mean(|it| it.graphs_ms),
-            ..*first
-        })
+    pub(crate) fn mean<'a>(mut steps: impl Iterator<Item = &'a Self>) -> Option<Self> {
+        let parts = |it: &Self| [it.step_ms, it.compute_ms, it.hidden_ms, it.exposed_ms, it.graphs_ms];
+        let add =
+            |(sums, count): ([f64; 5], f64), it| (std::array::from_fn(|at| sums[at] + parts(it)[at]), count + 1.0);
+        let first = steps.next()?;
+        let (sums, count) = steps.fold((parts(first), 1.0), add);
+        let [step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms] = sums.map(|sum| sum / count);
+        Some(Self { step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, ..*first })
     }
 }
 
@@ -45,8 +43,8 @@ impl StepShares {
 pub struct MeanSteps(Vec<StepShares>);
 
 impl MeanSteps {
-    pub fn of(times: &Times<'_>) -> Self {
-        let mut all = Vec::from_iter(times.job.ranks.iter().flat_map(|history| times.shares(history.rank)));
+    pub fn of(measures: &Measures<'_>) -> Self {
+        let mut all = Vec::from_iter(measures.job.ranks.iter().flat_map(|history| measures.shares(history.rank)));
         all.sort_by_key(|it| it.step);
         Self(
             all.chunk_by(|a, b| a.step == b.step).filter_map(|ranks| StepShares::mean(ranks.iter().copied())).collect(),
@@ -60,49 +58,61 @@ impl MeanSteps {
     }
 }
 
+/// How one rank spent its time.
 pub(super) struct Occupancy {
-    in_flight: Intervals,
-    pub exposed: Intervals,
-    graphs: Intervals,
-    ends: steps::StepEnds,
+    /// Without that, the shares say only how long each step took.
+    pub has_op_times: bool,
+    pub shares: Vec<StepShares>,
+    /// The start and the length of each interval of exposed communication, and how many they are.
+    exposed: (Table<2>, usize),
 }
 
 impl Occupancy {
-    pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Option<Self> {
+    pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Self {
         let (main, mut ends) = (history.step_stream(), steps::StepEnds::default());
         let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
-        history.calls.has_times().then(|| stream_timings(job, history))?.for_each(|(moment, timing)| {
-            let Moment::Call(call) = moment else { return ends.add_mark(history, timing) };
-            let done = call.done();
-            ends.add_call(done);
-            let span = call.issue().and_then(|_| spans.with_completion(history, call, done));
+        stream_timings(job, history).for_each(|(moment, timing)| {
+            ends.add(history, moment, timing);
+            let Moment::Call(call) = moment else { return };
+            let span = call.issue().and_then(|_| spans.with_completion(history, call, steps::completion(call, timing)));
             has_spans |= span.is_some();
-            in_flight.extend(span.and_then(|span| Some(span.ready_ns..span.done_ns?)));
+            if let Some(Span { ready_ns, done_ns: Some(done_ns) }) = span {
+                in_flight.push(ready_ns..done_ns);
+            }
             let timing = timing.filter(|timing| timing.stream == main);
-            let stall =
-                timing.and_then(|timing| Some(timing.reached_ns?..timing.passed_ns?)).filter(|it| !it.is_empty());
-            let is_untimed = call.is_in_graph() || (call.is_done() && span.is_none());
-            if is_untimed { &mut graphs } else { &mut still }.extend(stall);
+            if let Some(stall) = timing.and_then(|it| Some(it.reached_ns?..it.passed_ns?)).filter(|it| !it.is_empty()) {
+                let is_untimed = call.is_in_graph() || (call.is_done() && span.is_none());
+                if is_untimed { &mut graphs } else { &mut still }.push(stall);
+            }
             if call.lane() == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {
                 still.extend(call.t_ns().zip(call.returned_ns()).map(|(entered, left)| entered..left));
             }
         });
         let in_flight = Intervals::from_iter(in_flight);
         let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
-        (has_spans || graphs.length() > 0).then_some(Self { in_flight, exposed, graphs, ends })
+        let shares = by_step(history, &ends.spans(history), [&in_flight, &exposed, &graphs]);
+        let packed = exposed.iter().map(|it| [Some(it.start), Some(it.end - it.start)]).collect();
+        let has_op_times = history.calls.has_times() && (has_spans || graphs.length() > 0);
+        Self { has_op_times, shares, exposed: (packed, exposed.iter().len()) }
     }
 
-    pub fn by_step(&self, history: &History) -> Vec<StepShares> {
-        let start_up = start_up::spans([history]);
-        let sets = [&self.in_flight, &self.exposed, &self.graphs].map(|set| (set, set.intersection(&start_up)));
-        let shares = |span: &steps::StepSpan| {
-            let [in_flight, exposed_ms, graphs_ms] = sets
-                .each_ref()
-                .map(|(set, less)| (set.length_within(&span.ns) - less.length_within(&span.ns)) as f64 / 1e6);
-            let (step, step_ms, is_whole) = (span.number, span.ms(&start_up), span.is_whole);
-            let (compute_ms, hidden_ms) = ((step_ms - exposed_ms - graphs_ms).max(0.0), in_flight - exposed_ms);
-            StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, is_whole }
-        };
-        self.ends.spans(history).iter().map(shares).collect()
+    pub fn exposed(&self) -> Intervals {
+        let [starts, lengths] = [0, 1].map(|column| self.exposed.0.numbers(0..self.exposed.1, column));
+        starts.into_iter().zip(lengths).map(|(start, length)| start..start.saturating_add(length)).collect()
     }
+}
+
+/// The sets are the times at which an op was in flight, at which that was exposed, and at which a graph ran.
+fn by_step(history: &History, steps: &[steps::StepSpan], sets: [&Intervals; 3]) -> Vec<StepShares> {
+    let start_up = start_up::spans([history]);
+    let in_start_up = sets.map(|set| set.intersection(&start_up));
+    let mut lengths = [0, 1, 2].map(|at| (sets[at].cursor(), &in_start_up[at]));
+    let shares = |span: &steps::StepSpan| {
+        let [in_flight, exposed_ms, graphs_ms] =
+            lengths.each_mut().map(|(all, less)| (all(span.ns.clone()) - less.length_within(&span.ns)) as f64 / 1e6);
+        let (step, step_ms, is_whole) = (span.number, span.ms(&start_up), span.is_whole);
+        let (compute_ms, hidden_ms) = ((step_ms - exposed_ms - graphs_ms).max(0.0), in_flight - exposed_ms);
+        StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, is_whole }
+    };
+    steps.iter().map(shares).collect()
 }

@@ -25,23 +25,23 @@ impl<'a> Spans<'a> {
         Self { job, host_ends: job.ranks.par_iter().map(|history| host_ends(job, history)).collect() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, history: &History, call: Call<'_>) -> Option<Span> {
         self.with_completion(history, call, call.done())
     }
 
     /// For a caller who has [`Call::done`] at hand.
-    #[inline]
+    #[inline(always)]
     pub fn with_completion(&self, history: &History, call: Call<'_>, done: Option<Completion>) -> Option<Span> {
         let measured = done.and_then(|done| Some(Span { ready_ns: done.ready_ns()?, done_ns: done.done_ns }));
-        measured.or_else(|| {
-            let (ready_ns, ends) =
-                (self.job.is_on_host(call).then(|| call.t_ns())??, &self.host_ends[history.rank.index()]);
-            Some(Span {
-                ready_ns,
-                done_ns: ends.binary_search_by_key(&call.id, |&(id, _)| id).ok().map(|at| ends[at].1),
-            })
-        })
+        if measured.is_some() { measured } else { self.on_host(history, call) }
+    }
+
+    #[inline(never)]
+    fn on_host(&self, history: &History, call: Call<'_>) -> Option<Span> {
+        let (ready_ns, ends) =
+            (self.job.is_on_host(call).then(|| call.t_ns())??, &self.host_ends[history.rank.index()]);
+        Some(Span { ready_ns, done_ns: ends.binary_search_by_key(&call.id, |&(id, _)| id).ok().map(|at| ends[at].1) })
     }
 }
 

@@ -12,6 +12,7 @@ use commtrace_transform::tail::LeftOut;
 use serde::Serialize;
 
 use crate::input::{TraceArgs, late_start};
+use crate::memory::leave;
 use crate::output::next::Next;
 use crate::output::progress::during;
 use crate::{Exit, output};
@@ -119,8 +120,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     if !args.json && !args.hosts {
         after_check(&diagnosis, |command| args.input.then(command), &args.input.trace);
     }
-    // The system frees a large job far sooner than its destructors would.
-    std::mem::forget(job);
+    leave(job);
     Ok(match diagnosis.has_error() {
         true => Exit::JobAtFault,
         false if diagnosis.is_inconclusive() => Exit::Failed,

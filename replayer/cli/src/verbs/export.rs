@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use crate::Exit;
 use crate::input::{RedactArgs, TraceArgs, read_job};
+use crate::memory::leave;
 use crate::output::folder::Folder;
 use crate::output::next::Next;
 use crate::output::progress::during;
@@ -93,6 +94,7 @@ fn write_timeline(args: &Args) -> anyhow::Result<()> {
     if !is_timed {
         warn("the trace has no times, so its ops stand in their order, a microsecond each");
     }
+    leave(job);
     Ok(())
 }
 
@@ -103,7 +105,9 @@ fn write_script(args: &Args) -> anyhow::Result<usize> {
         warn(format_args!("{reason}; {ops} op(s) after its last whole point are left out"));
     }
     destination.write(|out| pytorch::write(&job, out))?;
-    Ok(job.ranks.len())
+    let ranks = job.ranks.len();
+    leave(job);
+    Ok(ranks)
 }
 
 fn write_execution_traces(args: &Args) -> anyhow::Result<()> {

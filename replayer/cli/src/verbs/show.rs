@@ -5,6 +5,7 @@ use commtrace_model::StepRange;
 use commtrace_report::time;
 
 use crate::input::{self, TraceArgs, read_job};
+use crate::memory::leave;
 use crate::output::progress::during;
 use crate::{Exit, output};
 
@@ -51,5 +52,6 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         true => args.input.then("replay").suggest("to run its ops again"),
         false => args.input.then("commtrace check").suggest("to see why it did not finish"),
     }
+    leave((job, summary));
     Ok(Exit::Fine)
 }

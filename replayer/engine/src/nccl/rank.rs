@@ -33,9 +33,9 @@ pub(super) fn journal<'a>(
 ) -> Result<Journal<'a>> {
     let (device, cuda) = context.describe()?;
     let process = Process {
-        versions: BTreeMap::from([("nccl".to_owned(), nccl.version()), ("cuda".to_owned(), cuda)]),
+        versions: BTreeMap::from([("nccl".to_owned(), nccl.version()), ("cuda".to_owned(), cuda)]).into(),
         library: Some(library.display().to_string()),
-        settings: environment::in_effect(),
+        settings: environment::in_effect().into(),
         ..Process::default()
     };
     Journal::create(folder, script, config, process, device, BACKLOG)

@@ -26,7 +26,7 @@ pub struct Prepared<'a> {
 }
 
 impl<'a> Prepared<'a> {
-    /// `assumptions` are those of [`super::Size::apply`], from whose trace `job` was read.
+    /// `job` and `assumptions` are those of [`super::Size::apply`].
     pub fn new(
         request: &'a Request,
         mut job: Job,

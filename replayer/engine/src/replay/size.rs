@@ -30,15 +30,19 @@ pub enum MissingRanks {
 }
 
 impl Size {
-    /// The trace to replay, and what was assumed in making it.
-    pub fn apply(&self, trace: Trace, log: &dyn Log) -> Result<(Trace, Vec<String>), Error> {
+    /// The job to replay, and what was assumed in making it. `read` is [`Job::of`], with whatever shows its progress.
+    pub fn apply(
+        &self,
+        trace: Trace,
+        read: impl FnOnce(&Trace) -> Job,
+        log: &dyn Log,
+    ) -> Result<(Job, Vec<String>), Error> {
         let mut assumptions = Vec::new();
         let trace = self.complete(trace, &mut assumptions, log)?;
-        let mut trace = self.resize(trace, &mut assumptions)?;
-        if let Some(factor) = self.scale_sizes.filter(|&factor| factor != 1.0) {
-            trace = rescale::scale_sizes(trace, factor).noted_in(&mut assumptions);
-        }
-        Ok((trace, assumptions))
+        let mut job = read(&self.resize(trace, &mut assumptions)?);
+        let factor = self.scale_sizes.filter(|&factor| factor != 1.0);
+        assumptions.extend(factor.map(|factor| rescale::scale_sizes(&mut job, factor)));
+        Ok((job, assumptions))
     }
 
     fn complete(&self, trace: Trace, assumptions: &mut Vec<String>, log: &dyn Log) -> Result<Trace, Error> {

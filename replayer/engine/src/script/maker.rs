@@ -107,7 +107,7 @@ impl<'a> Scripts<'a> {
 
     /// By rank, the roots whose ids it makes. A run that creates its communicators beforehand splits none.
     pub fn roots(&self, is_prewired: bool) -> Vec<Vec<Root>> {
-        let settings = self.job.ranks.first().filter(|_| self.tuned).map(|history| &history.process.settings);
+        let settings = self.job.ranks.first().filter(|_| self.tuned).map(|history| &*history.process.settings);
         roots::by_rank(self.plan, settings, is_prewired)
     }
 

@@ -138,9 +138,9 @@ impl Opened {
         let mut settings = environment::in_effect();
         settings.insert(LIBRARY_VARIABLE.to_owned(), self.library.clone());
         let process = Process {
-            versions: self.versions.clone(),
+            versions: self.versions.clone().into(),
             library: self.library_file.clone(),
-            settings,
+            settings: settings.into(),
             ..Process::default()
         };
         let (kind, index) = (self.device_type.clone(), self.device_index);

@@ -6,48 +6,62 @@
 mod calls;
 mod op;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use commtrace_model::{Blocked, Call, History, Job, Options, Plan, simulate};
+use commtrace_model::{Action, Blocked, Call, History, Job, Options, Plan, simulate};
 use commtrace_schemas::{EndState, Group, Init, PgId, Rank};
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
-    out.write_all(script(job).as_bytes())
+/// So many ranks' lines are made at a time, before those that are alike are dropped.
+const BATCH_RANKS: usize = 16;
+
+struct Script<'a> {
+    job: &'a Job,
+    /// Whether all its groups are gloo's.
+    on_gloo: bool,
 }
 
-fn script(job: &Job) -> String {
-    let creations = |history: &History| -> Vec<PgId> { history.calls.iter().filter_map(Call::new_group).collect() };
+/// Some lines, and the ranks that run them.
+type Branch = (String, Vec<Rank>);
+
+pub fn write(job: &Job, mut out: impl Write) -> io::Result<()> {
+    let script = Script { job, on_gloo: job.groups.values().all(Group::runs_on_host) };
+    let creations = |history: &History| -> Vec<PgId> {
+        history.calls.like(|call| matches!(call.action(), Action::NewGroup)).filter_map(Call::new_group).collect()
+    };
     // If ranks create different groups, that may be the bug, and each has to make its own calls.
-    let longest = job.ranks.iter().map(creations).max_by_key(Vec::len).unwrap_or_default();
+    let longest = job.ranks.par_iter().map(creations).max_by_key(Vec::len).unwrap_or_default();
     let plan = Plan::for_simulation(job, &Options::default());
     let all_blocked = simulate(&plan).all_blocked;
-    let in_branches = job.ranks.iter().any(|history| !longest.starts_with(&creations(history)))
+    let in_branches = job.ranks.par_iter().any(|history| !longest.starts_with(&creations(history)))
         || all_blocked.iter().any(|blocked| plan.splits.contains_key(&blocked.reason.comm(&plan)));
-    let created: Vec<_> = job.ranks.iter().flat_map(creations).filter(|_| in_branches).collect();
-    let groups = job.groups.values().filter(|group| !created.contains(&group.pg_id) || is_default(job, group));
-    let groups: String = groups.map(|group| creation(job, group) + "\n").collect();
+    drop(plan);
+    let created = FxHashSet::from_iter(job.ranks.iter().take_while(|_| in_branches).flat_map(creations));
+    let groups = job.groups.values().filter(|group| !created.contains(&group.pg_id) || script.is_default(group));
+    let groups: String = groups.map(|group| script.creation(group) + "\n").collect();
 
-    let mut branches = BTreeMap::<_, Vec<Rank>>::new();
-    let stopped = stopped_ranks(job, &all_blocked);
-    for history in &job.ranks {
-        let mut lines = calls::lines(job, history, in_branches);
-        if stopped.contains(&history.rank) {
-            lines.push(format!("time.sleep(1e6)  # here the job's rank stopped; its end: {}", history.end.state));
+    let (mut branches, stopped) = (FxHashMap::<_, Vec<Rank>>::default(), stopped_ranks(job, &all_blocked));
+    for ranks in job.ranks.chunks(BATCH_RANKS) {
+        let lines = Vec::from_par_iter(ranks.par_iter().map(|history| calls::lines(&script, history, in_branches)));
+        for (history, mut lines) in ranks.iter().zip(lines) {
+            if stopped.contains(&history.rank) {
+                lines += &format!("time.sleep(1e6)  # here the job's rank stopped; its end: {}\n", history.end.state);
+            }
+            branches.entry(lines).or_default().push(history.rank);
         }
-        branches.entry(lines).or_default().push(history.rank);
     }
     let import_time = if stopped.is_empty() { "" } else { "import time\n" };
     let mut branches: Vec<_> = branches.into_iter().filter(|(lines, _)| !lines.is_empty()).collect();
     branches.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
-    let body = body(job.ranks.len(), &branches);
 
-    let on_gloo = job.groups.values().all(Group::runs_on_host);
-    let backend = if on_gloo { "\"gloo\"" } else { "\"nccl\" if torch.cuda.is_available() else \"gloo\"" };
+    let backend = if script.on_gloo { "\"gloo\"" } else { "\"nccl\" if torch.cuda.is_available() else \"gloo\"" };
     let eager = job.groups.values().any(|group| !group.runs_on_host() && group.init == Init::Eager);
     let device_id = if eager { ", device_id=device if backend == \"nccl\" else None" } else { "" };
     let (ranks, limits) = (job.ranks.len(), limits(job));
-    format!(
+    write!(
+        out,
         r#""""The collectives of a job, written by commtrace.{limits}
 
 torchrun --nproc-per-node {ranks} THIS_FILE [gloo|nccl]
@@ -81,11 +95,15 @@ def sync():
 
 
 print(f"rank {{rank}} started", flush=True)
-{body}sync()
-dist.barrier(finish)
-print(f"rank {{rank}} finished", flush=True)
-dist.destroy_process_group()
 "#
+    )?;
+    write_body(job.ranks.len(), &branches, &mut out)?;
+    out.write_all(
+        br#"sync()
+dist.barrier(finish)
+print(f"rank {rank} finished", flush=True)
+dist.destroy_process_group()
+"#,
     )
 }
 
@@ -95,21 +113,25 @@ fn stopped_ranks(job: &Job, all_blocked: &[Blocked]) -> BTreeSet<Rank> {
     free.map(|absence| absence.rank).filter(|&rank| job.rank(rank).end.state != EndState::Finished).collect()
 }
 
-fn body(world: usize, branches: &[(Vec<String>, Vec<Rank>)]) -> String {
+fn write_body(world: usize, branches: &[Branch], out: &mut impl Write) -> io::Result<()> {
     let covered = branches.iter().map(|(_, ranks)| ranks.len()).sum::<usize>() == world;
-    let mut text = String::new();
+
     for (index, (lines, ranks)) in branches.iter().enumerate() {
         let (keyword, is_rest) = (if index == 0 { "if" } else { "elif" }, covered && index + 1 == branches.len());
-        text += &match ranks[..] {
+        let head = match ranks[..] {
             _ if is_rest && index == 0 => String::new(),
             _ if is_rest => "else:\n".to_owned(),
             [rank] => format!("{keyword} rank == {rank}:\n"),
             _ => format!("{keyword} rank in {}:\n", list(ranks)),
         };
         let indent = if is_rest && index == 0 { "" } else { "    " };
-        text.extend(lines.iter().map(|line| format!("{indent}{line}\n")));
+        out.write_all(head.as_bytes())?;
+        lines
+            .split_inclusive('\n')
+            .flat_map(|line| [indent, line])
+            .try_for_each(|part| out.write_all(part.as_bytes()))?;
     }
-    text
+    Ok(())
 }
 
 /// What the script does otherwise than the job did.
@@ -123,20 +145,20 @@ fn limits(job: &Job) -> &'static str {
     }
 }
 
-/// Whether it is the group that `init_process_group` makes.
-fn is_default(job: &Job, group: &Group) -> bool {
-    let is_world = group.ranks.iter().map(|rank| rank.index()).eq(0..job.ranks.len());
-    let on_gloo = job.groups.values().all(Group::runs_on_host);
-    is_world && group.pg_id == PgId(0) && group.runs_on_host() == on_gloo
-}
+impl Script<'_> {
+    /// Whether it is the group that `init_process_group` makes.
+    fn is_default(&self, group: &Group) -> bool {
+        let is_world = || group.ranks.iter().map(|rank| rank.index()).eq(0..self.job.ranks.len());
+        group.pg_id == PgId(0) && group.runs_on_host() == self.on_gloo && is_world()
+    }
 
-fn creation(job: &Job, group: &Group) -> String {
-    let beside_nccl = group.runs_on_host() && !job.groups.values().all(Group::runs_on_host);
-    let backend = if beside_nccl { ", backend=\"gloo\"" } else { "" };
-    if is_default(job, group) {
-        format!("group{} = dist.group.WORLD", group.pg_id)
-    } else {
-        format!("group{} = dist.new_group({}{backend})", group.pg_id, list(&group.ranks))
+    fn creation(&self, group: &Group) -> String {
+        let backend = if group.runs_on_host() && !self.on_gloo { ", backend=\"gloo\"" } else { "" };
+        if self.is_default(group) {
+            format!("group{} = dist.group.WORLD", group.pg_id)
+        } else {
+            format!("group{} = dist.new_group({}{backend})", group.pg_id, list(&group.ranks))
+        }
     }
 }
 
@@ -146,7 +168,9 @@ fn list(numbers: &[impl ToString]) -> String {
 
 /// Text from a trace, as the end of a line. Whatever could end the comment or steer a terminal is escaped.
 fn comment(text: &str) -> String {
-    let escape =
-        |c: char| if c == ' ' || c.is_ascii_graphic() { c.to_string() } else { c.escape_default().to_string() };
-    format!("  # {}", text.chars().map(escape).collect::<String>())
+    let mut comment = "  # ".to_owned();
+    text.chars().for_each(|c| {
+        if c == ' ' || c.is_ascii_graphic() { comment.push(c) } else { comment.extend(c.escape_default()) }
+    });
+    comment
 }

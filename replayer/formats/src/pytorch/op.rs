@@ -1,9 +1,9 @@
 //! One op as a call of `torch.distributed`.
 
-use commtrace_model::{Job, Transfer};
+use commtrace_model::Transfer;
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp};
 
-use super::list;
+use super::{Script, list};
 
 pub(super) struct Call {
     function: &'static str,
@@ -13,13 +13,12 @@ pub(super) struct Call {
 
 impl Call {
     /// The call, or else why there is none.
-    pub fn of(job: &Job, rank: Rank, op: &Op) -> Result<Self, String> {
+    pub fn of(&Script { job, on_gloo }: &Script<'_>, rank: Rank, op: &Op) -> Result<Self, String> {
         let transfer = Transfer::of(job, rank, op)?;
         let group = &job.groups[&op.key.pg_id];
         let dtype =
             if transfer.dtype == Dtype::Float32 { String::new() } else { format!(", torch.{}", transfer.dtype) };
-        let place =
-            if group.runs_on_host() && !job.groups.values().all(|group| group.runs_on_host()) { ".cpu()" } else { "" };
+        let place = if group.runs_on_host() && !on_gloo { ".cpu()" } else { "" };
         let ones = |count| format!("ones({count}{dtype}){place}");
         let (input, output) = (ones(transfer.in_count), ones(transfer.out_count));
         let sent = || list(&(0..transfer.size).map(|to| transfer.sent_to(to)).collect::<Vec<_>>());

@@ -1,6 +1,6 @@
 //! Stack frames. torch's own keep their names, and the job's keep their lines.
 
-use commtrace_schemas::Frame;
+use commtrace_schemas::{Frame, Shared};
 
 use super::aliases::Aliases;
 
@@ -34,14 +34,14 @@ fn one(aliases: &Aliases, frame: Frame) -> Frame {
     let (folder, has_common_name) = (telling_folder(aliases, &frame), frame.has_common_name());
     let Frame { file, line, function, internal } = frame;
     if let Some(file) = within_torch(&file).filter(|_| internal) {
-        return Frame { file, line, function, internal };
+        return Frame { file: file.into(), line, function, internal };
     }
     let suffix = if function.contains(OF_OBJECTS) { OF_OBJECTS } else { "" };
-    let function = if has_common_name { function } else { aliases.of("function", &function) + suffix };
+    let function = if has_common_name { function } else { (aliases.of("function", &function) + suffix).into() };
     let file = match (folder, file.as_str()) {
         (_, "<string>") => file,
-        (Some(folder), _) => format!("{folder}/{}", file_alias(aliases, file).trim_start_matches('/')),
-        (None, _) => file_alias(aliases, file),
+        (Some(folder), _) => format!("{folder}/{}", file_alias(aliases, file).trim_start_matches('/')).into(),
+        (None, _) => file_alias(aliases, file).into(),
     };
     Frame { file, line, function, internal }
 }
@@ -65,7 +65,7 @@ fn within_torch(file: &str) -> Option<String> {
 }
 
 /// Files get one alias if they give one call site, as they do where each host has the job in another folder.
-fn file_alias(aliases: &Aliases, file: String) -> String {
+fn file_alias(aliases: &Aliases, file: Shared<String>) -> String {
     if let Some(&known) = FILES.iter().find(|known| file.ends_with(*known)) {
         return known.to_owned();
     }

@@ -113,8 +113,8 @@ fn process(aliases: &Aliases, process: Process) -> Process {
         host: host.map(|name| aliases.of("host", &name)),
         pid: pid.map(|pid| aliases.number("pid", &pid.to_string()) as u32),
         hook: hook.map(|name| platform(aliases, name)),
-        versions: versions.into_iter().filter_map(release).collect(),
-        settings: tuning_of(settings),
+        versions: versions.into_inner().into_iter().filter_map(release).collect(),
+        settings: tuning_of(settings.into_inner()).into(),
         library: dropped(library),
         unseen: numbers(unseen),
     }
@@ -174,7 +174,7 @@ fn counts(counts: Counts) -> Counts {
 
 fn stall(aliases: &Aliases, stall: Stall) -> Stall {
     let stack = |it| rebuilt!(ThreadStack from it; kept: thread; frames: frames::all(aliases, frames), name: thread_name(aliases, name),);
-    rebuilt!(Stall from stall; kept: since_ns; threads: threads.into_iter().map(stack).collect(),)
+    rebuilt!(Stall from stall; kept: since_ns; threads: threads.into_inner().into_iter().map(stack).collect(),)
 }
 
 fn end(aliases: &Aliases, end: End) -> End {

@@ -2,7 +2,9 @@
 
 use commtrace_schemas::{EventId, OpKey, PgId, StackId, StreamId, ThreadId};
 
-use super::calls::{BlockEntry, Columns, from_relative};
+use super::calls::{
+    BlockEntry, CALLED, Columns, DONE, DURATION, INPUT, NUMBER, OUTPUT, QUEUED, RETURNED, SEEN, SEQ, from_relative,
+};
 use super::template::{State, Template};
 use super::{Action, Addresses, GraphRun, Issue, Segment, WaitCall};
 use crate::{CallId, LaneId};
@@ -139,7 +141,7 @@ impl<'a> Call<'a> {
         (self.template.distance > 0).then(|| CallId(self.id.0 - self.template.distance))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn target(self) -> Option<Self> {
         self.other(self.target_id()?)
     }
@@ -181,21 +183,21 @@ impl<'a> Call<'a> {
         self.entry.state.has(State::BY_FUTURE)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn t_ns(self) -> Option<u64> {
-        self.columns().called.get(self.row())
+        self.columns().calls.get(self.row(), CALLED)
     }
 
     #[inline]
     pub fn returned_ns(self) -> Option<u64> {
-        Some(from_relative(self.columns().returned.get(self.row())?, self.t_ns()))
+        Some(from_relative(self.columns().calls.get(self.row(), RETURNED)?, self.t_ns()))
     }
 
     /// The key of an op, or of the op that is waited for.
     pub fn key(self) -> Option<OpKey> {
         let (seq, is_p2p) = match self.action() {
             Action::Issue(issue) => {
-                (self.captured_number().or_else(|| self.columns().seq.get(self.issue_row())), issue.is_p2p)
+                (self.captured_number().or_else(|| self.columns().issues.get(self.issue_row(), SEQ)), issue.is_p2p)
             }
             Action::Wait(wait) => (self.target().map_or_else(|| self.number(), |it| Some(it.key()?.seq)), wait.is_p2p),
             _ => return None,
@@ -230,33 +232,38 @@ impl<'a> Call<'a> {
     }
 
     /// For a wait or a call about an event, what was measured on its stream.
-    #[inline]
+    #[inline(always)]
     pub fn seen(self) -> Seen {
-        let has_row = !self.is_in_graph() && self.issue().is_none();
-        let Some(seen) = has_row.then(|| self.columns().seen.get(self.other_row())).flatten() else {
+        if self.is_in_graph() || self.issue().is_some() {
             return Seen::Never;
-        };
+        }
+        let Some(seen) = self.columns().others.get(self.other_row(), SEEN) else { return Seen::Never };
         (if seen & 1 == 1 { Seen::Past } else { Seen::Reaching })(from_relative(seen >> 1, self.t_ns()))
     }
 
     /// How its ops completed, if the trace says that they did.
-    #[inline]
+    #[inline(always)]
     pub fn done(self) -> Option<Completion> {
-        self.is_done().then(|| match self.is_in_graph() {
-            false => self.completion(),
-            true => self.own_completion().unwrap_or_else(|| {
-                // A whole launch's duration is not that of any op in it.
-                Completion { done_ns: self.completion().done_ns, ..Completion::default() }
-            }),
-        })
+        match (self.is_done(), self.is_in_graph()) {
+            (false, _) => None,
+            (true, false) => Some(self.completion()),
+            (true, true) => Some(self.completion_in_graph()),
+        }
+    }
+
+    /// A whole launch's duration is not that of any op in it.
+    fn completion_in_graph(self) -> Completion {
+        self.own_completion()
+            .unwrap_or_else(|| Completion { done_ns: self.completion().done_ns, ..Completion::default() })
     }
 
     /// For an op in a graph, what a `done` record of its own says.
     pub(super) fn own_completion(self) -> Option<Completion> {
-        self.segment.calls.captured_completions.get(&self.id).copied()
+        (!self.segment.is_opaque()).then(|| self.segment.calls.captured_completions.get(&self.id).copied())?
     }
 
     /// How the graph launch that it is part of completed, if the trace says that it did.
+    #[inline]
     pub fn launch_done(self) -> Option<Completion> {
         self.segment.block.graph?.is_done.then(|| self.completion())
     }
@@ -264,26 +271,25 @@ impl<'a> Call<'a> {
     /// Those of one of its ops.
     #[inline]
     pub fn addresses(self, member: usize) -> Addresses {
-        let columns = self.columns();
-        let (input, output, row) = match (&self.template.captured, member) {
-            (Some(captured), _) => return captured.addresses[member],
-            (None, 0) => (&columns.in_addr, &columns.out_addr, self.issue_row()),
+        let (Columns { issues, batches, members, .. }, row) = (self.columns(), self.issue_row());
+        match (&self.template.captured, member) {
+            (Some(captured), _) => captured.addresses[member],
+            (None, 0) => Addresses { input: issues.get(row, INPUT), output: issues.get(row, OUTPUT) },
             (None, _) => {
-                let second = columns.members.get(self.issue_row()).unwrap_or(0) as usize;
-                (&columns.member_in_addr, &columns.member_out_addr, second + member - 1)
+                let row = batches.get(row, 0).unwrap_or(0) as usize + member - 1;
+                Addresses { input: members.get(row, INPUT), output: members.get(row, OUTPUT) }
             }
-        };
-        Addresses { input: input.get(row), output: output.get(row) }
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn completion(self) -> Completion {
-        let (Columns { done, duration, queued, .. }, row) = (self.columns(), self.issue_row());
-        let done_ns = done.get(row).map(|relative| from_relative(relative, self.t_ns()));
-        Completion { done_ns, duration_ns: duration.get(row), queued_ns: queued.get(row) }
+        let (issues, row, called_ns) = (&self.columns().issues, self.issue_row(), self.t_ns());
+        let done_ns = issues.get(row, DONE).map(|relative| from_relative(relative, called_ns));
+        Completion { done_ns, duration_ns: issues.get(row, DURATION), queued_ns: issues.get(row, QUEUED) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn other(self, id: CallId) -> Option<Self> {
         match self.segment.range().contains(&id.index()) {
             true => Some(Self::new(self.segment, id.index())),
@@ -298,7 +304,7 @@ impl<'a> Call<'a> {
 
     #[inline]
     fn number(self) -> Option<u64> {
-        self.captured_number().or_else(|| self.columns().number.get(self.other_row()))
+        self.captured_number().or_else(|| self.columns().others.get(self.other_row(), NUMBER))
     }
 
     #[inline]

@@ -5,13 +5,15 @@
 //! block. What does not repeat is in *columns*, with a row for each call. A graph launch has one row for all its calls,
 //! so it costs the same whatever the size of its graph.
 
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
 use super::template::{State, Template};
-use super::{Call, Column, Completion, Creations, GraphRun};
+use super::{Action, Call, Completion, Creations, GraphRun, Ops, Table};
 use crate::CallId;
+use crate::selection::mix;
 
 #[derive(Clone, Debug, Default)]
 pub struct Calls {
@@ -25,30 +27,38 @@ pub struct Calls {
     pub(super) len: usize,
 }
 
-/// The times other than `called` are relative to it.
+/// The times other than `CALLED` are relative to it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Columns<C = Column> {
-    // A row for each call or launch.
-    pub called: C,
-    pub returned: C,
-    // A row for each issue or launch.
-    pub seq: C,
-    pub done: C,
-    pub duration: C,
-    pub queued: C,
-    pub in_addr: C,
-    pub out_addr: C,
-    /// For a batch, the row of its second member.
-    pub members: C,
-    // A row for each other call.
-    /// Twice the time, and 1 more if the stream was past the call by then.
-    pub seen: C,
-    /// An unmatched wait's `seq`, an event's id, a duration, or a group that [`Creations`] does not have.
-    pub number: C,
-    // A row for each member of a batch but its first.
-    pub member_in_addr: C,
-    pub member_out_addr: C,
+pub(super) struct Columns {
+    /// A row for each call or launch.
+    pub calls: Table<2>,
+    /// A row for each issue or launch.
+    pub issues: Table<6>,
+    /// The same rows. For a batch, the row of its second member.
+    pub batches: Table<1>,
+    /// The addresses of each member of a batch but its first.
+    pub members: Table<2>,
+    /// A row for each other call.
+    pub others: Table<2>,
+    pub has_times: bool,
+    pub has_stream_times: bool,
 }
+
+// Of `Columns::calls`.
+pub(super) const CALLED: usize = 0;
+pub(super) const RETURNED: usize = 1;
+// Of `Columns::issues`, and the first two of `Columns::members`.
+pub(super) const INPUT: usize = 0;
+pub(super) const OUTPUT: usize = 1;
+pub(super) const SEQ: usize = 2;
+pub(super) const DONE: usize = 3;
+pub(super) const DURATION: usize = 4;
+pub(super) const QUEUED: usize = 5;
+// Of `Columns::others`.
+/// Twice the time, and 1 more if the stream was past the call by then.
+pub(super) const SEEN: usize = 0;
+/// An unmatched wait's `seq`, an event's id, a duration, or a group that [`Creations`] does not have.
+pub(super) const NUMBER: usize = 1;
 
 /// Keeps a difference of either sign in a column's range, with a bit to spare.
 const ORIGIN: u64 = 1 << 62;
@@ -88,9 +98,9 @@ pub(super) struct BlockEntry {
     pub issues_before: u32,
 }
 
-impl std::hash::Hash for BlockEntry {
+impl Hash for BlockEntry {
     #[inline]
-    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
         hasher.write_u64(u64::from(self.template) << 8 | u64::from(self.state.0));
     }
 }
@@ -131,6 +141,24 @@ impl<'a> Segment<'a> {
     #[inline]
     pub fn is_opaque(self) -> bool {
         self.block.graph.is_some_and(|graph| !graph.has_op_completions)
+    }
+
+    /// A hash of its ops' addresses, to tell it from other segments of its block. Those of a graph never change.
+    pub fn hash_addresses(self) -> u64 {
+        let Columns { issues, batches, members, .. } = &self.calls.columns;
+        let first = self.row.first_issue_row as usize;
+        let rows = first..first + if self.block.graph.is_some() { 0 } else { self.block.issues as usize };
+        let mut hasher = FxHasher::default();
+        [INPUT, OUTPUT].into_iter().for_each(|column| issues.scan(rows.clone(), column, |it| hasher.write_u64(it)));
+
+        if let Some(start) = rows.clone().find_map(|row| batches.get(row, 0)) {
+            let further = self.calls().filter_map(|call| Some(call.issue()?.ops.len() - 1)).sum::<usize>();
+            let rows = start as usize..start as usize + further;
+            [INPUT, OUTPUT]
+                .into_iter()
+                .for_each(|column| members.scan(rows.clone(), column, |it| hasher.write_u64(it)));
+        }
+        hasher.finish()
     }
 
     #[inline]
@@ -225,9 +253,25 @@ impl Calls {
         segments.flat_map(move |segment| segment.calls().filter(move |&call| test(call)))
     }
 
+    /// For each block, a hash of all that it says but its ops' sizes.
+    pub(crate) fn outlines(&self, ops: &Ops) -> Vec<u64> {
+        let of_template = |Template { action, thread, lane, stack, distance, captured: _ }: &Template| {
+            let mut hasher = FxHasher::default();
+            (thread, lane, stack, distance).hash(&mut hasher);
+            match action {
+                Action::Issue(issue) => issue.ops.iter().for_each(|&op| ops.outline(op).hash(&mut hasher)),
+                other => other.hash(&mut hasher),
+            }
+            FxBuildHasher.hash_one((hasher.finish(), action.stream()))
+        };
+        let templates = Vec::from_iter(self.templates.iter().map(of_template));
+        let add = |hash, entry: &BlockEntry| mix([hash ^ u64::from(entry.state.0), templates[entry.template as usize]]);
+        self.blocks.iter().map(|block| block.entries.iter().fold(FxBuildHasher.hash_one(block.graph), add)).collect()
+    }
+
     /// Whether any stream was seen at a call.
     pub(super) fn has_stream_times(&self) -> bool {
-        !self.columns.seen.is_all_absent()
+        self.columns.has_stream_times
     }
 
     /// Whether any graph was launched.
@@ -237,9 +281,7 @@ impl Calls {
 
     /// Whether any call has a time, or any op a duration.
     pub fn has_times(&self) -> bool {
-        !(self.columns.called.is_all_absent()
-            && self.columns.duration.is_all_absent()
-            && self.captured_completions.is_empty())
+        self.columns.has_times || !self.captured_completions.is_empty()
     }
 
     /// Keeps the first so many.

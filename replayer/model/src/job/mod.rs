@@ -4,7 +4,7 @@ mod any_source;
 mod build;
 mod call;
 mod calls;
-mod column;
+
 mod creations;
 pub mod custom;
 mod cut;
@@ -16,6 +16,7 @@ mod reading;
 mod shared;
 mod sites;
 mod steps;
+mod table;
 mod template;
 mod writing;
 
@@ -24,7 +25,7 @@ use std::collections::BTreeMap;
 pub use build::RankBuilder;
 pub use call::{Call, Completion, Moment, Return, Seen, StepMark};
 pub use calls::{Calls, Segment};
-pub use column::Column;
+
 use commtrace_schemas::{EndState, Group, PgId, Rank, Run};
 pub use creations::{Creations, GroupList};
 pub use history::{History, RankData};
@@ -36,6 +37,7 @@ use rustc_hash::FxHashSet;
 pub use shared::distinct_creations;
 use shared::{Memberships, Shared};
 pub use steps::StepRange;
+pub use table::Table;
 pub use template::{Action, Addresses, GraphRun, Issue, WaitCall};
 
 /// A whole trace, digested.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use commtrace_schemas::Op;
 use rustc_hash::FxHasher;
 
-use super::Column;
+use super::Table;
 use crate::OpId;
 
 #[derive(Clone, Debug, Default)]
@@ -31,7 +31,7 @@ pub(super) struct Sizes {
     pub out_count: Option<u64>,
     pub in_len: usize,
     pub out_len: usize,
-    pub splits: Column,
+    pub splits: Table<1>,
 }
 
 impl Ops {
@@ -79,7 +79,7 @@ impl Ops {
 
     /// The elements of an op's input that go to one member, if its splits say so.
     pub fn in_split(&self, id: OpId, position: usize) -> Option<u64> {
-        self.0[id.index()].sizes.as_ref().filter(|sizes| position < sizes.in_len)?.splits.get(position)
+        self.0[id.index()].sizes.as_ref().filter(|sizes| position < sizes.in_len)?.splits.get(position, 0)
     }
 
     /// The elements in an op's input and in its output.
@@ -103,6 +103,20 @@ impl Ops {
         input.max(output)
     }
 
+    /// All of an op that bears on how it meets others and when it can run, but its sizes.
+    pub(super) fn outline(&self, id: OpId) -> impl Hash {
+        let op = self.shape(id);
+        (op.key, op.kind, op.like, &op.name, op.is_async, op.stack, op.peer, op.root, op.tag, op.member, op.same_call)
+    }
+
+    /// Changes every op, both as it is and as it was recorded.
+    pub fn change_all(&mut self, change: impl Fn(&mut Op)) {
+        for op in &mut self.0 {
+            let recorded = op.recorded.as_ref().map(|recorded| recorded.changed(&change).into());
+            *op = StoredOp { recorded, ..op.changed(&change) };
+        }
+    }
+
     /// As [`Self::amend`], with what follows from other ranks.
     pub(super) fn infer(&mut self, id: OpId, change: impl FnOnce(&mut Op)) {
         let op = &mut self.0[id.index()];
@@ -112,28 +126,32 @@ impl Ops {
 
     /// Changes an op for all the calls that issue it. One that [`is_incomplete`] has a single call, or is in a graph.
     pub(super) fn amend(&mut self, id: OpId, change: impl FnOnce(&mut Op)) {
-        let mut op = self.get(id).into_owned();
+        self.0[id.index()] = self.0[id.index()].changed(change);
+    }
+}
+
+impl StoredOp {
+    fn changed(&self, change: impl FnOnce(&mut Op)) -> Self {
+        let mut op = self.unpack().into_owned();
         change(&mut op);
         let (in_splits, out_splits) = (std::mem::take(&mut op.in_splits), std::mem::take(&mut op.out_splits));
         let sizes = (in_splits.len() + out_splits.len() > 0).then(|| {
             let (in_count, out_count, in_len, out_len) =
                 (op.in_count.take(), op.out_count.take(), in_splits.len(), out_splits.len());
-            let splits = in_splits.into_iter().chain(out_splits).map(Some).collect();
+            let splits = Table::of_numbers(&[in_splits, out_splits].concat());
             Arc::new(Sizes { in_count, out_count, in_len, out_len, splits })
         });
-        self.0[id.index()] = StoredOp { shape: Arc::new(op), sizes, recorded: self.0[id.index()].recorded.take() };
+        Self { shape: Arc::new(op), sizes, recorded: self.recorded.clone() }
     }
-}
 
-impl StoredOp {
     #[inline]
     fn unpack(&self) -> Cow<'_, Op> {
         let Self { shape, sizes, .. } = self;
         let Some(Sizes { in_count, out_count, in_len, out_len, splits }) = sizes.as_deref() else {
             return Cow::Borrowed(shape);
         };
-        let unpack = |rows: std::ops::Range<usize>| rows.map(|row| splits.get(row).unwrap_or(0)).collect();
-        let (in_splits, out_splits) = (unpack(0..*in_len), unpack(*in_len..in_len + out_len));
+
+        let (in_splits, out_splits) = (splits.numbers(0..*in_len, 0), splits.numbers(*in_len..in_len + out_len, 0));
         Cow::Owned(Op { in_count: *in_count, out_count: *out_count, in_splits, out_splits, ..Op::clone(shape) })
     }
 }

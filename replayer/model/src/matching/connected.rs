@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use commtrace_schemas::{Op, OpKind, Process};
+use rayon::prelude::*;
 
 use crate::custom::is_custom;
 use crate::{Comm, CommId, CommKind, Job, MatchedOp, MatchedOps, Options, Participant, release};
@@ -33,6 +34,7 @@ pub(crate) fn mark_connecting(job: &Job, options: &Options, comms: &[Comm], matc
             firsts.entry((op.kind, op.root.filter(|_| op.kind.has_root()))).or_insert(matched);
         }
     }
+    let at_run_time = Vec::from_par_iter(job.ranks.par_iter().map(|history| connects_at_run_time(&history.process)));
     let connects = |matched: MatchedOp<'_>| match matched.message {
         Some([from, to]) => {
             let sorts = [(OpKind::AllToAll, None), (OpKind::Gather, Some(to)), (OpKind::Scatter, Some(from))];
@@ -41,8 +43,7 @@ pub(crate) fn mark_connecting(job: &Job, options: &Options, comms: &[Comm], matc
         }
         None => {
             let mut ranks = comms[matched.comm.index()].ranks.iter();
-            first_op(job, matched).is_some_and(is_made_of_messages)
-                || ranks.all(|&rank| connects_at_run_time(&job.rank(rank).process))
+            first_op(job, matched).is_some_and(is_made_of_messages) || ranks.all(|rank| at_run_time[rank.index()])
         }
     };
     let connecting = Vec::from_iter(matched_ops.iter().filter(|it| is_candidate(it) && connects(*it)).map(|it| it.id));

@@ -18,6 +18,8 @@ pub struct StreamTiming {
     pub free_ns: Option<u64>,
     pub reached_ns: Option<u64>,
     pub passed_ns: Option<u64>,
+    /// [`Call::done`], for an op outside graphs.
+    pub done: Option<Completion>,
 }
 
 /// Each of a rank's moments, with its timing if it has to do with a stream. A graph launch has one, at its first call.
@@ -28,18 +30,23 @@ pub fn stream_timings<'a>(
 ) -> impl Iterator<Item = (Moment<'a>, Option<StreamTiming>)> + 'a {
     let mut streams = Streams { free: Free::default(), events: FxHashMap::default(), ops_done: Some(0) };
     let main = history.step_stream();
-    history.moments().map(move |moment| {
-        let timing = match moment {
-            Moment::Step(index) => {
-                let step = history.steps[index];
-                Some(streams.reach(step.stream, step.seen, step.t_ns))
+    history.moments().map(
+        #[inline(always)]
+        move |moment| {
+            let timing = match moment {
+                Moment::Step(index) => {
+                    let step = history.steps[index];
+                    Some(streams.reach(step.stream, step.seen, step.t_ns))
+                }
+                Moment::Call(call) if call.continues_graph() || job.is_on_host(call) => None,
+                Moment::Call(call) => streams.pass(call, main),
+            };
+            if let Some(timing) = timing {
+                streams.free.set(timing.stream, timing.passed_ns);
             }
-            Moment::Call(call) if call.continues_graph() || job.is_on_host(call) => None,
-            Moment::Call(call) => streams.pass(call, main),
-        };
-        timing.into_iter().for_each(|timing| streams.free.set(timing.stream, timing.passed_ns));
-        (moment, timing)
-    })
+            (moment, timing)
+        },
+    )
 }
 
 /// When each stream was past its last call.
@@ -51,13 +58,20 @@ struct Free {
 }
 
 impl Free {
-    #[inline]
+    #[inline(always)]
     fn get(&self, stream: StreamId) -> Option<u64> {
-        let latest = self.latest.filter(|&(latest, _)| latest == stream).map(|(_, t_ns)| t_ns);
-        latest.or_else(|| self.others.get(&stream).copied()).unwrap_or(Some(0))
+        match self.latest {
+            Some((latest, t_ns)) if latest == stream => t_ns,
+            _ => self.of_other(stream),
+        }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn of_other(&self, stream: StreamId) -> Option<u64> {
+        self.others.get(&stream).copied().unwrap_or(Some(0))
+    }
+
+    #[inline(always)]
     fn set(&mut self, stream: StreamId, t_ns: Option<u64>) {
         if let Some((earlier, t_ns)) = self.latest.replace((stream, t_ns)).filter(|&(earlier, _)| earlier != stream) {
             self.others.insert(earlier, t_ns);
@@ -78,10 +92,12 @@ struct Streams {
 }
 
 /// The later of two times, if both are known.
+#[inline(always)]
 fn later(a: Option<u64>, b: Option<u64>) -> Option<u64> {
     Some(a?.max(b?))
 }
 
+#[inline(always)]
 fn seen_at(done: Option<Completion>) -> Seen {
     let reached = || Some(done?.ready_ns()?.saturating_sub(done?.queued_ns?));
     reached().map_or(Seen::Never, Seen::Reaching)
@@ -89,17 +105,17 @@ fn seen_at(done: Option<Completion>) -> Seen {
 
 impl Streams {
     /// The timing of a call that holds nothing up. Unless it was seen later, the stream got there at once.
-    #[inline]
+    #[inline(always)]
     fn reach(&self, stream: StreamId, seen: Seen, called_ns: Option<u64>) -> StreamTiming {
         let free_ns = self.free.get(stream);
         let reached_ns = match seen {
             Seen::Reaching(at) | Seen::Past(at) => Some(at).max(free_ns),
             Seen::Never => later(free_ns, called_ns.or(Some(0))),
         };
-        StreamTiming { stream, free_ns, reached_ns, passed_ns: reached_ns }
+        StreamTiming { stream, free_ns, reached_ns, passed_ns: reached_ns, done: None }
     }
 
-    #[inline]
+    #[inline(always)]
     fn pass(&mut self, call: Call<'_>, main: StreamId) -> Option<StreamTiming> {
         let held_until =
             |timing: StreamTiming, end| StreamTiming { passed_ns: later(timing.reached_ns, end), ..timing };
@@ -116,10 +132,10 @@ impl Streams {
                 let (timing, done_ns) =
                     (self.reach(issue.stream, seen_at(done), call.t_ns()), done.and_then(|it| it.done_ns));
                 self.ops_done = later(self.ops_done, done_ns);
-                if issue.is_async { timing } else { held_until(timing, done_ns) }
+                StreamTiming { done, ..if issue.is_async { timing } else { held_until(timing, done_ns) } }
             }
             Action::Wait(ref wait) => {
-                let done = call.target().and_then(Call::done);
+                let done = if let Some(op) = call.target() { op.done() } else { None };
                 held_until(self.reach(wait.stream, call.seen(), call.t_ns()), done.and_then(|it| it.done_ns))
             }
             Action::EventRecord { stream } => {

@@ -11,6 +11,7 @@ mod run;
 
 use commtrace_analysis::compare::{Options, Profile};
 use commtrace_analysis::findings::Diagnosis;
+use commtrace_analysis::time::Measures;
 use commtrace_model::{Job, StepRange};
 
 /// What all runs' details may take together, and what their list and comparisons may.
@@ -40,13 +41,20 @@ pub struct Run {
 impl Run {
     /// `name` is what the page calls it, and `among` how many runs the page has.
     pub fn of(job: &Job, diagnosis: &Diagnosis, [path, name]: [&str; 2], among: usize, settings: &Settings) -> Self {
-        let profile = Profile::of(job, name, settings.steps);
+        let measures = Measures::new(job);
+        let profile = Profile::of_checked(&measures, diagnosis, name, settings.steps);
         let error = diagnosis.findings.iter().find(|finding| finding.is_error()).map(|finding| finding.kind.name());
         Self {
             path: path.to_owned(),
             error: error.or(profile.health.fault.as_ref().map(|_| "failed")),
             warnings: diagnosis.findings.iter().filter(|finding| !finding.is_error()).count(),
-            detail: run::detail(job, diagnosis, &profile, settings.steps.unwrap_or_default(), DETAIL_BYTES / among),
+            detail: run::detail(
+                &measures,
+                diagnosis,
+                &profile,
+                settings.steps.unwrap_or_default(),
+                DETAIL_BYTES / among,
+            ),
             profile,
         }
     }

@@ -37,10 +37,11 @@ impl Formatter for Short {
     }
 
     fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
-        let kept: String = fragment.chars().take(MAX_CHARS.saturating_sub(self.chars)).collect();
+        let cut = fragment.char_indices().nth(MAX_CHARS.saturating_sub(self.chars));
+        let kept = &fragment[..cut.map_or(fragment.len(), |(at, _)| at)];
         self.chars += fragment.chars().count();
         // A fragment has no backslash of its own, so each is from an escape of a character that would reorder text.
-        out.write_all(plain(&kept).replace('\\', "\\\\").as_bytes())
+        out.write_all(plain(kept).replace('\\', "\\\\").as_bytes())
     }
 
     fn write_char_escape<W: ?Sized + Write>(&mut self, out: &mut W, escape: CharEscape) -> io::Result<()> {

@@ -1,15 +1,15 @@
 //! Makes a trace of another size from a recorded one.
 //!
-//! There are three passes, each from a trace to a trace. Every rank of a result is a copy of one recorded rank, its
+//! Two passes go from a trace to a trace. Every rank of a result is a copy of one recorded rank, its
 //! *model*, with the same calls at the same times, so the gaps are the recorded ones.
 //!
 //! - [`complete`] fills in the ranks that a trace lacks, by the symmetry of its groups.
 //! - [`resize`] finds the data-parallel axis of the ranks' mesh, and gives it another length.
-//! - [`scale_sizes`] changes the size of every message.
 //!
 //! A pass reads each rank once, into a `Survey`, and decides all that ranks must agree on. A rank's records are then
-//! made when they are asked for. The first two passes take the ranks' word for each op, so they are for traces in
-//! which the ranks agree.
+//! made when they are asked for. Both take the ranks' word for each op, so they are for traces in which the ranks agree.
+//!
+//! [`scale_sizes`] changes the size of every message of any job.
 
 mod axis;
 mod choice;

@@ -1,55 +1,40 @@
 //! Changes the size of every message by one factor.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use commtrace_schemas::{Op, OpKind, PgId, Rank, Record, Trace};
+use commtrace_model::{History, Job};
+use commtrace_schemas::{Op, OpKind, PgId};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::collective::sum;
-use super::{Rescaled, derived};
 
 /// Multiplies each rank's part of each op by `factor`, and rounds up.
 ///
 /// Parts that were equal stay so, and parts that differed still do. So ranks agree on an op exactly if they did before,
-/// and a hang over a size is kept.
-pub fn scale_sizes(trace: Trace, factor: f64) -> Rescaled {
-    let sizes: FxHashMap<PgId, u64> =
-        trace.groups.iter().map(|group| (group.pg_id, group.ranks.len() as u64)).collect();
-    let parts_of = |rank| {
-        let mut parts = BTreeSet::new();
-        trace.for_each_record(Rank(rank), |entry| {
-            if let Record::Op(mut op) = entry.record {
-                for_each_part(&mut op, &sizes, |part| _ = parts.insert(*part));
-            }
-        });
+/// and a hang over a size is kept. Returns what that assumes.
+pub fn scale_sizes(job: &mut Job, factor: f64) -> String {
+    let sizes = FxHashMap::from_iter(job.groups.iter().map(|(&pg_id, group)| (pg_id, group.ranks.len() as u64)));
+    let add_parts = |mut parts: FxHashSet<u64>, history: &History| {
+        for id in history.ops.ids() {
+            for_each_part(&mut history.op(id).into_owned(), &sizes, |part| _ = parts.insert(*part));
+        }
         parts
     };
-    let parts = (0..trace.run.world_size).into_par_iter().map(parts_of).reduce(BTreeSet::new, |a, b| &a | &b);
-    let (mut scaled, mut last) = (BTreeMap::new(), 0u64);
+    let mut parts = Vec::from_par_iter(job.ranks.par_iter().fold(FxHashSet::default, add_parts).flatten_iter());
+    parts.sort_unstable();
+    parts.dedup();
+    let (mut scaled, mut last) = (FxHashMap::default(), 0u64);
     for part in parts.into_iter().filter(|&part| part > 0) {
         // The slack keeps a tenth of 30 from being rounded up to 4.
         last = ((part as f64 * factor * (1.0 - 1e-12)).ceil() as u64).max(last.saturating_add(1));
         scaled.insert(part, last);
     }
-    let assumption = format!(
+    let scale = |op: &mut Op| for_each_part(op, &sizes, |part| *part = scaled.get(part).copied().unwrap_or(*part));
+    job.ranks.par_iter_mut().filter(|it| !it.ops.is_empty()).for_each(|it| it.data_mut().ops.change_all(scale));
+    job.run.labels.entry("sizes_scaled_by".to_owned()).or_insert(factor.to_string());
+    format!(
         "every message is {factor} times its recorded size, rounded up so that none is empty and sizes that differed \
          still do; the gaps stay as recorded"
-    );
-    let (run, groups) = (trace.run.clone(), trace.groups.clone());
-    let read = move |rank| {
-        let mut entries = trace.read_rank(rank);
-        for entry in &mut entries {
-            if let Record::Op(op) = &mut entry.record {
-                for_each_part(op, &sizes, |part| *part = scaled.get(part).copied().unwrap_or(*part));
-            }
-        }
-        entries
-    };
-    Rescaled {
-        trace: derived(run, ("sizes_scaled_by", factor.to_string()), groups, read),
-        assumptions: vec![assumption],
-    }
+    )
 }
 
 /// Visits what an op has for each rank, and makes its counts the sums of what `visit` leaves. A count that cannot be,
@@ -57,9 +42,9 @@ pub fn scale_sizes(trace: Trace, factor: f64) -> Rescaled {
 fn for_each_part(op: &mut Op, sizes: &FxHashMap<PgId, u64>, mut visit: impl FnMut(&mut u64)) {
     use OpKind::*;
     let size = sizes.get(&op.key.pg_id).copied().unwrap_or(1).max(1);
-    let kind = op.like.filter(|_| op.kind == Custom).unwrap_or(op.kind);
-    let input = (matches!(kind, ReduceScatter | AllToAll | Scatter), &mut op.in_count, &mut op.in_splits);
-    let output = (matches!(kind, AllGather | AllToAll | Gather), &mut op.out_count, &mut op.out_splits);
+
+    let input = (matches!(op.kind, ReduceScatter | AllToAll | Scatter), &mut op.in_count, &mut op.in_splits);
+    let output = (matches!(op.kind, AllGather | AllToAll | Gather), &mut op.out_count, &mut op.out_splits);
     for (is_divided, count, splits) in [input, output] {
         let (Some(count), parts) = (count, if is_divided { size } else { 1 }) else { continue };
         if is_divided && !splits.is_empty() {

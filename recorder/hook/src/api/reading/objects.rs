@@ -177,7 +177,7 @@ impl<'py> Objects<'py> {
 
     fn frame(&mut self, frame: &Frame) -> PyResult<Object<'py>> {
         if !self.frames.contains_key(frame) {
-            let object = self.frame.call1((&frame.file, frame.line, &frame.function, frame.internal))?;
+            let object = self.frame.call1((&*frame.file, frame.line, &*frame.function, frame.internal))?;
             self.frames.insert(frame.clone(), object);
         }
         Ok(self.frames[frame].clone())

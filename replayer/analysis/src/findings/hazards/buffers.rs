@@ -20,11 +20,12 @@ struct Access {
     writes: bool,
 }
 
-struct InFlight<'a> {
-    call: Call<'a>,
+struct InFlight {
+    call: CallId,
+    is_waited_for: bool,
     pg_id: PgId,
     /// Read once another group's op comes.
-    accesses: Option<Box<SmallVec<[Access; 2]>>>,
+    accesses: Option<SmallVec<[Access; 2]>>,
 }
 
 pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
@@ -33,15 +34,21 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
     if groups.next().is_none_or(|first| groups.all(|other| other == first)) {
         return scan.findings;
     }
-    // The blocks that, begun with nothing in flight, end so and can show nothing new.
-    let mut is_harmless = vec![false; history.calls.blocks().count()];
+    // A segment that begins and ends with nothing in flight shows nothing new the next time: with any addresses if it
+    // looked at none, and else with the same ones.
+    let (mut is_harmless, mut seen) = (vec![false; history.calls.blocks().count()], FxHashSet::default());
     for segment in history.calls.segments() {
-        let is_idle = scan.in_flight.is_empty();
-        if !(is_idle && is_harmless[segment.block_id()]) {
+        let (is_idle, block) = (scan.in_flight.is_empty(), segment.block_id());
+        if is_idle && is_harmless[block] {
+            continue;
+        }
+        let looks = is_idle.then(|| (block, segment.hash_addresses()));
+        if looks.is_none_or(|looks| !seen.contains(&looks)) {
             let has_compared = segment.calls().fold(false, |has_compared, call| scan.add(call) | has_compared);
-            // A graph's addresses are the same at each launch.
-            is_harmless[segment.block_id()] |=
-                is_idle && scan.in_flight.is_empty() && (!has_compared || segment.graph_run().is_some());
+            if scan.in_flight.is_empty() {
+                is_harmless[block] |= is_idle && !has_compared;
+                seen.extend(looks);
+            }
         }
     }
     scan.findings
@@ -50,7 +57,7 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
 struct Scan<'a> {
     case: Case<'a>,
     history: &'a History,
-    in_flight: Vec<InFlight<'a>>,
+    in_flight: Vec<InFlight>,
     reported: FxHashSet<Option<StackId>>,
     findings: Vec<Finding>,
 }
@@ -60,22 +67,25 @@ impl<'a> Scan<'a> {
     #[inline]
     fn add(&mut self, call: Call<'a>) -> bool {
         match call.action() {
-            Action::Wait(_) => self.in_flight.retain(|op| Some(op.call.id) != call.target_id()),
+            Action::Wait(_) => self.in_flight.retain(|op| Some(op.call) != call.target_id()),
             Action::HostSync { stream: None, has_event: false } => {
                 self.in_flight.retain(|op| self.case.job.runs_on_host(op.pg_id))
             }
             Action::Issue(issue) => {
                 let has_rivals = self.in_flight.iter().any(|op| op.pg_id != issue.pg_id);
-                if has_rivals {
-                    self.compare(call, issue);
-                }
+                let accesses = has_rivals.then(|| self.compare(call, issue));
                 // Without a wait to come, torch may free the buffers at any time and give the addresses to other tensors.
-                self.in_flight.pop_if(|op| !op.call.is_waited_for());
+                self.in_flight.pop_if(|op| !op.is_waited_for);
                 // The callbacks of a future run once its op is complete, so an op with a future may be followed in
                 // safety.
                 if issue.is_async && !call.has_future() {
                     self.in_flight.drain(..(self.in_flight.len() + 1).saturating_sub(WINDOW));
-                    self.in_flight.push(InFlight { call, pg_id: issue.pg_id, accesses: None });
+                    self.in_flight.push(InFlight {
+                        call: call.id,
+                        is_waited_for: call.is_waited_for(),
+                        pg_id: issue.pg_id,
+                        accesses,
+                    });
                 }
                 return has_rivals;
             }
@@ -84,15 +94,17 @@ impl<'a> Scan<'a> {
         false
     }
 
-    fn compare(&mut self, call: Call<'a>, issue: &Issue) {
+    /// Returns the call's accesses.
+    fn compare(&mut self, call: Call<'a>, issue: &Issue) -> SmallVec<[Access; 2]> {
         let (history, ours) = (self.history, accesses(self.history, call));
         let mut rivals = self.in_flight.iter_mut().filter(|op| op.pg_id != issue.pg_id);
         let owner = rivals.find_map(|op| {
-            clash(op.accesses.get_or_insert_with(|| accesses(history, op.call).into()), &ours).then_some(op.call.id)
+            clash(op.accesses.get_or_insert_with(|| accesses(history, history.call(op.call))), &ours).then_some(op.call)
         });
         if let Some(owner) = owner.filter(|_| self.reported.insert(call.stack())) {
             self.findings.push(finding(self.case, history.rank, owner, call.id));
         }
+        ours
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use commtrace_model::{Call, History, Issue, Job, Options, Plan, Segment, Selection, StepRange};
 use commtrace_schemas::{Origin, Rank};
@@ -41,9 +42,17 @@ struct Waited {
 /// Ranks with equal programs.
 struct Peers<'a> {
     ranks: &'a [Rank],
-    /// How many steps all of them have, and how long one takes.
+    /// How many steps all of them have.
     steps: usize,
-    step_ns: f64,
+    step_ns: OnceLock<Option<f64>>,
+}
+
+impl Peers<'_> {
+    /// It takes a pass over all of a rank's calls.
+    fn step_ns(&self, job: &Job) -> Option<f64> {
+        let all = || Vec::from_iter(times_ms(job, job.rank(self.ranks[0])).iter().map(|&(_, ms)| ms * 1e6));
+        *self.step_ns.get_or_init(|| median(&mut all()))
+    }
 }
 
 /// A step in which one rank waited far less than any other.
@@ -60,12 +69,10 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     );
     let classes = classes(job, &ranks);
     ranks.sort_by_key(|rank| classes[rank]);
-    let classes =
-        ranks.par_chunk_by(|a, b| classes[a] == classes[b]).filter(|ranks| ranks.len() > 1).filter_map(|ranks| {
-            let steps = ranks.iter().map(|&rank| job.rank(rank).steps.len()).min()?;
-            let mut steps_ns = Vec::from_iter(times_ms(job, job.rank(ranks[0])).iter().map(|&(_, ms)| ms * 1e6));
-            Some(Peers { ranks, steps, step_ns: median(&mut steps_ns)? })
-        });
+    let classes = ranks.chunk_by(|a, b| classes[a] == classes[b]).filter(|ranks| ranks.len() > 1).filter_map(|ranks| {
+        let steps = ranks.iter().map(|&rank| job.rank(rank).steps.len()).min()?;
+        Some(Peers { ranks, steps, step_ns: OnceLock::new() })
+    });
     let mut classes: Vec<_> = classes.collect();
     // The first step has the start-up in it. A straggler is on time in few, so one of the next few gives it away.
     let first_few = |peers: &Peers<'_>| 1..peers.steps.min(2 + ((1.0 - SHARE_OF_STEPS) * peers.steps as f64) as usize);
@@ -132,14 +139,15 @@ fn classes(job: &Job, ranks: &[Rank]) -> FxHashMap<Rank, u64> {
 
 fn delays(case: Case<'_>, clocks: &Clocks, peers: &Peers<'_>, steps: Range<usize>) -> Vec<Delay> {
     let is_measured = matches!(case.job.run.origin, Origin::Recorded | Origin::Replayed) || imported::is_imported(case);
-    let least_ns = (SHARE_OF_A_STEP * peers.step_ns).max(if is_measured { NOISE_NS } else { 0.0 });
+    let noise_ns = if is_measured { NOISE_NS } else { 0.0 };
     let delay = |step| {
         let total = |(waited, &rank): (Waited, &Rank)| (waited.blocked_ns.max(waited.longest_ns), rank, waited.latest);
         let mut totals =
             Vec::from_iter(waits(case.job, clocks, peers.ranks, step).into_iter().zip(peers.ranks).map(total));
         let (&mut [(least, rank, latest)], &mut (second, ..), _) = totals.select_nth_unstable(1) else { return None };
         let ns = (second - least) as f64;
-        (ns > least_ns && ns < MAX_DELAY_IN_STEPS * peers.step_ns).then_some(Delay { rank, ns, latest })
+        let step_ns = (ns > noise_ns).then(|| peers.step_ns(case.job))??;
+        (ns > SHARE_OF_A_STEP * step_ns && ns < MAX_DELAY_IN_STEPS * step_ns).then_some(Delay { rank, ns, latest })
     };
     steps.into_par_iter().filter_map(delay).collect()
 }
@@ -203,7 +211,7 @@ fn judge(case: Case<'_>, peers: &Peers<'_>, mut delays: Vec<Delay>) -> Option<Fi
         delays.len(),
         peers.steps - 1,
         words::duration(delay_ns as u64),
-        words::duration(peers.step_ns as u64),
+        words::duration(peers.step_ns(case.job)? as u64),
         case.what_and_where(call),
     );
     Some(case.about(call, Finding::new(Kind::Straggler, [rank], message)))

@@ -4,7 +4,7 @@ use commtrace_model::{Action, Call, CallId, History, Issue, LaneId, Moment, Retu
 use commtrace_schemas::{EndState, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Bar, Timeline, Track, What, on_one_clock};
+use super::{Bar, Timeline, Track, What};
 use crate::steps;
 
 /// A stop that is shorter than this is only what the call itself costs.
@@ -16,6 +16,12 @@ fn bar(what: What, track: Track, start_ns: u64, end_ns: u64) -> Bar {
     Bar { what, track, row: 0, start_ns, end_ns: end_ns.max(start_ns), is_open: false, wait: None }
 }
 
+/// `ops` has calls in their order, each with the place of its bar. The wanted one is near the end as a rule.
+fn find_recent(ops: &[(CallId, u32)], call: CallId) -> Option<usize> {
+    let ops = &ops[ops.len().saturating_sub(ops.last()?.0.index().checked_sub(call.index())? + 1)..];
+    ops.binary_search_by_key(&call, |&(id, _)| id).ok().map(|at| ops[at].1 as usize)
+}
+
 impl Timeline<'_> {
     /// In the order in which they start.
     pub fn bars(&self, rank: Rank) -> Vec<Bar> {
@@ -24,7 +30,8 @@ impl Timeline<'_> {
             None => self.in_turn(history),
             Some(origin_ns) => {
                 let mut bars = self.timed(history);
-                let shift = |t_ns| (on_one_clock(self.times, rank, t_ns) - origin_ns).clamp(0, i64::MAX.into()) as u64;
+                let mut aligned = self.times.matched.clocks.cursor(rank);
+                let mut shift = |t_ns| (i128::from(aligned(t_ns)) - origin_ns).clamp(0, i64::MAX.into()) as u64;
                 for bar in &mut bars {
                     bar.start_ns = shift(bar.start_ns);
                     bar.end_ns = shift(bar.end_ns).max(bar.start_ns);
@@ -32,7 +39,7 @@ impl Timeline<'_> {
                 bars
             }
         };
-        bars.sort_by_key(|bar| bar.start_ns);
+        bars.sort_by_cached_key(|bar| bar.start_ns);
         let mut ends = FxHashMap::<_, Vec<u64>>::default();
         for bar in bars.iter_mut().filter(|bar| bar.end_ns > bar.start_ns) {
             let ends = ends.entry(bar.track).or_default();
@@ -87,12 +94,9 @@ impl Timeline<'_> {
         let is_cut = history.end.state != EndState::Finished;
         let last_call_ns = history.calls.iter().rev().find_map(|call| call.t_ns());
         let last_ns = history.end_ns.or(history.end.heartbeat_ns).max(last_call_ns);
-        let (mut bars, mut ops, mut blocked) = (Vec::<Bar>::new(), FxHashMap::default(), FxHashSet::default());
-        let calls = stream_timings(job, history)
-            .filter_map(|(moment, timing)| if let Moment::Call(call) = moment { Some((call, timing)) } else { None });
-        for (call, timing) in
-            calls.flat_map(|(first, timing)| self.shown(history, first).map(move |call| (call, timing)))
-        {
+        let (mut bars, mut ops, mut blocked) = (Vec::<Bar>::new(), Vec::new(), FxHashSet::default());
+        let mut ends = steps::StepEnds::default();
+        let mut add = |call: Call<'_>, timing| {
             let id = call.id;
             if let Some(run) = call.graph_run().filter(|_| !call.continues_graph()) {
                 let done = call.launch_done().unwrap_or_default();
@@ -100,23 +104,29 @@ impl Timeline<'_> {
                 bars.extend(span.map(|(from, to)| bar(What::Graph(id), Track::Stream(run.stream), from, to)));
             }
             if let Some(issue) = call.issue() {
-                let (span, track) = (self.times.spans.get(history, call), self.track(issue));
+                let (span, track) = (self.times.measures.spans.get(history, call), self.track(issue));
                 let is_open = self.is_unfinished(history, id);
                 let is_stuck = is_open && blocked.insert(track);
                 let called_ns = call.t_ns().filter(|_| is_stuck || !call.is_in_graph());
-                let Some(start_ns) = span.map(|span| span.ready_ns).or(called_ns) else { continue };
+                let Some(start_ns) = span.map(|span| span.ready_ns).or(called_ns) else { return };
                 let end_ns = if is_stuck { last_ns } else { span.and_then(|span| span.done_ns) };
-                ops.insert(id, bars.len());
+                ops.push((id, bars.len() as u32));
                 bars.push(Bar { is_open, ..bar(What::Op(id), track, start_ns, end_ns.unwrap_or(0)) });
             } else if !call.is_in_graph() {
                 let held = self.held(history, call, timing, last_ns.filter(|_| is_cut));
-                if let Some(&op) = call.wait().and_then(|_| ops.get(&call.target_id()?)) {
+                if let Some(op) = call.wait().and_then(|_| find_recent(&ops, call.target_id()?)) {
                     bars[op].wait.get_or_insert((id, held.map(|held| held.end_ns - held.start_ns)));
                 }
                 bars.extend(held.filter(|held| held.is_open || held.end_ns - held.start_ns >= BRIEF_NS));
             }
-        }
-        for step in steps::StepEnds::of(job, history).spans(history) {
+        };
+        stream_timings(job, history).for_each(|(moment, timing)| {
+            ends.add(history, moment, timing);
+            if let Moment::Call(first) = moment {
+                self.shown(history, first).for_each(|call| add(call, timing));
+            }
+        });
+        for step in ends.spans(history) {
             bars.push(bar(What::Step(step.number), Track::Steps, step.ns.start, step.ns.end));
         }
         for (end_ns, made) in &history.communicators {

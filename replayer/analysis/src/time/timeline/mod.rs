@@ -76,6 +76,16 @@ pub struct Bar {
     pub wait: Option<(CallId, Option<u64>)>,
 }
 
+/// Equal for the bars of one rank that have the same name, group, size, stack and peers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Look {
+    /// A call's template, and whether the call is selected.
+    Call(usize, bool),
+    /// A launch's block.
+    Graph(usize),
+    Other(What),
+}
+
 impl What {
     pub fn call(self) -> Option<CallId> {
         match self {
@@ -127,6 +137,13 @@ impl What {
     }
 }
 
+impl Arrival {
+    /// That of the member of a batch which waited longest.
+    pub fn longest(members: &[Self]) -> Option<Timing> {
+        members.iter().filter_map(|it| it.timing).max_by_key(|timing| timing.waiting_ns)
+    }
+}
+
 impl Track {
     pub fn name(self) -> String {
         match self {
@@ -162,6 +179,16 @@ impl<'a> Timeline<'a> {
         issues.flat_map(move |(call, _)| self.arrivals_of(rank, call))
     }
 
+    pub fn look(&self, history: &History, what: What) -> Look {
+        match what {
+            What::Op(id) | What::Held(id) => {
+                Look::Call(history.call(id).template_id(), self.times.plan.selection.contains(history, id))
+            }
+            What::Graph(id) => Look::Graph(history.call(id).segment.block_id()),
+            other => Look::Other(other),
+        }
+    }
+
     /// One for each member of an op's batch.
     pub fn arrivals_at(&self, rank: Rank, what: What) -> impl Iterator<Item = Arrival> {
         let call = if let What::Op(call) = what { Some(self.times.job.rank(rank).call(call)) } else { None };
@@ -180,11 +207,6 @@ impl<'a> Timeline<'a> {
         })
     }
 
-    /// That of the member which waited longest.
-    pub fn timing(&self, rank: Rank, what: What) -> Option<Timing> {
-        self.arrivals_at(rank, what).filter_map(|it| it.timing).max_by_key(|timing| timing.waiting_ns)
-    }
-
     /// The peers of an op's messages, as text. The partners of a collective are its group.
     pub fn peers(&self, rank: Rank, what: What) -> Option<String> {
         let pairs = self.arrivals_at(rank, what).filter_map(|it| self.times.plan.matched(it.matched).message);
@@ -194,5 +216,5 @@ impl<'a> Timeline<'a> {
 }
 
 fn on_one_clock(times: &Times<'_>, rank: Rank, t_ns: u64) -> i128 {
-    times.clocks.aligned(rank, t_ns).into()
+    times.matched.clocks.aligned(rank, t_ns).into()
 }

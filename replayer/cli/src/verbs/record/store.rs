@@ -143,14 +143,14 @@ fn write(
         }
         let wrote = write_trace(&traces[index], &destination)?;
         for Source { path, rank, is_alive, is_gone } in &sources[index] {
-            let has_ended = matches!(wrote.ends.get(rank), Some(EndState::Finished | EndState::Died));
+            let has_ended = matches!(wrote.ends.get(rank.index()), Some(EndState::Finished | EndState::Died));
             let will_be_ended = is_hung && owner_of(path).is_none_or(|it| it == shards.id() || running.contains(it));
             let is_over = *is_gone || (has_ended && !is_alive) || will_be_ended;
             may_grow |= !is_over;
             spent.extend((is_over && !wrote.holed.contains(rank)).then(|| name_of(path)));
         }
         is_whole &= sources[index].len() == traces[index].run.world_size as usize;
-        (is_finished, file) = (wrote.is_finished, destination.path);
+        (is_finished, file) = (wrote.is_finished(), destination.path);
     }
     if is_last && !is_whole {
         explain_absence(shards, &traces, &sources);

@@ -91,11 +91,12 @@ pub fn run(args: &Args, request: &Request, cluster: &Cluster) -> anyhow::Result<
 }
 
 fn prepare<'a>(args: &Args, request: &'a Request, cluster: &'a Cluster) -> anyhow::Result<Prepared<'a>> {
-    let (trace, assumptions) = args.size.request().apply(align(&args.input.open_stored()?), &Stderr)?;
+    let read = |trace: &_| during("reading", Some(trace), || commtrace_model::Job::of(trace));
+    let (job, assumptions) = args.size.request().apply(align(&args.input.open_stored()?), read, &Stderr)?;
     assumptions.iter().for_each(|assumption| tell(format_args!("assumed: {}", plain(assumption))));
-    let job = during("reading", Some(&trace), || commtrace_model::Job::of(&trace));
+
     commtrace_analysis::summary::caveats(&job).iter().for_each(crate::output::warn);
-    drop(trace);
+
     let replay = Prepared::new(request, job, assumptions, cluster, &Stderr).map_err(|error| match error {
         Error::Empty => anyhow!("{} is empty: {error}", args.input.trace.display()),
         _ => error.into(),

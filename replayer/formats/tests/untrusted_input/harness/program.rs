@@ -225,7 +225,7 @@ impl Choices<'_> {
             }
             41 => Clock { offset_ns: self.number().cast_signed(), error_ns: self.mostly(Self::number) }.into(),
             42 => self.counts().into(),
-            43 => Stall { since_ns: self.time(), threads: Vec::new() }.into(),
+            43 => Stall { since_ns: self.time(), threads: Default::default() }.into(),
             44 => Stack { id: StackId(id), frames: self.list(frame) }.into(),
             45 => Thread { id: thread, name: None, caller: Some(ThreadId(id)) }.into(),
             46 => Device { kind: "cuda".to_owned(), tracks_completion: true, ..Device::default() }.into(),

@@ -1,6 +1,6 @@
 //! Takes in the rarer records, which are no calls.
 
-use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Record, Source};
+use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Lost, Record, Source};
 
 use super::{Reader, Sort};
 
@@ -18,7 +18,7 @@ impl Reader<'_> {
             Record::Note(note) => self.add_note(note.text),
             Record::GraphCapture(capture) => self.graphs.begin(capture.graph, capture.stream),
             // Only a first one says anything that the records do not.
-            Record::Counts(counts) if self.columns.seq.len() == 0 && self.marks.is_empty() => {
+            Record::Counts(counts) if self.columns.issues.len() == 0 && self.marks.is_empty() => {
                 (data.before, self.has_counts) = (counts, true)
             }
             Record::Lost(lost) => self.cut_off(&lost.reason),
@@ -26,7 +26,7 @@ impl Reader<'_> {
             Record::Clock(clock) => data.clocks.push((t_ns, clock)),
             Record::Source(source) => drop(self.add_source(&source)),
             Record::Communicator(communicator) => data.communicators.push((t_ns, communicator)),
-            Record::Stall(stall) => data.stall = Some(stall),
+            Record::Stall(stall) => (data.stall, self.stalled_after) = (Some(stall), self.rows.len()),
             Record::End(end) => {
                 data.stall.take_if(|_| end.state == EndState::Finished);
                 (data.end, data.end_ns) = (end, t_ns);
@@ -43,7 +43,7 @@ impl Reader<'_> {
 
     #[cold]
     pub(super) fn cut_off(&mut self, why: &str) {
-        let reason = format!("its records are cut off: {why}");
+        let reason = Lost::caveat(why);
         self.data.notes.push(reason.clone());
         (self.data.end, self.data.is_cut_off) = (End::unknown(reason), true);
     }

@@ -9,12 +9,12 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::graphs::Graphs;
 use super::tables::OpTable;
 use super::{Reader, Row, Sort};
-use crate::job::calls::{Block, BlockEntry, Columns, LaunchedGraph, SegmentRow};
-use crate::job::column::ColumnBuilder;
+use crate::job::calls::{Block, BlockEntry, CALLED, Columns, DURATION, LaunchedGraph, SEEN, SegmentRow};
+
 use crate::job::ops::is_incomplete;
 use crate::job::template::{State, Template};
 use crate::job::{Calls, steps};
-use crate::{Action, History};
+use crate::{Action, History, Table};
 
 /// A row of `new_group` calls is cut into blocks of this many, so that ranks with 10,000 groups have few blocks.
 const CREATIONS_IN_A_BLOCK: usize = 64;
@@ -33,7 +33,8 @@ impl Reader<'_> {
             }
             return History { rank: self.rank, data: Arc::clone(&silent.data) };
         }
-        self.settle_issues();
+        self.data.stall.take_if(|_| self.rows.len() > self.stalled_after);
+        let (batches, members) = self.settle_issues();
         let Self {
             shared, rank, rows, columns, mut data, calls, ops, templates, graphs, created, marks, threads, ..
         } = self;
@@ -41,8 +42,10 @@ impl Reader<'_> {
         data.ops = ops.ops;
         data.ops.0.shrink_to_fit();
         data.calls.creations.groups = shared.created(&created);
-        (data.calls.len, data.calls.templates, data.calls.columns) =
-            (calls as usize, templates.finish(), columns.finish());
+        (data.calls.len, data.calls.templates) = (calls as usize, templates.finish());
+        let (calls, issues, others) = (columns.calls.finish(), columns.issues.finish(), columns.others.finish());
+        let (has_times, has_stream_times) = (calls.has_any(CALLED) || issues.has_any(DURATION), others.has_any(SEEN));
+        data.calls.columns = Columns { calls, issues, batches, members, others, has_times, has_stream_times };
         fold(&mut data.calls, rows, &graphs, marks.iter().map(|(_, mark)| mark.calls));
         let mut history = History { rank, data: Arc::new(data) };
         steps::settle(&mut history, marks);
@@ -57,21 +60,29 @@ impl Reader<'_> {
     }
 
     /// Gives batches their further members, and ops their peers. An op that is still incomplete gets an id of its own.
-    fn settle_issues(&mut self) {
+    /// Returns [`Columns::batches`] and [`Columns::members`].
+    fn settle_issues(&mut self) -> (Table<1>, Table<2>) {
         if self.members.is_empty() && !self.has_incomplete_ops {
-            return;
+            return Default::default();
         }
         let (mut members, mut sources) = (std::mem::take(&mut self.members), std::mem::take(&mut self.sources));
         members.sort_by_key(|member| member.row);
         sources.sort_by_key(|&(row, ..)| row);
+        let (addresses, mut next) = (members.iter().map(|it| [it.addresses.input, it.addresses.output]).collect(), 0);
+        let issues = (0..).zip(&*self.rows).filter(|(_, row)| matches!(row.sort, Sort::Issue | Sort::Launch));
+        let seconds = Table::from_iter(issues.map(|(index, _)| {
+            let count = members[next..].iter().take_while(|member| member.row == index).count();
+            next += count;
+            [(count > 0).then_some((next - count) as u64)]
+        }));
         let (mut members, mut sources) = (members.into_iter().peekable(), sources.into_iter().peekable());
         let (mut ops, mut with_peer) = (Vec::new(), FxHashMap::default());
         let mut batches = FxHashMap::<u32, FxHashMap<Vec<_>, u32>>::default();
         for index in 0..self.rows.len() as u32 {
-            let Row { template, sort: Sort::Issue | Sort::Launch, .. } = self.rows[index as usize] else { continue };
+            let Row { template, sort: Sort::Issue, .. } = self.rows[index as usize] else { continue };
             let is_batch = members.peek().is_some_and(|member| member.row == index);
-            self.columns.members.push(is_batch.then(|| self.columns.member_in_addr.len() as u64));
-            if !(is_batch || self.has_incomplete_ops) || self.rows[index as usize].sort == Sort::Launch {
+
+            if !(is_batch || self.has_incomplete_ops) {
                 continue;
             }
             let Action::Issue(issue) = &self.templates.get(template).action else { continue };
@@ -79,8 +90,6 @@ impl Reader<'_> {
             ops.push(issue.ops[0]);
             while let Some(member) = members.next_if(|member| member.row == index) {
                 ops.push(member.op);
-                self.columns.member_in_addr.push(member.addresses.input);
-                self.columns.member_out_addr.push(member.addresses.output);
             }
             while let Some((_, member, peer)) = sources.next_if(|&(row, ..)| row == index) {
                 if let Some(id) = ops.get_mut(member as usize).filter(|id| self.ops.ops.shape(**id).peer.is_none()) {
@@ -104,15 +113,7 @@ impl Reader<'_> {
                 *known.entry(ops.clone()).or_insert(self.templates.intern(batch))
             });
         }
-    }
-}
-
-impl Columns<ColumnBuilder> {
-    fn finish(&mut self) -> Columns {
-        macro_rules! each {
-            ($($name:ident)*) => { Columns { $($name: self.$name.finish()),* } };
-        }
-        each!(called returned seq done duration queued in_addr out_addr members seen number member_in_addr member_out_addr)
+        (seconds, addresses)
     }
 }
 

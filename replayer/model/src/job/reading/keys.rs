@@ -48,7 +48,7 @@ impl Keys {
         Key { counter: self.counter(key), seq: key.seq }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add_issue(&mut self, key: Key, row: u32) {
         let (first, slots) = &mut self.in_turn[key.counter.0 as usize];
         if slots.is_empty() {
@@ -61,28 +61,34 @@ impl Keys {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn issue(&self, key: Key) -> Option<u32> {
         let (first, slots) = &self.in_turn[key.counter.0 as usize];
-        let slot = slots.get(key.seq.wrapping_sub(*first) as usize).or_else(|| self.out_of_turn.get(&key))?;
+        let slot = slots.get(key.seq.wrapping_sub(*first) as usize).or_else(|| look_up(&self.out_of_turn, key))?;
         Some(slot.issue).filter(|&row| row != NONE)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add_wait(&mut self, key: Key, row: u32) {
         match &mut self.slot(key).first_wait {
             first @ &mut NONE => *first = row,
-            _ => self.later_waits.entry(key).or_default().push_back(row),
+            _ => self.add_later_wait(key, row),
         }
     }
 
     /// Takes out the earliest.
-    #[inline]
+    #[inline(always)]
     pub fn take_wait(&mut self, key: Key) -> Option<u32> {
         let next = if self.later_waits.is_empty() { None } else { self.take_later_wait(key) };
         Some(std::mem::replace(&mut self.slot(key).first_wait, next.unwrap_or(NONE))).filter(|&row| row != NONE)
     }
 
+    #[cold]
+    fn add_later_wait(&mut self, key: Key, row: u32) {
+        self.later_waits.entry(key).or_default().push_back(row);
+    }
+
+    #[cold]
     fn take_later_wait(&mut self, key: Key) -> Option<u32> {
         let waits = self.later_waits.get_mut(&key)?;
         let next = waits.pop_front();
@@ -92,11 +98,21 @@ impl Keys {
         next
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&mut self, key: Key) -> &mut Slot {
         let (first, slots) = &mut self.in_turn[key.counter.0 as usize];
         slots
             .get_mut(key.seq.wrapping_sub(*first) as usize)
-            .unwrap_or_else(|| self.out_of_turn.entry(key).or_insert(EMPTY))
+            .unwrap_or_else(|| look_up_or_add(&mut self.out_of_turn, key))
     }
+}
+
+#[cold]
+fn look_up(slots: &FxHashMap<Key, Slot>, key: Key) -> Option<&Slot> {
+    slots.get(&key)
+}
+
+#[cold]
+fn look_up_or_add(slots: &mut FxHashMap<Key, Slot>, key: Key) -> &mut Slot {
+    slots.entry(key).or_insert(EMPTY)
 }

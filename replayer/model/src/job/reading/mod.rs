@@ -17,17 +17,17 @@ use std::sync::Arc;
 use commtrace_schemas::rows::RowReader;
 use commtrace_schemas::{Entry, EventId, Frame, GraphLaunch, Op, PgId, Rank, Record, StackId, Step};
 use graphs::Graphs;
-use keys::{Key, Keys};
+use keys::{Counter, Key, Keys};
 use prepare::{Caller, Kind, Prepared};
 use rustc_hash::FxHashMap;
 use tables::{OpTable, Templates};
 use threads::{ThreadIndex, Threads};
 
-use super::calls::{Columns, to_relative};
-use super::column::ColumnBuilder;
+use super::calls::{RETURNED, to_relative};
 use super::creations::CreationRow;
+use super::table::TableBuilder;
 use super::template::State;
-use super::{Addresses, RankData, Seen, Shared, StepMark};
+use super::{Addresses, Completion, RankData, Seen, Shared, StepMark};
 use crate::{CallId, OpId};
 
 /// A call, or a graph launch.
@@ -70,14 +70,22 @@ struct Member {
 #[derive(Default)]
 pub(super) struct Buffers {
     rows: Vec<Row>,
-    columns: Columns<ColumnBuilder>,
+    columns: ColumnBuilders,
+}
+
+/// As in [`super::calls::Columns`].
+#[derive(Default)]
+struct ColumnBuilders {
+    calls: TableBuilder<2>,
+    issues: TableBuilder<6>,
+    others: TableBuilder<2>,
 }
 
 pub(super) struct Reader<'a> {
     shared: &'a Shared,
     rank: Rank,
     rows: &'a mut Vec<Row>,
-    columns: &'a mut Columns<ColumnBuilder>,
+    columns: &'a mut ColumnBuilders,
     data: RankData,
     /// How many calls the rows stand for.
     calls: u32,
@@ -86,6 +94,8 @@ pub(super) struct Reader<'a> {
     has_facts: bool,
     /// Whether its records begin with counts, even empty ones.
     has_counts: bool,
+    /// How many rows came before its last `stall` record.
+    stalled_after: usize,
     ops: OpTable,
     templates: Templates,
     keys: Keys,
@@ -118,6 +128,7 @@ impl<'a> Reader<'a> {
             calls,
             has_facts,
             has_counts: false,
+            stalled_after: 0,
             ops,
             templates,
             keys,
@@ -135,7 +146,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_op(&mut self, caller: Caller, t_ns: Option<u64>, op: OpId, key: Key, addresses: Addresses) {
         if let Some(graph) = caller.graph {
             return self.capture_op(graph, caller, op, key, addresses);
@@ -144,7 +155,7 @@ impl<'a> Reader<'a> {
         if let Some((_, row)) = thread.batch.filter(|&(last, _)| last == key) {
             thread.open.push(row);
             self.rows[row as usize].state.set_return(0);
-            self.columns.returned.set(row as usize, None);
+            self.columns.calls.set(row, RETURNED, [None]);
             return self.members.push(Member { row, op, addresses });
         }
         let row = self.add_call(caller, t_ns, 0, Sort::Issue, false);
@@ -153,7 +164,7 @@ impl<'a> Reader<'a> {
         self.threads.get(caller.thread).batch = Some((key, row));
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_wait(&mut self, caller: Caller, t_ns: Option<u64>, key: Option<Key>, flags: u8) {
         let target = key.and_then(|key| self.find_op(key));
         match (target, key) {
@@ -204,20 +215,17 @@ impl<'a> Reader<'a> {
         is_instant: bool,
         calls: u32,
     ) -> u32 {
-        let (row, Columns { called, returned, seq, seen, .. }) = (self.rows.len() as u32, &mut *self.columns);
-        let column_row = if matches!(sort, Sort::Issue | Sort::Launch) { seq.len() } else { seen.len() } as u32;
+        let ColumnBuilders { calls: times, issues, others } = &mut *self.columns;
+        let column_row = if matches!(sort, Sort::Issue | Sort::Launch) { issues.len() } else { others.len() } as u32;
         let state = State(if is_instant { State::RETURNED } else { 0 });
         self.rows.push(Row { template, call: self.calls, column_row, state, sort });
-        called.push(t_ns);
-        returned.push(t_ns.filter(|_| is_instant).map(|t_ns| to_relative(t_ns, Some(t_ns))));
+        let row = times.push([t_ns, t_ns.filter(|_| is_instant).map(|t_ns| to_relative(t_ns, Some(t_ns)))]);
         if !is_instant {
             let thread = self.threads.get(thread);
             thread.open.push(row);
             thread.batch = None;
         }
-        if self.data.stall.is_some() {
-            self.data.stall = None;
-        }
+
         self.calls += calls;
         if self.calls > MOST_CALLS {
             self.cut_off("it has more calls than one rank can have");
@@ -227,30 +235,19 @@ impl<'a> Reader<'a> {
 
     #[inline(always)]
     fn add_issue_row(&mut self, seq: Option<u64>, Addresses { input, output }: Addresses) {
-        let columns = &mut *self.columns;
-        columns.seq.push(seq);
-        columns.in_addr.push(input);
-        columns.out_addr.push(output);
-        [&mut columns.done, &mut columns.duration, &mut columns.queued]
-            .into_iter()
-            .for_each(|column| column.push(None));
+        self.columns.issues.push([input, output, seq, None, None, None]);
     }
 
     #[inline(always)]
     fn add_other_row(&mut self, number: Option<u64>) {
-        self.columns.seen.push(None);
-        self.columns.number.push(number);
+        self.columns.others.push([None, number]);
     }
 
     /// The latest call that issued a key.
-    #[inline]
+    #[inline(always)]
     fn find_op(&self, key: Key) -> Option<Target> {
         let eager = self.keys.issue(key).map(|row| Target { call: self.rows[row as usize].call, row });
-        if self.graphs.is_empty() {
-            eager
-        } else {
-            eager.into_iter().chain(self.graphs.find_op(key)).max_by_key(|it| it.call)
-        }
+        if self.graphs.is_empty() { eager } else { self.graphs.find_later_op(key, eager) }
     }
 
     /// The latest call that recorded an event.
@@ -258,12 +255,82 @@ impl<'a> Reader<'a> {
         self.events.get(&event).copied().max(self.graphs.find_event(event))
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_flags(&mut self, target: Target, flags: u8) {
         match &mut self.rows[target.row as usize] {
             Row { sort: Sort::Launch, call, .. } => self.graphs.add_flags(target.row, target.call - *call, flags),
             row => row.state.add(flags),
         }
+    }
+}
+
+impl Reader<'_> {
+    #[inline(never)]
+    fn add_rarer(&mut self, kind: Kind, t_ns: Option<u64>, values: Values<'_>) {
+        let number = values.get(0);
+        match kind {
+            Kind::OpWithSplits { caller, shape, in_len, counter, has_addresses, has_counts } => {
+                let counts = [values.given(has_counts[0], 3), values.given(has_counts[1], 4)];
+                let shape = &self.split_shapes[shape as usize];
+                let op = self.ops.intern_with_splits(shape, counts, in_len as usize, &values.0[5..]);
+                let caller = Caller { template: self.issue_template(op), ..caller };
+                self.add_op(caller, t_ns, op, values.key(counter), values.addresses(has_addresses));
+            }
+            Kind::Wait { caller: caller @ Caller { graph: Some(graph), .. }, .. }
+            | Kind::EventRecord(caller @ Caller { graph: Some(graph), .. })
+            | Kind::EventWait { caller: caller @ Caller { graph: Some(graph), .. }, .. } => {
+                self.capture(graph, caller, number)
+            }
+            Kind::Reached { passed } => self.time_call(number, values.get(1), passed),
+            Kind::EventRecord(caller) => {
+                self.events.insert(EventId(number as u32), self.calls);
+                self.add_other(caller, t_ns, Some(number), 0, true);
+            }
+            Kind::EventWait { caller, is_instant } => {
+                let distance = self.find_event(EventId(number as u32)).map_or(0, |call| self.calls - call);
+                self.add_other(caller, t_ns, Some(number), distance, is_instant);
+            }
+            Kind::Sync(caller) => self.add_other(caller, t_ns, None, 0, false),
+            Kind::Compute(caller) => self.add_other(caller, t_ns, Some(number), 0, true),
+            Kind::NewGroup(caller) => self.add_new_group(caller, t_ns, PgId(number as u32)),
+            Kind::DestroyGroup(caller) => {
+                self.add_call(caller, t_ns, 0, Sort::Creation, false);
+                self.add_other_row(Some(number));
+            }
+            Kind::Launch(launch) => self.launch_graph(launch as usize, t_ns),
+            Kind::Step(step) => {
+                let (step, thread) = &self.steps[step as usize];
+                let (calls, lane) = (self.calls as usize, self.threads.lane(*thread));
+                self.marks.push((step.clone(), StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never }));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Those of a row, as [`commtrace_schemas::rows`] lays them out.
+#[derive(Clone, Copy)]
+struct Values<'a>(&'a [u64]);
+
+impl Values<'_> {
+    #[inline(always)]
+    fn get(self, at: usize) -> u64 {
+        self.0.get(at).copied().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    fn given(self, is_there: bool, at: usize) -> Option<u64> {
+        is_there.then_some(self.get(at))
+    }
+
+    #[inline(always)]
+    fn key(self, counter: Counter) -> Key {
+        Key { counter, seq: self.get(0) }
+    }
+
+    #[inline(always)]
+    fn addresses(self, [input, output]: [bool; 2]) -> Addresses {
+        Addresses { input: self.given(input, 1), output: self.given(output, 2) }
     }
 }
 
@@ -277,63 +344,26 @@ impl RowReader for Reader<'_> {
         Prepared(if self.data.is_cut_off { Kind::Ignored } else { self.prepare(record) })
     }
 
-    #[inline]
+    /// The commonest records are taken in line, and the rest by a call.
+    #[inline(always)]
     fn row(&mut self, Prepared(kind): Prepared, t_ns: Option<u64>, values: &[u64]) {
-        let value = |at: usize| values.get(at).copied().unwrap_or(0);
-        let given = |has: bool, at: usize| has.then(|| value(at));
-        let addresses = |[input, output]: [bool; 2]| Addresses { input: given(input, 1), output: given(output, 2) };
-        let key = |counter| Key { counter, seq: value(0) };
+        let values = Values(values);
         match kind {
             _ if self.data.is_cut_off => {}
             Kind::Return { thread, flag } => self.come_back(thread, t_ns, flag),
             Kind::Op { caller, op, counter, has_addresses } => {
-                self.add_op(caller, t_ns, op, key(counter), addresses(has_addresses))
+                self.add_op(caller, t_ns, op, values.key(counter), values.addresses(has_addresses))
             }
-            Kind::OpWithSplits { caller, shape, in_len, counter, has_addresses, has_counts } => {
-                let (shape, counts) =
-                    (&self.split_shapes[shape as usize], [given(has_counts[0], 3), given(has_counts[1], 4)]);
-                let op = self.ops.intern_with_splits(shape, counts, in_len as usize, &values[5..]);
-                let caller = Caller { template: self.issue_template(op), ..caller };
-                self.add_op(caller, t_ns, op, key(counter), addresses(has_addresses));
+            Kind::Wait { caller: caller @ Caller { graph: None, .. }, counter, flags } => {
+                self.add_wait(caller, t_ns, counter.map(|counter| values.key(counter)), flags)
             }
-            Kind::Wait { caller: caller @ Caller { graph: Some(graph), .. }, .. }
-            | Kind::EventRecord(caller @ Caller { graph: Some(graph), .. })
-            | Kind::EventWait { caller: caller @ Caller { graph: Some(graph), .. }, .. } => {
-                self.capture(graph, caller, value(0))
-            }
-            Kind::Wait { caller, counter, flags } => self.add_wait(caller, t_ns, counter.map(key), flags),
             Kind::Done { counter, has_times: [done, duration, queued], has_launch } => {
-                let (done_ns, duration_ns, queued_ns) = (given(done, 1), given(duration, 2), given(queued, 3));
-                self.complete(
-                    counter.map(key),
-                    given(has_launch, 4),
-                    super::Completion { done_ns, duration_ns, queued_ns },
-                );
+                let (done_ns, duration_ns) = (values.given(done, 1), values.given(duration, 2));
+                let completion = Completion { done_ns, duration_ns, queued_ns: values.given(queued, 3) };
+                self.complete(counter.map(|counter| values.key(counter)), values.given(has_launch, 4), completion);
             }
-            Kind::Waited { counter, has_time } => self.time_wait(key(counter), given(has_time, 2)),
-            Kind::Reached { passed } => self.time_call(value(0), value(1), passed),
-            Kind::EventRecord(caller) => {
-                self.events.insert(EventId(value(0) as u32), self.calls);
-                self.add_other(caller, t_ns, Some(value(0)), 0, true);
-            }
-            Kind::EventWait { caller, is_instant } => {
-                let distance = self.find_event(EventId(value(0) as u32)).map_or(0, |call| self.calls - call);
-                self.add_other(caller, t_ns, Some(value(0)), distance, is_instant);
-            }
-            Kind::Sync(caller) => self.add_other(caller, t_ns, None, 0, false),
-            Kind::Compute(caller) => self.add_other(caller, t_ns, Some(value(0)), 0, true),
-            Kind::NewGroup(caller) => self.add_new_group(caller, t_ns, PgId(value(0) as u32)),
-            Kind::DestroyGroup(caller) => {
-                self.add_call(caller, t_ns, 0, Sort::Creation, false);
-                self.add_other_row(Some(value(0)));
-            }
-            Kind::Launch(launch) => self.launch_graph(launch as usize, t_ns),
-            Kind::Step(step) => {
-                let (step, thread) = &self.steps[step as usize];
-                let (calls, lane) = (self.calls as usize, self.threads.lane(*thread));
-                self.marks.push((step.clone(), StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never }));
-            }
-            Kind::Ignored => {}
+            Kind::Waited { counter, has_time } => self.time_wait(values.key(counter), values.given(has_time, 2)),
+            rarer => self.add_rarer(rarer, t_ns, values),
         }
     }
 

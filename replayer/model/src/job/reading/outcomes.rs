@@ -3,23 +3,31 @@
 use super::keys::Key;
 use super::threads::ThreadIndex;
 use super::{Reader, Row, Sort, Target};
-use crate::job::calls::{from_relative, to_relative};
+use crate::job::calls::{CALLED, DONE, RETURNED, SEEN, from_relative, to_relative};
 use crate::job::template::State;
 use crate::{CallId, Completion, Seen};
 
 impl Reader<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn come_back(&mut self, thread: ThreadIndex, t_ns: Option<u64>, flag: u8) {
-        let open = &mut self.threads.get(thread).open;
-        for row in open.iter().map(|&row| row as usize) {
-            self.rows[row].state.set_return(flag);
-            self.columns.returned.set(row, t_ns.map(|t_ns| to_relative(t_ns, self.columns.called.get(row))));
+        let (open, times) = (&mut self.threads.get(thread).open, &mut self.columns.calls);
+        while let Some(row) = open.pop() {
+            self.rows[row as usize].state.set_return(flag);
+            let called_ns = times.get(row, CALLED);
+            times.set(row, RETURNED, [t_ns.map(|t_ns| to_relative(t_ns, called_ns))]);
         }
-        open.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, key: Option<Key>, launch: Option<u64>, completion: Completion) {
+        match key.filter(|_| launch.is_none() && self.graphs.is_empty()).and_then(|key| self.keys.issue(key)) {
+            Some(row) if !self.rows[row as usize].state.has(State::DONE) => self.set_completion(row, completion),
+            _ => self.complete_any(key, launch, completion),
+        }
+    }
+
+    #[inline(never)]
+    fn complete_any(&mut self, key: Option<Key>, launch: Option<u64>, completion: Completion) {
         let mut launch_row = None;
         if let Some(number) = launch.filter(|&number| number > 0) {
             // A launch from before the records begin must not pass for a later one of the same graph.
@@ -45,22 +53,21 @@ impl Reader<'_> {
     }
 
     fn done_ns(&self, row: u32, column_row: u32) -> Option<u64> {
-        Some(from_relative(self.columns.done.get(column_row as usize)?, self.columns.called.get(row as usize)))
+        Some(from_relative(self.columns.issues.get(column_row, DONE)?, self.columns.calls.get(row, CALLED)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_completion(&mut self, row: u32, Completion { done_ns, duration_ns, queued_ns }: Completion) {
-        let (called_ns, row) = (self.columns.called.get(row as usize), &mut self.rows[row as usize]);
+        let (called_ns, row) = (self.columns.calls.get(row, CALLED), &mut self.rows[row as usize]);
         row.state.add(State::DONE);
-        self.columns.done.set(row.column_row as usize, done_ns.map(|t_ns| to_relative(t_ns, called_ns)));
-        self.columns.duration.set(row.column_row as usize, duration_ns);
-        self.columns.queued.set(row.column_row as usize, queued_ns);
+        let done = done_ns.map(|t_ns| to_relative(t_ns, called_ns));
+        self.columns.issues.set(row.column_row, DONE, [done, duration_ns, queued_ns]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn time_wait(&mut self, key: Key, reached_ns: Option<u64>) {
         if let Some((row, reached_ns)) = self.keys.take_wait(key).zip(reached_ns) {
-            self.set_seen(row as usize, reached_ns, false);
+            self.set_seen(row, reached_ns, false);
         }
     }
 
@@ -74,25 +81,25 @@ impl Reader<'_> {
     }
 
     /// The call that was made at a time. It is a recent one as a rule, so the search starts from the end.
-    fn row_at(&self, t_ns: u64) -> Option<usize> {
-        let is_later = |row: usize| self.columns.called.get(row) > Some(t_ns);
-        let (mut end, mut stride) = (self.rows.len(), 1);
+    fn row_at(&self, t_ns: u64) -> Option<u32> {
+        let is_later = |row: u32| self.columns.calls.get(row, CALLED) > Some(t_ns);
+        let (mut end, mut stride) = (self.rows.len() as u32, 1u32);
         while end > stride && is_later(end - stride) {
-            (end, stride) = (end - stride, 2 * stride);
+            (end, stride) = (end - stride, stride.saturating_mul(2));
         }
         let mut start = end.saturating_sub(stride);
         while start + 1 < end {
             let middle = start.midpoint(end);
             (start, end) = if is_later(middle) { (start, middle) } else { (middle, end) };
         }
-        (start < end && self.columns.called.get(start) == Some(t_ns)).then_some(start)
+        (start < end && self.columns.calls.get(start, CALLED) == Some(t_ns)).then_some(start)
     }
 
-    #[inline]
-    fn set_seen(&mut self, row: usize, t_ns: u64, passed: bool) {
-        if let Row { sort: Sort::Other, column_row, .. } = self.rows[row] {
-            let relative = to_relative(t_ns, self.columns.called.get(row));
-            self.columns.seen.set(column_row as usize, Some(relative << 1 | u64::from(passed)));
+    #[inline(always)]
+    fn set_seen(&mut self, row: u32, t_ns: u64, passed: bool) {
+        if let Row { sort: Sort::Other, column_row, .. } = self.rows[row as usize] {
+            let relative = to_relative(t_ns, self.columns.calls.get(row, CALLED));
+            self.columns.others.set(column_row, SEEN, [Some(relative << 1 | u64::from(passed))]);
         }
     }
 }

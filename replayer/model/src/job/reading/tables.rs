@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::job::ops::{self, Sizes, StoredOp};
 use crate::job::template::Template;
 use crate::job::{Shared, custom};
-use crate::{Action, LaneId, OpId, Ops};
+use crate::{Action, LaneId, OpId, Ops, Table};
 
 #[derive(Default)]
 pub(super) struct OpTable {
@@ -66,14 +66,14 @@ impl OpTable {
                 && known.sizes.as_ref().is_some_and(|sizes| {
                     ([sizes.in_count, sizes.out_count], sizes.in_len, sizes.in_len + sizes.out_len)
                         == (counts, in_len, splits.len())
-                        && splits.iter().enumerate().all(|(row, &share)| sizes.splits.get(row) == Some(share))
+                        && sizes.splits.numbers(0..splits.len(), 0) == splits
                 })
         };
         if let Some(&id) = self.by_hash.get(&hash).filter(|id| is_same(&self.ops.0[id.index()])) {
             return id;
         }
         let ([in_count, out_count], out_len) = (counts, splits.len() - in_len);
-        let sizes = Sizes { in_count, out_count, in_len, out_len, splits: splits.iter().copied().map(Some).collect() };
+        let sizes = Sizes { in_count, out_count, in_len, out_len, splits: Table::of_numbers(splits) };
         self.add(hash, StoredOp { shape: Arc::clone(shape), sizes: Some(sizes.into()), recorded: None })
     }
 
@@ -128,6 +128,8 @@ impl Templates {
     }
 
     pub fn finish(self) -> Vec<Template> {
-        self.all.into_iter().collect()
+        let mut all = Vec::from_iter(self.all);
+        all.shrink_to_fit();
+        all
     }
 }

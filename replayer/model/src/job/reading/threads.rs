@@ -2,7 +2,6 @@
 
 use commtrace_schemas::ThreadId;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::keys::Key;
 use crate::LaneId;
@@ -24,7 +23,7 @@ pub(super) struct Thread {
 
 #[derive(Default)]
 pub(super) struct Threads {
-    all: SmallVec<[Thread; 2]>,
+    all: Vec<Thread>,
     indexes: FxHashMap<ThreadId, ThreadIndex>,
     /// By the thread at its head, each lane but the main one.
     lanes: FxHashMap<ThreadId, LaneId>,

@@ -55,14 +55,15 @@ struct Burst {
 
 /// The longest burst that three in four of the steps bear out, and at least two.
 fn find_burst(marks: &[Mark]) -> Burst {
-    let mut fits = vec![Vec::new(); MOST_MARKS + 1];
+    let mut fits = Vec::<Vec<usize>>::new();
     for first in 0..marks.len() {
         for length in burst_lengths(&marks[first..]) {
+            fits.resize(fits.len().max(length + 1), Vec::new());
             fits[length].resize(length, 0);
             fits[length][first % length] += 1;
         }
     }
-    let mut bursts = (2..=MOST_MARKS).rev().flat_map(|length| (0..length).map(move |phase| Burst { length, phase }));
+    let mut bursts = (2..fits.len()).rev().flat_map(|length| (0..length).map(move |phase| Burst { length, phase }));
     let holds = |&Burst { length, phase }: &Burst| {
         fits[length].get(phase).is_some_and(|&fits| fits >= 2 && 4 * fits >= 3 * ((marks.len() - phase) / length))
     };

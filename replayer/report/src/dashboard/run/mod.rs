@@ -8,8 +8,8 @@ mod window;
 use commtrace_analysis::compare::{Profile, unfit};
 use commtrace_analysis::findings::{Diagnosis, wait_graph};
 use commtrace_analysis::time::timeline::Timeline;
-use commtrace_analysis::time::{Lags, MeanSteps, Times};
-use commtrace_model::{Job, Options, Plan, StepRange};
+use commtrace_analysis::time::{Lags, MeanSteps, Measures, Times};
+use commtrace_model::{Options, Plan, StepRange};
 use commtrace_schemas::Rank;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -49,14 +49,21 @@ struct Detail {
 }
 
 /// The run, packed into `budget` bytes. Its timeline begins with the `steps`, if they are chosen.
-pub(super) fn detail(job: &Job, diagnosis: &Diagnosis, profile: &Profile, steps: StepRange, budget: usize) -> String {
+pub(super) fn detail(
+    measures: &Measures<'_>,
+    diagnosis: &Diagnosis,
+    profile: &Profile,
+    steps: StepRange,
+    budget: usize,
+) -> String {
+    let job = measures.job;
     let plan = Plan::of_matched_ops(job, &Options::default());
-    let times = Times::new(job, &plan);
-    let (timeline, costs) = rayon::join(|| Timeline::new(&times), || times.costs());
+    let times = Times::new(measures, &plan);
+    let timeline = Timeline::new(&times);
     let error = diagnosis.findings.first().filter(|finding| finding.is_error());
-    let graph = error.filter(|_| !diagnosis.finished).map(|error| wait_graph::of(job, &error.culprits));
-    let late = Lags::of(&times, &timeline);
-    let (rates, shares) = (tables::rates(job, &profile.op_table), MeanSteps::of(&times));
+    let graph = || error.filter(|_| !diagnosis.finished).map(|error| wait_graph::of(job, &error.culprits));
+    let (graph, (costs, late)) = rayon::join(graph, || (times.costs(), Lags::of(&times, &timeline)));
+    let (rates, shares) = (tables::rates(job, &profile.op_table), MeanSteps::of(measures));
     // A finding says better how the run ended.
     let doubts = &unfit(profile)[usize::from(error.is_some() && !profile.health.is_whole())..];
 

@@ -1,12 +1,15 @@
 //! A window of the timeline as rows of numbers. What many bars share is written once, as a form.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::hash::Hash;
 
-use commtrace_analysis::time::timeline::{Bar, Timeline, What};
+use commtrace_analysis::time::timeline::{Arrival, Bar, Timeline, Track, What};
 use commtrace_model::{History, Job};
 use commtrace_schemas::{OpKind, PgId, Rank};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
+use serde_json::value::RawValue;
 
 use super::window::{Excerpt, Window};
 use crate::ranks;
@@ -16,7 +19,7 @@ const MAX_ROWS: u32 = 4;
 const MAX_FRAMES: usize = 8;
 
 /// Values, each with the place at which it first came.
-struct Table<T>(HashMap<T, usize>);
+struct Table<T>(FxHashMap<T, usize>);
 
 impl<T: Eq + Hash> Table<T> {
     fn place(&mut self, value: T) -> usize {
@@ -71,7 +74,7 @@ struct Lane {
     parting: Option<usize>,
     /// A bar is its form, its row, its start after that of the bar before, and its length in ns. An op's goes on with
     /// its `seq`, its waiting, its transfer, the last rank, how long its wait held the rank up, and its matched ops.
-    bars: Vec<Vec<Option<u64>>>,
+    bars: Box<RawValue>,
 }
 
 struct Writer<'a> {
@@ -79,13 +82,15 @@ struct Writer<'a> {
     timeline: &'a Timeline<'a>,
     texts: Table<String>,
     forms: Table<Form>,
-    members: HashMap<PgId, usize>,
+    members: FxHashMap<PgId, usize>,
 }
 
 pub(super) fn of(job: &Job, timeline: &Timeline<'_>, window: &Window) -> Lanes {
-    let (texts, forms) = (Table(HashMap::new()), Table(HashMap::new()));
-    let mut writer = Writer { job, timeline, texts, forms, members: HashMap::new() };
-    let ranks = Vec::from_iter(window.ranks.iter().map(|excerpt| writer.rank(excerpt)));
+    let (texts, forms) = (Table(FxHashMap::default()), Table(FxHashMap::default()));
+    let mut writer = Writer { job, timeline, texts, forms, members: FxHashMap::default() };
+    let places = Vec::from_iter(window.ranks.iter().map(|excerpt| writer.places(excerpt)));
+    let ranks =
+        window.ranks.par_iter().zip(places).map(|(it, places)| lane(job.rank(it.rank), timeline, it, places)).collect();
     let Window { is_whole, held, view, .. } = *window;
     let (forms, texts) = (writer.forms.list(), writer.texts.list());
     Lanes { is_timed: timeline.is_timed(), is_whole, held, view, ranks, forms, texts }
@@ -108,42 +113,62 @@ fn class(history: &History, what: What) -> &'static str {
     }
 }
 
+/// What a rank has in the tables that all share.
+struct Places {
+    /// By bar.
+    forms: Vec<usize>,
+    rows: Vec<(Track, u32)>,
+    row_names: Vec<Option<usize>>,
+    host: Option<usize>,
+}
+
+fn row_of(bar: &Bar) -> (Track, u32) {
+    (bar.track, bar.row.min(MAX_ROWS - 1))
+}
+
+fn lane(history: &History, timeline: &Timeline<'_>, excerpt: &Excerpt, places: Places) -> Lane {
+    let (&Excerpt { rank, is_culprit, ref bars, parting }, Places { forms, rows, row_names, host }) = (excerpt, places);
+    let (mut before_ns, mut arrivals) = (0, Vec::new());
+    let numbers = bars.iter().zip(forms).map(|(bar, form)| {
+        let row = rows.partition_point(|&row| row < row_of(bar));
+        let after_ns = bar.start_ns - std::mem::replace(&mut before_ns, bar.start_ns);
+        let mut numbers = Vec::with_capacity(10);
+        numbers.extend([form as u64, row as u64, after_ns, bar.end_ns - bar.start_ns].map(Some));
+        match bar.what {
+            What::Step(number) => numbers.push(Some(number as u64)),
+            what => numbers.extend(what.key(history).map(|key| Some(key.seq))),
+        }
+        if let What::Op(_) = bar.what {
+            arrivals.splice(.., timeline.arrivals_at(rank, bar.what));
+            let timing = Arrival::longest(&arrivals);
+            numbers.extend([
+                timing.map(|timing| timing.waiting_ns),
+                timing.and_then(|timing| timing.transfer_ns),
+                timing.map(|timing| timing.last_rank.0.into()),
+                bar.wait.and_then(|(_, stalled_ns)| stalled_ns),
+            ]);
+            numbers.extend(arrivals.iter().map(|it| Some(it.matched.0.into())));
+        }
+        numbers
+    });
+    let written = serde_json::value::to_raw_value(&Vec::from_iter(numbers)).expect("numbers are JSON");
+    let parting = parting.and_then(|parting| bars.iter().position(|&bar| bar == parting));
+    Lane { rank, rows: row_names, host, is_culprit, parting, bars: written }
+}
+
 impl Writer<'_> {
-    fn rank(&mut self, Excerpt { rank, is_culprit, bars, parting }: &Excerpt) -> Lane {
-        let history = self.job.rank(*rank);
-        let row_of = |bar: &Bar| (bar.track, bar.row.min(MAX_ROWS - 1));
-        let rows = Vec::from_iter(BTreeSet::from_iter(bars.iter().map(row_of)));
-        let (mut written, mut before_ns) = (Vec::new(), 0);
-        for bar in bars {
-            let form = self.form(history, bar);
-            let row = rows.partition_point(|&row| row < row_of(bar));
-            let after_ns = bar.start_ns - std::mem::replace(&mut before_ns, bar.start_ns);
-            let mut numbers = Vec::from([form as u64, row as u64, after_ns, bar.end_ns - bar.start_ns].map(Some));
-            match bar.what {
-                What::Step(number) => numbers.push(Some(number as u64)),
-                what => numbers.extend(what.key(history).map(|key| Some(key.seq))),
-            }
-            if let What::Op(_) = bar.what {
-                let timing = self.timeline.timing(*rank, bar.what);
-                numbers.extend([
-                    timing.map(|timing| timing.waiting_ns),
-                    timing.and_then(|timing| timing.transfer_ns),
-                    timing.map(|timing| timing.last_rank.0.into()),
-                    bar.wait.and_then(|(_, stalled_ns)| stalled_ns),
-                ]);
-                numbers.extend(self.timeline.arrivals_at(*rank, bar.what).map(|it| Some(it.matched.0.into())));
-            }
-            written.push(numbers);
-        }
-        let row_names = rows.iter().map(|&(track, row)| (row == 0).then(|| self.texts.place(track.name())));
-        Lane {
-            rank: *rank,
-            rows: row_names.collect(),
-            host: history.process.host.clone().map(|host| self.texts.place(host)),
-            is_culprit: *is_culprit,
-            parting: bars.iter().position(|bar| Some(bar) == parting.as_ref()),
-            bars: written,
-        }
+    fn places(&mut self, Excerpt { rank, bars, .. }: &Excerpt) -> Places {
+        let (history, timeline, mut known) = (self.job.rank(*rank), self.timeline, FxHashMap::default());
+        let forms = Vec::from_iter(bars.iter().map(|bar| {
+            let what = if let What::Step(_) = bar.what { What::Step(0) } else { bar.what };
+            let wait = bar.wait.map(|(wait, _)| history.call(wait).stack());
+            *known.entry((timeline.look(history, what), wait, bar.is_open)).or_insert_with(|| self.form(history, bar))
+        }));
+        let mut rows = BTreeSet::new();
+        rows.extend(bars.iter().map(row_of));
+        let row_names = rows.iter().map(|&(track, row)| (row == 0).then(|| self.texts.place(track.name()))).collect();
+        let host = history.process.host.clone().map(|host| self.texts.place(host));
+        Places { forms, rows: rows.into_iter().collect(), row_names, host }
     }
 
     fn form(&mut self, history: &History, bar: &Bar) -> usize {

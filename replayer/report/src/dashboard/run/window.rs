@@ -43,8 +43,8 @@ pub(super) struct Excerpt {
 
 pub(super) fn choose(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_bars: usize) -> Window {
     let anchors = BTreeMap::from_iter(wish.error.iter().flat_map(|error| error.parting()).copied());
-    let excerpt = |rank| {
-        let bars = timeline.bars(rank);
+    let excerpt = |(rank, bars): (Rank, Option<Vec<Bar>>)| {
+        let bars = bars.unwrap_or_else(|| timeline.bars(rank));
         let parting = wish.error.and_then(|_| parting(job, rank, &bars, anchors.get(&rank).copied()));
         Excerpt {
             rank,
@@ -79,18 +79,21 @@ pub(super) fn choose(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_b
     for Excerpt { bars, .. } in &mut ranks {
         bars.retain(|bar| bar.end_ns >= held[0] && bar.start_ns <= held[1]);
         bars.truncate(2 * room);
+        bars.shrink_to_fit();
     }
     Window { ranks, held, view: view.map(|at| at.max(held[0]).min(held[1])), is_whole }
 }
 
-fn ranks(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_bars: usize) -> BTreeSet<Rank> {
+/// Each with its bars, if it took those to choose.
+fn ranks(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_bars: usize) -> Vec<(Rank, Option<Vec<Bar>>)> {
     let world = job.ranks.len();
-    let Some(busiest) = job.ranks.iter().max_by_key(|history| history.calls.len()) else { return BTreeSet::new() };
+    let Some(busiest) = job.ranks.iter().max_by_key(|history| history.calls.len()) else { return Vec::new() };
     let steps =
         if wish.steps == StepRange::default() { 2 } else { wish.steps.end.unwrap_or(usize::MAX) - wish.steps.start };
-    let (bars, all_steps) = (timeline.bars(busiest.rank).len(), busiest.steps.len().max(1));
-    let wanted = bars.div_ceil(all_steps) * steps.saturating_add(1).min(all_steps);
-    let count = (most_bars / wanted.max(LEAST_BARS)).max((most_bars / LEAST_BARS).clamp(2, 8)).min(world);
+    let (least, all_steps) = ((most_bars / LEAST_BARS).clamp(2, 8), busiest.steps.len().max(1));
+    let mut bars = (world > least).then(|| timeline.bars(busiest.rank));
+    let wanted = bars.as_ref().map_or(0, Vec::len).div_ceil(all_steps) * steps.saturating_add(1).min(all_steps);
+    let count = (most_bars / wanted.max(LEAST_BARS)).max(least).min(world);
     let mut chosen = BTreeSet::new();
     let spread = |count| (0..count).map(move |at| Rank((at * world / count) as u32));
     for rank in
@@ -100,7 +103,7 @@ fn ranks(job: &Job, timeline: &Timeline<'_>, wish: &Wish<'_>, most_bars: usize) 
             chosen.insert(rank);
         }
     }
-    chosen
+    chosen.into_iter().map(|rank| (rank, bars.take_if(|_| rank == busiest.rank))).collect()
 }
 
 /// The bar of a rank's call at the parting. Without such a call, it is where the rank stopped.
