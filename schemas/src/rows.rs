@@ -20,6 +20,9 @@ use crate::{DestroyGroup, Entry, EventRecord, Frame, NewGroup, OpKey, Record, St
 pub trait RowReader {
     type Template: Copy;
 
+    /// So many templates are remembered. A job whose sizes never repeat must not fill the memory of whoever only copies it.
+    const MOST_TEMPLATES: usize = crate::block::MOST_TEMPLATES;
+
     /// A call or outcome record with 0 in its variable fields: an `Option` stays `Some(0)` or `None`, and splits keep
     /// their lengths. It may be called again for an equal record, such as once a chunk, but not once a row.
     fn template(&mut self, record: &Record) -> Self::Template;

@@ -9,11 +9,11 @@ use crate::stacks::{SharedStack, Stacks};
 use crate::stream::are_equal;
 use crate::{End, EndState, Entry, Record, Stack, StackId, credentials};
 
-/// So many templates are remembered. A job whose sizes never repeat must not fill the memory of whoever only copies it.
-pub(crate) const MOST_TEMPLATES: usize = 1 << 16;
-
 pub(crate) trait Sink {
     type Template: Copy;
+
+    /// As [`RowReader::MOST_TEMPLATES`].
+    const MOST_TEMPLATES: usize = crate::block::MOST_TEMPLATES;
 
     fn template(&mut self, record: &Record) -> Self::Template;
 
@@ -142,6 +142,8 @@ impl<'a, R: RowReader> Rows<'a, R> {
 impl<R: RowReader> Sink for Rows<'_, R> {
     type Template = R::Template;
 
+    const MOST_TEMPLATES: usize = R::MOST_TEMPLATES;
+
     #[inline]
     fn template(&mut self, record: &Record) -> R::Template {
         self.given += 1;
@@ -175,7 +177,7 @@ impl<R: RowReader> Sink for Rows<'_, R> {
 
     #[inline]
     fn forget_templates(&mut self) {
-        if self.given > MOST_TEMPLATES {
+        if self.given > R::MOST_TEMPLATES {
             self.known.clear();
             self.given = 0;
             self.reader.forget_templates();

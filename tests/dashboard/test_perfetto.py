@@ -113,3 +113,12 @@ def test_without_times_ops_stand_in_their_order(tmp_path):
         ("barrier", 1000),
         ("all_reduce", 2000),
     ]
+
+
+def test_a_long_rank_keeps_every_op_with_its_own_key(tmp_path):
+    program, ops = Program(2), 20_000
+    for _ in range(ops):
+        program.everywhere("all_reduce")
+    slices, _ = export(program.save(tmp_path), tmp_path)
+    keys = [it.facts["key"] for it in slices if (it.rank, it.name) == (1, "all_reduce")]
+    assert keys == [f"({seq}, false, 0)" for seq in range(1, ops + 1)]

@@ -38,10 +38,11 @@ pub struct Row {
 struct Sample {
     bytes: u64,
     /// It is 1 unless it has no times.
-    count: usize,
-    time_ns: Option<u64>,
-    waiting_ns: Option<f64>,
+    count: u32,
     first_use: bool,
+    /// Each is NaN where it is not known.
+    time_ns: f64,
+    waiting_ns: f64,
 }
 
 pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
@@ -53,9 +54,9 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
             let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
             by_kind.entry((kind, own_name(op), matched.size())).or_default().push(Sample {
                 bytes: times.bytes(matched),
-                count: matched.repeats,
-                time_ns: time.and_then(|time| time.time_ns),
-                waiting_ns: time.map(|time| time.waiting_ns as f64 / matched.size() as f64),
+                count: matched.repeats as u32,
+                time_ns: time.and_then(|time| time.time_ns).map_or(f64::NAN, |ns| ns as f64),
+                waiting_ns: time.map_or(f64::NAN, |time| time.waiting_ns as f64 / matched.size() as f64),
                 first_use: matched.is_first,
             });
         }
@@ -76,24 +77,23 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
 /// `samples` is sorted by size and not empty.
 fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
     // A first use includes setting up connections, so it is timed only where there is nothing else.
-    let warm = samples.iter().any(|sample| !sample.first_use && sample.time_ns.is_some());
-    let counted = || samples.iter().filter(|s| !(warm && s.first_use));
-    let timed = || counted().filter_map(|s| Some((s.bytes, s.time_ns?)));
-    let mut times: Vec<_> = timed().map(|(_, ns)| ns as f64 / 1e3).collect();
-    let mut rates: Vec<_> =
-        timed().filter(|&(bytes, ns)| bytes > 0 && ns > 0).map(|(b, ns)| b as f64 / ns as f64).collect();
-    let algbw = median(&mut rates);
-    let waits = counted().filter_map(|s| Some(s.waiting_ns? / 1e3));
+    let warm = samples.iter().any(|sample| !sample.first_use && !sample.time_ns.is_nan());
+    let known = |value: fn(&Sample) -> f64| {
+        Vec::from_iter(samples.iter().filter(|it| !(warm && it.first_use)).map(value).filter(|value| value.is_finite()))
+    };
+    let algbw = median(&mut known(|it| if it.bytes > 0 { it.bytes as f64 / it.time_ns } else { f64::NAN }));
+    let waiting_us = median(&mut known(|it| it.waiting_ns / 1e3));
+    let mut times = known(|it| it.time_ns / 1e3);
     Row {
         kind,
         name: None,
         pg_id,
         min_bytes: samples[0].bytes,
         max_bytes: samples[samples.len() - 1].bytes,
-        count: samples.iter().map(|sample| sample.count).sum(),
+        count: samples.iter().map(|sample| sample.count as usize).sum(),
         median_us: median(&mut times),
         p99_us: quantile(&mut times, 0.99),
-        waiting_us: median(&mut Vec::from_iter(waits)),
+        waiting_us,
         algbw,
         busbw: algbw.map(|algbw| algbw * bus_factor(kind, ranks)),
     }
@@ -119,8 +119,8 @@ mod tests {
         let samples = samples.map(|(ns, first_use)| Sample {
             bytes: 8_000,
             count: 1,
-            time_ns: Some(ns),
-            waiting_ns: None,
+            time_ns: f64::from(ns),
+            waiting_ns: f64::NAN,
             first_use,
         });
         for (kind, busbw) in [(OpKind::AllReduce, 6.0), (OpKind::AllGather, 3.0), (OpKind::Broadcast, 4.0)] {

@@ -8,10 +8,10 @@ use zstd::zstd_safe::DCtx;
 use super::cache::TemplateCache;
 use super::column::{self, BitReader};
 use super::predict::{COLUMNS, Coder, Column, Layout, Predictor, Shape};
-use super::{FIRST_TEMPLATE, MOST_NUMBERS, NEXT_TEMPLATE, WHOLE, may_be_template};
+use super::{FIRST_TEMPLATE, MOST_NUMBERS, MOST_TEMPLATES, NEXT_TEMPLATE, WHOLE, may_be_template};
 use crate::decode::{Decoder, note_skipped, type_and_time};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_EXPANSION};
-use crate::sink::{MOST_TEMPLATES, Sink};
+use crate::sink::Sink;
 use crate::stacks::{SharedStack, Stacks};
 use crate::unpack::{Elements, Input, Malformed, malformed};
 use crate::{Entry, Record, StackId, rows};
@@ -143,14 +143,14 @@ impl<'a, T: Copy> BlockReader<'a, T> {
         Ok(())
     }
 
-    fn read_templates(
+    fn read_templates<S: Sink<Template = T>>(
         &mut self,
         input: &mut Input<'_>,
         predictor: &mut Predictor,
         values: &mut Vec<u64>,
-        sink: &mut impl Sink<Template = T>,
+        sink: &mut S,
     ) -> Result<(), Malformed> {
-        if self.known.as_ref().is_none_or(|known| known.len() > MOST_TEMPLATES) {
+        if self.known.as_ref().is_none_or(|known| known.len() > S::MOST_TEMPLATES) {
             self.known.iter_mut().for_each(|known| *known = TemplateCache::new());
             sink.forget_templates();
         }

@@ -28,6 +28,8 @@ const NEXT_TEMPLATE: u64 = 1;
 /// The id of template 0.
 const FIRST_TEMPLATE: u64 = 2;
 
+/// In one block.
+pub(crate) const MOST_TEMPLATES: usize = 1 << 16;
 /// Enough for an all-to-all of the largest world.
 const MOST_SPLITS: usize = 2 * MAX_RANKS as usize;
 /// In all columns of a block. Each takes 8 bytes while the block is read.

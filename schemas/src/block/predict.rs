@@ -80,6 +80,9 @@ pub(super) enum Layout {
 pub(super) struct Shape {
     pub layout: Layout,
     pub is_timed: bool,
+    /// These follow from the layout. Testing them takes branches, which processors predict better than a jump table.
+    is_return: bool,
+    is_outcome: bool,
     /// How many values a row has.
     pub values: u32,
     key: Option<OpKey>,
@@ -89,13 +92,19 @@ pub(super) struct Shape {
 
 impl Shape {
     pub fn unknown(is_timed: bool) -> Self {
-        Self { layout: Layout::Unknown, is_timed, values: 0, key: None, in_splits: 0, has_counts: [false; 2] }
+        Self::new(Layout::Unknown, is_timed, 0, None)
+    }
+
+    fn new(layout: Layout, is_timed: bool, values: u32, key: Option<OpKey>) -> Self {
+        let is_return = matches!(layout, Layout::Return);
+        let is_outcome = matches!(layout, Layout::Done { .. } | Layout::Waited { .. } | Layout::Reached);
+        Self { layout, is_timed, is_return, is_outcome, values, key, in_splits: 0, has_counts: [false; 2] }
     }
 
     /// `None` for a record that is never a row.
     #[inline]
     pub fn of(record: &Record, is_timed: bool) -> Option<Self> {
-        let shape = |layout, values, key| Self { layout, values, key, ..Self::unknown(is_timed) };
+        let shape = |layout, values, key| Self::new(layout, is_timed, values, key);
         Some(match record {
             Record::Op(op) => {
                 let layout = Layout::Op { in_addr: op.in_addr.is_some(), out_addr: op.out_addr.is_some() };
@@ -204,7 +213,7 @@ impl Predictor {
     /// Codes a row's time and its values. Returns the time.
     #[inline(always)]
     pub fn row(&mut self, coder: &mut impl Coder, number: usize, t_ns: u64, values: &mut [u64]) -> Option<u64> {
-        let Shape { layout, is_timed, .. } = self.templates[number].shape;
+        let Shape { is_timed, is_return, is_outcome, .. } = self.templates[number].shape;
         let mut time = |this: &mut Self, column| {
             if is_timed {
                 this.now = this.now.wrapping_add(std::mem::take(&mut this.start));
@@ -219,45 +228,59 @@ impl Predictor {
                 }
             }
         };
-        match layout {
-            Layout::Return => time(self, Column::ReturnTime),
-            Layout::Done { .. } | Layout::Waited { .. } | Layout::Reached => time(self, Column::OutcomeTime),
-            _ => time(self, Column::CallTime),
+        if is_return {
+            time(self, Column::ReturnTime);
+        } else if is_outcome {
+            time(self, Column::OutcomeTime);
+            self.of_outcome(coder, number, values);
+        } else {
+            time(self, Column::CallTime);
+            self.of_call(coder, number, values);
         }
-        self.values(coder, number, values);
         is_timed.then_some(self.now)
     }
 
     #[inline(always)]
-    fn values<C: Coder>(&mut self, coder: &mut C, number: usize, values: &mut [u64]) {
+    fn of_call(&mut self, coder: &mut impl Coder, number: usize, values: &mut [u64]) {
         let Template { shape, counter, last, .. } = &mut self.templates[number];
-        let mut seq = |coder: &mut C, of_type: usize, actual| match self.counters.get_mut(*counter as usize) {
-            Some(seqs) => {
-                seqs[of_type] = coder.number(Column::Seq, seqs[of_type].wrapping_add(1), actual);
-                seqs[of_type]
-            }
-            None => 0,
-        };
-        // A value that is predicted to be what it was in the template's last row.
-        let again = |coder: &mut C, is_there: bool, column, last: &mut u64, actual| {
-            if is_there {
-                *last = coder.number(column, *last, actual);
-            }
-            *last
-        };
-        let completion = |seq: u64| (seq as usize).wrapping_add(*counter as usize * 7) % COMPLETIONS;
+        let seqs = self.counters.get_mut(*counter as usize);
         match shape.layout {
             Layout::Op { in_addr, out_addr } => {
-                values[0] = seq(coder, 0, values[0]);
+                values[0] = seq(coder, seqs, 0, values[0]);
                 values[1] = again(coder, in_addr, Column::Address, &mut last[0], values[1]);
                 values[2] = again(coder, out_addr, Column::Address, &mut last[1], values[2]);
                 if shape.values > 3 {
                     splits(coder, shape, &mut values[3..shape.values as usize]);
                 }
             }
-            Layout::Wait => values[0] = seq(coder, 1, values[0]),
+            Layout::Wait => values[0] = seq(coder, seqs, 1, values[0]),
+            _ => self.of_other_call(coder, number, values),
+        }
+    }
+
+    #[inline(never)]
+    fn of_other_call(&mut self, coder: &mut impl Coder, number: usize, values: &mut [u64]) {
+        let Template { shape, last, .. } = &mut self.templates[number];
+        if matches!(shape.layout, Layout::Step | Layout::Event) {
+            self.marks.push(self.now);
+        }
+        let (is_there, column) = match shape.layout {
+            Layout::Event | Layout::GroupCall | Layout::Stack => (true, Column::Id),
+            Layout::HostSync { event } => (event, Column::Id),
+            Layout::Compute => (true, Column::Duration),
+            _ => return,
+        };
+        values[0] = again(coder, is_there, column, &mut last[0], values[0]);
+    }
+
+    #[inline(always)]
+    fn of_outcome(&mut self, coder: &mut impl Coder, number: usize, values: &mut [u64]) {
+        let Template { shape, counter, last, .. } = &mut self.templates[number];
+        let seqs = self.counters.get_mut(*counter as usize);
+        let completion = |seq: u64| (seq as usize).wrapping_add(*counter as usize * 7) % COMPLETIONS;
+        match shape.layout {
             Layout::Done { done_ns, duration_ns, queued_ns, launch } => {
-                values[0] = seq(coder, 2, values[0]);
+                values[0] = seq(coder, seqs, 2, values[0]);
                 let ago = again(coder, done_ns, Column::Done, &mut last[0], self.now.wrapping_sub(values[1]));
                 values[1] = if done_ns { self.now.wrapping_sub(ago) } else { 0 };
                 values[2] = again(coder, duration_ns, Column::Duration, &mut last[1], values[2]);
@@ -266,13 +289,13 @@ impl Predictor {
                 self.completions[completion(values[0])] = self.now.wrapping_sub(ago);
             }
             Layout::Waited { reached_ns } => {
-                values[0] = seq(coder, 3, values[0]);
+                values[0] = seq(coder, seqs, 3, values[0]);
                 values[1] = again(coder, true, Column::Stalled, &mut last[0], values[1]);
                 // A stream that stood still went on when the op completed.
                 let predicted = self.completions[completion(values[0])].wrapping_sub(values[1]);
                 values[2] = if reached_ns { coder.number(Column::Reached, predicted, values[2]) } else { 0 };
             }
-            Layout::Reached => {
+            _ => {
                 let place = || self.marks.partition_point(|&mark| mark < values[0]) as u64;
                 self.last_mark = coder.derived(Column::Mark, self.last_mark, place);
                 let mark = self.marks.get(self.last_mark as usize).copied().unwrap_or(self.now);
@@ -281,17 +304,25 @@ impl Predictor {
                 values[1] = coder.number(Column::Lag, self.last_reached.saturating_sub(values[0]), values[1]);
                 self.last_reached = values[0].wrapping_add(values[1]);
             }
-            Layout::Step => self.marks.push(self.now),
-            Layout::Event => {
-                self.marks.push(self.now);
-                values[0] = again(coder, true, Column::Id, &mut last[0], values[0]);
-            }
-            Layout::HostSync { event } => values[0] = again(coder, event, Column::Id, &mut last[0], values[0]),
-            Layout::GroupCall | Layout::Stack => values[0] = again(coder, true, Column::Id, &mut last[0], values[0]),
-            Layout::Compute => values[0] = again(coder, true, Column::Duration, &mut last[0], values[0]),
-            Layout::Return | Layout::GraphLaunch | Layout::Unknown => {}
         }
     }
+}
+
+/// A key's `seq`, which is predicted to follow the last that its counter had in a record of this type.
+#[inline(always)]
+fn seq(coder: &mut impl Coder, seqs: Option<&mut [u64; 4]>, of_type: usize, actual: u64) -> u64 {
+    let Some(seqs) = seqs else { return 0 };
+    seqs[of_type] = coder.number(Column::Seq, seqs[of_type].wrapping_add(1), actual);
+    seqs[of_type]
+}
+
+/// A value that is predicted to be what it was in the template's last row.
+#[inline(always)]
+fn again(coder: &mut impl Coder, is_there: bool, column: Column, last: &mut u64, actual: u64) -> u64 {
+    if is_there {
+        *last = coder.number(column, *last, actual);
+    }
+    *last
 }
 
 /// `values` are an op's two counts and then its splits. Splits are tokens times a hidden size, so they have a unit.

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Walk, give, lost, note_skipped};
-use crate::sink::{MOST_TEMPLATES, Sink};
+use crate::sink::Sink;
 use crate::stacks::Stacks;
 use crate::stream::{REPEAT, may_be_repeated};
 use crate::unpack::{Elements, Input, Malformed, malformed};
@@ -64,8 +64,8 @@ impl<'a, T: Copy> PlainReader<'a, T> {
     }
 
     /// Takes at most `left` records, and counts those down. What it cannot read, it says in a `lost` record.
-    pub fn read(&mut self, run: &[u8], left: &mut u64, sink: &mut impl Sink<Template = T>) {
-        if self.templates.len() > MOST_TEMPLATES {
+    pub fn read<S: Sink<Template = T>>(&mut self, run: &[u8], left: &mut u64, sink: &mut S) {
+        if self.templates.len() > S::MOST_TEMPLATES {
             self.templates.clear();
             self.bare_return = None;
             sink.forget_templates();

@@ -33,6 +33,8 @@ impl<S: Sink> Sink for Renumbering<'_, S> {
     /// With whether its rows' value is a group.
     type Template = (S::Template, bool);
 
+    const MOST_TEMPLATES: usize = S::MOST_TEMPLATES;
+
     fn template(&mut self, record: &Record) -> Self::Template {
         if matches!(record, Record::NewGroup(_) | Record::DestroyGroup(_)) {
             return (self.sink.template(record), true);

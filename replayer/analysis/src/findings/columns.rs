@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use commtrace_model::{Action, Call};
 use commtrace_schemas::Rank;
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::case::{Case, Spot};
@@ -11,6 +12,8 @@ use super::{Cell, Column, Finding, words};
 
 const BEFORE: usize = 2;
 const AFTER: usize = 3;
+/// So many ranks' ops are put into words at a time.
+const BATCH: usize = 1024;
 
 /// One column for each set of ranks that did the same. Culprits come first, and are never folded with other ranks.
 pub(super) fn of(case: Case<'_>, finding: &Finding) -> Vec<Column> {
@@ -18,9 +21,12 @@ pub(super) fn of(case: Case<'_>, finding: &Finding) -> Vec<Column> {
     anchors.sort_unstable();
     anchors.dedup_by_key(|&mut (rank, _)| rank);
     let mut alike = FxHashMap::<_, Vec<Rank>>::default();
-    for anchor in anchors {
-        let innocent = finding.culprits.binary_search(&anchor.0).is_err();
-        alike.entry((innocent, around(case, anchor))).or_default().push(anchor.0);
+    for anchors in anchors.chunks(BATCH) {
+        for (&(rank, _), window) in
+            anchors.iter().zip(Vec::from_par_iter(anchors.par_iter().map(|&it| around(case, it))))
+        {
+            alike.entry((finding.culprits.binary_search(&rank).is_err(), window)).or_default().push(rank);
+        }
     }
     let mut alike: Vec<_> = alike.into_iter().collect();
     alike.sort_by_key(|((innocent, _), ranks)| (*innocent, usize::MAX - ranks.len(), ranks[0]));

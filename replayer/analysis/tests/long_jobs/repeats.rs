@@ -3,7 +3,10 @@
 use commtrace_analysis::findings::{CheckOptions, Kind, check_selected};
 use commtrace_analysis::summary::summarize;
 use commtrace_model::{Job, Selection, StepRange};
-use commtrace_schemas::{Done, EndState, GraphCapture, GraphId, GraphLaunch, NewGroup, Op, OpKind, PgId, Step, Trace};
+use commtrace_schemas::{
+    Done, Dtype, EndState, GraphCapture, GraphId, GraphLaunch, NewGroup, Op, OpKind, PgId, Rank, ReduceOp, Return,
+    Step, Trace,
+};
 
 use crate::{Log, kinds, trace, wait};
 
@@ -104,4 +107,78 @@ fn bystanders_calls_go_unless_ranks_part_there() {
     let (kinds, share) = compare(&mesh(Some((1, 45))));
     assert_eq!(kinds, [Kind::GroupMismatch]);
     assert!(share < 0.7, "{share}");
+}
+
+/// In each of 300 steps, four ranks reduce two tensors and exchange tokens, all of sizes that no other step has. `edit`
+/// is given the rank, the step and its ops.
+fn varied(edit: impl Fn(u32, u64, &mut [Op; 3])) -> Trace {
+    trace(4, &[vec![0, 1, 2, 3]], |rank, log| {
+        for step in 0..300 {
+            let sent = |from: u32, to: u32| step + u64::from(4 * from + to);
+            let in_splits = Vec::from_iter((0..4).map(|to| sent(rank, to)));
+            let out_splits = Vec::from_iter((0..4).map(|from| sent(from, rank)));
+            let [first, second] = [1000, 2000].map(|count| log.op(0, OpKind::AllReduce, count + step));
+            let [in_count, out_count] = [&in_splits, &out_splits].map(|splits| Some(splits.iter().sum()));
+            let exchange = Op { in_count, out_count, in_splits, out_splits, ..log.op(0, OpKind::AllToAll, 0) };
+            let mut ops = [first, second, exchange];
+            edit(rank, step, &mut ops);
+            ops.into_iter().for_each(|op| _ = log.call(op));
+            log.put(Step::default());
+        }
+        log.end(EndState::Finished);
+    })
+}
+
+#[test]
+fn steps_that_differ_only_in_sizes_are_repeats() {
+    let (kinds, share) = compare(&varied(|_, _, _| {}));
+    assert_eq!(kinds, []);
+    assert!(share < 0.1, "{share}");
+}
+
+#[test]
+fn a_disagreement_is_found_among_sizes_that_never_repeat() {
+    let edits: [fn(&mut [Op; 3]); 6] = [
+        |[op, ..]| (op.in_count, op.out_count) = (Some(7), Some(7)),
+        |[op, ..]| op.dtype = Dtype::Int32,
+        |[op, ..]| op.reduce_op = Some(ReduceOp::Max),
+        |[a, b, _]| {
+            (a.in_count, a.out_count, b.in_count, b.out_count) = (b.in_count, b.out_count, a.in_count, a.out_count)
+        },
+        |[.., op]| op.in_splits.swap(0, 1),
+        |[.., op]| op.out_splits.swap(1, 3),
+    ];
+    for (number, edit) in edits.into_iter().enumerate() {
+        let (kinds, share) = compare(&varied(|rank, step, ops| {
+            ops[0].reduce_op = Some(ReduceOp::Sum);
+            if (rank, step) == (2, 150) {
+                edit(ops);
+            }
+        }));
+        assert!(!kinds.is_empty() && share < 0.2, "edit {number}: {kinds:?}, {share}");
+    }
+}
+
+#[test]
+fn a_buffer_that_two_groups_share_in_one_late_step_is_found() {
+    let kinds_if_shared_in = |shared: Option<(u64, u32)>| {
+        kinds(&Job::of(&trace(2, &[vec![0, 1], vec![0, 1]], |rank, log| {
+            for step in 0..50 {
+                let first = Op { is_async: true, in_addr: Some(4096), ..log.op(0, OpKind::AllReduce, 4) };
+                let batch = Op { is_async: true, peer: Some(Rank(1 - rank)), ..log.op(1, OpKind::Recv, 4) };
+                log.call(first.clone());
+                for member in 0..2 {
+                    let address = if shared == Some((step, member)) { 4096 } else { 8192 << member };
+                    let kind = if member == rank { OpKind::Recv } else { OpKind::Send };
+                    log.put(Op { kind, member: Some(member), in_addr: Some(address), ..batch.clone() });
+                }
+                log.put(Return::default()).call(wait(&first)).call(wait(&batch)).put(Step::default());
+            }
+            log.end(EndState::Finished);
+        })))
+    };
+    assert_eq!(kinds_if_shared_in(None), []);
+    for member in 0..2 {
+        assert!(kinds_if_shared_in(Some((40, member))).contains(&Kind::UnorderedGroups), "member {member}");
+    }
 }

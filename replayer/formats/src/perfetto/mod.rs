@@ -17,8 +17,8 @@ use proto::{Annotation, Event, Interned, Packet, Process, Text, Track};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-/// Ranks with about so many calls together are encoded on all cores, and then written.
-const BATCH_CALLS: usize = 1 << 17;
+/// Ranks with about so many calls together are encoded on all cores, while the last ones are written.
+const BATCH_CALLS: usize = 1 << 16;
 /// A rank's events are encoded in parts of so many, each with texts of its own.
 const PART_EVENTS: usize = 1 << 14;
 /// The names of a slice's arguments: first the texts, and then the numbers.
@@ -32,14 +32,20 @@ pub fn write(job: &Job, out: &mut dyn Write) -> io::Result<bool> {
     let members = job.groups.iter().map(|(&pg_id, group)| (pg_id, fold_ranks(&group.ranks))).collect();
     let source = Source { job, plan: &plan, timeline: Timeline::new(&times), members };
     let most_calls = job.ranks.iter().map(|history| history.calls.len()).max().unwrap_or(0);
+    let mut encoded = Vec::new();
+    let mut write = |parts: Vec<[Vec<u8>; 2]>| parts.into_iter().flatten().try_for_each(|bytes| out.write_all(&bytes));
     for ranks in job.ranks.chunks(BATCH_CALLS.div_ceil(most_calls.max(64))) {
         let ranks = Vec::from_par_iter(ranks.par_iter().map(|history| Slices::new(&source, history)));
         let parts = Vec::from_iter(ranks.iter().flat_map(Slices::parts));
         for parts in parts.chunks(ranks.len().max(4 * rayon::current_num_threads())) {
-            let encoded = Vec::from_par_iter(parts.par_iter().map(|&(slices, part)| slices.encode(part)));
-            encoded.iter().try_for_each(|bytes| out.write_all(bytes))?;
+            let earlier = std::mem::take(&mut encoded);
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| encoded.par_extend(parts.par_iter().map(|&(slices, part)| slices.encode(part))));
+                write(earlier)
+            })?;
         }
     }
+    write(encoded)?;
     Ok(source.timeline.is_timed())
 }
 
@@ -104,7 +110,8 @@ impl<'a> Slices<'a> {
         Packet { trusted_packet_sequence_id: self.history.rank.0 + 1, sequence_flags, ..Packet::default() }
     }
 
-    fn encode(&self, part: usize) -> Vec<u8> {
+    /// What its events refer to, and those.
+    fn encode(&self, part: usize) -> [Vec<u8>; 2] {
         let (mut texts, mut arrivals, mut events) = (Texts::default(), Vec::new(), Vec::new());
         let mut one = proto::Trace { packet: vec![self.packet(proto::NEEDS_STATE)] };
         for &(at_ns, place, is_end) in self.events.iter().skip(part * PART_EVENTS).take(PART_EVENTS) {
@@ -125,7 +132,7 @@ impl<'a> Slices<'a> {
         let mut packet = vec![Packet { interned_data: Some(texts.interned), ..self.packet(proto::STATE_CLEARED) }];
         let tracks = (part == 0).then(|| self.tracks()).into_iter().flatten();
         packet.extend(tracks.map(|track| Packet { track_descriptor: Some(track), ..self.packet(0) }));
-        [proto::Trace { packet }.encode_to_vec(), events].concat()
+        [proto::Trace { packet }.encode_to_vec(), events]
     }
 
     fn tracks(&self) -> impl Iterator<Item = Track> {

@@ -70,7 +70,7 @@ impl Completion {
 }
 
 impl<'a> Call<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(segment: Segment<'a>, index: usize) -> Self {
         let entry = &segment.block.entries[index - segment.row.first_call as usize];
         Self { id: CallId(index as u32), segment, entry, template: &segment.calls.templates[entry.template as usize] }

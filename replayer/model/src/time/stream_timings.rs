@@ -103,6 +103,11 @@ fn seen_at(done: Option<Completion>) -> Seen {
     reached().map_or(Seen::Never, Seen::Reaching)
 }
 
+#[inline(always)]
+fn held_until(timing: StreamTiming, end_ns: Option<u64>) -> StreamTiming {
+    StreamTiming { passed_ns: later(timing.reached_ns, end_ns), ..timing }
+}
+
 impl Streams {
     /// The timing of a call that holds nothing up. Unless it was seen later, the stream got there at once.
     #[inline(always)]
@@ -117,8 +122,6 @@ impl Streams {
 
     #[inline(always)]
     fn pass(&mut self, call: Call<'_>, main: StreamId) -> Option<StreamTiming> {
-        let held_until =
-            |timing: StreamTiming, end| StreamTiming { passed_ns: later(timing.reached_ns, end), ..timing };
         if let Some(run) = call.graph_run() {
             let done = call.launch_done();
             return Some(held_until(
@@ -138,6 +141,13 @@ impl Streams {
                 let done = if let Some(op) = call.target() { op.done() } else { None };
                 held_until(self.reach(wait.stream, call.seen(), call.t_ns()), done.and_then(|it| it.done_ns))
             }
+            _ => self.pass_other(call, main)?,
+        })
+    }
+
+    #[inline(never)]
+    fn pass_other(&mut self, call: Call<'_>, main: StreamId) -> Option<StreamTiming> {
+        Some(match *call.action() {
             Action::EventRecord { stream } => {
                 let timing = self.reach(stream, call.seen(), call.t_ns());
                 self.events.insert(call.event()?, timing.reached_ns);
@@ -159,7 +169,7 @@ impl Streams {
                 StreamTiming { reached_ns: end_ns, passed_ns: end_ns, ..timing }
             }
             Action::HostSync { stream, has_event: false } => self.sync(stream, main, call),
-            Action::HostSync { .. } | Action::NewGroup | Action::DestroyGroup => return None,
+            _ => return None,
         })
     }
 

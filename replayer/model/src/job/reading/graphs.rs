@@ -81,15 +81,15 @@ impl Graphs {
         self.launch_rows.get(usize::try_from(index).ok()?).copied()
     }
 
-    /// The later of an op outside graphs and the latest launch of a captured one.
-    pub fn find_later_op(&self, key: Key, eager: Option<Target>) -> Option<Target> {
+    /// The latest launch of a captured op.
+    pub fn find_op(&self, key: Key) -> Option<Target> {
         let launched = self.key_owners.get(&key).into_iter().flatten().filter_map(|&owner| {
             let Body { last_launch, offsets, .. } = &self.bodies[owner];
             last_launch
                 .zip(offsets.issues.get(&key))
                 .map(|(launch, offset)| Target { call: launch.call + offset, ..launch })
         });
-        eager.into_iter().chain(launched).max_by_key(|target| target.call)
+        launched.max_by_key(|target| target.call)
     }
 
     /// An op of one launch.

@@ -96,6 +96,7 @@ pub(super) struct Reader<'a> {
     has_counts: bool,
     /// How many rows came before its last `stall` record.
     stalled_after: usize,
+    kinds: Vec<Kind>,
     ops: OpTable,
     templates: Templates,
     keys: Keys,
@@ -129,6 +130,7 @@ impl<'a> Reader<'a> {
             has_facts,
             has_counts: false,
             stalled_after: 0,
+            kinds: Vec::new(),
             ops,
             templates,
             keys,
@@ -166,7 +168,7 @@ impl<'a> Reader<'a> {
 
     #[inline(always)]
     fn add_wait(&mut self, caller: Caller, t_ns: Option<u64>, key: Option<Key>, flags: u8) {
-        let target = key.and_then(|key| self.find_op(key));
+        let target = if let Some(key) = key { self.find_op(key) } else { None };
         match (target, key) {
             (Some(target), _) => self.add_flags(target, flags),
             // The op has been captured and has not run, so there is nothing to wait for.
@@ -175,7 +177,9 @@ impl<'a> Reader<'a> {
         }
         let row = self.add_call(caller, t_ns, target.map_or(0, |it| self.calls - it.call), Sort::Other, false);
         self.add_other_row(key.filter(|_| target.is_none()).map(|key| key.seq));
-        key.into_iter().for_each(|key| self.keys.add_wait(key, row));
+        if let Some(key) = key {
+            self.keys.add_wait(key, row);
+        }
     }
 
     fn add_new_group(&mut self, caller: Caller, t_ns: Option<u64>, pg_id: PgId) {
@@ -247,7 +251,10 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn find_op(&self, key: Key) -> Option<Target> {
         let eager = self.keys.issue(key).map(|row| Target { call: self.rows[row as usize].call, row });
-        if self.graphs.is_empty() { eager } else { self.graphs.find_later_op(key, eager) }
+        if self.graphs.is_empty() {
+            return eager;
+        }
+        self.graphs.find_op(key).filter(|it| eager.is_none_or(|eager| eager.call < it.call)).or(eager)
     }
 
     /// The latest call that recorded an event.
@@ -266,9 +273,9 @@ impl<'a> Reader<'a> {
 
 impl Reader<'_> {
     #[inline(never)]
-    fn add_rarer(&mut self, kind: Kind, t_ns: Option<u64>, values: Values<'_>) {
+    fn add_rarer(&mut self, place: u32, t_ns: Option<u64>, values: Values<'_>) {
         let number = values.get(0);
-        match kind {
+        match self.kinds[place as usize] {
             Kind::OpWithSplits { caller, shape, in_len, counter, has_addresses, has_counts } => {
                 let counts = [values.given(has_counts[0], 3), values.given(has_counts[1], 4)];
                 let shape = &self.split_shapes[shape as usize];
@@ -340,31 +347,48 @@ const MOST_CALLS: u32 = u32::MAX - graphs::MOST_BODY_CALLS as u32 - 1;
 impl RowReader for Reader<'_> {
     type Template = Prepared;
 
+    /// It keeps about as much for each, whatever it is given again.
+    const MOST_TEMPLATES: usize = 1 << 20;
+
     fn template(&mut self, record: &Record) -> Prepared {
-        Prepared(if self.data.is_cut_off { Kind::Ignored } else { self.prepare(record) })
+        let kind = if self.data.is_cut_off { Kind::Ignored } else { self.prepare(record) };
+        let is_outcome = matches!(kind, Kind::Return { .. } | Kind::Done { .. } | Kind::Waited { .. });
+        self.kinds.push(kind);
+        Prepared { place: self.kinds.len() as u32 - 1, is_outcome }
     }
 
     /// The commonest records are taken in line, and the rest by a call.
     #[inline(always)]
-    fn row(&mut self, Prepared(kind): Prepared, t_ns: Option<u64>, values: &[u64]) {
-        let values = Values(values);
-        match kind {
-            _ if self.data.is_cut_off => {}
-            Kind::Return { thread, flag } => self.come_back(thread, t_ns, flag),
+    fn row(&mut self, Prepared { place, is_outcome }: Prepared, t_ns: Option<u64>, values: &[u64]) {
+        let (values, kind) = (Values(values), &self.kinds[place as usize]);
+        if self.data.is_cut_off {
+            return;
+        }
+        if is_outcome {
+            return match *kind {
+                Kind::Return { thread, flag } => self.come_back(thread, t_ns, flag),
+                Kind::Done { counter, has_times: [done, duration, queued], has_launch } => {
+                    let (done_ns, duration_ns) = (values.given(done, 1), values.given(duration, 2));
+                    let completion = Completion { done_ns, duration_ns, queued_ns: values.given(queued, 3) };
+                    self.complete(counter.map(|counter| values.key(counter)), values.given(has_launch, 4), completion);
+                }
+                Kind::Waited { counter, has_time } => self.time_wait(values.key(counter), values.given(has_time, 2)),
+                _ => {}
+            };
+        }
+        match *kind {
             Kind::Op { caller, op, counter, has_addresses } => {
                 self.add_op(caller, t_ns, op, values.key(counter), values.addresses(has_addresses))
             }
             Kind::Wait { caller: caller @ Caller { graph: None, .. }, counter, flags } => {
                 self.add_wait(caller, t_ns, counter.map(|counter| values.key(counter)), flags)
             }
-            Kind::Done { counter, has_times: [done, duration, queued], has_launch } => {
-                let (done_ns, duration_ns) = (values.given(done, 1), values.given(duration, 2));
-                let completion = Completion { done_ns, duration_ns, queued_ns: values.given(queued, 3) };
-                self.complete(counter.map(|counter| values.key(counter)), values.given(has_launch, 4), completion);
-            }
-            Kind::Waited { counter, has_time } => self.time_wait(values.key(counter), values.given(has_time, 2)),
-            rarer => self.add_rarer(rarer, t_ns, values),
+            _ => self.add_rarer(place, t_ns, values),
         }
+    }
+
+    fn forget_templates(&mut self) {
+        self.kinds.clear();
     }
 
     fn stack(&mut self, id: StackId, frames: &Arc<[Frame]>) {

@@ -20,15 +20,27 @@ impl Reader<'_> {
 
     #[inline(always)]
     pub(super) fn complete(&mut self, key: Option<Key>, launch: Option<u64>, completion: Completion) {
-        match key.filter(|_| launch.is_none() && self.graphs.is_empty()).and_then(|key| self.keys.issue(key)) {
-            Some(row) if !self.rows[row as usize].state.has(State::DONE) => self.set_completion(row, completion),
-            _ => self.complete_any(key, launch, completion),
+        if let (Some(key), None, true) = (key, launch, self.graphs.is_empty())
+            && let Some(row) = self.keys.issue(key)
+            && !self.rows[row as usize].state.has(State::DONE)
+        {
+            return self.set_completion(row, completion);
         }
+        // Taken apart, they can stay in registers on the common path.
+        let Completion { done_ns, duration_ns, queued_ns } = completion;
+        self.complete_any(key, launch, done_ns, duration_ns, queued_ns);
     }
 
     #[inline(never)]
-    fn complete_any(&mut self, key: Option<Key>, launch: Option<u64>, completion: Completion) {
-        let mut launch_row = None;
+    fn complete_any(
+        &mut self,
+        key: Option<Key>,
+        launch: Option<u64>,
+        done_ns: Option<u64>,
+        duration_ns: Option<u64>,
+        queued_ns: Option<u64>,
+    ) {
+        let (completion, mut launch_row) = (Completion { done_ns, duration_ns, queued_ns }, None);
         if let Some(number) = launch.filter(|&number| number > 0) {
             // A launch from before the records begin must not pass for a later one of the same graph.
             let Some(index) = (number - 1).checked_sub(self.data.before.launches) else { return };

@@ -12,9 +12,15 @@ use crate::job::template::State;
 use crate::{Action, Issue, OpId, WaitCall};
 
 #[derive(Clone, Copy)]
-pub(in crate::job) struct Prepared(pub(super) Kind);
+pub(in crate::job) struct Prepared {
+    /// In [`Reader::kinds`].
+    pub(super) place: u32,
+    /// Whether it says what became of an earlier call. Two short matches are quicker than a long one.
+    pub(super) is_outcome: bool,
+}
 
 #[derive(Clone, Copy)]
+#[repr(u8)]
 pub(super) enum Kind {
     Op {
         caller: Caller,
