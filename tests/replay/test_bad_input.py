@@ -31,6 +31,16 @@ def test_a_file_that_is_no_trace(tmp_path, content, found):
     assert all(words in result.stderr for words in ("is not a trace", found, "commtrace record"))
 
 
+def test_a_trace_that_was_pasted(tmp_path):
+    lines = (path := healthy().save(tmp_path)).read_text().strip()
+    clean = run(["commtrace", "check", path, "--json"]).stdout
+    path.write_text(f"```json\n{lines}\n```\n")
+    assert run(["commtrace", "check", path, "--json"]).stdout == clean
+    path.write_text(f"\n$ cat trace.jsonl\n{lines}\n")
+    message = run(["commtrace", "check", path], status=1).stderr
+    assert all(words in message for words in ("line 2", "$ cat trace.jsonl", "remove it"))
+
+
 def test_an_empty_trace(tmp_path):
     assert "holds no ops" in run(["replay", Program(2).save(tmp_path)], status=1).stderr
 

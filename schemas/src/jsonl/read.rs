@@ -19,25 +19,30 @@ use crate::{Entry, Error, Frame, Group, MAX_RANKS, Origin, PgId, Rank, Record, R
 /// About so much text is parsed by one thread at a time.
 const PIECE_BYTES: usize = 2 << 20;
 
+const MOST_TITLE_LINES: usize = 16;
+
 /// A line's number, and what is wrong with it.
 type Mistake = (usize, String);
 
 /// `release` is told of bytes that are no longer needed.
 pub(crate) fn read(path: &Path, bytes: &[u8], release: impl Fn(Range<usize>)) -> Result<Trace> {
     let text = decode_text(bytes);
-    match text.trim_ascii_start() {
-        [b'{', b'\r' | b'\n', ..] => {
+    let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+    let mut lines = text.split(|&byte| byte == ending).filter(|line| !is_blank(line)).map(<[u8]>::trim_ascii);
+    match lines.next().unwrap_or_default() {
+        b"{" => {
             return Err(Error::not_a_trace(path, "indented JSON of another kind; JSON Lines have one object a line"));
         }
         [b'{', ..] => {}
         [b'[', ..] => return Err(Error::not_a_trace(path, "a JSON array, where each line must be one object")),
+        // A title or a prompt above the objects gets an error that names its line.
+        _ if lines.take(MOST_TITLE_LINES).any(|line| line.starts_with(b"{\"event\"")) => {}
         [_, ..] => {
             let start = bytes[..bytes.len().min(16)].escape_ascii();
             return Err(Error::not_a_trace(path, format!("a file that starts with \"{start}\"")));
         }
         [] => return Err(Error::not_a_trace(path, "an empty file")),
     }
-    let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };
     let at_line = |(line, problem)| Error::Line { path: path.to_owned(), line, problem };
     let (mut reader, mut start) = (Reader::default(), 0);
     while start < text.len() {
@@ -54,6 +59,11 @@ pub(crate) fn read(path: &Path, bytes: &[u8], release: impl Fn(Range<usize>)) ->
         start = end;
     }
     reader.finish().map_err(at_line)
+}
+
+/// The fences of a Markdown code block, in which traces get pasted, count as blank.
+fn is_blank(line: &[u8]) -> bool {
+    matches!(line.trim_ascii_start(), [] | [b'`', b'`', b'`', ..])
 }
 
 /// UTF-8 without a byte-order mark, from that or from the UTF-16 that PowerShell's `>` writes.
@@ -114,7 +124,7 @@ impl Piece {
         for (number, end) in (1..).zip(memchr::memchr_iter(ending, text).chain([text.len()])) {
             let line = &text[std::mem::replace(&mut start, end + 1)..end];
             piece.line_ends = number - 1;
-            if !line.trim_ascii().is_empty()
+            if !is_blank(line)
                 && let Err(problem) = piece.add_line(number, line)
             {
                 piece.mistake = Some((number, problem));
@@ -126,6 +136,10 @@ impl Piece {
     }
 
     fn add_line(&mut self, number: usize, line: &[u8]) -> std::result::Result<(), String> {
+        if !line.trim_ascii_start().starts_with(b"{") {
+            let start = line[..line.len().min(32)].trim_ascii().escape_ascii();
+            return Err(format!("it starts with \"{start}\", and each line must be one JSON object; remove it"));
+        }
         let (Common { rank, t_ns, site }, mut record) =
             line::parse(line, |field| _ = self.ignored.entry(field).or_insert(number))?;
         if matches!(record, Record::Run(_) | Record::Group(_)) {
