@@ -4,12 +4,11 @@ use std::any::Any;
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::fmt;
-use std::hash::BuildHasher;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use rustc_hash::FxBuildHasher;
+use rustc_hash::FxHashMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{DeserializeOwned, Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -17,7 +16,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::unpack::{AS_BYTES, Input};
 
 /// A thread remembers so many values, of at most so many bytes each.
-const SLOTS: usize = 1024;
+const MOST_VALUES: usize = 1024;
 const MOST_BYTES: usize = 16 << 10;
 
 /// A value that its clones share until one of them is changed. It is stored as the value itself.
@@ -107,11 +106,11 @@ impl<'de, T: DeserializeOwned + Any + Send + Sync> Deserialize<'de> for Shared<T
     }
 }
 
-/// A value with its encoded bytes.
-type Slot = Option<(Box<[u8]>, Arc<dyn Any + Send + Sync>)>;
+/// Values by their encoded bytes.
+type Cache = FxHashMap<Box<[u8]>, Arc<dyn Any + Send + Sync>>;
 
 thread_local! {
-    static RECENT: RefCell<Vec<Slot>> = RefCell::new(vec![None; SLOTS]);
+    static RECENT: RefCell<Cache> = RefCell::default();
 }
 
 struct Sharer<T>(PhantomData<T>);
@@ -129,16 +128,17 @@ impl<'de, T: DeserializeOwned + Any + Send + Sync> Visitor<'de> for Sharer<T> {
 
     #[inline]
     fn visit_bytes<E: Error>(self, bytes: &[u8]) -> Result<Shared<T>, E> {
-        let slot = FxBuildHasher.hash_one(bytes) as usize % SLOTS;
-        let known = RECENT.with_borrow(|recent| {
-            Arc::clone(&recent[slot].as_ref().filter(|(known, _)| **known == *bytes)?.1).downcast().ok()
-        });
-        if let Some(value) = known {
+        if let Some(value) = RECENT.with_borrow(|recent| Arc::clone(recent.get(bytes)?).downcast().ok()) {
             return Ok(Shared(value));
         }
         let value = Arc::new(T::deserialize(&mut Input::new(bytes)).map_err(E::custom)?);
         if bytes.len() <= MOST_BYTES {
-            RECENT.with_borrow_mut(|recent| recent[slot] = Some((bytes.into(), Arc::clone(&value) as _)));
+            RECENT.with_borrow_mut(|recent| {
+                if recent.len() == MOST_VALUES {
+                    recent.clear();
+                }
+                recent.insert(bytes.into(), Arc::clone(&value) as _);
+            });
         }
         Ok(Shared(value))
     }
