@@ -62,7 +62,11 @@ STACKS = {
     "a job's folder with a library's name": ([*zero(), "/home/a/deepspeed/train.py 41 <module>"], IN_ZERO),
     "a job's folder named torch": (["/home/a/torch/train.py 41 <module>"], "train.py:41"),
     "a job's folder named transformers": (["/job/models/transformers/block.py 8 forward", *TRAIN], "block.py:8"),
-    "a checkout of torch": (["/src/pytorch/torch/nn/parallel/distributed.py 9 forward", *TRAIN], "train.py:41"),
+    "a job's folder like one of torch's": (["/home/a/torch/utils/sync.py 8 mean", *TRAIN], "sync.py:8"),
+    "a checkout of torch": (
+        [TORCH[0].replace("~", "/src/pytorch"), "/src/pytorch/torch/serialization.py 9 save", *TRAIN],
+        "train.py:41",
+    ),
     "compiled": ([f"/cache/ab/c{'a' * 51}.py 9 call", "<eval_with_key>.3 5 forward", *TRAIN], "train.py:41"),
     "python -m": ([*zero(), "~/job/train.py 41 step", "~/job/__main__.py 3 <module>", *RUNPY], IN_ZERO),
     "a console script": (
@@ -90,10 +94,10 @@ def text(found):
 
 @pytest.mark.parametrize(("stack", "expected"), STACKS.values(), ids=STACKS)
 def test_a_site_is_the_jobs_line_with_the_librarys_operation(tmp_path, stack, expected):
-    ranks = dumps(3)
+    ranks, stack = dumps(3), stack if "distributed_c10d.py" in str(stack) else TORCH + stack
     for dump in ranks:
         dump.collective(count=8 + (dump.rank == 2))
-        raw = [{"filename": it["file"], "line": it["line"], "name": it["function"]} for it in frames(TORCH + stack)]
+        raw = [{"filename": it["file"], "line": it["line"], "name": it["function"]} for it in frames(stack)]
         dump.entries[0]["frames"] = raw
     trace, shared = save(tmp_path / "dumps", ranks), tmp_path / "shared.msgpack"
     [finding] = check(trace)["findings"]

@@ -27,3 +27,10 @@ def test_the_wrapper_of_a_deprecated_collective_is_no_call_site(tmp_path: Path) 
     (tmp_path / "job.py").write_text(DEPRECATED)
     run(python(tmp_path / "job.py"), {"COMMTRACE_DIR": tmp_path / "shards"})
     assert [op.site for op in commtrace.load(tmp_path / "shards").ops] == ["job.py:3"]
+
+
+def test_a_job_in_a_folder_like_one_of_torchs_has_its_own_lines(tmp_path: Path) -> None:
+    (folder := tmp_path / "torch" / "utils").mkdir(parents=True)
+    (folder / "job.py").write_text(DEPRECATED)
+    run(python(folder / "job.py"), {"COMMTRACE_DIR": tmp_path / "shards"})
+    assert [op.site for op in commtrace.load(tmp_path / "shards").ops] == ["job.py:3"]

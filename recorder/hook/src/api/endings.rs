@@ -1,7 +1,7 @@
 //! How the recording ends.
 
 use commtrace_recorder::signals;
-use commtrace_schemas::{End, EndState, Frame};
+use commtrace_schemas::{End, EndState};
 use pyo3::prelude::*;
 
 use super::record;
@@ -18,7 +18,7 @@ pub struct Failure {
 impl Failure {
     fn into_end(self) -> End {
         let Self { exception, traceback, signal, exit_code } = self;
-        let frame = |(file, line, function)| Frame::of_python(file, line, function);
+        let frame = |(file, line, function)| crate::stacks::frame(file, line, function);
         let traceback = traceback.into_iter().map(frame).collect();
         End { exception, traceback, signal, exit_code, ..End::new(EndState::Died) }
     }

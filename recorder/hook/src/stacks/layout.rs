@@ -149,7 +149,7 @@ impl Layout {
         } else {
             lines::from_location_table(&table, first_line, instruction.saturating_sub(code + self.bytecode))
         };
-        Some(Frame::of_python(text(self.file)?, line, text(self.name)?))
+        Some(super::frame(text(self.file)?, line, text(self.name)?))
     }
 
     /// The characters of a `str`.

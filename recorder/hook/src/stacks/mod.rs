@@ -11,9 +11,9 @@ mod lines;
 mod memory;
 mod with_gil;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use commtrace_recorder::{OsThread, Recorder, StackSource};
 use commtrace_schemas::{Frame, StackId};
@@ -27,6 +27,19 @@ use crate::interruptions::Interruptible;
 
 /// How many frames a stack keeps, from the innermost.
 const MAX_DEPTH: usize = 128;
+
+static TORCH_FOLDER: OnceLock<String> = OnceLock::new();
+
+pub fn frame(file: String, line: Option<u32>, function: String) -> Frame {
+    Frame::of_python(file, line, function, TORCH_FOLDER.get().map(String::as_str))
+}
+
+/// As frames have it, which in a packed program differs from `torch.__file__`.
+fn torch_folder(py: Python<'_>) -> PyResult<Option<String>> {
+    let function = py.import("sys")?.getattr("modules")?.get_item("torch")?.getattr("typename")?;
+    let file: String = function.getattr("__code__")?.getattr("co_filename")?.extract()?;
+    Ok(file.strip_suffix("__init__.py").filter(|folder| folder.ends_with("torch/")).map(str::to_owned))
+}
 
 /// Reads the stacks of all threads, for the monitor.
 #[derive(Clone)]
@@ -43,6 +56,9 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn new(py: Python<'_>) -> Self {
+        if let Some(folder) = torch_folder(py).or_pass_on().flatten() {
+            TORCH_FOLDER.get_or_init(|| folder);
+        }
         // SAFETY: the GIL is held.
         let interpreter = Arc::new(AtomicUsize::new(unsafe { ffi::PyInterpreterState_Get() } as usize));
         let layout = Layout::of(py).filter(|layout| layout.agrees_with_python(py));

@@ -24,7 +24,7 @@ fn frames_from(mut frame: Bound<'_, PyAny>) -> PyResult<Vec<Frame>> {
         let code = frame.getattr("f_code")?;
         let text = |name| PyResult::Ok(code.getattr(name)?.cast::<PyString>()?.to_string_lossy().into_owned());
         let line = frame.getattr("f_lineno")?.extract().ok().filter(|&line| line > 0);
-        frames.push(Frame::of_python(text("co_filename")?, line, text("co_name")?));
+        frames.push(super::frame(text("co_filename")?, line, text("co_name")?));
         frame = frame.getattr("f_back")?;
     }
     Ok(frames)

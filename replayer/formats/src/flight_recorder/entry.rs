@@ -182,14 +182,16 @@ impl Stack {
             }
             None => find(&["send", "recv"]).is_none().then_some(Caller::Unknown),
         };
-        let kept = Vec::from_iter(frames.iter().take(MOST_FRAMES).map(RawFrame::frame));
+        let mut folders = frames.iter().filter_map(|it| it.filename.strip_suffix("distributed/distributed_c10d.py"));
+        let torch = folders.find(|folder| folder.ends_with("torch/"));
+        let kept = Vec::from_iter(frames.iter().take(MOST_FRAMES).map(|it| it.frame(torch)));
         let id = (!kept.is_empty()).then(|| intern(&mut capture.stacks, kept.into()));
         Self { place: id.and_then(|id| NonZeroU32::new(id + 1)), caller }
     }
 }
 
 impl RawFrame<'_> {
-    fn frame(&self) -> Frame {
-        Frame::of_python(self.filename.to_string(), self.line.get(), self.name.to_string())
+    fn frame(&self, torch: Option<&str>) -> Frame {
+        Frame::of_python(self.filename.to_string(), self.line.get(), self.name.to_string(), torch)
     }
 }
