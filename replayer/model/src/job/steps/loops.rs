@@ -8,11 +8,17 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
 use super::exact::longest_repeat;
 use super::repetition::{Kind, Symbol};
 
 /// A symbol that occurs less often shows no steady distance.
 const LEAST_ROUNDS: usize = 3;
+/// With fewer, one of many symbols in a random order may look steady.
+const STEADY_ROUNDS: usize = 16;
+/// Fewer say nothing of whether an order is random.
+const LEAST_GUESSES: usize = 64;
 /// How often a symbol must occur within a round to be an inner loop, and not just a helper with several callers.
 pub(super) const INNER_ROUNDS: usize = 4;
 
@@ -41,6 +47,11 @@ pub(super) struct Loop {
 impl Loop {
     pub fn period(&self) -> usize {
         (self.cover / self.rounds).max(1)
+    }
+
+    /// Whether it stands whatever the order within its rounds: they end in a sync, or are too steady for chance.
+    fn is_evident(&self, length: usize) -> bool {
+        self.kind == Kind::Sync || (self.rounds >= STEADY_ROUNDS && 5 * self.cover >= 4 * length)
     }
 
     /// Whether its rounds are whole steps, between which `outer` only comes now and then. Rounds with messages are a
@@ -126,7 +137,7 @@ impl Occurrences {
 }
 
 pub(super) fn find(text: &[u32], symbols: &[Symbol]) -> Option<Loop> {
-    let found = climb(text, symbols)?;
+    let found = climb(text, symbols).filter(|found| found.is_evident(text.len()) || has_order(text, symbols))?;
     // A job may hand out its parameters one by one before it starts.
     if let (Kind::Broadcast, &Landmark::Symbol(symbol)) = (found.kind, &found.landmark) {
         let rest = &text[text.iter().rposition(|&it| it == symbol)?..];
@@ -134,6 +145,21 @@ pub(super) fn find(text: &[u32], symbols: &[Symbol]) -> Option<Loop> {
         return later.filter(|later| matches!(later.landmark, Landmark::Symbol(_))).or(Some(found));
     }
     Some(found)
+}
+
+/// Whether a symbol is as a rule followed by what followed it the time before, or it and the symbol before it. Calls in
+/// a random order have no steps, although some call among them will recur at about equal distances.
+fn has_order(text: &[u32], symbols: &[Symbol]) -> bool {
+    let (mut after_one, mut after_two) = (vec![None; symbols.len()], FxHashMap::default());
+    let (mut guesses, mut hits) = (0, 0);
+    for &[before, symbol, next] in text.windows(3).flat_map(<&[u32; 3]>::try_from) {
+        let by_two = after_two.insert((before, symbol), next);
+        if let Some(by_one) = after_one[symbol as usize].replace(next) {
+            guesses += 1;
+            hits += usize::from(by_one == next || by_two == Some(next));
+        }
+    }
+    guesses < LEAST_GUESSES || 2 * hits >= guesses
 }
 
 fn climb(text: &[u32], symbols: &[Symbol]) -> Option<Loop> {

@@ -152,6 +152,24 @@ mod tests {
         }
     }
 
+    fn random(letters: &str, length: usize, seed: u64) -> String {
+        let draw = |at| crate::selection::mix([seed, at as u64]) as usize % letters.len();
+        (0..length).map(|at| &letters[draw(at)..][..1]).collect()
+    }
+
+    #[test]
+    fn calls_in_a_random_order_have_no_steps() {
+        for (letters, length) in [("abcdef", 300), ("abcdefghijnoqruvwxy", 200), ("abcdefghijnoqruvwxy", 5000)] {
+            (0..20).for_each(|seed| assert_eq!(split(&random(letters, length, seed), true), [""; 0], "seed {seed}"));
+        }
+    }
+
+    #[test]
+    fn the_order_within_steady_steps_may_be_random() {
+        assert_steps(&Vec::from_iter((0..20).map(|step| random("abcdef", 30, step) + "g")));
+        assert_steps(&Vec::from_iter((0..5).map(|step| random("abcdef", 30, step) + "s")));
+    }
+
     #[test]
     fn prefers_the_pass_to_its_layers() {
         for (layer, end, rounds) in [("a", "g", 3), ("a", "s", 2), ("ab", "s", 50), ("asb", "gt", 9), ("asb", "g", 9)] {
