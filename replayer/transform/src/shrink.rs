@@ -29,28 +29,41 @@ type Piece = Vec<(Rank, Item)>;
 pub fn shrink(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?Sized)) -> Job {
     let mut job = job.clone();
     job.run = Run { thinned: true, ..job.run };
-    if job.op_count() > LARGE_OPS {
-        job = grow(&job, focus, passes).unwrap_or(job);
-    }
+    let grown = (job.op_count() > LARGE_OPS).then(|| grow(&job, focus, passes)).flatten();
+    job = grown.unwrap_or_else(|| without(&job, &FxHashSet::default()));
+    // The divisions of the job as it is, from which no piece can be dropped.
+    let mut tried = Vec::new();
     // After a skipped op, the ops that meet are not the ones that belong together.
-    for divide in [by_matched_op, by_line, by_matched_op, of_context, by_matched_op] {
-        let (pieces, bare) = (divide(&job), bare_ranks(&job));
-        let all = FxHashSet::from_iter(pieces.iter().flatten());
-        let keeping = |kept: &[&Piece]| {
+    for divide in [by_matched_op, by_line, by_matched_op, by_sort_of_context, of_context, by_matched_op] {
+        let (pieces, mut smaller) = (divide(&job), None);
+        let mut division = pieces.clone();
+        division.iter_mut().for_each(|piece| piece.sort_unstable());
+        division.sort_unstable();
+        if tried.contains(&division) {
+            continue;
+        }
+        fewest(pieces.iter().collect(), |kept: &[&Piece]| {
             let kept = FxHashSet::from_iter(kept.iter().copied().flatten());
-            select(&job, &bare, |history| {
-                let is_kept = |item| !all.contains(&(history.rank, item)) || kept.contains(&(history.rank, item));
-                (!history.calls.is_empty() || !history.steps.is_empty())
-                    .then(|| part(history, history.calls.iter(), is_kept))
-            })
-        };
-        job = keeping(&fewest(pieces.iter().collect(), |kept| passes(&keeping(kept))));
+            let trial = without(&job, &pieces.iter().flatten().filter(|item| !kept.contains(item)).collect());
+            passes(&trial).then(|| smaller = Some(trial)).is_some()
+        });
+        match smaller {
+            Some(smaller) => (job, tried) = (smaller, Vec::new()),
+            None => tried.push(division),
+        }
     }
     job
 }
 
+fn without(job: &Job, dropped: &FxHashSet<&(Rank, Item)>) -> Job {
+    select(job, |history| {
+        let is_kept = |item| !dropped.contains(&(history.rank, item));
+        (!is_bare(history)).then(|| part(history, history.calls.iter(), is_kept))
+    })
+}
+
 /// A subset of `items` that passes, and from which no single item can be dropped.
-fn fewest<T: Copy>(mut items: Vec<T>, passes: impl Fn(&[T]) -> bool) -> Vec<T> {
+fn fewest<T: Copy>(mut items: Vec<T>, mut passes: impl FnMut(&[T]) -> bool) -> Vec<T> {
     let mut chunk = items.len().max(1);
     loop {
         let (before, mut start) = (items.len(), 0);
@@ -68,21 +81,25 @@ fn fewest<T: Copy>(mut items: Vec<T>, passes: impl Fn(&[T]) -> bool) -> Vec<T> {
 /// The first job that passes of those with the 1, 2, 4… matched ops nearest to the focus. Only their ranks have calls.
 fn grow(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?Sized)) -> Option<Job> {
     let plan = Plan::of_matched_ops_in(job, &Options::default(), Selection::distinct(job, StepRange::default()));
-    let (focus, bare) = (FxHashMap::from_iter(focus.iter().copied()), bare_ranks(job));
+    let focus = FxHashMap::from_iter(focus.iter().copied());
     let mut matched_ops = Vec::from_iter(plan.matched_ops.iter());
     matched_ops.par_sort_by_cached_key(|matched| {
         let distances = matched
             .participants()
             .filter_map(|participant| Some(focus.get(&participant.rank)?.0.abs_diff(participant.call.0)));
+        let is_awaited = |(position, rank)| focus.contains_key(rank) && matched.participant(position).is_none();
+        let is_first_lacking = matched.ordinal == matched.sequence.full();
+        let awaits_focus = is_first_lacking && plan.ranks_of(*matched).iter().enumerate().any(is_awaited);
+        let distance = if awaits_focus { 0 } else { distances.min().unwrap_or(u32::MAX) };
         // One that lacks a rank is where others wait, and a small one makes for quick trials.
-        (distances.min().unwrap_or(u32::MAX).checked_ilog2(), matched.is_full(), matched.size())
+        (distance.checked_ilog2(), matched.is_full(), matched.size())
     });
     let counts = std::iter::successors(Some(1), |&count| (count < matched_ops.len()).then_some(2 * count));
     counts.map(|count| {
         let participants = matched_ops.iter().take(count).flat_map(|matched| matched.participants()).chain(plan.skips.iter().map(|it| it.participant));
         let calls = FxHashSet::from_iter(participants.map(|participant| (participant.rank, participant.call)));
         let ranks = FxHashSet::from_iter(calls.iter().map(|&(rank, _)| rank));
-        select(job, &bare, |history| {
+        select(job, |history| {
             let is_kept = |item| !matches!(item, Item::Call(id) if history.call(id).issue().is_some() && !calls.contains(&(history.rank, id)));
             let selected = plan.selection.of(history).flat_map(|it| history.calls.range(it.calls));
             ranks.contains(&history.rank).then(|| part(history, selected, is_kept))
@@ -90,12 +107,8 @@ fn grow(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?
     }).find(|job| passes(job))
 }
 
-/// Each rank without any call.
-fn bare_ranks(job: &Job) -> Vec<History> {
-    let bare = |builder: &mut commtrace_model::RankBuilder<'_>, it: &History| {
-        if it.calls.is_empty() && it.steps.is_empty() { it.clone() } else { builder.select(it, &Kept::none(it)) }
-    };
-    Job::build(job.run.clone(), [], job.ranks.par_iter(), bare).ranks
+fn is_bare(history: &History) -> bool {
+    history.calls.is_empty() && history.steps.is_empty()
 }
 
 /// A launch goes with its last op.
@@ -115,7 +128,7 @@ fn part<'a>(history: &History, calls: impl Iterator<Item = Call<'a>>, is_kept: i
 }
 
 /// A job with just the groups that are still named. A rank of which `keep` gives nothing is bare.
-fn select(job: &Job, bare: &[History], keep: impl Fn(&History) -> Option<Kept> + Sync) -> Job {
+fn select(job: &Job, keep: impl Fn(&History) -> Option<Kept> + Sync) -> Job {
     let parts: Vec<_> = job.ranks.par_iter().map(|history| keep(history).map(Box::new)).collect();
     let named = job.ranks.par_iter().zip(&parts).flat_map_iter(|(history, kept)| {
         let calls = kept.iter().flat_map(|kept| &kept.calls).flat_map(|calls| history.calls.range(calls.clone()));
@@ -127,8 +140,10 @@ fn select(job: &Job, bare: &[History], keep: impl Fn(&History) -> Option<Kept> +
     let groups = job.groups.values().filter(|group| named.contains(&group.pg_id));
     let groups =
         Vec::from_iter(groups.map(|it| Group { parent: it.parent.filter(|id| named.contains(id)), ..it.clone() }));
-    Job::build(job.run.clone(), &groups, job.ranks.par_iter().zip(parts), |builder, (history, kept)| {
-        kept.map_or_else(|| bare[history.rank.index()].clone(), |kept| builder.select(history, &kept))
+    Job::build(job.run.clone(), &groups, job.ranks.par_iter().zip(parts), |builder, (history, kept)| match kept {
+        Some(kept) => builder.select(history, &kept),
+        None if is_bare(history) => history.clone(),
+        None => builder.select(history, &Kept::none(history)),
     })
 }
 
@@ -153,8 +168,19 @@ fn by_line(job: &Job) -> Vec<Piece> {
     pieces.into_values().collect()
 }
 
-/// What is not an op: each group's creation and end, and a rank's n-th step mark, sync or wait between streams.
+/// One piece for all of [`context`] that is of one sort. Most faults need none of most sorts.
+fn by_sort_of_context(job: &Job) -> Vec<Piece> {
+    let mut pieces = BTreeMap::<_, Piece>::new();
+    context(job).into_iter().for_each(|((sort, _), piece)| pieces.entry(sort).or_default().extend(piece));
+    pieces.into_values().collect()
+}
+
 fn of_context(job: &Job) -> Vec<Piece> {
+    context(job).into_values().collect()
+}
+
+/// What is not an op: each group's creation and end, and a rank's n-th step mark, sync or wait between streams.
+fn context(job: &Job) -> BTreeMap<(&'static str, usize), Piece> {
     let mut pieces = BTreeMap::<_, Piece>::new();
     for history in &job.ranks {
         let mut counts = BTreeMap::<_, usize>::new();
@@ -177,7 +203,7 @@ fn of_context(job: &Job) -> Vec<Piece> {
             pieces.entry(("step", mark)).or_default().push((history.rank, Item::Mark(mark)));
         }
     }
-    pieces.into_values().collect()
+    pieces
 }
 
 #[cfg(test)]
