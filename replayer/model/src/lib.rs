@@ -5,6 +5,7 @@
 //!    With a [`Pace`], the gaps between the calls become instructions too.
 //! 3. The module [`sim`] says when an instruction can go ahead. [`simulate`] runs it without data.
 
+pub mod align;
 mod ids;
 mod job;
 mod lower;
@@ -32,7 +33,7 @@ pub use ranks::fold_ranks;
 pub use selection::{Selected, Selection};
 pub use sim::{Absence, BlockReason, Blocked, Outcome, Witness, simulate, simulate_past};
 pub use stand_ins::StandIn;
-pub use time::{Pace, StreamTiming, stream_timings};
+pub use time::{Clocks, Pace, Span, Spans, StreamTiming, stream_timings};
 pub use transfer::Transfer;
 
 /// The major and minor version of one of a process's libraries.

@@ -2,8 +2,8 @@
 
 use commtrace_model::{Instr, Job, Options, Pace, Plan};
 use commtrace_schemas::{
-    Device, Done, Dtype, Entry, EventId, EventRecord, Group, HostSync, Op, OpKey, OpKind, PgId, Rank, Reached, Record,
-    Return, Run, Step, StreamId, StreamWait, ThreadId, Wait, Waited,
+    Device, Done, Dtype, Entry, EventId, EventRecord, Group, HostSync, Op, OpKey, OpKind, PgId, Process, Rank, Reached,
+    Record, Return, Run, Step, StreamId, StreamWait, ThreadId, Wait, Waited,
 };
 
 const US: u64 = 1_000;
@@ -140,6 +140,18 @@ fn where_no_return_is_recorded_the_last_ranks_arrival_ends_the_wait() {
     prompt.op(0, false, 0).op(52_000, false, 0);
     late.op(50_000, false, 0).op(100_000, false, 0);
     assert_eq!(lanes("nccl", vec![prompt, late], Pace::default())[0], "op, block, host 2000, op");
+}
+
+#[test]
+fn the_last_arrival_is_taken_on_each_hosts_own_clock() {
+    let on_host = |host: &str, ahead: u64, times: [u64; 3]| {
+        let (mut log, [first, second, third]) = (Log::default(), times.map(|us| us + ahead));
+        log.at(ahead, Process { host: Some(host.to_owned()), ..Process::default() });
+        log.op(first, false, 0).ran([first, first, first + 10]).op(second, false, 0).op(third, false, 0);
+        log
+    };
+    let logs = vec![on_host("a", 0, [0, 10, 52_000]), on_host("b", 7_000_000, [0, 50_000, 100_000])];
+    assert_eq!(lanes("nccl", logs, Pace::default())[0], "op, block, op, block, host 2000, op");
 }
 
 #[test]

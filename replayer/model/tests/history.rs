@@ -49,6 +49,21 @@ fn a_batch_is_one_call_which_is_open_until_its_last_member_returns() {
 }
 
 #[test]
+fn each_op_keeps_its_algorithm_and_protocol() {
+    let said = [(Some("TREE"), Some("LL")), (None, None), (Some("RING"), None), (Some("TREE"), Some("LL"))];
+    let done = |(seq, (algorithm, protocol)): (u64, (Option<&str>, Option<&str>))| records::Done {
+        key: Some(key(seq, false, 0)),
+        algorithm: algorithm.map(str::to_owned),
+        protocol: protocol.map(str::to_owned),
+        ..Default::default()
+    };
+    let (ops, done) = ((1..=4).map(|seq| op(key(seq, false, 0)).into()), Vec::from_iter((1..).zip(said).map(done)));
+    let written = job(ops.chain(done.iter().rev().map(|it| it.clone().into())).collect()).into_trace();
+    let found = written.read_rank(Rank(0)).into_iter().map(|entry| entry.record);
+    assert!(found.filter(|record| matches!(record, Record::Done(_))).eq(done.into_iter().map(Record::from)));
+}
+
+#[test]
 fn a_history_stops_at_a_hole() {
     let job = job(vec![op(key(1, false, 0)).into(), Lost::default().into(), op(key(9, false, 0)).into()]);
     assert_eq!((job.op_count(), job.ranks[0].end.state), (1, EndState::Unknown));

@@ -3,13 +3,11 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use commtrace_model::{Call, CallId, Issue, Job, MatchedOp, Outcome, Participant, Plan, simulate};
+use commtrace_model::{Call, CallId, Clocks, Issue, Job, MatchedOp, Outcome, Participant, Plan, Spans, simulate};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank, Site};
 
 use super::vote::Vote;
 use super::{Evidence, Finding, Placement};
-use crate::time::clocks::Clocks;
-use crate::time::spans::Spans;
 
 /// A call of a rank.
 pub(super) type Spot = (Rank, CallId);
@@ -42,6 +40,11 @@ impl<'a> Case<'a> {
     /// How the plan runs without help from the evidence.
     pub fn unaided(self) -> &'a Outcome {
         self.memo.unaided.get_or_init(|| simulate(self.plan))
+    }
+
+    /// As the plan's ops give them, which are the job's first rounds and those unlike them.
+    pub fn clocks(self) -> &'a Clocks {
+        self.memo.clocks.get_or_init(|| Clocks::new(self.job, &self.plan.matched_ops, &Spans::new(self.job)))
     }
 
     pub fn call(self, (rank, call): Spot) -> Call<'a> {
@@ -91,7 +94,7 @@ impl<'a> Case<'a> {
 
     /// The job's and its libraries' frames of a call's stack, innermost first.
     pub fn frames(self, spot: Spot) -> Vec<&'a Frame> {
-        own_frames(self.job.rank(spot.0).frames(self.call(spot).stack()))
+        Frame::outside_runtime(self.job.rank(spot.0).frames(self.call(spot).stack())).collect()
     }
 
     pub fn site(self, spot: Spot) -> Option<Site> {
@@ -114,7 +117,7 @@ impl<'a> Case<'a> {
 
     /// When the last of these calls was made, on rank 0's clock, for telling which of two findings came first.
     pub fn moment(self, spots: &[Spot]) -> Option<(Option<i64>, CallId)> {
-        let clocks = self.memo.clocks.get_or_init(|| Clocks::new(self.job, self.plan, &Spans::new(self.job)));
+        let clocks = self.clocks();
         let time = |&(rank, call): &Spot| {
             Some((self.job.rank(rank).calls.get(call)?.t_ns().map(|t_ns| clocks.aligned(rank, t_ns)), call))
         };
@@ -127,10 +130,4 @@ impl<'a> Case<'a> {
         let (gpu, gpu_uuid) = (device.and_then(|device| device.index), device.and_then(|device| device.uuid.clone()));
         Placement { rank, host: process.host.clone(), pid: process.pid, gpu, gpu_uuid }
     }
-}
-
-/// The frames of the job and its libraries, or all of them if it has none.
-pub(super) fn own_frames(frames: &[Frame]) -> Vec<&Frame> {
-    let any_own = frames.iter().any(|frame| !frame.internal);
-    frames.iter().filter(|frame| !(any_own && frame.internal)).collect()
 }

@@ -1,9 +1,9 @@
 //! Tells the ranks whose deaths ended a job from those that were taken down after them.
 
 use commtrace_model::History;
-use commtrace_schemas::{End, EndState, Rank, Site};
+use commtrace_schemas::{End, EndState, Frame, Rank, Site};
 
-use super::case::{Case, own_frames};
+use super::case::Case;
 use super::evidence::SECOND_NS;
 use super::telling::{OF_A_CASUALTY, OF_A_STOP};
 use super::{Finding, Kind, words};
@@ -127,7 +127,7 @@ pub(super) fn finding(case: Case<'_>, victims: &[Rank]) -> Finding {
         (None, None, Some(code)) => format!("exited with status {code}"),
         (None, None, None) => end.reason.as_ref().map_or("died".to_owned(), |reason| format!("died: {reason}")),
     };
-    let traceback = own_frames(&end.traceback);
+    let traceback = Vec::from_iter(Frame::outside_runtime(&end.traceback));
     let last = case.last_issue(history.rank);
     let site = Site::of(&end.traceback);
     let place = match (&site, last) {

@@ -3,13 +3,12 @@
 //! [`check`] asks four questions. Each is put only about what the ones before it have left unexplained.
 //!
 //! 1. Do the ranks disagree on their groups (`creation`), or on an op (`disagreement`)? This needs only the plan's
-//!    matched ops, so it is answered for a job that finished too. `align` finds where an op was skipped.
+//!    matched ops, so it is answered for a job that finished too. [`commtrace_model::align`] finds where an op was skipped.
 //! 2. Do ranks wait for each other (`lazy_init`, `deadlock`)? The plan runs without data, past whatever the trace
 //!    proves to have completed (`evidence`), and the ranks that are left waiting form a graph (`waits`).
 //! 3. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots.
 //! 4. What passed here and can fail elsewhere (`hazards`)?
 
-mod align;
 mod case;
 mod columns;
 mod creation;

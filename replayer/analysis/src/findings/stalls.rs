@@ -4,7 +4,7 @@ use commtrace_model::{Action, Blocked, History, MatchedOpId, custom};
 use commtrace_schemas::{EndState, Frame, Rank, Site, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::case::{Case, Spot, own_frames};
+use super::case::{Case, Spot};
 use super::waits::{Waits, waiting};
 use super::{Finding, Kind, custom_hang, imported, words};
 
@@ -12,7 +12,7 @@ use super::{Finding, Kind, custom_hang, imported, words};
 pub(super) fn saved_frames(history: &History, wanted: ThreadId) -> Vec<&Frame> {
     let threads = history.stall.iter().flat_map(|stall| &*stall.threads);
     let nearest = threads.min_by_key(|thread| (thread.thread != Some(wanted), thread.thread.is_none()));
-    nearest.map_or_else(Vec::new, |thread| own_frames(&thread.frames))
+    nearest.map_or_else(Vec::new, |thread| Frame::outside_runtime(&thread.frames).collect())
 }
 
 /// `rank_stalled`, for a rank that is in no op. `awaited` is where others wait for it, if they do.

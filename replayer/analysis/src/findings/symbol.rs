@@ -3,10 +3,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use commtrace_model::Participant;
+use commtrace_model::align::{Edit, Skip, Symbol, by_habit};
 use commtrace_schemas::{Rank, Signature, StackId};
 use rustc_hash::FxHashMap;
 
-use super::align::{Edit, Skip, Symbol, by_habit};
 use super::case::{Case, Spot};
 
 pub(super) fn digest(value: impl Hash) -> u64 {
@@ -28,9 +28,8 @@ impl<'a> Symbols<'a> {
 
     /// Equal for calls that the job reached by the same lines, on whichever ranks.
     pub fn place(&mut self, spot: Spot) -> Option<u64> {
-        let case = self.case;
-        let lines = || digest(case.frames(spot).iter().map(|frame| frame.site()).collect::<Vec<_>>());
-        Some(*self.places.entry((spot.0, case.call(spot).stack()?)).or_insert_with(lines))
+        let (history, stack) = (self.case.job.rank(spot.0), self.case.call(spot).stack());
+        Some(*self.places.entry((spot.0, stack?)).or_insert_with(|| history.place(stack)))
     }
 
     /// The places of the ops that a rank issued before a call.

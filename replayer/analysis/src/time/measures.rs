@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use commtrace_model::{History, Job, Plan, StepRange};
+use commtrace_model::{History, Job, Plan, Spans, StepRange};
 use commtrace_schemas::Rank;
 use rayon::prelude::*;
 
+use super::StepShares;
 use super::matched_ops::MatchedTimes;
 use super::shares::Occupancy;
-use super::{Spans, StepShares};
 use crate::steps::StepTime;
 
 pub struct Measures<'a> {

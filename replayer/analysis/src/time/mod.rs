@@ -1,12 +1,10 @@
 //! Where a job's time went.
 
-pub(crate) mod clocks;
 mod costs;
 mod lags;
 mod matched_ops;
 mod measures;
 mod shares;
-pub(crate) mod spans;
 pub mod timeline;
 
 pub use costs::{Costs, Lateness, OpTime, SiteCost};
@@ -22,8 +20,6 @@ use rayon::prelude::*;
 
 pub(crate) use matched_ops::MatchedOpTime;
 use matched_ops::{MatchedTimes, Split};
-
-use spans::Spans;
 
 /// The times of all ranks' ops.
 pub struct Times<'a> {

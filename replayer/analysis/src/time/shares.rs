@@ -1,10 +1,9 @@
 //! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
 
-use commtrace_model::{History, Job, LaneId, Moment, Table, stream_timings};
+use commtrace_model::{History, Job, LaneId, Moment, Span, Spans, Table, stream_timings};
 use serde::Serialize;
 
-use super::spans::Span;
-use super::{Measures, Spans};
+use super::Measures;
 use crate::intervals::Intervals;
 use crate::{start_up, steps};
 

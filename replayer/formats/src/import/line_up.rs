@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use commtrace_model::align::Shift;
 use commtrace_schemas::OpKind;
 
 use super::world::{Sequence, Side, World};
@@ -146,15 +147,12 @@ fn by_sizes(world: &mut World, sides: &[(u32, &[u32])]) {
 fn shifts(world: &World, sides: &[(u32, &[u32])]) -> Option<Vec<usize>> {
     let &(pivot, ours) = sides.iter().max_by_key(|(_, calls)| calls.len())?;
     let lead = |&(rank, theirs): &(u32, &[u32])| {
-        let agree = |&lead: &isize| {
-            let mut pairs = ours[lead.max(0) as usize..].iter().zip(&theirs[(-lead).max(0) as usize..]);
-            pairs.all(|(&a, &b)| world.agree(&[(pivot, a), (rank, b)]))
-        };
-        (0..=(theirs.len() / 2).min(FARTHEST) as isize).flat_map(|far| [far, -far]).find(agree)
+        let agree = |shift: &Shift| shift.pairs(ours, theirs).all(|(&a, &b)| world.agree(&[(pivot, a), (rank, b)]));
+        Shift::up_to((theirs.len() / 2).min(FARTHEST)).find(agree)
     };
     let leads = sides.iter().map(lead).collect::<Option<Vec<_>>>()?;
     let latest = leads.iter().copied().max()?;
-    Some(leads.into_iter().map(|lead| latest.abs_diff(lead)).collect())
+    Some(leads.into_iter().map(|lead| latest.0.abs_diff(lead.0)).collect())
 }
 
 fn drop_calls(world: &mut World, rank: u32, calls: &[u32]) {

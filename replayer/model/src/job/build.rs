@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_schemas::{Entry, Group, PgId, Rank, Run, Trace};
+use commtrace_schemas::{Entry, Group, Rank, Run, Trace};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::reading::{Buffers, Reader};
 use super::writing::Entries;
-use super::{History, Job, Kept, Memberships, Shared, any_source, custom, direct_peers};
+use super::{Groups, History, Job, Kept, Memberships, Shared, any_source, custom, direct_peers};
 
 /// About what an op takes with its wait, their returns and its times.
 const BYTES_AN_OP: u64 = 16;
@@ -81,7 +81,7 @@ impl Job {
         ranks: impl IndexedParallelIterator<Item = T>,
         make: impl Fn(&mut RankBuilder<'_>, T) -> History + Send + Sync,
     ) -> Self {
-        let (world_size, mut groups, mut seen) = (ranks.len(), BTreeMap::<PgId, Group>::new(), FxHashSet::default());
+        let (world_size, mut groups, mut seen) = (ranks.len(), Groups::default(), FxHashSet::default());
         // A group that cannot be is left undefined, and its ops are then reported as skipped.
         for group in defined {
             let is_sorted = group.ranks.is_sorted_by(|a, b| a < b);
@@ -93,6 +93,7 @@ impl Job {
                 groups.entry(group.pg_id).or_insert_with(|| group.clone());
             }
         }
+        groups.sort_unstable_keys();
         let shared = Shared::new(&groups);
         let builder = || RankBuilder { shared: &shared, buffers: Buffers::default(), silent: History::default() };
         let ranks = ranks.map_init(builder, make).collect();

@@ -35,6 +35,13 @@ pub struct Completion {
     pub queued_ns: Option<u64>,
 }
 
+/// How the library ran an op.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Algorithm {
+    pub name: Option<String>,
+    pub protocol: Option<String>,
+}
+
 /// Whether the host came back from a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Return {
@@ -249,6 +256,12 @@ impl<'a> Call<'a> {
             (true, false) => Some(self.completion()),
             (true, true) => Some(self.completion_in_graph()),
         }
+    }
+
+    /// Its place in [`super::Calls::algorithms`], if the trace says how its op was run.
+    pub(super) fn algorithm(self) -> Option<usize> {
+        let by_call = &self.segment.calls.algorithm_by_call;
+        by_call.binary_search_by_key(&self.id, |&(call, _)| call).ok().map(|at| by_call[at].1 as usize)
     }
 
     /// A whole launch's duration is not that of any op in it.

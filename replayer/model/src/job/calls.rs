@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
+use super::call::Algorithm;
 use super::template::{State, Template};
 use super::{Action, Call, Completion, Creations, GraphRun, Ops, Table};
 use crate::CallId;
@@ -23,6 +24,9 @@ pub struct Calls {
     pub(super) columns: Columns,
     /// The ops in graph launches that have `done` records of their own.
     pub(super) captured_completions: FxHashMap<CallId, Completion>,
+    /// The distinct ones, and in the order of the calls the place of each call's that has one.
+    pub(super) algorithms: Vec<Algorithm>,
+    pub(super) algorithm_by_call: Vec<(CallId, u32)>,
     pub creations: Creations,
     pub(super) len: usize,
 }

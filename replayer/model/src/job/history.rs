@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use commtrace_schemas::{
     Clock, Communicator, Counts, Device, End, Frame, Op, OpKey, Process, Rank, StackId, Stall, StepSource, StreamId,
     ThreadId,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Call, Calls, Issue, Moment, Ops, Return, Segment, StepMark, custom};
 use crate::{CallId, LaneId, OpId};
@@ -174,9 +175,8 @@ impl History {
         stack.and_then(|id| self.stacks.get(&id)).map_or(&[], |frames| frames)
     }
 
-    /// The innermost frame of a stack that is not torch's or the recorder's.
-    pub(super) fn own_frame(&self, stack: Option<StackId>) -> Option<&Frame> {
-        let frames = self.frames(stack);
-        frames.iter().find(|frame| !frame.internal).or(frames.first())
+    /// Equal for stacks that go through the same lines of the job and its libraries, on whichever ranks.
+    pub fn place(&self, stack: Option<StackId>) -> u64 {
+        FxBuildHasher.hash_one(Vec::from_iter(Frame::outside_runtime(self.frames(stack)).map(Frame::site)))
     }
 }

@@ -20,8 +20,6 @@ mod table;
 mod template;
 mod writing;
 
-use std::collections::BTreeMap;
-
 pub use build::RankBuilder;
 pub use call::{Call, Completion, Moment, Return, Seen, StepMark};
 pub use calls::{Calls, Segment};
@@ -33,18 +31,22 @@ pub use kept::Kept;
 pub use ops::Ops;
 use rayon::prelude::*;
 
-use rustc_hash::FxHashSet;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 pub use shared::distinct_creations;
 use shared::{Memberships, Shared};
 pub use steps::StepRange;
 pub use table::Table;
 pub use template::{Action, Addresses, GraphRun, Issue, WaitCall};
 
+/// In the order of their ids.
+pub type Groups = IndexMap<PgId, Group, FxBuildHasher>;
+
 /// A whole trace, digested.
 #[derive(Clone, Debug)]
 pub struct Job {
     pub run: Run,
-    pub groups: BTreeMap<PgId, Group>,
+    pub groups: Groups,
     /// By rank.
     pub ranks: Vec<History>,
     members: Memberships,

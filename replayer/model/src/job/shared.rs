@@ -1,20 +1,19 @@
 //! What the readers of all ranks have in common.
 
-use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use commtrace_schemas::{Group, Op, PgId, Rank};
+use commtrace_schemas::{Op, PgId, Rank};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::{GroupList, History, ops};
+use super::{GroupList, Groups, History, ops};
 
 /// For each rank, its groups in the order of their ids, each with the rank's position in it.
 #[derive(Clone, Debug)]
 pub(super) struct Memberships(Vec<Vec<(PgId, u32)>>);
 
 impl Memberships {
-    pub fn new(groups: &BTreeMap<PgId, Group>, world_size: usize) -> Self {
+    pub fn new(groups: &Groups, world_size: usize) -> Self {
         let mut of_rank = vec![Vec::new(); world_size];
         for group in groups.values() {
             group.ranks.iter().zip(0..).for_each(|(rank, at)| of_rank[rank.index()].push((group.pg_id, at)));
@@ -42,7 +41,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(groups: &BTreeMap<PgId, Group>) -> Self {
+    pub fn new(groups: &Groups) -> Self {
         Self { defined: groups.keys().copied().collect(), ops: Pool::new(), creations: Pool::new() }
     }
 

@@ -21,8 +21,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::custom::{is_custom, stops_host};
 use crate::matching::{Matching, RankRoutes};
 use crate::{
-    Action, Call, CallId, CommId, CommKind, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MatchedOp, Moment,
-    OpId, Options, Part, Program, Selection, WaitCall,
+    Action, Call, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MatchedOp, Moment, OpId,
+    Options, Part, Program, Selection, WaitCall,
 };
 
 /// The most urgent that a stream can be. A driver takes it for the most that it has.
@@ -196,11 +196,11 @@ impl<'a> Lowering<'a> {
     fn create_if_eager(&mut self, pg_id: PgId) {
         let (matching, rank) = (self.matching, self.history.rank);
         if self.job.position(pg_id, rank).is_some() && self.options.is_eager(&self.job.groups[&pg_id]) {
-            for (id, comm) in matching.comms_of(pg_id).map(|id| (id, &matching.comms[id.index()])) {
-                if comm.kind != CommKind::Pair && comm.ranks.contains(&rank) {
-                    self.take_turn(id);
-                }
-            }
+            self.take_turn(Matching::own_comm(self.job, pg_id));
+            let channels = self.runs_on_host(pg_id).then(|| matching.channels_of(pg_id)).into_iter().flatten();
+            channels
+                .filter(|id| matching.comms[id.index()].ranks.contains(&rank))
+                .for_each(|id| _ = self.take_turn(id));
         }
     }
 

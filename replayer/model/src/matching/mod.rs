@@ -10,7 +10,7 @@ mod splits;
 
 use std::collections::BTreeMap;
 
-use commtrace_schemas::{PgId, Rank};
+use commtrace_schemas::{Group, PgId, Rank};
 use earlier::Earlier;
 pub use matched_ops::{MatchedOp, MatchedOps, Participant, Sequence};
 use matched_ops::{MatchedOpRow, Member, Verdict};
@@ -40,6 +40,7 @@ pub(crate) struct Matching {
     pub older: Vec<Vec<CommId>>,
     /// Whether a backend is to run the ops. It runs a custom op on a communicator, which the job did not.
     pub is_for_backend: bool,
+    /// Those of pairs and channels.
     by_key: BTreeMap<CommKey, CommId>,
 }
 
@@ -55,7 +56,8 @@ impl Matching {
     /// Finds the matched ops, and which of them are first or chosen.
     pub fn new(job: &Job, options: &Options, selection: &Selection) -> Self {
         let mut matching = Self::default();
-        job.groups.keys().for_each(|&pg_id| _ = matching.comm(job, CommKind::Group, (pg_id, None, None)));
+        let own = |group: &Group| Comm { pg_id: group.pg_id, kind: CommKind::Group, ranks: group.ranks.clone() };
+        matching.comms.extend(job.groups.values().map(own));
         let router = Router::new(job, options, selection);
         let routed: Vec<_> = job.ranks.par_iter().map(|history| router.route(history)).collect();
         let mut sequences = FxHashMap::default();
@@ -84,7 +86,7 @@ impl Matching {
                 .for_each(|pg_id| _ = self.created.remove(&pg_id));
         }
         connected::mark_connecting(job, options, &self.comms, &mut self.matched_ops);
-        self.splits = Splits::find(job, options, selection, |pg_id| self.by_key[&(pg_id, None, None)], &mut self.comms);
+        self.splits = Splits::find(job, options, selection, |pg_id| Self::own_comm(job, pg_id), &mut self.comms);
         let children: FxHashSet<_> = self.splits.by_id.values().flat_map(|split| &split.children).collect();
         self.older.iter_mut().for_each(|comms| comms.retain(|comm| !children.contains(comm)));
         self.skips.extend(judge::judge(job, options, &mut self.matched_ops));
@@ -109,9 +111,15 @@ impl Matching {
         }
     }
 
-    /// A group's communicators, its own first, in an order that all ranks share.
-    pub fn comms_of(&self, pg_id: PgId) -> impl Iterator<Item = CommId> {
-        self.by_key.range((pg_id, None, None)..).take_while(move |(key, _)| key.0 == pg_id).map(|(_, &id)| id)
+    /// Groups' own communicators come first, in the order of the groups.
+    pub fn own_comm(job: &Job, pg_id: PgId) -> CommId {
+        CommId::new(job.groups.get_index_of(&pg_id).expect("the group exists"))
+    }
+
+    /// A group's channels, in an order that all ranks share.
+    pub fn channels_of(&self, pg_id: PgId) -> impl Iterator<Item = CommId> {
+        let all = self.by_key.range((pg_id, None, None)..).take_while(move |(key, _)| key.0 == pg_id);
+        all.map(|(_, &id)| id).filter(|id| self.comms[id.index()].kind == CommKind::Channel)
     }
 
     /// Adds a rank to its sequences, and a matched op for each op that no earlier rank has.
@@ -184,10 +192,11 @@ impl Matching {
     }
 
     fn comm(&mut self, job: &Job, kind: CommKind, key: CommKey) -> CommId {
+        let (pg_id, Some(pair), _) = key else { return Self::own_comm(job, key.0) };
         *self.by_key.entry(key).or_insert_with(|| {
-            let mut ranks = key.1.map_or_else(|| job.groups[&key.0].ranks.clone(), Vec::from);
+            let mut ranks = Vec::from(pair);
             ranks.dedup();
-            self.comms.push(Comm { pg_id: key.0, kind, ranks });
+            self.comms.push(Comm { pg_id, kind, ranks });
             CommId::new(self.comms.len() - 1)
         })
     }

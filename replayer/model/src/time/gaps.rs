@@ -1,12 +1,13 @@
 //! What a rank's host and streams spend before each call.
 
+use std::cell::LazyCell;
 use std::collections::VecDeque;
 
 use commtrace_schemas::StreamId;
 use rustc_hash::FxHashMap;
 
 use super::stream_timings::{StreamTiming, WAKE_UP_NS, stream_timings};
-use crate::{Action, Call, CallId, History, Job, LaneId, MatchedOps, Moment, Return};
+use crate::{Action, Call, CallId, Clocks, History, Job, LaneId, MatchedOp, MatchedOps, Moment, Return, Spans};
 
 /// A launch that takes longer than this has stopped the host, as it does to create a communicator.
 const LONGEST_LAUNCH_NS: u64 = 5_000_000;
@@ -46,29 +47,28 @@ struct Lane {
 /// For each rank and op whose source shows no stops of the host, when the last of its partners issued it.
 pub(crate) fn last_arrivals(job: &Job, matched_ops: &MatchedOps) -> Vec<FxHashMap<CallId, u64>> {
     let mut arrivals = vec![FxHashMap::default(); job.ranks.len()];
+    let clocks = LazyCell::new(|| Clocks::new(job, matched_ops, &Spans::new(job)));
     for matched in matched_ops.iter() {
-        let participants = || matched.participants().map(|participant| (participant, job.rank(participant.rank)));
-        let mut blind = participants()
-            .filter(|(participant, history)| is_blind(job, history, history.call(participant.call)))
-            .peekable();
-        if blind.peek().is_none() {
-            continue;
-        }
-        let one_clock =
-            participants().zip(participants().skip(1)).all(|((_, a), (_, b))| a.process.host == b.process.host);
-        let last = participants()
-            .filter_map(|(participant, history)| history.call(participant.call).t_ns())
-            .max()
-            .filter(|_| one_clock);
-        for (participant, history) in blind {
-            let done_ns = history.call(participant.call).done().and_then(|done| done.done_ns);
-            if let Some(at) = done_ns.or(last) {
-                let known = arrivals[participant.rank.index()].entry(participant.call).or_insert(at);
+        let last = LazyCell::new(|| last_issued(job, matched, &clocks));
+        for participant in matched.participants() {
+            let (rank, history) = (participant.rank, job.rank(participant.rank));
+            let call = history.call(participant.call);
+            let freed = || call.done().and_then(|done| done.done_ns).or_else(|| Some(clocks.local(rank, (*last)?)));
+            if let Some(at) = is_blind(job, history, call).then(freed).flatten() {
+                let known = arrivals[rank.index()].entry(call.id).or_insert(at);
                 *known = at.max(*known);
             }
         }
     }
     arrivals
+}
+
+/// On rank 0's clock, if its ranks' times can be compared.
+fn last_issued(job: &Job, matched: MatchedOp<'_>, clocks: &Clocks) -> Option<i64> {
+    let all = matched.participants();
+    let are_comparable = all.clone().zip(all.clone().skip(1)).all(|(a, b)| clocks.are_comparable(a.rank, b.rank));
+    let times = all.filter_map(|it| Some(clocks.aligned(it.rank, job.rank(it.rank).call(it.call).t_ns()?)));
+    are_comparable.then(|| times.max())?
 }
 
 fn is_blind(job: &Job, history: &History, call: Call<'_>) -> bool {

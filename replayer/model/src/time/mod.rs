@@ -1,4 +1,4 @@
-//! The time that a rank spent between its calls, and not on communication.
+//! A job's times: when its ops ran ([`Spans`]), how its hosts' clocks differ ([`Clocks`]), and what lay between calls.
 //!
 //! A rank has several clocks. Its host runs the job's code from one call to the next, and each stream works through the
 //! kernels that it was given meanwhile, often much later. [`stream_timings`] says when each stream got to each call and
@@ -6,11 +6,15 @@
 //! host's own time, into what a replay spends. No gap holds time in which the rank stood still for an op, so a replay's
 //! communication is free to take longer or less.
 
+mod clocks;
 mod gaps;
+mod spans;
 mod stream_timings;
 
+pub use clocks::Clocks;
 use commtrace_schemas::Rank;
 pub(crate) use gaps::{Gap, gaps, last_arrivals};
+pub use spans::{Span, Spans};
 pub use stream_timings::{StreamTiming, stream_timings};
 
 /// How the recorded gaps are spent.

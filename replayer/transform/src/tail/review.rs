@@ -1,20 +1,18 @@
 //! Whether what a cut leaves out can have mattered.
 
 use std::collections::BTreeMap;
-use std::hash::BuildHasher;
 
 use commtrace_model::Job;
+use commtrace_model::align::{MAX_SKIP, Shift};
 use commtrace_schemas::{OpKey, PgId, Rank, StackId};
 use rayon::prelude::*;
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cursor::{Cursor, Sequence};
 use super::ledger::{self, RankCut};
 
 /// The most calls of a rank whose sites are compared with other ranks'.
 const MOST_COMPARED: usize = 1 << 14;
-/// The most ops by which two ranks' call sites are shifted, to see whether they fit better so.
-const MOST_SHIFT: usize = 64;
 
 /// What lies before the point at which a trace is read.
 #[derive(Clone, Debug, Default)]
@@ -146,8 +144,7 @@ fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet
             cursor.ops_in(start..start + MOST_COMPARED.min((history.calls.len() - start).div_ceil(2)))
         {
             let ((counter, queue), stack) = (cursor.counters[counter], call(id).stack());
-            let lines = || history.frames(stack).iter().filter(|frame| !frame.internal).map(|frame| frame.site());
-            let place = *places.entry(stack).or_insert_with(|| FxBuildHasher.hash_one(Vec::from_iter(lines())) as u32);
+            let place = *places.entry(stack).or_insert_with(|| history.place(stack) as u32);
             // The two ends of a message come from different lines.
             own[queue].push(digest.map_or(0, |it| it.hash) ^ if counter.channel.is_none() { place } else { 0 });
         }
@@ -172,10 +169,9 @@ fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet
 /// `None` if two streams fit better once one is shifted, and false if a shift by one would not show.
 fn shows_no_shift(a: &[u32], b: &[u32]) -> Option<bool> {
     let len = a.len().min(b.len());
-    let most = MOST_SHIFT.min(len / 2);
-    let fit = |a: &[u32], b: &[u32]| a.iter().zip(b).take(len - most).filter(|(a, b)| a == b).count();
-    let shifted = |by: usize| fit(&a[by..], b).max(fit(a, &b[by..]));
-    let unshifted = fit(a, b);
-    (unshifted == len - most || (1..=most).all(|by| shifted(by) <= unshifted))
-        .then(|| most > 0 && shifted(1) < unshifted)
+    let most = MAX_SKIP.min(len / 2);
+    let fit = |shift: Shift| shift.pairs(a, b).take(len - most).filter(|(a, b)| a == b).count();
+    let unshifted = fit(Shift(0));
+    (unshifted == len - most || Shift::up_to(most).all(|shift| fit(shift) <= unshifted))
+        .then(|| most > 0 && fit(Shift(1)).max(fit(Shift(-1))) < unshifted)
 }

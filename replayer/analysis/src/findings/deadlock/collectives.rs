@@ -4,11 +4,11 @@
 //! counts of their ops tell which. Where they stop at the first op, the call sites have to.
 
 use commtrace_model::Blocked;
+use commtrace_model::align::Edit;
 use commtrace_schemas::{PgId, Signature};
 
 use super::{makes_up, went_past};
 use crate::findings::Finding;
-use crate::findings::align::Edit;
 use crate::findings::case::{Case, Spot};
 use crate::findings::disagreement::{Basis, Sequence, passed_by, shortfall};
 use crate::findings::group_order::Sides;

@@ -4,9 +4,9 @@ mod collectives;
 mod messages;
 
 use commtrace_model::Blocked;
+use commtrace_model::align::Edit;
 pub(super) use messages::of_lone_messages;
 
-use super::align::Edit;
 use super::case::{Case, Spot};
 use super::symbol::Symbols;
 use super::waits::{Waits, waiting};

@@ -1,11 +1,11 @@
 //! Ranks that all issued an op in one place of their order, and not the same one.
 
+use commtrace_model::align::{Edit, by_habit};
 use commtrace_model::{Difference, Participant, Transfer, Witness, custom};
 use commtrace_schemas::{Op, OpKind, Rank};
 
 use super::sequence::AgreeingRanks;
 use super::{Basis, Sequence};
-use crate::findings::align::{Edit, by_habit};
 use crate::findings::case::{Case, spot};
 use crate::findings::{Finding, Kind, words};
 

@@ -7,6 +7,7 @@ mod skipped;
 use std::cell::LazyCell;
 use std::cmp::Ordering;
 
+use commtrace_model::align::{Edit, Skip, align};
 use commtrace_model::{Difference, MatchedOp, Witness};
 use commtrace_schemas::{OpKind, Rank};
 use rustc_hash::FxHashSet;
@@ -14,7 +15,6 @@ use sequence::AgreeingRanks;
 pub(super) use sequence::Sequence;
 use skipped::Split;
 
-use super::align::{Edit, Skip, align};
 use super::case::{Case, spot};
 use super::{Explained, Finding, Kind};
 

@@ -1,10 +1,10 @@
 //! The matched ops that follow each other in one order: a group's collectives, or the messages from one rank to another.
 
+use commtrace_model::align::Stream;
 use commtrace_model::{CallId, CommId, MatchedOp, Participant};
 use commtrace_schemas::{Rank, Signature};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::findings::align::Stream;
 use crate::findings::case::{Case, Spot, spot};
 use crate::findings::symbol::Symbols;
 

@@ -1,10 +1,10 @@
 //! `missing_op` and `extra_op`: ops that some ranks issued and others did not.
 
 use commtrace_model::Participant;
+use commtrace_model::align::Skip;
 use commtrace_schemas::{Signature, StepSource};
 
 use super::{Basis, Sequence};
-use crate::findings::align::Skip;
 use crate::findings::case::{Spot, spot};
 use crate::findings::{Finding, Kind, words};
 

@@ -8,7 +8,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use commtrace_model::{Call, History, Issue, Job, Options, Plan, Segment, Selection, StepRange};
+use commtrace_model::{Call, Clocks, Issue, Job, Options, Plan, Segment, Selection, Spans, StepRange};
 use commtrace_schemas::{Origin, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -17,8 +17,6 @@ use crate::findings::case::{Case, Spot};
 use crate::findings::{Finding, Kind, imported, words};
 use crate::quantile::median;
 use crate::steps::times_ms;
-use crate::time::clocks::Clocks;
-use crate::time::spans::Spans;
 
 const MIN_STEPS: usize = 4;
 const SHARE_OF_STEPS: f64 = 0.9;
@@ -76,27 +74,20 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     let mut classes: Vec<_> = classes.collect();
     // The first step has the start-up in it. A straggler is on time in few, so one of the next few gives it away.
     let first_few = |peers: &Peers<'_>| 1..peers.steps.min(2 + ((1.0 - SHARE_OF_STEPS) * peers.steps as f64) as usize);
-    let Some(sampled) = classes.iter().map(|peers| first_few(peers).end).max() else { return Vec::new() };
-    let early = clocks(job, sampled);
-    classes.retain(|peers| !delays(case, &early, peers, first_few(peers)).is_empty());
-    let Some(clocks) = (!classes.is_empty()).then(|| clocks(job, usize::MAX)) else { return Vec::new() };
+    classes.retain(|peers| !delays(case, case.clocks(), peers, first_few(peers)).is_empty());
+    let Some(clocks) = (!classes.is_empty()).then(|| clocks(job)) else { return Vec::new() };
     classes.iter().filter_map(|peers| judge(case, peers, delays(case, &clocks, peers, 1..peers.steps))).collect()
 }
 
-/// As the ops before a step mark give them.
-fn clocks(job: &Job, mark: usize) -> Clocks {
+/// As all ops give them, so that they follow the hosts' drift.
+fn clocks(job: &Job) -> Clocks {
     let has_one_host = job.ranks.iter().all(|history| history.process.host == job.ranks[0].process.host);
-    let is_needed = |history: &History, segment: Segment<'_>| {
-        !has_one_host
-            && !segment.is_opaque()
-            && history.steps.get(mark).is_none_or(|it| segment.range().start < it.calls)
-    };
     let selection = if has_one_host {
         Selection::none(job)
     } else {
-        Selection::without_repeats(job, StepRange::default(), is_needed)
+        Selection::without_repeats(job, StepRange::default(), |_, segment| !segment.is_opaque())
     };
-    Clocks::new(job, &Plan::of_matched_ops_in(job, &Options::default(), selection), &Spans::new(job))
+    Clocks::new(job, &Plan::of_matched_ops_in(job, &Options::default(), selection).matched_ops, &Spans::new(job))
 }
 
 /// The ops of a segment that say when the rank came. Those of one launch come together.

@@ -34,6 +34,9 @@ impl Reader<'_> {
             return History { rank: self.rank, data: Arc::clone(&silent.data) };
         }
         self.data.stall.take_if(|_| self.rows.len() > self.stalled_after);
+        self.data.calls.algorithms.extend(self.algorithms.drain(..));
+        self.data.calls.algorithm_by_call.sort_by_key(|&(call, _)| call);
+        self.data.calls.algorithm_by_call.dedup_by_key(|&mut (call, _)| call);
         let (batches, members) = self.settle_issues();
         let Self {
             shared, rank, rows, columns, mut data, calls, ops, templates, graphs, created, marks, threads, ..

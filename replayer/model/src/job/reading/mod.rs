@@ -17,12 +17,14 @@ use std::sync::Arc;
 use commtrace_schemas::rows::RowReader;
 use commtrace_schemas::{Entry, EventId, Frame, GraphLaunch, Op, PgId, Rank, Record, StackId, Step};
 use graphs::Graphs;
+use indexmap::IndexSet;
 use keys::{Counter, Key, Keys};
 use prepare::{Caller, Kind, Prepared};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use tables::{OpTable, Templates};
 use threads::{ThreadIndex, Threads};
 
+use super::call::Algorithm;
 use super::calls::{RETURNED, to_relative};
 use super::creations::CreationRow;
 use super::table::TableBuilder;
@@ -113,6 +115,7 @@ pub(super) struct Reader<'a> {
     split_shapes: Vec<Arc<Op>>,
     launches: Vec<(GraphLaunch, ThreadIndex)>,
     steps: Vec<(Step, ThreadIndex)>,
+    algorithms: IndexSet<Algorithm, FxBuildHasher>,
 }
 
 impl<'a> Reader<'a> {
@@ -145,6 +148,7 @@ impl<'a> Reader<'a> {
             split_shapes,
             launches,
             steps,
+            algorithms: IndexSet::default(),
         }
     }
 
@@ -367,10 +371,13 @@ impl RowReader for Reader<'_> {
         if is_outcome {
             return match *kind {
                 Kind::Return { thread, flag } => self.come_back(thread, t_ns, flag),
-                Kind::Done { counter, has_times: [done, duration, queued], has_launch } => {
+                Kind::Done { counter, has_times: [done, duration, queued], has_launch, algorithm } => {
                     let (done_ns, duration_ns) = (values.given(done, 1), values.given(duration, 2));
                     let completion = Completion { done_ns, duration_ns, queued_ns: values.given(queued, 3) };
                     self.complete(counter.map(|counter| values.key(counter)), values.given(has_launch, 4), completion);
+                    if let Some(algorithm) = algorithm {
+                        self.add_algorithm(counter.map(|counter| values.key(counter)), algorithm);
+                    }
                 }
                 Kind::Waited { counter, has_time } => self.time_wait(values.key(counter), values.given(has_time, 2)),
                 _ => {}

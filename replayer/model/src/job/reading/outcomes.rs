@@ -64,6 +64,12 @@ impl Reader<'_> {
         }
     }
 
+    #[inline(never)]
+    pub(super) fn add_algorithm(&mut self, key: Option<Key>, algorithm: u32) {
+        let target = key.and_then(|key| self.find_op(key));
+        self.data.calls.algorithm_by_call.extend(target.map(|target| (CallId(target.call), algorithm)));
+    }
+
     fn done_ns(&self, row: u32, column_row: u32) -> Option<u64> {
         Some(from_relative(self.columns.issues.get(column_row, DONE)?, self.columns.calls.get(row, CALLED)))
     }

@@ -7,6 +7,7 @@ use super::Reader;
 use super::keys::Counter;
 use super::tables::OpTable;
 use super::threads::ThreadIndex;
+use crate::job::call::Algorithm;
 use crate::job::ops::is_incomplete;
 use crate::job::template::State;
 use crate::{Action, Issue, OpId, WaitCall};
@@ -63,6 +64,8 @@ pub(super) enum Kind {
         counter: Option<Counter>,
         has_times: [bool; 3],
         has_launch: bool,
+        /// In [`Reader::algorithms`].
+        algorithm: Option<u32>,
     },
     Waited {
         counter: Counter,
@@ -127,6 +130,10 @@ impl Reader<'_> {
                 counter: it.key.map(|key| self.keys.counter(key)),
                 has_times: [it.done_ns, it.duration_ns, it.queued_ns].map(|time| time.is_some()),
                 has_launch: it.launch.is_some(),
+                algorithm: (it.algorithm.is_some() || it.protocol.is_some()).then(|| {
+                    let algorithm = Algorithm { name: it.algorithm.clone(), protocol: it.protocol.clone() };
+                    self.algorithms.insert_full(algorithm).0 as u32
+                }),
             },
             Record::Waited(it) => it.key.map_or(Kind::Ignored, |key| Kind::Waited {
                 counter: self.keys.counter(key),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_schemas::{EndState, OpKind, Step, StepSource};
+use commtrace_schemas::{EndState, Frame, OpKind, Step, StepSource};
 use rustc_hash::FxHashMap;
 
 use super::marks::{self, Mark, StepEnd};
@@ -103,7 +103,8 @@ fn from_repetition(history: &History, lane: Option<LaneId>) -> Vec<StepMark> {
         // Sizes may change from step to step, so they tell ops apart only where nothing better does.
         let size = op.filter(|_| stack.is_none()).map(|(_, op)| (op.in_count, op.out_count));
         *ids.entry((what, stack, size)).or_insert_with(|| {
-            let (id, site) = (symbols.len() as u32, history.own_frame(stack).map(|frame| frame.site()));
+            let (id, site) =
+                (symbols.len() as u32, Frame::outside_runtime(history.frames(stack)).next().map(Frame::site));
             symbols.push(Symbol { kind, line: *lines.entry((what, site.ok_or(stack))).or_insert(id) });
             id
         })

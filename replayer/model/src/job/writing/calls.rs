@@ -30,7 +30,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
         match call.action() {
             Action::Issue(issue) => {
                 self.ops(call, issue, t_ns, seq);
-                call.done().into_iter().for_each(|done| self.done(key, None, done));
+                call.done().into_iter().for_each(|done| self.done(key, None, call.algorithm(), done));
             }
             action => {
                 let number =
@@ -102,13 +102,19 @@ impl<'a, R: RowReader> Writer<'a, R> {
         &mut self,
         key: Option<OpKey>,
         launch: Option<u64>,
+        algorithm: Option<usize>,
         Completion { done_ns, duration_ns, queued_ns }: Completion,
     ) {
         let values = [key.map(|key| key.seq), done_ns, duration_ns, queued_ns, launch];
         let shape = values
             .iter()
             .fold(u64::from(key.is_some_and(|key| key.is_p2p)), |bits, it| bits << 1 | u64::from(it.is_some()));
-        let make = || Done { key, done_ns, duration_ns, queued_ns, launch, ..Done::default() }.into();
+        let shape = shape | algorithm.map_or(0, |place| place as u64 + 1) << 8;
+        let known = algorithm.map(|place| &self.history.calls.algorithms[place]);
+        let make = || {
+            let (algorithm, protocol) = known.map(|it| (it.name.clone(), it.protocol.clone())).unwrap_or_default();
+            Done { key, done_ns, duration_ns, queued_ns, launch, algorithm, protocol, member: None }.into()
+        };
         self.row(
             ("done", key.map_or(0, |key| key.pg_id.index()), shape),
             make,

@@ -46,8 +46,8 @@ impl<'a, R: RowReader> Writer<'a, R> {
         let timed = segment.calls().take_while(|_| !segment.is_opaque()).filter(|&call| kept.has(call));
         timed
             .filter_map(|call| Some((call.key(), call.own_completion()?)))
-            .for_each(|(key, done)| self.done(key, number, done));
-        first.launch_done().into_iter().for_each(|done| self.done(None, number, done));
+            .for_each(|(key, done)| self.done(key, number, None, done));
+        first.launch_done().into_iter().for_each(|done| self.done(None, number, None, done));
         self.returning = Some(first).filter(|call| call.returned() != Return::Open);
     }
 

@@ -1,7 +1,7 @@
 //! Turns a history, or a part of one, into records again. Reading them gives that history.
 //!
-//! They are not those that were read: each call is followed by all that became of it, what was worked out from other
-//! ranks is left to be worked out again, and a `done` record's algorithm and protocol are gone.
+//! They are not those that were read: each call is followed by all that became of it, and what was worked out from
+//! other ranks is left to be worked out again.
 
 mod calls;
 mod launches;

@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use commtrace_analysis::time::timeline::{Arrival, Bar, Timeline, Track, What};
 use commtrace_model::{History, Job};
-use commtrace_schemas::{OpKind, PgId, Rank};
+use commtrace_schemas::{Frame, OpKind, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -173,7 +173,7 @@ impl Writer<'_> {
 
     fn form(&mut self, history: &History, bar: &Bar) -> usize {
         let (what, texts) = (bar.what, &mut self.texts);
-        let own = history.frames(what.stack(history)).iter().filter(|frame| !frame.internal).take(MAX_FRAMES);
+        let own = Frame::outside_runtime(history.frames(what.stack(history))).take(MAX_FRAMES);
         let own = Vec::from_iter(own.map(|frame| format!("{} {}", frame.site(), frame.function)));
         let issue = what.call().filter(|_| matches!(what, What::Op(_))).and_then(|call| history.call(call).issue());
         let partners = self.timeline.peers(history.rank, what).map(|peers| texts.place(peers)).or_else(|| {

@@ -1,19 +1,21 @@
 //! When each op became ready on its rank, and when it completed.
 
-use commtrace_model::{Action, Call, CallId, Completion, History, Job};
+use rayon::prelude::*;
+
+use crate::{Action, Call, CallId, Completion, History, Job};
 
 /// A wait on the host that is over sooner than this found its op complete already.
 const PROMPT_NS: u64 = 50_000;
 
 /// On the rank's own clock.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
+pub struct Span {
     pub ready_ns: u64,
     pub done_ns: Option<u64>,
 }
 
 /// On a device an op's times are measured. On the host, its end shows only where that held the caller up.
-pub(crate) struct Spans<'a> {
+pub struct Spans<'a> {
     job: &'a Job,
     /// By rank, the ends of ops on the host, in the order of their calls.
     host_ends: Vec<Vec<(CallId, u64)>>,
@@ -21,7 +23,6 @@ pub(crate) struct Spans<'a> {
 
 impl<'a> Spans<'a> {
     pub fn new(job: &'a Job) -> Self {
-        use rayon::prelude::*;
         Self { job, host_ends: job.ranks.par_iter().map(|history| host_ends(job, history)).collect() }
     }
 

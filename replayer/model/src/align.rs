@@ -1,4 +1,4 @@
-//! Finds where one stream of ops skips ops that another has.
+//! Lines up two ranks' streams of ops. One may begin some ops later, which is a [`Shift`], or [`Skip`] some on its way.
 //!
 //! A skipped op shows only where the ranks first disagree, and if the ops after it look alike, that can be hours later.
 //! So each hypothesis "`count` ops were skipped at `at`" is scored by how well the streams then line up, call sites
@@ -9,12 +9,12 @@ use std::ops::Range;
 use commtrace_schemas::OpKind;
 
 /// The most ops in a row that are tried as skipped, besides the difference in length.
-const MAX_SKIP: usize = 64;
+pub const MAX_SKIP: usize = 64;
 /// The cost of an op that has no partner and never will.
 const ORPHAN: i64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Symbol {
+pub struct Symbol {
     /// With what tells custom ops of different names apart.
     pub kind: (OpKind, Option<u64>),
     /// Equal for ops that can meet.
@@ -23,7 +23,7 @@ pub(super) struct Symbol {
     pub place: Option<u64>,
 }
 
-pub(super) struct Stream {
+pub struct Stream {
     pub symbols: Vec<Symbol>,
     /// Whether the rank would have issued no more, had it been left to run.
     pub ended: bool,
@@ -31,7 +31,7 @@ pub(super) struct Stream {
 
 /// Ops of one stream that the other lacks.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Skip {
+pub struct Skip {
     /// Where they may begin. Among ops that look alike, several places fit equally well.
     pub at: Range<usize>,
     pub count: usize,
@@ -39,9 +39,25 @@ pub(super) struct Skip {
 
 /// How a suspect's stream departs from the reference.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Edit {
+pub enum Edit {
     Missing(Skip),
     Extra(Skip),
+}
+
+/// How many items the first of two sequences has before the second begins. It is negative if it begins later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shift(pub isize);
+
+impl Shift {
+    /// Those of at most so many items, the smallest first.
+    pub fn up_to(most: usize) -> impl Iterator<Item = Self> {
+        (-(most as isize)..=0).rev().flat_map(|by| [-by, by]).skip(1).map(Self)
+    }
+
+    /// The items that meet.
+    pub fn pairs<'a, T>(self, first: &'a [T], second: &'a [T]) -> impl Iterator<Item = (&'a T, &'a T)> {
+        first.iter().skip(self.0.max(0) as usize).zip(second.iter().skip((-self.0).max(0) as usize))
+    }
 }
 
 impl Symbol {
@@ -57,7 +73,7 @@ impl Symbol {
 }
 
 /// The skip that explains why two streams cannot meet at `clash`, if one does.
-pub(super) fn align(reference: &Stream, suspect: &Stream, clash: usize) -> Option<Edit> {
+pub fn align(reference: &Stream, suspect: &Stream, clash: usize) -> Option<Edit> {
     let pair = reference.symbols.get(clash).zip(suspect.symbols.get(clash));
     let margin = if pair.is_none_or(|(a, b)| a.is_other_call(*b)) { 1 } else { 3 };
     let (unshifted, _) = best_place(reference, suspect, 0, 0);
@@ -75,7 +91,7 @@ pub(super) fn align(reference: &Stream, suspect: &Stream, clash: usize) -> Optio
 }
 
 /// Where a stream stops at the clash, what would have followed is taken from the last time that the job came this way.
-pub(super) fn by_habit<T: Copy + PartialEq>(past: &[T], reference: T, suspect: T) -> Option<Edit> {
+pub fn by_habit<T: Copy + PartialEq>(past: &[T], reference: T, suspect: T) -> Option<Edit> {
     let previous = *past.last()?;
     let distance = |first: T, later: T| {
         let start = past.windows(2).rposition(|pair| pair == [previous, first])? + 1;
@@ -103,7 +119,8 @@ fn best_place(long: &Stream, short: &Stream, count: usize, clash: usize) -> (i64
     let orphans =
         |length: usize, other: usize, other_ended: bool| length.saturating_sub(other) * usize::from(other_ended);
     let orphans = orphans(rest.len(), others.len(), short.ended) + orphans(others.len(), rest.len(), long.ended);
-    let mut score = rest.iter().zip(others).map(|(a, b)| a.likeness(*b)).sum::<i64>() - ORPHAN * orphans as i64;
+    let mut score = Shift(count as isize).pairs(&long.symbols, others).map(|(a, b)| a.likeness(*b)).sum::<i64>()
+        - ORPHAN * orphans as i64;
     let mut best = (score, 0..1);
     for at in 0..clash.min(rest.len()).min(others.len()) {
         score += long.symbols[at].likeness(others[at]) - rest[at].likeness(others[at]);
@@ -126,6 +143,12 @@ mod tests {
             Symbol { kind: (kind, None), shape, place: Some(letter.into()) }
         };
         Stream { symbols: text.trim_end_matches('.').bytes().map(symbol).collect(), ended: text.ends_with('.') }
+    }
+
+    #[test]
+    fn shifts_go_both_ways_from_none() {
+        let first_pair = |shift: Shift| shift.pairs(b"abc", b"xyz").next().map(|(&a, &b)| [a, b]);
+        assert_eq!(Vec::from_iter(Shift::up_to(2).flat_map(first_pair)), [*b"ax", *b"bx", *b"ay", *b"cx", *b"az"]);
     }
 
     #[test]

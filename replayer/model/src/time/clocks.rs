@@ -6,12 +6,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use commtrace_model::{CallId, Job, OpId, Plan};
 use commtrace_schemas::{OpKind, Rank};
-
 use rayon::prelude::*;
 
 use super::Spans;
+use crate::{CallId, Job, MatchedOps, OpId};
 
 /// How many ops an offset is taken from.
 const RUN: usize = 64;
@@ -19,7 +18,7 @@ const RUN: usize = 64;
 /// Offsets, each with the time from which it holds. The first holds before its time too.
 type Track = Vec<(u64, i64)>;
 
-pub(crate) struct Clocks {
+pub struct Clocks {
     /// By rank, an index into `tracks`.
     of_rank: Vec<usize>,
     tracks: Vec<Track>,
@@ -35,7 +34,7 @@ struct Sample {
 }
 
 impl Clocks {
-    pub fn new(job: &Job, plan: &Plan, spans: &Spans<'_>) -> Self {
+    pub fn new(job: &Job, matched_ops: &MatchedOps, spans: &Spans<'_>) -> Self {
         let mut hosts = BTreeMap::new();
         let mut index_of = |host| {
             let next = hosts.len();
@@ -44,7 +43,7 @@ impl Clocks {
         let of_rank: Vec<_> = job.ranks.iter().map(|history| index_of(&history.process.host)).collect();
         let mut this = Self { of_rank, tracks: vec![Track::new(); hosts.len()] };
         if hosts.len() > 1 {
-            this.link(job, plan, spans);
+            this.link(job, matched_ops, spans);
         }
         for history in job.ranks.iter().filter(|history| !history.clocks.is_empty()) {
             this.of_rank[history.rank.index()] = this.tracks.len();
@@ -68,6 +67,12 @@ impl Clocks {
         t_ns.cast_signed().wrapping_add(self.offset(rank, t_ns))
     }
 
+    /// The reverse of [`Self::aligned`].
+    pub(super) fn local(&self, rank: Rank, aligned_ns: i64) -> u64 {
+        let less_offset_at = |at_ns| aligned_ns.wrapping_sub(self.offset(rank, at_ns)).cast_unsigned();
+        less_offset_at(less_offset_at(0))
+    }
+
     /// As [`Self::aligned`], and quicker where each time is near the last.
     #[inline]
     pub fn cursor(&self, rank: Rank) -> impl FnMut(u64) -> i64 {
@@ -89,8 +94,8 @@ impl Clocks {
     }
 
     /// Reaches out from rank 0's host to those that share ops with a host which has been reached.
-    fn link(&mut self, job: &Job, plan: &Plan, spans: &Spans<'_>) {
-        let (links, mut reached) = (links(plan, &self.of_rank), VecDeque::from([0]));
+    fn link(&mut self, job: &Job, matched_ops: &MatchedOps, spans: &Spans<'_>) {
+        let (links, mut reached) = (links(matched_ops, &self.of_rank), VecDeque::from([0]));
         while let Some(base) = reached.pop_front() {
             let new = Vec::from_iter(
                 links.range((base, 1)..(base + 1, 0)).filter(|((_, host), _)| self.tracks[*host].is_empty()),
@@ -135,9 +140,9 @@ type Link<'a> = [(Rank, &'a [(CallId, OpId)]); 2];
 
 /// By the host whose clock is the base, and the one whose clock is put on it. A sequence links its first host to the
 /// rest.
-fn links<'a>(plan: &'a Plan, host_of: &[usize]) -> BTreeMap<(usize, usize), Vec<Link<'a>>> {
+fn links<'a>(matched_ops: &'a MatchedOps, host_of: &[usize]) -> BTreeMap<(usize, usize), Vec<Link<'a>>> {
     let mut links = BTreeMap::<_, Vec<_>>::new();
-    for sequence in &plan.matched_ops.sequences {
+    for sequence in &matched_ops.sequences {
         let mut members = Vec::from_iter(sequence.by_rank());
         members.sort_by_key(|(rank, _)| host_of[rank.index()]);
         members.dedup_by_key(|(rank, _)| host_of[rank.index()]);
