@@ -9,7 +9,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_model::{Action, Call, CallId, History, Job, Kept, Options, Plan, Selection, StepRange};
+use commtrace_model::{Action, Call, CallId, History, Job, Kept, Options, Plan, RankBuilder, Selection, StepRange};
 use commtrace_schemas::{Group, Rank, Run};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -56,7 +56,7 @@ pub fn shrink(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bo
 }
 
 fn without(job: &Job, dropped: &FxHashSet<&(Rank, Item)>) -> Job {
-    select(job, |history| {
+    select(job, &job.ranks, |history| {
         let is_kept = |item| !dropped.contains(&(history.rank, item));
         (!is_bare(history)).then(|| part(history, history.calls.iter(), is_kept))
     })
@@ -81,7 +81,7 @@ fn fewest<T: Copy>(mut items: Vec<T>, mut passes: impl FnMut(&[T]) -> bool) -> V
 /// The first job that passes of those with the 1, 2, 4… matched ops nearest to the focus. Only their ranks have calls.
 fn grow(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?Sized)) -> Option<Job> {
     let plan = Plan::of_matched_ops_in(job, &Options::default(), Selection::distinct(job, StepRange::default()));
-    let focus = FxHashMap::from_iter(focus.iter().copied());
+    let (focus, bare) = (FxHashMap::from_iter(focus.iter().copied()), bare_ranks(job));
     let mut matched_ops = Vec::from_iter(plan.matched_ops.iter());
     matched_ops.par_sort_by_cached_key(|matched| {
         let distances = matched
@@ -99,12 +99,20 @@ fn grow(job: &Job, focus: &[(Rank, CallId)], passes: &(impl Fn(&Job) -> bool + ?
         let participants = matched_ops.iter().take(count).flat_map(|matched| matched.participants()).chain(plan.skips.iter().map(|it| it.participant));
         let calls = FxHashSet::from_iter(participants.map(|participant| (participant.rank, participant.call)));
         let ranks = FxHashSet::from_iter(calls.iter().map(|&(rank, _)| rank));
-        select(job, |history| {
+        select(job, &bare, |history| {
             let is_kept = |item| !matches!(item, Item::Call(id) if history.call(id).issue().is_some() && !calls.contains(&(history.rank, id)));
             let selected = plan.selection.of(history).flat_map(|it| history.calls.range(it.calls));
             ranks.contains(&history.rank).then(|| part(history, selected, is_kept))
         })
     }).find(|job| passes(job))
+}
+
+/// Each rank without any call.
+fn bare_ranks(job: &Job) -> Vec<History> {
+    let bare = |builder: &mut RankBuilder<'_>, it: &History| {
+        if is_bare(it) { it.clone() } else { builder.select(it, &Kept::none(it)) }
+    };
+    Job::build(job.run.clone(), [], job.ranks.par_iter(), bare).ranks
 }
 
 fn is_bare(history: &History) -> bool {
@@ -127,8 +135,8 @@ fn part<'a>(history: &History, calls: impl Iterator<Item = Call<'a>>, is_kept: i
     kept
 }
 
-/// A job with just the groups that are still named. A rank of which `keep` gives nothing is bare.
-fn select(job: &Job, keep: impl Fn(&History) -> Option<Kept> + Sync) -> Job {
+/// A job with just the groups that are still named. A rank of which `keep` gives nothing is as in `others`.
+fn select(job: &Job, others: &[History], keep: impl Fn(&History) -> Option<Kept> + Sync) -> Job {
     let parts: Vec<_> = job.ranks.par_iter().map(|history| keep(history).map(Box::new)).collect();
     let named = job.ranks.par_iter().zip(&parts).flat_map_iter(|(history, kept)| {
         let calls = kept.iter().flat_map(|kept| &kept.calls).flat_map(|calls| history.calls.range(calls.clone()));
@@ -140,10 +148,8 @@ fn select(job: &Job, keep: impl Fn(&History) -> Option<Kept> + Sync) -> Job {
     let groups = job.groups.values().filter(|group| named.contains(&group.pg_id));
     let groups =
         Vec::from_iter(groups.map(|it| Group { parent: it.parent.filter(|id| named.contains(id)), ..it.clone() }));
-    Job::build(job.run.clone(), &groups, job.ranks.par_iter().zip(parts), |builder, (history, kept)| match kept {
-        Some(kept) => builder.select(history, &kept),
-        None if is_bare(history) => history.clone(),
-        None => builder.select(history, &Kept::none(history)),
+    Job::build(job.run.clone(), &groups, job.ranks.par_iter().zip(parts), |builder, (history, kept)| {
+        kept.map_or_else(|| others[history.rank.index()].clone(), |kept| builder.select(history, &kept))
     })
 }
 
