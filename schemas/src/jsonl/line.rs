@@ -75,6 +75,10 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for RecordFields<'_, A> {
 }
 
 fn parse_any(line: &[u8], mut on_unknown: impl FnMut(String)) -> Result<(Common, Record), String> {
+    if !line.trim_ascii_start().starts_with(b"{") {
+        let start = line[..line.len().min(32)].trim_ascii().escape_ascii();
+        return Err(format!("it starts with \"{start}\", and each line must be one JSON object; remove it"));
+    }
     let mut fields: Map<String, Value> = serde_json::from_slice(line).map_err(|error| {
         let problem = error.to_string();
         let problem = problem.split(" at line ").next().unwrap_or_default();

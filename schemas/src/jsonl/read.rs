@@ -136,10 +136,6 @@ impl Piece {
     }
 
     fn add_line(&mut self, number: usize, line: &[u8]) -> std::result::Result<(), String> {
-        if !line.trim_ascii_start().starts_with(b"{") {
-            let start = line[..line.len().min(32)].trim_ascii().escape_ascii();
-            return Err(format!("it starts with \"{start}\", and each line must be one JSON object; remove it"));
-        }
         let (Common { rank, t_ns, site }, mut record) =
             line::parse(line, |field| _ = self.ignored.entry(field).or_insert(number))?;
         if matches!(record, Record::Run(_) | Record::Group(_)) {
