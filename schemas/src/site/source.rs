@@ -142,3 +142,14 @@ fn is_runtime(file: &str, torch: Option<&str>) -> bool {
     let is_torch = torch.is_some_and(|folder| file.starts_with(folder));
     is_native || is_generated || is_torch || is_standard || Library::find(file, checked_out).is_some()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::is_runtime;
+
+    #[test]
+    fn a_checkout_of_torch_is_told_by_its_layout_where_its_folder_is_not_known() {
+        assert!(is_runtime("/src/pytorch/torch/nn/parallel/distributed.py", None));
+        assert!(!is_runtime("/home/a/torch/train.py", None));
+    }
+}
