@@ -150,7 +150,6 @@ impl<'a> Input<'a> {
     fn rarer_head(&mut self, marker: u8) -> Result<Head<'a>> {
         let len = match marker {
             0x80..=0x8f => (marker & 0xf).into(),
-
             0xc4 | 0xc7 | 0xd0 | 0xd9 => self.number::<1>()?,
             0xc5 | 0xc8 | 0xd1 | 0xda | 0xdc | 0xde => self.number::<2>()?,
             0xc6 | 0xc9 | 0xca | 0xd2 | 0xdb | 0xdd | 0xdf => self.number::<4>()?,

@@ -51,7 +51,7 @@ pub struct Shift(pub isize);
 impl Shift {
     /// Those of at most so many items, the smallest first.
     pub fn up_to(most: usize) -> impl Iterator<Item = Self> {
-        (-(most as isize)..=0).rev().flat_map(|by| [-by, by]).skip(1).map(Self)
+        (0..=most as isize).flat_map(|by| [by, -by]).skip(1).map(Self)
     }
 
     /// The items that meet.
@@ -119,8 +119,7 @@ fn best_place(long: &Stream, short: &Stream, count: usize, clash: usize) -> (i64
     let orphans =
         |length: usize, other: usize, other_ended: bool| length.saturating_sub(other) * usize::from(other_ended);
     let orphans = orphans(rest.len(), others.len(), short.ended) + orphans(others.len(), rest.len(), long.ended);
-    let mut score = Shift(count as isize).pairs(&long.symbols, others).map(|(a, b)| a.likeness(*b)).sum::<i64>()
-        - ORPHAN * orphans as i64;
+    let mut score = rest.iter().zip(others).map(|(a, b)| a.likeness(*b)).sum::<i64>() - ORPHAN * orphans as i64;
     let mut best = (score, 0..1);
     for at in 0..clash.min(rest.len()).min(others.len()) {
         score += long.symbols[at].likeness(others[at]) - rest[at].likeness(others[at]);

@@ -158,7 +158,6 @@ impl<F: FnMut(Output)> RowReader for Chunker<'_, F> {
             Record::Counts(counts) => {
                 (self.has_begun, self.row.begins_late, self.ops_before) = (true, true, counts.ops())
             }
-
             _ => self.has_begun |= record.is_counted(),
         }
         self.found.add(&record);

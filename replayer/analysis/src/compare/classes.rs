@@ -7,7 +7,6 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::series::Estimate;
-
 use crate::time::{Costs, Times};
 
 /// With more sizes than this, a call site's size is taken to vary with the data, and its ops are one class.

@@ -29,7 +29,7 @@ impl<'a> Symbols<'a> {
     /// Equal for calls that the job reached by the same lines, on whichever ranks.
     pub fn place(&mut self, spot: Spot) -> Option<u64> {
         let (history, stack) = (self.case.job.rank(spot.0), self.case.call(spot).stack());
-        Some(*self.places.entry((spot.0, stack?)).or_insert_with(|| history.place(stack)))
+        Some(*self.places.entry((spot.0, stack?)).or_insert_with(|| history.hash_lines(stack)))
     }
 
     /// The places of the ops that a rank issued before a call.

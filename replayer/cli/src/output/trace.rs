@@ -5,7 +5,6 @@ use commtrace_report::units::count;
 use commtrace_schemas::{Trace, Written, limits};
 
 use super::next::Next;
-
 use super::{Destination, tell, warn};
 use crate::Exit;
 

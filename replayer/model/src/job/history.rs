@@ -176,7 +176,7 @@ impl History {
     }
 
     /// Equal for stacks that go through the same lines of the job and its libraries, on whichever ranks.
-    pub fn place(&self, stack: Option<StackId>) -> u64 {
+    pub fn hash_lines(&self, stack: Option<StackId>) -> u64 {
         FxBuildHasher.hash_one(Vec::from_iter(Frame::outside_runtime(self.frames(stack)).map(Frame::site)))
     }
 }

@@ -4,7 +4,6 @@ mod any_source;
 mod build;
 mod call;
 mod calls;
-
 mod creations;
 pub mod custom;
 mod cut;
@@ -23,15 +22,13 @@ mod writing;
 pub use build::RankBuilder;
 pub use call::{Call, Completion, Moment, Return, Seen, StepMark};
 pub use calls::{Calls, Segment};
-
 use commtrace_schemas::{EndState, Group, PgId, Rank, Run};
 pub use creations::{Creations, GroupList};
 pub use history::{History, RankData};
+use indexmap::IndexMap;
 pub use kept::Kept;
 pub use ops::Ops;
 use rayon::prelude::*;
-
-use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 pub use shared::distinct_creations;
 use shared::{Memberships, Shared};

@@ -86,7 +86,7 @@ impl Matching {
                 .for_each(|pg_id| _ = self.created.remove(&pg_id));
         }
         connected::mark_connecting(job, options, &self.comms, &mut self.matched_ops);
-        self.splits = Splits::find(job, options, selection, |pg_id| Self::own_comm(job, pg_id), &mut self.comms);
+        self.splits = Splits::find(job, options, selection, &mut self.comms);
         let children: FxHashSet<_> = self.splits.by_id.values().flat_map(|split| &split.children).collect();
         self.older.iter_mut().for_each(|comms| comms.retain(|comm| !children.contains(comm)));
         self.skips.extend(judge::judge(job, options, &mut self.matched_ops));

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use commtrace_schemas::{Group, Init, PgId, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Matching;
 use crate::{CallId, Comm, CommId, CommKind, History, Job, Options, Return, Selection};
 
 /// torch's description of the group that `init_process_group` makes.
@@ -59,15 +60,10 @@ struct Listing {
 }
 
 impl Splits {
-    /// Adds an entry to `comms` for each split. `own` gives a group's communicator.
-    pub fn find(
-        job: &Job,
-        options: &Options,
-        selection: &Selection,
-        own: impl Fn(PgId) -> CommId,
-        comms: &mut Vec<Comm>,
-    ) -> Self {
+    /// Adds an entry to `comms` for each split.
+    pub fn find(job: &Job, options: &Options, selection: &Selection, comms: &mut Vec<Comm>) -> Self {
         let (mut splits, mut made) = (Self::default(), FxHashSet::default());
+        let own = |pg_id| Matching::own_comm(job, pg_id);
         for (parent, Family { counts, arrivals, passed }) in families(job, options, selection) {
             let ranks = &job.groups[&parent].ranks;
             let complete = counts.iter().copied().min().filter(|_| counts.len() == ranks.len()).unwrap_or(0);
@@ -83,7 +79,7 @@ impl Splits {
                 comms.push(Comm { pg_id: arrivals[0].child, kind: CommKind::Split, ranks: ranks.clone() });
                 splits.by_call.extend(arrivals.iter().map(|arrival| ((arrival.rank, arrival.call), id)));
                 let children = whole_children(job, options, arrivals).filter(|&child| made.insert(child));
-                let (children, callers) = (children.map(&own).collect(), arrivals.iter().map(|it| it.rank).collect());
+                let (children, callers) = (children.map(own).collect(), arrivals.iter().map(|it| it.rank).collect());
                 splits.by_id.insert(id, Split { parent: own(parent), children, callers });
             }
         }

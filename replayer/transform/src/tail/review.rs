@@ -144,7 +144,7 @@ fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet
             cursor.ops_in(start..start + MOST_COMPARED.min((history.calls.len() - start).div_ceil(2)))
         {
             let ((counter, queue), stack) = (cursor.counters[counter], call(id).stack());
-            let place = *places.entry(stack).or_insert_with(|| history.place(stack) as u32);
+            let place = *places.entry(stack).or_insert_with(|| history.hash_lines(stack) as u32);
             // The two ends of a message come from different lines.
             own[queue].push(digest.map_or(0, |it| it.hash) ^ if counter.channel.is_none() { place } else { 0 });
         }

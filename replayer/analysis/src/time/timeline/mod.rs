@@ -162,7 +162,7 @@ impl<'a> Timeline<'a> {
             let made = history.communicators.iter().filter_map(|(end, it)| (*end)?.checked_sub(it.duration_ns?));
             let marks = history.steps.first().and_then(|step| step.t_ns);
             let first = history.calls.iter().find_map(|call| call.t_ns()).into_iter().chain(marks).chain(made).min()?;
-            Some(on_one_clock(times, history.rank, first))
+            Some(times.matched.clocks.aligned(history.rank, first).into())
         };
         let origin_ns = times.job.ranks.iter().filter_map(first_ns).min();
         Self { times, unfinished: unfinished(times.job), origin_ns }
@@ -213,8 +213,4 @@ impl<'a> Timeline<'a> {
         let peers = Vec::from_iter(pairs.map(|[from, to]| if from == rank { to } else { from }));
         (!peers.is_empty()).then(|| fold_ranks(&peers))
     }
-}
-
-fn on_one_clock(times: &Times<'_>, rank: Rank, t_ns: u64) -> i128 {
-    times.matched.clocks.aligned(rank, t_ns).into()
 }

@@ -10,7 +10,6 @@ use super::graphs::Graphs;
 use super::tables::OpTable;
 use super::{Reader, Row, Sort};
 use crate::job::calls::{Block, BlockEntry, CALLED, Columns, DURATION, LaunchedGraph, SEEN, SegmentRow};
-
 use crate::job::ops::is_incomplete;
 use crate::job::template::{State, Template};
 use crate::job::{Calls, steps};
