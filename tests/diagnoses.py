@@ -35,20 +35,27 @@ def verdicts(trace, *options):
     return [(found["kind"], found["severity"], found["culprits"]) for found in diagnosis["findings"]]
 
 
-def assert_cause(findings, expected, site):
-    """The findings fit a fault's entry in its .json, and the first shows `site` if there is one."""
+def assert_cause(findings, expected, sites):
+    """The findings fit a fault's entry in its .json, and the first shows one of `sites` if there are any."""
     assert findings
     assert findings[0]["kind"] in expected["kinds"]
     blamed = {rank for finding in findings if finding["kind"] in expected["kinds"] for rank in finding["culprits"]}
     assert set(expected["culprits"]) <= blamed <= {*expected["culprits"], *expected.get("may_also_blame", [])}
-    assert site in (None, findings[0]["site"])
+    assert not sites or findings[0]["site"] in sites
+    assert expected.get("says", "") in findings[0]["message"]
+    assert all(findings[0][field] == expected[field] for field in ("confidence", "fault_in") if field in expected)
+
+
+def marked_sites(job, function):
+    """`job.py:41` for each line marked `# here` in a function, or else in the helper that it ends with or names."""
+    text = (JOBS / job).read_text()
+    body = re.search(rf"^def {function}\(.*?(?=^\S)", text, re.M | re.S)
+    marks = [body.start() + mark.start() for mark in re.finditer("# here", body[0])]
+    helper = re.search(r"(?:^    (\w+)\(job, .*\n+\Z|The bug is in (\w+))", body[0], re.M)
+    if helper and not marks:
+        return marked_sites(job, helper[1] or helper[2])
+    return [f"{job}:{len(text[:mark].splitlines())}" for mark in marks]
 
 
 def marked_site(job, function):
-    """`job.py:41` for the line marked `# here` in a function or in the helper that it ends with, if there is one."""
-    text = (JOBS / job).read_text()
-    body = re.search(rf"^def {function}\(.*?(?=^\S)", text, re.M | re.S)
-    if (mark := body[0].find("# here")) >= 0:
-        return f"{job}:{len(text[: body.start() + mark].splitlines())}"
-    helper = re.search(r"^    (\w+)\(job, .*\n+\Z", body[0], re.M)
-    return helper and marked_site(job, helper[1])
+    return next(iter(marked_sites(job, function)), None)

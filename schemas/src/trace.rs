@@ -18,7 +18,7 @@ use crate::sink::{Finisher, Records, Rows, Sink};
 use crate::stacks::Stacks;
 use crate::store::{Reading, Store};
 use crate::{
-    EndState, Entry, Error, FORMAT_VERSION, Frame, Group, PgId, Rank, Record, Result, Run, StackId, Written,
+    End, Entry, Error, FORMAT_VERSION, Frame, Group, PgId, Rank, Record, Result, Run, StackId, Written,
     credentials, jsonl, limits, shard,
 };
 
@@ -44,7 +44,7 @@ impl Trace {
     /// `world` chooses among the worlds of a folder, by number or id.
     pub fn open(path: &Path, world: Option<&str>) -> Result<Self> {
         let trace: Self = if path.is_dir() {
-            folder::choose(path, folder::worlds(path)?, world)?.into()
+            folder::choose(path, folder::worlds(path)?, world)?
         } else {
             let mut file = File::open(path).map_err(Error::reading(path))?;
             // SAFETY: commtrace replaces trace files by renaming and never changes one in place. Of a shard, which
@@ -63,7 +63,7 @@ impl Trace {
                 };
                 Self::from_file(path, file)?
             } else if bytes.starts_with(shard::MAGIC) {
-                folder::choose(path, folder::worlds_of(&[path.to_owned()])?, world)?.into()
+                folder::choose(path, folder::worlds_of(&[path.to_owned()])?, world)?
             } else {
                 jsonl::read(path, bytes, |read| {
                     // SAFETY: the mapping is shared and only read, so a page that is dropped comes back as it was.
@@ -238,8 +238,8 @@ impl Trace {
     }
 
     /// How a rank of the [cleaned](Self::cleaned) trace ended, from its last records.
-    pub fn end_of(&self, rank: Rank) -> EndState {
-        let mut last = LastEnd(EndState::Unknown);
+    pub fn end_of(&self, rank: Rank) -> End {
+        let mut last = LastEnd(End::default());
         let mut rows = Rows::new(&mut last, &self.stacks, Finisher::new(true));
         self.read(rank, 1, &mut rows);
         rows.finish();
@@ -277,7 +277,7 @@ impl Trace {
     }
 }
 
-struct LastEnd(EndState);
+struct LastEnd(End);
 
 impl RowReader for LastEnd {
     type Template = ();
@@ -290,7 +290,7 @@ impl RowReader for LastEnd {
 
     fn record(&mut self, entry: Entry) {
         if let Record::End(end) = entry.record {
-            self.0 = end.state;
+            self.0 = end;
         }
     }
 }

@@ -86,7 +86,7 @@ impl Specimen {
 /// It leaves a segment too full for more.
 fn filler() -> Record {
     let thread = commtrace_schemas::ThreadStack { name: Some("x".repeat(BLOCK - 2000)), ..Default::default() };
-    Stall { since_ns: 0, threads: vec![thread].into() }.into()
+    Stall { since_ns: 0, threads: vec![thread].into(), early: false }.into()
 }
 
 fn records(trace: &Trace) -> Vec<Entry> {

@@ -9,6 +9,7 @@ from support import JOBS, WORKLOADS
 TRACES = Path(__file__).parent / "traces"
 
 STEPS = ("parameter_groups", "gathered_groups", "varying_batches")
+PARALLELISMS = ("ddp", "tensor_parallel", "hsdp", "interleaved", "experts")
 FLAGS = {"gloo": ["--backend", "gloo"], "nccl": ["--backend", "nccl"], "nccl-eager": ["--backend", "nccl", "--eager"]}
 
 
@@ -57,8 +58,11 @@ def all_jobs():
     return [
         *faults("faults"),
         *faults("harder_faults"),
+        *faults("side_faults"),
+        *faults("reported_faults"),
         *(Job("workloads", name, backend, ("--steps", "5")) for name in WORKLOADS for backend in FLAGS),
         *(Job("slowdowns", name, backend) for name in slowdowns for backend in ("gloo", "nccl")),
         *(Job("steps", name, backend, ranks=2) for name in STEPS for backend in ("gloo", "nccl")),
+        *(Job("parallelisms", name, it, ("--steps", "30")) for name in PARALLELISMS for it in ("gloo", "nccl")),
         *RESIZED,
     ]

@@ -10,7 +10,6 @@ import fnmatch
 import json
 import os
 import re
-import subprocess
 import sysconfig
 import tempfile
 import time
@@ -21,8 +20,7 @@ from corpus.jobs import TRACES, all_jobs
 from support import JOBS, python, run, started
 
 HANG_TIMEOUT_S = 10
-# Some jobs hang where `record --hang-timeout` does not end them.
-LIMIT_S = 60
+LIMIT_S = 120
 PLACES = [
     (re.escape(str(JOBS)), "/job"),
     (r"/[^\s\"']*/(?:site|dist)-packages", "/site-packages"),
@@ -51,11 +49,7 @@ def record(job, folder):
         with started(
             ["commtrace", "record", *options, "--", *python("forked.py", job.ranks, *job.arguments)]
         ) as running:
-            try:
-                status = running.process.wait(LIMIT_S)
-            except subprocess.TimeoutExpired:
-                status = "still running"
-                run(["commtrace", "merge", shards, "-o", trace])
+            status = running.process.wait(LIMIT_S)
         text = run(["commtrace", "export", trace, "--format", "jsonl", "-o", "-"]).stdout
         lines.write_text("".join(map(neutral, text.splitlines())))
         (folder / job.backend).mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import re
 import pytest
 
 from corpus.jobs import TRACES, all_jobs
-from diagnoses import assert_cause, check, marked_site
+from diagnoses import assert_cause, check, marked_sites
 from programs import replay, show
 from support import run
 
@@ -17,14 +17,10 @@ JOBS = all_jobs()
 CURED = {"nccl-eager/faults.batch_before_init"}
 FAULTS = [job for job in JOBS if job.expected and job.expected["severity"] != "none" and job.id not in CURED]
 HEALTHY = [job for job in JOBS if job not in FAULTS and job.script != "slowdowns"]
-# `check` gets these wrong. One that it comes to get right fails its test until it is taken off the list.
-MISDIAGNOSED = set((TRACES.parent / "misdiagnosed.txt").read_text().split())
 
 
-def each(jobs, *, judged=False):
-    wrong = pytest.mark.xfail(strict=True, raises=AssertionError, reason="listed in misdiagnosed.txt")
-    marks = {job.id: [wrong] * (judged and job.id in MISDIAGNOSED) for job in jobs}
-    return pytest.mark.parametrize("job", [pytest.param(job, id=job.id, marks=marks[job.id]) for job in jobs])
+def each(jobs):
+    return pytest.mark.parametrize("job", jobs, ids=lambda job: job.id)
 
 
 def printed(verb, job):
@@ -34,7 +30,6 @@ def printed(verb, job):
 
 def test_each_trace_is_a_jobs():
     assert set(TRACES.glob("*/*.msgpack")) == {job.trace for job in JOBS}
-    assert {job.id for job in JOBS} >= MISDIAGNOSED
 
 
 @each(JOBS)
@@ -45,16 +40,16 @@ def test_check_and_show_print_what_they_did(job):
     assert text == snapshot.read_text()
 
 
-@each(FAULTS, judged=True)
+@each(FAULTS)
 def test_a_fault_gets_its_diagnosis(job):
     expected, diagnosis = job.expected, check(job.trace)
     findings = diagnosis["findings"]
-    assert_cause(findings, expected, marked_site(f"{job.script}.py", job.name))
+    assert_cause(findings, expected, marked_sites(f"{job.script}.py", job.name))
     severity = expected["severity"] if diagnosis["finished"] else "error"
     assert severity in ("any", findings[0]["severity"])
 
 
-@each(HEALTHY, judged=True)
+@each(HEALTHY)
 def test_a_healthy_job_has_no_finding(job):
     diagnosis = check(job.trace)
     assert (diagnosis["findings"], diagnosis["notes"], diagnosis["finished"]) == ([], [], True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from diagnoses import FAULTS, assert_cause, check, marked_site, verdicts
+from diagnoses import FAULTS, assert_cause, check, marked_site, marked_sites, verdicts
 from support import WORKLOADS
 
 MORE_FAULTS = [
@@ -24,7 +24,7 @@ def test_a_fault_is_diagnosed(record, backend, name):
     recording = record("faults.py", name, backend)
     findings = check(recording.trace)["findings"]
 
-    assert_cause(findings, expected, marked_site("faults.py", name))
+    assert_cause(findings, expected, marked_sites("faults.py", name))
     assert findings[0]["severity"] == (expected["severity"] if seen == "finishes" else "error")
     if seen == "hangs":
         assert recording.result.returncode == 3

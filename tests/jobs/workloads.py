@@ -189,9 +189,9 @@ def decode(job: Job) -> Step:
 WORKLOADS = {f.__name__: f for f in (ddp, fsdp, tensor_parallel, pipeline, experts, compiled, same_seq, decode)}
 
 
-def main() -> None:
+def main(workloads: dict[str, Callable[[Job], Step]] = WORKLOADS) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=workloads)
     parser.add_argument("--backend", choices=("gloo", "nccl", "nccl-lazy"), default="gloo")
     parser.add_argument("--eager", action="store_true", help="pass device_id to init_process_group")
     parser.add_argument("--lazy-init", action="store_true", help="set the default group's lazy_init option")
@@ -200,7 +200,7 @@ def main() -> None:
     args = parser.parse_args()
 
     job = Job(*start(args.backend, args.eager, args.lazy_init), args.width)
-    step = WORKLOADS[args.workload](job)
+    step = workloads[args.workload](job)
     seconds, checksum = [], 0.0
     for _ in range(args.steps):
         began = time.perf_counter()

@@ -151,6 +151,7 @@ impl<'a> Writer<'a> {
         let (since_ns, frames) = (self.clock.now_ns, frames(line));
         self.clock.now_ns += 600_000 * SLOT_NS;
         self.put(Stall {
+            early: false,
             since_ns,
             threads: vec![ThreadStack { frames, thread: Some(ThreadId(0)), name: None }].into(),
         })?;

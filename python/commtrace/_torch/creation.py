@@ -67,6 +67,9 @@ def _watch_new_group(patches: Patches, groups: Groups) -> None:
         try:
             with early[1] if early else _native.enter_creation(pg_ids(route)):
                 made = create(*args, **kwargs)
+        except Exception as error:
+            _native.creation_failed(error)
+            raise
         finally:
             _thread.creating = False
         _bind_new(groups, made, route)
@@ -168,6 +171,7 @@ def _define_hosted(
         "device_id": given["device_id"],
         "backend_options": given["pg_options"],
         "enable_reconfigure": given.get("enable_reconfigure"),
+        "timeout": timeout,
     }
     return server, _define(groups, world, list(range(world_size)), backends, arguments)
 
@@ -207,9 +211,9 @@ def _define(
         index = communicators.default_device(world.rank)
     if index is not None:
         _native.use_device(index)
-    name, description = given["group_name"], given.get("group_desc")
+    name, description, timeout = given["group_name"], given.get("group_desc"), given.get("timeout")
     return groups.define(
-        world, ranks, backends, made, name=name, description=description, options=options, parents=parents
+        world, ranks, backends, made, name=name, description=description, options=options, parents=parents, timeout=timeout
     )
 
 
@@ -251,6 +255,7 @@ def _define_split(
         options=opts,
         parents=parent.pg_ids,
         meets_by_name=False,
+        timeout=timeout,
     )
 
 

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -74,6 +75,7 @@ class Groups:
         options: object = None,
         parents: Mapping[str, int] | None = None,
         meets_by_name: bool = True,
+        timeout: object = None,
     ) -> Route | None:
         """Write a group for each backend. `parents` has, by backend, the group that it is split from.
 
@@ -98,6 +100,7 @@ class Groups:
                 options=None if on_host else _library_options(options),
                 high_priority=not on_host and bool(getattr(options, "is_high_priority_stream", False)),
                 idle=name in self._idle or description in self._idle,
+                timeout_ns=_nanoseconds(timeout or getattr(options, "_timeout", None)),
             )
             if (pg_id := _native.define_group(world.index, group)) is not None:
                 ids[backend] = pg_id
@@ -182,8 +185,14 @@ class Groups:
             name=group.group_name,
             description=group.group_desc,
             options=getattr(library, "options", None),
+            timeout=getattr(getattr(next(iter(libraries.values()), None), "options", None), "_timeout", None),
             meets_by_name=len(group.group_name) != HASHED_NAME_LENGTH,
         )
+
+
+def _nanoseconds(timeout: object) -> int | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else 0
+    return min(round(seconds * 1e9), 1 << 62) if seconds > 0 else None
 
 
 @OPTIONS.contained

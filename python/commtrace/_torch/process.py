@@ -23,7 +23,7 @@ def attempt() -> int:
     return int(restarts) if restarts.isdecimal() else 0
 
 
-def describe(hook: str) -> str:
+def describe(hook: str | None) -> str:
     """The `process` record."""
     library = _search("/proc/self/maps", r" (/.*/lib[nr]ccl\.so[.\d]*)\n")
     versions = {

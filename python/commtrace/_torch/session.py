@@ -5,6 +5,7 @@ patches that see a group being made. The first group starts the recorder proper.
 """
 
 import os
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commtrace import _exits, _features, _native
+from commtrace import _exits, _features, _native, _threads
 from commtrace._bypass import Bypasses
 from commtrace._features import Feature
 from commtrace._guard import contained, own, printable, suppress_own, warn
 from commtrace._patches import Patches
 from commtrace._settings import Settings
 from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams, symmetric
+from commtrace._torch import latecomer
 from commtrace._torch.custom import CustomOps
 from commtrace._torch.dispatch import OPS
 from commtrace._torch.groups import Groups
@@ -57,6 +59,10 @@ class Session:
         self.custom_ops = CustomOps(self.groups)
         self._bypasses = Bypasses(self._patches)
         creation.install(self._patches, self.groups)
+        _threads.install(self._patches)
+        # A child of multiprocessing may be told its rank only later.
+        is_child = "--multiprocessing-fork" in sys.orig_argv
+        self._watch = latecomer.Watch(settings) if is_child or latecomer.seat() else None
         _sessions.add(self)
         self._start_unless_creation_is_seen()
 
@@ -66,12 +72,18 @@ class Session:
         self.groups.adopt_existing()
 
     def unhook(self) -> None:
+        self._stop_watch()
+        _sessions.discard(self)
         self._patches.undo()
 
     @OPS.contained
     def meet_group(self, boxed: object) -> None:
         """The native hook has seen an op on a group that it does not know."""
         self.groups.meet(dist.ProcessGroup.unbox(boxed))
+
+    def _stop_watch(self) -> None:
+        if self._watch:
+            self._watch.stop()
 
     def _start_unless_creation_is_seen(self) -> None:
         """Then only the hook on the ops can tell that the process has a group."""
@@ -80,6 +92,7 @@ class Session:
 
     def _start(self) -> str | None:
         """Start the recorder, once in each process. Returns the hook's name for as long as it is recording."""
+        self._stop_watch()
         with self._lock:
             if not self._started:
                 try:
@@ -139,6 +152,8 @@ class Session:
 
     def _forked(self) -> None:
         """The child is no rank, until it makes a group of its own."""
+        is_launched = not self._started and not latecomer.seat()
+        self._watch = latecomer.Watch(self._settings) if is_launched else None
         self._started, self._lock = False, threading.RLock()
         self.groups.forget_all()
         self.custom_ops = CustomOps(self.groups)

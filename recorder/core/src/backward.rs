@@ -44,6 +44,7 @@ impl Recorder {
     pub fn enter_backward(&self, caller: Caller, is_worker: bool) {
         let mut state = self.state();
         state.rounds.see_pass();
+        state.threads.states[caller.thread.index()].trains = true;
         match state.pass(caller.thread, is_worker) {
             Some(outer) => outer.nested += 1,
             None => state.passes.push(Pass {

@@ -99,7 +99,12 @@ impl Recorder {
             op.same_call = (1..of_this_call).contains(&index);
         }
         ops.drain(..).for_each(|op| state.log.write(group.world, Some(now), &op.into()));
-        state.threads.calls(caller.thread).push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
+        if !group.issuers.contains(&caller.thread) {
+            group.issuers.push(caller.thread);
+        }
+        let thread = state.threads.moved(caller.thread, now);
+        thread.calls.push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
+        thread.ops += 1;
         state.rounds.see_op(caller.thread, kind);
         drop(guard);
         if let Some(peer) = first_use.flatten() {
@@ -195,11 +200,12 @@ impl State {
             Some(pg_id) => self.log.write(self.groups[pg_id.index()].world, Some(now), record),
             None => self.log.write_everywhere(Some(now), record),
         }
-        self.threads.calls(thread).push(OpenCall { since_ns: now, on });
+        self.threads.moved(thread, now).calls.push(OpenCall { since_ns: now, on });
     }
 
     pub fn leave(&mut self, thread: ThreadId, failed: bool) {
-        let (now, calls) = (self.log.tick(), self.threads.calls(thread));
+        let now = self.log.tick();
+        let calls = &mut self.threads.moved(thread, now).calls;
         for world in self.log.worlds() {
             let is_in = |call: &OpenCall| call.on.group().is_none_or(|id| self.groups[id.index()].world == world);
             if calls.iter().any(is_in) {

@@ -2,6 +2,7 @@
 
 use commtrace_schemas::{DestroyGroup, Group, Init, NewGroup, Op, OpKey, PgId, Rank, Record, ThreadId};
 
+use crate::recorder::State;
 use crate::start_up::Used;
 use crate::threads::Blocker;
 use crate::{Caller, Recorder, Ticket, WorldId};
@@ -13,6 +14,10 @@ pub(crate) struct GroupState {
     /// When an op on it last completed.
     pub progress_ns: u64,
     pub used: Used,
+    /// The threads that have issued ops on it, and whether all of those are in the background.
+    pub issuers: Vec<ThreadId>,
+    pub is_in_background: bool,
+    pub is_destroyed: bool,
     /// The last seq of a collective, and of a p2p op.
     counters: [u64; 2],
     batch: Option<Batch>,
@@ -112,6 +117,12 @@ impl GroupState {
     }
 }
 
+impl State {
+    pub fn is_member(&self, group: &GroupState) -> bool {
+        group.record.ranks.contains(&self.log.rank(group.world))
+    }
+}
+
 impl Recorder {
     /// Writes a group, under an id that replaces the one in `group`.
     pub fn define_group(&self, world: WorldId, group: Group) -> PgId {
@@ -126,6 +137,9 @@ impl Recorder {
             on_host,
             progress_ns: 0,
             used: Used::default(),
+            issuers: Vec::new(),
+            is_in_background: false,
+            is_destroyed: false,
             counters: [0; 2],
             batch: None,
             first_batch: FirstBatch::ToCome,
@@ -153,7 +167,7 @@ impl Recorder {
         let mut state = self.state();
         state.enter(thread, Blocker::Meeting(pg_id), &Record::from(NewGroup { pg_id, stack, thread }));
         let group = &state.groups[pg_id.index()];
-        let connects = group.record.init == Init::Eager && group.record.ranks.contains(&state.log.rank(group.world));
+        let connects = group.record.init == Init::Eager && state.is_member(group);
         let device = state.streams.device.filter(|_| !group.on_host);
         drop(state);
         if connects {
@@ -162,7 +176,9 @@ impl Recorder {
     }
 
     pub fn enter_destruction(&self, pg_id: PgId, Caller { thread, stack, .. }: Caller) {
-        self.state().enter(thread, Blocker::Group(pg_id), &Record::from(DestroyGroup { pg_id, stack, thread }));
+        let mut state = self.state();
+        state.groups[pg_id.index()].is_destroyed = true;
+        state.enter(thread, Blocker::Group(pg_id), &Record::from(DestroyGroup { pg_id, stack, thread }));
     }
 
     /// Makes the next ops that `thread` issues on a group one batch.

@@ -8,6 +8,8 @@
 //! one lock is never held across a call into the job or the device's driver, either of which may hang. And nothing on
 //! the way of an op or a wait makes a system call, except at a first use, or if the shard's next segment is not ready.
 
+mod activity;
+mod background;
 mod backward;
 mod brief;
 mod calls;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use commtrace_schemas::shard::now_ns;
 use commtrace_schemas::{End, EndState, Frame, Stall, ThreadStack};
 
+use crate::activity::Activity;
 use crate::{OsThread, Recorder};
 
 const BEAT: Duration = Duration::from_millis(100);
@@ -12,6 +13,11 @@ const BEAT: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(1);
 /// How often one standstill is saved again at the first pace. After that, each pause is twice the one before.
 const PROMPT_SAVES: u32 = 4;
+/// After this long, the stacks are saved early, for whoever asks where a busy rank is. A job whose every step has such a
+/// pause gets that for its first few, and then once in a while.
+const EARLY_NS: u64 = 2_000_000_000;
+const EARLY_SAVES: u64 = 8;
+const EARLY_PERIOD_NS: u64 = 60_000_000_000;
 
 /// Reads the stacks of all of the job's threads, innermost frame first.
 pub trait StackSource: Send {
@@ -20,13 +26,13 @@ pub trait StackSource: Send {
 }
 
 pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
-    let mut standstill = Standstill::default();
+    let (mut standstill, mut activity) = (Standstill::default(), Activity::default());
     while recorder.is_active() {
-        if let Some(since_ns) = update_statuses(recorder) {
-            standstill.save_if_due(since_ns, recorder, stacks);
-        }
+        let still_ns = update_statuses(recorder);
+        still_ns.into_iter().for_each(|since_ns| standstill.save_if_due(since_ns, recorder, stacks));
+        update_quiet(recorder, &mut activity);
         // The pause is for the last step mark's marker, which is set just after the mark.
-        let was_past_range = !recorder.settings.watches_hangs && recorder.state().log.is_past_range();
+        let was_past_range = recorder.settings.hang_timeout.is_none() && recorder.state().log.is_past_range();
         std::thread::sleep(BEAT);
         if was_past_range && recorder.markers.all_read() && recorder.state().log.is_past_range() {
             recorder.finish(End::new(EndState::Finished));
@@ -37,8 +43,9 @@ pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
 /// Returns the time since which the rank, or one of its groups, has stood still.
 fn update_statuses(recorder: &Recorder) -> Option<u64> {
     let grace_ns = GRACE.min(recorder.settings.stall_after).as_nanos() as u64;
-    let (state, now) = (recorder.state(), now_ns());
-    let mut still_ns = state.log.moved_ns;
+    let (mut state, now) = (recorder.state(), now_ns());
+    state.sort_threads();
+    let mut still_ns = state.worked_ns();
     for (world, shard) in state.log.worlds().filter_map(|world| Some((world, state.log.shard(world)?))) {
         let stuck_ns = state.stuck_since(world).filter(|since| now.saturating_sub(*since) >= grace_ns);
         shard.writer.status().beat();
@@ -46,6 +53,16 @@ fn update_statuses(recorder: &Recorder) -> Option<u64> {
         still_ns = still_ns.min(stuck_ns.unwrap_or(u64::MAX));
     }
     (!state.is_idling()).then_some(still_ns)
+}
+
+/// A rank that idles as it is meant to, or that is done with its groups, may be as quiet as it likes.
+fn update_quiet(recorder: &Recorder, activity: &mut Activity) {
+    let state = recorder.state();
+    let is_at_work = !state.is_idling() && state.groups.iter().any(|group| !group.is_destroyed && state.is_member(group));
+    let moved_ns = if is_at_work { state.worked_ns() } else { now_ns() };
+    drop(state);
+    let since_ns = activity.quiet_since(moved_ns, now_ns());
+    recorder.state().log.shards().for_each(|shard| shard.writer.status().set_quiet_since(since_ns));
 }
 
 /// What has been saved of the present standstill.
@@ -56,15 +73,22 @@ struct Standstill {
     saves: u32,
     /// The stacks that were saved last, and when the job had last moved by then.
     saved: (Vec<ThreadStack>, u64),
+    is_saved_early: bool,
+    /// It moves on by [`EARLY_PERIOD_NS`] with each early save, which is left out if that is far ahead.
+    early_clock_ns: u64,
 }
 
 impl Standstill {
     fn save_if_due(&mut self, since_ns: u64, recorder: &Recorder, stacks: &dyn StackSource) {
         let pause_ns = recorder.settings.stall_after.as_nanos() as u64;
         if since_ns != self.since_ns {
-            *self = Self { since_ns, due_ns: since_ns.saturating_add(pause_ns), ..Self::default() };
+            let (due_ns, early_clock_ns) = (since_ns.saturating_add(pause_ns), self.early_clock_ns);
+            *self = Self { since_ns, due_ns, early_clock_ns, ..Self::default() };
         }
-        if now_ns() < self.due_ns {
+        let now = now_ns();
+        let early = now < self.due_ns;
+        let has_credit = self.early_clock_ns < now + EARLY_SAVES * EARLY_PERIOD_NS;
+        if early && (self.is_saved_early || self.saves > 0 || now < since_ns + EARLY_NS || !has_credit) {
             return;
         }
         let found = stacks.all_threads();
@@ -75,9 +99,14 @@ impl Standstill {
         };
         let mut threads: Vec<_> = found.into_iter().map(describe).collect();
         threads.sort_by_key(|stack| (stack.thread.is_none(), stack.thread));
-        let current = (threads, state.log.moved_ns);
-        if current != self.saved {
-            state.log.write_everywhere(Some(now_ns()), &Stall { since_ns, threads: current.0.clone().into() }.into());
+        let current = (threads, state.worked_ns());
+        let stall = || Stall { since_ns, threads: current.0.clone().into(), early }.into();
+        if early {
+            state.log.write_everywhere(Some(now_ns()), &stall());
+            (self.is_saved_early, self.early_clock_ns) = (true, self.early_clock_ns.max(now) + EARLY_PERIOD_NS);
+            return;
+        } else if current != self.saved {
+            state.log.write_everywhere(Some(now_ns()), &stall());
             (self.saved, self.saves) = (current, self.saves + 1);
             recorder.statuses.copiers().for_each(|copier| _ = copier.hurry());
         }

@@ -135,16 +135,17 @@ impl State {
         calls.chain(flights).chain(futures.filter(|(pg_id, _)| self.groups[pg_id.index()].on_host))
     }
 
-    /// The time since which some group of `world` that is not idle has owed the rank something and not moved.
+    /// The time since which some group of `world` that is neither idle nor in the background has owed the rank something and not moved.
     pub fn stuck_since(&self, world: WorldId) -> Option<u64> {
         let groups = self.outstanding().map(|(pg_id, since)| (&self.groups[pg_id.index()], since));
-        let watched = groups.filter(|(group, _)| group.world == world && !group.record.idle);
+        let watched = groups.filter(|(group, _)| group.world == world && !group.record.idle && !group.is_in_background);
         watched.map(|(group, since)| since.max(group.progress_ns)).min()
     }
 
     /// Whether the rank waits, and only on groups on which it is meant to.
     pub fn is_idling(&self) -> bool {
-        let mut idle = self.outstanding().map(|(pg_id, _)| self.groups[pg_id.index()].record.idle).peekable();
+        let groups = self.outstanding().map(|(pg_id, _)| &self.groups[pg_id.index()]);
+        let mut idle = groups.filter(|it| it.record.idle || !it.is_in_background).map(|it| it.record.idle).peekable();
         idle.peek().is_some() && idle.all(|idle| idle)
     }
 }

@@ -34,8 +34,8 @@ pub struct Settings {
     pub max_bytes: u64,
     pub spooling: Spooling,
     pub steps: Steps,
-    /// Whether a supervisor must learn of a hang outside those steps too.
-    pub watches_hangs: bool,
+    /// With one, a supervisor must learn of a hang outside those steps too.
+    pub hang_timeout: Option<Duration>,
     /// How long the rank may stand still before its stacks are saved.
     pub stall_after: Duration,
     /// The thread that gets id 0.
@@ -177,7 +177,8 @@ impl Recorder {
         let created = self.is_active().then(|| destination::create(&self.settings, run, rank))?;
         let shard =
             created.and_then(|(writer, copier)| Shard::new(writer, copier, run.world_size, self.settings.steps));
-        let log = &mut self.state().log;
+        let hang_timeout_ns = self.settings.hang_timeout.map(|it| u64::try_from(it.as_nanos()).unwrap_or(u64::MAX));
+        let (process, log) = (Process { hang_timeout_ns, ..process }, &mut self.state().log);
         let shard = shard.map_err(|error| log.fail(&self.settings.folder, &error)).ok()?;
         self.statuses.push(shard.writer.status().clone(), shard.copier.clone());
         Some(log.open(shard, rank, process))

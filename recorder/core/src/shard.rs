@@ -127,6 +127,7 @@ impl Drop for Shard {
     fn drop(&mut self) {
         // Nobody will clear this later, and a supervisor would take it for a hang.
         self.writer.status().set_stuck_since(None);
+        self.writer.status().set_quiet_since(None);
         self.copier.as_ref().or(self.restorer.get().and_then(Option::as_ref)).map(|copier| copier.close());
     }
 }

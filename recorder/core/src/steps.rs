@@ -45,6 +45,7 @@ impl Recorder {
         let place = self.place(stream);
         let (was_timed, mut state) = (self.times_device(), self.state());
         let call_ns = state.log.write_call(&Step { source, thread, stream: place.stream, same_step }.into());
+        state.threads.moved(thread, call_ns).trains = true;
         state.log.follow_range();
         drop(state);
         if let Some(stream) = stream.filter(|_| place.graph.is_none() && (was_timed || self.times_device())) {

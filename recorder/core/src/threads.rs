@@ -1,6 +1,7 @@
 //! The job's threads, and the calls that each is in.
 
-use commtrace_schemas::{PgId, Thread, ThreadId};
+use commtrace_schemas::shard::now_ns;
+use commtrace_schemas::{Handling, PgId, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
 use crate::Recorder;
@@ -20,13 +21,21 @@ impl OsThread {
 pub(crate) struct Threads {
     ids: FxHashMap<OsThread, ThreadId>,
     names: FxHashMap<OsThread, String>,
-    states: Vec<ThreadState>,
+    pub states: Vec<ThreadState>,
 }
 
+#[derive(Default)]
 pub(crate) struct ThreadState {
-    record: Thread,
+    pub record: Thread,
     /// What it has entered since its last `return` record.
     pub calls: Vec<OpenCall>,
+    /// When it last entered or left a call, or marked a step.
+    pub moved_ns: u64,
+    pub ops: u64,
+    /// Whether it has run a backward pass or marked a step.
+    pub trains: bool,
+    /// Whether its last `handling` record has an exception in it.
+    is_handling: bool,
 }
 
 pub(crate) struct OpenCall {
@@ -66,9 +75,9 @@ impl Threads {
     fn id(&mut self, thread: OsThread, os_name: Option<String>, log: &mut Log) -> ThreadId {
         *self.ids.entry(thread).or_insert_with(|| {
             let id = ThreadId(self.states.len() as u32);
-            let record = Thread { id, name: self.names.get(&thread).cloned().or(os_name), caller: None };
+            let record = Thread { id, name: self.names.get(&thread).cloned().or(os_name), ..Thread::default() };
             log.define(record.clone());
-            self.states.push(ThreadState { record, calls: Vec::new() });
+            self.states.push(ThreadState { record, ..ThreadState::default() });
             id
         })
     }
@@ -86,8 +95,12 @@ impl Threads {
         }
     }
 
-    pub fn calls(&mut self, thread: ThreadId) -> &mut Vec<OpenCall> {
-        &mut self.states[thread.index()].calls
+    /// For a thread that enters or leaves a call now.
+    #[inline]
+    pub fn moved(&mut self, thread: ThreadId, now: u64) -> &mut ThreadState {
+        let state = &mut self.states[thread.index()];
+        state.moved_ns = now;
+        state
     }
 
     pub fn all_calls(&self) -> impl Iterator<Item = &OpenCall> {
@@ -100,6 +113,29 @@ impl Recorder {
     pub fn thread(&self, thread: OsThread, os_name: Option<String>) -> ThreadId {
         let state = &mut *self.state();
         state.threads.id(thread, os_name, &mut state.log)
+    }
+
+    /// Writes which exception a thread handles, if any, ahead of its next call.
+    pub fn handling(&self, record: Handling) {
+        let state = &mut *self.state();
+        let is_handling = &mut state.threads.states[record.thread.index()].is_handling;
+        if std::mem::replace(is_handling, record.exception.is_some()) || *is_handling {
+            state.log.write_everywhere(Some(now_ns()), &record.into());
+        }
+    }
+
+    /// The id of a thread that has issued ops.
+    pub fn issuer(&self, thread: OsThread) -> Option<ThreadId> {
+        let threads = &self.state().threads;
+        threads.ids.get(&thread).copied().filter(|id| threads.states[id.index()].ops > 0)
+    }
+
+    /// Writes that a thread has come to the end of its work. Its id may be another's next.
+    pub fn thread_ended(&self, record: Handling) {
+        let state = &mut *self.state();
+        let thread = &mut state.threads.states[record.thread.index()];
+        (thread.ops, thread.is_handling) = (0, true);
+        state.log.write_everywhere(Some(now_ns()), &Handling { ended: true, ..record }.into());
     }
 
     /// Takes the job's name for a thread, which need never make a recorded call.

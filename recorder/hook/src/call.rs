@@ -208,6 +208,7 @@ impl Session {
             self.use_device(index);
         }
         let caller = self.caller(device);
+        self.note_handled(caller.thread);
         let mut ops = OPS.take();
         if form.describe(arguments, &mut ops).is_none() {
             self.recorder

@@ -7,6 +7,8 @@ use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp};
 /// An argument of an op. Each method gives `None` for a value of another type.
 pub trait Value: Sized {
     fn tensor(&self) -> Option<Tensor>;
+    /// A tensor's sizes, if it has several dimensions.
+    fn dims(&self) -> Option<Vec<u64>>;
     fn location(&self) -> Option<Location>;
     fn items(&self) -> Option<impl Iterator<Item = Self>>;
     fn int(&self) -> Option<i64>;
@@ -148,10 +150,17 @@ impl Form {
             ..Op::default()
         };
         let (input, output) = (argument(self.input), argument(self.output));
+        // Of the tensor whose elements must line up with the other ranks'.
+        let dims = |input: Option<&V>, output: Option<&V>| match self.kind {
+            OpKind::AllReduce | OpKind::Broadcast | OpKind::Reduce | OpKind::AllGather => input?.dims(),
+            OpKind::ReduceScatter => output?.dims(),
+            _ => None,
+        };
         match self.shape {
             Shape::Empty => ops.push(Op { in_count: Some(0), out_count: Some(0), ..common() }),
             Shape::One => {
                 let op = push(ops, common(), &Buffer::of(input)?, &Buffer::of(output)?);
+                op.dims = dims(input, output).unwrap_or_default();
                 if self.input_splits.is_some() {
                     op.in_splits = in_elements(argument(self.input_splits), op.in_count?)?;
                     op.out_splits = in_elements(argument(self.output_splits), op.out_count?)?;
@@ -160,7 +169,7 @@ impl Form {
             Shape::Each if self.input == self.output => {
                 for tensor in input?.items()? {
                     let buffer = Buffer::of(Some(&tensor))?;
-                    push(ops, common(), &buffer, &buffer);
+                    push(ops, common(), &buffer, &buffer).dims = dims(Some(&tensor), None).unwrap_or_default();
                 }
             }
             Shape::Each => {
@@ -169,7 +178,8 @@ impl Form {
                 while let [input, output] = sides.each_mut().map(Iterator::next)
                     && (input.is_some() || output.is_some())
                 {
-                    push(ops, common(), &Buffer::of(input.as_ref())?, &Buffer::of(output.as_ref())?);
+                    let op = push(ops, common(), &Buffer::of(input.as_ref())?, &Buffer::of(output.as_ref())?);
+                    op.dims = dims(input.as_ref(), output.as_ref()).unwrap_or_default();
                 }
             }
             Shape::EachByRank => {

@@ -8,6 +8,7 @@ mod api;
 mod call;
 mod direct;
 mod forms;
+mod handled;
 mod interruptions;
 mod routes;
 mod session;
@@ -29,7 +30,11 @@ mod _native {
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};
     #[pymodule_export]
-    use crate::api::endings::{dying, exit, finish, intercept_signal, suspect, wind_down};
+    use crate::api::endings::{
+        creation_failed, dying, exit, finish, has_issued_ops, intercept_signal, suspect, thread_ended, wind_down,
+    };
+    #[pymodule_export]
+    use crate::api::latecomer::Latecomer;
     #[pymodule_export]
     use crate::api::reading::{Records, read_trace};
     #[pymodule_export]

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Handle;
+use crate::handled::Handled;
 use crate::interruptions::{interrupts, raise_later};
 use crate::routes::Routes;
 use crate::stacks::Stacks;
@@ -28,6 +29,7 @@ const MAX_INTERRUPTIONS: usize = 2;
 pub struct Session {
     pub recorder: Arc<Recorder>,
     pub stacks: Stacks,
+    pub handled: Option<Handled>,
     /// The Python side's answer to what only it can do: `meet_group`.
     adapter: Py<PyAny>,
     pub device_kind: String,
@@ -53,6 +55,7 @@ impl Session {
     pub fn begin(
         recorder: Arc<Recorder>,
         stacks: Stacks,
+        handled: Option<Handled>,
         adapter: Py<PyAny>,
         device_kind: String,
         blocking_wait: bool,
@@ -64,6 +67,7 @@ impl Session {
         let session = Self {
             recorder,
             stacks,
+            handled,
             adapter,
             device_kind,
             blocking_wait,

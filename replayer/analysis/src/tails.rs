@@ -57,7 +57,7 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
     // The digests of format 1 vouch for nothing.
     if stored.format_version == 1
         || !is_long(stored, ops)
-        || samples.into_iter().all(|rank| stored.end_of(rank) == EndState::Finished)
+        || samples.into_iter().all(|rank| stored.end_of(rank).state == EndState::Finished)
     {
         return None;
     }

@@ -6,6 +6,7 @@
 //! 3. The module [`sim`] says when an instruction can go ahead. [`simulate`] runs it without data.
 
 pub mod align;
+pub mod habit;
 mod ids;
 mod job;
 mod lower;
@@ -24,8 +25,8 @@ pub use commtrace_schemas::Difference;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MatchedOpId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
-    Action, Addresses, Call, Calls, Completion, Creations, GraphRun, History, Issue, Job, Kept, Moment, Ops,
-    RankBuilder, RankData, Return, Seen, Segment, StepMark, StepRange, Table, WaitCall, distinct_creations,
+    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, History, Issue, Job, Kept, Moment, Ops,
+    RankBuilder, RankData, Return, Seen, Segment, Splice, StepMark, StepRange, Table, WaitCall, distinct_creations,
 };
 pub use matching::{MatchedOp, MatchedOps, Participant, Sequence, Split};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Options, Part, Plan, Program, Skip};

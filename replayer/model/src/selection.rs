@@ -265,7 +265,8 @@ impl Weights {
                     let discord = digest.map_or(mix([identity, ordinal]), |Digest { hash, balance }| {
                         let pairwise =
                             (u64::from(balance) << 32).wrapping_mul(mix([op.key.pg_id.0.into(), ordinal]) | 1);
-                        weight.wrapping_mul(mix([hash.into(), ordinal])).wrapping_add(pairwise)
+                        let hash = op.dims.iter().fold(u64::from(hash), |hash, &dim| mix([hash, dim]));
+                        weight.wrapping_mul(mix([hash, ordinal])).wrapping_add(pairwise)
                     });
                     block.discord = block.discord.wrapping_add(discord);
                 }

@@ -13,7 +13,7 @@ mod tokens;
 
 use std::collections::BTreeMap;
 
-use crate::{End, Frame, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack, variables};
+use crate::{End, Frame, Handling, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack, variables};
 
 /// What stands in a credential's place, and for the value of a variable that is not known. It is nobody's setting.
 pub const WITHHELD: &str = "<withheld>";
@@ -22,7 +22,7 @@ pub const WITHHELD: &str = "<withheld>";
 #[inline]
 pub(crate) fn may_be_in(record: &Record) -> bool {
     use Record::*;
-    matches!(record, Run(_) | Process(_) | Stack(_) | Thread(_) | Note(_) | Stall(_) | Lost(_) | End(_))
+    matches!(record, Run(_) | Process(_) | Stack(_) | Thread(_) | Note(_) | Stall(_) | Lost(_) | End(_) | Handling(_))
 }
 
 pub fn strip(record: &mut Record) {
@@ -37,6 +37,10 @@ pub fn strip(record: &mut Record) {
         }
         Record::End(End { exception, traceback, reason, .. }) => {
             exception.iter_mut().chain(reason).for_each(text::strip_message);
+            strip_frames(traceback);
+        }
+        Record::Handling(Handling { exception, traceback, .. }) => {
+            exception.iter_mut().for_each(text::strip_message);
             strip_frames(traceback);
         }
         _ => {}

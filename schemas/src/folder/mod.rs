@@ -1,5 +1,7 @@
 //! A folder of shards, sorted into worlds.
 
+mod awaiting;
+mod choice;
 mod groups;
 mod renumber;
 mod seats;
@@ -9,6 +11,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use awaiting::{Awaiting, awaiting};
+pub(crate) use choice::choose;
 use groups::{Definitions, Kinds, Numbered, Numbering, Places};
 use rayon::prelude::*;
 use renumber::Renumbering;
@@ -198,24 +202,4 @@ impl fmt::Display for World {
         let Run { world, world_size, attempt, .. } = &self.run;
         write!(f, "id {}, {} of {world_size} ranks, attempt {attempt}", world.escape_debug(), self.shards.len())
     }
-}
-
-/// The world that `wanted` names by its number from 1 or by the start of its id, or else the only one.
-pub(crate) fn choose(path: &Path, mut worlds: Vec<World>, wanted: Option<&str>) -> Result<World> {
-    let list = || {
-        let lines: Vec<_> = (1..).zip(&worlds).map(|(number, world)| format!("  {number}: {world}")).collect();
-        lines.join("\n")
-    };
-    let index = match (wanted, worlds.len()) {
-        (_, 0) => return Err(Error::not_a_trace(path, format!("no readable *.{EXTENSION} file"))),
-        (None, 1) => 0,
-        (None, count) => return Err(Error::SeveralWorlds { path: path.to_owned(), count, list: list() }),
-        (Some(wanted), count) => {
-            let by_number = wanted.parse().ok().filter(|number| (1..=count).contains(number)).map(|n: usize| n - 1);
-            let by_id = || worlds.iter().position(|world| wanted.len() >= 4 && world.run.world.starts_with(wanted));
-            let missing = || Error::NoSuchWorld { path: path.to_owned(), wanted: wanted.to_owned(), list: list() };
-            by_number.or_else(by_id).ok_or_else(missing)?
-        }
-    };
-    Ok(worlds.swap_remove(index))
 }

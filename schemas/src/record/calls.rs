@@ -56,6 +56,9 @@ records! {
         name: Option<String>,
         /// The kind whose traffic a `custom` op's is most like. Its counts, splits, root and peer are that kind's.
         like: Option<OpKind>,
+        /// The size of each dimension of a collective's tensor, if it has several. Of an `all_gather` or a
+        /// `reduce_scatter` that is the rank's own part.
+        dims: Vec<u64>,
     }
 
     /// A wait for an op or a batch.

@@ -77,6 +77,8 @@ records! {
         pairs: Option<bool>,
         /// Whether torch's `nccl2` backend runs it, which makes other NCCL calls for some ops than the older one.
         nccl2: bool,
+        /// How long the library lets an op on it wait.
+        timeout_ns: Option<u64>,
     }
 
     /// A process's place in an NCCL communicator.
@@ -107,6 +109,8 @@ records! {
         library: Option<String>,
         /// The sorts of call that the recorder could not see in this release of torch, so that their absence tells nothing.
         unseen: Vec<Unseen>,
+        /// How long a wait must last to be a hang, if the user said so.
+        hang_timeout_ns: Option<u64>,
     }
 
     /// The accelerator that the rank uses. A later record replaces an earlier one.
@@ -155,6 +159,9 @@ records! {
         name: Option<String>,
         /// The thread that waits while this one works for it, as in a backward pass. The two are one lane.
         caller: Option<ThreadId>,
+        /// Whether it runs beside the job's work, on groups of its own, as a heartbeat or a listener does. Its calls are no
+        /// progress, and its waits no hang.
+        background: bool,
     }
 
     /// A device stream.

@@ -102,6 +102,7 @@ record_types! {
     47 "lost" Lost,
     48 "end" End,
     49 "reached" Reached,
+    50 "handling" Handling,
 }
 
 fn write_array<S: Serializer>(code: u8, dt: Option<i64>, fields: &impl Fields, to: S) -> Result<S::Ok, S::Error> {

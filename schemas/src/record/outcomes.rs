@@ -128,13 +128,30 @@ records! {
         received_digest: u32,
     }
 
-    /// The rank has stopped moving, and this is where its threads are. It holds until the rank's next call.
+    /// The rank has stopped moving, and this is where its threads are. It holds until the next call of one that is not
+    /// in the background.
     Stall {
         /// When it last moved, on the rank's clock.
         since_ns: u64,
         ..
         /// Its threads.
         threads: Shared<Vec<ThreadStack>>,
+        /// Whether it is too soon to call that a stall, so that this only says where the rank is.
+        early: bool,
+    }
+
+    /// A thread makes its next calls while it handles an exception. A later record for the same thread replaces this one.
+    Handling {
+        ..
+        /// The thread.
+        thread: ThreadId,
+        /// The exception's type and message. Absent if it handles none any more.
+        exception: Option<String>,
+        /// Where that was raised, innermost frame first.
+        traceback: Vec<Frame>,
+        /// Whether the thread has rather come to its end, or to that of its task, by this exception or without one. That
+        /// holds until its next call.
+        ended: bool,
     }
 
     /// Where one thread is.
@@ -172,6 +189,8 @@ records! {
         heartbeat_ns: Option<u64>,
         /// What else is known, such as why the state is unknown.
         reason: Option<String>,
+        /// For how long by then it had neither made a call, nor used the CPU or done I/O to speak of.
+        quiet_ns: Option<u64>,
     }
 }
 
@@ -205,6 +224,16 @@ impl End {
     pub fn is_end_of_range(&self) -> bool {
         let reason = self.reason.as_deref().unwrap_or_default();
         reason.starts_with("recording was limited to steps") || reason == END_OF_WINDOW
+    }
+
+    /// The words in an exception that speak of a timeout.
+    pub fn timeout_words(exception: &str) -> impl Iterator<Item = &'static str> + use<> {
+        let text = exception.to_lowercase();
+        ["timed out", "timeout"].into_iter().filter(move |words| text.contains(words))
+    }
+
+    pub fn has_timed_out(&self) -> bool {
+        self.exception.as_deref().is_some_and(|text| Self::timeout_words(text).next().is_some())
     }
 
     /// Why it is unknown, unless one of the rank's notes says that.

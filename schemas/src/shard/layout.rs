@@ -32,6 +32,7 @@ pub(super) mod header {
     pub const FIRST: usize = 25;
     /// In a copy that may be behind its spool, when it was taken.
     pub const COPIED_NS: usize = 26;
+    pub const QUIET_SINCE_NS: usize = 27;
 }
 
 pub(super) mod segment {

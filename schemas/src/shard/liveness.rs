@@ -1,5 +1,6 @@
 //! Whether the process that writes a shard still exists. A pid alone cannot say: pids are reused and differ by host.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -62,6 +63,26 @@ impl Writer {
             _ => Liveness::OutOfSight,
         }
     }
+}
+
+/// The processes that descend from this one, parents before their children.
+pub fn descendants() -> Vec<u32> {
+    let mut children = HashMap::<u32, Vec<u32>>::new();
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let family = entry.file_name().to_string_lossy().parse().ok().and_then(|child: u32| {
+            let stat = fs::read(entry.path().join("stat")).ok()?;
+            Some((String::from_utf8_lossy(&stat).rsplit(')').next()?.split_whitespace().nth(1)?.parse().ok()?, child))
+        });
+        if let Some((parent, child)) = family {
+            children.entry(parent).or_default().push(child);
+        }
+    }
+    let (mut found, mut next) = (children.remove(&std::process::id()).unwrap_or_default(), 0);
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(parent).unwrap_or_default());
+        next += 1;
+    }
+    found
 }
 
 /// When a process started, or `None` for one that has ended and not yet been reaped.

@@ -32,8 +32,9 @@ mod votes;
 mod writer;
 
 pub use copy::ShardCopy;
+pub use liveness::descendants;
 pub(crate) use layout::MAGIC;
-pub use name::{OWNER_VARIABLE, file_name, owner_of};
+pub use name::{OWNER_VARIABLE, file_name, owner_of, seat_of};
 pub use prefetch::prefetch_after;
 pub use reader::{Header, Shard, seal_if_gone};
 pub use size::{DEFAULT_MAX_SIZE, max_size};

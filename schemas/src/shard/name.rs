@@ -16,6 +16,12 @@ pub fn file_name(run: &Run, rank: Rank) -> String {
     format!("{owner}{}-rank{rank}-pid{}.{EXTENSION}", word(&run.world), std::process::id())
 }
 
+/// The world and the rank in a shard's name.
+pub fn seat_of(path: &Path) -> Option<(&str, &str)> {
+    let (start, end) = path.file_name()?.to_str()?.rsplit_once("-rank")?;
+    Some((start.rsplit('-').next()?, end.split('-').next()?))
+}
+
 pub fn owner_of(path: &Path) -> Option<&str> {
     let (start, _) = path.file_name()?.to_str()?.rsplit_once("-rank")?;
     start.split_once('-').map(|(owner, _)| owner)

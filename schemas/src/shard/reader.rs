@@ -108,6 +108,10 @@ impl Shard {
         Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, held: None })
     }
 
+    pub(crate) fn is_alive(&self) -> bool {
+        self.header.is_alive(self.opened_ns)
+    }
+
     /// The rank in its name, if that still ends as its writer made it.
     pub(crate) fn named_rank(&self) -> Option<Rank> {
         let stem = self.path.file_stem()?.to_str()?.strip_suffix(&format!("-pid{}", self.header.writer.pid))?;

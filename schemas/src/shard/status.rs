@@ -23,6 +23,11 @@ impl Status {
         self.set(header::STUCK_SINCE_NS, t_ns.unwrap_or(0));
     }
 
+    /// Says since when the process has neither made a call, nor used the CPU or done I/O, or that it does.
+    pub fn set_quiet_since(&self, t_ns: Option<u64>) {
+        self.set(header::QUIET_SINCE_NS, t_ns.unwrap_or(0));
+    }
+
     /// Counts ops that have completed.
     pub fn add_progress(&self, ops: u64) {
         self.0.word(header::PROGRESS).fetch_add(ops, Relaxed);
@@ -49,6 +54,7 @@ impl Status {
 pub struct StatusView {
     pub heartbeat_ns: u64,
     pub stuck_since_ns: Option<u64>,
+    pub quiet_since_ns: Option<u64>,
     pub progress: u64,
     /// The signal and when it came.
     pub signal: Option<(i32, u64)>,
@@ -58,11 +64,17 @@ pub struct StatusView {
 }
 
 impl StatusView {
+    /// For how long it had been quiet at its last heartbeat.
+    pub fn quiet_ns(&self) -> Option<u64> {
+        self.heartbeat_ns.checked_sub(self.quiet_since_ns?)
+    }
+
     pub(super) fn from_header(words: &[u64]) -> Self {
         let if_set = |index: usize| Some(words[index]).filter(|&word| word != 0);
         Self {
             heartbeat_ns: words[header::HEARTBEAT_NS],
             stuck_since_ns: if_set(header::STUCK_SINCE_NS),
+            quiet_since_ns: if_set(header::QUIET_SINCE_NS),
             progress: words[header::PROGRESS],
             signal: if_set(header::SIGNAL).map(|signal| signal as i32).zip(if_set(header::SIGNAL_NS)),
             stopped_errno: if_set(header::STOPPED_ERRNO).map(|errno| errno as i32),

@@ -119,9 +119,9 @@ pub(crate) fn are_equal(one: &Record, other: &Record) -> bool {
     let (Record::Op(one), Record::Op(other)) = (one, other) else { return one == other };
     macro_rules! compare {
         ($($field:ident)*) => {{
-            let Op { in_splits, out_splits, $($field),* } = one;
+            let Op { in_splits, out_splits, dims, $($field),* } = one;
             let splits = in_splits.iter().eq(&other.in_splits) && out_splits.iter().eq(&other.out_splits);
-            splits $(&& *$field == other.$field)*
+            splits && dims.iter().eq(&other.dims) $(&& *$field == other.$field)*
         }};
     }
     compare!(

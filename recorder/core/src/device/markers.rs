@@ -99,7 +99,7 @@ impl Recorder {
 
     /// Whether it matters now what the device has completed.
     pub(crate) fn follows_device(&self) -> bool {
-        self.is_in_range() || self.settings.watches_hangs
+        self.is_in_range() || self.settings.hang_timeout.is_some()
     }
 
     /// Puts an event on a stream that is not being captured, if device times are kept.

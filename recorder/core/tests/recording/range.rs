@@ -6,7 +6,8 @@ use commtrace_schemas::{Record, ThreadId};
 use crate::rig::{DEFAULT, Rig, SIDE, on, until};
 
 fn limited(start: u64, end: u64, watches_hangs: bool) -> Rig {
-    Rig::with(|settings| (settings.steps, settings.watches_hangs) = (Steps { start, end: Some(end) }, watches_hangs))
+    let hang_timeout = watches_hangs.then_some(std::time::Duration::MAX);
+    Rig::with(|settings| (settings.steps, settings.hang_timeout) = (Steps { start, end: Some(end) }, hang_timeout))
 }
 
 /// The records that tell of the range, in a word or two each.

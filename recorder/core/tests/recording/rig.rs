@@ -128,7 +128,7 @@ impl Rig {
             max_bytes: u64::MAX,
             spooling: Spooling::Off,
             steps: Steps::default(),
-            watches_hangs: false,
+            hang_timeout: None,
         };
         adjust(&mut settings);
         let recorder = Recorder::start(settings, Box::new(NoStacks));

@@ -164,6 +164,7 @@ pub fn enter_get_future() -> Call {
 fn enter_for_groups(pg_ids: Vec<u32>, write: impl Fn(&Session, PgId, Caller)) -> Call {
     enter(|session| {
         let caller = (!pg_ids.is_empty()).then(|| session.caller_with_stack(None))?;
+        session.note_handled(caller.thread);
         pg_ids.into_iter().for_each(|pg_id| write(session, PgId(pg_id), caller));
         Some(call::Call::new(session, caller.thread, What::Other))
     })

@@ -98,6 +98,7 @@ pub fn enter_custom_op(pg_id: u32, device: Option<(u32, bool)>, declaration: Dec
             None => {}
         }
         let caller = session.caller(device.and_then(|(index, is_cuda)| is_cuda.then_some(index)));
+        session.note_handled(caller.thread);
         let ticket = session.recorder.enter_op(PgId(pg_id), caller, &mut vec![declaration.into()])?;
         let call = call::Call::new(session, caller.thread, What::Other);
         Some(CustomCall::new(call, Some((session, caller.thread, ticket))))

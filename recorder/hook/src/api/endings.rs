@@ -1,10 +1,12 @@
 //! How the recording ends.
 
-use commtrace_recorder::signals;
+use commtrace_recorder::{OsThread, signals};
 use commtrace_schemas::{End, EndState};
 use pyo3::prelude::*;
 
 use super::record;
+use crate::handled;
+use crate::session::Session;
 
 #[derive(FromPyObject)]
 pub struct Failure {
@@ -16,7 +18,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    fn into_end(self) -> End {
+    pub(super) fn into_end(self) -> End {
         let Self { exception, traceback, signal, exit_code } = self;
         let frame = |(file, line, function)| crate::stacks::frame(file, line, function);
         let traceback = traceback.into_iter().map(frame).collect();
@@ -32,6 +34,30 @@ pub fn dying(failure: Failure) {
 #[pyfunction]
 pub fn suspect(failure: Failure) {
     record(|session| session.recorder.suspect(failure.into_end()));
+}
+
+/// The job may catch it, and go on without the group.
+#[pyfunction]
+pub fn creation_failed(error: Bound<'_, PyAny>) {
+    record(|session| session.recorder.handling(handled::describe(session.thread().id, Some(&error))));
+    handled::forget();
+}
+
+/// Of the calling thread.
+#[pyfunction]
+pub fn has_issued_ops() -> bool {
+    Session::with(|session| session.recorder.issuer(OsThread::current())).is_some()
+}
+
+/// The calling thread has come to its end, or to that of a task that has failed.
+#[pyfunction]
+pub fn thread_ended(error: Option<Bound<'_, PyAny>>) {
+    Session::with(|session| {
+        let thread = session.recorder.issuer(OsThread::current())?;
+        session.recorder.thread_ended(handled::describe(thread, error.as_ref()));
+        handled::forget();
+        Some(())
+    });
 }
 
 /// Lets go of the device and the interpreter, ahead of the end.

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 
 use super::record;
+use crate::handled::Handled;
 use crate::routes::Route;
 use crate::session::Session;
 use crate::stacks::Stacks;
@@ -32,7 +33,7 @@ pub struct Options {
     times_device: bool,
 }
 
-fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+pub(super) fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
@@ -76,13 +77,14 @@ pub fn check_spool(text: &str) -> PyResult<()> {
 #[pyfunction]
 pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
     let stacks = Stacks::new(py);
+    let hang_timeout = options.hang_timeout.and_then(|it| Duration::try_from_secs_f64(it).ok());
     let settings = Settings {
         folder: options.folder,
         max_bytes: options.max_bytes,
         spooling: options.spool.parse().unwrap_or_default(),
         steps: Steps { start: options.steps.0, end: options.steps.1 },
-        watches_hangs: options.hang_timeout.is_some(),
-        stall_after: Settings::stall_after(options.hang_timeout.and_then(|it| Duration::try_from_secs_f64(it).ok())),
+        hang_timeout,
+        stall_after: Settings::stall_after(hang_timeout),
         main_thread: OsThread(options.main_thread),
         driver: (options.device_kind == "cuda").then(cuda).flatten().map(|cuda| Box::new(cuda) as Box<dyn Driver>),
         times_device: options.times_device,
@@ -91,7 +93,7 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
     if stacks.needs_gil() {
         recorder.note("this Python's frames cannot be read without the GIL, so a stall that holds it has no stacks");
     }
-    Session::begin(recorder, stacks, adapter, options.device_kind, options.blocking_wait, options.idle_groups);
+    Session::begin(recorder, stacks, Handled::of(py), adapter, options.device_kind, options.blocking_wait, options.idle_groups);
 }
 
 #[pyfunction]

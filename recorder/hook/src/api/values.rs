@@ -19,6 +19,11 @@ impl Value for Bound<'_, PyAny> {
         Some(Tensor { dtype, count, address: address.filter(|&address| address != 0 && count > 0) })
     }
 
+    fn dims(&self) -> Option<Vec<u64>> {
+        let dims: Vec<u64> = self.getattr_opt(intern!(self.py(), "shape")).or_pass_on()??.extract().ok()?;
+        (dims.len() > 1).then_some(dims)
+    }
+
     fn location(&self) -> Option<Location> {
         let py = self.py();
         let device = self.getattr_opt(intern!(py, "device")).or_pass_on()??;

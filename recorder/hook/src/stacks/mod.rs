@@ -22,16 +22,24 @@ use layout::Layout;
 pub use memory::Memory;
 use pyo3::ffi;
 use pyo3::prelude::*;
+pub use with_gil::{frame_at, frames_from};
 
 use crate::interruptions::Interruptible;
 
 /// How many frames a stack keeps, from the innermost.
-const MAX_DEPTH: usize = 128;
+pub const MAX_DEPTH: usize = 128;
 
 static TORCH_FOLDER: OnceLock<String> = OnceLock::new();
 
 pub fn frame(file: String, line: Option<u32>, function: String) -> Frame {
     Frame::of_python(file, line, function, TORCH_FOLDER.get().map(String::as_str))
+}
+
+/// From here on, torch's frames are told from the job's.
+pub fn find_torch(py: Python<'_>) {
+    if let Some(folder) = torch_folder(py).or_pass_on().flatten() {
+        TORCH_FOLDER.get_or_init(|| folder);
+    }
 }
 
 /// As frames have it, which in a packed program differs from `torch.__file__`.
@@ -56,9 +64,7 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn new(py: Python<'_>) -> Self {
-        if let Some(folder) = torch_folder(py).or_pass_on().flatten() {
-            TORCH_FOLDER.get_or_init(|| folder);
-        }
+        find_torch(py);
         // SAFETY: the GIL is held.
         let interpreter = Arc::new(AtomicUsize::new(unsafe { ffi::PyInterpreterState_Get() } as usize));
         let layout = Layout::of(py).filter(|layout| layout.agrees_with_python(py));
@@ -118,7 +124,7 @@ impl StackSource for Reader {
     }
 }
 
-fn this_thread_state() -> usize {
+pub fn this_thread_state() -> usize {
     // SAFETY: this reads a thread-local, and is documented to work without the GIL.
     unsafe { ffi::PyGILState_GetThisThreadState() as usize }
 }

@@ -18,16 +18,19 @@ pub fn this_thread(py: Python<'_>) -> PyResult<Vec<Frame>> {
     frames_from(py.import("sys")?.call_method0("_getframe")?)
 }
 
-fn frames_from(mut frame: Bound<'_, PyAny>) -> PyResult<Vec<Frame>> {
+pub fn frames_from(mut frame: Bound<'_, PyAny>) -> PyResult<Vec<Frame>> {
     let mut frames = Vec::new();
     while !frame.is_none() && frames.len() < MAX_DEPTH {
-        let code = frame.getattr("f_code")?;
-        let text = |name| PyResult::Ok(code.getattr(name)?.cast::<PyString>()?.to_string_lossy().into_owned());
-        let line = frame.getattr("f_lineno")?.extract().ok().filter(|&line| line > 0);
-        frames.push(super::frame(text("co_filename")?, line, text("co_name")?));
+        frames.push(frame_at(&frame, &frame.getattr("f_lineno")?)?);
         frame = frame.getattr("f_back")?;
     }
     Ok(frames)
+}
+
+pub fn frame_at(frame: &Bound<'_, PyAny>, line: &Bound<'_, PyAny>) -> PyResult<Frame> {
+    let code = frame.getattr("f_code")?;
+    let text = |name| PyResult::Ok(code.getattr(name)?.cast::<PyString>()?.to_string_lossy().into_owned());
+    Ok(super::frame(text("co_filename")?, line.extract().ok().filter(|&line| line > 0), text("co_name")?))
 }
 
 /// Gives nothing if the GIL cannot be had soon. At most one thread is ever left waiting for it.

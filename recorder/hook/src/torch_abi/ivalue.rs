@@ -60,6 +60,8 @@ type Getter<T> = unsafe extern "C" fn(tensor: *const IValue, out: *mut T) -> i32
 
 struct Api {
     numel: Getter<i64>,
+    dim: Getter<i64>,
+    sizes: Getter<usize>,
     dtype: Getter<i32>,
     layout: Getter<i32>,
     device_type: Getter<i32>,
@@ -78,6 +80,8 @@ pub fn link() -> Result<(), String> {
     let api = unsafe {
         Api {
             numel: symbol("aoti_torch_get_numel")?,
+            dim: symbol("aoti_torch_get_dim")?,
+            sizes: symbol("aoti_torch_get_sizes")?,
             dtype: symbol("aoti_torch_get_dtype")?,
             layout: symbol("aoti_torch_get_layout")?,
             device_type: symbol("aoti_torch_get_device_type")?,
@@ -134,6 +138,13 @@ impl Value for IValue {
         let has_data = count > 0 && self.property(|api| api.layout)? == STRIDED;
         let address = has_data.then(|| self.property(|api| api.data)).flatten().filter(|&address| address != 0);
         Some(Tensor { dtype: dtype(self.property(|api| api.dtype)?), count, address })
+    }
+
+    fn dims(&self) -> Option<Vec<u64>> {
+        let dim = usize::try_from(self.property(|api| api.dim)?).ok().filter(|&dim| dim > 1)?;
+        let sizes = self.property(|api| api.sizes).filter(|&address| address != 0)?;
+        // SAFETY: the tensor, which is alive, holds a size for each of its dimensions there.
+        Some(unsafe { std::slice::from_raw_parts(sizes as *const u64, dim) }.to_vec())
     }
 
     fn location(&self) -> Option<Location> {

@@ -32,7 +32,7 @@ impl Options {
             max_bytes: variable("MAX_SIZE", max_size).or(max_size(DEFAULT_MAX_SIZE).ok())?,
             spooling: variable("SPOOL", str::parse).unwrap_or_default(),
             steps: Steps::default(),
-            watches_hangs: hang_timeout.is_some(),
+            hang_timeout,
             stall_after: Settings::stall_after(hang_timeout),
             main_thread: MAIN_THREAD,
             // SAFETY: the only streams that it is given are those that NCCL is about to use or has just used.

@@ -71,7 +71,8 @@ impl<'a> Case<'a> {
     }
 
     pub fn last_issue(self, rank: Rank) -> Option<Spot> {
-        self.job.rank(rank).issues().next_back().map(|(call, _)| (rank, call.id))
+        let history = self.job.rank(rank);
+        history.issues().rfind(|&(call, _)| !history.is_in_background(call)).map(|(call, _)| (rank, call.id))
     }
 
     pub fn key(self, spot: Spot) -> Option<OpKey> {
@@ -110,9 +111,23 @@ impl<'a> Case<'a> {
         parted.copied().map(Site::from).or_else(|| self.site(spot))
     }
 
+    /// The job's lines further out than a finding's, from the first of its calls that came that way.
+    pub fn called_from(self, finding: &Finding) -> Vec<String> {
+        const MOST_CALLS: usize = 8;
+        let Some(line) = finding.line() else { return Vec::new() };
+        let spots = finding.anchors.iter().take(MOST_CALLS).chain(finding.anchors.iter().rev().take(MOST_CALLS));
+        let mut spots = spots.filter(|spot| self.job.rank(spot.0).calls.get(spot.1).is_some());
+        let callers = spots.find_map(|&spot| {
+            let lines = Vec::from_iter(Site::own_frames(self.frames(spot)).into_iter().map(Frame::site));
+            Some(lines[lines.iter().position(|it| *it == line)? + 1..].to_vec())
+        });
+        callers.unwrap_or_default()
+    }
+
     /// Points a finding at a call.
     pub fn about(self, spot: Spot, finding: Finding) -> Finding {
-        Finding { key: self.key(spot), site: self.site(spot), ..finding }
+        let called_from = Site::own_frames(self.frames(spot)).into_iter().skip(1).map(Frame::site).collect();
+        Finding { key: self.key(spot), site: self.site(spot), called_from, ..finding }
     }
 
     /// When the last of these calls was made, on rank 0's clock, for telling which of two findings came first.

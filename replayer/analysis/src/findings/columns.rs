@@ -47,7 +47,10 @@ type Window = (Vec<Cell>, Vec<Cell>, bool);
 
 fn around(case: Case<'_>, (rank, anchor): Spot) -> Window {
     let history = case.job.rank(rank);
-    let shown = |call: &Call<'_>| matches!(call.action(), Action::Issue(_) | Action::NewGroup);
+    let is_aside = history.calls.get(anchor).is_some_and(|call| history.is_in_background(call));
+    let shown = |call: &Call<'_>| {
+        matches!(call.action(), Action::Issue(_) | Action::NewGroup) && (is_aside || !history.is_in_background(*call))
+    };
     let cell = |call: Call<'_>| {
         let spot = (rank, call.id);
         Cell { call: case.ops(spot).unwrap_or_else(|| case.what(spot)), key: call.key(), site: case.site(spot) }

@@ -65,7 +65,7 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
     let finding = |(pg_id, spots): (PgId, Vec<Spot>)| {
         let (who, members) = (words::capital(words::ranks_at(&spots)), words::ranks(&case.job.groups[&pg_id].ranks));
         let message = format!("{who} issued {}, and that group has only {members}.", case.what_and_where(spots[0]));
-        let finding = case.about(spots[0], Finding::new(Kind::GroupMismatch, spots.iter().map(|s| s.0), message));
+        let finding = case.about(spots[0], Finding::new(Kind::GroupMismatch, spots.iter().map(|s| s.0), message).proved_if(true));
         Finding { anchors: spots, ..finding }
     };
     by_group.into_iter().map(finding).collect()
@@ -164,7 +164,7 @@ fn compare(case: Case<'_>, stuck: &[Rank], parting: usize) -> Option<Finding> {
     }
     let culprits = all_agreeing.iter().skip(usize::from(!undecided)).flatten().copied();
     let (shown, other) = if skips(all_agreeing[1][0], all_agreeing[0][0]) { (usual, odd) } else { (odd, usual) };
-    let finding = Finding::new(Kind::GroupMismatch, culprits, message);
+    let finding = Finding::new(Kind::GroupMismatch, culprits, message).proved_if(!tied);
     Some(Finding {
         advice: if is_split { splits::ADVICE } else { finding.advice },
         site: shown.and_then(|shown| case.parting_site(shown, other.unwrap_or(shown))),

@@ -3,10 +3,10 @@
 use commtrace_model::History;
 use commtrace_schemas::{End, EndState, Frame, Rank, Site};
 
-use super::case::Case;
+use super::case::{Case, Spot};
 use super::evidence::SECOND_NS;
-use super::telling::{OF_A_CASUALTY, OF_A_STOP};
-use super::{Finding, Kind, words};
+use super::telling::{OF_A_CASUALTY, OF_A_LOST_PEER, OF_A_STOP, OF_EITHER, OF_HARDWARE, mentions};
+use super::{FaultIn, Finding, Kind, words};
 
 const SIGINT: i32 = 2;
 const SIGABRT: i32 = 6;
@@ -49,9 +49,11 @@ fn by_keyboard(end: &End) -> bool {
 fn death(case: Case<'_>, history: &History, is_stuck: bool) -> Death {
     let (rank, end) = (history.rank, &history.end);
     let failed_ns = case.evidence.failure(rank).map(|call| history.call(call).returned_ns());
-    let mentions = |names: &[&str]| end.exception.as_ref().is_some_and(|text| names.iter().any(|n| text.contains(n)));
+    let mentions = |words: &[&str]| mentions(end.exception.as_deref(), words);
     let fate = if by_keyboard(end) || (was_stopped(end) && mentions(&OF_A_STOP)) {
         Fate::Stopped
+    } else if failed_creation(case, rank).is_some() && end.exception.as_deref().is_some_and(is_own_in_creation) {
+        Fate::Own
     } else if failed_ns.is_some() || mentions(&OF_A_CASUALTY) {
         Fate::Casualty
     } else if end.exception.is_some() {
@@ -66,6 +68,27 @@ fn death(case: Case<'_>, history: &History, is_stuck: bool) -> Death {
         Fate::Own
     };
     Death { t_ns: failed_ns.flatten().or(history.end_ns).unwrap_or(0), fate, rank }
+}
+
+fn failed_creation(case: Case<'_>, rank: Rank) -> Option<Spot> {
+    case.evidence.failure(rank).map(|call| (rank, call)).filter(|&spot| case.call(spot).new_group().is_some())
+}
+
+/// Whether an exception from a group's creation is the rank's own, and not for want of another rank.
+pub(super) fn is_own_in_creation(exception: &str) -> bool {
+    End::timeout_words(exception).next().is_none() && !mentions(Some(exception), &OF_A_LOST_PEER)
+}
+
+/// Whose fault it is that a rank raised an exception.
+pub(super) fn fault_of(exception: &str) -> FaultIn {
+    let mentions = |words: &[&str]| mentions(Some(exception), words);
+    if mentions(&OF_HARDWARE) {
+        FaultIn::Host
+    } else if mentions(&OF_EITHER) || mentions(&OF_A_CASUALTY) || mentions(&OF_A_STOP) {
+        FaultIn::Unknown
+    } else {
+        FaultIn::Code
+    }
 }
 
 /// The ranks whose deaths were no consequence of anything else. There are none if the job was stopped as a whole.
@@ -135,10 +158,40 @@ pub(super) fn finding(case: Case<'_>, victims: &[Rank]) -> Finding {
         (None, Some(last)) => format!(" Its last op was {}.", case.what_and_where(last)),
         (None, None) => words::no_op(history),
     };
-    let also = if victims.len() > 1 { format!(" So did {}.", words::ranks(&victims[1..])) } else { String::new() };
-    let message = format!("Rank {} {}.{place}{also}", history.rank, cause.trim_end_matches('.'));
+    let creating = failed_creation(case, history.rank).map(|spot| format!(" That was in {}.", case.what(spot)));
+    let (cause, creating) = (cause.trim_end_matches('.'), creating.unwrap_or_default());
+    let manner = |rank: Rank| {
+        let end = &case.job.rank(rank).end;
+        (words::ending(case.job.rank(rank)), Site::of(&end.traceback), end.exit_code)
+    };
+    let first = manner(history.rank);
+    let (alike, unlike): (Vec<Rank>, Vec<Rank>) = victims[1..].iter().partition(|&&rank| manner(rank) == first);
+    let is_everyone = alike.len() + 1 == case.job.ranks.len() && !alike.is_empty() && end.exception.is_some();
+    let message = match is_everyone {
+        true => format!("All ranks {cause}.{place}{creating} No rank is worse than another."),
+        false if alike.is_empty() => format!("Rank {} {cause}.{place}{creating}", history.rank),
+        false => format!("Rank {} {cause}.{place}{creating} So did {}.", history.rank, words::ranks(&alike)),
+    };
 
-    let mut finding = Finding::new(Kind::RankDied, victims.iter().copied(), message);
+    // A rank that was merely the first to go of those that communication failed under may be a victim too.
+    let fate = death(case, history, false).fate;
+    let mut finding = Finding::new(Kind::RankDied, victims.iter().copied(), message).proved_if(fate != Fate::Casualty);
+    let fault = |rank: &Rank| match &case.job.rank(*rank).end {
+        End { exception: Some(exception), .. } => fault_of(exception),
+        End { signal: None, exit_code: Some(..128), .. } => FaultIn::Code,
+        _ => FaultIn::Unknown,
+    };
+    finding.fault_in = match fault(&history.rank) {
+        FaultIn::Unknown if is_everyone && fate == Fate::Own => FaultIn::Code,
+        first if victims.iter().all(|rank| fault(rank) == first) => first,
+        _ => FaultIn::Unknown,
+    };
+    if is_everyone {
+        finding.advice = "Read any rank's log. The same on all ranks points to the code, its settings or its data.";
+    }
+    finding.details.extend(end.reason.clone().filter(|_| end.exception.is_some()));
+    let at_once = |&rank: &Rank| format!("at the same time, rank {rank} {}", words::ending(case.job.rank(rank)));
+    finding.details.extend(unlike.iter().take(4).map(at_once));
     finding.key = last.and_then(|last| case.key(last));
     finding.site = site.or_else(|| case.site(last?));
     finding.details.extend(words::stack("traceback", &traceback));

@@ -7,12 +7,22 @@ use commtrace_schemas::{End, EndState, Rank};
 use rustc_hash::FxHashSet;
 
 use super::case::{Case, Spot};
+use super::pause::{self, Patience};
 use super::waits::{Waits, waiting};
-use super::{Finding, Kind, deaths, imported, stalls, words};
+use super::{Finding, Kind, deaths, imported, outside, stalls, threads, words};
 
 /// `has_cause` says that an error has been found already. Then only what cannot follow from it is added.
-pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], has_cause: bool) -> Vec<Finding> {
-    let (chain, mut roots) = follow_chains(case, waits);
+pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], patience: Patience<'_>, has_cause: bool) -> Vec<Finding> {
+    let is_frozen = |history: &History| case.evidence.frozen_ns(history.rank).is_some();
+    if patience.is_pause() && !case.job.ranks.iter().any(is_frozen) {
+        let (chain, roots) = follow_chains(case, waits, |(rank, _)| case.job.rank(rank).end.state == EndState::Stalled);
+        let found = pause::waiting(patience, waits, &chain, &roots).or_else(|| interrupted(case));
+        return found.into_iter().filter(|_| !has_cause).collect();
+    }
+    if let Some(finding) = (!has_cause).then(|| outside::latecomers(case)).flatten() {
+        return vec![finding];
+    }
+    let (chain, mut roots) = follow_chains(case, waits, |(rank, call)| case.evidence.is_stuck(rank, call));
     let needless = stalls::needless_waits(case, waits, order);
     let in_needless: FxHashSet<_> = needless.iter().map(|&(_, (rank, _))| rank).collect();
     let stuck = chain.iter().flat_map(|blocked| waiting(blocked)).filter(|s| case.evidence.is_stuck(s.0, s.1));
@@ -22,6 +32,11 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], has
     roots.retain(|rank, _| !victims.contains(rank) && !in_needless.contains(rank));
     // Libraries abort on a mismatch, and people kill the ranks of a job that hangs.
     victims.retain(|&rank| !has_cause || case.evidence.unfinished(rank).is_empty());
+
+    // A wait in the background is a hang only if nothing else goes on.
+    if patience.is_known() && patience.quiet_ns().is_none() && chain.iter().all(|it| threads::is_aside(case, it)) {
+        roots.clear();
+    }
 
     // A frozen rank explains every wait, unless all are frozen, as in a suspended job.
     let awake_and_stuck = stuck.iter().any(|&rank| case.evidence.frozen_ns(rank).is_none());
@@ -47,7 +62,7 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], has
         findings.insert(if died_waiting { findings.len() } else { 0 }, deaths::finding(case, &victims));
     }
     if findings.is_empty() && !has_cause {
-        findings = unawaited(case, waits);
+        findings = unawaited(case, waits, patience);
     }
     if let Some(first) = findings.first_mut() {
         first.details.extend(waits.describe_all(&chain));
@@ -62,9 +77,13 @@ pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], has
 
 /// The blocked calls at which ranks were stuck, with those that these wait for, and the ranks at the chains' ends. Each
 /// of those comes with a place where it is awaited, and such places are first in the list.
-fn follow_chains<'a>(case: Case<'_>, waits: &Waits<'a>) -> (Vec<&'a Blocked>, BTreeMap<Rank, &'a Blocked>) {
+fn follow_chains<'a>(
+    case: Case<'_>,
+    waits: &Waits<'a>,
+    waits_long: impl Fn(Spot) -> bool,
+) -> (Vec<&'a Blocked>, BTreeMap<Rank, &'a Blocked>) {
     let is_stuck = |blocked: &Blocked| {
-        let stuck = |&(rank, call): &(Rank, Option<_>)| case.evidence.is_stuck(rank, call.unwrap_or_default());
+        let stuck = |&(rank, call): &(Rank, Option<_>)| waits_long((rank, call.unwrap_or_default()));
         let stalled = |absence: &Absence| case.evidence.has_stalled(absence.rank);
         let for_good = blocked.present.iter().any(stuck) || blocked.absent.iter().any(stalled);
         for_good && !case.job.groups[&waits.group(blocked)].idle
@@ -90,9 +109,11 @@ fn follow_chains<'a>(case: Case<'_>, waits: &Waits<'a>) -> (Vec<&'a Blocked>, BT
 }
 
 /// For ranks that stalled with nobody waiting for them.
-fn unawaited(case: Case<'_>, waits: &Waits<'_>) -> Vec<Finding> {
+fn unawaited(case: Case<'_>, waits: &Waits<'_>, patience: Patience<'_>) -> Vec<Finding> {
     if waits.all_blocked.iter().any(|blocked| case.job.groups[&waits.group(blocked)].idle) {
         return Vec::new();
+    } else if patience.is_known() {
+        return Vec::from_iter(patience.quiet_ns().map(|quiet_ns| outside::all_quiet(case, quiet_ns)));
     }
     let stalled = case.job.ranks.iter().filter(|history| case.evidence.has_stalled(history.rank));
     // Without returns or a stack, the trace does not say that a rank ever came out of its last op.

@@ -9,8 +9,6 @@ use commtrace_schemas::{EndState, Origin, PgId, Rank};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::telling::speaks_of_timeout;
-
 pub(super) const SECOND_NS: u64 = 1_000_000_000;
 /// A rank that never found itself stalled is taken as stuck only after this long.
 const PATIENCE_NS: u64 = 10 * SECOND_NS;
@@ -22,6 +20,7 @@ pub(super) struct Evidence<'a> {
     /// `None` for a rank without calls, which has `of_none`.
     ranks: Vec<Option<Box<RankEvidence>>>,
     of_none: RankEvidence,
+    heeds_background: bool,
 }
 
 #[derive(Default)]
@@ -42,7 +41,26 @@ impl<'a> Evidence<'a> {
     pub fn of(job: &'a Job) -> Self {
         let has_completions = job.ranks.iter().flat_map(|it| it.calls.distinct()).any(|(call, _)| call.is_done());
         let of = |it: &History| (!it.calls.is_empty()).then(|| Box::new(RankEvidence::of(job, it, has_completions)));
-        Self { job, ranks: job.ranks.par_iter().map(of).collect(), of_none: RankEvidence::default() }
+        let mut this = Self { job, ranks: job.ranks.par_iter().map(of).collect(), of_none: <_>::default(), heeds_background: true };
+        if job.ranks.iter().any(|history| !history.background.is_empty()) {
+            let is_held = |history: &History| {
+                this.unfinished(history.rank).iter().any(|&call| !history.is_in_background(history.call(call)))
+            };
+            let stands = |history: &History| history.has_stall() || history.end.state == EndState::Finished;
+            this.heeds_background = !job.ranks.iter().any(is_held) && job.ranks.iter().all(stands);
+        }
+        if !this.heeds_background {
+            for (history, evidence) in job.ranks.iter().zip(&mut this.ranks).filter_map(|(it, own)| Some((it, own.as_mut()?))) {
+                evidence.unfinished.retain(|&call| !history.is_in_background(history.call(call)));
+            }
+        }
+        this
+    }
+
+    /// Whether a call is of a thread in the background, whose waits matter only once all else stands still for no reason.
+    pub fn is_aside(&self, rank: Rank, call: CallId) -> bool {
+        let history = self.job.rank(rank);
+        !self.heeds_background && history.calls.get(call).is_some_and(|call| history.is_in_background(call))
     }
 
     fn rank(&self, rank: Rank) -> &RankEvidence {
@@ -87,7 +105,7 @@ impl<'a> Evidence<'a> {
     pub fn has_stalled(&self, rank: Rank) -> bool {
         let history = self.job.rank(rank);
         let may_be_brief =
-            self.job.run.origin == Origin::Recorded && history.stall.is_none() && history.end_ns.is_some();
+            self.job.run.origin == Origin::Recorded && !history.has_stall() && history.end_ns.is_some();
         history.end.state == EndState::Stalled && !may_be_brief
     }
 
@@ -102,11 +120,11 @@ impl<'a> Evidence<'a> {
     /// Whether a rank that never got through a call was stuck there, and not just caught on its way.
     pub fn is_stuck(&self, rank: Rank, call: CallId) -> bool {
         let history = self.job.rank(rank);
-        let timed_out = history.end.exception.as_deref().is_some_and(speaks_of_timeout);
-        let patience_ns = match (&history.stall, history.end.state) {
-            (Some(_), _) => 0,
-            (None, EndState::Stalled) => BRIEF_NS,
-            (None, _) => PATIENCE_NS,
+        let timed_out = history.end.has_timed_out();
+        let patience_ns = match (history.has_stall(), history.end.state) {
+            (true, _) => 0,
+            (false, EndState::Stalled) => BRIEF_NS,
+            (false, _) => PATIENCE_NS,
         };
         let usual_ns = || self.rank(rank).longest_gap_ns.get_or_init(|| history.longest_gap_ns()).saturating_mul(2);
         self.has_stalled(rank)
@@ -147,8 +165,9 @@ impl RankEvidence {
         }
         this.waited_out.sort();
         if !has_finished && history.calls.distinct().any(|(call, _)| call.returned() == Return::Failed) {
+            let is_work = |call: &Call<'_>| !history.is_in_background(*call);
             let is_recovery = |call: &Call<'_>| call.wait().is_some() && call.returned() == Return::Returned;
-            let since = history.calls.iter().rev().take_while(|call| !is_recovery(call));
+            let since = history.calls.iter().rev().filter(is_work).take_while(|call| !is_recovery(call));
             this.failure = since.filter(|call| call.returned() == Return::Failed).last().map(|call| call.id);
         }
         this.destroyed =

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use commtrace_model::CallId;
-use commtrace_schemas::{OpKey, Rank, Site};
+use commtrace_schemas::{Difference, OpKey, Rank, Site};
 use serde::{Serialize, Serializer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,8 +26,28 @@ pub enum Kind {
     ChainedGraphGroups,
     MixedGraphModes,
     NeverWaited,
+    SkippedOptimizerStep,
     Straggler,
+    Waiting,
     Interrupted,
+}
+
+/// How sure it is that the culprits are the ones at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Confidence {
+    /// The trace fits another story too.
+    Suspected,
+    Proved,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultIn {
+    /// It would happen on any machine.
+    Code,
+    Host,
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -43,6 +63,8 @@ pub enum Severity {
 pub struct Finding {
     pub kind: Kind,
     pub severity: Severity,
+    pub confidence: Confidence,
+    pub fault_in: FaultIn,
     /// In ascending order. A rank that only waits for a culprit is not one.
     pub culprits: Vec<Rank>,
     /// The op in question, by its key on a culprit, or on another rank if the culprits never issued it.
@@ -50,6 +72,8 @@ pub struct Finding {
     /// The line to look at.
     #[serde(flatten, serialize_with = "Site::fields")]
     pub site: Option<Site>,
+    /// The job's lines further out through which it came to that one, innermost first.
+    pub called_from: Vec<String>,
     pub message: String,
     /// Further facts, a line each: where the other ranks were, the links of a cycle, a traceback.
     pub details: Vec<String>,
@@ -93,14 +117,37 @@ pub struct Cell {
 }
 
 impl Finding {
-    /// A finding with the severity and the advice that are usual for its kind.
+    /// A finding with the severity, the confidence, the fault and the advice that are usual for its kind.
     pub(super) fn new(kind: Kind, culprits: impl IntoIterator<Item = Rank>, message: String) -> Self {
         let mut culprits: Vec<_> = culprits.into_iter().collect();
         culprits.sort_unstable();
         culprits.dedup();
-        let (key, site, details, processes, columns, anchors) = Default::default();
-        let (severity, advice) = (kind.severity(), kind.advice());
-        Self { kind, severity, culprits, key, site, message, details, advice, processes, columns, anchors }
+        let (key, site, called_from, details, processes, columns, anchors) = Default::default();
+        let (severity, confidence, fault_in, advice) = (kind.severity(), kind.confidence(), kind.fault_in(), kind.advice());
+        Self {
+            kind,
+            severity,
+            confidence,
+            fault_in,
+            culprits,
+            key,
+            site,
+            called_from,
+            message,
+            details,
+            advice,
+            processes,
+            columns,
+            anchors,
+        }
+    }
+
+    pub(super) fn proved_if(self, is_proved: bool) -> Self {
+        Self { confidence: if is_proved { Confidence::Proved } else { Confidence::Suspected }, ..self }
+    }
+
+    pub fn is_proved(&self) -> bool {
+        self.confidence == Confidence::Proved
     }
 
     /// Its site's line, which unlike the site's callers does not depend on what other stacks the trace has.
@@ -114,6 +161,16 @@ impl Finding {
 }
 
 impl Kind {
+    pub(super) fn of(difference: Difference) -> Self {
+        match difference {
+            Difference::Kind => Self::OpMismatch,
+            Difference::Dtype => Self::DtypeMismatch,
+            Difference::Size => Self::SizeMismatch,
+            Difference::Root => Self::RootMismatch,
+            Difference::ReduceOp => Self::ReduceOpMismatch,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::MissingOp => "missing_op",
@@ -134,7 +191,9 @@ impl Kind {
             Self::ChainedGraphGroups => "chained_graph_groups",
             Self::MixedGraphModes => "mixed_graph_modes",
             Self::NeverWaited => "never_waited",
+            Self::SkippedOptimizerStep => "skipped_optimizer_step",
             Self::Straggler => "straggler",
+            Self::Waiting => "waiting",
             Self::Interrupted => "interrupted",
         }
     }
@@ -142,10 +201,26 @@ impl Kind {
     fn severity(self) -> Severity {
         use Kind::*;
         match self {
-            UnorderedGroups | ChainedGraphGroups | MixedGraphModes | NeverWaited | Straggler | Interrupted => {
-                Severity::Warning
-            }
+            UnorderedGroups | ChainedGraphGroups | MixedGraphModes | NeverWaited | SkippedOptimizerStep | Straggler | Waiting | Interrupted => Severity::Warning,
             _ => Severity::Error,
+        }
+    }
+
+    /// What a rank's own records show is proved. That it is the one of several which is wrong takes more.
+    fn confidence(self) -> Confidence {
+        use Kind::*;
+        match self {
+            LazyInit | RankDied | RankStalled | UnorderedGroups | ChainedGraphGroups | MixedGraphModes | NeverWaited
+            | SkippedOptimizerStep | Waiting | Interrupted => Confidence::Proved,
+            _ => Confidence::Suspected,
+        }
+    }
+
+    fn fault_in(self) -> FaultIn {
+        use Kind::*;
+        match self {
+            RankDied | RankStalled | UnexplainedHang | Straggler | Waiting | Interrupted => FaultIn::Unknown,
+            _ => FaultIn::Code,
         }
     }
 
@@ -196,6 +271,10 @@ impl Kind {
             Self::ChainedGraphGroups => "Capture each group's ops in a graph of its own, or run one of them eagerly.",
             Self::MixedGraphModes => "Have the ranks agree, in each step, on whether they launch the graph.",
             Self::NeverWaited => "Keep the handle and call wait() on it, or drop async_op=True.",
+            Self::SkippedOptimizerStep => {
+                "Have the ranks agree on whether to step, with an all_reduce of the condition, as a loss scaler does."
+            }
+            Self::Waiting => "Nothing, if this is a checkpoint or an evaluation. Check again later, or with --hang-timeout.",
             Self::Straggler => {
                 "Compare this rank's input sizes, data loading, GPU clocks and CPU load with the others'."
             }

@@ -1,13 +1,16 @@
 //! The diagnosis: what is wrong with a job, root cause first.
 //!
-//! [`check`] asks four questions. Each is put only about what the ones before it have left unexplained.
+//! [`check`] asks five questions. Each is put only about what the ones before it have left unexplained.
 //!
 //! 1. Do the ranks disagree on their groups (`creation`), or on an op (`disagreement`)? This needs only the plan's
 //!    matched ops, so it is answered for a job that finished too. [`commtrace_model::align`] finds where an op was skipped.
 //! 2. Do ranks wait for each other (`lazy_init`, `deadlock`)? The plan runs without data, past whatever the trace
 //!    proves to have completed (`evidence`), and the ranks that are left waiting form a graph (`waits`).
-//! 3. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots.
-//! 4. What passed here and can fail elsewhere (`hazards`)?
+//! 3. Whose fault is that? A hidden exception (`exceptions`) or a race (`threads`) says so, or else who first left its own
+//!    pattern (`habit`). That also finds the ranks that are out of step and run on. Without a past, the vote stands.
+//! 4. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots. In a live job
+//!    they are no error before the hang timeout (`pause`).
+//! 5. What passed here and can fail elsewhere (`hazards`)?
 
 mod case;
 mod columns;
@@ -18,16 +21,21 @@ mod deaths;
 mod disagreement;
 mod endings;
 mod evidence;
+mod exceptions;
 mod finding;
 mod group_order;
+mod habit;
 mod hazards;
 mod imported;
 mod lazy_init;
 mod missing;
 mod notes;
+mod outside;
+mod pause;
 mod stalls;
 mod symbol;
 pub mod telling;
+mod threads;
 mod unseen;
 mod vote;
 pub mod wait_graph;
@@ -36,12 +44,14 @@ mod words;
 
 use std::borrow::Cow;
 use std::collections::hash_map::Entry;
+use std::time::Duration;
 
 use case::Case;
 use commtrace_model::{Job, Options, Outcome, Plan, Selection, StepRange, simulate_past};
 use commtrace_schemas::{OpKey, PgId, Rank};
 use evidence::Evidence;
-pub use finding::{Cell, Column, Finding, Kind, Placement, Severity};
+pub use finding::{Cell, Column, Confidence, FaultIn, Finding, Kind, Placement, Severity};
+use pause::Patience;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use waits::Waits;
@@ -50,6 +60,8 @@ use waits::Waits;
 pub struct CheckOptions {
     /// Warns of what ROCm rejects, also if the trace is from another platform.
     pub rocm: bool,
+    /// How long a wait in a live job must last to be a hang, whatever the trace says.
+    pub hang_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -83,9 +95,10 @@ impl Diagnosis {
         !self.has_error() && (!self.finished || self.findings.iter().any(|finding| finding.kind == Kind::Interrupted))
     }
 
-    /// The hosts of the ranks that are to blame for an error or that straggle, each once.
+    /// The hosts of the ranks that are to blame for an error or that straggle, each once, unless the code is at fault.
     pub fn hosts(&self) -> Vec<&str> {
         let blaming = self.findings.iter().filter(|finding| finding.is_error() || finding.kind == Kind::Straggler);
+        let blaming = blaming.filter(|finding| finding.fault_in != FaultIn::Code);
         let hosts = blaming.flat_map(|finding| &finding.processes).filter_map(|process| process.host.as_deref());
         let mut seen = FxHashSet::default();
         hosts.filter(|&host| seen.insert(host)).collect()
@@ -103,6 +116,7 @@ pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -
         for finding in &mut findings {
             finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
             finding.columns = columns::of(case, finding);
+            exceptions::remark(case, finding);
         }
         let ops = job.op_count();
         let missing = missing::of(case, ops);
@@ -140,17 +154,32 @@ fn outcome(case: Case<'_>) -> Cow<'_, Outcome> {
 
 fn find(case: Case<'_>, options: &CheckOptions) -> Vec<Finding> {
     let (outcome, hazards) = rayon::join(|| outcome(case), || hazards::of_single_ranks(case, options));
-    let waits = Waits::new(case, if imported::trusts_blocked(case) { &outcome.all_blocked } else { &[] });
+    let all_blocked = threads::at_work(case, if imported::trusts_blocked(case) { &outcome.all_blocked } else { &[] });
+    let waits = Waits::new(case, &all_blocked);
 
     let mut explained = imported::guessed_groups(case);
-    let mut findings = creation::find(case, &waits, &mut explained);
+    let mut findings: Vec<Finding> = creation::find(case, &waits, &mut explained);
     let mut faults = lazy_init::find(case, &waits, &mut explained);
     faults.extend(deadlock::of_lone_messages(case, &waits, &mut explained));
     faults.extend(disagreement::find(case, &mut explained));
     faults.extend(deadlock::cycles(case, &waits, &explained));
     faults.sort_by_cached_key(|finding| case.moment(&finding.anchors));
-    findings.extend(faults);
-    findings.extend(endings::find(case, &waits, &outcome.order, !findings.is_empty()));
+    for fault in &mut faults {
+        fault.called_from = case.called_from(fault);
+    }
+    let mut warnings = Vec::<Finding>::new();
+    if let Some(cause) = exceptions::caught_in_creation(case).or_else(|| exceptions::hidden(case, &faults)) {
+        findings = vec![cause];
+    } else if findings.is_empty() && !faults.iter().any(threads::is_race) {
+        let races = Some(threads::silent_races(case)).filter(|races| !races.is_empty());
+        let judged = races.unwrap_or_else(|| habit::judge(case, &waits, faults));
+        (findings, warnings) = judged.into_iter().partition(Finding::is_error);
+    } else {
+        findings.extend(faults);
+    }
+    let hang_timeout_ns = options.hang_timeout.map(|it| u64::try_from(it.as_nanos()).unwrap_or(u64::MAX));
+    findings.extend(endings::find(case, &waits, &outcome.order, Patience { case, hang_timeout_ns }, !findings.is_empty()));
+    findings.extend(warnings);
     findings.extend(if findings.iter().any(Finding::is_error) { hazards } else { hazards::all(case, hazards) });
     unseen::vet(case, &mut findings);
     imported::vet(case, &mut findings);
@@ -173,7 +202,10 @@ fn fold(findings: Vec<Finding>, is_imported: bool) -> Vec<Finding> {
         let op = finding.key.filter(|_| finding.site.is_none() && is_about_op).map(op);
         match places.entry((finding.kind, finding.severity, finding.site.clone(), op)) {
             Entry::Occupied(place) => {
-                let (_, others): &mut (_, Vec<_>) = &mut folded[*place.get()];
+                let (first, others): &mut (Finding, Vec<_>) = &mut folded[*place.get()];
+                if finding.culprits.iter().any(|rank| first.culprits.binary_search(rank).is_err()) {
+                    first.confidence = first.confidence.min(finding.confidence);
+                }
                 others.extend(finding.culprits);
             }
             Entry::Vacant(place) => {

@@ -1,7 +1,7 @@
 //! A job that hung although its ranks agree and form no cycle: `rank_stalled` and `unexplained_hang`.
 
-use commtrace_model::{Action, Blocked, History, MatchedOpId, custom};
-use commtrace_schemas::{EndState, Frame, Rank, Site, ThreadId};
+use commtrace_model::{Action, Blocked, CallId, History, MatchedOpId, custom};
+use commtrace_schemas::{EndState, Frame, Handling, Rank, Site, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::case::{Case, Spot};
@@ -11,14 +11,20 @@ use super::{Finding, Kind, custom_hang, imported, words};
 /// The job's own frames at which a thread stood still, or those of another thread if the rank saved none of it.
 pub(super) fn saved_frames(history: &History, wanted: ThreadId) -> Vec<&Frame> {
     let threads = history.stall.iter().flat_map(|stall| &*stall.threads);
+    let threads = threads.filter(|it| it.thread.is_none_or(|id| id == wanted || !history.background.contains(&id)));
     let nearest = threads.min_by_key(|thread| (thread.thread != Some(wanted), thread.thread.is_none()));
     nearest.map_or_else(Vec::new, |thread| Frame::outside_runtime(&thread.frames).collect())
+}
+
+/// Those of the thread that does the job's work.
+pub(super) fn standing(history: &History) -> Vec<&Frame> {
+    saved_frames(history, history.head_of(history.work_lane()))
 }
 
 /// `rank_stalled`, for a rank that is in no op. `awaited` is where others wait for it, if they do.
 pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Blocked>) -> Finding {
     let history = case.job.rank(rank);
-    let frames = saved_frames(history, ThreadId(0));
+    let frames = standing(history);
     let last = case.last_issue(rank);
     let still_ns = history.stall.as_ref().and_then(|stall| history.end_ns?.checked_sub(stall.since_ns));
 
@@ -34,6 +40,10 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Blocked>) -> 
     finding.key = awaited.or(last).and_then(|spot| case.key(spot));
     finding.site = site.or_else(|| case.site(last?));
     finding.details.extend(words::stack("stack", &frames));
+    let has_ended = |(before, _, it): &(CallId, _, Handling)| {
+        it.ended && last.is_some_and(|last| *before > last.1 && it.thread == history.head_of(case.call(last).lane()))
+    };
+    finding.details.extend(history.handling.iter().any(has_ended).then(|| "the thread that issued it has ended".to_owned()));
     finding
 }
 

@@ -1,5 +1,7 @@
 //! The words of an exception or a remark that a diagnosis goes by. A redacted trace keeps these.
 
+use commtrace_schemas::End;
+
 /// Why an imported rank's end is unknown, if there was no file for it.
 pub const NO_FILE: &str = "its file is missing";
 pub const UNREADABLE_FILE: &str = "a rank's file could not be read";
@@ -16,18 +18,41 @@ const OF_A_LOSS: [&str; 7] = [
 pub(super) const OF_A_STOP: [&str; 2] = ["SystemExit", "SignalException"];
 pub(super) const OF_A_CASUALTY: [&str; 4] = ["DistBackendError", "DistNetworkError", "NCCL", "/gloo/"];
 
-fn timeout_words(exception: &str) -> impl Iterator<Item = &'static str> {
-    let text = exception.to_lowercase();
-    ["timed out", "timeout"].into_iter().filter(move |words| text.contains(words))
-}
+/// Of a peer that has gone.
+pub(super) const OF_A_LOST_PEER: [&str; 6] =
+    ["DistNetworkError", "Connection closed", "Connection reset", "Connection refused", "Broken pipe", "remote process"];
+pub(super) const OF_HARDWARE: [&str; 8] = [
+    "ECC error",
+    "uncorrectable",
+    "Xid",
+    "fallen off the bus",
+    "GPU is lost",
+    "NVLink",
+    "Input/output error",
+    "CUDA-capable device",
+];
+/// Of what a bug and a bad machine can both cause.
+pub(super) const OF_EITHER: [&str; 10] = [
+    "CUDA error",
+    "CUDA driver",
+    "AcceleratorError",
+    "CUBLAS",
+    "cuDNN",
+    "HIP error",
+    "No space left",
+    "Stale file handle",
+    "Cannot allocate memory",
+    "killed by signal",
+];
 
-pub(super) fn speaks_of_timeout(exception: &str) -> bool {
-    timeout_words(exception).next().is_some()
+pub(super) fn mentions(exception: Option<&str>, words: &[&str]) -> bool {
+    exception.is_some_and(|text| words.iter().any(|words| text.contains(words)))
 }
 
 pub fn telling_words(exception: &str) -> Vec<&'static str> {
-    let known = OF_A_STOP.into_iter().chain(OF_A_CASUALTY).filter(|words| exception.contains(words));
-    known.chain(timeout_words(exception)).collect()
+    let lost_peer = OF_A_LOST_PEER.into_iter().filter(|words| !OF_A_CASUALTY.contains(words));
+    let known = OF_A_STOP.into_iter().chain(OF_A_CASUALTY).chain(lost_peer).chain(OF_HARDWARE).chain(OF_EITHER);
+    known.filter(|words| exception.contains(words)).chain(End::timeout_words(exception)).collect()
 }
 
 pub fn loss_words(note: &str) -> Option<&'static str> {

@@ -7,7 +7,7 @@ use commtrace_schemas::{Rank, Site};
 
 use super::case::{Case, Spot};
 use super::evidence::Evidence;
-use super::{Finding, with_case, words};
+use super::{Finding, stalls, threads, with_case, words};
 
 #[derive(Debug, Default)]
 pub struct WaitGraph {
@@ -50,7 +50,7 @@ pub fn of(job: &Job, culprits: &[Rank]) -> WaitGraph {
 }
 
 fn of_case(case: Case<'_>, culprits: &[Rank]) -> WaitGraph {
-    let all_blocked = simulate_past(case.plan, case.evidence).all_blocked;
+    let all_blocked = threads::at_work(case, &simulate_past(case.plan, case.evidence).all_blocked).into_owned();
 
     // A rank may wait in several ops at once. It is shown in the first.
     let mut places = BTreeMap::<Rank, (Option<CallId>, &Blocked)>::new();
@@ -133,8 +133,6 @@ fn waits_in(case: Case<'_>, spot: Spot, is_culprit: bool) -> String {
 
 fn elsewhere(case: Case<'_>, rank: Rank) -> (String, Option<Site>) {
     let history = case.job.rank(rank);
-    let threads = history.stall.iter().flat_map(|stall| &*stall.threads);
-    let main = threads.min_by_key(|thread| thread.thread.map_or(u32::MAX, |id| id.0));
-    let frames = main.map_or(&history.end.traceback, |thread| &thread.frames);
-    (format!("{}, in no op", words::ending(history)), Site::of(frames))
+    let site = Site::of(stalls::standing(history)).or_else(|| Site::of(&history.end.traceback));
+    (format!("{}, in no op", words::ending(history)), site)
 }

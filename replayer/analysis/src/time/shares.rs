@@ -1,6 +1,6 @@
 //! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
 
-use commtrace_model::{History, Job, LaneId, Moment, Span, Spans, Table, stream_timings};
+use commtrace_model::{History, Job, Moment, Span, Spans, Table, stream_timings};
 use serde::Serialize;
 
 use super::Measures;
@@ -68,7 +68,7 @@ pub(super) struct Occupancy {
 
 impl Occupancy {
     pub fn of(job: &Job, history: &History, spans: &Spans<'_>) -> Self {
-        let (main, mut ends) = (history.step_stream(), steps::StepEnds::default());
+        let (main, lane, mut ends) = (history.step_stream(), history.work_lane(), steps::StepEnds::default());
         let (mut still, mut graphs, mut in_flight, mut has_spans) = (Vec::new(), Vec::new(), Vec::new(), false);
         stream_timings(job, history).for_each(|(moment, timing)| {
             ends.add(history, moment, timing);
@@ -83,7 +83,7 @@ impl Occupancy {
                 let is_untimed = call.is_in_graph() || (call.is_done() && span.is_none());
                 if is_untimed { &mut graphs } else { &mut still }.push(stall);
             }
-            if call.lane() == LaneId(0) && job.is_on_host(call) && job.blocks_on_ops(history, call) {
+            if call.lane() == lane && job.is_on_host(call) && job.blocks_on_ops(history, call) {
                 still.extend(call.t_ns().zip(call.returned_ns()).map(|(entered, left)| entered..left));
             }
         });

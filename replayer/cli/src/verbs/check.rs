@@ -1,6 +1,7 @@
 //! `commtrace check`.
 
 use std::path::Path;
+use std::time::Duration;
 
 use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_tails_first, check_whole};
@@ -35,10 +36,13 @@ pub struct Args {
     /// Read all of a long trace, also if its last ops show what is wrong
     #[arg(long)]
     whole: bool,
+    /// How long a wait in a live job must last to be a hang [default: as recorded, or 80% of its group's timeout]
+    #[arg(long, value_name = "SECONDS", value_parser = crate::input::seconds)]
+    hang_timeout: Option<Duration>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Print just the hosts of the ranks that are to blame, one a line
+    /// Print just the hosts that may be at fault, one a line
     #[arg(long, conflicts_with = "json")]
     hosts: bool,
 }
@@ -58,7 +62,7 @@ enum Platform {
 
 impl PlatformArgs {
     pub fn options(&self) -> CheckOptions {
-        CheckOptions { rocm: self.platform == Some(Platform::Rocm) }
+        CheckOptions { rocm: self.platform == Some(Platform::Rocm), ..CheckOptions::default() }
     }
 }
 
@@ -101,8 +105,8 @@ pub fn after_check(diagnosis: &Diagnosis, then: impl Fn(&str) -> Next, trace: &P
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let Checked { job, diagnosis, left_out, is_tail } =
-        diagnose(&args.input.open_stored()?, &args.platform.options(), args.whole);
+    let options = CheckOptions { hang_timeout: args.hang_timeout, ..args.platform.options() };
+    let Checked { job, diagnosis, left_out, is_tail } = diagnose(&args.input.open_stored()?, &options, args.whole);
     if args.json || args.hosts {
         diagnosis.notes.iter().for_each(output::warn);
         if diagnosis.is_inconclusive() {
@@ -110,7 +114,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         }
     }
     if args.hosts && diagnosis.has_error() && diagnosis.hosts().is_empty() {
-        output::warn("there is an error, and the trace names no host for it; run `check` without --hosts");
+        output::warn("there is an error, and no host is known to be at fault; run `check` without --hosts");
     }
     let report = Report { diagnosis: &diagnosis, ops_before: left_out.map_or(0, |it| it.ops), tails_only: is_tail };
     output::report(args.json, &report, || match args.hosts {

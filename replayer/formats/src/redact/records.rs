@@ -43,7 +43,7 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Process(it) => process(aliases, it).into(),
         Record::Device(it) => device(aliases, it).into(),
         Record::Stack(it) => rebuilt!(Stack from it; kept: id; frames: frames::all(aliases, frames),).into(),
-        Record::Thread(it) => rebuilt!(Thread from it; kept: id caller; name: thread_name(aliases, name),).into(),
+        Record::Thread(it) => rebuilt!(Thread from it; kept: id caller background; name: thread_name(aliases, name),).into(),
         Record::Stream(it) => rebuilt!(Stream from it; kept: id priority;).into(),
         Record::Note(it) => rebuilt!(Note from it; kept:; text: texts::remark(aliases, text),).into(),
         Record::Op(it) => op(aliases, it).into(),
@@ -67,6 +67,7 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Stall(it) => stall(aliases, it).into(),
         Record::Lost(it) => rebuilt!(Lost from it; kept:; reason: texts::remark(aliases, reason),).into(),
         Record::End(it) => end(aliases, it).into(),
+        Record::Handling(it) => handling(aliases, it).into(),
         Record::Reached(it) => rebuilt!(Reached from it; kept: call_ns lag_ns passed;).into(),
     }
 }
@@ -94,7 +95,7 @@ pub(super) fn run(aliases: &Aliases, run: Run) -> Run {
 pub(super) fn group(aliases: &Aliases, group: Group) -> Group {
     let is_tuning = |(name, value): &(String, String)| public::is_group_option(name) && value.parse::<i32>().is_ok();
     rebuilt! { Group from group;
-        kept: pg_id init parent high_priority idle guessed pairs nccl2;
+        kept: pg_id init parent high_priority idle guessed pairs nccl2 timeout_ns;
         ranks: numbers(ranks),
         name: name.map(|name| aliases.unless(public::is_group, "name", name)),
         backend: backend.map(|name| platform(aliases, name)),
@@ -109,7 +110,7 @@ fn process(aliases: &Aliases, process: Process) -> Process {
     let release =
         |(name, version): (String, String)| public::is_version_of(&name).then(|| (name, public::release(&version)));
     rebuilt! { Process from process;
-        kept:;
+        kept: hang_timeout_ns;
         host: host.map(|name| aliases.of("host", &name)),
         pid: pid.map(|pid| aliases.number("pid", &pid.to_string()) as u32),
         hook: hook.map(|name| platform(aliases, name)),
@@ -147,6 +148,7 @@ fn op(aliases: &Aliases, op: Op) -> Op {
             member root tag graph same_call scattered like;
         in_splits: numbers(in_splits),
         out_splits: numbers(out_splits),
+        dims: numbers(dims),
         name: name.map(|name| aliases.unless(public::is_op, "op", name)),
     }
 }
@@ -174,12 +176,20 @@ fn counts(counts: Counts) -> Counts {
 
 fn stall(aliases: &Aliases, stall: Stall) -> Stall {
     let stack = |it| rebuilt!(ThreadStack from it; kept: thread; frames: frames::all(aliases, frames), name: thread_name(aliases, name),);
-    rebuilt!(Stall from stall; kept: since_ns; threads: threads.into_inner().into_iter().map(stack).collect(),)
+    rebuilt!(Stall from stall; kept: since_ns early; threads: threads.into_inner().into_iter().map(stack).collect(),)
+}
+
+fn handling(aliases: &Aliases, handling: Handling) -> Handling {
+    rebuilt! { Handling from handling;
+        kept: thread ended;
+        exception: exception.map(|text| texts::exception(aliases, text)),
+        traceback: frames::all(aliases, traceback),
+    }
 }
 
 fn end(aliases: &Aliases, end: End) -> End {
     rebuilt! { End from end;
-        kept: state signal exit_code heartbeat_ns;
+        kept: state signal exit_code heartbeat_ns quiet_ns;
         exception: exception.map(|text| texts::exception(aliases, text)),
         traceback: frames::all(aliases, traceback),
         reason: reason.map(|text| texts::remark(aliases, text)),

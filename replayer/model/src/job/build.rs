@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::reading::{Buffers, Reader};
 use super::writing::Entries;
-use super::{Groups, History, Job, Kept, Memberships, Shared, any_source, custom, direct_peers};
+use super::{Groups, History, Job, Kept, Memberships, Shared, any_source, custom, direct_peers, endings};
 
 /// About what an op takes with its wait, their returns and its times.
 const BYTES_AN_OP: u64 = 16;
@@ -29,7 +29,7 @@ impl RankBuilder<'_> {
         self.read(history.rank, |reader| history.write(kept, reader))
     }
 
-    fn read(&mut self, rank: Rank, feed: impl FnOnce(&mut Reader<'_>)) -> History {
+    pub(super) fn read(&mut self, rank: Rank, feed: impl FnOnce(&mut Reader<'_>)) -> History {
         let mut reader = Reader::new(self.shared, rank, &mut self.buffers);
         feed(&mut reader);
         reader.finish(&mut self.silent)
@@ -103,6 +103,7 @@ impl Job {
         direct_peers::resolve(&mut job);
         any_source::resolve(&mut job);
         custom::complete_receipts(&mut job);
+        endings::settle(&mut job);
         job
     }
 

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use commtrace_schemas::{
-    Clock, Communicator, Counts, Device, End, Frame, Op, OpKey, Process, Rank, StackId, Stall, StepSource, StreamId,
+    Clock, Communicator, Counts, Device, End, Frame, Handling, Op, OpKey, Process, Rank, StackId, Stall, StepSource, StreamId,
     ThreadId,
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -47,13 +47,20 @@ pub struct RankData {
     /// By lane, the thread at its head. It is empty if there is only the main one.
     pub lane_heads: Vec<ThreadId>,
     pub thread_names: BTreeMap<ThreadId, String>,
+    /// The threads that run beside the job's work.
+    pub background: Vec<ThreadId>,
+    /// How many calls come before each step of an optimizer, whatever marks its steps.
+    pub optimizer_steps: Vec<u32>,
+    /// In order, each with its time and the call that it comes before. Exceptions that are over are left out, but for
+    /// those of a group's creation.
+    pub handling: Vec<(CallId, Option<u64>, Handling)>,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
     /// The streams whose priority is not 0.
     pub priorities: FxHashMap<StreamId, i32>,
     /// What the trace says of the rank's clock, each with its time.
     pub clocks: Vec<(Option<u64>, Clock)>,
-    /// Where its threads were when it stalled, if it made no call afterwards.
+    /// Where its threads were when it stood still, if it did no work afterwards.
     pub stall: Option<Stall>,
     /// A history stops at the first hole in the records, and its end is then unknown.
     pub is_cut_off: bool,
@@ -168,6 +175,34 @@ impl History {
         let (issues, mut last_ns) = (calls.filter(|call| call.issue().is_some() || call.is_in_graph()), None);
         let gaps = issues.filter_map(Call::t_ns).filter_map(|t_ns| Some(t_ns.saturating_sub(last_ns.replace(t_ns)?)));
         gaps.skip(usize::from(!self.is_resumed())).fold(self.before.longest_gap_ns, u64::max)
+    }
+
+    /// Whether it had stood still for long enough to call that a stall.
+    pub fn has_stall(&self) -> bool {
+        self.stall.as_ref().is_some_and(|stall| !stall.early)
+    }
+
+    pub fn head_of(&self, lane: LaneId) -> ThreadId {
+        self.lane_heads.get(lane.index()).copied().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn is_in_background(&self, call: Call<'_>) -> bool {
+        !self.background.is_empty() && self.background.contains(&self.head_of(call.lane()))
+    }
+
+    /// The lane that does the job's work: the one that marks steps, or else that moves the most data.
+    pub fn work_lane(&self) -> LaneId {
+        if let Some(mark) = self.steps.last().filter(|_| self.has_step_marks) {
+            return mark.lane;
+        }
+        let mut bytes = vec![0u64; self.lane_heads.len()];
+        for (call, repeats) in self.calls.distinct().take_while(|_| !self.lane_heads.is_empty()) {
+            let Some(issue) = call.issue().filter(|_| !self.is_in_background(call)) else { continue };
+            let (sum, size) = (&mut bytes[call.graph_run().map_or(call.lane(), |run| run.lane).index()], self.ops.size(issue.ops[0]));
+            *sum = sum.saturating_add(size.max(1).saturating_mul(repeats as u64));
+        }
+        LaneId::new((0..bytes.len()).rev().max_by_key(|&lane| bytes[lane]).unwrap_or(0))
     }
 
     /// Innermost first.

@@ -168,6 +168,7 @@ pub(super) fn hash(op: &Op) -> u64 {
     (op.key.pg_id, op.kind, op.in_count, op.out_count, op.stack, op.graph, op.in_place).hash(&mut hasher);
     (op.peer, op.root, op.tag, op.member, op.stream, op.thread, op.dtype, op.reduce_op, op.is_async).hash(&mut hasher);
     op.name.iter().for_each(|name| name.hash(&mut hasher));
+    op.dims.iter().for_each(|dim| dim.hash(&mut hasher));
     hasher.finish()
 }
 
@@ -175,8 +176,8 @@ pub(super) fn hash(op: &Op) -> u64 {
 pub(super) fn same(a: &Op, b: &Op) -> bool {
     macro_rules! all_equal {
         ($($field:ident)*) => {{
-            let Op { $($field,)* in_splits: _, out_splits: _ } = a;
-            $(*$field == b.$field)&&*
+            let Op { $($field,)* dims, in_splits: _, out_splits: _ } = a;
+            $(*$field == b.$field)&&* && dims.iter().eq(&b.dims)
         }};
     }
     all_equal!(key kind dtype in_count out_count is_async stack in_addr in_place stream thread out_addr reduce_op peer

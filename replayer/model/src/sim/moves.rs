@@ -11,7 +11,7 @@ pub(crate) enum Move {
     Launch(LaunchId),
     Mark(MarkId, QueueId),
     Await(MarkId, QueueId),
-    Block(MarkId),
+    Block(MarkId, CallId),
     /// It counts the other lane's moves.
     After(LaneId, u32),
 }
@@ -40,7 +40,7 @@ impl Move {
             Instr::Launch(launch) => Self::Launch(launch),
             Instr::Mark(mark, queue) => Self::Mark(mark, queue),
             Instr::Await(mark, queue) => Self::Await(mark, queue),
-            Instr::Block(mark) => Self::Block(mark),
+            Instr::Block(mark) => Self::Block(mark, line.call.unwrap_or_default()),
             Instr::After(lane, lines) => Self::After(lane, lines),
             // Time changes nothing about what can move.
             Instr::Pause(_) | Instr::Compute(..) | Instr::Step(_) | Instr::FirstStep(_) => return None,
@@ -48,10 +48,10 @@ impl Move {
         })
     }
 
-    /// The call in which it waits for other hosts.
+    /// The call in which it waits.
     pub fn call(self, program: &crate::Program) -> Option<CallId> {
         match self {
-            Self::Connect(_, call) => Some(call),
+            Self::Connect(_, call) | Self::Block(_, call) => Some(call),
             Self::Launch(launch) => Some(program.launch(launch).call),
             _ => None,
         }

@@ -16,6 +16,8 @@ pub struct Outcome {
     pub order: Vec<MatchedOpId>,
     /// What waits directly for other ranks, and what keeps those away. All that is merely queued behind it is left out.
     pub all_blocked: Vec<Blocked>,
+    /// The calls that hosts never come back from.
+    pub stops: Vec<(Rank, CallId)>,
 }
 
 /// What a trace proves about a real run. Libraries let some things pass that the model does not, such as a small send
@@ -76,7 +78,11 @@ pub fn simulate_past(plan: &Plan, witness: &impl Witness) -> Outcome {
         }
     }
     let all_blocked = blocked::find(plan, &sim, &hosts);
-    Outcome { completed: all_blocked.is_empty(), order, all_blocked }
+    let stops = plan.programs.iter().zip(&plan.moves).zip(&hosts).flat_map(|((program, moves), hosts)| {
+        let stopped = moves.iter().zip(hosts).filter(|(_, host)| host.stopped_by.is_some());
+        stopped.filter_map(|(moves, host)| Some((program.rank, moves[host.line].call(program)?)))
+    });
+    Outcome { completed: all_blocked.is_empty(), order, all_blocked, stops: stops.collect() }
 }
 
 /// Runs one lane until it stops, and says whether it moved.
@@ -97,7 +103,7 @@ fn run_lane(
             Move::Launch(launch) => until = Some(sim.launch(rank, launch)),
             Move::Mark(mark, queue) => sim.mark(rank, mark, queue),
             Move::Await(mark, queue) => sim.hold(rank, mark, queue),
-            Move::Block(mark) => until = Some(Until::Passed(mark)),
+            Move::Block(mark, _) => until = Some(Until::Passed(mark)),
             Move::After(other, moves) if hosts[other.index()].line < moves as usize => break,
             Move::After(..) => {}
         }

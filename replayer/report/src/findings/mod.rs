@@ -4,7 +4,7 @@ mod side_by_side;
 
 use std::collections::BTreeSet;
 
-use commtrace_analysis::findings::{Diagnosis, Finding, Placement, Severity};
+use commtrace_analysis::findings::{Diagnosis, FaultIn, Finding, Placement, Severity};
 use commtrace_model::Job;
 
 use crate::plain;
@@ -40,15 +40,27 @@ fn finding(finding: &Finding, with_ops: bool) -> String {
     title.extend(finding.site.iter().map(|site| format!(" at {site}")));
 
     let mut text = paragraph("", "  ", &title) + &paragraph("  ", "  ", &finding.message);
+    let callers = Vec::from_iter(finding.called_from.iter().take(SHOWN).map(String::as_str));
+    text.extend((!callers.is_empty()).then(|| paragraph("  - ", "    ", &format!("called from {}", callers.join(", from ")))));
     let places: Vec<_> = finding.processes.iter().filter_map(placement).collect();
-    let more = (places.len() > SHOWN).then(|| format!("{} more, which --hosts lists", places.len() - SHOWN));
+    let more = (places.len() > SHOWN).then(|| format!("{} more, which --json lists", places.len() - SHOWN));
     for line in finding.details.iter().chain(places.iter().take(SHOWN)).chain(&more) {
         text += &paragraph("  - ", "    ", line);
     }
+    text.extend(finding.is_error().then(|| paragraph("  - ", "    ", &certainty(finding))));
     if with_ops && finding.columns.len() > 1 {
         text += &format!("\n{}\n", side_by_side::table(&finding.columns));
     }
     text + &paragraph("  Try: ", "       ", finding.advice)
+}
+
+fn certainty(finding: &Finding) -> String {
+    let fault = match finding.fault_in {
+        FaultIn::Code => "the fault is in the code",
+        FaultIn::Host => "the fault is in the host",
+        FaultIn::Unknown => "the fault may be in the code or the host",
+    };
+    format!("{}; {fault}", if finding.is_proved() { "proved" } else { "suspected, not proved" })
 }
 
 /// `rank 2 ran on node-7, GPU 2 (GPU-5f…), pid 4242`.

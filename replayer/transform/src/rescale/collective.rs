@@ -116,6 +116,7 @@ impl Collective {
         if op.kind != self.kind {
             return;
         }
+        op.dims.clear();
         (op.dtype, op.root) = (self.dtype, self.root.map(|root| members[root]));
         let whole = |splits: Vec<u64>| (Some(sum(&splits)), splits);
         let (own, all) = match &self.shares {

@@ -42,7 +42,7 @@ pub fn scale_sizes(job: &mut Job, factor: f64) -> String {
 fn for_each_part(op: &mut Op, sizes: &FxHashMap<PgId, u64>, mut visit: impl FnMut(&mut u64)) {
     use OpKind::*;
     let size = sizes.get(&op.key.pg_id).copied().unwrap_or(1).max(1);
-
+    let counts = [op.in_count, op.out_count];
     let input = (matches!(op.kind, ReduceScatter | AllToAll | Scatter), &mut op.in_count, &mut op.in_splits);
     let output = (matches!(op.kind, AllGather | AllToAll | Gather), &mut op.out_count, &mut op.out_splits);
     for (is_divided, count, splits) in [input, output] {
@@ -57,5 +57,8 @@ fn for_each_part(op: &mut Op, sizes: &FxHashMap<PgId, u64>, mut visit: impl FnMu
             visit(&mut part);
             *count = part.saturating_mul(parts);
         }
+    }
+    if [op.in_count, op.out_count] != counts {
+        op.dims.clear();
     }
 }

@@ -2,10 +2,12 @@
 
 use std::io;
 
+use rustc_hash::FxHashSet;
+
 use super::{FRESH_NS, Header, Liveness, Shard};
 use crate::sink::Sink;
 use crate::stacks::SharedStack;
-use crate::{End, EndState, Entry, Note, Record, StackId};
+use crate::{End, EndState, Entry, Note, Record, StackId, ThreadId};
 
 /// Passes a shard's records on, but for an `end`, and notes what they say of the matter.
 pub(super) struct Ending<'a, S> {
@@ -13,30 +15,38 @@ pub(super) struct Ending<'a, S> {
     written: Option<Entry>,
     /// Whether the rank has made no call since it last found itself stalled.
     is_in_stall: bool,
+    background: FxHashSet<ThreadId>,
     ends_in_hole: bool,
     last_ns: u64,
 }
 
-fn ends_stall(record: &Record) -> bool {
-    matches!(record, Record::Op(_) | Record::Return(_) | Record::Step(_) | Record::GraphLaunch(_))
+/// The thread that a record shows to be moving.
+fn mover(record: &Record) -> Option<ThreadId> {
+    match record {
+        Record::Op(call) => Some(call.thread),
+        Record::Return(call) => Some(call.thread),
+        Record::Step(call) => Some(call.thread),
+        Record::GraphLaunch(call) => Some(call.thread),
+        _ => None,
+    }
 }
 
 impl<S: Sink> Sink for Ending<'_, S> {
-    /// With whether it ends a stall.
-    type Template = (S::Template, bool);
+    /// With its [`mover`].
+    type Template = (S::Template, Option<ThreadId>);
 
     fn template(&mut self, record: &Record) -> Self::Template {
-        (self.sink.template(record), ends_stall(record))
+        (self.sink.template(record), mover(record))
     }
 
     #[inline(always)]
-    fn row(&mut self, (template, ends_stall): Self::Template, t_ns: Option<u64>, values: &[u64]) {
-        self.observe(t_ns, ends_stall);
+    fn row(&mut self, (template, mover): Self::Template, t_ns: Option<u64>, values: &[u64]) {
+        self.observe(t_ns, mover);
         self.sink.row(template, t_ns, values);
     }
 
     fn stack(&mut self, t_ns: Option<u64>, id: StackId, stack: &SharedStack) {
-        self.observe(t_ns, false);
+        self.observe(t_ns, None);
         self.sink.stack(t_ns, id, stack);
     }
 
@@ -45,8 +55,13 @@ impl<S: Sink> Sink for Ending<'_, S> {
         if matches!(entry.record, Record::End(_)) {
             return self.written = Some(entry);
         }
-        self.observe(entry.t_ns, ends_stall(&entry.record));
-        self.is_in_stall |= matches!(entry.record, Record::Stall(_));
+        self.observe(entry.t_ns, mover(&entry.record));
+        match &entry.record {
+            Record::Stall(stall) => self.is_in_stall |= !stall.early,
+            Record::Thread(thread) if thread.background => _ = self.background.insert(thread.id),
+            Record::Thread(thread) => _ = self.background.remove(&thread.id),
+            _ => {}
+        }
         self.ends_in_hole = matches!(entry.record, Record::Lost(_));
         self.sink.entry(entry);
     }
@@ -58,12 +73,12 @@ impl<S: Sink> Sink for Ending<'_, S> {
 
 impl<'a, S: Sink> Ending<'a, S> {
     pub fn new(sink: &'a mut S) -> Self {
-        Self { sink, written: None, is_in_stall: false, ends_in_hole: false, last_ns: 0 }
+        Self { sink, written: None, is_in_stall: false, background: FxHashSet::default(), ends_in_hole: false, last_ns: 0 }
     }
 
     #[inline]
-    fn observe(&mut self, t_ns: Option<u64>, ends_stall: bool) {
-        self.is_in_stall &= !ends_stall;
+    fn observe(&mut self, t_ns: Option<u64>, mover: Option<ThreadId>) {
+        self.is_in_stall = self.is_in_stall && mover.is_none_or(|thread| self.background.contains(&thread));
         self.ends_in_hole = false;
         self.last_ns = self.last_ns.max(t_ns.unwrap_or(0));
     }
@@ -94,6 +109,7 @@ impl<'a, S: Sink> Ending<'a, S> {
             let text = "its last calls may be missing: it was killed before its spool was copied".to_owned();
             self.sink.entry(Entry::untimed(Note { text }));
         }
-        self.sink.entry(Entry { t_ns, record: End { heartbeat_ns: Some(status.heartbeat_ns), ..end }.into() });
+        let (heartbeat_ns, quiet_ns) = (Some(status.heartbeat_ns), status.quiet_ns());
+        self.sink.entry(Entry { t_ns, record: End { heartbeat_ns, quiet_ns, ..end }.into() });
     }
 }

@@ -84,6 +84,6 @@ impl<'a> Missed<'a> {
             calls.find(|spot| spot.0 == absence.rank).unwrap_or_else(|| case.end_of(absence.rank))
         };
         let anchors = callers.iter().copied().chain(self.absent.iter().map(instead)).collect();
-        case.about(self.call, Finding { details: waits.describe_all(&elsewhere), anchors, ..finding })
+        case.about(self.call, Finding { details: waits.describe_all(&elsewhere), anchors, ..finding.proved_if(true) })
     }
 }

@@ -44,7 +44,7 @@ pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, x: &Blocked, y: &Blocked)
             .details
             .push(format!("the trace stops at these two ops, so they may also have been swapped{or_skipped}"));
     }
-    Some(finding)
+    Some(finding.proved_if(sides.basis != Basis::Tie))
 }
 
 /// What the odd side did, if it did not swap two ops.

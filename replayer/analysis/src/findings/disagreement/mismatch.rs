@@ -22,13 +22,7 @@ pub(super) fn of_agreeing(
 ) -> Finding {
     let case = sequence.case;
     let [usual, odd] = [0, 1].map(|agreeing| sequence.anchor(at, all_agreeing[agreeing].positions[0]));
-    let kind = match difference {
-        Difference::Kind => Kind::OpMismatch,
-        Difference::Dtype => Kind::DtypeMismatch,
-        Difference::Size => Kind::SizeMismatch,
-        Difference::Root => Kind::RootMismatch,
-        Difference::ReduceOp => Kind::ReduceOpMismatch,
-    };
+    let kind = Kind::of(difference);
     let who = |agreeing: &AgreeingRanks| words::ranks(&sequence.ranks(&agreeing.positions));
     let (ours, theirs) = (case.told_from(odd, usual), case.told_from(usual, odd));
     let mut message = format!(
@@ -132,11 +126,12 @@ pub(super) fn of_shares(sequence: &Sequence<'_>, at: usize) -> Option<Finding> {
     let culprits: Vec<usize> = pairs.iter().flat_map(blamed).map(|(culprit, _)| culprit).collect();
     let call = spot(participants[*culprits.first()?].1);
     let mut message = format!("In {}, {}.", case.what_and_where(call), lines.remove(0));
-    if pairs.iter().any(|&[a, b]| a != b && quarrels[a] == quarrels[b]) {
+    let is_tie = pairs.iter().any(|&[a, b]| a != b && quarrels[a] == quarrels[b]);
+    if is_tie {
         message += " There is no majority between two ranks, so both are named.";
     }
     let culprits: Vec<Rank> = culprits.iter().map(|&index| participants[index].1.rank).collect();
-    let finding = Finding { details: lines, ..Finding::new(Kind::SizeMismatch, culprits, message) };
+    let finding = Finding { details: lines, ..Finding::new(Kind::SizeMismatch, culprits, message).proved_if(!is_tie) };
     Some(conclude(sequence, at, case.about(call, finding)))
 }
 

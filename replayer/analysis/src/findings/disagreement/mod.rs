@@ -8,7 +8,7 @@ use std::cell::LazyCell;
 use std::cmp::Ordering;
 
 use commtrace_model::align::{Edit, Skip, align};
-use commtrace_model::{Difference, MatchedOp, Witness};
+use commtrace_model::{Difference, MatchedOp, Participant, Witness};
 use commtrace_schemas::{OpKind, Rank};
 use rustc_hash::FxHashSet;
 use sequence::AgreeingRanks;
@@ -114,18 +114,25 @@ fn examine(sequence: &Sequence<'_>, at: usize, mut all_agreeing: Vec<AgreeingRan
         }
         basis = if verdict == Ordering::Equal { Basis::Tie } else { Basis::Vote };
     }
-    Some(match skip {
+    let finding = match skip {
         Some(skip) => {
             let (holders, lackers) = (&all_agreeing[holder].positions, &all_agreeing[1 - holder].positions);
             skipped::finding(sequence, &Split { holders, lackers, holders_are_right: holder == 0, basis }, &skip)
         }
         None => mismatch::of_agreeing(sequence, at, &all_agreeing, difference?, basis),
-    })
+    };
+    Some(super::threads::race(sequence.case, sequence.matched(at), finding.proved_if(basis != Basis::Tie)))
 }
 
-/// A receive that was posted in case a message should come, and that its rank left behind without waiting for it.
+/// An op that its rank left behind in the background, or a receive that it posted in case a message should come and never
+/// waited for.
 fn is_idle_listener(sequence: &Sequence<'_>, at: usize) -> bool {
     let (case, matched) = (sequence.case, sequence.matched(at));
+    let is_aside = |it: Participant| case.job.rank(it.rank).is_in_background(case.call(spot(it)));
+    let has_left = |it: Participant| case.evidence.has_left(it.rank, case.group_of(matched)) || case.evidence.is_aside(it.rank, it.call);
+    if matched.difference.is_none() && matched.participants().all(|it| is_aside(it) && has_left(it)) {
+        return true;
+    }
     let (2, None, Some(participant)) = (matched.size(), matched.participant(0), matched.participant(1)) else {
         return false;
     };

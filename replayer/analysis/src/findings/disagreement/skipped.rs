@@ -51,7 +51,8 @@ pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -
     finding.site = usual_line.or_else(|| case.parting_site(op, instead?)).or(finding.site);
     finding.anchors = split.holders.iter().chain(split.lackers).map(|&side| sequence.anchor(at, side)).collect();
     if let Some(instead) = instead.filter(|_| !sequence.is_of_messages()) {
-        let next = case.told_from(instead, op);
+        let next = Some(case.told_from(instead, op)).filter(|next| *next != what);
+        let next = next.unwrap_or_else(|| "a later call from the same line".to_owned());
         finding.details.push(format!("{without} went on to {next}, and from there the ranks are out of step"));
     }
     finding

@@ -1,7 +1,9 @@
 //! What passed in this run and can hang or go wrong elsewhere. All of it is warnings.
 
 mod buffers;
+mod dims;
 mod graphs;
+mod optimizers;
 mod order;
 mod portability;
 mod straggler;
@@ -26,7 +28,7 @@ pub(super) fn of_single_ranks(case: Case<'_>, options: &CheckOptions) -> Vec<Fin
 
 /// For a job without errors: all hazards, with those of single ranks in their place.
 pub(super) fn all(case: Case<'_>, of_single_ranks: Vec<Finding>) -> Vec<Finding> {
-    let searches = [portability::find, order::find, graphs::mixed_modes, straggler::find];
+    let searches = [dims::find, optimizers::find, portability::find, order::find, graphs::mixed_modes, straggler::find];
     let mut findings: Vec<_> = searches.par_iter().map(|search| search(case)).collect();
     findings.insert(searches.len() - 1, of_single_ranks);
     findings.into_iter().flatten().map(as_warning).collect()

@@ -4,6 +4,7 @@ mod meeting;
 pub mod nccl_direct;
 mod places;
 mod process_tree;
+mod quiet;
 mod shards;
 mod store;
 mod supervise;
@@ -50,7 +51,8 @@ pub struct Args {
     /// Replace the file if it exists
     #[arg(long)]
     force: bool,
-    /// End the job and diagnose it once an op or a group's creation has been stuck for this long
+    /// End the job and diagnose it once an op or a group's creation has been stuck for this long, or no rank has
+    /// used the CPU or done I/O
     #[arg(long, value_name = "SECONDS", env = "COMMTRACE_HANG_TIMEOUT", value_parser = input::seconds)]
     hang_timeout: Option<Duration>,
     /// A group, by name or description, on which the job may wait for as long as it likes

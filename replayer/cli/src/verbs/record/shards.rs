@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Context;
 use commtrace_schemas::folder::{World, shard_paths, worlds_of};
-use commtrace_schemas::shard::{Header, owner_of};
+use commtrace_schemas::shard::{Header, owner_of, seat_of};
 
 use super::meeting::Meeting;
 use crate::output::{tell, warn};
@@ -25,12 +25,6 @@ pub(super) struct Shards {
     /// The folder as it was at the start. While it is open, no other gets its inode's number.
     original: File,
     has_vanished: AtomicBool,
-}
-
-/// The world and the rank in a shard's name.
-pub(super) fn seat_of(path: &Path) -> Option<(&str, &str)> {
-    let (start, end) = path.file_name()?.to_str()?.rsplit_once("-rank")?;
-    Some((start.rsplit('-').next()?, end.split('-').next()?))
 }
 
 pub(super) fn name_of(path: &Path) -> String {
@@ -78,10 +72,15 @@ impl Shards {
 
     /// The commands that have a rank in one of this one's worlds, as far as the shards' names show.
     pub fn partners(&self) -> BTreeSet<String> {
-        let (all, world) = (self.all(), |path: &PathBuf| Some(seat_of(path)?.0.to_owned()));
+        self.of_own_worlds().iter().filter_map(|path| owner_of(path)).map(str::to_owned).collect()
+    }
+
+    /// The shards of this command's worlds, whichever command's they are.
+    pub fn of_own_worlds(&self) -> Vec<PathBuf> {
+        let (mut all, world) = (self.all(), |path: &PathBuf| Some(seat_of(path)?.0.to_owned()));
         let own = BTreeSet::from_iter(all.iter().filter(|path| self.is_own(path)).filter_map(world));
-        let shared = all.iter().filter(|path| world(path).is_some_and(|world| own.contains(&world)));
-        shared.filter_map(|path| owner_of(path)).map(str::to_owned).collect()
+        all.retain(|path| world(path).is_some_and(|world| own.contains(&world)));
+        all
     }
 
     /// Whether one of this command's worlds has ranks whose shards are not in its folder.

@@ -16,12 +16,12 @@ use std::time::{Duration, Instant};
 use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_report::ranks;
 use commtrace_schemas::folder::World;
-use commtrace_schemas::shard::owner_of;
+use commtrace_schemas::shard::{owner_of, seat_of};
 use commtrace_schemas::{EndState, Origin, Rank, Run, Trace};
 
 use super::meeting::{BEAT, Receipt, SILENCE, State, Turn};
 use super::places::Places;
-use super::shards::{Shards, name_of, seat_of};
+use super::shards::{Shards, name_of};
 use super::supervise::stuck_ns;
 use crate::output::trace::write_trace;
 use crate::output::{tell, warn};
@@ -116,8 +116,9 @@ fn write(
     // Before the shards, so that a command that counts as ended has nothing more than they show.
     let present = shards.meeting.present();
     let worlds = shards.worlds(&present.keys().cloned().collect(), settled)?;
-    let stuck_ns = |world: &World| world.shards().filter_map(|shard| stuck_ns(&shard.header)).max();
-    let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(&worlds[index])) else {
+    let still_ns = |header| stuck_ns(header).or(header.status.quiet_ns().filter(|_| is_hung));
+    let stuck_ns = |index: usize| worlds[index].shards().filter_map(|shard| still_ns(&shard.header)).max();
+    let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(index)) else {
         return write_nothing(shards, places);
     };
     let sources = Vec::from_iter(worlds.iter().map(sources_of));

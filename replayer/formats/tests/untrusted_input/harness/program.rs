@@ -225,9 +225,9 @@ impl Choices<'_> {
             }
             41 => Clock { offset_ns: self.number().cast_signed(), error_ns: self.mostly(Self::number) }.into(),
             42 => self.counts().into(),
-            43 => Stall { since_ns: self.time(), threads: Default::default() }.into(),
+            43 => Stall { since_ns: self.time(), ..Default::default() }.into(),
             44 => Stack { id: StackId(id), frames: self.list(frame) }.into(),
-            45 => Thread { id: thread, name: None, caller: Some(ThreadId(id)) }.into(),
+            45 => Thread { background: false, id: thread, name: None, caller: Some(ThreadId(id)) }.into(),
             46 => Device { kind: "cuda".to_owned(), tracks_completion: true, ..Device::default() }.into(),
             _ => {
                 let state = self.pick(&[EndState::Finished, EndState::Died, EndState::Stalled, EndState::Running]);

@@ -1,8 +1,10 @@
 //! Takes in the rarer records, which are no calls.
 
-use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Lost, Record, Source};
+use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Handling, Lost, Record, Source};
 
 use super::{Reader, Sort};
+use crate::CallId;
+use crate::job::template::State;
 
 impl Reader<'_> {
     pub(super) fn add_fact(&mut self, Entry { t_ns, record }: Entry) {
@@ -13,6 +15,8 @@ impl Reader<'_> {
             Record::Device(device) => data.device = Some(device),
             Record::Thread(thread) => {
                 self.threads.set_caller(thread.id, thread.caller);
+                data.background.retain(|&id| id != thread.id);
+                data.background.extend(thread.background.then_some(thread.id));
                 data.thread_names.extend(thread.name.map(|name| (thread.id, name)));
             }
             Record::Note(note) => self.add_note(note.text),
@@ -27,11 +31,27 @@ impl Reader<'_> {
             Record::Source(source) => drop(self.add_source(&source)),
             Record::Communicator(communicator) => data.communicators.push((t_ns, communicator)),
             Record::Stall(stall) => (data.stall, self.stalled_after) = (Some(stall), self.rows.len()),
+            Record::Handling(handling) => self.add_handling(t_ns, handling),
             Record::End(end) => {
                 data.stall.take_if(|_| end.state == EndState::Finished);
                 (data.end, data.end_ns) = (end, t_ns);
             }
             _ => {}
+        }
+    }
+
+    fn add_handling(&mut self, t_ns: Option<u64>, handling: Handling) {
+        const NEAR: usize = 16;
+        let (all, calls) = (&mut self.data.handling, self.calls);
+        let same_thread = |at: &usize| all[*at].2.thread == handling.thread;
+        let earlier = (all.len().saturating_sub(NEAR)..all.len()).rfind(same_thread);
+        let is_of_creation = |call: CallId| {
+            let row = self.rows.partition_point(|row| row.call < call.0).checked_sub(1).map(|at| self.rows[at]);
+            row.is_some_and(|row| row.sort == Sort::Creation && row.state.has(State::FAILED))
+        };
+        let is_dropped = earlier.filter(|&at| all[at].2.exception.is_some() && !is_of_creation(all[at].0)).map(|at| all.remove(at));
+        if is_dropped.is_none() || handling.exception.is_some() || handling.ended {
+            all.push((CallId(calls), t_ns, handling));
         }
     }
 

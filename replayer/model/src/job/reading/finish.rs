@@ -32,7 +32,12 @@ impl Reader<'_> {
             }
             return History { rank: self.rank, data: Arc::clone(&silent.data) };
         }
-        self.data.stall.take_if(|_| self.rows.len() > self.stalled_after);
+        let is_work = |row: &Row| {
+            row.sort == Sort::Launch || !self.data.background.contains(&self.templates.get(row.template).thread)
+        };
+        if self.data.stall.is_some() && self.rows[self.stalled_after..].iter().any(is_work) {
+            self.data.stall = None;
+        }
         self.data.calls.algorithms.extend(self.algorithms.drain(..));
         self.data.calls.algorithm_by_call.sort_by_key(|&(call, _)| call);
         self.data.calls.algorithm_by_call.dedup_by_key(|&mut (call, _)| call);

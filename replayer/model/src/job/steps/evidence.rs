@@ -12,6 +12,8 @@ use crate::{CallId, LaneId};
 
 /// Finds the rank's steps, by the best evidence that it has.
 pub(in crate::job) fn settle(history: &mut History, mut marks: Vec<(Step, StepMark)>) {
+    let of_optimizers = marks.iter().filter(|(step, _)| step.source == StepSource::Optimizer);
+    history.data_mut().optimizer_steps = of_optimizers.map(|(_, mark)| mark.calls as u32).collect();
     let (steps, source) = match marks.iter().map(|(step, _)| step.source).min_by_key(|source| source.rating()) {
         Some(best) => {
             marks.retain(|(step, _)| step.source.rating() == best.rating());
@@ -26,8 +28,10 @@ pub(in crate::job) fn settle(history: &mut History, mut marks: Vec<(Step, StepMa
         }
         None => {
             // Another thread's ops, such as a heartbeat, fall anywhere among the main thread's.
-            let mut steps = from_repetition(history, Some(LaneId(0)));
-            if steps.is_empty() && history.calls.distinct().any(|(call, _)| call.lane() != LaneId(0)) {
+            let lane = history.work_lane();
+            let mut steps = from_repetition(history, Some(lane));
+            let is_other_work = |(call, _): (Call<'_>, _)| call.lane() != lane && !history.is_in_background(call);
+            if steps.is_empty() && history.calls.distinct().any(is_other_work) {
                 steps = from_repetition(history, None);
             }
             let source = if steps.is_empty() { StepSource::Unknown } else { StepSource::Pattern };

@@ -7,13 +7,15 @@ mod calls;
 mod launches;
 
 use commtrace_schemas::rows::{self, RowReader};
-use commtrace_schemas::{Counts, Entry, Frame, Note, Record, Stack, StackId, Step, Stream, Thread, ThreadId};
+use commtrace_schemas::{Counts, Entry, Frame, Handling, Note, Record, Stack, StackId, Step, Stream, Thread, ThreadId};
 use launches::Captures;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Call, History, Kept, Seen, StepMark, direct_peers};
-use crate::LaneId;
+use super::splice::Lanes;
+use super::{Call, Cut, History, Kept, Seen, StepMark, direct_peers};
+use crate::{CallId, LaneId};
 
 /// What tells the templates of records apart: their sort, and up to two numbers.
 type TemplateKey = (&'static str, usize, u64);
@@ -27,6 +29,8 @@ struct Writer<'a, R: RowReader> {
     /// The lane that each thread is on for a reader, where that is not its own.
     heads: FxHashMap<ThreadId, ThreadId>,
     captures: Captures,
+    /// What is left of [`super::RankData::handling`].
+    handling: &'a [(CallId, Option<u64>, Handling)],
     /// A call that has returned, while the next may have returned with it.
     returning: Option<Call<'a>>,
     values: Vec<u64>,
@@ -34,35 +38,67 @@ struct Writer<'a, R: RowReader> {
 
 impl History {
     pub(super) fn write(&self, kept: &Kept, out: &mut impl RowReader) {
-        let (templates, stacks, heads, values) = Default::default();
-        let captures = Captures::new(kept.before.launches);
-        let mut writer =
-            Writer { history: self, kept, out, templates, stacks, heads, captures, returning: None, values };
-        writer.begin();
-        let mut marks = kept.marks.iter().map(|&index| &self.steps[index]).filter(|_| self.has_step_marks).peekable();
-        let mut last = None;
-        for range in &kept.calls {
-            for segment in self.calls.segments_in(range.clone()) {
-                while let Some(mark) = marks.next_if(|mark| mark.calls <= range.start.max(segment.range().start)) {
-                    writer.mark(mark);
-                }
-                match segment.graph_run() {
-                    // Several ranges may have parts of it.
-                    Some(_) if last.replace(segment.range()) == Some(segment.range()) => {}
-                    Some(run) => writer.launch(segment, run),
-                    None => segment
-                        .calls_in(range.clone())
-                        .filter(|&call| kept.has(call))
-                        .for_each(|call| writer.call(call)),
-                }
-            }
+        let mut writer = Writer::new(self, kept, out);
+        writer.stretch(&kept.calls, kept.marks.iter().copied(), Lanes::All);
+        writer.end();
+    }
+
+    /// In the order given, which need not be the rank's.
+    pub(super) fn write_stretches(&self, stretches: &[(Range<Cut>, Lanes)], out: &mut impl RowReader) {
+        let kept = Kept::all(self);
+        let mut writer = Writer::new(self, &kept, out);
+        for (Range { start, end }, lanes) in stretches {
+            let calls = start.calls..end.calls;
+            writer.stretch(Some(&calls).filter(|it| !it.is_empty()).map_or(&[], std::slice::from_ref), start.marks..end.marks, *lanes);
         }
-        marks.for_each(|mark| writer.mark(mark));
         writer.end();
     }
 }
 
-impl<R: RowReader> Writer<'_, R> {
+impl<'a, R: RowReader> Writer<'a, R> {
+    fn new(history: &'a History, kept: &'a Kept, out: &'a mut R) -> Self {
+        let (templates, stacks, heads, values) = Default::default();
+        let (captures, handling) = (Captures::new(kept.before.launches), &history.handling[..]);
+        let mut writer = Self { history, kept, out, templates, stacks, heads, captures, handling, returning: None, values };
+        writer.begin();
+        writer
+    }
+
+    fn stretch(&mut self, calls: &[Range<usize>], marks: impl Iterator<Item = usize>, lanes: Lanes) {
+        let (history, kept, mut last) = (self.history, self.kept, None);
+        let marks = marks.map(|index| &history.steps[index]);
+        let mut marks = marks.filter(|mark| history.has_step_marks && lanes.has(mark.lane)).peekable();
+        for range in calls {
+            for segment in history.calls.segments_in(range.clone()) {
+                while let Some(mark) = marks.next_if(|mark| mark.calls <= range.start.max(segment.range().start)) {
+                    self.mark(mark);
+                }
+                match segment.graph_run() {
+                    // Several ranges may have parts of it.
+                    Some(run) if !lanes.has(run.lane) || last.replace(segment.range()) == Some(segment.range()) => {}
+                    Some(run) => self.launch(segment, run),
+                    None => {
+                        for call in segment.calls_in(range.clone()).filter(|&it| lanes.has(it.lane()) && kept.has(it)) {
+                            self.handle_up_to(call.id);
+                            self.call(call);
+                        }
+                    }
+                }
+            }
+        }
+        marks.for_each(|mark| self.mark(mark));
+    }
+
+    /// Writes the exceptions that came before a call.
+    #[inline]
+    fn handle_up_to(&mut self, call: CallId) {
+        while let Some(((_, t_ns, handling), rest)) = self.handling.split_first().filter(|(first, _)| first.0 <= call) {
+            self.come_back();
+            self.put(*t_ns, handling.clone());
+            self.handling = rest;
+        }
+    }
+
     fn begin(&mut self) {
         let history = self.history;
         if self.kept.before != Counts::default() {
@@ -77,9 +113,8 @@ impl<R: RowReader> Writer<'_, R> {
         let mut streams = Vec::from_iter(&history.priorities);
         streams.sort_unstable();
         streams.into_iter().for_each(|(&id, &priority)| self.put(None, Stream { id, priority }));
-        for (&id, name) in &history.thread_names {
-            self.put(None, Thread { id, name: Some(name.clone()), caller: None });
-        }
+        let unnamed = history.background.iter().filter(|id| !history.thread_names.contains_key(id));
+        history.thread_names.keys().chain(unnamed).for_each(|&id| self.thread(id, None));
         history.clocks.iter().for_each(|(t_ns, clock)| self.put(*t_ns, clock.clone()));
         history
             .communicators
@@ -91,13 +126,14 @@ impl<R: RowReader> Writer<'_, R> {
 
     fn end(mut self) {
         self.come_back();
+        self.handle_up_to(CallId(u32::MAX));
         self.history.stall.iter().for_each(|stall| self.put(None, stall.clone()));
         self.put(self.history.end_ns, self.history.end.clone());
     }
 
     fn mark(&mut self, &StepMark { lane, t_ns, stream, seen, .. }: &StepMark) {
         self.come_back();
-        let thread = self.history.lane_heads.get(lane.index()).copied().unwrap_or_default();
+        let thread = self.history.head_of(lane);
         self.enter(thread, lane, None);
         let step = Step { source: self.history.step_source, thread, stream, same_step: Some(false) };
         self.row(("step", thread.index(), stream.0.into()), || step.into(), t_ns, &[]);
@@ -115,13 +151,17 @@ impl<R: RowReader> Writer<'_, R> {
     /// Writes what a call leans on: which lane its thread is on, and its stack.
     #[inline]
     fn enter(&mut self, thread: ThreadId, lane: LaneId, stack: Option<StackId>) {
-        let head = self.history.lane_heads.get(lane.index()).copied().unwrap_or_default();
+        let head = self.history.head_of(lane);
         if self.heads.get(&thread).copied().unwrap_or(thread) != head {
             self.heads.insert(thread, head);
-            let name = self.history.thread_names.get(&thread).cloned();
-            self.put(None, Thread { id: thread, name, caller: Some(head).filter(|&head| head != thread) });
+            self.thread(thread, Some(head).filter(|&head| head != thread));
         }
         self.name_stack(stack);
+    }
+
+    fn thread(&mut self, id: ThreadId, caller: Option<ThreadId>) {
+        let (name, background) = (self.history.thread_names.get(&id).cloned(), self.history.background.contains(&id));
+        self.put(None, Thread { id, name, caller, background });
     }
 
     #[inline]
