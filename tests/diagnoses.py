@@ -36,12 +36,15 @@ def verdicts(trace, *options):
 
 
 def assert_cause(findings, expected, sites):
-    """The findings fit a fault's entry in its .json, and the first shows one of `sites` if there are any."""
+    """The findings fit a fault's entry in its .json, and the first shows one of `sites` if there are any.
+
+    That may be the line that calls a helper.
+    """
     assert findings
     assert findings[0]["kind"] in expected["kinds"]
     blamed = {rank for finding in findings if finding["kind"] in expected["kinds"] for rank in finding["culprits"]}
     assert set(expected["culprits"]) <= blamed <= {*expected["culprits"], *expected.get("may_also_blame", [])}
-    assert not sites or findings[0]["site"] in sites
+    assert not sites or {findings[0]["site"], *findings[0]["called_from"][:1]} & set(sites)
     assert expected.get("says", "") in findings[0]["message"]
     assert all(findings[0][field] == expected[field] for field in ("confidence", "fault_in") if field in expected)
 

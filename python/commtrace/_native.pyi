@@ -140,7 +140,9 @@ class Latecomer:
     """The shard of a rank that has not come to `init_process_group`."""
 
     def __init__(self, folder: PathLike[str]) -> None: ...
-    def report(self, frame: FrameType | None, seat: tuple[int, int, int], process: str, failure: Failure | None) -> bool:
+    def report(
+        self, frame: FrameType | None, seat: tuple[int, int, int], process: str, failure: Failure | None
+    ) -> bool:
         """`seat` is the rank, the world's size and the attempt. Returns whether this process can still be that rank."""
     def withdraw(self) -> None: ...
 

@@ -18,8 +18,8 @@ use crate::sink::{Finisher, Records, Rows, Sink};
 use crate::stacks::Stacks;
 use crate::store::{Reading, Store};
 use crate::{
-    End, Entry, Error, FORMAT_VERSION, Frame, Group, PgId, Rank, Record, Result, Run, StackId, Written,
-    credentials, jsonl, limits, shard,
+    End, Entry, Error, FORMAT_VERSION, Frame, Group, PgId, Rank, Record, Result, Run, StackId, Written, credentials,
+    jsonl, limits, shard,
 };
 
 /// A trace. The world's records are in memory, and a rank's are read when they are asked for.

@@ -1,4 +1,4 @@
-"""Healthy jobs, one for each way of spreading a model, in whose traces faults are planted. Same flags as workloads.py."""
+"""Healthy jobs, one for each parallelism, in whose traces faults are planted. Same flags as workloads.py."""
 
 import torch
 import torch.distributed as dist

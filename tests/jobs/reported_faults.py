@@ -68,7 +68,7 @@ def saves_in_background(job: Job) -> None:
 
 @fault
 def skips_batch_on_error(job: Job) -> None:
-    """pytorch/pytorch#44353. Rank 2 catches an out-of-memory error between forward and backward, and drops the batch."""
+    """pytorch/pytorch#44353. Rank 2 runs out of memory between forward and backward, and drops the batch."""
     model = DDP(nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32)).to(job.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(9):
@@ -117,7 +117,10 @@ def drops_request(job: Job) -> None:
 
 @fault
 def orders_mesh_groups(job: Job) -> None:
-    """meta-pytorch/torchrec#4149. Ranks 0 and 3 reduce over replicas before they exchange within their shards."""
+    """meta-pytorch/torchrec#4149. Ranks 0 and 3 reduce over replicas before they exchange within their shards.
+
+    They stop at the first of the two, which looks the same as a skip of the other.
+    """
     shards, replicas = job.groups([[0, 1], [2, 3]], [[0, 2], [1, 3]])
 
     def exchange() -> None:

@@ -213,7 +213,15 @@ def _define(
         _native.use_device(index)
     name, description, timeout = given["group_name"], given.get("group_desc"), given.get("timeout")
     return groups.define(
-        world, ranks, backends, made, name=name, description=description, options=options, parents=parents, timeout=timeout
+        world,
+        ranks,
+        backends,
+        made,
+        name=name,
+        description=description,
+        options=options,
+        parents=parents,
+        timeout=timeout,
     )
 
 

@@ -21,8 +21,19 @@ from commtrace._features import Feature
 from commtrace._guard import contained, own, printable, suppress_own, warn
 from commtrace._patches import Patches
 from commtrace._settings import Settings
-from commtrace._torch import backward, batches, creation, futures, graphs, native, portable, steps, streams, symmetric
-from commtrace._torch import latecomer
+from commtrace._torch import (
+    backward,
+    batches,
+    creation,
+    futures,
+    graphs,
+    latecomer,
+    native,
+    portable,
+    steps,
+    streams,
+    symmetric,
+)
 from commtrace._torch.custom import CustomOps
 from commtrace._torch.dispatch import OPS
 from commtrace._torch.groups import Groups

@@ -58,7 +58,8 @@ fn update_statuses(recorder: &Recorder) -> Option<u64> {
 /// A rank that idles as it is meant to, or that is done with its groups, may be as quiet as it likes.
 fn update_quiet(recorder: &Recorder, activity: &mut Activity) {
     let state = recorder.state();
-    let is_at_work = !state.is_idling() && state.groups.iter().any(|group| !group.is_destroyed && state.is_member(group));
+    let is_at_work =
+        !state.is_idling() && state.groups.iter().any(|group| !group.is_destroyed && state.is_member(group));
     let moved_ns = if is_at_work { state.worked_ns() } else { now_ns() };
     drop(state);
     let since_ns = activity.quiet_since(moved_ns, now_ns());

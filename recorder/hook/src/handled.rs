@@ -57,7 +57,8 @@ impl Handled {
     fn current(self) -> usize {
         // SAFETY: only this thread changes its own state, and the offsets have been seen to hold.
         let word = |address: usize| unsafe { (address as *const usize).read() };
-        let mut item = Some(this_thread_state()).filter(|&state| state != 0).map_or(0, |state| word(state + self.stack));
+        let mut item =
+            Some(this_thread_state()).filter(|&state| state != 0).map_or(0, |state| word(state + self.stack));
         // Each generator that is running has an item of its own.
         while item != 0 && [0, self.none].contains(&word(item + self.value)) {
             item = word(item + self.previous);
@@ -94,7 +95,11 @@ pub fn describe(thread: ThreadId, error: Option<&Bound<'_, PyAny>>) -> Handling 
 
 /// `KeyError: label`. Of its arguments only numbers and texts count.
 fn text(error: &Bound<'_, PyAny>) -> PyResult<String> {
-    let arguments = error.py().get_type::<pyo3::exceptions::PyBaseException>().getattr("args")?.call_method1("__get__", (error,))?;
+    let arguments = error
+        .py()
+        .get_type::<pyo3::exceptions::PyBaseException>()
+        .getattr("args")?
+        .call_method1("__get__", (error,))?;
     let told = arguments.cast_into::<PyTuple>()?.into_iter().filter_map(|it| match it.cast::<PyString>() {
         Ok(text) => Some(text.to_string_lossy().into_owned()),
         Err(_) => it.cast_exact::<PyInt>().ok()?.extract::<i64>().ok().map(|number| number.to_string()),

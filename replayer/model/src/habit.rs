@@ -87,7 +87,8 @@ mod tests {
     /// The departure at the `|`: its period, its rounds, and its likeliest reading with what that expected and found.
     fn at_bar(text: &str) -> (usize, usize, Change, usize, usize) {
         let symbols = Vec::from_iter(text.bytes().filter(|&it| it != b'|').map(u32::from));
-        let found = departures(&symbols).into_iter().find(|it| Some(it.at) == text.find('|')).expect("it departs there");
+        let found =
+            departures(&symbols).into_iter().find(|it| Some(it.at) == text.find('|')).expect("it departs there");
         let Reading { change, expected, actual, .. } = found.readings[0];
         (found.period, found.rounds, change, expected, actual)
     }

@@ -13,7 +13,9 @@ mod tokens;
 
 use std::collections::BTreeMap;
 
-use crate::{End, Frame, Handling, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack, variables};
+use crate::{
+    End, Frame, Handling, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack, variables,
+};
 
 /// What stands in a credential's place, and for the value of a variable that is not known. It is nobody's setting.
 pub const WITHHELD: &str = "<withheld>";

@@ -18,7 +18,9 @@ pub enum Awaiting {
 pub fn awaiting(folder: &Path, rank: Rank, is_own: impl Fn(&Run) -> bool) -> Awaiting {
     let (paths, wanted, mut by_world) = (shard_paths(folder).unwrap_or_default(), rank.to_string(), BTreeMap::new());
     let own_ending = format!("-pid{}", std::process::id());
-    for path in paths.iter().filter(|path| !path.file_stem().is_some_and(|it| it.to_string_lossy().ends_with(&own_ending))) {
+    for path in
+        paths.iter().filter(|path| !path.file_stem().is_some_and(|it| it.to_string_lossy().ends_with(&own_ending)))
+    {
         let Some((world, seat)) = seat_of(path) else { continue };
         let sample = by_world.entry(world).or_insert(path);
         *sample = if seat == wanted { path } else { sample };

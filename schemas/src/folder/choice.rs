@@ -31,7 +31,8 @@ pub(crate) fn choose(path: &Path, mut worlds: Vec<World>, wanted: Option<&str>) 
 fn guess(worlds: Vec<World>) -> Option<Trace> {
     let is_restart = |pair: &[World]| {
         let ended_ns = pair[0].shards().map(|shard| shard.header.status.heartbeat_ns).max();
-        pair[0].run.attempt < pair[1].run.attempt || (ended_ns <= pair[1].run.started_ns && !pair[0].shards().any(Shard::is_alive))
+        pair[0].run.attempt < pair[1].run.attempt
+            || (ended_ns <= pair[1].run.started_ns && !pair[0].shards().any(Shard::is_alive))
     };
     let (count, are_restarts, mut last) = (worlds.len(), worlds.windows(2).all(is_restart), None);
     for (index, world) in worlds.into_iter().enumerate().rev() {

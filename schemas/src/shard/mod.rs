@@ -32,8 +32,8 @@ mod votes;
 mod writer;
 
 pub use copy::ShardCopy;
-pub use liveness::descendants;
 pub(crate) use layout::MAGIC;
+pub use liveness::descendants;
 pub use name::{OWNER_VARIABLE, file_name, owner_of, seat_of};
 pub use prefetch::prefetch_after;
 pub use reader::{Header, Shard, seal_if_gone};

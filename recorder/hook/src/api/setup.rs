@@ -93,7 +93,15 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
     if stacks.needs_gil() {
         recorder.note("this Python's frames cannot be read without the GIL, so a stall that holds it has no stacks");
     }
-    Session::begin(recorder, stacks, Handled::of(py), adapter, options.device_kind, options.blocking_wait, options.idle_groups);
+    Session::begin(
+        recorder,
+        stacks,
+        Handled::of(py),
+        adapter,
+        options.device_kind,
+        options.blocking_wait,
+        options.idle_groups,
+    );
 }
 
 #[pyfunction]

@@ -1,6 +1,7 @@
 //! What every verdict is given.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::sync::OnceLock;
 
 use commtrace_model::{Call, CallId, Clocks, Issue, Job, MatchedOp, Outcome, Participant, Plan, Spans, simulate};
@@ -102,13 +103,27 @@ impl<'a> Case<'a> {
         self.job.site(spot.0, self.call(spot).stack()).cloned()
     }
 
-    /// The frame of `spot` at which its stack parts from that of `other`. If `other` is made right in the function
-    /// where they part, no second path has to be told from this one, and the call's own line says more.
+    /// The frame of `spot` at which its stack parts from that of `other`, if its own line is in a helper. If `other` is made
+    /// right in the function where they part, or the job has just one way to the call's own line, that line says more.
     pub fn parting_site(self, spot: Spot, other: Spot) -> Option<Site> {
         let (ours, theirs) = (Site::own_frames(self.frames(spot)), Site::own_frames(self.frames(other)));
         let shared = ours.iter().rev().zip(theirs.iter().rev()).take_while(|(a, b)| a.site() == b.site()).count();
         let parted = ours.iter().rev().nth(shared).filter(|_| ours.len().min(theirs.len()) > shared + 1);
-        parted.copied().map(Site::from).or_else(|| self.site(spot))
+        let is_other_way = |frames: &Arc<[Frame]>| {
+            let way = Site::own_frames(&frames[..]);
+            way.first() == ours.first() && way != ours
+        };
+        let is_helper = || [spot.0, other.0].iter().any(|&rank| self.job.rank(rank).stacks.values().any(is_other_way));
+        parted.filter(|_| is_helper()).copied().map(Site::from).or_else(|| self.site(spot))
+    }
+
+    /// The innermost line through which all of `ops` were reached, if they part below it and those `around` them above.
+    pub fn covering_site(self, ops: &[Spot], around: impl IntoIterator<Item = Spot>) -> Option<Site> {
+        let path = |spot: Spot| Vec::from_iter(Site::own_frames(self.frames(spot)).into_iter().rev());
+        let first = path(*ops.first()?);
+        let shared = |other: Spot| first.iter().zip(path(other)).take_while(|(a, b)| a.site() == b.site()).count();
+        let (common, outside) = (ops.iter().copied().map(shared).min()?, around.into_iter().map(shared).max()?);
+        (outside < common && common < first.len()).then(|| Site::from(first[common - 1]))
     }
 
     /// The job's lines further out than a finding's, from the first of its calls that came that way.

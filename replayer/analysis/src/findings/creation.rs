@@ -65,7 +65,8 @@ fn outsiders(case: Case<'_>, explained: &mut Explained) -> Vec<Finding> {
     let finding = |(pg_id, spots): (PgId, Vec<Spot>)| {
         let (who, members) = (words::capital(words::ranks_at(&spots)), words::ranks(&case.job.groups[&pg_id].ranks));
         let message = format!("{who} issued {}, and that group has only {members}.", case.what_and_where(spots[0]));
-        let finding = case.about(spots[0], Finding::new(Kind::GroupMismatch, spots.iter().map(|s| s.0), message).proved_if(true));
+        let finding =
+            case.about(spots[0], Finding::new(Kind::GroupMismatch, spots.iter().map(|s| s.0), message).proved_if(true));
         Finding { anchors: spots, ..finding }
     };
     by_group.into_iter().map(finding).collect()

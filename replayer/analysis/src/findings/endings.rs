@@ -12,7 +12,13 @@ use super::waits::{Waits, waiting};
 use super::{Finding, Kind, deaths, imported, outside, stalls, threads, words};
 
 /// `has_cause` says that an error has been found already. Then only what cannot follow from it is added.
-pub(super) fn find(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId], patience: Patience<'_>, has_cause: bool) -> Vec<Finding> {
+pub(super) fn find(
+    case: Case<'_>,
+    waits: &Waits<'_>,
+    order: &[MatchedOpId],
+    patience: Patience<'_>,
+    has_cause: bool,
+) -> Vec<Finding> {
     let is_frozen = |history: &History| case.evidence.frozen_ns(history.rank).is_some();
     if patience.is_pause() && !case.job.ranks.iter().any(is_frozen) {
         let (chain, roots) = follow_chains(case, waits, |(rank, _)| case.job.rank(rank).end.state == EndState::Stalled);

@@ -41,7 +41,12 @@ impl<'a> Evidence<'a> {
     pub fn of(job: &'a Job) -> Self {
         let has_completions = job.ranks.iter().flat_map(|it| it.calls.distinct()).any(|(call, _)| call.is_done());
         let of = |it: &History| (!it.calls.is_empty()).then(|| Box::new(RankEvidence::of(job, it, has_completions)));
-        let mut this = Self { job, ranks: job.ranks.par_iter().map(of).collect(), of_none: <_>::default(), heeds_background: true };
+        let mut this = Self {
+            job,
+            ranks: job.ranks.par_iter().map(of).collect(),
+            of_none: <_>::default(),
+            heeds_background: true,
+        };
         if job.ranks.iter().any(|history| !history.background.is_empty()) {
             let is_held = |history: &History| {
                 this.unfinished(history.rank).iter().any(|&call| !history.is_in_background(history.call(call)))
@@ -50,7 +55,9 @@ impl<'a> Evidence<'a> {
             this.heeds_background = !job.ranks.iter().any(is_held) && job.ranks.iter().all(stands);
         }
         if !this.heeds_background {
-            for (history, evidence) in job.ranks.iter().zip(&mut this.ranks).filter_map(|(it, own)| Some((it, own.as_mut()?))) {
+            for (history, evidence) in
+                job.ranks.iter().zip(&mut this.ranks).filter_map(|(it, own)| Some((it, own.as_mut()?)))
+            {
                 evidence.unfinished.retain(|&call| !history.is_in_background(history.call(call)));
             }
         }
@@ -104,8 +111,7 @@ impl<'a> Evidence<'a> {
     /// healthy one can spend too; it saves its stacks only later.
     pub fn has_stalled(&self, rank: Rank) -> bool {
         let history = self.job.rank(rank);
-        let may_be_brief =
-            self.job.run.origin == Origin::Recorded && !history.has_stall() && history.end_ns.is_some();
+        let may_be_brief = self.job.run.origin == Origin::Recorded && !history.has_stall() && history.end_ns.is_some();
         history.end.state == EndState::Stalled && !may_be_brief
     }
 
@@ -147,7 +153,8 @@ impl Witness for Evidence<'_> {
 impl RankEvidence {
     /// `has_completions` says whether any op of the job has a `done` record.
     fn of(job: &Job, history: &History, has_completions: bool) -> Self {
-        let has_returns = history.has_returns();
+        // A recorder writes them, although a rank that is stuck in its first call has none to show.
+        let has_returns = history.process.hook.is_some() || history.has_returns();
         let has_finished = history.end.state == EndState::Finished;
         let mut this = Self { has_returns, is_all_completed: has_finished && has_returns, ..Self::default() };
         if this.is_all_completed {

@@ -17,7 +17,8 @@ fn last_handled(history: &History) -> Option<(CallId, &Handling)> {
     history.handling.first()?;
     let is_work = |call: &commtrace_model::Call<'_>| !history.is_in_background(*call);
     let last = history.calls.iter().rev().find(is_work)?;
-    let of_thread = |(before, _, it): &&(CallId, _, Handling)| it.thread == history.head_of(last.lane()) && *before <= last.id;
+    let of_thread =
+        |(before, _, it): &&(CallId, _, Handling)| it.thread == history.head_of(last.lane()) && *before <= last.id;
     let (first, _, handling) = history.handling.iter().rfind(of_thread)?;
     (handling.exception.is_some() && !handling.ended).then_some((*first, handling))
 }
@@ -26,11 +27,15 @@ fn last_handled(history: &History) -> Option<(CallId, &Handling)> {
 /// which that would explain.
 pub(super) fn hidden(case: Case<'_>, faults: &[Finding]) -> Option<Finding> {
     let hides = |history: &&History| {
-        let Some((first, handling)) = last_handled(history).filter(|_| history.end.state != EndState::Finished) else { return false };
-        let (rank, text, since) = (history.rank, handling.exception.as_deref(), history.calls.range(first.index()..usize::MAX));
+        let Some((first, handling)) = last_handled(history).filter(|_| history.end.state != EndState::Finished) else {
+            return false;
+        };
+        let (rank, text, since) =
+            (history.rank, handling.exception.as_deref(), history.calls.range(first.index()..usize::MAX));
         let is_consequence = [&OF_CONTROL[..], &OF_A_STOP, &OF_A_CASUALTY].iter().any(|words| mentions(text, words))
             || case.evidence.failure(rank).is_some_and(|call| call < first);
-        let is_at_fault = |fault: &Finding| fault.anchors.iter().any(|spot| spot.0 == rank) || fault.culprits.contains(&rank);
+        let is_at_fault =
+            |fault: &Finding| fault.anchors.iter().any(|spot| spot.0 == rank) || fault.culprits.contains(&rank);
         let is_destroying = since.clone().any(|call| *call.action() == Action::DestroyGroup);
         !is_consequence
             && since.filter(|call| call.issue().is_some()).nth(MOST_OPS).is_none()
@@ -46,13 +51,25 @@ pub(super) fn hidden(case: Case<'_>, faults: &[Finding]) -> Option<Finding> {
         text.lines().next().unwrap_or_default(),
         case.what_and_where((history.rank, first)),
     );
-    let mut details = Vec::from_iter(words::stack("traceback", &Vec::from_iter(Frame::outside_runtime(&handling.traceback))));
-    let also = |other: &&History| Some(format!("rank {} raised {}", other.rank, last_handled(other)?.1.exception.as_ref()?.lines().next()?));
+    let mut details =
+        Vec::from_iter(words::stack("traceback", &Vec::from_iter(Frame::outside_runtime(&handling.traceback))));
+    let also = |other: &&History| {
+        Some(format!("rank {} raised {}", other.rank, last_handled(other)?.1.exception.as_ref()?.lines().next()?))
+    };
     details.extend(raisers[1..].iter().take(4).filter_map(also));
-    let advice = "Mend that error. And keep collectives out of `finally` and `except`: the other ranks do not come there.";
+    let advice =
+        "Mend that error. And keep collectives out of `finally` and `except`: the other ranks do not come there.";
     let finding = Finding::new(Kind::RankDied, raisers.iter().map(|history| history.rank), message);
     let anchors = faults.first().map(|fault| fault.anchors.clone()).unwrap_or_default();
-    Some(Finding { key: case.key((history.rank, first)), site, details, advice, anchors, fault_in: deaths::fault_of(text), ..finding })
+    Some(Finding {
+        key: case.key((history.rank, first)),
+        site,
+        details,
+        advice,
+        anchors,
+        fault_in: deaths::fault_of(text),
+        ..finding
+    })
 }
 
 /// `group_mismatch`, for a rank that went on without a group in which others are stuck.
@@ -60,8 +77,10 @@ pub(super) fn caught_in_creation(case: Case<'_>) -> Option<Finding> {
     let raised = case.job.ranks.iter().filter(|history| history.end.exception.is_none());
     let mut raised = raised.flat_map(|history| history.handling.iter().map(move |it| (history, it)));
     raised.find_map(|(history, (before, _, handling))| {
-        let call = history.calls.get(CallId(before.0.checked_sub(1)?)).filter(|call| call.returned() == Return::Failed)?;
-        let (pg_id, text) = (call.new_group()?, handling.exception.as_deref().filter(|it| deaths::is_own_in_creation(it))?);
+        let call =
+            history.calls.get(CallId(before.0.checked_sub(1)?)).filter(|call| call.returned() == Return::Failed)?;
+        let (pg_id, text) =
+            (call.new_group()?, handling.exception.as_deref().filter(|it| deaths::is_own_in_creation(it))?);
         let stuck_in = |other: &History| {
             let is_on_it = |&&id: &&CallId| other.call(id).action().pg_id().or(other.call(id).group()) == Some(pg_id);
             let call = *case.evidence.unfinished(other.rank).iter().find(is_on_it)?;

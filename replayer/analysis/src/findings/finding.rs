@@ -123,7 +123,8 @@ impl Finding {
         culprits.sort_unstable();
         culprits.dedup();
         let (key, site, called_from, details, processes, columns, anchors) = Default::default();
-        let (severity, confidence, fault_in, advice) = (kind.severity(), kind.confidence(), kind.fault_in(), kind.advice());
+        let (severity, confidence, fault_in, advice) =
+            (kind.severity(), kind.confidence(), kind.fault_in(), kind.advice());
         Self {
             kind,
             severity,
@@ -201,7 +202,8 @@ impl Kind {
     fn severity(self) -> Severity {
         use Kind::*;
         match self {
-            UnorderedGroups | ChainedGraphGroups | MixedGraphModes | NeverWaited | SkippedOptimizerStep | Straggler | Waiting | Interrupted => Severity::Warning,
+            UnorderedGroups | ChainedGraphGroups | MixedGraphModes | NeverWaited | SkippedOptimizerStep | Straggler
+            | Waiting | Interrupted => Severity::Warning,
             _ => Severity::Error,
         }
     }
@@ -210,8 +212,8 @@ impl Kind {
     fn confidence(self) -> Confidence {
         use Kind::*;
         match self {
-            LazyInit | RankDied | RankStalled | UnorderedGroups | ChainedGraphGroups | MixedGraphModes | NeverWaited
-            | SkippedOptimizerStep | Waiting | Interrupted => Confidence::Proved,
+            LazyInit | RankDied | RankStalled | UnorderedGroups | ChainedGraphGroups | MixedGraphModes
+            | NeverWaited | SkippedOptimizerStep | Waiting | Interrupted => Confidence::Proved,
             _ => Confidence::Suspected,
         }
     }
@@ -274,7 +276,9 @@ impl Kind {
             Self::SkippedOptimizerStep => {
                 "Have the ranks agree on whether to step, with an all_reduce of the condition, as a loss scaler does."
             }
-            Self::Waiting => "Nothing, if this is a checkpoint or an evaluation. Check again later, or with --hang-timeout.",
+            Self::Waiting => {
+                "Nothing, if this is a checkpoint or an evaluation. Check again later, or with --hang-timeout."
+            }
             Self::Straggler => {
                 "Compare this rank's input sizes, data loading, GPU clocks and CPU load with the others'."
             }

@@ -44,7 +44,8 @@ impl Sides {
         let kind = if case.key(odd).or(case.key(usual)).is_some() { Kind::GroupOrder } else { Kind::GroupMismatch };
         let anchors: Vec<_> = self.odd.iter().chain(&self.usual).copied().collect();
         let culprits = if self.basis == Basis::Tie { &anchors } else { &self.odd };
-        let finding = Finding::new(kind, culprits.iter().map(|spot| spot.0), message).proved_if(self.basis != Basis::Tie);
+        let finding =
+            Finding::new(kind, culprits.iter().map(|spot| spot.0), message).proved_if(self.basis != Basis::Tie);
         Finding { key: case.key(odd), site: case.parting_site(odd, usual), anchors, ..finding }
     }
 }

@@ -178,7 +178,13 @@ fn find(case: Case<'_>, options: &CheckOptions) -> Vec<Finding> {
         findings.extend(faults);
     }
     let hang_timeout_ns = options.hang_timeout.map(|it| u64::try_from(it.as_nanos()).unwrap_or(u64::MAX));
-    findings.extend(endings::find(case, &waits, &outcome.order, Patience { case, hang_timeout_ns }, !findings.is_empty()));
+    findings.extend(endings::find(
+        case,
+        &waits,
+        &outcome.order,
+        Patience { case, hang_timeout_ns },
+        !findings.is_empty(),
+    ));
     findings.extend(warnings);
     findings.extend(if findings.iter().any(Finding::is_error) { hazards } else { hazards::all(case, hazards) });
     unseen::vet(case, &mut findings);

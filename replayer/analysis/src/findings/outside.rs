@@ -20,14 +20,21 @@ pub(super) fn latecomers(case: Case<'_>) -> Option<Finding> {
         return None;
     }
     let first_meeting = |history: &&History| {
-        let (call, has_all) = (*case.evidence.unfinished(history.rank).first()?, |pg_id| case.job.groups[&pg_id].ranks.len() == ranks.len());
-        let is_first_op = || history.issues().next().is_some_and(|(first, _)| first.id == call) && !history.is_resumed();
-        let has_met = || history.calls.creations.groups.iter().any(|&pg_id| has_all(pg_id) && case.job.runs_on_host(pg_id));
-        (call.index() == 0 || (is_first_op() && !has_met() && case.job.run.origin == commtrace_schemas::Origin::Recorded)).then_some((history.rank, call))
+        let (call, has_all) = (*case.evidence.unfinished(history.rank).first()?, |pg_id| {
+            case.job.groups[&pg_id].ranks.len() == ranks.len()
+        });
+        let is_first_op =
+            || history.issues().next().is_some_and(|(first, _)| first.id == call) && !history.is_resumed();
+        let has_met =
+            || history.calls.creations.groups.iter().any(|&pg_id| has_all(pg_id) && case.job.runs_on_host(pg_id));
+        (call.index() == 0
+            || (is_first_op() && !has_met() && case.job.run.origin == commtrace_schemas::Origin::Recorded))
+            .then_some((history.rank, call))
     };
     let spots = present.iter().map(first_meeting).collect::<Option<Vec<_>>>()?;
     let &stuck = spots.iter().find(|spot| case.evidence.is_stuck(spot.0, spot.1))?;
-    let waiters = format!("{} {} in {}", words::ranks_at(&spots), words::verb("wait", spots.len()), case.what_and_where(stuck));
+    let waiters =
+        format!("{} {} in {}", words::ranks_at(&spots), words::verb("wait", spots.len()), case.what_and_where(stuck));
     let who = |ranks: &[Rank]| words::capital(words::ranks(ranks));
     let (known, unknown): (Vec<&History>, Vec<_>) = absent.iter().partition(|history| history.has_stall());
     let finding = if let Some(first) = known.first() {
@@ -39,7 +46,8 @@ pub(super) fn latecomers(case: Case<'_>) -> Option<Finding> {
         Finding { site, details, ..Finding::new(Kind::RankStalled, culprits, message).proved_if(unknown.is_empty()) }
     } else {
         // Where most are missing, their shards are more likely on other hosts' disks.
-        let culprits = Vec::from_iter(unknown.iter().map(|history| history.rank).filter(|_| unknown.len() <= present.len()));
+        let culprits =
+            Vec::from_iter(unknown.iter().map(|history| history.rank).filter(|_| unknown.len() <= present.len()));
         culprits.first()?;
         let message = format!("{} left no shard, and so most likely never came to init_process_group.", who(&culprits));
         let advice = "Read the log of these ranks. If their shards are on other hosts, copy them here and check again.";
@@ -74,7 +82,10 @@ pub(super) fn all_quiet(case: Case<'_>, quiet_ns: u64) -> Finding {
         Some(format!("{} {} at {}", words::ranks(ranks), words::verb("stand", ranks.len()), site.as_ref()?))
     };
     let mut details = Vec::from_iter(places.iter().filter_map(place).take(MOST_PLACES));
-    details.extend(words::stack(&format!("rank {}'s stack", places[0].1[0]), &stalls::standing(case.job.rank(places[0].1[0]))));
+    details.extend(words::stack(
+        &format!("rank {}'s stack", places[0].1[0]),
+        &stalls::standing(case.job.rank(places[0].1[0])),
+    ));
     let fault_in = if apart.is_empty() { FaultIn::Code } else { FaultIn::Unknown };
     let finding = Finding::new(Kind::RankStalled, apart, message).proved_if(rest.is_empty() && !has_finished);
     Finding { site: places[0].0.clone(), details, fault_in, ..finding }

@@ -64,7 +64,8 @@ impl Patience<'_> {
         self.case.evidence.unfinished(history.rank).iter().filter_map(move |&id| {
             let call = history.call(id);
             let pg_id = call.action().pg_id().or(call.group())?;
-            let is_needed = call.returned() == Return::Open || call.is_waited_for() || call.issue().is_none_or(|it| !it.is_async);
+            let is_needed =
+                call.returned() == Return::Open || call.is_waited_for() || call.issue().is_none_or(|it| !it.is_async);
             let is_idle = history.is_in_background(call) || self.case.job.groups.get(&pg_id).is_some_and(|it| it.idle);
             (is_needed && !is_idle).then_some(((history.rank, id), pg_id))
         })
@@ -91,7 +92,8 @@ pub(super) fn waiting(
     roots: &BTreeMap<Rank, &Blocked>,
 ) -> Option<Finding> {
     let case = patience.case;
-    let spots = Vec::from_iter(chain.iter().filter(|it| !super::threads::is_aside(case, it)).flat_map(|it| waiters(it)));
+    let spots =
+        Vec::from_iter(chain.iter().filter(|it| !super::threads::is_aside(case, it)).flat_map(|it| waiters(it)));
     let age_ns = |&(rank, call): &Spot| case.evidence.age_ns(rank, call);
     let (longest, (&busy, _)) = (*spots.iter().max_by_key(|spot| age_ns(spot))?, roots.first_key_value()?);
     let (awaited, frames) = (Vec::from_iter(roots.keys().copied()), stalls::standing(case.job.rank(busy)));
@@ -102,7 +104,8 @@ pub(super) fn waiting(
         (None, None) => format!("Rank {busy} has issued no op."),
     };
     let pg_id = case.call(longest).action().pg_id().or(case.call(longest).group())?;
-    let limit = patience.limit_ns(longest.0, pg_id).map(|ns| format!(" That is a hang only after {}.", words::duration(ns)));
+    let limit =
+        patience.limit_ns(longest.0, pg_id).map(|ns| format!(" That is a hang only after {}.", words::duration(ns)));
     let message = format!(
         "{} {} been waiting for {} for {}. {place}{}",
         words::capital(words::ranks_at(&spots)),

@@ -43,7 +43,9 @@ pub(super) fn stalled(case: Case<'_>, rank: Rank, awaited: Option<&Blocked>) -> 
     let has_ended = |(before, _, it): &(CallId, _, Handling)| {
         it.ended && last.is_some_and(|last| *before > last.1 && it.thread == history.head_of(case.call(last).lane()))
     };
-    finding.details.extend(history.handling.iter().any(has_ended).then(|| "the thread that issued it has ended".to_owned()));
+    finding
+        .details
+        .extend(history.handling.iter().any(has_ended).then(|| "the thread that issued it has ended".to_owned()));
     finding
 }
 
@@ -89,11 +91,13 @@ pub(super) fn behind_unknown(case: Case<'_>, unknown: &[Rank], blocked: &Blocked
 /// turn in `order`.
 pub(super) fn needless_waits(case: Case<'_>, waits: &Waits<'_>, order: &[MatchedOpId]) -> Vec<(usize, Spot)> {
     let blocked: FxHashSet<_> = waits.all_blocked.iter().flat_map(waiting).collect();
-    let mut turns = None;
+    let (held, mut turns) = (FxHashSet::from_iter(blocked.iter().map(|spot| spot.0)), None);
     let mut first = |rank: Rank| {
         let mut calls = case.evidence.unfinished(rank).iter().copied();
         calls.find_map(|call| {
-            if blocked.contains(&(rank, call)) || !case.evidence.is_stuck(rank, call) {
+            // The host comes back from all its waits together, as from DDP's, so the earlier ones may well be over.
+            let may_be_over = held.contains(&rank) && case.job.is_on_host(case.call((rank, call)));
+            if blocked.contains(&(rank, call)) || may_be_over || !case.evidence.is_stuck(rank, call) {
                 return None;
             } else if let Action::NewGroup = case.call((rank, call)).action() {
                 return Some((0, (rank, call)));

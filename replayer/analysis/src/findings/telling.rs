@@ -19,8 +19,14 @@ pub(super) const OF_A_STOP: [&str; 2] = ["SystemExit", "SignalException"];
 pub(super) const OF_A_CASUALTY: [&str; 4] = ["DistBackendError", "DistNetworkError", "NCCL", "/gloo/"];
 
 /// Of a peer that has gone.
-pub(super) const OF_A_LOST_PEER: [&str; 6] =
-    ["DistNetworkError", "Connection closed", "Connection reset", "Connection refused", "Broken pipe", "remote process"];
+pub(super) const OF_A_LOST_PEER: [&str; 6] = [
+    "DistNetworkError",
+    "Connection closed",
+    "Connection reset",
+    "Connection refused",
+    "Broken pipe",
+    "remote process",
+];
 pub(super) const OF_HARDWARE: [&str; 8] = [
     "ECC error",
     "uncorrectable",

@@ -22,7 +22,8 @@ pub(super) fn is_aside(case: Case<'_>, blocked: &Blocked) -> bool {
 /// Without the waits in the background, which keep no rank from its work.
 pub(super) fn at_work<'a>(case: Case<'_>, all_blocked: &'a [Blocked]) -> Cow<'a, [Blocked]> {
     let is_idle = |blocked: &&Blocked| {
-        !blocked.absent.is_empty() && blocked.present.iter().all(|&(rank, call)| call.is_some_and(|it| case.evidence.is_aside(rank, it)))
+        !blocked.absent.is_empty()
+            && blocked.present.iter().all(|&(rank, call)| call.is_some_and(|it| case.evidence.is_aside(rank, it)))
     };
     let idle = FxHashSet::<BlockReason>::from_iter(all_blocked.iter().filter(is_idle).map(|blocked| blocked.reason));
     if idle.is_empty() {
@@ -71,7 +72,8 @@ impl<'a> Racers<'a> {
             if calls.clone().zip(calls.clone().skip(1)).any(|(a, b)| a.lane() != b.lane()) {
                 this.ranks.push(history.rank);
                 for call in calls.filter(|call| call.stack().is_some()) {
-                    let lane = this.lanes.entry((history.rank, history.frames(call.stack()))).or_insert(Some(call.lane()));
+                    let lane =
+                        this.lanes.entry((history.rank, history.frames(call.stack()))).or_insert(Some(call.lane()));
                     lane.take_if(|lane| *lane != call.lane());
                 }
             }
@@ -86,7 +88,9 @@ impl<'a> Racers<'a> {
         let is_crossed = |&other: &Participant| {
             let lane = |rank, of| self.lanes.get(&(rank, frames(of))).copied().flatten();
             let on = |rank| lane(rank, first).zip(lane(rank, other)).is_some_and(|(a, b)| a != b);
-            self.case.call(spot(other)).stack().is_some() && frames(other) != frames(first) && (on(first.rank) || on(other.rank))
+            self.case.call(spot(other)).stack().is_some()
+                && frames(other) != frames(first)
+                && (on(first.rank) || on(other.rank))
         };
         Some([spot(first), spot(matched.participants().find(is_crossed)?)])
     }
@@ -98,11 +102,19 @@ impl<'a> Racers<'a> {
             format!("rank {}'s {} from {thread}", spot.0, case.what_and_where(spot))
         };
         let (group, ours_told, theirs_told) = (case.group_name(case.group_of(matched)), told(ours), told(theirs));
-        let message = format!("Two threads race on {group}, so the ranks' orders differ: {ours_told} met {theirs_told}.");
-        let is_at_work = |spot: Spot| case.call(spot).lane() == case.job.rank(spot.0).work_lane();
+        let message =
+            format!("Two threads race on {group}, so the ranks' orders differ: {ours_told} met {theirs_told}.");
+        // The other thread's call is the one to move, unless it is all torch's.
+        let is_telling = |spot: Spot| {
+            let history = case.job.rank(spot.0);
+            (
+                history.frames(case.call(spot).stack()).iter().any(|it| !it.internal),
+                case.call(spot).lane() != history.work_lane(),
+            )
+        };
         let finding = Finding::new(kind, self.ranks.iter().copied(), message).proved_if(true);
         let finding = Finding { advice: ADVICE, anchors: matched.participants().map(spot).collect(), ..finding };
-        Some(case.about(if is_at_work(ours) { theirs } else { ours }, finding))
+        Some(case.about(if is_telling(ours) < is_telling(theirs) { theirs } else { ours }, finding))
     }
 }
 

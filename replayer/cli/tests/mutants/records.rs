@@ -49,7 +49,9 @@ impl Call {
 pub fn key_of(record: &mut Record) -> Option<&mut OpKey> {
     match record {
         Record::Op(Op { key, .. }) => Some(key),
-        Record::Wait(Wait { key, .. }) | Record::Done(Done { key, .. }) | Record::Waited(Waited { key, .. }) => key.as_mut(),
+        Record::Wait(Wait { key, .. }) | Record::Done(Done { key, .. }) | Record::Waited(Waited { key, .. }) => {
+            key.as_mut()
+        }
         _ => None,
     }
 }
@@ -80,7 +82,9 @@ impl RankRecords {
         for entry in entries {
             let begins_call = match &entry.record {
                 Op(op) => this.calls.last().and_then(|call| call.ops().next()).is_none_or(|first| first.key != op.key),
-                it => matches!(it, Wait(_) | NewGroup(_) | DestroyGroup(_) | EventRecord(_) | StreamWait(_) | HostSync(_)),
+                it => {
+                    matches!(it, Wait(_) | NewGroup(_) | DestroyGroup(_) | EventRecord(_) | StreamWait(_) | HostSync(_))
+                }
             };
             let step = ends.partition_point(|&end| end <= this.calls.len());
             this.calls.extend(begins_call.then(|| Call { step, entries: Vec::new() }));

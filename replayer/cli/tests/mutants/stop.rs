@@ -28,7 +28,8 @@ pub fn where_ranks_would(mut records: Records, planted: &Planted) -> (Job, bool)
         // Destroying a group waits for its ops.
         let destroys = || own.calls.iter().position(|call| matches!(call.entries[0].record, Record::DestroyGroup(_)));
         let stop = outcome.stops.iter().find(|(rank, _)| *rank == history.rank).map(|(_, call)| call.index());
-        let (stop, stalls) = (stop.or_else(|| open.first().and(destroys())), planted.stalls && planted.rank == history.rank);
+        let (stop, stalls) =
+            (stop.or_else(|| open.first().and(destroys())), planted.stalls && planted.rank == history.rank);
         if stop.is_none() && !stalls {
             continue;
         }
@@ -47,7 +48,9 @@ pub fn where_ranks_would(mut records: Records, planted: &Planted) -> (Job, bool)
         };
         let threads = vec![ThreadStack { frames, thread: Some(ThreadId(0)), name: None }].into();
         let stall = Stall { since_ns: now_ns - WAITED_NS / 2, threads, early: false };
-        own.end = [stall.into(), End::new(EndState::Stalled).into()].map(|record| Entry { t_ns: Some(now_ns), record }).into();
+        own.end = [stall.into(), End::new(EndState::Stalled).into()]
+            .map(|record| Entry { t_ns: Some(now_ns), record })
+            .into();
     }
     (records.job(), true)
 }

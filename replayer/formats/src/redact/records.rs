@@ -43,7 +43,9 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Process(it) => process(aliases, it).into(),
         Record::Device(it) => device(aliases, it).into(),
         Record::Stack(it) => rebuilt!(Stack from it; kept: id; frames: frames::all(aliases, frames),).into(),
-        Record::Thread(it) => rebuilt!(Thread from it; kept: id caller background; name: thread_name(aliases, name),).into(),
+        Record::Thread(it) => {
+            rebuilt!(Thread from it; kept: id caller background; name: thread_name(aliases, name),).into()
+        }
         Record::Stream(it) => rebuilt!(Stream from it; kept: id priority;).into(),
         Record::Note(it) => rebuilt!(Note from it; kept:; text: texts::remark(aliases, text),).into(),
         Record::Op(it) => op(aliases, it).into(),

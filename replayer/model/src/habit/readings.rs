@@ -42,17 +42,22 @@ pub(super) fn of(text: &[u32], departure: &Departure, work: &mut usize) -> Vec<R
     let (pattern, rest) = text[departure.at - departure.period..].split_at(departure.period);
     *work += pattern.len();
     let mut search = Search { departure, rest, pattern, known: pattern.iter().copied().collect(), work };
-    let mut readings = Vec::from_iter([search.skipped(), Some(search.added()), search.in_place()].into_iter().flatten());
-    // A line that the job has used before is far more often come to by a skip than run twice.
+    let mut readings =
+        Vec::from_iter([search.skipped(), Some(search.added()), search.in_place()].into_iter().flatten());
+    let resumed_if_added = readings.iter().find(|it| it.change == Change::Added).map_or(0, |it| it.resumed);
+    // A line that the job has used before is far more often come to by a skip than run twice, unless it runs in a loop.
+    let is_looping = pattern.ends_with(&[rest[0]; 2]);
     readings.sort_by_key(|it| match it.change {
         change if it.resumed >= departure.period.max(2) => change as u8,
+        Change::Skipped if is_looping && it.expected <= 2 && rest.len() == 1 => 12,
         Change::Skipped if it.actual == 0 => 4,
         Change::Swapped => 5,
-        Change::Added if it.resumed > 0 => 6,
-        Change::Replaced if it.resumed > 0 => 7,
-        Change::Skipped => 8,
-        Change::Replaced => 9,
-        Change::Added => 10,
+        Change::Replaced if it.resumed >= resumed_if_added.max(1) => 6,
+        Change::Added if it.resumed > 0 => 7,
+        Change::Replaced if it.resumed > 0 => 8,
+        Change::Skipped => 9,
+        Change::Replaced => 10,
+        Change::Added => 11,
     });
     readings
 }
@@ -95,7 +100,11 @@ impl Search<'_> {
     /// If the pattern never comes back, all the rest is added.
     fn added(&mut self) -> Reading {
         let most = self.rest.len().min(MOST_ROUNDS * self.pattern.len() + MOST_NEW);
-        let mut all = (1..most).filter(|&at| self.rest[at] == self.pattern[0]).take(MOST_ROUNDS * 4).collect::<Vec<_>>().into_iter();
+        let mut all = (1..most)
+            .filter(|&at| self.rest[at] == self.pattern[0])
+            .take(MOST_ROUNDS * 4)
+            .collect::<Vec<_>>()
+            .into_iter();
         *self.work += all.clone().last().unwrap_or(most);
         let settled = all.find_map(|at| Some(self.reading(Change::Added, 0, at)).filter(|&it| self.is_settled(it)));
         settled.unwrap_or(Reading { change: Change::Added, expected: 0, actual: self.rest.len(), resumed: 0 })

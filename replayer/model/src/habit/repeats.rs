@@ -46,7 +46,8 @@ impl<'a> Repeats<'a> {
             state = self.links[state as usize];
         };
         let length = self.extent(state).0 + 1;
-        self.links[self.taken as usize] = if self.extent(next).0 == length { next } else { self.copy(state, symbol, next) };
+        self.links[self.taken as usize] =
+            if self.extent(next).0 == length { next } else { self.copy(state, symbol, next) };
     }
 
     /// Gives the shorter texts of `next` a state of their own.

@@ -24,7 +24,8 @@ fn by_thread(history: &History) -> Option<(Option<u64>, End)> {
     let mut ended = history.handling.iter().rev().filter(|(_, _, it)| it.ended && it.exception.is_some()).peekable();
     ended.peek().filter(|_| history.end.exception.is_none())?;
     let (last, _) = history.issues().rfind(|&(call, _)| !history.is_in_background(call))?;
-    let (_, t_ns, raised) = ended.find(|(before, _, it)| *before > last.id && it.thread == history.head_of(last.lane()))?;
+    let (_, t_ns, raised) =
+        ended.find(|(before, _, it)| *before > last.id && it.thread == history.head_of(last.lane()))?;
     let (exception, traceback) = (raised.exception.clone(), raised.traceback.clone());
     let reason = Some("that ended the thread which issued its ops, and not the process".to_owned());
     Some((*t_ns, End { exception, traceback, reason, ..End::new(EndState::Died) }))
@@ -44,7 +45,8 @@ fn after_clean_up(job: &Job, history: &History) -> Option<(Option<u64>, End)> {
     let is_tracked = history.device.as_ref().is_some_and(|device| device.tracks_completion);
     let is_over = |call: Call<'_>| {
         let is_complete = !is_tracked || job.is_on_host(call) || call.is_done() || call.is_in_graph();
-        call.returned() == Return::Returned && call.issue().is_none_or(|it| destroyed.contains(&it.pg_id) && is_complete)
+        call.returned() == Return::Returned
+            && call.issue().is_none_or(|it| destroyed.contains(&it.pg_id) && is_complete)
     };
     let reason = Some("it was killed after it had destroyed its groups".to_owned());
     let is_done = history.calls.distinct().all(|(call, _)| is_over(call) || history.is_in_background(call));

@@ -7,8 +7,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use commtrace_schemas::{
-    Clock, Communicator, Counts, Device, End, Frame, Handling, Op, OpKey, Process, Rank, StackId, Stall, StepSource, StreamId,
-    ThreadId,
+    Clock, Communicator, Counts, Device, End, Frame, Handling, Op, OpKey, Process, Rank, StackId, Stall, StepSource,
+    StreamId, ThreadId,
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -199,7 +199,8 @@ impl History {
         let mut bytes = vec![0u64; self.lane_heads.len()];
         for (call, repeats) in self.calls.distinct().take_while(|_| !self.lane_heads.is_empty()) {
             let Some(issue) = call.issue().filter(|_| !self.is_in_background(call)) else { continue };
-            let (sum, size) = (&mut bytes[call.graph_run().map_or(call.lane(), |run| run.lane).index()], self.ops.size(issue.ops[0]));
+            let (sum, size) =
+                (&mut bytes[call.graph_run().map_or(call.lane(), |run| run.lane).index()], self.ops.size(issue.ops[0]));
             *sum = sum.saturating_add(size.max(1).saturating_mul(repeats as u64));
         }
         LaneId::new((0..bytes.len()).rev().max_by_key(|&lane| bytes[lane]).unwrap_or(0))

@@ -12,6 +12,7 @@ use crate::units::count;
 
 /// The most findings, and the most culprits of one finding, that are spelled out.
 const SHOWN: usize = 6;
+const CALLERS: usize = 3;
 const WIDTH: usize = 100;
 pub const NO_VERDICT: &str = "no verdict, since evidence is missing";
 
@@ -40,8 +41,10 @@ fn finding(finding: &Finding, with_ops: bool) -> String {
     title.extend(finding.site.iter().map(|site| format!(" at {site}")));
 
     let mut text = paragraph("", "  ", &title) + &paragraph("  ", "  ", &finding.message);
-    let callers = Vec::from_iter(finding.called_from.iter().take(SHOWN).map(String::as_str));
-    text.extend((!callers.is_empty()).then(|| paragraph("  - ", "    ", &format!("called from {}", callers.join(", from ")))));
+    let callers = Vec::from_iter(finding.called_from.iter().take(CALLERS).map(String::as_str));
+    text.extend(
+        (!callers.is_empty()).then(|| paragraph("  - ", "    ", &format!("called from {}", callers.join(", from ")))),
+    );
     let places: Vec<_> = finding.processes.iter().filter_map(placement).collect();
     let more = (places.len() > SHOWN).then(|| format!("{} more, which --json lists", places.len() - SHOWN));
     for line in finding.details.iter().chain(places.iter().take(SHOWN)).chain(&more) {

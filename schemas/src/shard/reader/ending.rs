@@ -73,7 +73,14 @@ impl<S: Sink> Sink for Ending<'_, S> {
 
 impl<'a, S: Sink> Ending<'a, S> {
     pub fn new(sink: &'a mut S) -> Self {
-        Self { sink, written: None, is_in_stall: false, background: FxHashSet::default(), ends_in_hole: false, last_ns: 0 }
+        Self {
+            sink,
+            written: None,
+            is_in_stall: false,
+            background: FxHashSet::default(),
+            ends_in_hole: false,
+            last_ns: 0,
+        }
     }
 
     #[inline]

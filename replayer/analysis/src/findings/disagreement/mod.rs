@@ -81,7 +81,7 @@ fn scan(sequence: &Sequence<'_>, explained: &mut Explained) -> Vec<Finding> {
 
 fn examine(sequence: &Sequence<'_>, at: usize, mut all_agreeing: Vec<AgreeingRanks>) -> Option<Finding> {
     if all_agreeing.len() < 2 {
-        return mismatch::of_shares(sequence, at);
+        return mismatch::of_shares(sequence, at).map(|it| skipped::slip(sequence, at, &it).unwrap_or(it));
     }
     if is_idle_listener(sequence, at) {
         return None;
@@ -119,7 +119,10 @@ fn examine(sequence: &Sequence<'_>, at: usize, mut all_agreeing: Vec<AgreeingRan
             let (holders, lackers) = (&all_agreeing[holder].positions, &all_agreeing[1 - holder].positions);
             skipped::finding(sequence, &Split { holders, lackers, holders_are_right: holder == 0, basis }, &skip)
         }
-        None => mismatch::of_agreeing(sequence, at, &all_agreeing, difference?, basis),
+        None => {
+            let finding = mismatch::of_agreeing(sequence, at, &all_agreeing, difference?, basis);
+            skipped::slip(sequence, at, &finding).unwrap_or(finding)
+        }
     };
     Some(super::threads::race(sequence.case, sequence.matched(at), finding.proved_if(basis != Basis::Tie)))
 }
@@ -129,7 +132,9 @@ fn examine(sequence: &Sequence<'_>, at: usize, mut all_agreeing: Vec<AgreeingRan
 fn is_idle_listener(sequence: &Sequence<'_>, at: usize) -> bool {
     let (case, matched) = (sequence.case, sequence.matched(at));
     let is_aside = |it: Participant| case.job.rank(it.rank).is_in_background(case.call(spot(it)));
-    let has_left = |it: Participant| case.evidence.has_left(it.rank, case.group_of(matched)) || case.evidence.is_aside(it.rank, it.call);
+    let has_left = |it: Participant| {
+        case.evidence.has_left(it.rank, case.group_of(matched)) || case.evidence.is_aside(it.rank, it.call)
+    };
     if matched.difference.is_none() && matched.participants().all(|it| is_aside(it) && has_left(it)) {
         return true;
     }

@@ -1,8 +1,8 @@
 //! `missing_op` and `extra_op`: ops that some ranks issued and others did not.
 
 use commtrace_model::Participant;
-use commtrace_model::align::Skip;
-use commtrace_schemas::{Signature, StepSource};
+use commtrace_model::align::{MAX_SKIP, Skip};
+use commtrace_schemas::{Signature, Site, StepSource};
 
 use super::{Basis, Sequence};
 use crate::findings::case::{Spot, spot};
@@ -49,6 +49,9 @@ pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -
     let (kind, culprits) = if is_missing { (Kind::MissingOp, lackers) } else { (Kind::ExtraOp, holders) };
     let mut finding = case.about(op, Finding::new(kind, culprits, message));
     finding.site = usual_line.or_else(|| case.parting_site(op, instead?)).or(finding.site);
+    if kind == Kind::ExtraOp && !sequence.is_of_messages() {
+        finding.site = branch(sequence, at, holder, lacker).or(finding.site);
+    }
     finding.anchors = split.holders.iter().chain(split.lackers).map(|&side| sequence.anchor(at, side)).collect();
     if let Some(instead) = instead.filter(|_| !sequence.is_of_messages()) {
         let next = Some(case.told_from(instead, op)).filter(|next| *next != what);
@@ -56,6 +59,36 @@ pub(super) fn finding(sequence: &Sequence<'_>, split: &Split<'_>, skip: &Skip) -
         finding.details.push(format!("{without} went on to {next}, and from there the ranks are out of step"));
     }
     finding
+}
+
+/// What a mismatch comes from, if its culprits' lines show that they are one op behind the others, or one ahead.
+pub(super) fn slip(sequence: &Sequence<'_>, at: usize, mismatch: &Finding) -> Option<Finding> {
+    let (odd, size) = (sequence.positions(&mismatch.culprits), sequence.matched(at).size());
+    let usual = Vec::from_iter((0..size).filter(|it| !odd.contains(it) && sequence.participant(at, *it).is_some()));
+    (!sequence.is_of_messages() && !odd.is_empty() && odd.len() < usual.len()).then_some(())?;
+    let frames = |at, side: &[usize]| {
+        Some(sequence.case.frames(spot(sequence.participant(at, side[0])?))).filter(|it| !it.is_empty())
+    };
+    let is_same = |ours, theirs| frames(ours, &odd).is_some() && frames(ours, &odd) == frames(theirs, &usual);
+    let first_shifted = |is_shifted: &dyn Fn(usize) -> bool| {
+        (0..at).rev().take(MAX_SKIP).take_while(|&it| is_shifted(it)).filter(|&it| !is_same(it, it)).last()
+    };
+    // The others are at a line that is new, and the culprits are back at one that is no loop's.
+    let (ours, theirs) = (frames(at, &odd)?, frames(at, &usual)?);
+    let times = |line: &Vec<_>| {
+        (0..at)
+            .filter(|&it| frames(it, &odd).as_ref() == Some(line))
+            .map(|it| sequence.matched(it).repeats)
+            .sum::<usize>()
+    };
+    let is_back = || (times(&ours) == 1 && times(&theirs) == 0).then_some(at);
+    let (first, is_missing) = match first_shifted(&|it| is_same(it + 1, it)) {
+        Some(first) => (first, false),
+        None => (first_shifted(&|it| is_same(it, it + 1)).or_else(is_back)?, true),
+    };
+    let (holders, lackers) = if is_missing { (&usual, &odd) } else { (&odd, &usual) };
+    let split = Split { holders, lackers, holders_are_right: is_missing, basis: Basis::Majority };
+    Some(finding(sequence, &split, &Skip { at: first..first + 1, count: 1 }).proved_if(mismatch.is_proved()))
 }
 
 /// Among ops that look alike, the one before which the lacking rank did more, or was in a later step, than the holder.
@@ -73,6 +106,19 @@ fn likeliest_place(sequence: &Sequence<'_>, holder: usize, lacker: usize, skip: 
     // Ranks whose surroundings differ from the start run different programs, and that tells nothing.
     let comparable = !differs(0) || !differs(skip.at.end.saturating_sub(2));
     skip.at.clone().find(|&at| comparable && differs(at)).unwrap_or(skip.at.end - 1)
+}
+
+/// The line of a branch with several ops, of which the first met ops of the other side's from other lines.
+fn branch(sequence: &Sequence<'_>, at: usize, holder: usize, lacker: usize) -> Option<Site> {
+    let (case, op) = (sequence.case, |at, position| sequence.participant(at, position).map(spot));
+    let is_crossed =
+        |&at: &usize| op(at, holder).zip(op(at, lacker)).is_some_and(|(a, b)| case.frames(a) != case.frames(b));
+    let first = (0..at).rev().take(MAX_SKIP).take_while(is_crossed).last()?;
+    let ops = Vec::from_iter((first..=at).filter_map(|at| op(at, holder)));
+    case.covering_site(
+        &ops,
+        first.checked_sub(1).and_then(|before| op(before, holder)).into_iter().chain(op(first, lacker)),
+    )
 }
 
 /// Whether the op is from a new line, in the middle of a loop whose other lines have all come before.

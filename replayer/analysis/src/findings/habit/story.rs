@@ -1,11 +1,13 @@
 //! A story: some ranks left their pattern in one way. It is tested by undoing that, and running the job again.
 
-use commtrace_model::habit::{Change, Departure, Reading};
-use commtrace_model::{Blocked, Selection, Splice, StepRange, simulate_past};
-use commtrace_schemas::Rank;
-use rustc_hash::FxHashSet;
+use std::ops::Range;
 
-use super::texts::{Channel, Text, Texts};
+use commtrace_model::habit::{Change, Departure, Reading};
+use commtrace_model::{Blocked, Cut, Difference, MatchedOp, Participant, Selection, Splice, StepRange, simulate_past};
+use commtrace_schemas::{OpKind, Rank};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::texts::{Channel, Detail, Text, Texts};
 use crate::findings::case::Case;
 use crate::findings::waits::Waits;
 use crate::findings::{threads, with_case};
@@ -89,9 +91,9 @@ impl<'a> Story<'a> {
         let Lapse { text, departure, .. } = self.lapses[0];
         let went_on = |other: &&Text| {
             let expected = text.symbol(departure.expected(0)).hash;
-            other.letters.len() > departure.at && other.symbol(departure.at).hash == expected && other.starts_like(text, departure.at)
+            other.letters.len() > departure.at && other.symbol(departure.at).hash == expected
         };
-        let twins = texts.all.iter().filter(went_on).flat_map(|other| &other.ranks).copied();
+        let twins = texts.twins(text, departure.at).filter(went_on).flat_map(|other| &other.ranks).copied();
         let mut others = FxHashSet::from_iter(self.partners(texts).into_iter().chain(twins));
         self.lapses.iter().for_each(|lapse| _ = others.remove(&lapse.rank));
         others
@@ -100,7 +102,10 @@ impl<'a> Story<'a> {
     /// The ranks that are not in it, of those that its ranks have a part with.
     pub fn partners(&self, texts: &Texts<'_>) -> Vec<Rank> {
         let (job, mut seen, own) = (texts.case.job, FxHashSet::default(), self.ranks());
-        let channels = self.lapses.iter().flat_map(|&it| it.channels(self.reading(it)).into_iter().map(move |channel| (it.rank, channel)));
+        let channels = self
+            .lapses
+            .iter()
+            .flat_map(|&it| it.channels(self.reading(it)).into_iter().map(move |channel| (it.rank, channel)));
         let channels = channels.filter(|&(rank, it)| it.is_of_messages() || seen.insert(it.group(job, rank)));
         let mut partners = Vec::from_iter(channels.flat_map(|(rank, it)| it.partners(job, rank)).map(|(rank, _)| rank));
         partners.retain(|rank| own.binary_search(rank).is_err());
@@ -121,10 +126,16 @@ pub(super) struct Trouble {
 
 impl Trouble {
     pub fn of(case: Case<'_>, waits: &Waits<'_>) -> Self {
+        Self::but_for(case, waits, |_| false)
+    }
+
+    fn but_for(case: Case<'_>, waits: &Waits<'_>, is_excused: impl Fn(MatchedOp<'_>) -> bool) -> Self {
         let is_for_good = |blocked: &Blocked| {
-            blocked.absent.is_empty() || blocked.absent.iter().any(|it| case.evidence.has_left(it.rank, waits.group(blocked)))
+            (blocked.absent.is_empty() && !blocked.reason.matched().is_some_and(|id| is_excused(case.plan.matched(id))))
+                || blocked.absent.iter().any(|it| case.evidence.has_left(it.rank, waits.group(blocked)))
         };
-        let differing = case.plan.matched_ops.iter().filter(|it| it.difference.is_some() && !it.skipped);
+        let differing =
+            case.plan.matched_ops.iter().filter(|it| it.difference.is_some() && !it.skipped && !is_excused(*it));
         let is_stuck = !waits.knots.is_empty() || waits.all_blocked.iter().any(is_for_good);
         Self { is_stuck, differences: differing.map(|it| it.repeats).sum() }
     }
@@ -135,9 +146,25 @@ impl Trouble {
         let mut splices = Vec::from_iter(lapses.map(|(lapse, reading)| lapse.splice(texts, reading)));
         splices.sort_by_key(|splice| splice.removed.start);
         let job = texts.case.job.spliced(&splices);
+        // A copy from an earlier round has that round's sizes, which says nothing where they vary.
+        let (mut copies, mut grown) =
+            (FxHashMap::<Rank, Vec<Range<usize>>>::default(), FxHashMap::<Rank, isize>::default());
+        for Splice { rank, removed, inserted, .. } in &splices {
+            let calls = |stretch: &Range<Cut>| stretch.end.calls - stretch.start.calls;
+            let (grown, added) = (grown.entry(*rank).or_default(), inserted.iter().map(calls).sum::<usize>());
+            let start = removed.start.calls.saturating_add_signed(*grown);
+            copies.entry(*rank).or_default().push(start..start + added);
+            *grown += added.cast_signed() - calls(removed).cast_signed();
+        }
+        let is_stale_copy = |it: Participant| {
+            let may_vary = texts.detail == Detail::Lines || job.rank(it.rank).shape(it.op).kind == OpKind::AllToAll;
+            may_vary && copies.get(&it.rank).is_some_and(|all| all.iter().any(|calls| calls.contains(&it.call.index())))
+        };
+        let is_excused =
+            |it: MatchedOp<'_>| it.difference == Some(Difference::Size) && it.participants().any(is_stale_copy);
         with_case(&job, Selection::distinct(&job, StepRange::default()), |case| {
             let outcome = simulate_past(case.plan, case.evidence);
-            Self::of(case, &Waits::new(case, &threads::at_work(case, &outcome.all_blocked)))
+            Self::but_for(case, &Waits::new(case, &threads::at_work(case, &outcome.all_blocked)), is_excused)
         })
     }
 }

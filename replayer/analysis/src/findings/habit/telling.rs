@@ -2,7 +2,7 @@
 
 use commtrace_model::habit::Change;
 use commtrace_model::{CallId, Difference};
-use commtrace_schemas::{Frame, Rank, Signature, Site};
+use commtrace_schemas::{Rank, Signature, Site};
 
 use super::story::Story;
 use super::texts::{Channel, MARK, Texts};
@@ -41,17 +41,10 @@ impl Calls {
         Self { expected, actual, before, next, at: (rank, CallId::new(cuts[departure.period].calls)) }
     }
 
-    /// The innermost line through which all of `ops` were reached, if the ops around them were not. Else the first's own.
+    /// `other` is what the rank did in the place of `ops`, or should have done.
     fn site(&self, case: Case<'_>, ops: &[Spot], other: Option<Spot>) -> Option<Site> {
-        let path = |spot: Spot| Vec::from_iter(Site::own_frames(case.frames(spot)).into_iter().rev());
-        let shared = |a: &[&Frame], b: Spot| a.iter().zip(path(b)).take_while(|(a, b)| a.site() == b.site()).count();
-        let first = path(*ops.first()?);
-        let common = ops.iter().map(|&op| shared(&first, op)).min()?;
-        let outside = self.before.into_iter().chain(other).map(|op| shared(&first, op)).max().unwrap_or(0);
-        match common > outside && common < first.len() {
-            true => Some(Site::from(first[common - 1])),
-            false => other.map_or_else(|| case.site(ops[0]), |other| case.parting_site(ops[0], other)),
-        }
+        let own = || other.map_or_else(|| case.site(ops[0]), |other| case.parting_site(ops[0], other));
+        case.covering_site(ops, self.before.into_iter().chain(other)).or_else(own)
     }
 }
 
@@ -81,11 +74,19 @@ pub(super) fn finding(texts: &Texts<'_>, story: &Story<'_>) -> Option<Finding> {
     let op = *if story.change == Change::Added { &calls.actual } else { &calls.expected }.first()?;
     let mut others = partners(case, op, calls.at);
     others.retain(|other| culprits.binary_search(&other.0).is_err());
-    let kept = |what: &str| if others.is_empty() { String::new() } else { format!(" {} {what}.", words::capital(words::ranks_at(&others))) };
+    let kept = |what: &str| {
+        if others.is_empty() { String::new() } else { format!(" {} {what}.", words::capital(words::ranks_at(&others))) }
+    };
     let mut finding = match story.change {
         Change::Skipped => {
-            let (what, more) = (calls.next.map_or_else(|| case.what_and_where(op), |next| case.told_from(op, next)), and_more(&calls.expected));
-            let message = format!("{who} skipped {what}{more}, which {they} had issued at this point before.{}", kept("kept to the pattern"));
+            let (what, more) = (
+                calls.next.map_or_else(|| case.what_and_where(op), |next| case.told_from(op, next)),
+                and_more(&calls.expected),
+            );
+            let message = format!(
+                "{who} skipped {what}{more}, which {they} had issued at this point before.{}",
+                kept("kept to the pattern")
+            );
             let mut finding = Finding::new(Kind::MissingOp, culprits.clone(), message);
             let next = calls.next.map(|next| case.told_from(next, op)).filter(|next| *next != what);
             finding.details.extend(next.map(|next| format!("{} went on to {next}", words::ranks(&culprits))));
@@ -94,18 +95,28 @@ pub(super) fn finding(texts: &Texts<'_>, story: &Story<'_>) -> Option<Finding> {
         }
         Change::Added => {
             let (what, more) = (case.what_and_where(op), and_more(&calls.actual));
-            let message = format!("{who} issued {what}{more}, which {they} had not at this point before.{}", kept("did not"));
-            let site = calls.site(case, &calls.actual, calls.expected.first().copied().filter(|_| calls.actual.len() > 1));
+            let message =
+                format!("{who} issued {what}{more}, which {they} had not at this point before.{}", kept("did not"));
+            let site =
+                calls.site(case, &calls.actual, calls.expected.first().copied().filter(|_| calls.actual.len() > 1));
             Finding { key: case.key(op), site, ..Finding::new(Kind::ExtraOp, culprits.clone(), message) }
         }
         Change::Swapped | Change::Replaced => {
             let instead = *calls.actual.first()?;
-            let (usual, odd, kind) = (case.told_from(op, instead), case.told_from(instead, op), kind_of(case, story.change, op, instead)?);
+            let (usual, odd, kind) =
+                (case.told_from(op, instead), case.told_from(instead, op), kind_of(case, story.change, op, instead)?);
             let message = match story.change {
-                Change::Swapped => format!("{who} issued {odd} before {usual}, and had done so the other way round before.{}", kept("kept to that order")),
+                Change::Swapped => format!(
+                    "{who} issued {odd} before {usual}, and had done so the other way round before.{}",
+                    kept("kept to that order")
+                ),
                 _ => format!("{who} issued {odd} where {they} had issued {usual} before.{}", kept("kept to that")),
             };
-            let site = if story.change == Change::Swapped { case.parting_site(op, instead) } else { case.parting_site(instead, op) };
+            let site = if story.change == Change::Swapped {
+                case.parting_site(op, instead)
+            } else {
+                case.parting_site(instead, op)
+            };
             let mut finding = Finding { key: case.key(instead), site, ..Finding::new(kind, culprits.clone(), message) };
             if story.change == Change::Swapped && kind != Kind::GroupOrder {
                 finding.advice = "Make these calls in one order on every rank. A set, or a dict that is filled as data come, has none.";
@@ -113,9 +124,13 @@ pub(super) fn finding(texts: &Texts<'_>, story: &Story<'_>) -> Option<Finding> {
             finding
         }
     };
-    if story.change == Change::Skipped && reading.actual + reading.resumed == 1 {
-        finding.details.push("its trace stops there, so it may rather have issued that op too early, or once too often".to_owned());
-    }
+    let or_else = match (story.change, calls.expected.first()) {
+        _ if reading.actual + reading.resumed > 1 || story.lapses[0].reading(Change::Skipped).is_none() => None,
+        (Change::Skipped, _) => Some("issued that op too early, or once too often".to_owned()),
+        (Change::Added, Some(&due)) => Some(format!("skipped {}", case.what_and_where(due))),
+        _ => None,
+    };
+    finding.details.extend(or_else.map(|other| format!("the trace stops there, so {they} may rather have {other}")));
     let departure = |rank: &Rank| {
         let lapse = story.lapses.iter().find(|lapse| lapse.rank == *rank)?;
         Some((*rank, CallId::new(texts.cuts(*rank, lapse.departure.at, lapse.departure.at)[0].calls)))

@@ -34,7 +34,8 @@ pub(super) struct Channel {
 
 impl Channel {
     pub fn of(job: &Job, rank: Rank, op: &Op) -> Option<Self> {
-        let message = op.peer.filter(|_| op.kind.is_p2p()).map(|it| (op.kind == OpKind::Send, it.0.wrapping_sub(rank.0)));
+        let message =
+            op.peer.filter(|_| op.kind.is_p2p()).map(|it| (op.kind == OpKind::Send, it.0.wrapping_sub(rank.0)));
         let is_sure = !job.groups.get(&op.key.pg_id)?.guessed && message.is_some() == op.kind.is_p2p();
         is_sure.then_some(Self { role: job.role(op.key.pg_id, rank)? as u32, message })
     }
@@ -65,6 +66,8 @@ pub(super) struct Symbol {
     pub hash: u64,
     /// The same for its stack and its kind alone.
     pub line: u64,
+    /// The same for all but its stack: a library may make one call from several lines, as a scatter's root does.
+    pub ops: u64,
     /// How many ops it has on each.
     pub channels: Vec<(Channel, usize)>,
 }
@@ -86,15 +89,16 @@ impl Text {
         self.symbol(at).channels.iter().find(|(other, _)| *other == channel).map_or(0, |&(_, ops)| ops)
     }
 
-    /// Whether its first so many symbols are those of `other`.
+    /// Whether its first so many symbols have the ops of those of `other`.
     pub fn starts_like(&self, other: &Self, length: usize) -> bool {
         length <= self.letters.len().min(other.letters.len())
-            && (0..length).rev().all(|at| self.symbol(at).hash == other.symbol(at).hash)
+            && (0..length).rev().all(|at| self.symbol(at).ops == other.symbol(at).ops)
     }
 }
 
 pub(super) struct Texts<'a> {
     pub case: Case<'a>,
+    pub detail: Detail,
     pub all: Vec<Text>,
     /// By rank, its place in `all`.
     places: Vec<u32>,
@@ -102,7 +106,8 @@ pub(super) struct Texts<'a> {
 
 impl<'a> Texts<'a> {
     pub fn of(case: Case<'a>, detail: Detail) -> Self {
-        let identities: Vec<_> = case.job.ranks.par_iter().map(|history| Work::of(case, history).identity(detail)).collect();
+        let identities: Vec<_> =
+            case.job.ranks.par_iter().map(|history| Work::of(case, history).identity(detail)).collect();
         let (mut known, mut classes) = (FxHashMap::default(), Vec::<Vec<Rank>>::new());
         let place = |(identity, history): (u64, &History)| {
             let place = *known.entry(identity).or_insert(classes.len());
@@ -115,13 +120,18 @@ impl<'a> Texts<'a> {
         // Ranks that all do the same are in step.
         let has_messages = case.plan.matched_ops.sequences.iter().any(|it| it.message.is_some());
         classes.truncate(if classes.len() > 1 || has_messages { usize::MAX } else { 0 });
-        Self { case, all: classes.into_par_iter().map(text).collect(), places }
+        Self { case, detail, all: classes.into_par_iter().map(text).collect(), places }
     }
 
     /// Whether any departure is to another size from the line that was expected.
     pub fn has_varying_sizes(&self) -> bool {
         let varies = |text: &Text, it: &Departure| text.symbol(it.at).line == text.symbol(it.expected(0)).line;
         self.all.iter().any(|text| text.departures.iter().any(|it| varies(text, it)))
+    }
+
+    /// The texts that begin as `text` does, up to a place.
+    pub fn twins(&self, text: &Text, length: usize) -> impl Iterator<Item = &Text> {
+        self.all.iter().filter(move |other| other.starts_like(text, length))
     }
 
     pub fn place_of(&self, rank: Rank) -> usize {
@@ -148,7 +158,9 @@ impl<'a> Texts<'a> {
     pub fn place_of_call(&self, rank: Rank, call: CallId) -> usize {
         let mut at = 0;
         let _ = Work::of(self.case, self.case.job.rank(rank)).walk(|cut, first| {
-            let end = first.filter(|it| it.is_in_graph()).map_or(cut.calls + usize::from(first.is_some()), |it| it.segment.range().end);
+            let end = first
+                .filter(|it| it.is_in_graph())
+                .map_or(cut.calls + usize::from(first.is_some()), |it| it.segment.range().end);
             if end > call.index() {
                 return ControlFlow::Break(());
             }
@@ -188,7 +200,8 @@ impl<'a> Work<'a> {
     /// The first op of each of a segment's symbols.
     fn calls(self, segment: Segment<'a>) -> impl Iterator<Item = Call<'a>> {
         let (run, calls) = (segment.graph_run(), segment.calls_in(0..if segment.has_issues() { self.end } else { 0 }));
-        let own = calls.filter(move |call| call.issue().is_some() && run.map_or(call.lane(), |it| it.lane) == self.lane);
+        let own =
+            calls.filter(move |call| call.issue().is_some() && run.map_or(call.lane(), |it| it.lane) == self.lane);
         own.take(if run.is_some() { 1 } else { usize::MAX })
     }
 
@@ -211,7 +224,8 @@ impl<'a> Work<'a> {
     }
 
     fn ops(self, call: Call<'a>) -> impl Iterator<Item = commtrace_model::OpId> {
-        let calls = call.segment.calls_in(call.id.index()..if call.is_in_graph() { usize::MAX } else { call.id.index() + 1 });
+        let calls =
+            call.segment.calls_in(call.id.index()..if call.is_in_graph() { usize::MAX } else { call.id.index() + 1 });
         calls.filter_map(Call::issue).flat_map(|issue| issue.ops.iter().copied())
     }
 
@@ -221,8 +235,11 @@ impl<'a> Work<'a> {
     }
 
     fn hash(self, call: Call<'a>, detail: Detail) -> u64 {
+        FxBuildHasher.hash_one((self.line(call), self.hash_of_ops(call, detail)))
+    }
+
+    fn hash_of_ops(self, call: Call<'a>, detail: Detail) -> u64 {
         let (history, mut hasher) = (self.history, FxHasher::default());
-        self.line(call).hash(&mut hasher);
         for id in self.ops(call) {
             let (op, pg_id) = (history.shape(id), history.shape(id).key.pg_id);
             let peer = op.peer.map(|peer| peer.0.wrapping_sub(history.rank.0));
@@ -230,7 +247,12 @@ impl<'a> Work<'a> {
             // Without a stack, sizes are all that tells ops apart.
             if op.kind != OpKind::AllToAll && (detail == Detail::Sizes || call.stack().is_none()) {
                 let root = op.root.and_then(|root| self.job.position(pg_id, root));
-                (history.ops.counts(id), op.dtype, op.reduce_op, root).hash(&mut hasher);
+                // Only the root has the whole of a gather or a scatter.
+                let counts = match (op.kind, history.ops.counts(id)) {
+                    (OpKind::Gather, [own, _]) | (OpKind::Scatter, [_, own]) => [own; 2],
+                    (_, counts) => counts,
+                };
+                (counts, op.dtype, op.reduce_op, root).hash(&mut hasher);
             }
         }
         hasher.finish()
@@ -257,7 +279,9 @@ impl<'a> Work<'a> {
             let folded = (product & PRIME) + (product >> 61);
             ((folded & PRIME) + (folded >> 61)) as u64
         };
-        let add = |(hash, factor): (u64, u64), next: u64| (times(hash, FACTOR >> 3) + (next >> 3), times(factor, FACTOR >> 3));
+        let add = |(hash, factor): (u64, u64), next: u64| {
+            (times(hash, FACTOR >> 3) + (next >> 3), times(factor, FACTOR >> 3))
+        };
         let (mut by_template, mut identity) = (FxHashMap::default(), 1);
         let mut hash = |call: Call<'a>| match call.is_in_graph() {
             true => self.hash(call, detail),
@@ -282,7 +306,7 @@ impl<'a> Work<'a> {
                 let mut all = Vec::from_iter(self.ops(call).filter_map(channel));
                 all.sort_unstable();
                 let channels = all.chunk_by(|a, b| a == b).map(|same| (same[0], same.len())).collect();
-                symbols.push(Symbol { hash, line: self.line(call), channels });
+                symbols.push(Symbol { hash, line: self.line(call), ops: self.hash_of_ops(call, detail), channels });
                 symbols.len() as u32 - 1
             })
         };

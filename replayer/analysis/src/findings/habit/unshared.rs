@@ -30,7 +30,8 @@ struct Effect {
 }
 
 pub(super) fn find<'a>(texts: &'a Texts<'_>) -> Vec<(Lapse<'a>, Sign)> {
-    let (mut search, mut found) = (Search { texts, places: FxHashMap::default(), partners: FxHashMap::default() }, Vec::new());
+    let (mut search, mut found) =
+        (Search { texts, places: FxHashMap::default(), partners: FxHashMap::default() }, Vec::new());
     for text in &texts.all {
         // A change that is read in one way may be read again from a later point within it.
         let mut from = FxHashMap::<Rank, usize>::default();
@@ -60,16 +61,21 @@ fn effects(text: &Text, departure: &Departure, reading: Reading) -> Vec<Effect> 
     const MOST_CHANNELS: usize = 16;
     let (at, round) = (departure.at, departure.at - departure.period..departure.at);
     let (expected, actual) = ((0..reading.expected).map(|offset| departure.expected(offset)), at..at + reading.actual);
-    let mut channels = Vec::from_iter(expected.clone().chain(actual.clone()).flat_map(|at| &text.symbol(at).channels).map(|it| it.0));
+    let mut channels =
+        Vec::from_iter(expected.clone().chain(actual.clone()).flat_map(|at| &text.symbol(at).channels).map(|it| it.0));
     channels.sort_unstable();
     channels.dedup();
     let effect = |channel| {
-        let (usual, expected, actual) = (on(text, round.clone(), channel), on(text, expected.clone(), channel), on(text, actual.clone(), channel));
+        let (usual, expected, actual) =
+            (on(text, round.clone(), channel), on(text, expected.clone(), channel), on(text, actual.clone(), channel));
         let (shift, first) = (expected.len().abs_diff(actual.len()), *usual.first()?);
         let is_crossed = match reading.change {
             Change::Swapped => expected != actual,
             Change::Replaced => false,
-            _ => usual.iter().any(|&it| it != first) && (0..usual.len()).any(|at| usual[at] != usual[(at + shift) % usual.len()]),
+            _ => {
+                usual.iter().any(|&it| it != first)
+                    && (0..usual.len()).any(|at| usual[at] != usual[(at + shift) % usual.len()])
+            }
         };
         let marks = |places: &mut dyn Iterator<Item = usize>| places.filter(|&at| text.letters[at] == MARK).count();
         let is_late = shift > 0 && reading.change != Change::Replaced && marks(&mut round.clone()) > 0;
@@ -90,10 +96,17 @@ struct Search<'a, 'b> {
 
 impl Search<'_, '_> {
     /// `verdicts` has the answers that other ranks with this text have had.
-    fn ask(&mut self, rank: Rank, departure: &Departure, effect: Effect, verdicts: &mut FxHashMap<(Channel, usize, Channel), Option<Sign>>) -> Option<Sign> {
+    fn ask(
+        &mut self,
+        rank: Rank,
+        departure: &Departure,
+        effect: Effect,
+        verdicts: &mut FxHashMap<(Channel, usize, Channel), Option<Sign>>,
+    ) -> Option<Sign> {
         let (texts, job, own) = (self.texts, self.texts.case.job, self.texts.place_of(rank));
         let some = || {
-            let mut all = Vec::from_iter(effect.channel.partners(job, rank).map(|(other, it)| (texts.place_of(other), it)));
+            let mut all =
+                Vec::from_iter(effect.channel.partners(job, rank).map(|(other, it)| (texts.place_of(other), it)));
             all.extend((!effect.channel.is_of_messages()).then_some((own, effect.channel)));
             all.sort_unstable_by_key(|&(text, channel)| (usize::MAX - texts.all[text].ranks.len(), text, channel));
             all.dedup();
@@ -127,7 +140,8 @@ impl Search<'_, '_> {
         let (start, end) = (place(ordinal.checked_sub(effect.round)?)?, place(ordinal + effect.covered - 1)?);
         let round = start..place(ordinal)?;
         let has_kept = !round.is_empty() && (round.end..=end).all(|at| letters[at] == letters[at - round.len()]);
-        let has_lines = places[ordinal - effect.round..ordinal].iter().any(|&at| letters[at as usize] != letters[start]);
+        let has_lines =
+            places[ordinal - effect.round..ordinal].iter().any(|&at| letters[at as usize] != letters[start]);
         match effect.sign {
             _ if !has_kept => None,
             Sign::Lines if has_lines => Some(Sign::Lines),

@@ -8,8 +8,12 @@ use crate::findings::{Finding, Kind, words};
 
 pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     let has_dims = case.job.ranks.iter().any(|history| history.ops.shapes().any(|op| !op.dims.is_empty()));
-    let (collectives, mut seen) = (case.plan.matched_ops.iter().filter(|it| has_dims && it.message.is_none()), FxHashSet::default());
-    collectives.filter_map(|matched| judge(case, matched)).filter(|it| seen.insert((it.line(), it.culprits.clone()))).collect()
+    let (collectives, mut seen) =
+        (case.plan.matched_ops.iter().filter(|it| has_dims && it.message.is_none()), FxHashSet::default());
+    collectives
+        .filter_map(|matched| judge(case, matched))
+        .filter(|it| seen.insert((it.line(), it.culprits.clone())))
+        .collect()
 }
 
 /// Where one dimension ends and the next begins, in elements from the end.
@@ -54,8 +58,14 @@ fn judge(case: Case<'_>, matched: MatchedOp<'_>) -> Option<Finding> {
         if is_tie { " There is no majority, so both sides are named." } else { "" },
     );
     let culprits = few.iter().chain(most.iter().filter(|_| is_tie)).map(|spot| spot.0);
-    let advice = "Look for a transpose, or a shape that depends on the rank's data. Flatten the tensors if it is meant.";
-    Some(case.about(few[0], Finding { advice, ..Finding::new(Kind::SizeMismatch, culprits, message).proved_if(!is_tie) }))
+    let advice =
+        "Look for a transpose, or a shape that depends on the rank's data. Flatten the tensors if it is meant.";
+    Some(
+        case.about(
+            few[0],
+            Finding { advice, ..Finding::new(Kind::SizeMismatch, culprits, message).proved_if(!is_tie) },
+        ),
+    )
 }
 
 #[cfg(test)]
@@ -65,7 +75,13 @@ mod tests {
     #[test]
     fn only_shapes_whose_rows_differ_clash() {
         assert!(clash(&[8, 32], &[32, 8]) && clash(&[2, 3, 4], &[3, 2, 4]));
-        for (a, b) in [(&[1, 256][..], &[8, 32][..]), (&[4, 8, 8], &[32, 8]), (&[8, 1], &[1, 8]), (&[2, 3], &[4, 3]), (&[0, 3], &[3, 0])] {
+        for (a, b) in [
+            (&[1, 256][..], &[8, 32][..]),
+            (&[4, 8, 8], &[32, 8]),
+            (&[8, 1], &[1, 8]),
+            (&[2, 3], &[4, 3]),
+            (&[0, 3], &[3, 0]),
+        ] {
             assert!(!clash(a, b), "{a:?} {b:?}");
         }
     }

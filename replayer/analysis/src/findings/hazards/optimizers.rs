@@ -42,9 +42,12 @@ struct Replica {
 
 impl Replica {
     fn of(history: &History, pg_id: PgId) -> Self {
-        let own = history.calls.like(|call| !call.continues_graph() && call.issue().is_some_and(|it| it.pg_id == pg_id && !it.is_p2p));
+        let own = history
+            .calls
+            .like(|call| !call.continues_graph() && call.issue().is_some_and(|it| it.pg_id == pg_id && !it.is_p2p));
         let ops = Vec::from_iter(own.map(|call| call.id));
-        let mut steps = Vec::from_iter(history.optimizer_steps.iter().map(|&step| ops.partition_point(|op| op.0 < step)));
+        let mut steps =
+            Vec::from_iter(history.optimizer_steps.iter().map(|&step| ops.partition_point(|op| op.0 < step)));
         steps.dedup();
         Self { rank: history.rank, ops, steps }
     }

@@ -49,7 +49,8 @@ impl Reader<'_> {
             let row = self.rows.partition_point(|row| row.call < call.0).checked_sub(1).map(|at| self.rows[at]);
             row.is_some_and(|row| row.sort == Sort::Creation && row.state.has(State::FAILED))
         };
-        let is_dropped = earlier.filter(|&at| all[at].2.exception.is_some() && !is_of_creation(all[at].0)).map(|at| all.remove(at));
+        let is_dropped =
+            earlier.filter(|&at| all[at].2.exception.is_some() && !is_of_creation(all[at].0)).map(|at| all.remove(at));
         if is_dropped.is_none() || handling.exception.is_some() || handling.ended {
             all.push((CallId(calls), t_ns, handling));
         }

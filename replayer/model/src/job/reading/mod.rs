@@ -186,6 +186,10 @@ impl<'a> Reader<'a> {
         }
     }
 
+    pub(super) fn end_batches(&mut self) {
+        self.threads.end_batches();
+    }
+
     fn add_new_group(&mut self, caller: Caller, t_ns: Option<u64>, pg_id: PgId) {
         let (is_defined, call, place) = (self.shared.is_defined(pg_id), self.calls as usize, self.created.len());
         self.add_call(caller, t_ns, 0, Sort::Creation, false);

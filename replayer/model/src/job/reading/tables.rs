@@ -29,7 +29,16 @@ impl OpTable {
         let has_splits = !(op.in_splits.is_empty() && op.out_splits.is_empty());
         let [in_count, out_count] = [op.in_count, op.out_count].map(|count| count.filter(|_| !has_splits));
         let (in_splits, out_splits, name) = (Vec::new(), Vec::new(), op.name.clone());
-        let mut op = Op { key: OpKey { seq: 0, ..op.key }, in_count, out_count, in_splits, out_splits, name, dims: op.dims.clone(), ..*op };
+        let mut op = Op {
+            key: OpKey { seq: 0, ..op.key },
+            in_count,
+            out_count,
+            in_splits,
+            out_splits,
+            name,
+            dims: op.dims.clone(),
+            ..*op
+        };
         custom::take_likeness(&mut op);
         shared.op(ops::hash(&op), &op)
     }

@@ -42,6 +42,10 @@ impl Threads {
         &mut self.all[index.0 as usize]
     }
 
+    pub fn end_batches(&mut self) {
+        self.all.iter_mut().for_each(|thread| thread.batch = None);
+    }
+
     pub fn set_caller(&mut self, id: ThreadId, caller: Option<ThreadId>) {
         let index = self.index(id);
         (self.get(index).head, self.get(index).lane) = (caller.unwrap_or(id), None);

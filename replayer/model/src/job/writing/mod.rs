@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::reading::Reader;
 use super::splice::Lanes;
 use super::{Call, Cut, History, Kept, Seen, StepMark, direct_peers};
 use crate::{CallId, LaneId};
@@ -44,12 +45,18 @@ impl History {
     }
 
     /// In the order given, which need not be the rank's.
-    pub(super) fn write_stretches(&self, stretches: &[(Range<Cut>, Lanes)], out: &mut impl RowReader) {
+    pub(super) fn write_stretches(&self, stretches: &[(Range<Cut>, Lanes)], out: &mut Reader<'_>) {
         let kept = Kept::all(self);
         let mut writer = Writer::new(self, &kept, out);
         for (Range { start, end }, lanes) in stretches {
+            // A copy of a thread's last op has that op's key.
+            writer.out.end_batches();
             let calls = start.calls..end.calls;
-            writer.stretch(Some(&calls).filter(|it| !it.is_empty()).map_or(&[], std::slice::from_ref), start.marks..end.marks, *lanes);
+            writer.stretch(
+                Some(&calls).filter(|it| !it.is_empty()).map_or(&[], std::slice::from_ref),
+                start.marks..end.marks,
+                *lanes,
+            );
         }
         writer.end();
     }
@@ -59,7 +66,8 @@ impl<'a, R: RowReader> Writer<'a, R> {
     fn new(history: &'a History, kept: &'a Kept, out: &'a mut R) -> Self {
         let (templates, stacks, heads, values) = Default::default();
         let (captures, handling) = (Captures::new(kept.before.launches), &history.handling[..]);
-        let mut writer = Self { history, kept, out, templates, stacks, heads, captures, handling, returning: None, values };
+        let mut writer =
+            Self { history, kept, out, templates, stacks, heads, captures, handling, returning: None, values };
         writer.begin();
         writer
     }
