@@ -62,6 +62,14 @@ def test_steps_that_are_easy_to_miscount_are_counted_right(job):
     assert 100 <= summary["step_ms"] <= 200
 
 
+@each([job for job in JOBS if job.name == "trains_in_thread"])
+def test_a_job_that_trains_off_the_main_thread_is_measured_on_that_thread(job):
+    summary = show(job.trace)
+    assert summary["steps"] in (9, 10)
+    assert 50 <= summary["step_ms"] <= 100
+    assert replay(job.trace, "cpu", "--pace", "none")["status"] == "completed"
+
+
 @each([job for job in JOBS if not job.expected])
 def test_a_job_without_a_fault_replays_to_its_end(job):
     assert replay(job.trace, "cpu", "--pace", "none")["status"] == "completed"

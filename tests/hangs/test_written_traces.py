@@ -67,6 +67,39 @@ class TestDisagreement:
                     program.op(rank, "all_gather", 4, 24, site="train.py:2")
         assert verdicts(program.save(tmp_path)) == [("missing_op", "error", [1, 4])]
 
+    @pytest.mark.parametrize("skipped", [1, 65, 300])
+    def test_a_skip_of_any_length_is_found_by_the_ranks_own_past(self, tmp_path, skipped):
+        program = Program(4)
+        for rank in program.ranks:
+            places = [at % 400 for at in range(1600) if not (rank == 2 and 900 <= at < 900 + skipped)]
+            for place in places[:1200]:
+                program.op(rank, "all_reduce", 8 + place, site=f"train.py:{place + 1}")
+        ended(program, "stalled")
+        finding = first(program, tmp_path)
+        assert (finding["kind"], finding["culprits"], finding["site"]) == ("missing_op", [2], "train.py:101")
+
+    def test_a_majority_that_leaves_its_pattern_is_blamed_and_the_other_story_is_told(self, tmp_path):
+        program = Program(4)
+        for step in range(6):
+            for rank in program.ranks:
+                if rank == 0 or step < 5:
+                    program.op(rank, "all_reduce", 4, site="train.py:1")
+                if rank > 0 or step < 5:
+                    program.op(rank, "all_gather", 4, 16, site="train.py:2")
+        ended(program, "stalled")
+        finding = first(program, tmp_path)
+        assert (finding["culprits"], finding["site"], finding["confidence"]) == ([1, 2, 3], "train.py:1", "suspected")
+        assert "rank 0 did not make it" in " ".join(finding["details"])
+
+    def test_a_first_step_that_is_one_op_behind_has_added_the_op_where_the_lines_crossed(self, tmp_path):
+        program = Program(3)
+        for rank in program.ranks:
+            for line, count in [(9, 4), (1, 4)] if rank == 1 else [(1, 4), (2, 8)]:
+                program.op(rank, "all_reduce", count, site=f"train.py:{line}")
+        ended(program, "stalled")
+        finding = first(program, tmp_path)
+        assert (finding["kind"], finding["culprits"], finding["site"]) == ("extra_op", [1], "train.py:9")
+
     def test_the_site_is_where_the_stacks_part(self, tmp_path):
         program = Program(3)
         for rank in program.ranks:

@@ -1,5 +1,6 @@
 """Further faults of the kinds in faults.py, in other shapes and at other world sizes. They take the same arguments."""
 
+import itertools
 import os
 import signal
 import time
@@ -84,6 +85,18 @@ def endless(job: Job) -> None:
     while job.buggy:
         job.warm(None)
         print("step", flush=True)
+        time.sleep(0.01)
+
+
+@fault
+def runs_out_of_step(job: Job) -> None:
+    """Rank 1 skips one of three equal all-reduces, and the job goes on until it is stopped."""
+    loss, accuracy, tokens = job.ones(1), job.ones(1), job.ones(1)
+    for step in itertools.count():
+        dist.all_reduce(loss)
+        if not (job.bug_on(1) and step == 7):
+            dist.all_reduce(accuracy)
+        dist.all_reduce(tokens)
         time.sleep(0.01)
 
 
