@@ -107,6 +107,11 @@ mod tests {
     }
 
     #[test]
+    fn a_loop_that_goes_round_once_more_has_added_a_round() {
+        assert_eq!(at_bar("aggaggagg|gaggagg"), (3, 3, Change::Added, 0, 1));
+    }
+
+    #[test]
     fn a_layer_is_counted_within_its_step() {
         assert_eq!(at_bar("ggggrrrrSggggrrrrSggg|rrrSggggrrrrS"), (9, 2, Change::Skipped, 5, 3));
     }

@@ -47,7 +47,9 @@ pub(super) fn of(text: &[u32], departure: &Departure, work: &mut usize) -> Vec<R
     let resumed_if_added = readings.iter().find(|it| it.change == Change::Added).map_or(0, |it| it.resumed);
     // A line that the job has used before is far more often come to by a skip than run twice, unless it runs in a loop.
     let is_looping = pattern.ends_with(&[rest[0]; 2]);
+    let added = readings.iter().find(|it| it.change == Change::Added && it.resumed > 0).map(|it| it.actual);
     readings.sort_by_key(|it| match it.change {
+        Change::Skipped if is_looping && added.is_some_and(|added| added < it.expected) => 12,
         change if it.resumed >= departure.period.max(2) => change as u8,
         Change::Skipped if is_looping && it.expected <= 2 && rest.len() == 1 => 12,
         Change::Skipped if it.actual == 0 => 4,

@@ -202,8 +202,16 @@ impl Trial<'_> {
             let stories = stories.filter(|it| {
                 it.change != Change::Replaced || it.reading(it.lapses[0]).resumed > 0 || self.is_resized(it)
             });
-            let mut told = stories.filter_map(|story| Some((self.tell(&story, true)?, story)));
-            told.find_map(|(finding, story)| Some((finding, tests.next().and_then(|_| self.test(&[&story]))?, story)))
+            let mut told = Vec::from_iter(stories.filter_map(|story| Some((self.tell(&story, true)?, story))));
+            let (at, after) = told
+                .iter()
+                .enumerate()
+                .find_map(|(at, (_, story))| Some((at, tests.next().and_then(|_| self.test(&[story]))?)))?;
+            // Where the trace stops at the departure, a repair shows who it was, but not how much a skip left out.
+            let Lapse { text, departure, .. } = lapses[0];
+            let is_open_skip = departure.at + 1 == text.letters.len() && told[0].1.change == Change::Skipped;
+            let (finding, story) = told.swap_remove(if is_open_skip { 0 } else { at });
+            Some((finding, after, story))
         }));
         let is_established = |story: &Story<'_>| story.lapses[0].departure.is_established();
         // Of one rank's stories, the earlier is the cause of the later.

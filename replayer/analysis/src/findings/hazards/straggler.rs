@@ -130,7 +130,10 @@ fn classes(job: &Job, ranks: &[Rank]) -> FxHashMap<Rank, u64> {
 
 fn delays(case: Case<'_>, clocks: &Clocks, peers: &Peers<'_>, steps: Range<usize>) -> Vec<Delay> {
     let is_measured = matches!(case.job.run.origin, Origin::Recorded | Origin::Replayed) || imported::is_imported(case);
-    let noise_ns = if is_measured { NOISE_NS } else { 0.0 };
+    // Processes that share a GPU take turns on it.
+    let gpu = |rank: &Rank| case.job.rank(*rank).device.as_ref().and_then(|device| device.uuid.as_ref());
+    let sharing = peers.ranks.iter().filter(|&rank| gpu(rank).is_some() && gpu(rank) == gpu(&peers.ranks[0])).count();
+    let noise_ns = if is_measured { NOISE_NS * sharing.max(1) as f64 } else { 0.0 };
     let delay = |step| {
         let total = |(waited, &rank): (Waited, &Rank)| (waited.blocked_ns.max(waited.longest_ns), rank, waited.latest);
         let mut totals =
