@@ -15,7 +15,7 @@ use commtrace_schemas::Rank;
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 use story::{Lapse, Story, Trouble};
-use texts::{Detail, Texts};
+use texts::{Detail, MARK, Texts};
 use unshared::Sign;
 
 use super::case::Case;
@@ -190,6 +190,8 @@ impl Trial<'_> {
                 {
                     false
                 }
+                Change::Added if reading.resumed == 0 && story.is_met(self.texts) => false,
+                Change::Replaced if story.lapses[0].text.letters[departure.at] == MARK => false,
                 // One round is too little to go by for much.
                 _ if !is_established && reading.expected.max(reading.actual) > (departure.period / 4).max(2) => false,
                 Change::Skipped | Change::Swapped => is_established || ranks.len() <= others,

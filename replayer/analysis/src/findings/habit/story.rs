@@ -8,7 +8,7 @@ use commtrace_schemas::{OpKind, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::texts::{Channel, Detail, Text, Texts};
-use crate::findings::case::Case;
+use crate::findings::case::{Case, spot};
 use crate::findings::waits::Waits;
 use crate::findings::{threads, with_case};
 
@@ -84,6 +84,24 @@ impl<'a> Story<'a> {
         let mut ranks = Vec::from_iter(self.lapses.iter().map(|lapse| lapse.rank));
         ranks.dedup();
         ranks
+    }
+
+    /// Whether a rank outside it has met the op at which its first departed, in a way that shows that op to be meant.
+    pub fn is_met(&self, texts: &Texts<'_>) -> bool {
+        let (case, Lapse { rank, departure, .. }, own) = (texts.case, self.lapses[0], self.ranks());
+        let calls = case.job.rank(rank).calls.range(texts.cuts(rank, departure.at, departure.at)[0].calls..usize::MAX);
+        let Some(first) = calls.filter(|call| call.issue().is_some()).map(|call| (rank, call.id)).next() else {
+            return false;
+        };
+        let is_message = case.first_op(first).is_some_and(|op| op.kind.is_p2p());
+        case.matched_ops(first).any(|matched| {
+            let mut others = matched.participants().filter(|it| own.binary_search(&it.rank).is_err()).map(spot);
+            others.any(
+                |other| {
+                    if is_message { matched.difference.is_none() } else { case.frames(other) == case.frames(first) }
+                },
+            )
+        })
     }
 
     /// The ranks that its first has a part with, or that had come exactly the same way, and that are not in it.

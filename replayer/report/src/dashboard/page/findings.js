@@ -47,6 +47,7 @@ function findingBlock(finding, run, isFirst, waits) {
       html("b", kind),
       culprits && ` on ${culprits}`,
       site && [" at ", code(site)],
+      finding.is_suspected && " (suspected)",
     ),
     html("p", finding.message),
     html("p", html("b", "Try: "), finding.advice),

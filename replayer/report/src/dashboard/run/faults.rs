@@ -30,6 +30,7 @@ pub(super) fn finding(finding: &Finding) -> Value {
     json!({
         "kind": finding.kind,
         "severity": finding.severity,
+        "is_suspected": finding.is_error() && !finding.is_proved(),
         "culprits": (!finding.culprits.is_empty()).then(|| named(&finding.culprits)),
         "site": finding.site.as_ref().map(Site::to_string),
         "message": finding.message,
