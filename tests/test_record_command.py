@@ -60,6 +60,6 @@ def test_each_world_gets_a_trace(tmp_path):
     counts = [show(tmp_path / name)["ranks"][0]["ops"] for name in ("trace.world1.msgpack", "trace.msgpack")]
     assert counts == [{"all_reduce": 1}, {"all_reduce": 2}]
 
-    assert "holds 2 worlds" in run(["commtrace", "show", shards], status=1).stderr
+    assert "holds 2 worlds, and this is number 2, the last" in run(["commtrace", "show", shards]).stderr
     run(["commtrace", "merge", shards, "--world", 2, "-o", tmp_path / "merged.msgpack"])
     assert (tmp_path / "merged.msgpack").read_bytes() == (tmp_path / "trace.msgpack").read_bytes()

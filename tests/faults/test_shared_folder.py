@@ -1,7 +1,5 @@
 """Runs that record into one folder, at the same time too, are never mixed."""
 
-import pytest
-
 import commtrace
 from diagnoses import forked, verdicts
 from support import run, started
@@ -47,6 +45,5 @@ def test_a_missing_shard_is_not_made_up_for_by_another_runs(tmp_path):
         run(forked("long_run.py", steps, ranks=2), env)
         (lost,) = set(tmp_path.glob(f"*-rank{lost_rank}-*")) - earlier
         lost.unlink()
-    with pytest.raises(ValueError, match="holds 2 worlds"):
-        commtrace.load(tmp_path)
+    assert all_reduces(commtrace.load(tmp_path)) == [3, 0]
     assert [all_reduces(commtrace.load(tmp_path, world)) for world in (1, 2)] == [[0, 2], [3, 0]]

@@ -40,7 +40,7 @@ def test_a_fault_gets_its_cause_and_a_hang_is_ended(record, job):
 HEALTHY = [job for job in JOBS if not job.expected["kinds"] and job.name != "evaluates_alone"]
 
 
-@pytest.mark.parametrize("job", map(case, HEALTHY))
+@pytest.mark.parametrize("job", [case(job) for job in HEALTHY])
 def test_a_healthy_job_outlasts_the_hang_timeout(record, job):
     recording = recorded(record, job)
     diagnosis = check(recording.trace)

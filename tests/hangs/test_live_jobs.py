@@ -29,8 +29,7 @@ def have_died(folder, ranks):
 def test_a_hanging_job_keeps_its_diagnosis_through_sigkill(tmp_path):
     env = {"COMMTRACE_DIR": tmp_path, "COMMTRACE_HANG_TIMEOUT": 4}
     with started(forked("faults.py", "stalled_in_mesh"), env) as job:
-        job.until(lambda: all_have_stalled(tmp_path) and check(tmp_path)["findings"][0]["culprits"] == [3])
-        assert verdicts(tmp_path) == [("rank_stalled", "error", [3])]
+        job.until(lambda: all_have_stalled(tmp_path) and verdicts(tmp_path) == [("rank_stalled", "error", [3])])
         ranks = pids(tmp_path)
         # Stopped ranks cannot see each other go, just as under a scheduler's SIGKILL of all.
         for number in (signal.SIGSTOP, signal.SIGKILL):

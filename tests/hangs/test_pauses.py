@@ -51,6 +51,14 @@ def test_ranks_wait_for_a_busy_one_until_the_hang_timeout(tmp_path):
         assert check(tmp_path, "--hang-timeout", 1)["findings"][0]["site"] == finding["site"]
 
 
+def test_among_restarts_the_world_that_was_stuck_is_taken(tmp_path):
+    hang = ["commtrace", "record", "--dir", tmp_path / "shards", "--hang-timeout", 4, "-o", tmp_path / "trace", "--"]
+    run([*hang, *forked("faults.py", "skipped_step")], status=3)
+    run(forked("faults.py", "skipped_step", "--fixed"), {"COMMTRACE_DIR": tmp_path / "shards"})
+    result = run(["commtrace", "check", tmp_path / "shards"], status=3)
+    assert "this is number 1, the last that was stuck" in result.stderr + " ".join(result.stdout.split())
+
+
 def test_a_disagreement_is_an_error_long_before_the_timeout(tmp_path):
     with started(forked("harder_faults.py", "last_stage_skips"), {"COMMTRACE_DIR": tmp_path}) as job:
         finding = job.until(lambda: first_of("missing_op", tmp_path))

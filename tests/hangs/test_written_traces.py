@@ -217,7 +217,19 @@ class TestEndings:
         assert verdicts(program.save(tmp_path)) == [("rank_died", "error", [2])]
         assert "ValueError: bad. It was raised at data.py:3" in text(program, tmp_path)
         assert "node2, GPU 5" in text(program, tmp_path)
-        assert text(program, tmp_path, "--hosts") == "node2"
+
+    @pytest.mark.parametrize(
+        ("end", "fault_in", "hosts"),
+        [
+            ({"exception": "KeyError: label"}, "code", ""),
+            ({"exception": "RuntimeError: CUDA error: uncorrectable ECC error encountered"}, "host", "node2"),
+            ({"signal": 11}, "unknown", "node2"),
+        ],
+    )
+    def test_a_host_is_listed_only_if_it_may_be_at_fault(self, program, tmp_path, end, fault_in, hosts):
+        ended(program, "died", [2], **end)
+        ended(program, "died", [0, 1], signal=15)
+        assert (first(program, tmp_path)["fault_in"], text(program, tmp_path, "--hosts")) == (fault_in, hosts)
 
     def test_ranks_that_a_watchdog_aborts_are_not_the_culprits(self, program, tmp_path):
         ended(program, "died", [0, 1], signal=6, t_ns=600 * SECOND)
@@ -351,7 +363,9 @@ class TestWhatIsNotKnown:
         program = Program(3)
         for rank in program.ranks:
             program.add("process", rank=rank, host="\x1b[2Jnode")
-            program.op(rank, "all_reduce", 4 + (rank == 1), site="\x1b[31mtrain.py:1")
+            program.op(rank, "all_reduce", 4, site="\x1b[31mtrain.py:1")
+        ended(program, "died", [1], signal=11)
+        ended(program, "died", [0, 2], signal=15)
         for options in ([], ["--hosts"]):
             assert "\\u{1b}" in text(program, tmp_path, *options)
             assert "\x1b" not in text(program, tmp_path, *options)

@@ -54,8 +54,9 @@ def test_each_attempt_of_torchrun_is_a_world(tmp_path: Path) -> None:
     assert first.ranks[1].end.exception == "RuntimeError: first attempt"
     assert first.ranks[0].end.state == "died"
     assert_sound(second, "native")
-    with pytest.raises(ValueError, match="attempt 1"):
-        commtrace.load(tmp_path)
+    (warning,) = commtrace.load(tmp_path).warnings
+    assert "this is number 2, the last" in warning
+    assert "attempt 1" in warning
 
 
 def test_a_servers_engines_and_hand_built_groups(tmp_path: Path, hook: str) -> None:

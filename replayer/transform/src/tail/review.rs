@@ -28,6 +28,8 @@ pub struct LeftOut {
     pub shows_completion: bool,
     /// `None` if some ranks may be out of step. Else the sequences for which even that cannot be told.
     in_step_but_for: Option<FxHashSet<(PgId, bool)>>,
+    /// Whether ops after the cut are left out too, for want of their partners. That could hide a skip.
+    has_holes: bool,
     new_stacks: FxHashSet<(Rank, StackId)>,
 }
 
@@ -42,7 +44,12 @@ impl LeftOut {
     /// Among ops of one shape a skip leaves the digests equal. It shows in the ranks' steps, or in their call sites.
     pub fn is_in_step(&self, key: Option<OpKey>) -> bool {
         let is_clear = |unclear: &FxHashSet<_>| key.is_none_or(|key| !unclear.contains(&(key.pg_id, key.is_p2p)));
-        self.in_step_but_for.as_ref().is_some_and(is_clear)
+        !self.has_holes && self.in_step_but_for.as_ref().is_some_and(is_clear)
+    }
+
+    /// Whether the ranks' steps or call sites suggest that an op was skipped before the cut.
+    pub fn shows_skip(&self) -> bool {
+        self.in_step_but_for.is_none()
     }
 }
 
@@ -105,6 +112,7 @@ pub(super) fn review(job: &Job, cursors: &[Cursor<'_>], cuts: &mut [RankCut]) ->
         shows_completion: cursors.iter().all(|cursor| shows_completion(job, cursor)),
         new_stacks: cursors.iter().flat_map(new_stacks).collect(),
         in_step_but_for: in_step_but_for(cursors, cuts),
+        has_holes: cuts.iter().any(|cut| cut.has_holes),
     }
 }
 
@@ -121,9 +129,6 @@ fn new_stacks(cursor: &Cursor<'_>) -> impl Iterator<Item = (Rank, StackId)> {
 }
 
 fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet<(PgId, bool)>> {
-    if cuts.iter().any(|cut| cut.has_holes) {
-        return None;
-    }
     // Where ranks have issued equally many ops by the same mark, none has skipped any.
     let (mut steps, mut unmarked) = (FxHashMap::default(), FxHashSet::default());
     for (cursor, cut) in cursors.iter().zip(cuts).filter(|(cursor, _)| cursor.has_more_than_origin()) {
