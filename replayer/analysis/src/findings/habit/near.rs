@@ -32,6 +32,11 @@ impl Trial<'_> {
         ways.retain(|lapses| lapses.len() < world);
         ways.sort_by_key(|it| (!it[0].departure.is_established(), !astray.contains(&it[0].rank), it.len(), it[0].rank));
         ways.extend(apart);
+        let is_at_new_line = |rank: &Rank| {
+            let letters = &self.texts.of_rank(*rank).letters;
+            held.get(rank).is_some_and(|&at| letters.get(at).is_some_and(|letter| !letters[..at].contains(letter)))
+        };
+        let has_new_partner = |story: &Story<'_>| story.partners(self.texts).iter().all(is_at_new_line);
         let is_allowed = |story: &Story<'_>| {
             let (ranks, others) = (story.ranks(), story.bystanders(self.texts).len());
             let all_astray = ranks.len() + astray.iter().filter(|rank| ranks.binary_search(rank).is_err()).count();
@@ -46,7 +51,8 @@ impl Trial<'_> {
                 {
                     false
                 }
-                Change::Added if reading.resumed == 0 && story.is_met(self.texts) => false,
+                // To undo an addition that the trace stops in mends any cycle.
+                Change::Added if reading.resumed == 0 && (story.is_met(self.texts) || has_new_partner(story)) => false,
                 Change::Replaced if story.lapses[0].text.letters[departure.at] == MARK => false,
                 // One round is too little to go by for much.
                 _ if !is_established && reading.expected.max(reading.actual) > (departure.period / 4).max(2) => false,
@@ -80,14 +86,15 @@ impl Trial<'_> {
             rival.culprits != finding.culprits && is_established(it) >= is_established(&story)
         });
         let rivals = Vec::from_iter(rivals.map(|(rival, ..)| rival));
-        if astray.iter().any(|rank| finding.culprits.binary_search(rank).is_err()) {
+        let reading = story.reading(story.lapses[0]);
+        let may_have_left_loop = reading.resumed == 0 && reading.actual > 2 * story.lapses[0].departure.period;
+        if may_have_left_loop || astray.iter().any(|rank| finding.culprits.binary_search(rank).is_err()) {
             finding.confidence = Confidence::Suspected;
         }
 
         // The vote has more to go by where the rank has come to a line that is new to it, and its trace stops.
-        let is_open = story.change == Change::Added
-            && story.lapses[0].reading(Change::Skipped).is_none()
-            && story.reading(story.lapses[0]).resumed == 0;
+        let is_open =
+            story.change == Change::Added && story.lapses[0].reading(Change::Skipped).is_none() && reading.resumed == 0;
         let is_alike = |it: &Finding| {
             it.culprits == finding.culprits
                 && ((it.kind, it.line()) == (finding.kind, finding.line())
@@ -146,7 +153,8 @@ impl Trial<'_> {
         let (mut lapses, mut places) = (Vec::new(), FxHashMap::default());
         for rank in case.job.ranks.iter().map(|history| history.rank) {
             let text = self.texts.of_rank(rank);
-            if text.departures.is_empty() {
+            // A text without departures is all new, and so short, or goes round and round.
+            if text.departures.is_empty() && text.letters.len() > text.symbols.len() {
                 continue;
             }
             let at = held.get(&rank).map_or(text.letters.len(), |&call| self.texts.place_of_call(rank, call));
