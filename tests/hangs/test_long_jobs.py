@@ -4,7 +4,7 @@ import pytest
 
 import commtrace
 from diagnoses import check, forked, verdicts
-from programs import replay, show
+from programs import Program, replay, show
 from support import run
 
 STEPS, BATCH = 600, 300
@@ -51,6 +51,16 @@ def test_the_tails_name_the_culprit_that_the_whole_does(hung, form):
     assert 10 * tails["ops"] < whole["ops"]
     assert tails["ops"] + tails["ops_before"] == whole["ops"] + whole["ops_before"]
     assert "only the ranks' last ops were read" in tails["notes"][0]
+
+
+def test_a_death_does_not_hide_an_old_skip_that_did_not_hang(tmp_path):
+    program = Program(3)
+    for rank in program.ranks:
+        for at in [at for at in range(60_001) if (rank, at) != (1, 31)][:60_000]:
+            program.op(rank, "all_reduce", 4, site=f"train.py:{at % 3 + 1}", t_ns=at * 1000 + at * at % 997)
+        program.add("end", rank=rank, state="died", signal=11 if rank == 0 else 15)
+    run(["commtrace", "import", program.save(tmp_path), "-o", tmp_path / "trace.msgpack"])
+    assert errors(check(tmp_path / "trace.msgpack"))[0][:3] == ("missing_op", [1], "train.py:2")
 
 
 def test_an_excerpt_is_small_and_hangs_as_the_job_did(hung, form, tmp_path):

@@ -67,7 +67,7 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
             let checked = check_part(tail, options, true);
             let shows_habit = |column: &Column| shows_habit(checked.job.rank(column.ranks[0]), &left_out, column);
             let stands = |error: &Finding| match error.kind {
-                Kind::RankDied | Kind::RankStalled => !left_out.shows_skip(),
+                Kind::RankDied | Kind::RankStalled => !left_out.shows_skip,
                 // It is what is left when no cause is found, and the cause may be a deadlock that the hosts ran past.
                 Kind::UnexplainedHang => left_out.shows_completion,
                 _ => left_out.is_in_step(error.key) && error.columns.iter().all(shows_habit),

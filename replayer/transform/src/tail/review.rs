@@ -28,8 +28,8 @@ pub struct LeftOut {
     pub shows_completion: bool,
     /// `None` if some ranks may be out of step. Else the sequences for which even that cannot be told.
     in_step_but_for: Option<FxHashSet<(PgId, bool)>>,
-    /// Whether ops after the cut are left out too, for want of their partners. That could hide a skip.
-    has_holes: bool,
+    /// Whether some ranks' call sites fit better once they are shifted, as after a skip before the cut.
+    pub shows_skip: bool,
     new_stacks: FxHashSet<(Rank, StackId)>,
 }
 
@@ -44,12 +44,7 @@ impl LeftOut {
     /// Among ops of one shape a skip leaves the digests equal. It shows in the ranks' steps, or in their call sites.
     pub fn is_in_step(&self, key: Option<OpKey>) -> bool {
         let is_clear = |unclear: &FxHashSet<_>| key.is_none_or(|key| !unclear.contains(&(key.pg_id, key.is_p2p)));
-        !self.has_holes && self.in_step_but_for.as_ref().is_some_and(is_clear)
-    }
-
-    /// Whether the ranks' steps or call sites suggest that an op was skipped before the cut.
-    pub fn shows_skip(&self) -> bool {
-        self.in_step_but_for.is_none()
+        self.in_step_but_for.as_ref().is_some_and(is_clear)
     }
 }
 
@@ -112,7 +107,7 @@ pub(super) fn review(job: &Job, cursors: &[Cursor<'_>], cuts: &mut [RankCut]) ->
         shows_completion: cursors.iter().all(|cursor| shows_completion(job, cursor)),
         new_stacks: cursors.iter().flat_map(new_stacks).collect(),
         in_step_but_for: in_step_but_for(cursors, cuts),
-        has_holes: cuts.iter().any(|cut| cut.has_holes),
+        shows_skip: unclear_by_sites(cursors, |sequence| sequence.channel.is_none()).is_none(),
     }
 }
 
@@ -129,6 +124,9 @@ fn new_stacks(cursor: &Cursor<'_>) -> impl Iterator<Item = (Rank, StackId)> {
 }
 
 fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet<(PgId, bool)>> {
+    if cuts.iter().any(|cut| cut.has_holes) {
+        return None;
+    }
     // Where ranks have issued equally many ops by the same mark, none has skipped any.
     let (mut steps, mut unmarked) = (FxHashMap::default(), FxHashSet::default());
     for (cursor, cut) in cursors.iter().zip(cuts).filter(|(cursor, _)| cursor.has_more_than_origin()) {
@@ -140,8 +138,14 @@ fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet
             }
         }
     }
+    let cursors = if unmarked.is_empty() { &[] } else { cursors };
+    unclear_by_sites(cursors, |sequence| unmarked.contains(sequence))
+}
+
+/// Of the sequences that are asked about, those in which a skip would not show. `None` if one shows.
+fn unclear_by_sites(cursors: &[Cursor<'_>], is_asked: impl Fn(&Sequence) -> bool) -> Option<FxHashSet<(PgId, bool)>> {
     let (mut streams, mut among_others) = (BTreeMap::<_, FxHashSet<_>>::new(), FxHashSet::default());
-    for cursor in cursors.iter().filter(|_| !unmarked.is_empty()) {
+    for cursor in cursors {
         let (history, start) = (cursor.history, cursor.at.calls);
         let (mut own, mut places, mut call) =
             (vec![Vec::new(); cursor.queues.len()], FxHashMap::default(), history.calls.cursor());
@@ -154,7 +158,7 @@ fn in_step_but_for(cursors: &[Cursor<'_>], cuts: &[RankCut]) -> Option<FxHashSet
             own[queue].push(digest.map_or(0, |it| it.hash) ^ if counter.channel.is_none() { place } else { 0 });
         }
         let has_others = own.iter().filter(|stream| !stream.is_empty()).count() > 1;
-        for (&sequence, stream) in cursor.queues.iter().zip(own).filter(|(sequence, _)| unmarked.contains(sequence)) {
+        for (&sequence, stream) in cursor.queues.iter().zip(own).filter(|(sequence, _)| is_asked(sequence)) {
             among_others.extend((has_others || stream.len() < 2).then_some(sequence));
             streams.entry(sequence).or_default().insert(stream);
         }

@@ -18,7 +18,7 @@ use story::{Lapse, Story, Trouble};
 use texts::{Detail, Texts};
 use unshared::Sign;
 
-use super::case::Case;
+use super::case::{Case, Spot};
 use super::waits::Waits;
 use super::{Finding, Kind, Severity, words};
 
@@ -102,15 +102,17 @@ impl Trial<'_> {
             else {
                 continue;
             };
-            // Other ranks may have done the same before they had a past.
-            let has_more = |it: &&Finding| {
-                let has_all = finding.culprits.iter().all(|rank| it.culprits.contains(rank));
-                (it.kind, it.line()) == (finding.kind, finding.line()) && has_all && it.culprits != finding.culprits
+            // Other ranks may have gone wrong earlier, before they had a past.
+            let is_earlier = |it: &&Finding| {
+                let is_before =
+                    |&(rank, call): &Spot| finding.anchors.first().is_some_and(|at| at.0 == rank && call < at.1);
+                let is_other = it.culprits.iter().all(|rank| !finding.culprits.contains(rank));
+                it.is_proved() && is_other && it.anchors.iter().any(is_before)
             };
-            if let Some(voted) = self.faults.iter().find(has_more).filter(|_| left.is_none()) {
-                findings.push(voted.clone());
-                continue;
-            } else if self.faults.is_empty() {
+            if left.is_none() && findings.is_empty() {
+                findings.extend(self.faults.iter().filter(is_earlier).cloned());
+            }
+            if self.faults.is_empty() {
                 finding.message += " The ops are alike, so they still complete, with wrong numbers.";
             }
             finding.details.push("from there on the ranks are out of step".to_owned());

@@ -1,7 +1,7 @@
 //! For a stuck job: which of the departures near the ranks' stops is its cause.
 
 use commtrace_model::CallId;
-use commtrace_model::habit::Change;
+use commtrace_model::habit::{Change, Reading};
 use commtrace_schemas::Rank;
 use rustc_hash::FxHashMap;
 
@@ -13,6 +13,13 @@ use crate::findings::{Confidence, Finding, Kind};
 
 /// A job with fewer calls gets more tests, for as many calls in all. Its first steps depart from each other all the time.
 const CALLS_TESTED: usize = 100_000;
+
+/// Whether the rank may just have come to the end of an inner loop, as in a pipeline's first step.
+fn may_have_left_loop(Lapse { text, departure, .. }: Lapse<'_>, reading: Reading) -> bool {
+    let is_inner = 4 * (departure.rounds + 1) * departure.period < 3 * departure.at;
+    let is_first = is_inner && !text.letters[..departure.at].contains(&MARK);
+    (reading.resumed == 0 && reading.actual > 2 * departure.period) || (is_first && reading.resumed < departure.period)
+}
 
 impl Trial<'_> {
     /// For a job that is stuck, or whose ranks disagree, by the departures next to each rank's part in that.
@@ -87,8 +94,9 @@ impl Trial<'_> {
         });
         let rivals = Vec::from_iter(rivals.map(|(rival, ..)| rival));
         let reading = story.reading(story.lapses[0]);
-        let may_have_left_loop = reading.resumed == 0 && reading.actual > 2 * story.lapses[0].departure.period;
-        if may_have_left_loop || astray.iter().any(|rank| finding.culprits.binary_search(rank).is_err()) {
+        if may_have_left_loop(story.lapses[0], reading)
+            || astray.iter().any(|rank| finding.culprits.binary_search(rank).is_err())
+        {
             finding.confidence = Confidence::Suspected;
         }
 
