@@ -72,8 +72,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn last_issue(self, rank: Rank) -> Option<Spot> {
-        let history = self.job.rank(rank);
-        history.issues().rfind(|&(call, _)| !history.is_in_background(call)).map(|(call, _)| (rank, call.id))
+        self.job.rank(rank).last_issue().map(|call| (rank, call.id))
     }
 
     pub fn key(self, spot: Spot) -> Option<OpKey> {

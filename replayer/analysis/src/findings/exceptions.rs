@@ -82,7 +82,7 @@ pub(super) fn caught_in_creation(case: Case<'_>) -> Option<Finding> {
         let (pg_id, text) =
             (call.new_group()?, handling.exception.as_deref().filter(|it| deaths::is_own_in_creation(it))?);
         let stuck_in = |other: &History| {
-            let is_on_it = |&&id: &&CallId| other.call(id).action().pg_id().or(other.call(id).group()) == Some(pg_id);
+            let is_on_it = |&&id: &&CallId| other.call(id).pg_id() == Some(pg_id);
             let call = *case.evidence.unfinished(other.rank).iter().find(is_on_it)?;
             let has_failed_too = other.handling.iter().any(|(before, _, it)| {
                 before.0 == call.0 + 1 && it.exception.as_deref().is_some_and(deaths::is_own_in_creation)

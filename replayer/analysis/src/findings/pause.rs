@@ -63,7 +63,7 @@ impl Patience<'_> {
     fn waited_in(self, history: &History) -> impl Iterator<Item = (Spot, PgId)> {
         self.case.evidence.unfinished(history.rank).iter().filter_map(move |&id| {
             let call = history.call(id);
-            let pg_id = call.action().pg_id().or(call.group())?;
+            let pg_id = call.pg_id()?;
             let is_needed =
                 call.returned() == Return::Open || call.is_waited_for() || call.issue().is_none_or(|it| !it.is_async);
             let is_idle = history.is_in_background(call) || self.case.job.groups.get(&pg_id).is_some_and(|it| it.idle);
@@ -103,7 +103,7 @@ pub(super) fn waiting(
         (None, Some(last)) => format!("Rank {busy}'s last op was {}.", case.what_and_where(last)),
         (None, None) => format!("Rank {busy} has issued no op."),
     };
-    let pg_id = case.call(longest).action().pg_id().or(case.call(longest).group())?;
+    let pg_id = case.call(longest).pg_id()?;
     let limit =
         patience.limit_ns(longest.0, pg_id).map(|ns| format!(" That is a hang only after {}.", words::duration(ns)));
     let message = format!(

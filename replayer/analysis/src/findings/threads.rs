@@ -55,7 +55,7 @@ pub(super) fn silent_races(case: Case<'_>) -> Vec<Finding> {
 }
 
 /// The ranks on which several threads issue collectives on one group.
-pub(super) struct Racers<'a> {
+struct Racers<'a> {
     case: Case<'a>,
     ranks: Vec<Rank>,
     /// For each of those, the lane that makes the calls with a stack, or `None` if several do.
@@ -63,7 +63,7 @@ pub(super) struct Racers<'a> {
 }
 
 impl<'a> Racers<'a> {
-    pub fn of(case: Case<'a>, pg_id: PgId) -> Option<Self> {
+    fn of(case: Case<'a>, pg_id: PgId) -> Option<Self> {
         let mut this = Self { case, ranks: Vec::new(), lanes: FxHashMap::default() };
         let members = case.job.groups.get(&pg_id)?.ranks.iter().map(|&rank| case.job.rank(rank));
         for history in members.filter(|history| !history.lane_heads.is_empty()) {

@@ -42,19 +42,17 @@ pub(super) fn of(text: &[u32], departure: &Departure, work: &mut usize) -> Vec<R
     let (pattern, rest) = text[departure.at - departure.period..].split_at(departure.period);
     *work += pattern.len();
     let mut search = Search { departure, rest, pattern, known: pattern.iter().copied().collect(), work };
-    let mut readings =
-        Vec::from_iter([search.skipped(), Some(search.added()), search.in_place()].into_iter().flatten());
-    let resumed_if_added = readings.iter().find(|it| it.change == Change::Added).map_or(0, |it| it.resumed);
+    let (skipped, added, in_place) = (search.skipped(), search.added(), search.in_place());
+    let mut readings = Vec::from_iter([skipped, Some(added), in_place].into_iter().flatten());
     // A line that the job has used before is far more often come to by a skip than run twice, unless it runs in a loop.
     let is_looping = pattern.ends_with(&[rest[0]; 2]);
-    let added = readings.iter().find(|it| it.change == Change::Added && it.resumed > 0).map(|it| it.actual);
     readings.sort_by_key(|it| match it.change {
-        Change::Skipped if is_looping && added.is_some_and(|added| added < it.expected) => 12,
+        Change::Skipped if is_looping && added.resumed > 0 && added.actual < it.expected => 12,
         change if it.resumed >= departure.period.max(2) => change as u8,
         Change::Skipped if is_looping && it.expected <= 2 && rest.len() == 1 => 12,
         Change::Skipped if it.actual == 0 => 4,
         Change::Swapped => 5,
-        Change::Replaced if it.resumed >= resumed_if_added.max(1) => 6,
+        Change::Replaced if it.resumed >= added.resumed.max(1) => 6,
         Change::Added if it.resumed > 0 => 7,
         Change::Replaced if it.resumed > 0 => 8,
         Change::Skipped => 9,

@@ -219,6 +219,11 @@ impl<'a> Call<'a> {
         matches!(self.action(), Action::NewGroup | Action::DestroyGroup).then(group)?
     }
 
+    /// The group that it issues ops on, waits on, creates or destroys.
+    pub fn pg_id(self) -> Option<PgId> {
+        self.action().pg_id().or_else(|| self.group())
+    }
+
     /// The group that it creates.
     pub fn new_group(self) -> Option<PgId> {
         matches!(self.action(), Action::NewGroup).then(|| self.group())?

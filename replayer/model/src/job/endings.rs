@@ -23,7 +23,7 @@ pub(super) fn settle(job: &mut Job) {
 fn by_thread(history: &History) -> Option<(Option<u64>, End)> {
     let mut ended = history.handling.iter().rev().filter(|(_, _, it)| it.ended && it.exception.is_some()).peekable();
     ended.peek().filter(|_| history.end.exception.is_none())?;
-    let (last, _) = history.issues().rfind(|&(call, _)| !history.is_in_background(call))?;
+    let last = history.last_issue()?;
     let (_, t_ns, raised) =
         ended.find(|(before, _, it)| *before > last.id && it.thread == history.head_of(last.lane()))?;
     let (exception, traceback) = (raised.exception.clone(), raised.traceback.clone());

@@ -191,6 +191,11 @@ impl History {
         !self.background.is_empty() && self.background.contains(&self.head_of(call.lane()))
     }
 
+    /// Its last op that is not of a thread in the background.
+    pub fn last_issue(&self) -> Option<Call<'_>> {
+        self.issues().map(|(call, _)| call).rfind(|&call| !self.is_in_background(call))
+    }
+
     /// The lane that does the job's work: the one that marks steps, or else that moves the most data.
     pub fn work_lane(&self) -> LaneId {
         if let Some(mark) = self.steps.last().filter(|_| self.has_step_marks) {

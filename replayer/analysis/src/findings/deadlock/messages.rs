@@ -83,12 +83,11 @@ pub(super) fn cycle(case: Case<'_>, waits: &Waits<'_>, cycle: &[&Blocked]) -> Fi
     let mut finding = Finding::new(Kind::P2pCycle, spots.iter().map(|spot| spot.0), message);
     // Any one of them could break the cycle. They share the fault if they all came to it by the same code.
     let way = |&spot: &Spot| {
-        let earlier = case.issues(spot.0).take_while(|(call, _)| call.id <= spot.1);
+        let earlier = case.issues(spot.0).take_while(move |(call, _)| call.id <= spot.1);
         let history = case.job.rank(spot.0);
-        Vec::from_iter(earlier.map(|(call, issue)| (history.frames(call.stack()), history.shape(issue.ops[0]).kind)))
+        earlier.map(move |(call, issue)| (history.frames(call.stack()), history.shape(issue.ops[0]).kind))
     };
-    let first_way = spots.first().map(way);
-    finding = finding.proved_if(spots.iter().all(|spot| Some(way(spot)) == first_way));
+    finding = finding.proved_if(spots.iter().skip(1).all(|spot| way(spot).eq(way(&spots[0]))));
     if in_turns {
         finding.advice = "Connect these ranks beforehand, with one small all_to_all on the group. Or give each message \
                           a batch of its own the first time.";

@@ -34,10 +34,11 @@ pub(super) fn judge(case: Case<'_>, waits: &Waits<'_>, faults: Vec<Finding>) -> 
         let (errors, silent): (Vec<_>, Vec<_>) = trial.out_of_step().into_iter().partition(Finding::is_error);
         warnings = if warnings.is_empty() { silent } else { warnings };
         let found = Some(errors).filter(|it| !it.is_empty()).or_else(|| trial.near_the_trouble(waits));
-        voted = voted.or_else(|| trial.ask_twins(faults.first()?));
         if let Some(found) = found {
             return found;
-        } else if texts.all.is_empty() || !texts.has_varying_sizes() {
+        }
+        voted = voted.or_else(|| trial.ask_twins(faults.first()?));
+        if texts.all.is_empty() || !texts.has_varying_sizes() {
             break;
         }
     }
