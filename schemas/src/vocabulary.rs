@@ -71,6 +71,22 @@ words! {
         5 "ops" Ops,
     }
 
+    /// What a thread did between two calls.
+    HostSpanKind {
+        1 "sample" Sample,
+        2 "gc" Gc,
+        3 "input" Input,
+        4 "compile" Compile,
+    }
+
+    /// Why a GPU's clocks are held down.
+    Throttle {
+        1 "power" Power,
+        2 "thermal" Thermal,
+        3 "hardware" Hardware,
+        4 "setting" Setting,
+    }
+
     /// What made a trace.
     Origin {
         1 "recorded" Recorded,

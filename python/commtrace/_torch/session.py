@@ -27,6 +27,7 @@ from commtrace._torch import (
     creation,
     futures,
     graphs,
+    host_spans,
     latecomer,
     native,
     portable,
@@ -142,7 +143,7 @@ class Session:
             if self._settings.hook == "native":
                 warn(f"the portable hook is used, because {self._why_portable}")
         batches.install(patches, self.groups, is_native)
-        for part in (futures, backward, graphs, steps, symmetric, _exits):
+        for part in (futures, backward, graphs, host_spans, steps, symmetric, _exits):
             part.install(patches)
         if self._settings.timing == "on":
             streams.install(patches)

@@ -29,6 +29,7 @@ mod neighbour;
 mod progress;
 mod range;
 mod recorder;
+mod sampler;
 mod shard;
 pub mod signals;
 mod start_up;

@@ -20,9 +20,14 @@ const EARLY_SAVES: u64 = 8;
 const EARLY_PERIOD_NS: u64 = 60_000_000_000;
 
 /// Reads the stacks of all of the job's threads, innermost frame first.
-pub trait StackSource: Send {
+pub trait StackSource: Send + Sync {
     /// It is called on the monitor thread, and must neither wait long for the job nor disturb it.
     fn all_threads(&self) -> Vec<(OsThread, Vec<Frame>)>;
+
+    /// The frames of a `host_span` record, if they can be read without disturbing the thread.
+    fn place(&self, _thread: OsThread) -> Vec<Frame> {
+        Vec::new()
+    }
 }
 
 pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {

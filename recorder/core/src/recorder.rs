@@ -25,7 +25,7 @@ use crate::start_up::Connecting;
 use crate::steps::Rounds;
 use crate::streams::Streams;
 use crate::threads::{OsThread, Threads};
-use crate::{Steps, destination};
+use crate::{Steps, destination, sampler};
 
 pub struct Settings {
     /// Where shards go.
@@ -114,10 +114,14 @@ impl Recorder {
         let (statuses, markers, open_passes, open_captures) = Default::default();
         let state = BriefLock::new(state);
         let recorder = Arc::new(Self { settings, switches, statuses, markers, open_passes, open_captures, state });
+        let stacks = Arc::<dyn StackSource>::from(stacks);
+        let sampled = stacks.clone();
+        recorder.spawn("commtrace-stack", move |recorder| sampler::run(recorder, &*sampled));
         recorder.spawn("commtrace", move |recorder| monitor::run(recorder, &*stacks));
         recorder.spawn("commtrace-disk", Self::tend_shards);
         if recorder.settings.driver.is_some() {
             recorder.spawn("commtrace-gpu", Self::poll_markers);
+            recorder.spawn("commtrace-nvml", |recorder| _ = recorder.watch_gpu_clocks());
         }
         recorder
     }

@@ -15,6 +15,7 @@ use crate::{Caller, Recorder};
 pub(crate) struct Streams {
     /// The device that the rank uses. torch does not say on which one an event is.
     pub device: Option<u32>,
+    pub gpu_uuid: Option<String>,
     ids: FxHashMap<usize, StreamId>,
     /// By the driver's handle: each live event that has been recorded, and the graph in which that was.
     events: FxHashMap<usize, (EventId, Option<GraphId>)>,
@@ -73,6 +74,7 @@ impl Recorder {
         self.markers.in_use.store(true, Relaxed);
         let mut state = self.state();
         state.streams.device = Some(index);
+        state.streams.gpu_uuid.clone_from(&uuid);
         state.log.define(Device { kind: kind.to_owned(), index: Some(index), name, uuid, tracks_completion });
     }
 

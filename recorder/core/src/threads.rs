@@ -88,6 +88,10 @@ impl Threads {
         (id, self.names.get(&thread).or_else(|| self.states[id?.index()].record.name.as_ref()).cloned())
     }
 
+    pub fn os_thread(&self, thread: ThreadId) -> Option<OsThread> {
+        self.ids.iter().find(|&(_, &id)| id == thread).map(|(&os_thread, _)| os_thread)
+    }
+
     pub fn set_caller(&mut self, thread: ThreadId, caller: ThreadId, log: &mut Log) {
         let record = &mut self.states[thread.index()].record;
         if record.caller.replace(caller) != Some(caller) {

@@ -34,6 +34,8 @@ mod _native {
         creation_failed, dying, exit, finish, has_issued_ops, intercept_signal, suspect, thread_ended, wind_down,
     };
     #[pymodule_export]
+    use crate::api::host_spans::{clock_ns, collecting, compiled, waited_for_input};
+    #[pymodule_export]
     use crate::api::latecomer::Latecomer;
     #[pymodule_export]
     use crate::api::reading::{Records, read_trace};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use commtrace_model::Job;
 use commtrace_model::custom::own_name;
+use commtrace_model::network::bus_factor;
 use commtrace_schemas::{OpKind, PgId};
 
 use rayon::prelude::*;
@@ -96,16 +97,6 @@ fn row(kind: OpKind, pg_id: PgId, ranks: usize, samples: &[Sample]) -> Row {
         waiting_us,
         algbw,
         busbw: algbw.map(|algbw| algbw * bus_factor(kind, ranks)),
-    }
-}
-
-/// What turns algbw into the rate on the busiest link.
-fn bus_factor(kind: OpKind, ranks: usize) -> f64 {
-    let others = (ranks as f64 - 1.0) / ranks as f64;
-    match kind {
-        OpKind::AllReduce => 2.0 * others,
-        OpKind::AllGather | OpKind::ReduceScatter | OpKind::AllToAll | OpKind::Gather | OpKind::Scatter => others,
-        _ => 1.0,
     }
 }
 

@@ -60,7 +60,7 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     let mut compare = |what: &str, recorded: Option<String>, replayed: Option<String>| {
         found.extend((recorded != replayed).then(|| Difference { what: what.to_owned(), recorded, replayed }));
     };
-    if let Some(recorded) = placement(job) {
+    if let Some(recorded) = placement(job).filter(|_| run.run.replay_backend.as_deref() != Some("sim")) {
         compare("placement", Some(recorded), placement(run));
     }
     let (backends, on_nccl) = (joined(job.groups.values().filter_map(|it| it.backend.clone())), is_on_nccl(run));

@@ -16,6 +16,8 @@ pub mod steps;
 pub mod summary;
 pub mod tails;
 pub mod time;
+mod warm_up;
+pub mod why;
 
-pub use commtrace_model::fold_ranks;
+pub use commtrace_model::{fold_numbers, fold_ranks};
 pub use count::{count, list};

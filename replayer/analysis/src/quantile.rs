@@ -11,3 +11,8 @@ pub(crate) fn quantile(values: &mut [f64], q: f64) -> Option<f64> {
 pub(crate) fn median(values: &mut [f64]) -> Option<f64> {
     quantile(values, 0.5)
 }
+
+/// The standard deviation of a normal sample whose values lie as far from their median, at the median, as these do.
+pub(crate) fn spread(values: &[f64], middle: f64) -> f64 {
+    1.4826 * median(&mut Vec::from_iter(values.iter().map(|value| (value - middle).abs()))).unwrap_or(0.0)
+}

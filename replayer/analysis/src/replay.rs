@@ -83,6 +83,24 @@ pub struct Report {
     pub op_table: Vec<bandwidth::Row>,
     /// If it was one. The table and the step time are then those of its last round.
     pub soak: Option<Soak>,
+    /// On `sim`.
+    pub simulation: Option<Simulated>,
+}
+
+/// What a simulation rests on, and how far off it may be.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Simulated {
+    /// Where their times come from: `trace` or `network`.
+    pub transfers: &'static str,
+    pub bandwidth_scale: f64,
+    /// With the least and the most that the transfers are likely to take.
+    pub mean_step_range_ms: Option<[f64; 2]>,
+    pub wall_range_s: Option<[f64; 2]>,
+    pub extrapolated: bool,
+    pub extrapolations: Vec<String>,
+    /// What those two add to the whole run.
+    #[serde(skip)]
+    pub margins_s: [f64; 2],
 }
 
 fn as_recorded<S: Serializer>(time: &StepTime, serializer: S) -> Result<S::Ok, S::Error> {
@@ -171,7 +189,18 @@ impl Report {
             findings: Vec::new(),
             op_table: bandwidth::rows(run, &Times::new(&Measures::new(run), &run_plan)),
             soak: None,
+            simulation: None,
         }
+    }
+
+    pub fn add_simulation(&mut self, simulated: Simulated, run: &Job) {
+        let (margins, steps) = (simulated.margins_s, steps::step_count(run).max(1) as f64);
+        let around = |value: f64, unit: f64| {
+            [value + margins[0].min(0.0) * unit, value + margins[1].max(0.0) * unit].map(|it| it.max(0.0))
+        };
+        let mean_step_range_ms = self.step_time.mean_step_ms.map(|ms| around(ms, 1e3 / steps));
+        self.simulation =
+            Some(Simulated { mean_step_range_ms, wall_range_s: self.wall_s.map(|it| around(it, 1.0)), ..simulated });
     }
 
     /// `functions` has, by name, those that ran custom ops.

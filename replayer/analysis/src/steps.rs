@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commtrace_model::{Call, CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings};
+use commtrace_model::{Call, CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings_after};
 use commtrace_schemas::StepSource;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::intervals::Intervals;
 use crate::quantile::{median, quantile};
 use crate::start_up;
+use crate::warm_up::warm_up;
 
 /// Over some steps of all ranks. All are absent if none of them has a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -34,6 +35,32 @@ impl StepTime {
     pub(crate) fn from_ms(times: &mut [f64]) -> Self {
         let (step_ms, p99_step_ms) = (median(times), quantile(times, 0.99));
         Self { step_ms, mean_step_ms: step_ms.map(|_| times.iter().sum::<f64>() / times.len() as f64), p99_step_ms }
+    }
+}
+
+/// The steps that a run is judged by: the number of each, and its time in ms on the mean rank.
+pub(crate) struct Measured(pub Vec<(usize, f64)>);
+
+impl Measured {
+    /// The `chosen` steps, or else all after the warm-up. `of_ranks` has the number and the time of each rank's steps.
+    pub fn of(job: &Job, of_ranks: &mut [(usize, f64)], chosen: Option<StepRange>) -> Self {
+        of_ranks.par_sort_by_key(|&(number, _)| number);
+        let of_step =
+            |ranks: &[(usize, f64)]| (ranks[0].0, ranks.iter().map(|it| it.1).sum::<f64>() / ranks.len() as f64);
+        let mut all = Vec::from_iter(of_ranks.chunk_by(|a, b| a.0 == b.0).map(of_step));
+        if let Some(chosen) = chosen {
+            all.retain(|&(number, _)| chosen.contains(number));
+            return Self(all);
+        }
+        // The first step connects, allocates and compiles, however long it takes.
+        let first = (job.run.warm_up_steps as usize).max(1);
+        let known = all.partition_point(|&(number, _)| number < first).min(all.len().saturating_sub(1));
+        let found = warm_up(&Vec::from_iter(all[known..].iter().map(|&(_, ms)| ms)));
+        Self(all.split_off(known + found))
+    }
+
+    pub fn range(&self) -> Option<StepRange> {
+        Some(StepRange { start: self.0.first()?.0, end: Some(self.0.last()?.0 + 1) })
     }
 }
 
@@ -66,14 +93,23 @@ pub(crate) struct StepEnds {
 
 impl StepEnds {
     pub fn of(job: &Job, history: &History) -> Self {
-        let mut ends = Self::default();
-        if !history.steps.is_empty() {
-            stream_timings(job, history).for_each(|(moment, timing)| ends.add(history, moment, timing));
+        Self::within(job, history, 0..history.steps.len())
+    }
+
+    /// The same for some marks only.
+    pub fn within(job: &Job, history: &History, marks: Range<usize>) -> Self {
+        let searched = marks.start.checked_sub(1).map_or(0, |before| history.steps[before].calls);
+        let mut ends = Self { ns: vec![None; marks.start], searched, ..Self::default() };
+        for (moment, timing) in stream_timings_after(job, history, marks.start) {
+            if ends.ns.len() >= marks.end {
+                break;
+            }
+            ends.add(history, moment, timing);
         }
         ends
     }
 
-    /// Takes each of a rank's [`stream_timings`] in turn.
+    /// Takes each of a rank's [`commtrace_model::stream_timings`] in turn.
     #[inline(always)]
     pub fn add(&mut self, history: &History, moment: Moment<'_>, timing: Option<StreamTiming>) {
         match moment {
@@ -119,6 +155,12 @@ pub(crate) fn completion(call: Call<'_>, timing: Option<StreamTiming>) -> Option
 pub(crate) fn times_ms(job: &Job, history: &History) -> Vec<(usize, f64)> {
     let (start_up, spans) = (start_up::spans([history]), StepEnds::of(job, history).spans(history));
     spans.iter().filter(|span| span.is_whole).map(|span| (span.number, span.ms(&start_up))).collect()
+}
+
+/// The number of the step that a call is in.
+pub(crate) fn step_of(history: &History, call: CallId) -> usize {
+    let marks = history.steps.partition_point(|mark| mark.calls <= call.index());
+    history.steps_before() + marks.saturating_sub(history.first_step())
 }
 
 /// Gives the number of the step that each call is in. The calls must come in their order.

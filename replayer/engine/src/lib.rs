@@ -18,6 +18,7 @@ mod protocol;
 pub mod replay;
 mod scratch;
 mod script;
+mod sim;
 pub mod soak;
 mod stretches;
 mod timeline;
@@ -29,6 +30,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use commtrace_analysis::replay::Simulated;
 use commtrace_analysis::soak::Meter;
 use commtrace_model::{Job, Options, Plan, Transfer};
 use commtrace_schemas::folder::World;
@@ -36,12 +38,14 @@ use commtrace_schemas::{OpKey, OpKind, Rank, Trace};
 pub use nccl::{Gpus, NcclBackend, NoGpu, Sharing, WORKER_FLAG, run_worker};
 pub use scratch::Scratch;
 use serde::{Deserialize, Serialize};
+pub use sim::{SimBackend, add_trace};
 use soak::{Coordinator, Soak, Soaked};
 pub use torch::TorchBackend;
 pub use workers::Tools;
 
 pub enum Backend<'a> {
     Cpu,
+    Sim(SimBackend),
     Nccl(NcclBackend<'a>),
     Torch(TorchBackend<'a>),
 }
@@ -128,8 +132,9 @@ pub struct Replay {
     /// Of a soak, only the last round.
     pub trace: Trace,
     pub soaked: Option<Soaked>,
+    pub simulated: Option<Simulated>,
     /// Holds the shards that `trace` reads.
-    _folder: Scratch,
+    _folder: Option<Scratch>,
 }
 
 /// Why a run could not start.
@@ -160,6 +165,7 @@ impl Backend<'_> {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Cpu => "cpu",
+            Self::Sim(_) => "sim",
             Self::Nccl(_) => "nccl",
             Self::Torch(_) => "torch",
         }
@@ -171,7 +177,7 @@ impl Backend<'_> {
         match self {
             Self::Cpu => false,
             Self::Nccl(nccl) => nccl.sharing == Sharing::Processes,
-            Self::Torch(_) => true,
+            Self::Sim(_) | Self::Torch(_) => true,
         }
     }
 
@@ -180,6 +186,7 @@ impl Backend<'_> {
         match self {
             Self::Nccl(nccl) => nccl.refuses(),
             Self::Cpu | Self::Torch(_) => data::refuses,
+            Self::Sim(_) => |_| None,
         }
     }
 
@@ -194,21 +201,33 @@ impl Backend<'_> {
         watcher: &Watcher<'_>,
     ) -> Result<Replay, Error> {
         let mut coordinator = config.soak.map(|soak| Coordinator::new(plan, soak, config.rounds, watcher));
-        let folder = shard_folder()?;
         let tuned =
             matches!(self, Self::Nccl(NcclBackend { tuned: true, .. }) | Self::Torch(TorchBackend { tuned: true, .. }));
         let mut scripts = script::Scripts::new(job, plan, options, self.name(), tuned);
         if let Some(soak) = config.soak {
             scripts.soak(soak, watcher.on_warning);
         }
+        if let Self::Sim(sim) = self {
+            let (Snapshot { ending, trace, ops_completed }, simulated) =
+                sim.run(job, plan, &scripts, config, watcher)?;
+            return Ok(Replay {
+                ending,
+                ops_completed,
+                trace,
+                soaked: None,
+                simulated: Some(simulated),
+                _folder: None,
+            });
+        }
+        let folder = shard_folder()?;
         let path = folder.path();
         let Snapshot { mut ending, trace, ops_completed } = match self {
-            Self::Cpu => cpu::run(plan, &scripts, config, path, watcher, &mut coordinator)?,
+            Self::Cpu | Self::Sim(_) => cpu::run(plan, &scripts, config, path, watcher, &mut coordinator)?,
             Self::Nccl(nccl) => nccl.layout(plan, &scripts).run(&scripts, config, path, watcher, &mut coordinator)?,
             Self::Torch(torch) => torch.layout(plan).run(&scripts, config, path, watcher, &mut coordinator)?,
         };
         let soaked = coordinator.map(|coordinator| coordinator.conclude(&mut ending));
-        Ok(Replay { ending, ops_completed, trace, soaked, _folder: folder })
+        Ok(Replay { ending, ops_completed, trace, soaked, simulated: None, _folder: Some(folder) })
     }
 }
 

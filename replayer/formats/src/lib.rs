@@ -7,6 +7,7 @@ pub mod import;
 mod kineto;
 mod members;
 mod memo;
+pub mod nccl_tests;
 pub mod perfetto;
 pub mod pytorch;
 pub mod redact;

@@ -11,6 +11,7 @@ mod ids;
 mod job;
 mod lower;
 mod matching;
+pub mod network;
 mod program;
 mod ranks;
 pub mod sim;
@@ -25,16 +26,17 @@ pub use commtrace_schemas::Difference;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MatchedOpId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
-    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, History, Issue, Job, Kept, Moment, Ops,
-    RankBuilder, RankData, Return, Seen, Segment, Splice, StepMark, StepRange, Table, WaitCall, distinct_creations,
+    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, History, HostSpanRow, HostSpans, Issue, Job,
+    Kept, Moment, Ops, RankBuilder, RankData, Return, Seen, Segment, Splice, StepMark, StepRange, Table, WaitCall,
+    distinct_creations,
 };
 pub use matching::{MatchedOp, MatchedOps, Participant, Sequence, Split};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Options, Part, Plan, Program, Skip};
-pub use ranks::fold_ranks;
+pub use ranks::{fold_numbers, fold_ranks};
 pub use selection::{Selected, Selection};
 pub use sim::{Absence, BlockReason, Blocked, Outcome, Witness, simulate, simulate_past};
 pub use stand_ins::StandIn;
-pub use time::{Clocks, Pace, Span, Spans, StreamTiming, stream_timings};
+pub use time::{Clocks, Pace, Recorded, Span, Spans, StreamTiming, Transfers, stream_timings, stream_timings_after};
 pub use transfer::Transfer;
 
 /// The major and minor version of one of a process's libraries.

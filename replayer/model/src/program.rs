@@ -12,7 +12,7 @@ use crate::matching::{Matching, RankRoutes};
 use crate::sim::Move;
 use crate::{
     Call, CallId, CommId, History, Job, LaneId, LaunchId, MarkId, MatchedOp, MatchedOpId, MatchedOps, OpId, Pace,
-    Participant, QueueId, Segment, Selection, Split, StepRange, Transfer, lower, time,
+    Participant, QueueId, Segment, Selection, Sequence, Split, StepRange, Transfer, lower, time,
 };
 
 /// How a job is to be run, where that differs from how it ran.
@@ -276,7 +276,20 @@ impl Plan {
 
     /// The ranks that a matched op needs, by position.
     pub fn ranks_of<'a>(&'a self, matched: MatchedOp<'a>) -> &'a [Rank] {
-        matched.sequence.message.as_ref().map_or(&self.comm(matched.comm).ranks, |pair| pair)
+        self.ranks_in(matched.sequence)
+    }
+
+    /// The same for all of a sequence's.
+    pub fn ranks_in<'a>(&'a self, sequence: &'a Sequence) -> &'a [Rank] {
+        sequence.message.as_ref().map_or(&self.comm(sequence.comm).ranks, |pair| pair)
+    }
+}
+
+impl Instr {
+    /// How long it keeps the host or a stream busy, if it is a gap.
+    #[inline]
+    pub fn gap_ns(self) -> Option<u64> {
+        if let Self::Pause(ns) | Self::Compute(_, _, ns) = self { Some(ns) } else { None }
     }
 }
 

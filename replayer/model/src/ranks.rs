@@ -7,7 +7,13 @@ pub fn fold_ranks(ranks: &[Rank]) -> String {
     let mut ranks = ranks.to_vec();
     ranks.sort_unstable();
     ranks.dedup();
-    let runs = ranks.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| match run {
+    fold_numbers(ranks.iter().map(|rank| rank.index()))
+}
+
+/// The same for numbers that rise.
+pub fn fold_numbers(numbers: impl Iterator<Item = usize>) -> String {
+    let numbers = Vec::from_iter(numbers);
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });

@@ -12,6 +12,7 @@ pub mod summary;
 mod table;
 pub mod time;
 pub mod units;
+pub mod why;
 
 pub use commtrace_analysis::fold_ranks as ranks;
 pub use commtrace_schemas::text::plain;

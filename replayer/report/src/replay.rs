@@ -1,10 +1,10 @@
 //! The text of `replay`.
 
 use commtrace_analysis::conditions::{Difference, SharedAs};
-use commtrace_analysis::replay::{CustomOp, Report, Status, Stuck};
+use commtrace_analysis::replay::{CustomOp, Report, Simulated, Status, Stuck};
 use commtrace_model::StandIn;
 
-use crate::units::{count, seconds, step_source, step_time};
+use crate::units::{count, ms, seconds, step_source, step_time};
 use crate::{bandwidth, plain, ranks, start_up};
 
 pub fn text(report: &Report) -> String {
@@ -19,6 +19,7 @@ pub fn text(report: &Report) -> String {
     lines.extend(report.differences.iter().map(difference));
     lines.extend(report.custom_ops.iter().map(|op| custom_op(op, &report.backend)));
     lines.extend(times(report));
+    lines.extend(report.simulation.iter().filter(|_| report.status == Status::Completed).flat_map(simulation));
     lines.push(outcome(report));
     lines.extend(report.stuck.iter().map(stuck));
     let ops = (report.ops_replayed > 0).then(|| bandwidth::text(&report.op_table));
@@ -43,6 +44,12 @@ fn custom_op(CustomOp { stand_in: StandIn { name, like, .. }, function }: &Custo
 
 fn hardware(report: &Report) -> String {
     let (ranks, models) = (count(report.world_size as usize, "rank"), report.hardware.join(", "));
+    if let Some(Simulated { transfers, bandwidth_scale, .. }) = &report.simulation {
+        let hosts = if report.hosts > 1 { format!(" on {} nodes", report.hosts) } else { String::new() };
+        let scale =
+            if *bandwidth_scale == 1.0 { String::new() } else { format!(" at {bandwidth_scale} times the bandwidth") };
+        return format!("sim: {ranks}{hosts}, with the {transfers}'s transfer times{scale}; nothing was run");
+    }
     let caveat = "; these times are not a cluster's";
     let hosts = if report.hosts > 1 { format!(" in {} hosts", report.hosts) } else { String::new() };
     let torch = report.torch_version.as_ref().zip(report.torch_backend.as_ref());
@@ -71,6 +78,15 @@ fn times(report: &Report) -> Vec<String> {
         lines.push(format!("  and {time} in the job ({:+.1}%)", (here / recorded - 1.0) * 100.0));
     }
     lines
+}
+
+fn simulation(simulated: &Simulated) -> impl Iterator<Item = String> {
+    let step = simulated
+        .mean_step_range_ms
+        .map(|[low, high]| format!("likely range of the mean step: {} to {}", ms(low), ms(high)));
+    let wall =
+        || simulated.wall_range_s.map(|[low, high]| format!("likely range: {} to {}", seconds(low), seconds(high)));
+    step.or_else(wall).into_iter().chain(simulated.extrapolations.iter().map(|text| format!("extrapolated: {text}")))
 }
 
 fn outcome(report: &Report) -> String {

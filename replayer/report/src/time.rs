@@ -5,13 +5,9 @@ use commtrace_analysis::time::{Costs, OpTime, StepShares};
 use commtrace_schemas::Site;
 
 use crate::table::{or_dash, short_table, table};
-use crate::units::{self, seconds};
+use crate::units::{self, ms};
 
 const MAX_ROWS: usize = 8;
-
-fn ms(ms: f64) -> String {
-    if ms == 0.0 { "0".to_owned() } else { seconds(ms / 1e3) }
-}
 
 /// The columns that say how a step was spent. One is for graphs, if the job has any.
 struct Columns(usize);

@@ -51,6 +51,10 @@ pub fn seconds(seconds: f64) -> String {
     }
 }
 
+pub(crate) fn ms(ms: f64) -> String {
+    if ms == 0.0 { "0".to_owned() } else { seconds(ms / 1e3) }
+}
+
 pub fn number(value: f64) -> String {
     let decimals = match value {
         100.0.. => 0,

@@ -14,7 +14,8 @@ mod tokens;
 use std::collections::BTreeMap;
 
 use crate::{
-    End, Frame, Handling, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack, variables,
+    End, Frame, Handling, HostSpan, Lost, Note, Process, Record, Run, Shared, Stack, Stall, Thread, ThreadStack,
+    variables,
 };
 
 /// What stands in a credential's place, and for the value of a variable that is not known. It is nobody's setting.
@@ -24,14 +25,17 @@ pub const WITHHELD: &str = "<withheld>";
 #[inline]
 pub(crate) fn may_be_in(record: &Record) -> bool {
     use Record::*;
-    matches!(record, Run(_) | Process(_) | Stack(_) | Thread(_) | Note(_) | Stall(_) | Lost(_) | End(_) | Handling(_))
+    matches!(
+        record,
+        Run(_) | Process(_) | Stack(_) | Thread(_) | Note(_) | Stall(_) | Lost(_) | End(_) | Handling(_) | HostSpan(_)
+    )
 }
 
 pub fn strip(record: &mut Record) {
     match record {
         Record::Run(run) => strip_run(run),
         Record::Process(Process { settings, .. }) => strip_shared(settings, strip_settings),
-        Record::Stack(Stack { frames, .. }) => strip_frames(frames),
+        Record::Stack(Stack { frames, .. }) | Record::HostSpan(HostSpan { frames, .. }) => strip_frames(frames),
         Record::Thread(Thread { name, .. }) => name.iter_mut().for_each(text::strip_message),
         Record::Note(Note { text }) | Record::Lost(Lost { reason: text }) => text::strip_message(text),
         Record::Stall(Stall { threads, .. }) => {

@@ -3,10 +3,12 @@
 mod calls;
 mod context;
 mod outcomes;
+mod samples;
 
 pub use calls::*;
 pub use context::*;
 pub use outcomes::*;
+pub use samples::*;
 use schemars::{Schema, SchemaGenerator};
 use serde::de::SeqAccess;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -103,6 +105,8 @@ record_types! {
     48 "end" End,
     49 "reached" Reached,
     50 "handling" Handling,
+    51 "host_span" HostSpan,
+    52 "gpu_clocks" GpuClocks,
 }
 
 fn write_array<S: Serializer>(code: u8, dt: Option<i64>, fields: &impl Fields, to: S) -> Result<S::Ok, S::Error> {

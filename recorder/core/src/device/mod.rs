@@ -2,6 +2,7 @@
 
 mod clock;
 mod cuda;
+mod gpu_clocks;
 mod loan;
 mod markers;
 mod poll;

@@ -5,6 +5,7 @@ pub mod bracket;
 pub mod calls;
 pub mod custom;
 pub mod endings;
+pub mod host_spans;
 pub mod latecomer;
 pub mod reading;
 pub mod setup;

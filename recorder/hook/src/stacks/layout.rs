@@ -169,17 +169,39 @@ impl Layout {
         Some(bytes.chunks(width).map(|bytes| character(bytes).unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
     }
 
-    pub fn all_threads(&self, interpreter: usize) -> Vec<(OsThread, Vec<Frame>)> {
+    /// Each thread's id and state.
+    fn threads(&self, memory: &Memory, interpreter: usize) -> impl Iterator<Item = (OsThread, usize)> {
         // SAFETY: this reads one field of the interpreter, which the caller knows to be alive.
         let head = unsafe { PyInterpreterState_ThreadHead(interpreter) };
-        let memory = Memory::open();
         let next = |thread: &usize| memory.word(thread.wrapping_add(NEXT_THREAD));
         let threads = std::iter::successors(Some(head), next).take_while(|&thread| thread != 0).take(MAX_THREADS);
-        let read = |thread: usize| {
-            let id = OsThread(memory.word(thread.wrapping_add(self.thread_id))? as u64);
-            Some((id, self.frames(&memory, thread))).filter(|(_, frames)| !frames.is_empty())
+        threads.filter_map(|thread| Some((OsThread(memory.word(thread.wrapping_add(self.thread_id))? as u64), thread)))
+    }
+
+    pub fn all_threads(&self, interpreter: usize) -> Vec<(OsThread, Vec<Frame>)> {
+        let memory = Memory::open();
+        let stacks = self.threads(&memory, interpreter).map(|(id, thread)| (id, self.frames(&memory, thread)));
+        stacks.filter(|(_, frames)| !frames.is_empty()).collect()
+    }
+
+    /// The innermost frame of a library, if any, and then the job's own innermost. The rest is not read.
+    pub fn place(&self, interpreter: usize, os_thread: OsThread) -> Vec<Frame> {
+        let (memory, mut frames) = (Memory::open(), Vec::new());
+        let Some((_, thread)) = self.threads(&memory, interpreter).find(|&(id, _)| id == os_thread) else {
+            return frames;
         };
-        threads.filter_map(read).collect()
+        self.walk(
+            thread,
+            |address| memory.word(address),
+            |frame, code| {
+                let frame = self.frame(&memory, frame, code).filter(|it| !it.internal && !is_trampoline(it));
+                let is_own = frame.as_ref().is_some_and(|it| it.library().is_none());
+                let is_kept = frames.is_empty() || is_own;
+                frames.extend(frame.filter(|_| is_kept));
+                !is_own
+            },
+        );
+        frames
     }
 }
 

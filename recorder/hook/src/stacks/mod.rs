@@ -1,6 +1,6 @@
-//! Python stacks: the calling thread's, for each call, and all threads', when the rank has stalled.
+//! Python stacks: the calling thread's, for each call, one thread's for a sample, and all threads', at a stall.
 //!
-//! Neither may wait for the GIL. torch calls the hook with its own locks held, and the thread that has stalled may be
+//! None may wait for the GIL. torch calls the hook with its own locks held, and the thread that has stalled may be
 //! the very one that holds the GIL. So frames are read straight from the interpreter's memory, by a [`Layout`] that
 //! has first been checked against what Python itself reports. On an interpreter that fails the check, stacks come
 //! from Python's own interface, with the GIL.
@@ -121,6 +121,11 @@ impl StackSource for Reader {
             (Some(layout), interpreter) => layout.all_threads(interpreter),
             (None, _) => with_gil::all_threads(),
         }
+    }
+
+    fn place(&self, thread: OsThread) -> Vec<Frame> {
+        let interpreter = Some(self.interpreter.load(Relaxed)).filter(|&interpreter| interpreter != 0);
+        self.layout.zip(interpreter).map_or_else(Vec::new, |(layout, interpreter)| layout.place(interpreter, thread))
     }
 }
 

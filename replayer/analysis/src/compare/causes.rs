@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Profile;
 use super::pairing::{Edit, OpChange, OpCost};
 use super::profile::RankTime;
+use crate::why;
 
 /// A cause is named if it comes to this share of the largest, or more.
 const LEAST_SHARE: f64 = 0.15;
@@ -56,9 +57,8 @@ pub enum What {
         base: OpCost,
         new: OpCost,
     },
-    /// Waiting for the last rank. `ranks` are those whose lateness changed most, and `site` is where waiting did.
+    /// Waiting for the last rank that no loss accounts for. `site` is where it changed most.
     Waiting {
-        ranks: Vec<RankChange>,
         #[serde(flatten, serialize_with = "Site::fields")]
         site: Option<Site>,
     },
@@ -66,6 +66,18 @@ pub enum What {
     Compute { ranks: Vec<RankChange> },
     /// Graph launches, within which compute and communication cannot be told apart.
     Graphs,
+    /// A cause of `why`'s that has come or gone, as the run has it that loses most by it.
+    #[serde(untagged)]
+    Loss {
+        cause: why::Kind,
+        ranks: Vec<RankChange>,
+        #[serde(flatten, serialize_with = "Site::fields")]
+        site: Option<Site>,
+        /// Empty if it is in all.
+        steps: Vec<usize>,
+        message: String,
+        advice: &'static str,
+    },
 }
 
 /// The change in time by one property of the ops. The largest comes first.
@@ -125,7 +137,7 @@ impl Breakdown {
     }
 
     /// The largest first, of those that go the way of the whole change.
-    pub(super) fn causes(&self, ops: &[OpChange], whole_ms: f64) -> Vec<Cause> {
+    pub(super) fn causes(&self, sides: [&[Profile]; 2], ops: &[OpChange], whole_ms: f64) -> Vec<Cause> {
         let is_paired = |op: &OpChange| op.base.is_some() && op.new.is_some();
         let waiting = |op: &OpChange| if is_paired(op) { op.growth(|it| it.exposed_waiting_ms) } else { 0.0 };
         let mut alike = BTreeMap::<_, Vec<_>>::new();
@@ -153,20 +165,50 @@ impl Breakdown {
         }));
         let toward = |ms: f64| ms * whole_ms.signum();
         let sites = leading(shares(ops, |op| op.site.clone(), waiting), |it| toward(it.change_ms));
-        let (site, ranks) = (sites.first().and_then(|it| it.of.clone()), self.by_rank.clone());
-        let what = What::Waiting { ranks: leading(ranks, |it| toward(it.late_change_ms)), site };
-        causes.push(Cause { what, change_ms: ops.iter().map(waiting).sum() });
+        let site = sites.first().and_then(|it| it.of.clone());
+        let mut waiting_ms: f64 = ops.iter().map(waiting).sum();
         if let Some([base, new]) = self.parts {
+            let mut compute_ms = new.compute - base.compute;
+            let is_unchanged = |it: &&Cause| matches!(it.what, What::Transfer { edit: Edit::Unchanged, .. });
+            let transfer_ms: f64 = causes.iter().filter(is_unchanged).map(|it| toward(it.change_ms).max(0.0)).sum();
+            // A loss shows as waiting on the other ranks, and as compute on its own.
+            for mut loss in self.losses(sides, whole_ms) {
+                if matches!(loss.what, What::Loss { cause: why::Kind::SlowTransfers, .. }) {
+                    loss.change_ms = toward((toward(loss.change_ms) - transfer_ms).max(0.0));
+                }
+                let as_waiting = toward(toward(loss.change_ms).min(toward(waiting_ms).max(0.0)));
+                (waiting_ms, compute_ms) = (waiting_ms - as_waiting, compute_ms - loss.change_ms + as_waiting);
+                causes.push(loss);
+            }
             let mut ranks = leading(self.by_rank.clone(), |it| toward(it.compute_change_ms));
             if 2 * ranks.len() > self.by_rank.len() {
                 ranks.clear();
             }
-            causes.push(Cause { what: What::Compute { ranks }, change_ms: new.compute - base.compute });
+            causes.push(Cause { what: What::Compute { ranks }, change_ms: compute_ms });
             causes.push(Cause { what: What::Graphs, change_ms: new.graphs - base.graphs });
         }
+        causes.push(Cause { what: What::Waiting { site }, change_ms: waiting_ms });
         causes.sort_by(|a, b| toward(b.change_ms).total_cmp(&toward(a.change_ms)));
         let least = toward(causes[0].change_ms) * LEAST_SHARE;
         causes.into_iter().take(MAX_CAUSES).filter(|it| toward(it.change_ms) > least.max(0.0)).collect()
+    }
+
+    /// By kind, how the gains of `why`'s causes have changed, if that goes the way of the whole change.
+    fn losses(&self, sides: [&[Profile]; 2], whole_ms: f64) -> Vec<Cause> {
+        let (mut changes, worse) = (BTreeMap::<_, f64>::new(), sides[usize::from(whole_ms > 0.0)]);
+        for (runs, sign) in sides.into_iter().zip([-1.0, 1.0]) {
+            let losses = runs.iter().flat_map(|run| &run.losses);
+            losses.for_each(|loss| *changes.entry(loss.kind).or_default() += sign * loss.gain_ms / runs.len() as f64);
+        }
+        let cause = |(kind, change_ms): (why::Kind, f64)| {
+            let losses = worse.iter().flat_map(|run| &run.losses).filter(|loss| loss.kind == kind);
+            let loss = losses.max_by(|a, b| a.gain_ms.total_cmp(&b.gain_ms))?;
+            let why::Cause { ranks, site, mut steps, message, advice, .. } = loss.clone();
+            let ranks = self.by_rank.iter().filter(|it| ranks.binary_search(&it.rank).is_ok()).cloned().collect();
+            steps.retain(|_| loss.is_partial);
+            Some(Cause { what: What::Loss { cause: kind, ranks, site, steps, message, advice }, change_ms })
+        };
+        changes.into_iter().filter(|(_, ms)| ms * whole_ms > 0.0).filter_map(cause).collect()
     }
 }
 

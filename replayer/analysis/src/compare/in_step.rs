@@ -1,10 +1,10 @@
 //! Runs whose steps are long and short in the same places, as two replays of one trace are, or two jobs on the same data.
 //!
 //! That pattern is no noise. So such runs are measured on the steps that all of them have, and a run's error comes from
-//! what is left of its steps once the mean run's are taken away. For two runs, this is Yuen's test for paired samples.
+//! what is left of its steps once the mean run's are taken away. For two runs, this is a test for paired samples.
 
 use super::Profile;
-use super::series::{Estimate, Trimmed};
+use super::series::{Estimate, Steps};
 
 /// With fewer steps, unrelated runs are too often alike by luck.
 const LEAST_STEPS: usize = 5;
@@ -21,7 +21,7 @@ pub(super) fn estimates(sides: [&[Profile]; 2]) -> Option<[Vec<Estimate>; 2]> {
     let common = runs().map(|run| {
         let times = &run.step_times_ms;
         let fits = times.len() as f64 == run.periods && times.len() <= 2 * count;
-        Trimmed::of(&times[start - run.first_step..][..count]).filter(|it| fits && it.mean > 0.0)
+        Steps::of(&times[start - run.first_step..][..count]).filter(|it| fits && it.mean > 0.0)
     });
     let common = common.collect::<Option<Vec<_>>>().filter(|all| all.len() > 1)?;
     let all = common.len() as f64;
@@ -31,13 +31,13 @@ pub(super) fn estimates(sides: [&[Profile]; 2]) -> Option<[Vec<Estimate>; 2]> {
     let kept = (all - 1.0) / all;
     let rests = Vec::from_iter(common.iter().map(|run| {
         let rest = run.deviations.iter().zip(&pattern).map(|(own, shared)| (own - shared * run.mean) / kept.sqrt());
-        Trimmed { deviations: rest.collect(), ..*run }
+        Steps { deviations: rest.collect(), ..*run }
     }));
-    let squares = |runs: &[Trimmed]| -> f64 {
+    let squares = |runs: &[Steps]| -> f64 {
         runs.iter().flat_map(|run| run.deviations.iter().map(|it| (it / run.mean).powi(2))).sum()
     };
     (squares(&rests) < MOST_LEFT * squares(&common)).then(|| {
-        let estimates = rests.iter().map(Trimmed::estimate);
+        let estimates = rests.iter().map(Steps::estimate);
         let mut base = Vec::from_iter(estimates.map(|it| Estimate { freedom: it.freedom * kept, ..it }));
         let new = base.split_off(sides[0].len());
         [base, new]

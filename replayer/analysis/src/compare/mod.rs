@@ -118,7 +118,8 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
 
     // Times that only one side has would pass for a change.
     let is_timed = base.iter().chain(new).all(Profile::has_op_times);
-    let ops = pairing::pair(sides.map(|runs| pairing::costs(runs, weights.as_ref(), is_timed)));
+    let mut ops = pairing::pair(sides.map(|runs| pairing::costs(runs, weights.as_ref(), is_timed)));
+    ops.retain(|op| weights.is_some() || !pairing::is_of_warm_up(op, sides));
     let breakdown = Breakdown::of(sides, &ops, is_timed && weights.is_none());
     let stands_out = |time: &Change| time.interval.is_some_and(|[low, high]| low > 0.0 || high < 0.0);
     let real = time.filter(|time| time.change.abs() > options.threshold || stands_out(time));
@@ -130,7 +131,6 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
         let doubted = measures.iter().filter(|it| it.verdict == Some(Verdict::Inconclusive));
         Vec::from_iter(warnings.iter().cloned().chain(doubted.map(|it| format!("{} is inconclusive", it.name()))))
     });
-    warnings.extend(time.filter(|_| weights.is_none()).and_then(|time| slow_steps(sides, &time, options)));
     let mut comparison = Comparison {
         verdict,
         step_change: time.map(|time| time.change),
@@ -138,7 +138,7 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
         passed: verdict != Verdict::Regression && strict_failures.as_ref().is_none_or(Vec::is_empty),
         comparable: mismatches.is_empty(),
         measures,
-        causes: real.map_or_else(Vec::new, |time| breakdown.causes(&ops, time.new - time.base)),
+        causes: real.map_or_else(Vec::new, |time| breakdown.causes(sides, &ops, time.new - time.base)),
         breakdown,
         ops,
         differences: setup::differences(sides),
@@ -149,16 +149,4 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
     };
     comparison.passed &= !comparison.is_at_fault();
     comparison
-}
-
-/// A warning if the steps that are trimmed as outliers hide a loss.
-fn slow_steps(sides: [&[Profile]; 2], time: &Change, options: &Options) -> Option<String> {
-    let [base, new] = sides.map(|runs| step_time(runs).mean_step_ms);
-    let change = new? / base? - 1.0;
-    (time.change <= options.threshold && change > time.change.max(0.0) + options.threshold.max(0.01)).then(|| {
-        format!(
-            "a few new steps are much slower than the rest: with them, the mean step grew by {:.1}%",
-            change * 100.0
-        )
-    })
 }

@@ -170,6 +170,16 @@ pub(super) fn pair(mut sides: [Costs; 2]) -> Vec<OpChange> {
     pairs
 }
 
+/// Whether ops that are not in every step, and that one side seems to lack, are in that side's warm-up.
+pub(super) fn is_of_warm_up(op: &OpChange, [base, new]: [&[Profile]; 2]) -> bool {
+    let (cost, others) = match (op.base, op.new) {
+        (Some(cost), None) => (cost, new),
+        (None, Some(cost)) => (cost, base),
+        _ => return false,
+    };
+    cost.count < 1.0 && others.iter().any(|run| run.warm_up_ops.contains(&(op.kind, cost.bytes.round() as u64)))
+}
+
 /// Takes as many ops from each as both have. An op that is not in every step falls a little more or less often into
 /// the measured ones, and that is no change.
 fn take_equally(base: &mut OpCost, new: &mut OpCost) -> [OpCost; 2] {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_model::{Job, Options, Plan, StepRange};
-use commtrace_schemas::{Origin, PgId, Rank, StepSource};
+use commtrace_model::{Call, History, Job, Options, Plan, StepRange};
+use commtrace_schemas::{OpKind, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use serde::Serialize;
@@ -11,13 +11,18 @@ use serde::Serialize;
 use super::classes::{self, OpClass};
 use super::fitness::Health;
 use super::rates::{self, GroupRate};
-use super::series::{Estimate, usual_range, warm_up};
+use super::series::{Estimate, Steps};
 use super::setup::{self, Signature};
 use crate::findings::Diagnosis;
-use crate::quantile::{median, quantile};
-use crate::steps::StepTime;
+use crate::quantile::quantile;
+use crate::steps::{Measured, StepTime};
 use crate::time::{Costs, Measures, StepShares, Times};
-use crate::{bandwidth, start_up, steps};
+use crate::{bandwidth, start_up, steps, why};
+
+/// About how many ops of a run are simulated to find its causes of slowness.
+const SIMULATED_OPS: usize = 100_000;
+/// A step is slow if it stands out, and takes this much longer than the median one.
+const SLOW_STEP: f64 = 0.1;
 
 /// Times are of the measured steps, which leave out warm-up.
 #[derive(Clone, Debug, Serialize)]
@@ -35,8 +40,10 @@ pub struct Profile {
     pub step_source: Option<StepSource>,
     /// How many steps come before the measured ones.
     pub warm_up_steps: usize,
-    /// Each measured step's time on the median rank.
+    /// Each measured step's time on the mean rank.
     pub step_times_ms: Vec<f64>,
+    /// The numbers of those that stand out as slow.
+    pub slow_steps: Vec<usize>,
     #[serde(flatten)]
     pub step_time: StepTime,
     /// The 10th and 90th percentiles.
@@ -59,15 +66,21 @@ pub struct Profile {
     pub(super) ops: Vec<OpClass>,
     #[serde(skip)]
     signature: Signature,
-    /// The trimmed mean of the measured steps, in ms.
+    /// The mean of the measured steps, in ms.
     #[serde(skip)]
     pub(super) step: Option<Estimate>,
     /// For each rank whose ops have times.
     #[serde(skip)]
     pub(super) ranks: Vec<RankTime>,
+    /// What `why` finds, but for exposed communication.
+    #[serde(skip)]
+    pub(super) losses: Vec<why::Cause>,
+    /// The kinds and sizes of the ops before the measured steps.
+    #[serde(skip)]
+    pub(super) warm_up_ops: FxHashSet<(OpKind, u64)>,
 }
 
-/// A rank's usual step, in ms.
+/// A rank's mean step, in ms.
 #[derive(Clone, Debug)]
 pub(super) struct RankTime {
     pub rank: Rank,
@@ -95,11 +108,10 @@ impl Profile {
     /// All but its health.
     fn of_times(measures: &Measures<'_>, name: &str, chosen: Option<StepRange>) -> Self {
         let (job, mut all) = (measures.job, Vec::from_par_iter(measures.steps_ms()));
-        let measured = measured_steps(job, &mut all, chosen);
-        let window = match (measured.first(), measured.last()) {
-            (Some(&(start, _)), Some(&(last, _))) => StepRange { start, end: Some(last + 1) },
-            _ => chosen.unwrap_or_default(),
-        };
+        let measured = Measured::of(job, &mut all, chosen);
+        let (window, losses) =
+            (measured.range().or(chosen).unwrap_or_default(), why::causes(job, &measured, SIMULATED_OPS));
+        let Measured(measured) = measured;
         let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
         let plan = Plan::of_matched_ops(job, &Options { steps: window, ..Options::default() });
@@ -111,6 +123,14 @@ impl Profile {
         classes::add_exposure(&mut ops, &costs);
         let groups = rates::of(job, &op_table);
         let step_times_ms = Vec::from_iter(measured.iter().map(|&(_, ms)| ms));
+        let series = Steps::of(&step_times_ms).filter(|steps| steps.mean > 0.0);
+        let slow_steps = series.iter().flat_map(|steps| {
+            let (middle, events) = steps.events();
+            events
+                .into_iter()
+                .filter(move |&(_, ms)| ms > SLOW_STEP * (steps.mean + middle))
+                .map(|(at, _)| measured[at].0)
+        });
         let members = |pg_id: PgId| job.groups[&pg_id].ranks.len() as f64 / job.ranks.len() as f64;
         let memory = start_up.iter().filter_map(|row| Some(row.memory_bytes? as f64 * members(row.pg_id)));
         Self {
@@ -129,7 +149,10 @@ impl Profile {
             start_up_s: start_up::seconds(job),
             start_up_memory_bytes: memory.reduce(|a, b| a + b).map(|bytes| bytes as u64),
             signature: Signature::of(&ops),
-            step: Estimate::of(&step_times_ms).filter(|step| step.value > 0.0),
+            step: series.as_ref().map(Steps::estimate),
+            slow_steps: slow_steps.collect(),
+            losses,
+            warm_up_ops: warm_up_ops(job, window),
             ops,
             ranks: rank_times(measures, &costs, &measured, periods),
             step_times_ms,
@@ -153,30 +176,20 @@ impl Profile {
     }
 }
 
-/// The number of each, and its time in ms on the median rank. `of_ranks` has the same for each rank's steps.
-fn measured_steps(job: &Job, of_ranks: &mut [(usize, f64)], chosen: Option<StepRange>) -> Vec<(usize, f64)> {
-    of_ranks.par_sort_by_key(|&(number, _)| number);
-    let of_step =
-        |ranks: &[(usize, f64)]| Some((ranks[0].0, median(&mut Vec::from_iter(ranks.iter().map(|it| it.1)))?));
-    let mut all = Vec::from_iter(of_ranks.chunk_by(|a, b| a.0 == b.0).filter_map(of_step));
-    if let Some(chosen) = chosen {
-        all.retain(|&(number, _)| chosen.contains(number));
-        return all;
-    }
-    // The first step connects, allocates and compiles, however long it takes.
-    let first = (job.run.warm_up_steps as usize).max(1);
-    let known = all.partition_point(|&(number, _)| number < first).min(all.len().saturating_sub(1));
-    let found = warm_up(&Vec::from_iter(all[known..].iter().map(|&(_, ms)| ms)));
-    all.split_off(known + found)
+fn warm_up_ops(job: &Job, window: StepRange) -> FxHashSet<(OpKind, u64)> {
+    let of_rank = |history: &'_ History| {
+        let issues = history.calls.range(0..history.window(window).0.start).filter_map(Call::issue);
+        let kind = |op| Some(history.shape(op).kind).filter(|kind| !kind.is_p2p()).unwrap_or(OpKind::Send);
+        FxHashSet::from_iter(issues.flat_map(|issue| &issue.ops).map(|&op| (kind(op), history.ops.size(op))))
+    };
+    job.ranks.par_iter().flat_map_iter(of_rank).collect()
 }
 
 fn rank_times(measures: &Measures<'_>, costs: &Costs, measured: &[(usize, f64)], periods: f64) -> Vec<RankTime> {
-    let Some((low, high)) = usual_range(&Vec::from_iter(measured.iter().map(|&(_, ms)| ms))) else { return Vec::new() };
-    let usual =
-        FxHashSet::from_iter(measured.iter().filter(|(_, ms)| (low..=high).contains(ms)).map(|&(step, _)| step));
+    let measured = FxHashSet::from_iter(measured.iter().map(|&(step, _)| step));
     let late = BTreeMap::from_iter(costs.late_ranks.iter().map(|it| (it.rank, it.delay_ms / periods)));
     let ranks = measures.job.ranks.par_iter().filter_map(|history| {
-        let mean = StepShares::mean(measures.shares(history.rank).iter().filter(|it| usual.contains(&it.step)))?;
+        let mean = StepShares::mean(measures.shares(history.rank).iter().filter(|it| measured.contains(&it.step)))?;
         Some(RankTime {
             rank: history.rank,
             host: history.process.host.clone(),

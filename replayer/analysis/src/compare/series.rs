@@ -1,13 +1,14 @@
-//! What a series of times says, when its first ones may be warm-up and each may depend on those before it.
+//! What a series of times says, when some may be far out and each may depend on those before it.
 
-use crate::quantile::median;
+use crate::quantile::{median, spread};
+use crate::warm_up::LEAST_SPREAD;
 
-/// The share of a series, at each end, that counts as outliers: a checkpoint, a garbage collection.
+/// The share of an op's times, at each end, that counts as outliers.
 const TRIMMED: f64 = 0.1;
-/// Turns the median absolute deviation of a normal sample into its standard deviation.
-const MAD_TO_SD: f64 = 1.4826;
-/// However steady a run is, steps within this share of its usual one are not warm-up.
-const LEAST_SPREAD: f64 = 0.005;
+/// A step that is so many standard deviations from the median is an event of its own, such as a pause.
+const EVENT_DEVIATIONS: f64 = 4.0;
+/// So many events at even intervals are the job's habit, and no chance.
+const REGULAR_EVENTS: usize = 3;
 
 /// One run's measure of something.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -19,37 +20,66 @@ pub struct Estimate {
     pub freedom: f64,
 }
 
-/// Times in their order, with their outliers trimmed.
-pub(super) struct Trimmed {
+/// Steps in their order.
+pub(super) struct Steps {
     pub mean: f64,
-    /// Of each time from the mean of all, once the outliers are moved to the nearest time that is kept.
+    /// Of each from a common value.
     pub deviations: Vec<f64>,
 }
 
-impl Trimmed {
+impl Steps {
+    pub fn of(times: &[f64]) -> Option<Self> {
+        let mean = (!times.is_empty()).then(|| times.iter().sum::<f64>() / times.len() as f64)?;
+        Some(Self { mean, deviations: times.iter().map(|time| time - mean).collect() })
+    }
+
+    /// The median deviation, and the place of each step that is far from that, with how far.
+    pub fn events(&self) -> (f64, Vec<(usize, f64)>) {
+        let middle = median(&mut self.deviations.clone()).unwrap_or(0.0);
+        let least = EVENT_DEVIATIONS * spread(&self.deviations, middle).max(LEAST_SPREAD * self.mean);
+        (middle, self.deviations.iter().map(|it| it - middle).enumerate().filter(|(_, it)| it.abs() > least).collect())
+    }
+
+    /// The mean. Ordinary steps follow each other, which widens its error. Events come by chance, unless they are regular.
+    pub fn estimate(&self) -> Estimate {
+        let ((middle, events), count, mut ordinary) =
+            (self.events(), self.deviations.len() as f64, self.deviations.clone());
+        events.iter().for_each(|&(at, _)| ordinary[at] = middle);
+        let centre = ordinary.iter().sum::<f64>() / count;
+        ordinary.iter_mut().for_each(|it| *it -= centre);
+        let largest = events.iter().map(|&(_, it)| it).fold(0.0, f64::max);
+        let main = Vec::from_iter(events.iter().filter(|&&(_, it)| it > largest / 2.0).map(|&(at, _)| at));
+        let is_regular = main.len() >= REGULAR_EVENTS && main.windows(3).all(|it| it[2] - it[1] == it[1] - it[0]);
+        let by_chance = events.iter().filter(|&&(_, it)| !(is_regular && it > largest / 2.0)).map(|(_, it)| it * it);
+        // How many regular ones a run holds depends on where it ends.
+        let squares = by_chance.sum::<f64>() * (1.0 - events.len() as f64 / count)
+            + if is_regular { largest * largest / 4.0 } else { 0.0 };
+        let (variance, freedom) =
+            add_variances(&[variance_of_mean(&ordinary, count), (squares / count / count, f64::INFINITY)]);
+        Estimate {
+            value: self.mean,
+            error: (count > 1.0 && self.mean > 0.0).then(|| variance.sqrt() / self.mean),
+            freedom,
+        }
+    }
+}
+
+/// With its degrees of freedom, for the mean of `kept` of the samples.
+fn variance_of_mean(deviations: &[f64], kept: f64) -> (f64, f64) {
+    let (squares, alike) = (covariance(deviations, 0), correlation_time(deviations));
+    (squares * alike / (kept * (kept - 1.0)), (kept / alike - 1.0).max((kept - 1.0).clamp(1.0, 2.0)))
+}
+
+impl Estimate {
+    /// The trimmed mean of times in their order, with Tukey and McLaughlin's error, widened for their correlation.
     pub fn of(times: &[f64]) -> Option<Self> {
         let (low, high) = usual_range(times)?;
         let (all, cut) = (times.len() as f64, cut(times.len()) as f64);
         let clamped = || times.iter().map(|time| time.clamp(low, high));
-        let sum = clamped().sum::<f64>();
-        let mean = (sum - cut * (low + high)) / (all - 2.0 * cut);
-        Some(Self { mean, deviations: clamped().map(|time| time - sum / all).collect() })
-    }
-
-    /// With Tukey and McLaughlin's error, widened for the times' correlation.
-    pub fn estimate(&self) -> Estimate {
-        let (value, count) = (self.mean, self.deviations.len());
-        let kept = (count - 2 * cut(count)) as f64;
-        let (squares, alike) = (covariance(&self.deviations, 0), correlation_time(&self.deviations));
-        let error = (kept > 1.0 && value > 0.0).then(|| (squares * alike / (kept * (kept - 1.0))).sqrt() / value);
-        Estimate { value, error, freedom: (kept / alike - 1.0).max((kept - 1.0).clamp(1.0, 2.0)) }
-    }
-}
-
-impl Estimate {
-    /// The trimmed mean of times in their order.
-    pub fn of(times: &[f64]) -> Option<Self> {
-        Trimmed::of(times).map(|trimmed| trimmed.estimate())
+        let (sum, kept) = (clamped().sum::<f64>(), all - 2.0 * cut);
+        let value = (sum - cut * (low + high)) / kept;
+        let (variance, freedom) = variance_of_mean(&Vec::from_iter(clamped().map(|time| time - sum / all)), kept);
+        Some(Self { value, error: (kept > 1.0 && value > 0.0).then(|| variance.sqrt() / value), freedom })
     }
 
     pub fn exact(value: f64) -> Self {
@@ -81,7 +111,7 @@ fn cut(count: usize) -> usize {
 }
 
 /// The least and the greatest of the times that are not trimmed.
-pub(super) fn usual_range(times: &[f64]) -> Option<(f64, f64)> {
+fn usual_range(times: &[f64]) -> Option<(f64, f64)> {
     let (mut sorted, cut) = (times.to_vec(), cut(times.len()));
     let last = times.len().checked_sub(cut + 1)?;
     Some([cut, last].map(|place| *sorted.select_nth_unstable_by(place, f64::total_cmp).1).into())
@@ -107,29 +137,6 @@ fn correlation_time(deviations: &[f64]) -> f64 {
     ((1.0 + first) / (1.0 - first)).max(summed).clamp(1.0, count / 2.0)
 }
 
-/// How many of the first times, half at most, are unlike the second half of the series.
-///
-/// Each scores its distance from that half's median in standard deviations, less 1. The warm-up is the beginning with the
-/// highest total, so it takes in a slow decay, and an ordinary step or two between slow ones. A score is capped, so
-/// that one late spike does not drag in all that came before it.
-pub(super) fn warm_up(times: &[f64]) -> usize {
-    let (early, late) = times.split_at(times.len() / 2);
-    let Some(usual) = median(&mut late.to_vec()) else { return 0 };
-    let deviation = median(&mut Vec::from_iter(late.iter().map(|time| (time - usual).abs()))).unwrap_or(0.0);
-    let spread = (deviation * MAD_TO_SD).max(usual * LEAST_SPREAD).max(f64::MIN_POSITIVE);
-    let length = |sign: f64| {
-        let (mut total, mut best) = (0.0, (2.5, 0));
-        for (index, time) in early.iter().enumerate() {
-            total += (sign * (time - usual) / spread).clamp(-4.0, 4.0) - 1.0;
-            if total > best.0 {
-                best = (total, index + 1);
-            }
-        }
-        best.1
-    };
-    length(1.0).max(length(-1.0))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -139,20 +146,20 @@ mod tests {
     }
 
     #[test]
-    fn warm_up_is_the_unsteady_beginning() {
-        let after = |first: &[f64]| warm_up(&Vec::from_iter(first.iter().copied().chain(steady(30))));
-        assert_eq!(after(&[]), 0);
-        assert_eq!(after(&[90.0, 30.0, 15.0, 12.0, 10.6]), 5);
-        assert_eq!(after(&[90.0, 10.0, 50.0]), 3);
-        assert_eq!(after(&[2.0, 2.0]), 2);
-        assert_eq!(after(&[10.0, 10.0, 10.0, 10.0, 500.0]), 0);
-        assert_eq!((warm_up(&[]), warm_up(&[1.0]), warm_up(&[0.0; 4])), (0, 0, 0));
-    }
-
-    #[test]
     fn an_outlier_does_not_move_the_estimate() {
         let estimate = Estimate::of(&Vec::from_iter(steady(30).chain([900.0]))).unwrap();
         assert!((estimate.value - 10.0).abs() < 0.05 && estimate.error.unwrap() < 0.01, "{estimate:?}");
+    }
+
+    #[test]
+    fn a_pause_counts_in_a_step_and_is_surer_if_it_is_regular() {
+        let with_pauses = |at: [usize; 3]| {
+            let times = steady(40).enumerate().map(|(step, time)| time + if at.contains(&step) { 40.0 } else { 0.0 });
+            Steps::of(&Vec::from_iter(times)).unwrap().estimate()
+        };
+        let (regular, by_chance) = (with_pauses([5, 17, 29]), with_pauses([5, 8, 29]));
+        assert!((regular.value - 13.0).abs() < 0.01 && (by_chance.value - 13.0).abs() < 0.01);
+        assert!(3.0 * regular.error.unwrap() < by_chance.error.unwrap(), "{regular:?} {by_chance:?}");
     }
 
     #[test]

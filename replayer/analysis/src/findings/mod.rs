@@ -40,7 +40,7 @@ mod unseen;
 mod vote;
 pub mod wait_graph;
 mod waits;
-mod words;
+pub(crate) mod words;
 
 use std::borrow::Cow;
 use std::collections::hash_map::Entry;

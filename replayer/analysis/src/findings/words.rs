@@ -7,7 +7,7 @@ use super::case::{Case, Spot};
 use crate::fold_ranks;
 
 /// `rank 2`, or `ranks 0-1, 3`.
-pub(super) fn ranks(ranks: &[Rank]) -> String {
+pub(crate) fn ranks(ranks: &[Rank]) -> String {
     let mut sorted = ranks.to_vec();
     sorted.sort_unstable();
     sorted.dedup();
@@ -19,17 +19,17 @@ pub(super) fn ranks_at(spots: &[Spot]) -> String {
 }
 
 /// A regular verb in the present tense, for so many ranks.
-pub(super) fn verb(stem: &str, ranks: usize) -> String {
+pub(crate) fn verb(stem: &str, ranks: usize) -> String {
     format!("{stem}{}", if ranks == 1 { "s" } else { "" })
 }
 
 /// The text with its first letter in upper case, to begin a sentence.
-pub(super) fn capital(text: impl AsRef<str>) -> String {
+pub(crate) fn capital(text: impl AsRef<str>) -> String {
     let mut letters = text.as_ref().chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
-pub(super) fn duration(ns: u64) -> String {
+pub(crate) fn duration(ns: u64) -> String {
     match ns as f64 / 1e9 {
         seconds if seconds >= 120.0 => format!("{:.0} min", seconds / 60.0),
         seconds if seconds >= 1.0 => format!("{seconds:.1} s"),

@@ -12,6 +12,7 @@ mod minimize;
 mod record;
 pub mod replay;
 mod show;
+mod why;
 
 use crate::Exit;
 
@@ -25,6 +26,8 @@ pub enum Verb {
     Show(show::Args),
     /// Name the ranks and the line behind a hang, a crash or a disagreement
     Check(check::Args),
+    /// Say why a job is slow, and what each fix would win
+    Why(why::Args),
     /// Cut a faulty trace down to the fewest ops that give the same finding
     Minimize(minimize::Args),
     /// Say whether runs got slower, whether that is noise, and why
@@ -50,6 +53,7 @@ impl Verb {
             Self::Replay(args) => replay::run(*args),
             Self::Show(args) => show::run(args),
             Self::Check(args) => check::run(args),
+            Self::Why(args) => why::run(args),
             Self::Minimize(args) => minimize::run(args),
             Self::Compare(args) => compare::run(args),
             Self::Dashboard(args) => dashboard::run(args),

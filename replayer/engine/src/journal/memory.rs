@@ -40,11 +40,11 @@ impl Events {
 
 /// What a rank did, once the run has ended.
 pub(crate) struct Records {
-    events: Events,
-    calls: CallRecords,
-    stacks: Stacks,
+    pub(super) events: Events,
+    pub(super) calls: CallRecords,
+    pub(super) stacks: Stacks,
     /// When the run ended, if the rank had not.
-    stalled_ns: Option<u64>,
+    pub(super) stalled_ns: Option<u64>,
     pub ops_completed: u64,
 }
 

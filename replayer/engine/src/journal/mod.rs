@@ -6,6 +6,7 @@
 mod memory;
 mod round;
 mod shard;
+mod virtual_time;
 
 use std::io;
 use std::path::Path;
@@ -18,6 +19,7 @@ use commtrace_schemas::{
 use memory::{Event, Events};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use shard::Shard;
+pub(crate) use virtual_time::VirtualJournal;
 
 use crate::RunConfig;
 use crate::script::{Batch, CallRecords, Script};

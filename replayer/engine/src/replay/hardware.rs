@@ -8,9 +8,9 @@ use commtrace_schemas::text::plain;
 
 use super::Log;
 use crate::cluster::Cluster;
-use crate::{Backend, Error, NcclBackend, NoGpu, Sharing, Tools, TorchBackend};
+use crate::{Backend, Error, NcclBackend, NoGpu, Sharing, SimBackend, Tools, TorchBackend};
 
-/// Each field is the flag of its name, but for `tools`, which has `--nccl`, `--python` and `--custom-op`.
+/// Each field is the flag of its name, but for `tools`, which has `--nccl`, `--python` and `--custom-op`, and `sim`.
 #[derive(Clone, Default)]
 pub struct Hardware {
     pub backend: BackendChoice,
@@ -19,11 +19,13 @@ pub struct Hardware {
     pub torch_backend: Option<String>,
     pub device: Option<String>,
     pub tools: Tools,
+    pub sim: SimBackend,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum BackendChoice {
-    /// nccl if there is a GPU, and else cpu; torch with --torch-backend, --device or --custom-op
+    /// nccl if there is a GPU, and else cpu; torch with --torch-backend, --device or --custom-op; sim
+    /// with --bandwidth-scale or --network
     #[default]
     Auto,
     /// Real NCCL; ranks share GPUs if there are too few
@@ -32,6 +34,8 @@ pub enum BackendChoice {
     Cpu,
     /// torch.distributed, for gloo and vendors' libraries; a Python process for each rank
     Torch,
+    /// A simulation in virtual time, which needs no GPU and moves no data
+    Sim,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -67,7 +71,9 @@ impl Hardware {
             log.warn("--torch-backend and --device have no effect without --backend torch");
         }
         let alone = if cluster.nodes() > 1 { ", in process 0 alone" } else { "" };
-        if self.backend == BackendChoice::Cpu {
+        if self.backend == BackendChoice::Sim {
+            return Ok(Backend::Sim(self.sim.clone()));
+        } else if self.backend == BackendChoice::Cpu {
             if cluster.nodes() > 1 {
                 log.note(&format!("this replay runs on the CPU{alone}"));
             }

@@ -47,6 +47,7 @@ impl Prepared<'_> {
         let mut report = Report::new(&Setup { job, plan, options, rounds, warm_up }, &run, replay.ops_completed);
         report.assumptions.clone_from(&self.assumptions);
         report.name_functions(&request.hardware.tools.custom_ops);
+        replay.simulated.take().into_iter().for_each(|simulated| report.add_simulation(simulated, &run));
         // A profiler's window has waits for ops from before it.
         let waits_skipped = if job.run.imported_from.is_some() { 0 } else { report.waits_unmatched };
         run.run = Run {

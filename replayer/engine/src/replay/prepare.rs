@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use commtrace_analysis::count;
 use commtrace_analysis::replay::{missing_gaps, skip_reasons, waits};
-use commtrace_model::{Instr, Job, Options, Plan, simulate};
+use commtrace_model::{Job, Options, Plan, simulate};
 
 use super::hardware::{Needs, check_custom_op};
 use super::{BackendChoice, Log, Request, Trimmed, trim};
@@ -39,7 +39,10 @@ impl<'a> Prepared<'a> {
             return Err(Error::Empty);
         }
         let mut backend = hardware.backend(cluster, log)?;
-        let is_cpu = matches!(backend, Backend::Cpu);
+        let (is_cpu, is_sim) = (matches!(backend, Backend::Cpu), matches!(backend, Backend::Sim(_)));
+        if is_sim && (soak.is_some() || request.verify.is_some()) {
+            refuse!("a simulation moves no data, so --verify and --soak have nothing to check; use another backend");
+        }
         let fell_back_to_cpu = is_cpu && hardware.backend == BackendChoice::Auto;
         if fell_back_to_cpu && request.strict {
             refuse!("--strict does not let a replay fall back to the CPU; check the GPUs, or pass --backend cpu");
@@ -56,7 +59,8 @@ impl<'a> Prepared<'a> {
             );
         }
         // The CPU runs a job that hangs as it does any other, so it need not know beforehand.
-        let may_hang = !is_cpu && (!job.finished() || !simulate(&Plan::for_simulation(&job, &options)).completed);
+        let may_hang =
+            !(is_cpu || is_sim) && (!job.finished() || !simulate(&Plan::for_simulation(&job, &options)).completed);
         let verify = soak.map(|soak| soak.seed).or(request.verify);
         // A graph's kernels are fixed at capture, and those of --verify differ from launch to launch.
         let graphs = request.graphs != Some(false) && verify.is_none() && !serialize_groups;
@@ -91,11 +95,7 @@ impl<'a> Prepared<'a> {
     /// The longest time for which a host or a stream is kept busy between ops.
     pub fn longest_gap(&self) -> Duration {
         let lines = self.plan.programs.iter().flat_map(|program| program.lanes.iter().flatten());
-        let gaps = lines.map(|line| match line.instr {
-            Instr::Pause(ns) | Instr::Compute(_, _, ns) => ns,
-            _ => 0,
-        });
-        Duration::from_nanos(gaps.max().unwrap_or(0))
+        Duration::from_nanos(lines.filter_map(|line| line.instr.gap_ns()).max().unwrap_or(0))
     }
 
     /// Says what will not run as recorded, and refuses a run that is known to fail.
@@ -124,7 +124,14 @@ impl<'a> Prepared<'a> {
                 refuse!("ranks share a GPU, so with --strict this soak would fail at its end");
             }
         }
-        self.options.pace.as_ref().and_then(|_| missing_gaps(job)).inspect(|text| log.note(text));
+        // A simulation on the trace's own times gives a graph launch the time that it had.
+        let keeps_graphs = matches!(&self.backend, Backend::Sim(sim) if sim.network.is_none());
+        self.options
+            .pace
+            .as_ref()
+            .filter(|_| !keeps_graphs)
+            .and_then(|_| missing_gaps(job))
+            .inspect(|text| log.note(text));
         Ok(())
     }
 }

@@ -45,6 +45,11 @@ impl Size {
         Ok((job, assumptions))
     }
 
+    /// Whether ops get other sizes or other ranks than they had.
+    pub fn changes_ops(&self, trace: &Trace) -> bool {
+        self.ranks.is_some_and(|ranks| ranks != trace.run.world_size) || self.scale_sizes.is_some_and(|it| it != 1.0)
+    }
+
     fn complete(&self, trace: Trace, assumptions: &mut Vec<String>, log: &dyn Log) -> Result<Trace, Error> {
         if self.missing_ranks == Some(MissingRanks::Absent) {
             return Ok(trace);

@@ -1,7 +1,7 @@
 //! The texts that a redacted trace keeps: those that torch, NCCL, a vendor or commtrace chose, and not the user.
 
 /// Backends, devices, hooks and the formats of other tools.
-const PLATFORM: &str = "nccl gloo mpi ucc xccl hccl rccl custom fake torch cpu cuda rocm npu xpu hpu mtia xla native \
+const PLATFORM: &str = "nccl gloo mpi ucc xccl hccl rccl custom fake torch cpu sim cuda rocm npu xpu hpu mtia xla native \
     portable flight recorder execution trace kineto";
 /// What NCCL's tuning variables take, what it reports, and the values of `replay`'s options.
 const TUNING: &str = "ring tree collnet collnetdirect collnetchain direct chain nvls nvlstree pat ll simple allreduce \
@@ -20,8 +20,9 @@ const SYMMETRIC: &str = "all reduce gather scatter to one two shot multimem copy
 const VERSIONS: &str = "python torch cuda rocm nccl driver";
 const GROUP_OPTIONS: &str = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable \
     cta_policy shrink_share nvls_ctas";
-const REPLAY_OPTIONS: &str = "compute-scale custom-op data-parallel default-settings graphs init jitter keep-shape keep-size \
-    max-gap missing-ranks pace scale-sizes serialize-groups steps time-every-op torch-backend vary-splits verify";
+const REPLAY_OPTIONS: &str = "bandwidth-scale compute-scale custom-op data-parallel default-settings graphs init jitter \
+    keep-shape keep-size max-gap missing-ranks network pace scale-sizes serialize-groups steps time-every-op \
+    torch-backend vary-splits verify";
 const EXCEPTIONS: &str = "AssertionError AttributeError AcceleratorError BrokenPipeError ConnectionError \
     ConnectionResetError DistBackendError DistError DistNetworkError DistStoreError EOFError Exception \
     FileNotFoundError ImportError IndexError KeyError KeyboardInterrupt MemoryError ModuleNotFoundError NameError \

@@ -70,6 +70,13 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Lost(it) => rebuilt!(Lost from it; kept:; reason: texts::remark(aliases, reason),).into(),
         Record::End(it) => end(aliases, it).into(),
         Record::Handling(it) => handling(aliases, it).into(),
+        Record::HostSpan(it) => {
+            rebuilt!(HostSpan from it; kept: kind start_ns duration_ns thread; frames: frames::all(aliases, frames),)
+                .into()
+        }
+        Record::GpuClocks(it) => {
+            rebuilt!(GpuClocks from it; kept: sm_mhz max_sm_mhz memory_mhz celsius; throttle: numbers(throttle),).into()
+        }
         Record::Reached(it) => rebuilt!(Reached from it; kept: call_ns lag_ns passed;).into(),
     }
 }

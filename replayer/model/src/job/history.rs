@@ -7,12 +7,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use commtrace_schemas::{
-    Clock, Communicator, Counts, Device, End, Frame, Handling, Op, OpKey, Process, Rank, StackId, Stall, StepSource,
-    StreamId, ThreadId,
+    Clock, Communicator, Counts, Device, End, Frame, GpuClocks, Handling, Op, OpKey, Process, Rank, StackId, Stall,
+    StepSource, StreamId, ThreadId,
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Call, Calls, Issue, Moment, Ops, Return, Segment, StepMark, custom};
+use super::{Call, Calls, HostSpans, Issue, Moment, Ops, Return, Segment, StepMark, custom};
 use crate::{CallId, LaneId, OpId};
 
 /// Ranks without records share their data, and so do a job and its copies.
@@ -54,6 +54,9 @@ pub struct RankData {
     /// In order, each with its time and the call that it comes before. Exceptions that are over are left out, but for
     /// those of a group's creation.
     pub handling: Vec<(CallId, Option<u64>, Handling)>,
+    pub host_spans: HostSpans,
+    /// Each with its time.
+    pub gpu_clocks: Vec<(Option<u64>, GpuClocks)>,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
     /// The streams whose priority is not 0.
@@ -120,14 +123,24 @@ impl History {
     /// trace says how its ops completed one by one.
     #[inline]
     pub fn moments(&self) -> impl Iterator<Item = Moment<'_>> {
+        self.moments_after(0)
+    }
+
+    /// The same without so many of the first marks, and the calls before them.
+    #[inline]
+    pub fn moments_after(&self, mut marks: usize) -> impl Iterator<Item = Moment<'_>> {
         let marks_by = |segment: Segment<'_>| self.steps.partition_point(|step| step.calls <= segment.range().start);
-        let (mut marks, last_marks) = (0, self.calls.segments().next_back().map_or(0, marks_by)..self.steps.len());
-        let moments = self.calls.segments().flat_map(move |segment| {
-            let (start, first_mark) = (segment.range().start, marks);
-            marks += self.steps[marks..].iter().take_while(|step| step.calls <= start).count();
-            let calls = segment.calls_in(start..if segment.is_opaque() { start + 1 } else { usize::MAX });
-            (first_mark..marks).map(Moment::Step).chain(calls.map(Moment::Call))
-        });
+        let last_marks = self.calls.segments().next_back().map_or(0, marks_by).max(marks)..self.steps.len();
+        let first_call = marks.checked_sub(1).map_or(0, |last| self.steps[last].calls);
+        let moments = self
+            .calls
+            .segments_in(first_call..if first_call < self.calls.len() { usize::MAX } else { 0 })
+            .flat_map(move |segment| {
+                let (start, first_mark) = (segment.range().start, marks);
+                marks += self.steps[marks..].iter().take_while(|step| step.calls <= start).count();
+                let calls = segment.calls_in(start..if segment.is_opaque() { start + 1 } else { usize::MAX });
+                (first_mark..marks).map(Moment::Step).chain(calls.map(Moment::Call))
+            });
         moments.chain(last_marks.map(Moment::Step))
     }
 

@@ -53,8 +53,9 @@ pub(crate) fn lower(
         graph_start: None,
     };
     lowering.create_older_groups();
-    let mut gaps = arrivals.map(|arrivals| crate::time::gaps(job, history, arrivals).peekable());
     let (calls, marks) = history.window(options.steps);
+    // The step before the first chosen one shows what the streams are doing as that begins.
+    let mut gaps = arrivals.map(|arrivals| crate::time::gaps(job, history, arrivals, marks.start).peekable());
     let opens =
         |index| index == marks.start && (options.steps.start > history.steps_before() || history.first_step() > 0);
     let mut take = |moment: Moment<'_>| {

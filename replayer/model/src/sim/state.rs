@@ -126,7 +126,7 @@ impl<'a> SimState<'a> {
         }
     }
 
-    fn enqueue(&mut self, rank: Rank, id: LaunchId) {
+    pub(super) fn enqueue(&mut self, rank: Rank, id: LaunchId) {
         let launch = self.plan.program(rank).launch(id);
         self.ranks[rank.index()].parts_left[id.index()] = launch.parts.len() as u32;
         self.ranks[rank.index()].launched[id.index()] = true;

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use commtrace_schemas::StreamId;
 use rustc_hash::FxHashMap;
 
-use super::stream_timings::{StreamTiming, WAKE_UP_NS, stream_timings};
+use super::stream_timings::{StreamTiming, WAKE_UP_NS, stream_timings_after};
 use crate::{Action, Call, CallId, Clocks, History, Job, LaneId, MatchedOp, MatchedOps, Moment, Return, Spans};
 
 /// A launch that takes longer than this has stopped the host, as it does to create a communicator.
@@ -76,14 +76,15 @@ fn is_blind(job: &Job, history: &History, call: Call<'_>) -> bool {
     call.returned() == Return::Open || !(sees_syncs || job.is_on_host(call))
 }
 
-/// The gap before each of a rank's moments. `arrivals` is its share of [`last_arrivals`].
+/// The gap before each of a rank's moments after so many marks. `arrivals` is its share of [`last_arrivals`].
 pub(crate) fn gaps<'a>(
     job: &'a Job,
     history: &'a History,
     arrivals: &'a FxHashMap<CallId, u64>,
+    marks: usize,
 ) -> impl Iterator<Item = (Moment<'a>, Gap)> + 'a {
     let (mut lanes, mut steps) = (FxHashMap::<LaneId, Lane>::default(), 0);
-    stream_timings(job, history).map(move |(moment, timing)| {
+    stream_timings_after(job, history, marks).map(move |(moment, timing)| {
         let ((id, t_ns), mut gap) = (history.place_of(moment), Gap::default());
         let call = match moment {
             Moment::Call(call) if call.continues_graph() => return (moment, gap),
@@ -126,7 +127,7 @@ pub(crate) fn gaps<'a>(
 }
 
 /// When a call took effect, and from when the host was running the job's own code again.
-fn host_times(
+pub(super) fn host_times(
     job: &Job,
     history: &History,
     call: Call<'_>,

@@ -8,14 +8,18 @@
 
 mod clocks;
 mod gaps;
+mod launch_times;
 mod spans;
 mod stream_timings;
+mod transfers;
 
 pub use clocks::Clocks;
 use commtrace_schemas::Rank;
 pub(crate) use gaps::{Gap, gaps, last_arrivals};
 pub use spans::{Span, Spans};
-pub use stream_timings::{StreamTiming, stream_timings};
+pub use stream_timings::{StreamTiming, stream_timings, stream_timings_after};
+pub(crate) use transfers::Needs;
+pub use transfers::{Recorded, Transfers};
 
 /// How the recorded gaps are spent.
 #[derive(Clone, Debug, Default)]

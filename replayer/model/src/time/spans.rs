@@ -4,8 +4,11 @@ use rayon::prelude::*;
 
 use crate::{Action, Call, CallId, Completion, History, Job};
 
-/// A wait on the host that is over sooner than this found its op complete already.
+/// A wait on the host that is over sooner than this found its op complete already. So did one that took less than this share
+/// of the time since the op, unless both took so little that it makes no difference.
 const PROMPT_NS: u64 = 50_000;
+const PROMPT_SHARE: u64 = 200;
+const AT_ONCE_NS: u64 = 1_000_000;
 
 /// On the rank's own clock.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +27,11 @@ pub struct Spans<'a> {
 impl<'a> Spans<'a> {
     pub fn new(job: &'a Job) -> Self {
         Self { job, host_ends: job.ranks.par_iter().map(|history| host_ends(job, history)).collect() }
+    }
+
+    /// For a caller who will ask for none.
+    pub fn none(job: &'a Job) -> Self {
+        Self { job, host_ends: vec![Vec::new(); job.ranks.len()] }
     }
 
     #[inline(always)]
@@ -50,16 +58,22 @@ fn host_ends(job: &Job, history: &History) -> Vec<(CallId, u64)> {
     if !history.ops.shapes().any(|op| job.runs_on_host(op.key.pg_id)) {
         return Vec::new();
     }
-    let end = |call: Call<'_>| {
-        let left_ns = (job.is_on_host(call) && job.blocks_on_ops(history, call)).then(|| call.returned_ns())??;
-        let Action::Wait(_) = call.action() else { return Some((call.id, left_ns)) };
-        let (target, entered_ns) = (call.target_id()?, call.t_ns());
-        let was_held = entered_ns.is_some_and(|entered| left_ns.saturating_sub(entered) > PROMPT_NS);
-        (target.index() + 1 == call.id.index() || was_held).then_some((target, left_ns))
-    };
+    let end =
+        |call| host_end(job, history, call).filter(|&(.., was_held)| was_held).map(|(op, end_ns, _)| (op, end_ns));
     let eager = history.calls.segments().filter(|segment| segment.graph_run().is_none());
     let mut ends = Vec::from_iter(eager.flat_map(|segment| segment.calls()).filter_map(end));
     ends.sort_by_key(|&(call, _)| call);
     ends.dedup_by_key(|&mut (call, _)| call);
     ends
+}
+
+/// For a call that waits for an op on the host: that op, when the call returned, and whether the op ended only then.
+pub(super) fn host_end(job: &Job, history: &History, call: Call<'_>) -> Option<(CallId, u64, bool)> {
+    let left_ns = (job.is_on_host(call) && job.blocks_on_ops(history, call)).then(|| call.returned_ns())??;
+    let Action::Wait(_) = call.action() else { return Some((call.id, left_ns, true)) };
+    let (target, entered_ns) = (call.target()?, call.t_ns().unwrap_or(left_ns));
+    let [inside_ns, since_op_ns] =
+        [entered_ns, target.t_ns().unwrap_or(entered_ns)].map(|it| left_ns.saturating_sub(it));
+    let is_at_once = target.id.index() + 1 == call.id.index() && since_op_ns < AT_ONCE_NS;
+    Some((target.id, left_ns, is_at_once || inside_ns > PROMPT_NS.max(since_op_ns / PROMPT_SHARE)))
 }

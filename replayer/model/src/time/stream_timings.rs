@@ -28,9 +28,19 @@ pub fn stream_timings<'a>(
     job: &'a Job,
     history: &'a History,
 ) -> impl Iterator<Item = (Moment<'a>, Option<StreamTiming>)> + 'a {
+    stream_timings_after(job, history, 0)
+}
+
+/// The same for [`History::moments_after`]. The streams are taken to be idle at first.
+#[inline]
+pub fn stream_timings_after<'a>(
+    job: &'a Job,
+    history: &'a History,
+    marks: usize,
+) -> impl Iterator<Item = (Moment<'a>, Option<StreamTiming>)> + 'a {
     let mut streams = Streams { free: Free::default(), events: FxHashMap::default(), ops_done: Some(0) };
     let main = history.step_stream();
-    history.moments().map(
+    history.moments_after(marks).map(
         #[inline(always)]
         move |moment| {
             let timing = match moment {

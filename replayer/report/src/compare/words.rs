@@ -7,7 +7,12 @@ use commtrace_analysis::compare::{
 use commtrace_schemas::{PgId, Rank, Site};
 
 use crate::ranks;
+pub(super) use crate::units::ms;
 use crate::units::{self, bytes, count, number, seconds};
+use crate::why::step_list;
+
+/// The slow steps of so many runs are told.
+const MAX_SLOW_RUNS: usize = 6;
 
 /// `+12.0%`.
 pub fn percent(share: f64) -> String {
@@ -17,10 +22,6 @@ pub fn percent(share: f64) -> String {
 /// `5%`, `0.25%`.
 pub(super) fn limit(share: f64) -> String {
     format!("{}%", (share * 1e6).round() / 1e4)
-}
-
-pub(super) fn ms(ms: f64) -> String {
-    if ms == 0.0 { "0".to_owned() } else { seconds(ms / 1e3) }
 }
 
 pub(super) fn signed_ms(change: f64) -> String {
@@ -95,6 +96,11 @@ pub fn headline(comparison: &Comparison) -> String {
 pub(super) fn basis(comparison: &Comparison) -> Vec<String> {
     let by_step = comparison.time().quantity == Quantity::StepTime;
     let mut lines = vec![side("base", &comparison.base, by_step), side("new", &comparison.new, by_step)];
+    let with_slow_steps =
+        comparison.base.iter().chain(&comparison.new).filter(|run| by_step && !run.slow_steps.is_empty());
+    lines.extend(
+        with_slow_steps.take(MAX_SLOW_RUNS).map(|run| format!("Slow in {}: {}.", run.name, step_list(&run.slow_steps))),
+    );
     let Some(Change { noise, .. }) = comparison.time().change else { return lines };
     if let Some(run) = comparison.base.iter().chain(&comparison.new).find(|run| !run.has_op_times()) {
         lines.push(format!("{} has no times for its ops, so a change cannot be traced to them.", run.name));
@@ -153,13 +159,17 @@ pub fn cause(comparison: &Comparison, cause: &Cause) -> String {
             };
             format!("{}{}{} {how}", units::op(*kind, name), at(site), on_groups(groups))
         }
-        What::Waiting { ranks, site } if ranks.is_empty() => {
-            format!("ranks wait {} for each other{}", pick("longer", "less"), at(site))
-        }
-        What::Waiting { ranks, site } => {
-            let (come, wait) = (pick("later", "sooner"), pick("wait", "wait less"));
-            let verb = if ranks.len() == 1 { "comes" } else { "come" };
-            format!("{} {verb} {come}, and the others {wait}{}", who(ranks), at(site))
+        What::Waiting { site } => format!("ranks wait {} for each other{}", pick("longer", "less"), at(site)),
+        What::Loss { cause, ranks, site, steps, message, .. } => {
+            let on = if ranks.is_empty() { String::new() } else { format!(" on {}", who(ranks)) };
+            let when = if steps.is_empty() { String::new() } else { format!(", in {}", step_list(steps)) };
+            format!(
+                "{}{}{on}{}{when}. {}{message}",
+                pick("", "less "),
+                cause.name(),
+                at(site),
+                pick("", "In the base: ")
+            )
         }
         What::Compute { ranks } => {
             let place = ranks.first().map(|most| {

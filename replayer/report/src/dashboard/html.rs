@@ -13,7 +13,7 @@ const STYLE: &str = joined!("theme.css", "layout.css", "controls.css", "tables.c
 const SCRIPT: &str = concat!(
     joined!("units.js", "dom.js", "drawing.js", "data.js", "chart.js"),
     joined!("waits.js", "findings.js", "lanes.js", "painter.js", "inspector.js", "timeline.js", "controls.js"),
-    joined!("lateness.js", "steps.js", "rates.js", "costs.js", "run.js"),
+    joined!("lateness.js", "steps.js", "rates.js", "costs.js", "why.js", "run.js"),
     joined!("trend.js", "history.js", "pair.js", "app.js"),
 );
 

@@ -88,7 +88,7 @@ fn verdict(job: &Job, diagnosis: &Diagnosis) -> String {
 }
 
 /// Wraps at spaces only, so that a file and its line stay in one piece for grep and for a terminal's links.
-fn paragraph(first_indent: &str, indent: &str, text: &str) -> String {
+pub(crate) fn paragraph(first_indent: &str, indent: &str, text: &str) -> String {
     let options = textwrap::Options::new(WIDTH).initial_indent(first_indent).subsequent_indent(indent);
     textwrap::fill(&plain(text), options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
 }

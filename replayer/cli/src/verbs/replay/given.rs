@@ -6,7 +6,8 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
 /// The options that make one run's times differ from another's, and that nothing else in its trace tells.
-const BEAR_ON_TIME: [&str; 18] = [
+const BEAR_ON_TIME: [&str; 20] = [
+    "bandwidth-scale",
     "compute-scale",
     "custom-op",
     "data-parallel",
@@ -17,6 +18,7 @@ const BEAR_ON_TIME: [&str; 18] = [
     "keep-size",
     "max-gap",
     "missing-ranks",
+    "network",
     "pace",
     "scale-sizes",
     "serialize-groups",

@@ -46,7 +46,7 @@ impl Args {
         let tools = Tools { nccl: self.nccl.clone(), python: self.python.clone(), custom_ops };
         let (torch_backend, device) = (self.torch_backend.clone(), self.device.clone());
         let &Self { backend, default_settings, share_gpu, .. } = self;
-        Hardware { backend, default_settings, share_gpu, torch_backend, device, tools }
+        Hardware { backend, default_settings, share_gpu, torch_backend, device, tools, ..Hardware::default() }
     }
 }
 

@@ -4,6 +4,7 @@ mod given;
 mod hardware;
 mod nodes;
 mod once;
+mod simulation;
 mod size;
 mod soak;
 mod timing;
@@ -35,6 +36,7 @@ const EXAMPLES: &str = "Examples:
   replay trace.msgpack --soak 2h --seed 7 --vary-splits
   NCCL_ALGO=Tree replay trace.msgpack --steps 10..20 --warmup --compute-scale 0.5
   replay trace.msgpack --versus 'NCCL_MAX_NCHANNELS=1'
+  replay trace.msgpack --backend sim --ranks 512 --network nccl-tests-logs/
   replay hung.msgpack --hang-timeout 10 --init eager
   srun --nodes 4 replay trace.msgpack --rendezvous node0:29600";
 
@@ -92,6 +94,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     timing: timing::Args,
+    #[command(flatten)]
+    simulation: simulation::Args,
     #[command(flatten)]
     soak: soak::Args,
     #[command(flatten)]

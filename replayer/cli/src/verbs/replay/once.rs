@@ -7,9 +7,10 @@ use anyhow::{anyhow, bail};
 use commtrace_analysis::replay::Status;
 use commtrace_engine::cluster::Cluster;
 use commtrace_engine::replay::{Log, Prepared, Request};
-use commtrace_engine::{Ending, Error};
+use commtrace_engine::{Backend, Ending, Error};
 use commtrace_report::plain;
 use commtrace_report::units::seconds;
+use commtrace_schemas::Trace;
 
 use super::soak::{self, Evidence};
 use super::watch::watch;
@@ -48,7 +49,9 @@ pub fn run(args: &Args, request: &Request, cluster: &Cluster) -> anyhow::Result<
     if trace_to_stdout && (json || feed_to_stdout) {
         bail!("{} and `-o -` both need standard output; give -o a file", if json { "--json" } else { "a feed" });
     }
-    let replay = prepare(args, request, cluster)?;
+    let trace = align(&args.input.open_stored()?);
+    let request = &args.simulation.complete(request, &trace, &args.size.request())?;
+    let replay = prepare(args, trace, request, cluster)?;
     let unnamed = request.soak.filter(|_| destination.is_none());
     let evidence = unnamed.map(|soak| Evidence::new(soak.seed, args.force)).transpose()?;
     let mut outcome = watch(replay)?;
@@ -90,9 +93,9 @@ pub fn run(args: &Args, request: &Request, cluster: &Cluster) -> anyhow::Result<
     })
 }
 
-fn prepare<'a>(args: &Args, request: &'a Request, cluster: &'a Cluster) -> anyhow::Result<Prepared<'a>> {
+fn prepare<'a>(args: &Args, trace: Trace, request: &'a Request, cluster: &'a Cluster) -> anyhow::Result<Prepared<'a>> {
     let read = |trace: &_| during("reading", Some(trace), || commtrace_model::Job::of(trace));
-    let (job, assumptions) = args.size.request().apply(align(&args.input.open_stored()?), read, &Stderr)?;
+    let (job, assumptions) = args.size.request().apply(trace, read, &Stderr)?;
     assumptions.iter().for_each(|assumption| tell(format_args!("assumed: {}", plain(assumption))));
 
     commtrace_analysis::summary::caveats(&job).iter().for_each(crate::output::warn);
@@ -102,7 +105,7 @@ fn prepare<'a>(args: &Args, request: &'a Request, cluster: &'a Cluster) -> anyho
         _ => error.into(),
     })?;
     let longest = replay.longest_gap();
-    if longest > LONG_GAP {
+    if longest > LONG_GAP && !matches!(replay.backend, Backend::Sim(_)) {
         tell(format_args!("note: the longest gap is {}; --max-gap cuts it down", seconds(longest.as_secs_f64())));
     }
     request.soak.inspect(|soak| soak::announce(soak, request.rounds));

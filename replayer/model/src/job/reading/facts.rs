@@ -32,6 +32,8 @@ impl Reader<'_> {
             Record::Communicator(communicator) => data.communicators.push((t_ns, communicator)),
             Record::Stall(stall) => (data.stall, self.stalled_after) = (Some(stall), self.rows.len()),
             Record::Handling(handling) => self.add_handling(t_ns, handling),
+            Record::HostSpan(span) => data.host_spans.push(span),
+            Record::GpuClocks(clocks) => data.gpu_clocks.push((t_ns, clocks)),
             Record::End(end) => {
                 data.stall.take_if(|_| end.state == EndState::Finished);
                 (data.end, data.end_ns) = (end, t_ns);

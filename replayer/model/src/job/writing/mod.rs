@@ -135,6 +135,13 @@ impl<'a, R: RowReader> Writer<'a, R> {
     fn end(mut self) {
         self.come_back();
         self.handle_up_to(CallId(u32::MAX));
+        let Self { history, kept, .. } = self;
+        let first =
+            kept.calls.iter().flat_map(|calls| history.calls.range(calls.start.max(kept.timed_from)..calls.end));
+        if let Some(from_ns) = first.take(1).find_map(Call::t_ns).filter(|_| kept.calls.len() == 1) {
+            history.host_spans.records().filter(|it| it.start_ns >= from_ns).for_each(|span| self.put(None, span));
+            history.gpu_clocks.iter().for_each(|(t_ns, clocks)| self.put(*t_ns, clocks.clone()));
+        }
         self.history.stall.iter().for_each(|stall| self.put(None, stall.clone()));
         self.put(self.history.end_ns, self.history.end.clone());
     }

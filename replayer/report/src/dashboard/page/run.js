@@ -36,6 +36,7 @@ async function runView(run) {
     runTitle(run, detail.doubts),
     findingsCard(run, detail),
     timelineCard(run, timeline),
+    whyCard(run, detail.why),
     halves(steps, latenessCard(run, detail, timeline)),
     ratesCard(run, detail.rates),
     halves(sitesCard(run, detail.sites), communicatorsCard(run, detail.communicators)),

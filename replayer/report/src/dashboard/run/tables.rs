@@ -4,6 +4,7 @@ use commtrace_analysis::bandwidth::Row;
 use commtrace_analysis::families::{self, FamilyRow, purpose};
 use commtrace_analysis::start_up;
 use commtrace_analysis::time::{MeanSteps, StepShares};
+use commtrace_analysis::why::Why;
 use commtrace_model::Job;
 use commtrace_schemas::PgId;
 use serde::Serialize;
@@ -81,4 +82,15 @@ pub(super) fn communicators(job: &Job, start_up: &[start_up::Row], most: usize) 
         })
     };
     Head::of(rows.into_iter().map(row), most)
+}
+
+pub(super) fn why(why: &Why, rows: usize) -> Value {
+    use crate::why::{headline, message, path_part, path_ranks, title};
+    let causes = why
+        .causes
+        .iter()
+        .take(rows)
+        .map(|it| json!({"title": title(it), "message": message(it), "advice": it.advice, "gain_ms": it.gain_ms}));
+    let path = why.critical_path.iter().map(|it| json!({"what": path_part(it), "ranks": path_ranks(it), "ms": it.ms}));
+    json!({"headline": headline(why), "causes": Vec::from_iter(causes), "path": Head::of(path, rows), "notes": why.notes})
 }

@@ -1,0 +1,187 @@
+//! A stretch of a job's steps, ready to be simulated with edits.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use commtrace_model::sim::{Scenario, Start, TimedOutcome};
+use commtrace_model::{Clocks, History, Job, Options, Pace, Plan, Spans, StepRange, Transfers};
+use rayon::prelude::*;
+
+use super::edit::Edit;
+use super::gaps::Table;
+use super::peers::Peers;
+use crate::conditions::Placement;
+use crate::steps::{Measured, StepEnds, StepTime, step_count};
+use crate::{count, fold_ranks, start_up};
+
+/// With fewer steps than this, what is usual cannot be told from what is not.
+const LEAST_STEPS: usize = 3;
+
+pub(crate) struct Study<'a> {
+    pub(super) job: &'a Job,
+    pub(super) plan: Plan,
+    pub(super) table: Table,
+    pub(super) transfers: Transfers,
+    pub(super) peers: Peers,
+    /// The numbers of its steps. A trace without any is step 0.
+    pub(super) steps: Range<usize>,
+    pub(super) step_time: StepTime,
+    starts: Vec<Start>,
+    /// By rank, whether its steps have times.
+    is_timed: Vec<bool>,
+    recorded: OnceLock<TimedOutcome>,
+}
+
+/// Over all ranks.
+pub(crate) fn ops_a_step(job: &Job) -> usize {
+    job.op_count().div_ceil(step_count(job).max(1)).max(1)
+}
+
+/// The measured steps that all ranks have. If those hold too many ops, the stretch of them whose mean is most like theirs.
+pub(super) fn window(job: &Job, measured: &Measured, most_ops: usize) -> Option<StepRange> {
+    let with_steps = job.ranks.iter().filter(|history| history.numbered_steps() > 0);
+    let first_whole = |history: &History| history.steps_before() + 1 - history.first_step();
+    let common = with_steps.clone().map(first_whole).max()?..with_steps.map(History::numbered_steps).min()?;
+    let steps = Vec::from_iter(measured.0.iter().filter(|(number, _)| common.contains(number)));
+    let length = (most_ops / ops_a_step(job)).max(LEAST_STEPS).min(steps.len());
+    let sums = Vec::from_iter([0.0].into_iter().chain(steps.iter().scan(0.0, |sum, (_, ms)| {
+        *sum += ms;
+        Some(*sum)
+    })));
+    let off =
+        |&at: &usize| ((sums[at + length] - sums[at]) / length as f64 - sums[steps.len()] / steps.len() as f64).abs();
+    let first = (0..=steps.len() - length).rev().min_by(|a, b| off(a).total_cmp(&off(b)))?;
+    Some(StepRange { start: steps.get(first)?.0, end: Some(steps[first + length - 1].0 + 1) })
+}
+
+/// A rank's share of the stretch, on its own clock.
+struct Stretch {
+    start: Start,
+    steps_ms: Vec<f64>,
+}
+
+impl Stretch {
+    fn of(job: &Job, history: &History, window: Option<StepRange>) -> Option<Self> {
+        let start_up = start_up::spans([history]);
+        let Some(window) = window.filter(|_| history.numbered_steps() > 0) else {
+            let calls = history.calls.range(0..if history.calls.has_times() { usize::MAX } else { 0 });
+            let first_ns = calls.clone().find_map(|call| call.t_ns())?;
+            let ends = calls.filter_map(|call| {
+                call.issue().and_then(|_| call.done()?.done_ns).max(call.returned_ns()).max(call.t_ns())
+            });
+            let all = first_ns..ends.max()?.max(first_ns);
+            let ms = (all.end - all.start - start_up.length_within(&all)) as f64 / 1e6;
+            let steps_ms = Vec::from_iter(window.is_none().then_some(ms));
+            return Some(Self { start: Start { host_ns: first_ns, streams_ns: first_ns }, steps_ms });
+        };
+        let marks = history.window(window).1;
+        let mut spans = StepEnds::within(job, history, marks.clone()).spans(history);
+        spans.retain(|span| window.contains(span.number));
+        let (opening, first_ns) = (history.steps.get(marks.start)?, spans.first()?.ns.start);
+        let last_call =
+            || history.calls.range(0..opening.calls).next_back().and_then(|it| it.returned_ns().or(it.t_ns()));
+        let host_ns = opening.t_ns.or_else(last_call).unwrap_or(first_ns);
+        let steps_ms = spans.iter().map(|span| span.ms(&start_up)).collect();
+        Some(Self { start: Start { host_ns, streams_ns: first_ns.max(host_ns) }, steps_ms })
+    }
+}
+
+impl<'a> Study<'a> {
+    /// Without a window, the whole trace is one step. `None` if it has no times.
+    pub fn new(job: &'a Job, window: Option<StepRange>) -> Option<Self> {
+        let stretches = Vec::from_par_iter(job.ranks.par_iter().map(|history| Stretch::of(job, history, window)));
+        let step_time =
+            StepTime::from_ms(&mut Vec::from_iter(stretches.iter().flatten().flat_map(|it| &it.steps_ms).copied()));
+        step_time.mean_step_ms.filter(|&ms| ms > 0.0)?;
+        let steps = window.map_or(0..1, |window| window.start..window.end.unwrap_or(window.start + 1));
+        let options = Options {
+            pace: Some(Pace::default()),
+            steps: window.unwrap_or_default(),
+            graphs: true,
+            ..Options::default()
+        };
+        let plan = Plan::new(job, &options);
+        let is_one_host = job.ranks.iter().all(|history| history.process.host == job.ranks[0].process.host);
+        let clocks = Clocks::new(job, &plan.matched_ops, &if is_one_host { Spans::none(job) } else { Spans::new(job) });
+        let (transfers, table) =
+            rayon::join(|| Transfers::recorded(job, &plan, &clocks), || Table::of(job, &plan, window));
+        let aligned = Vec::from_iter(job.ranks.iter().zip(&stretches).map(|(history, stretch)| {
+            let Start { host_ns, streams_ns } = stretch.as_ref()?.start;
+            Some([host_ns, streams_ns].map(|t_ns| clocks.aligned(history.rank, t_ns)))
+        }));
+        let first_ns = aligned.iter().flatten().map(|times| times[0]).min()?;
+        let start = |times: Option<[i64; 2]>| {
+            let [host_ns, streams_ns] =
+                times.map_or([0; 2], |times| times.map(|t_ns| t_ns.max(first_ns).abs_diff(first_ns)));
+            Start { host_ns, streams_ns }
+        };
+        let is_timed = Vec::from_iter(stretches.iter().map(|it| it.as_ref().is_some_and(|it| !it.steps_ms.is_empty())));
+        let (peers, starts) = (Peers::of(job, &plan, &is_timed), aligned.into_iter().map(start).collect());
+        Some(Self { job, plan, table, transfers, peers, steps, step_time, starts, is_timed, recorded: OnceLock::new() })
+    }
+
+    pub fn mean_ms(&self) -> f64 {
+        self.step_time.mean_step_ms.unwrap_or(0.0)
+    }
+
+    /// The median step.
+    pub(super) fn usual_ns(&self) -> f64 {
+        self.step_time.step_ms.unwrap_or(0.0) * 1e6
+    }
+
+    fn run(&self, edits: &[&Edit]) -> TimedOutcome {
+        let mut gaps = self.table.recorded.clone();
+        edits.iter().for_each(|edit| edit.apply(&mut gaps));
+        let transfers = edits.iter().find_map(|edit| edit.transfers.as_ref()).unwrap_or(&self.transfers);
+        Scenario { plan: &self.plan, transfers, gaps: Some(&gaps), nodes: None, starts: Some(&self.starts) }
+            .run(|_, _, _| {})
+    }
+
+    /// The run without edits.
+    pub(super) fn recorded(&self) -> &TimedOutcome {
+        self.recorded.get_or_init(|| self.run(&[]))
+    }
+
+    /// The mean step of a run.
+    pub(super) fn step_ms(&self, run: &TimedOutcome) -> f64 {
+        let ranks = run.ends_ns.iter().zip(&self.starts).zip(&self.is_timed).filter(|(_, is_timed)| **is_timed);
+        let times = ranks.map(|((end_ns, start), _)| end_ns.saturating_sub(start.streams_ns) as f64);
+        times.clone().sum::<f64>() / (times.count() * self.steps.len()) as f64 / 1e6
+    }
+
+    pub(super) fn gain_ms(&self, edits: &[&Edit]) -> f64 {
+        if edits.is_empty() {
+            0.0
+        } else {
+            (self.step_ms(self.recorded()) - self.step_ms(&self.run(edits))).clamp(0.0, self.mean_ms())
+        }
+    }
+
+    /// By how much of a step the run without edits is off.
+    pub fn error(&self) -> f64 {
+        (self.step_ms(self.recorded()) / self.mean_ms() - 1.0).abs()
+    }
+
+    /// What the trace leaves open.
+    pub(super) fn notes(&self) -> Vec<String> {
+        let ops = self.transfers.ids().map(|id| self.transfers.op(id));
+        let untimed = ops.clone().filter(|op| op.total_ns.is_none() && !op.is_in_graph).count();
+        let absent = Vec::from_iter(self.job.ranks.iter().filter(|it| it.calls.is_empty()).map(|it| it.rank));
+        let notes = [
+            (untimed > 0).then(|| format!("no transfer time is known for {}", count(untimed, "op"))),
+            ops.clone()
+                .any(|op| op.is_in_graph)
+                .then(|| "a graph launch is timed as a whole, so no cause within one is seen".to_owned()),
+            (!absent.is_empty()).then(|| {
+                format!(
+                    "the trace holds nothing of rank(s) {}, so waiting for them counts as transfer",
+                    fold_ranks(&absent)
+                )
+            }),
+            Placement::of(self.job)
+                .shared_as
+                .map(|_| "ranks shared a GPU, so one's gaps may hold another's work".to_owned()),
+        ];
+        notes.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,104 @@
+//! How long a simulation's transfers take, and how sure that is.
+
+use std::collections::BTreeSet;
+
+use commtrace_analysis::count;
+use commtrace_model::network::{DOUBT_MEASURED, Estimate, Extrapolation, Network, OpShape};
+use commtrace_model::sim::Nodes;
+use commtrace_model::{Clocks, Job, MatchedOpId, Options, Plan, Spans, Transfers};
+use rustc_hash::FxHashMap;
+
+use super::SimBackend;
+use crate::Error;
+
+/// By how much more a time may be off for each doubling or halving of the bandwidth.
+const DOUBT_A_SCALING: f64 = 0.025;
+
+pub(super) struct Estimates {
+    pub likely: Transfers,
+    /// The least and the most.
+    pub bounds: [Transfers; 2],
+    /// Recorded times that are taken as they are have their sharing in them.
+    pub shares_links: bool,
+    pub extrapolations: Vec<String>,
+}
+
+fn recorded(job: &Job, plan: &Plan) -> Transfers {
+    Transfers::recorded(job, plan, &Clocks::new(job, &plan.matched_ops, &Spans::new(job)))
+}
+
+/// Adds the times of a run's ops to what is known of its cluster.
+pub fn add_trace(network: &mut Network, job: &Job) {
+    let plan = Plan::new(job, &Options::default());
+    network.add_run(&plan, &recorded(job, &plan), &Nodes::of_job(job));
+}
+
+impl Estimates {
+    pub fn of(backend: &SimBackend, job: &Job, plan: &Plan, nodes: &Nodes) -> Result<Self, Error> {
+        let (recorded, scale) = (recorded(job, plan), backend.bandwidth_scale.unwrap_or(1.0));
+        let mut own = Network::default();
+        if backend.network.is_none() {
+            own.add_run(plan, &recorded, nodes);
+        }
+        let (network, shapes) = (backend.network.as_deref().unwrap_or(&own), OpShape::of_sequences(plan, nodes));
+        let shape = |id| OpShape { kind: recorded.op(id).kind, ..shapes[plan.matched(id).sequence_index] };
+        let keeps_own = |id| {
+            let op = recorded.op(id);
+            backend.network.is_none() && (op.total_ns.is_some() || op.is_in_graph)
+        };
+        if network.is_empty()
+            && job.finished()
+            && recorded.ids().all(|id| !keeps_own(id))
+            && recorded.ids().any(|id| shape(id).ranks > 1)
+        {
+            return Err(Error::Refused(
+                "the trace has no times for its ops, so a simulation needs --network".to_owned(),
+            ));
+        }
+        let (curves, mut known, mut reasons) = (network.curves(), FxHashMap::default(), BTreeSet::new());
+        // By matched op: its latency and the rest if it gets new times, what else it is multiplied by, and the doubt.
+        let mut times = vec![(None, 1.0, DOUBT_MEASURED); plan.matched_ops.len()];
+        for id in recorded.ids().filter(|_| !network.is_empty()) {
+            let (op, (new, factor, doubt)) = (recorded.op(id), &mut times[id.index()]);
+            let Estimate { latency_ns, total_ns, doubt: own_doubt, extrapolations } =
+                &*known.entry((shape(id), op.bytes)).or_insert_with(|| curves.estimate(shape(id), op.bytes));
+            if let Some(ns) = op.total_ns.filter(|&ns| keeps_own(id) && ns > 0) {
+                // Bandwidth does nothing for latency.
+                let fixed = if op.bytes <= Network::TINY_BYTES {
+                    1.0
+                } else {
+                    (curves.latency_ns(shape(id)) / ns as f64).min(1.0)
+                };
+                *factor = fixed + (1.0 - fixed) / scale;
+            } else if !keeps_own(id) {
+                (*new, *doubt) = (Some([*latency_ns as u64, ((total_ns - latency_ns) / scale) as u64]), *own_doubt);
+                reasons.extend(extrapolations.iter().copied());
+            }
+            *doubt += DOUBT_A_SCALING * scale.log2().abs();
+        }
+        let shares_links = backend.network.is_some() || scale != 1.0;
+        let own =
+            if shares_links && backend.network.is_none() { recorded.alone(plan, nodes) } else { recorded.clone() };
+        let likely = own.scaled(plan, |id| times[id.index()].1).replaced(plan, |id| times[id.index()].0);
+        let bound = |power: i32| likely.scaled(plan, |id: MatchedOpId| (1.0 + times[id.index()].2).powi(power));
+        let mut extrapolations = Vec::from_iter(reasons.into_iter().map(words));
+        if scale != 1.0 && recorded.ids().any(|id| keeps_own(id) && recorded.op(id).is_in_graph) {
+            extrapolations.push("a graph launch is timed as a whole, so it keeps its recorded time".to_owned());
+        }
+        Ok(Self { bounds: [-1, 1].map(bound), likely, shares_links, extrapolations })
+    }
+}
+
+fn words(reason: Extrapolation) -> String {
+    match reason {
+        Extrapolation::Reach { across_nodes: true } => {
+            "nothing was measured across nodes, so times within a node stand in".to_owned()
+        }
+        Extrapolation::Reach { .. } => "nothing was measured within a node, so times across nodes stand in".to_owned(),
+        Extrapolation::Kind { wanted, taken } => format!("{wanted} is worked out from {taken}"),
+        Extrapolation::Ranks { wanted, nearest } => {
+            format!("ops of {} are worked out from those of {nearest}", count(wanted, "rank"))
+        }
+        Extrapolation::Size { kind } => format!("{kind} is over four times as large as any op that was measured"),
+    }
+}

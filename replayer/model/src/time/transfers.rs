@@ -1,0 +1,307 @@
+//! How long ops take, apart from waiting for other ranks.
+//!
+//! A matched op's data moves for its *wire* time, from when its last rank is ready until its first taker has it. Each
+//! launch then takes a *tail* of its own. A sender or a root may be done before the others come, as the trace shows.
+
+use std::sync::Arc;
+
+use commtrace_schemas::{OpKind, Rank};
+use rayon::prelude::*;
+
+use super::launch_times::{self, LaunchTime};
+use crate::sim::{Links, Nodes};
+use crate::{Clocks, Job, LaunchId, MatchedOp, MatchedOpId, Plan, Program};
+
+/// An all-to-all may be over on a rank that has nothing to do with the last. Within this, that is the clocks' error.
+const CLOCK_ERROR_NS: i64 = 200_000;
+
+/// What a launch needs of one of its matched ops before its tail begins.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Needs {
+    Nothing,
+    /// That the root is ready.
+    Root,
+    /// That all ranks are.
+    Arrival,
+    /// That the data has moved.
+    Data,
+}
+
+/// A launch's part in a matched op.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Member {
+    pub rank: Rank,
+    pub launch: LaunchId,
+    pub needs: Needs,
+    position: u32,
+}
+
+/// What the trace says of one matched op.
+#[derive(Clone, Copy, Debug)]
+pub struct Recorded {
+    /// A message is a `send`.
+    pub kind: OpKind,
+    pub bytes: u64,
+    /// When its last rank was ready, on rank 0's clock.
+    pub arrival_ns: i64,
+    /// From then until its last taker had it. Absent if it has no times.
+    pub total_ns: Option<u64>,
+    /// Whether it is in a graph launch that is timed as a whole. The first such op has all that time.
+    pub is_in_graph: bool,
+    root: Option<u32>,
+}
+
+struct Structure {
+    /// By matched op.
+    ops: Vec<Recorded>,
+    first_members: Vec<u32>,
+    members: Vec<Member>,
+    /// By rank and launch, with one for its being ready.
+    need_counts: Vec<Vec<u32>>,
+}
+
+#[derive(Clone)]
+pub struct Transfers {
+    structure: Arc<Structure>,
+    /// By matched op.
+    pub(crate) wire_ns: Vec<u64>,
+    /// By rank and launch.
+    pub(crate) tail_ns: Vec<Vec<u64>>,
+}
+
+impl Structure {
+    fn range(&self, id: MatchedOpId) -> std::ops::Range<usize> {
+        self.first_members[id.index()] as usize..self.first_members[id.index() + 1] as usize
+    }
+
+    fn of(job: &Job, plan: &Plan) -> Self {
+        let mut first_members = vec![0u32; plan.matched_ops.len() + 1];
+        let parts = || {
+            let launches = plan.programs.iter().flat_map(|it| (0..).zip(&it.launches).map(|launch| (it.rank, launch)));
+            launches.flat_map(|(rank, (id, launch))| launch.parts.iter().map(move |part| (rank, LaunchId(id), part)))
+        };
+        parts().for_each(|(_, _, part)| first_members[part.matched.index() + 1] += 1);
+        (1..first_members.len()).for_each(|at| first_members[at] += first_members[at - 1]);
+        let none = Member { rank: Rank(0), launch: LaunchId(0), needs: Needs::Data, position: 0 };
+        let (mut members, mut next) =
+            (vec![none; first_members[first_members.len() - 1] as usize], first_members.clone());
+        for (rank, launch, part) in parts() {
+            members[next[part.matched.index()] as usize] = Member { rank, launch, position: part.position, ..none };
+            next[part.matched.index()] += 1;
+        }
+        let recorded = |matched: MatchedOp<'_>| {
+            let first = matched.participants().next().expect("a matched op has a participant");
+            let (history, pg_id) = (job.rank(first.rank), plan.comm(matched.comm).pg_id);
+            let (op, all) = (history.shape(first.op), matched.participants().filter(|_| !matched.skipped));
+            Recorded {
+                kind: if op.kind.is_p2p() { OpKind::Send } else { op.kind },
+                bytes: all.map(|it| job.rank(it.rank).ops.size(it.op)).max().unwrap_or(0),
+                arrival_ns: i64::MIN,
+                total_ns: None,
+                is_in_graph: history.call(first.call).segment.is_opaque(),
+                root: op.root.and_then(|root| job.position(pg_id, root)).map(|position| position as u32),
+            }
+        };
+        Self {
+            ops: plan.matched_ops.par_iter().map(recorded).collect(),
+            first_members,
+            members,
+            need_counts: Vec::new(),
+        }
+    }
+
+    fn arrivals(&self, times: &[Vec<LaunchTime>]) -> Vec<i64> {
+        let ready = |member: &Member| times[member.rank.index()][member.launch.index()].ready_ns;
+        let last = |id| self.members[self.range(MatchedOpId::new(id))].iter().filter_map(ready).max();
+        (0..self.ops.len()).into_par_iter().map(|id| last(id).unwrap_or(i64::MIN)).collect()
+    }
+
+    /// What the rank at a position needs, if it can be done before the last rank comes.
+    fn least_need(op: &Recorded, position: u32) -> Option<Needs> {
+        match (op.kind, op.root == Some(position)) {
+            (OpKind::Send, _) => (position == 0).then_some(Needs::Nothing),
+            (OpKind::Broadcast | OpKind::Scatter, true) | (OpKind::Reduce | OpKind::Gather, false) => {
+                Some(Needs::Nothing)
+            }
+            (OpKind::Broadcast | OpKind::Scatter, false) => op.root.map(|_| Needs::Root),
+            _ => None,
+        }
+    }
+
+    /// A rank that was last shows nothing of whether it would have waited. It does as it did in larger ops.
+    fn settle_needs(&mut self, job: &Job, plan: &Plan, times: &[Vec<LaunchTime>]) {
+        for sequence in &plan.matched_ops.sequences {
+            let mut early_bytes = rustc_hash::FxHashMap::<(OpKind, u32), u64>::default();
+            for is_first_pass in [true, false] {
+                for matched in plan.matched_ops.of(sequence) {
+                    let (op, range) = (self.ops[matched.id.index()], self.range(matched.id));
+                    let meets = matched.is_full() && matched.difference.is_none();
+                    for member in &mut self.members[range] {
+                        let LaunchTime { ready_ns, done_ns, .. } = times[member.rank.index()][member.launch.index()];
+                        let lead_ns = done_ns.map_or(0, |done_ns| op.arrival_ns.saturating_sub(done_ns));
+                        let has_passed = || {
+                            let launch = plan.program(member.rank).launch(member.launch);
+                            done_ns.is_some() || job.rank(member.rank).call(launch.call).is_done()
+                        };
+                        match Self::least_need(&op, member.position).filter(|_| !op.is_in_graph) {
+                            _ if !meets => member.needs = if has_passed() { Needs::Nothing } else { Needs::Data },
+                            Some(needs) if lead_ns > 0 => {
+                                let most = early_bytes.entry((op.kind, member.position)).or_default();
+                                (member.needs, *most) = (needs, op.bytes.max(*most));
+                            }
+                            Some(needs) if !is_first_pass && ready_ns == Some(op.arrival_ns) => {
+                                let is_small = early_bytes.get(&(op.kind, member.position)) >= Some(&op.bytes);
+                                member.needs = if is_small { needs } else { Needs::Data };
+                            }
+                            None if op.kind == OpKind::AllToAll && lead_ns > CLOCK_ERROR_NS => {
+                                member.needs = Needs::Nothing
+                            }
+                            _ => {}
+                        }
+                    }
+                }
+                if early_bytes.is_empty() {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+impl Transfers {
+    /// As the job had them. The plan is one of [`Plan::new`].
+    pub fn recorded(job: &Job, plan: &Plan, clocks: &Clocks) -> Self {
+        let mut structure = Structure::of(job, plan);
+        let mut times: Vec<_> = plan.programs.par_iter().map(|it| launch_times::seen(job, it, clocks)).collect();
+        let issued_ns = structure.arrivals(&times);
+        let settle = |(program, times): (&Program, &mut Vec<_>)| {
+            launch_times::settle_on_host(job, plan, program, &issued_ns, times)
+        };
+        plan.programs.par_iter().zip(&mut times).for_each(settle);
+        let arrivals_ns = structure.arrivals(&times);
+        structure.ops.iter_mut().zip(arrivals_ns).for_each(|(op, arrival_ns)| op.arrival_ns = arrival_ns);
+        structure.settle_needs(job, plan, &times);
+
+        // When each launch had all that it needs but the data, and then the data too.
+        let mut met_ns =
+            Vec::from_iter(times.iter().map(|it| Vec::from_iter(it.iter().map(|it| it.ready_ns.unwrap_or(i64::MIN)))));
+        let mut need_counts = Vec::from_iter(times.iter().map(|it| vec![1; it.len()]));
+        let (ids, time) =
+            ((0..structure.ops.len()).map(MatchedOpId::new), |it: &Member| times[it.rank.index()][it.launch.index()]);
+        for id in ids.clone() {
+            let (op, members) = (structure.ops[id.index()], &structure.members[structure.range(id)]);
+            let root_ns = op.root.and_then(|root| time(members.iter().find(|it| it.position == root)?).ready_ns);
+            for member in members.iter().filter(|member| member.needs != Needs::Nothing) {
+                let met = &mut met_ns[member.rank.index()][member.launch.index()];
+                *met = root_ns.filter(|_| member.needs == Needs::Root).unwrap_or(op.arrival_ns).max(*met);
+                need_counts[member.rank.index()][member.launch.index()] += 1;
+            }
+        }
+        let since = |time: LaunchTime, from_ns: i64| Some(time.done_ns?.saturating_sub(from_ns).max(0) as u64);
+        let (mut wire_ns, mut moved_ns) = (Vec::with_capacity(structure.ops.len()), met_ns.clone());
+        for id in ids {
+            let (range, op) = (structure.range(id), structure.ops[id.index()]);
+            let own_ns = |it: &Member| since(time(it), met_ns[it.rank.index()][it.launch.index()]);
+            let is_taker = |it: &&Member| {
+                it.needs == Needs::Data && Structure::least_need(&op, it.position) != Some(Needs::Nothing)
+            };
+            let members = &mut structure.members[range];
+            let wire = members.iter().filter(is_taker).filter_map(own_ns).min().unwrap_or(0);
+            let of_all = || members.iter().filter_map(own_ns).max();
+            structure.ops[id.index()].total_ns =
+                members.iter().filter(is_taker).filter_map(own_ns).max().or_else(of_all);
+            for member in members.iter_mut().filter(|member| member.needs == Needs::Data) {
+                let moved = &mut moved_ns[member.rank.index()][member.launch.index()];
+                match own_ns(member).is_some_and(|own| own < wire) {
+                    true => member.needs = Needs::Arrival,
+                    false => *moved = op.arrival_ns.saturating_add_unsigned(wire).max(*moved),
+                }
+            }
+            wire_ns.push(wire);
+        }
+        let tails = |(times, moved): (&Vec<LaunchTime>, Vec<i64>)| {
+            Vec::from_iter(times.iter().zip(moved).map(|(&time, moved_ns)| since(time, moved_ns).unwrap_or(0)))
+        };
+        let tail_ns = times.iter().zip(moved_ns).map(tails).collect();
+        Self { structure: Arc::new(Structure { need_counts, ..structure }), wire_ns, tail_ns }
+    }
+
+    #[inline]
+    pub fn op(&self, id: MatchedOpId) -> &Recorded {
+        &self.structure.ops[id.index()]
+    }
+
+    /// The matched ops that are in the plan's programs.
+    pub fn ids(&self) -> impl Iterator<Item = MatchedOpId> + Clone {
+        (0..self.wire_ns.len()).map(MatchedOpId::new).filter(|&id| !self.members(id).is_empty())
+    }
+
+    #[inline]
+    pub(crate) fn members(&self, id: MatchedOpId) -> &[Member] {
+        &self.structure.members[self.structure.range(id)]
+    }
+
+    #[inline]
+    pub(crate) fn root(&self, id: MatchedOpId) -> Option<u32> {
+        self.op(id).root
+    }
+
+    pub(crate) fn need_counts(&self, rank: Rank) -> Vec<u32> {
+        self.structure.need_counts[rank.index()].clone()
+    }
+
+    /// Multiplies each op's times. A batch goes by its slowest member, and a graph launch stays as it is.
+    pub fn scaled(&self, plan: &Plan, factor: impl Fn(MatchedOpId) -> f64 + Sync) -> Self {
+        let factor = |id| if self.op(id).is_in_graph { 1.0 } else { factor(id) };
+        let wire_ns = (0..).zip(&self.wire_ns).map(|(id, &ns)| (ns as f64 * factor(MatchedOpId(id))) as u64).collect();
+        let tails = |(program, tails): (&Program, &Vec<u64>)| {
+            let factors =
+                program.launches.iter().map(|it| it.parts.iter().map(|part| factor(part.matched)).fold(0.0, f64::max));
+            Vec::from_iter(factors.zip(tails).map(|(factor, &ns)| (ns as f64 * factor) as u64))
+        };
+        let tail_ns = plan.programs.par_iter().zip(&self.tail_ns).map(tails).collect();
+        Self { structure: Arc::clone(&self.structure), wire_ns, tail_ns }
+    }
+
+    /// Gives ops other times, each as its latency and the rest. A launch that was done early stays as early, in proportion.
+    pub fn replaced(&self, plan: &Plan, time: impl Fn(MatchedOpId) -> Option<[u64; 2]>) -> Self {
+        let (mut new, mut is_set) =
+            (self.clone(), Vec::from_iter(plan.programs.iter().map(|it| vec![false; it.launches.len()])));
+        for (id, [latency_ns, wire_ns]) in self.ids().filter_map(|id| Some((id, time(id)?))) {
+            new.wire_ns[id.index()] = wire_ns;
+            for &Member { rank, launch, needs, .. } in self.members(id) {
+                let (rank, launch) = (rank.index(), launch.index());
+                let is_alone = self.structure.need_counts[rank][launch] <= 1 + u32::from(needs != Needs::Nothing);
+                let share = self.tail_ns[rank][launch] as f64 / self.op(id).total_ns.unwrap_or(0).max(1) as f64;
+                let early_ns = (share.min(1.0) * latency_ns.saturating_add(wire_ns) as f64) as u64;
+                let ns = if needs != Needs::Data && is_alone { early_ns } else { latency_ns };
+                let tail = &mut new.tail_ns[rank][launch];
+                *tail = if std::mem::replace(&mut is_set[rank][launch], true) { ns.max(*tail) } else { ns };
+            }
+        }
+        new
+    }
+
+    /// The recorded times as they would have been if no op had shared a link with another.
+    pub fn alone(&self, plan: &Plan, nodes: &Nodes) -> Self {
+        let timed = self.ids().filter(|id| self.wire_ns[id.index()] > 0);
+        let Some(first_ns) = timed.clone().map(|id| self.op(id).arrival_ns).min() else { return self.clone() };
+        let mut edges = Vec::from_iter(timed.flat_map(|id| {
+            let start_ns = self.op(id).arrival_ns.abs_diff(first_ns);
+            [(start_ns, true, id), (start_ns.saturating_add(self.wire_ns[id.index()]), false, id)]
+        }));
+        edges.par_sort_unstable();
+        let (mut links, mut new) = (Links::new(plan, nodes), self.clone());
+        for (t_ns, starts, id) in edges {
+            if starts { links.start(id, t_ns) } else { new.wire_ns[id.index()] = links.end(id, t_ns) }
+        }
+        new
+    }
+
+    /// [`Recorded::total_ns`], less what its wire time has lost since `recorded`.
+    pub(crate) fn total_ns(&self, recorded: &Self, id: MatchedOpId) -> Option<u64> {
+        Some(
+            self.op(id).total_ns?.saturating_sub(recorded.wire_ns[id.index()].saturating_sub(self.wire_ns[id.index()])),
+        )
+    }
+}
