@@ -35,7 +35,7 @@ def describe(hook: str | None) -> str:
         "driver": _search("/proc/driver/nvidia/version", r"\s(\d+\.\d+[.\d]*)\s"),
     }
     return as_json(
-        host=platform.node(),
+        host=os.uname().nodename,
         pid=os.getpid(),
         hook=hook,
         versions={name: str(version) for name, version in versions.items() if version},

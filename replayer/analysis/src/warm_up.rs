@@ -3,7 +3,7 @@
 use crate::quantile::{median, quantile, spread};
 
 /// However steady a run is, steps within this share of its usual one are not warm-up.
-pub(crate) const LEAST_SPREAD: f64 = 0.005;
+const LEAST_SPREAD: f64 = 0.015;
 /// The total that a warm-up must score, and by how much a total may fall before it is clear that the run has settled.
 const LEAST_SCORE: f64 = 2.5;
 

@@ -2,7 +2,8 @@
 //!
 //! Times are kept as curves over size, one for each kind, number of ranks and number of nodes. A curve is read at the size
 //! that puts as many bytes on the busiest link as the op does, which carries it over to other kinds and numbers of
-//! ranks. What is left of the difference between two curves is mostly latency, and grows with the logarithm of the ranks.
+//! ranks. What is left of the difference between two curves is mostly latency. Within a node that grows
+//! with the ranks, as a ring's does, and across nodes with their logarithm, as a tree's does.
 
 use std::collections::BTreeMap;
 
@@ -231,6 +232,8 @@ impl Curves {
         }
         let ([low_ns, high_ns], near_ns) =
             ([low, high].map(|it| self.read(it, link_bytes)), self.read(nearest, link_bytes));
+        let scale = |doublings: f64| if across_nodes { doublings } else { doublings.exp2() };
+        let [wanted, from, to] = [wanted, from, to].map(scale);
         let across_ranks = |part: usize| match () {
             _ if from == to => near_ns[part] + near_ns[0] * (wanted / from - 1.0),
             _ if (from..=to).contains(&wanted) => {

@@ -168,7 +168,7 @@ impl Breakdown {
         let site = sites.first().and_then(|it| it.of.clone());
         let mut waiting_ms: f64 = ops.iter().map(waiting).sum();
         if let Some([base, new]) = self.parts {
-            let mut compute_ms = new.compute - base.compute;
+            let (mut compute_ms, mut rest_ms) = (new.compute - base.compute, whole_ms);
             let is_unchanged = |it: &&Cause| matches!(it.what, What::Transfer { edit: Edit::Unchanged, .. });
             let transfer_ms: f64 = causes.iter().filter(is_unchanged).map(|it| toward(it.change_ms).max(0.0)).sum();
             // A loss shows as waiting on the other ranks, and as compute on its own.
@@ -178,6 +178,8 @@ impl Breakdown {
                 }
                 let as_waiting = toward(toward(loss.change_ms).min(toward(waiting_ms).max(0.0)));
                 (waiting_ms, compute_ms) = (waiting_ms - as_waiting, compute_ms - loss.change_ms + as_waiting);
+                rest_ms -= loss.change_ms;
+                waiting_ms = toward(toward(waiting_ms).min(toward(rest_ms)));
                 causes.push(loss);
             }
             let mut ranks = leading(self.by_rank.clone(), |it| toward(it.compute_change_ms));

@@ -6,7 +6,7 @@ use commtrace_schemas::{OpKind, PgId, Site};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::series::Estimate;
+use super::series::{Estimate, Steps};
 use crate::time::{Costs, Times};
 
 /// With more sizes than this, a call site's size is taken to vary with the data, and its ops are one class.
@@ -111,16 +111,17 @@ pub(super) fn add_exposure(classes: &mut [OpClass], costs: &Costs) {
 fn class(key: ClassKey, samples: &[Sample], world_size: usize) -> OpClass {
     let count = samples.iter().map(|it| f64::from(it.count)).sum();
     // A first use includes setting up connections.
-    let estimate = |part: fn(&Sample) -> Option<f64>| {
-        Estimate::of(&Vec::from_iter(samples.iter().filter(|it| !it.first_use).filter_map(part)))
-    };
+    let times =
+        |part: fn(&Sample) -> Option<f64>| Vec::from_iter(samples.iter().filter(|it| !it.first_use).filter_map(part));
+    let waiting = times(|it| it.waiting_ms);
     OpClass {
         key,
         mean_bytes: samples.iter().map(|it| it.bytes as f64 * f64::from(it.count)).sum::<f64>() / count,
         count,
         reach: f64::from(samples[0].ranks) / world_size as f64,
-        transfer: estimate(|it| it.transfer_ms),
-        waiting: estimate(|it| it.waiting_ms),
+        transfer: Estimate::of(&times(|it| it.transfer_ms)),
+        // A rare long wait is no outlier of the op's, but somebody's pause.
+        waiting: Steps::of(&waiting).map(|it| it.estimate()),
         exposed: 0.0,
     }
 }

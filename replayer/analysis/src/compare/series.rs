@@ -1,12 +1,13 @@
 //! What a series of times says, when some may be far out and each may depend on those before it.
 
 use crate::quantile::{median, spread};
-use crate::warm_up::LEAST_SPREAD;
 
 /// The share of an op's times, at each end, that counts as outliers.
 const TRIMMED: f64 = 0.1;
 /// A step that is so many standard deviations from the median is an event of its own, such as a pause.
 const EVENT_DEVIATIONS: f64 = 4.0;
+/// However steady a run is, a standard deviation counts as this share of its step.
+const LEAST_SPREAD: f64 = 0.005;
 /// So many events at even intervals are the job's habit, and no chance.
 const REGULAR_EVENTS: usize = 3;
 

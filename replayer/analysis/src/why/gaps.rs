@@ -67,11 +67,11 @@ impl Table {
         (*first..).zip(rows)
     }
 
-    pub fn in_step(&self, rank: Rank, step: usize) -> impl Iterator<Item = (usize, &Row)> + Clone {
+    pub fn in_step(&self, rank: Rank, step: usize) -> impl DoubleEndedIterator<Item = (usize, &Row)> + Clone {
         let RankGaps { rows, first } = &self.ranks[rank.index()];
         let Range { start, end } =
             rows.partition_point(|it| (it.step as usize) < step)..rows.partition_point(|it| it.step as usize <= step);
-        (first + start..).zip(&rows[start..end])
+        (first + start..first + end).zip(&rows[start..end])
     }
 
     pub fn row(&self, rank: Rank, gap: usize) -> Option<&Row> {

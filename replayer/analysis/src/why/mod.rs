@@ -17,6 +17,7 @@ mod peers;
 mod slow_ranks;
 mod slow_transfers;
 mod study;
+mod unseen_waits;
 
 pub use cause::{Cause, Kind};
 use commtrace_model::{Job, StepRange};

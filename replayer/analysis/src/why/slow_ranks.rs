@@ -171,7 +171,7 @@ fn edit(study: &Study<'_>, gaps: &mut Gaps, tier: &[&Slow], is_slow: &FxHashSet<
 fn gpu_clocks(study: &Study<'_>, slow: &Slow) -> Option<String> {
     let at = |rank: Rank| {
         let (t_ns, all) = (
-            study.table.in_step(rank, slow.steps[slow.steps.len() / 2]).last()?.1.end_ns,
+            study.table.in_step(rank, slow.steps[slow.steps.len() / 2]).next_back()?.1.end_ns,
             &study.job.rank(rank).gpu_clocks,
         );
         all[..all.partition_point(|(at, _)| *at <= Some(t_ns))].last().map(|(_, clocks)| clocks)

@@ -23,8 +23,8 @@ struct Op {
     id: MatchedOpId,
     sequence: usize,
     step: usize,
-    /// Ops of one shape and much the same size.
-    like: (OpShape, u32),
+    /// Ops of one shape and much the same size, which were all buffered or not.
+    like: (OpShape, u32, bool),
     bytes: f64,
     ns: f64,
 }
@@ -37,7 +37,7 @@ fn ops(study: &Study<'_>) -> Vec<Op> {
         let (first, sequence, bytes) = (matched.participants().next()?, matched.sequence_index, op.bytes.max(1) as f64);
         let step =
             step_of(job.rank(first.rank), first.call).saturating_sub(study.steps.start).min(study.steps.len() - 1);
-        let like = (OpShape { kind: op.kind, ..shapes[sequence] }, (bytes.log2() * 4.0) as u32);
+        let like = (OpShape { kind: op.kind, ..shapes[sequence] }, (bytes.log2() * 4.0) as u32, op.is_buffered);
         let ns = op.total_ns.filter(|_| !op.is_in_graph && matched.is_full())? as f64;
         Some(Op { id, sequence, step, like, bytes, ns })
     };

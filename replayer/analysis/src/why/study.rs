@@ -5,17 +5,22 @@ use std::sync::OnceLock;
 
 use commtrace_model::sim::{Scenario, Start, TimedOutcome};
 use commtrace_model::{Clocks, History, Job, Options, Pace, Plan, Spans, StepRange, Transfers};
+use commtrace_schemas::Rank;
 use rayon::prelude::*;
 
 use super::edit::Edit;
 use super::gaps::Table;
 use super::peers::Peers;
+use super::unseen_waits;
 use crate::conditions::Placement;
+use crate::findings::words;
 use crate::steps::{Measured, StepEnds, StepTime, step_count};
-use crate::{count, fold_ranks, start_up};
+use crate::{count, start_up};
 
 /// With fewer steps than this, what is usual cannot be told from what is not.
 const LEAST_STEPS: usize = 3;
+/// By how much of a step the simulation may change when unseen waits are cut out.
+const MOST_UNSEEN: f64 = 0.01;
 
 pub(crate) struct Study<'a> {
     pub(super) job: &'a Job,
@@ -30,6 +35,8 @@ pub(crate) struct Study<'a> {
     /// By rank, whether its steps have times.
     is_timed: Vec<bool>,
     recorded: OnceLock<TimedOutcome>,
+    /// The ranks that had waiting cut out of their gaps.
+    waiters: Vec<Rank>,
 }
 
 /// Over all ranks.
@@ -117,7 +124,16 @@ impl<'a> Study<'a> {
         };
         let is_timed = Vec::from_iter(stretches.iter().map(|it| it.as_ref().is_some_and(|it| !it.steps_ms.is_empty())));
         let (peers, starts) = (Peers::of(job, &plan, &is_timed), aligned.into_iter().map(start).collect());
-        Some(Self { job, plan, table, transfers, peers, steps, step_time, starts, is_timed, recorded: OnceLock::new() })
+        let (recorded, waiters) = Default::default();
+        let mut study =
+            Self { job, plan, table, transfers, peers, steps, step_time, starts, is_timed, recorded, waiters };
+        // The simulation cannot hold a rank where the trace shows no call, so such a wait must have cost nothing.
+        let waits = unseen_waits::edit(&study, &clocks, first_ns);
+        if let Some(waits) = waits.filter(|waits| study.gain_ms(&[waits]) < MOST_UNSEEN * study.mean_ms()) {
+            waits.apply(&mut study.table.recorded);
+            (study.waiters, study.recorded) = (waits.ranks, OnceLock::new());
+        }
+        Some(study)
     }
 
     pub fn mean_ms(&self) -> f64 {
@@ -167,16 +183,16 @@ impl<'a> Study<'a> {
         let ops = self.transfers.ids().map(|id| self.transfers.op(id));
         let untimed = ops.clone().filter(|op| op.total_ns.is_none() && !op.is_in_graph).count();
         let absent = Vec::from_iter(self.job.ranks.iter().filter(|it| it.calls.is_empty()).map(|it| it.rank));
+        let waiters = words::ranks(&self.waiters);
         let notes = [
+            (!self.waiters.is_empty())
+                .then(|| format!("some gaps of {waiters} are taken for waits in calls that the trace does not show")),
             (untimed > 0).then(|| format!("no transfer time is known for {}", count(untimed, "op"))),
             ops.clone()
                 .any(|op| op.is_in_graph)
                 .then(|| "a graph launch is timed as a whole, so no cause within one is seen".to_owned()),
             (!absent.is_empty()).then(|| {
-                format!(
-                    "the trace holds nothing of rank(s) {}, so waiting for them counts as transfer",
-                    fold_ranks(&absent)
-                )
+                format!("the trace holds nothing of {}, so waiting for them counts as transfer", words::ranks(&absent))
             }),
             Placement::of(self.job)
                 .shared_as

@@ -48,6 +48,8 @@ pub struct Recorded {
     pub total_ns: Option<u64>,
     /// Whether it is in a graph launch that is timed as a whole. The first such op has all that time.
     pub is_in_graph: bool,
+    /// Whether a rank was done before the last one came, so that the data may have been there by then.
+    pub is_buffered: bool,
     root: Option<u32>,
 }
 
@@ -98,6 +100,7 @@ impl Structure {
                 bytes: all.map(|it| job.rank(it.rank).ops.size(it.op)).max().unwrap_or(0),
                 arrival_ns: i64::MIN,
                 total_ns: None,
+                is_buffered: false,
                 is_in_graph: history.call(first.call).segment.is_opaque(),
                 root: op.root.and_then(|root| job.position(pg_id, root)).map(|position| position as u32),
             }
@@ -146,6 +149,7 @@ impl Structure {
                         match Self::least_need(&op, member.position).filter(|_| !op.is_in_graph) {
                             _ if !meets => member.needs = if has_passed() { Needs::Nothing } else { Needs::Data },
                             Some(needs) if lead_ns > 0 => {
+                                self.ops[matched.id.index()].is_buffered = true;
                                 let most = early_bytes.entry((op.kind, member.position)).or_default();
                                 (member.needs, *most) = (needs, op.bytes.max(*most));
                             }
