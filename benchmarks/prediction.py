@@ -2,9 +2,9 @@
 
     python benchmarks/prediction.py [--backend gloo|nccl] [--part rates|ranks] [--jobs ddp] [--keep FOLDER]
 
-Each rank is a host of its own: a network namespace on one bridge, whose link out is limited with `tc`. Nothing outside is
-reachable. It needs torch, commtrace, `ip`, `tc`, `unshare` and `nsenter`. A job is recorded once, and each prediction is
-set against the mean step of a real run. The exit code is 1 if one is off by more than its bar.
+Each rank is a host of its own: a network namespace on one bridge, whose link out is limited with `tc`. Nothing outside
+is reachable. It needs torch, commtrace, `ip`, `tc`, `unshare` and `nsenter`. A job is recorded once, and each
+prediction is set against the mean step of a real run. The exit code is 1 if one is off by more than its bar.
 """
 
 import argparse
@@ -137,7 +137,9 @@ def main() -> int:
             make, ranks = (JOBS[name], 2) if part == "rates" else (ASLEEP[name], 4 if name == "pipeline" else 2)
             recorded_ms = run(make, args.backend, ranks, args.mbit, trace)
             rates = [(ranks, scale, 0.05, "--bandwidth-scale", scale) for scale in (0.25, 4)]
-            for count, scale, bar, option, value in rates if part == "rates" else [(2 * ranks, 1, 0.1, "--ranks", 2 * ranks)]:
+            for count, scale, bar, option, value in (
+                rates if part == "rates" else [(2 * ranks, 1, 0.1, "--ranks", 2 * ranks)]
+            ):
                 kept = args.keep and args.keep / f"{part}-{name}-{value}"
                 real_ms = run(make, args.backend, count, args.mbit * scale, kept)
                 predicted_ms, (low, high) = predict(trace, option, str(value))

@@ -69,6 +69,10 @@ def show(trace, *options):
     return json.loads(run(["commtrace", "show", trace, "--json", *options]).stdout)
 
 
+def why(trace, *options):
+    return json.loads(run(["commtrace", "why", trace, "--json", *options]).stdout)
+
+
 def records(trace, event=None):
     text = run(["commtrace", "export", trace, "--format", "jsonl", "-o", "-"]).stdout
     return [line for line in map(json.loads, text.splitlines()) if event in (None, line["event"])]

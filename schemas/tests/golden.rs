@@ -26,7 +26,7 @@ fn lines_of(name: &str) -> Vec<String> {
 }
 
 /// Each is stored as text and as a trace file.
-const TRACES: [&str; 4] = ["v1", "v1-timed", "v2", "v2-blame"];
+const TRACES: [&str; 5] = ["v1", "v1-timed", "v2", "v2-blame", "v2-between-calls"];
 
 fn expected(trace: &str) -> Vec<String> {
     std::fs::read_to_string(golden(&format!("{trace}.jsonl"))).unwrap().lines().map(str::to_owned).collect()

@@ -47,11 +47,8 @@ def test_a_removed_op(save):
 
 def test_a_late_rank_is_named_and_the_network_is_not_blamed(save):
     paths = save(steady(FIRST, SECOND, ranks=4), steady(FIRST, replace(SECOND, late_ms={2: 20}), ranks=4))
-    assert text(paths)[1:4] == [
-        "  +15.0 ms: rank 2 (node0) comes later, and the others wait at train.py:20",
-        "  +5.00 ms: compute grew on rank 2 (node0), by 20.0 ms",
-        "",
-    ]
+    _, cause, after, *_ = text(paths)
+    assert (cause.partition(". ")[0], after) == ("  +20.0 ms: slow_rank on rank 2 (node0) at train.py:20", "")
 
 
 def test_only_the_part_of_a_transfer_that_is_not_hidden_counts(save):

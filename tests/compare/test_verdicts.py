@@ -54,11 +54,30 @@ def test_a_replays_own_warm_up_is_left_out(save):
     assert [result[side][0]["warm_up_steps"] for side in ("base", "new")] == [1, 4]
 
 
-def test_a_few_slow_steps_are_no_regression_but_are_told(save):
-    steps = [[taking(500 if step % 15 == 14 else 50)] for step in range(40)]
-    result = compare(*save(steady(USUAL), gpu_run(steps)), status=0)
-    assert result["verdict"] == "same"
-    assert "a few new steps are much slower" in result["warnings"][0]
+@pytest.mark.parametrize(
+    ("slow", "verdict"),
+    [
+        ([7, 19, 31], "regression"),
+        ([5, 9, 10, 22, 36, 38], "regression"),
+        ([*range(2, 19)], "regression"),
+        ([20], "inconclusive"),
+    ],
+    ids=["regular", "by chance", "a stretch near the start", "once"],
+)
+def test_slow_steps_count_and_are_named(save, slow, verdict):
+    paths = save(steady(USUAL), gpu_run([[taking(200 if step in slow else 50)] for step in range(41)]))
+    result = compare(*paths, status=None)
+    assert (result["verdict"], result["new"][0]["slow_steps"]) == (verdict, slow)
+    assert result["step_change"] == pytest.approx(3 * len(slow) / 40)
+    assert f"Slow in {paths[1]}: step" in run(["commtrace", "compare", *paths], status=None).stdout
+
+
+def test_an_op_of_the_warm_up_is_not_added_where_the_warm_ups_differ(save):
+    once = Call("train.py:5", "broadcast", mib=1, compute_ms=0, transfer_ms=0.1)
+    base, new = (gpu_run([[taking(50)], [once, taking(ms)], *[[USUAL]] * 20]) for ms in (500, 50))
+    result = compare(*save(base, new), status=0)
+    assert [result[side][0]["warm_up_steps"] for side in ("base", "new")] == [2, 1]
+    assert {op["edit"] for op in result["ops"]} == {"unchanged"}
 
 
 def test_one_step_has_no_interval_and_still_a_cause(save):

@@ -1,7 +1,7 @@
 """The jobs whose traces are in traces/, and the name of each trace."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from support import JOBS, WORKLOADS
@@ -25,7 +25,15 @@ class Job:
 
     @property
     def id(self):
-        return f"{self.backend}/{self.script}.{self.name}"
+        return f"{self.backend}/{self.script}.{self.name}{'-fixed' * self.is_twin}"
+
+    @property
+    def is_twin(self):
+        return "--fixed" in self.flags
+
+    @property
+    def twin(self):
+        return replace(self, flags=("--fixed",))
 
     @property
     def trace(self):
@@ -38,7 +46,7 @@ class Job:
     @property
     def is_timed(self):
         """Whether its times are its point, so that it must run alone."""
-        return self.script in ("slowdowns", "steps", "resized") or self.name == "straggler"
+        return self.script in ("slowdowns", "more_slowdowns", "steps", "resized") or self.name == "straggler"
 
 
 def faults(script):
@@ -50,18 +58,26 @@ def faults(script):
         yield from (Job(script, name, backend, expected=expected) for backend in backends)
 
 
+def slowdowns(script):
+    for name, expected in json.loads((JOBS / f"{script}.json").read_text()).items():
+        ranks = expected.get("ranks", 4)
+        for backend in ("gloo", "nccl") if script == "slowdowns" else ["nccl" if ranks == 1 else "gloo"]:
+            job = Job(script, name, backend, ranks=ranks)
+            yield from (job, job.twin)
+
+
 RESIZED = [Job("resized", factor, "gloo", ranks=2) for factor in ("1", "4")]
 
 
 def all_jobs():
-    slowdowns = json.loads((JOBS / "slowdowns.json").read_text())
     return [
         *faults("faults"),
         *faults("harder_faults"),
         *faults("side_faults"),
         *faults("reported_faults"),
         *(Job("workloads", name, backend, ("--steps", "5")) for name in WORKLOADS for backend in FLAGS),
-        *(Job("slowdowns", name, backend) for name in slowdowns for backend in ("gloo", "nccl")),
+        *slowdowns("slowdowns"),
+        *slowdowns("more_slowdowns"),
         *(Job("steps", name, backend, ranks=2) for name in STEPS for backend in ("gloo", "nccl")),
         *(Job("parallelisms", name, it, ("--steps", "30")) for name in PARALLELISMS for it in ("gloo", "nccl")),
         *RESIZED,

@@ -16,7 +16,7 @@ from support import run
 JOBS = all_jobs()
 CURED = {"nccl-eager/faults.batch_before_init"}
 FAULTS = [job for job in JOBS if job.expected and job.expected["severity"] != "none" and job.id not in CURED]
-HEALTHY = [job for job in JOBS if job not in FAULTS and job.script != "slowdowns"]
+HEALTHY = [job for job in JOBS if job not in FAULTS and (job.is_twin or not job.script.endswith("slowdowns"))]
 
 
 def each(jobs):

@@ -22,6 +22,13 @@ def test_findings_come_first(visit, late):
     expect(page.locator("#findings summary")).to_contain_text("straggler on rank 2")
 
 
+def test_causes_have_their_gains_beside_the_critical_path(visit, late):
+    card = visit(late).locator("#why")
+    expect(card).to_contain_text("With its losses mended it would take")
+    expect(card.locator("tbody tr").first).to_contain_text("slow_rank on rank 2")
+    expect(card).to_contain_text("transfer of all_reduce")
+
+
 def test_a_click_on_an_op_shows_its_key_call_site_wait_and_partners(visit, late):
     page = visit(late)
     canvas, inspector = page.locator("#timeline canvas"), page.locator("#inspector")

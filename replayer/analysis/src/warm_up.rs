@@ -32,7 +32,8 @@ pub(crate) fn warm_up(times: &[f64]) -> usize {
     };
     match length(1.0).max(length(-1.0)) {
         length if length <= most => length,
-        length => warm_up(&times[..length]),
+        length if (times[0] - usual).abs() > (times[length - 1] - usual).abs() => warm_up(&times[..length]),
+        _ => 0,
     }
 }
 

@@ -17,10 +17,9 @@ use crate::findings::Diagnosis;
 use crate::quantile::quantile;
 use crate::steps::{Measured, StepTime};
 use crate::time::{Costs, Measures, StepShares, Times};
-use crate::{bandwidth, start_up, steps, why};
+use crate::why::{self, Why};
+use crate::{bandwidth, start_up, steps};
 
-/// About how many ops of a run are simulated to find its causes of slowness.
-const SIMULATED_OPS: usize = 100_000;
 /// A step is slow if it stands out, and takes this much longer than the median one.
 const SLOW_STEP: f64 = 0.1;
 
@@ -96,21 +95,37 @@ impl Profile {
     /// Measures the `chosen` steps, or else all after the warm-up that it finds.
     pub fn of(job: &Job, name: &str, chosen: Option<StepRange>) -> Self {
         let (profile, health) =
-            rayon::join(|| Self::of_times(&Measures::new(job), name, chosen), || Health::of(job, None));
+            rayon::join(|| Self::of_times(&Measures::new(job), name, chosen, None), || Health::of(job, None));
         Self { health, ..profile }
     }
 
-    /// The same for a job that has been checked.
-    pub fn of_checked(measures: &Measures<'_>, diagnosis: &Diagnosis, name: &str, chosen: Option<StepRange>) -> Self {
-        Self { health: Health::of(measures.job, Some(diagnosis)), ..Self::of_times(measures, name, chosen) }
+    /// The same for a job that has been checked and explained.
+    pub fn of_checked(
+        measures: &Measures<'_>,
+        diagnosis: &Diagnosis,
+        why: Option<&Why>,
+        name: &str,
+        chosen: Option<StepRange>,
+    ) -> Self {
+        let causes = why.filter(|why| why.steps.is_some()).into_iter().flat_map(|why| &why.causes);
+        let losses = causes.filter(|cause| cause.kind != why::Kind::ExposedCommunication).cloned().collect();
+        Self {
+            health: Health::of(measures.job, Some(diagnosis)),
+            ..Self::of_times(measures, name, chosen, Some(losses))
+        }
     }
 
     /// All but its health.
-    fn of_times(measures: &Measures<'_>, name: &str, chosen: Option<StepRange>) -> Self {
+    fn of_times(
+        measures: &Measures<'_>,
+        name: &str,
+        chosen: Option<StepRange>,
+        losses: Option<Vec<why::Cause>>,
+    ) -> Self {
         let (job, mut all) = (measures.job, Vec::from_par_iter(measures.steps_ms()));
         let measured = Measured::of(job, &mut all, chosen);
         let (window, losses) =
-            (measured.range().or(chosen).unwrap_or_default(), why::causes(job, &measured, SIMULATED_OPS));
+            (measured.range().or(chosen).unwrap_or_default(), losses.unwrap_or_else(|| why::causes(job, &measured)));
         let Measured(measured) = measured;
         let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;

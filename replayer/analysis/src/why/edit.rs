@@ -2,6 +2,7 @@
 
 use commtrace_model::{CallId, Transfers};
 use commtrace_schemas::{Rank, Site};
+use rustc_hash::FxHashMap;
 
 use super::gaps::{Gaps, Track};
 use super::{Kind, Study};
@@ -64,9 +65,17 @@ impl Edit {
         self.cuts().map(|change| change.cut_ns as f64).sum()
     }
 
-    /// No step can win more than all that is cut.
+    /// No more can be won than the largest cut at each place of each step, on each stage or other class of peers.
     pub fn most_gain_ms(&self, study: &Study<'_>) -> f64 {
-        if self.transfers.is_some() { f64::MAX } else { self.cut_ns() / study.steps.len() as f64 / 1e6 }
+        let mut largest = FxHashMap::<_, i64>::default();
+        for (Change { rank, cut_ns, .. }, row) in
+            self.cuts().filter_map(|it| Some((it, study.table.row(it.rank, it.gap as usize)?)))
+        {
+            let most = largest.entry((study.peers.class_of[rank.index()], row.step, row.place)).or_default();
+            *most = cut_ns.max(*most);
+        }
+        let sum_ns: f64 = largest.into_values().map(|ns| ns as f64).sum();
+        if self.transfers.is_some() { f64::MAX } else { sum_ns / study.steps.len() as f64 / 1e6 }
     }
 
     /// While its host was held up, a stream ran dry, and its work went unseen. It gets its usual gaps back.
@@ -92,7 +101,7 @@ impl Edit {
     pub fn placed(mut self, study: &Study<'_>) -> Option<Self> {
         let (mut by_rank, mut by_step) = (vec![0.0; study.job.ranks.len()], vec![0.0; study.steps.len()]);
         let rows = self.cuts().filter_map(|it| Some((it, study.table.row(it.rank, it.gap as usize)?)));
-        let mut by_place = rustc_hash::FxHashMap::<u64, (f64, Option<(Rank, CallId)>)>::default();
+        let mut by_place = FxHashMap::<u64, (f64, Option<(Rank, CallId)>)>::default();
         for (Change { rank, cut_ns, .. }, row) in rows {
             by_rank[rank.index()] += cut_ns as f64;
             by_step[row.step as usize] += cut_ns as f64;

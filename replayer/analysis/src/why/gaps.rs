@@ -1,7 +1,6 @@
 //! The gaps of the thread that does a rank's work, step by step, and what each is like.
 
 use std::hash::BuildHasher;
-use std::ops::Range;
 
 use commtrace_model::{CallId, History, Instr, Job, Plan, Program, StepRange};
 use commtrace_schemas::Rank;
@@ -41,6 +40,8 @@ pub(super) struct RankGaps {
     pub rows: Vec<Row>,
     /// The place of the first row among the rank's [`Gaps`].
     pub first: usize,
+    /// How many rows come before each step.
+    step_starts: Vec<u32>,
 }
 
 pub(super) struct Table {
@@ -63,25 +64,25 @@ impl Table {
 
     /// A rank's rows, each with its place among its gaps.
     pub fn rows(&self, rank: Rank) -> impl Iterator<Item = (usize, &Row)> + Clone {
-        let RankGaps { rows, first } = &self.ranks[rank.index()];
+        let RankGaps { rows, first, .. } = &self.ranks[rank.index()];
         (*first..).zip(rows)
     }
 
+    #[inline]
     pub fn in_step(&self, rank: Rank, step: usize) -> impl DoubleEndedIterator<Item = (usize, &Row)> + Clone {
-        let RankGaps { rows, first } = &self.ranks[rank.index()];
-        let Range { start, end } =
-            rows.partition_point(|it| (it.step as usize) < step)..rows.partition_point(|it| it.step as usize <= step);
+        let RankGaps { rows, first, step_starts } = &self.ranks[rank.index()];
+        let [start, end] = [step, step + 1].map(|steps| step_starts.get(steps).map_or(rows.len(), |&at| at as usize));
         (first + start..first + end).zip(&rows[start..end])
     }
 
     pub fn row(&self, rank: Rank, gap: usize) -> Option<&Row> {
-        let RankGaps { rows, first } = &self.ranks[rank.index()];
+        let RankGaps { rows, first, .. } = &self.ranks[rank.index()];
         rows.get(gap.checked_sub(*first)?)
     }
 
     /// The host's gaps from the one in which a time falls.
     pub fn on_host_from(&self, rank: Rank, t_ns: u64) -> impl Iterator<Item = (usize, &Row)> {
-        let RankGaps { rows, first } = &self.ranks[rank.index()];
+        let RankGaps { rows, first, .. } = &self.ranks[rank.index()];
         let start = rows.partition_point(|row| row.end_ns < t_ns);
         (first + start..).zip(&rows[start..]).filter(|(_, row)| row.track == Track::Host)
     }
@@ -151,7 +152,8 @@ impl RankGaps {
                 counts.clear();
             }
         }
-        Self { rows, first }
+        let step_starts = (0..=step).map(|step| rows.partition_point(|row| row.step < step) as u32).collect();
+        Self { rows, first, step_starts }
     }
 }
 

@@ -34,7 +34,9 @@ use crate::time::Measures;
 /// A cause is listed if it wins this share of a step.
 const LEAST_GAIN: f64 = 0.01;
 /// How many ops are simulated unless steps are chosen. They take about 700 MB.
-const MOST_OPS: usize = 2_000_000;
+const MOST_OPS: usize = 1_000_000;
+/// The same for a command that has other work.
+const BRIEF_OPS: usize = 50_000;
 /// A simulation that is further than this from the real step gets a note.
 const MOST_ERROR: f64 = 0.05;
 
@@ -66,11 +68,11 @@ pub fn why(job: &Job, chosen: Option<StepRange>) -> Result<Why, String> {
     explain(job, &measured, if chosen.is_some() { usize::MAX } else { MOST_OPS })
 }
 
-/// The same after the warm-up, in about so many ops.
-pub fn briefly(measures: &Measures<'_>, chosen: Option<StepRange>, most_ops: usize) -> Option<Why> {
-    let measured = Measured::of(measures.job, &mut Vec::from_par_iter(measures.steps_ms()), chosen);
-    (!measured.0.is_empty() || measures.job.op_count() <= most_ops)
-        .then(|| explain(measures.job, &measured, most_ops).ok())?
+/// The same in fewer ops.
+pub fn briefly(measures: &Measures<'_>, chosen: Option<StepRange>) -> Option<Why> {
+    let (job, mut all) = (measures.job, Vec::from_par_iter(measures.steps_ms()));
+    let measured = Measured::of(job, &mut all, chosen);
+    (!measured.0.is_empty() || job.op_count() <= BRIEF_OPS).then(|| explain(job, &measured, BRIEF_OPS).ok())?
 }
 
 fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, String> {
@@ -84,7 +86,7 @@ fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, Strin
         (gain_ms >= LEAST_GAIN * study.mean_ms()).then(|| Cause::new(&study, Edit { site, ..free }, gain_ms, None)),
     );
     causes.sort_by(|a, b| b.gain_ms.total_cmp(&a.gain_ms));
-    let simulated_step_ms = study.step_ms(recorded);
+    let simulated_step_ms = study.simulated_ms();
     let mut notes = study.notes();
     if let Some((window, all)) = window
         .zip(measured.range())
@@ -93,7 +95,7 @@ fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, Strin
         let [window, all] = [window, all].map(|it| format!("{}..{}", it.start, it.end.unwrap_or(0)));
         notes.push(format!("steps {window} stand for steps {all}; --steps chooses others, or more"));
     }
-    if (simulated_step_ms / study.mean_ms() - 1.0).abs() > MOST_ERROR {
+    if study.error() > MOST_ERROR {
         notes.push("the simulation of the job as it ran is over 5% off, so take the gains as rough".to_owned());
     }
     Ok(Why {
@@ -109,9 +111,9 @@ fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, Strin
     })
 }
 
-/// The causes alone, without exposed communication.
-pub(crate) fn causes(job: &Job, measured: &Measured, most_ops: usize) -> Vec<Cause> {
-    let study = study::window(job, measured, most_ops).and_then(|window| Study::new(job, Some(window)));
+/// The causes of [`briefly`] alone, without exposed communication.
+pub(crate) fn causes(job: &Job, measured: &Measured) -> Vec<Cause> {
+    let study = study::window(job, measured, BRIEF_OPS).and_then(|window| Study::new(job, Some(window)));
     study.map_or_else(Vec::new, |study| study.causes().0)
 }
 
@@ -147,7 +149,6 @@ impl Study<'_> {
         }
         let without =
             |left_out: usize| Vec::from_iter(edits.iter().enumerate().filter(|it| it.0 != left_out).map(|it| it.1));
-        self.recorded();
         let alone = || Vec::from_par_iter(edits.par_iter().map(|edit| self.gain_ms(&[edit])));
         let (alone, all_ms) = rayon::join(alone, || (edits.len() > 1).then(|| self.gain_ms(&without(usize::MAX))));
         let all_ms = all_ms.unwrap_or(alone[0]);

@@ -17,6 +17,8 @@ const FIRST_OPS: usize = 4096;
 pub(super) struct Peers {
     /// Ranks that issue the same collectives, and are at the same stage.
     pub classes: Vec<Vec<Rank>>,
+    /// By rank.
+    pub class_of: Vec<usize>,
     /// Each from its first stage to its last.
     pub pipelines: Vec<Vec<Rank>>,
 }
@@ -59,7 +61,12 @@ impl Peers {
         let chains = trees.into_iter().filter(|tree| tree.last().is_some_and(|&(stage, _)| stage + 1 == tree.len()));
         let pipelines = chains.map(|chain| Vec::from_iter(chain.into_iter().map(|(_, rank)| rank)));
         let pipelines = pipelines.filter(|ranks| ranks.iter().all(|rank| is_timed[rank.index()])).collect();
-        Self { classes: classes.into_values().collect(), pipelines }
+        let (classes, mut class_of) = (Vec::from_iter(classes.into_values()), vec![usize::MAX; job.ranks.len()]);
+        classes
+            .iter()
+            .enumerate()
+            .for_each(|(class, ranks)| ranks.iter().for_each(|rank| class_of[rank.index()] = class));
+        Self { classes, class_of, pipelines }
     }
 
     /// How many ranks have times.

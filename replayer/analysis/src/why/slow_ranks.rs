@@ -17,6 +17,8 @@ const LEAST_OF_A_STEP: f64 = 0.01;
 /// So many steps in a row that are each so many standard deviations slow are a stretch. Fewer are a pause.
 const STRETCH_STEPS: usize = 3;
 const STRETCH_DEVIATIONS: f64 = 3.0;
+/// How likely it may be that any rank has such a stretch by chance.
+const CHANCE: f64 = 0.002;
 /// Over all steps, the median must be so many of its own standard errors above the peers'.
 const STANDARD_ERRORS: f64 = 4.5;
 /// Ranks that lose less than this share of what the slowest does are a cause apart.
@@ -58,18 +60,28 @@ fn find(study: &Study<'_>, gaps: &Gaps, class: usize, track: Track) -> Vec<Slow>
     let excess = |member: usize, step: usize| totals[member][step] - references[member][step];
     let own = Vec::from_iter((0..members.len()).map(|it| middle_and_spread((0..steps).map(|step| excess(it, step)))));
     let spread = median(&mut Vec::from_iter(own.iter().map(|&(_, spread)| spread))).unwrap_or(0.0);
-    let slow = |(member, &rank): (usize, &Rank)| {
+    let least = |member: usize| {
         let usual = middle_and_spread(references[member].iter().copied()).0;
         // Without a past, only a large difference is no chance.
-        let least = (LEAST_OF_PEERS * usual).max(LEAST_OF_A_STEP * study.usual_ns())
-            * if steps < STRETCH_STEPS { 5.0 } else { 1.0 };
-        let (middle, all) = (own[member].0, Vec::from_iter(0..steps));
-        let stands_out = |step: &usize| excess(member, *step) > least.max(STRETCH_DEVIATIONS * spread);
+        (LEAST_OF_PEERS * usual).max(LEAST_OF_A_STEP * study.usual_ns()) * if steps < STRETCH_STEPS { 5.0 } else { 1.0 }
+    };
+    let leasts = Vec::from_iter((0..members.len()).map(least));
+    let stands_out =
+        |member: usize, step: usize| excess(member, step) > leasts[member].max(STRETCH_DEVIATIONS * spread);
+    // Where ranks often stand out for a step or two, it takes a longer stretch to be no chance.
+    let alone = |member| {
+        (0..steps).filter(move |&step| stands_out(member, step) && (step == 0 || !stands_out(member, step - 1)))
+    };
+    let cells = (members.len() * steps) as f64;
+    let rate = (0..members.len()).flat_map(alone).count().saturating_sub(1) as f64 / cells;
+    let least_steps = (((CHANCE / cells).ln() / (rate / (1.0 - rate)).ln()).ceil() as usize).max(STRETCH_STEPS);
+    let slow = |(member, &rank): (usize, &Rank)| {
+        let (middle, least, all) = (own[member].0, leasts[member], Vec::from_iter(0..steps));
         let steps = if middle > least.max(STANDARD_ERRORS * 1.25 * spread / (steps as f64).sqrt()) {
             let is_plain = middle > 2.0 * STRETCH_DEVIATIONS * spread;
             Vec::from_iter(all.into_iter().filter(|&step| !is_plain || excess(member, step) > middle / 4.0))
         } else {
-            let stretches = all.split(|step| !stands_out(step)).filter(|stretch| stretch.len() >= STRETCH_STEPS);
+            let stretches = all.split(|&step| !stands_out(member, step)).filter(|stretch| stretch.len() >= least_steps);
             stretches.flatten().copied().collect()
         };
         let usual_ns = steps.iter().map(|&step| references[member][step]).sum();

@@ -20,7 +20,7 @@ use crate::{count, start_up};
 /// With fewer steps than this, what is usual cannot be told from what is not.
 const LEAST_STEPS: usize = 3;
 /// By how much of a step the simulation may change when unseen waits are cut out.
-const MOST_UNSEEN: f64 = 0.01;
+const MOST_UNSEEN: f64 = 0.05;
 
 pub(crate) struct Study<'a> {
     pub(super) job: &'a Job,
@@ -37,6 +37,8 @@ pub(crate) struct Study<'a> {
     recorded: OnceLock<TimedOutcome>,
     /// The ranks that had waiting cut out of their gaps.
     waiters: Vec<Rank>,
+    /// The simulated step before that.
+    uncut_ms: Option<f64>,
 }
 
 /// Over all ranks.
@@ -124,12 +126,25 @@ impl<'a> Study<'a> {
         };
         let is_timed = Vec::from_iter(stretches.iter().map(|it| it.as_ref().is_some_and(|it| !it.steps_ms.is_empty())));
         let (peers, starts) = (Peers::of(job, &plan, &is_timed), aligned.into_iter().map(start).collect());
-        let (recorded, waiters) = Default::default();
-        let mut study =
-            Self { job, plan, table, transfers, peers, steps, step_time, starts, is_timed, recorded, waiters };
-        // The simulation cannot hold a rank where the trace shows no call, so such a wait must have cost nothing.
+        let (recorded, waiters, uncut_ms) = Default::default();
+        let mut study = Self {
+            job,
+            plan,
+            table,
+            transfers,
+            peers,
+            steps,
+            step_time,
+            starts,
+            is_timed,
+            recorded,
+            waiters,
+            uncut_ms,
+        };
+        // The simulation cannot hold a rank where the trace shows no call, so such a wait must have cost little.
         let waits = unseen_waits::edit(&study, &clocks, first_ns);
         if let Some(waits) = waits.filter(|waits| study.gain_ms(&[waits]) < MOST_UNSEEN * study.mean_ms()) {
+            study.uncut_ms = Some(study.simulated_ms());
             waits.apply(&mut study.table.recorded);
             (study.waiters, study.recorded) = (waits.ranks, OnceLock::new());
         }
@@ -159,7 +174,7 @@ impl<'a> Study<'a> {
     }
 
     /// The mean step of a run.
-    pub(super) fn step_ms(&self, run: &TimedOutcome) -> f64 {
+    fn step_ms(&self, run: &TimedOutcome) -> f64 {
         let ranks = run.ends_ns.iter().zip(&self.starts).zip(&self.is_timed).filter(|(_, is_timed)| **is_timed);
         let times = ranks.map(|((end_ns, start), _)| end_ns.saturating_sub(start.streams_ns) as f64);
         times.clone().sum::<f64>() / (times.count() * self.steps.len()) as f64 / 1e6
@@ -167,15 +182,20 @@ impl<'a> Study<'a> {
 
     pub(super) fn gain_ms(&self, edits: &[&Edit]) -> f64 {
         if edits.is_empty() {
-            0.0
-        } else {
-            (self.step_ms(self.recorded()) - self.step_ms(&self.run(edits))).clamp(0.0, self.mean_ms())
+            return 0.0;
         }
+        let edited_ms = self.step_ms(&self.run(edits));
+        (self.step_ms(self.recorded()) - edited_ms).clamp(0.0, self.mean_ms())
     }
 
-    /// By how much of a step the run without edits is off.
+    /// The mean step as the job ran.
+    pub(super) fn simulated_ms(&self) -> f64 {
+        self.uncut_ms.unwrap_or_else(|| self.step_ms(self.recorded()))
+    }
+
+    /// By how much of a step that is off.
     pub fn error(&self) -> f64 {
-        (self.step_ms(self.recorded()) / self.mean_ms() - 1.0).abs()
+        (self.simulated_ms() / self.mean_ms() - 1.0).abs()
     }
 
     /// What the trace leaves open.

@@ -72,7 +72,7 @@ impl Search<'_> {
         let head_start = middle_and_spread(pairs.iter().map(|[own, other]| other[0] - own[0])).0;
         let (is_proved, comes_after) = (head_start > NEAR * length, distance > 3.0 * unsteadiness);
         let fits = if moment.is_end {
-            is_proved || (comes_after && head_start > -NEAR * length)
+            (is_proved && distance > 0.0) || (comes_after && head_start > -NEAR * length)
         } else {
             is_proved && comes_after
         };
@@ -87,6 +87,7 @@ impl Search<'_> {
         (is_tied && fits).then_some(Tie { waiter, moment, is_proved })
     }
 
+    /// Those with the moments for which some rank is proved to wait.
     fn ties(&self) -> Vec<Tie> {
         let (study, pivot) = (self.study, self.study.steps.len().min(MOST_STEPS) / 2);
         let slots = study.job.ranks.iter().flat_map(|history| {
@@ -96,23 +97,39 @@ impl Search<'_> {
         });
         let slots = Vec::from_iter(slots.filter_map(|slot| Some((slot, self.gap(slot, pivot)?.1))));
         let mut moments = Vec::from_iter(
-            slots.iter().flat_map(|&(slot, times)| [0, 1].map(|at| (times[at], Moment { slot, is_end: at == 1 }))),
+            slots
+                .iter()
+                .flat_map(|&(slot, times)| [0, 1].map(|at| (times[at], Moment { slot, is_end: at == 1 }, times[0]))),
         );
         moments.par_sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let long = slots.par_iter().filter(|(_, [start, end])| end - start > LEAST_OF_A_STEP * study.usual_ns());
-        let ties = long.flat_map_iter(|&(waiter, [_, end])| {
+        let near = |&(waiter, [start, end]): &(Slot, [f64; 2])| {
             let gaps = (0..study.steps.len()).take(MOST_STEPS).filter_map(|step| self.gap(waiter, step));
             let (length, variation) = middle_and_spread(gaps.map(|(_, [start, end])| end - start));
             let before = &moments[..moments.partition_point(|it| it.0 <= end + variation / STEADIER)];
-            let near = before
-                .iter()
-                .rev()
-                .take(TRIED)
-                .take_while(move |it| end - it.0 < NEAR * length && variation > LEAST_VARIATION * length);
-            near.filter(move |it| it.1.slot.rank != waiter.rank)
-                .filter_map(move |it| self.tie(waiter, it.1, (length, variation)))
-        });
-        ties.collect()
+            let count = before.iter().rev().take(TRIED).take_while(|it| end - it.0 < NEAR * length).count();
+            (variation > LEAST_VARIATION * length)
+                .then(|| (waiter, start, (length, variation), &before[before.len() - count..]))
+        };
+        let long = slots.par_iter().filter(|(_, [start, end])| end - start > LEAST_OF_A_STEP * study.usual_ns());
+        let long = Vec::from_par_iter(long.filter_map(near));
+        // `is_tried` gets a moment, and by how much of the waiter's gap that began first.
+        let ties = |is_tried: &(dyn Fn(Moment, f64) -> bool + Sync)| {
+            Vec::from_par_iter(long.par_iter().flat_map_iter(|&(waiter, start, lengths, near)| {
+                let is_peer = move |slot: Slot| {
+                    study.peers.class_of[slot.rank.index()] == study.peers.class_of[waiter.rank.index()]
+                };
+                // A peer that has just done the same is past this place.
+                let may_hold_up =
+                    move |slot: Slot| slot.rank != waiter.rank && (slot.place == waiter.place || !is_peer(slot));
+                let others = near.iter().rev().filter(move |it| may_hold_up(it.1.slot));
+                others
+                    .filter(move |it| is_tried(it.1, (it.2 - start) / lengths.0))
+                    .filter_map(move |it| self.tie(waiter, it.1, lengths))
+            }))
+        };
+        let proved = ties(&|_, head_start| head_start > NEAR).into_iter().filter(|tie| tie.is_proved);
+        let awaited = FxHashSet::from_iter(proved.map(|tie| tie.moment));
+        ties(&|moment, _| awaited.contains(&moment))
     }
 }
 
@@ -120,8 +137,6 @@ impl Search<'_> {
 pub(super) fn edit(study: &Study<'_>, clocks: &Clocks, origin_ns: i64) -> Option<Edit> {
     let search = Search { study, clocks, origin_ns };
     let mut ties = if study.steps.len() < LEAST_STEPS { Vec::new() } else { search.ties() };
-    let awaited = FxHashSet::from_iter(ties.iter().filter(|tie| tie.is_proved).map(|tie| tie.moment));
-    ties.retain(|tie| awaited.contains(&tie.moment));
     let waiters = FxHashSet::from_iter(ties.iter().map(|tie| tie.waiter));
     ties.sort_by_key(|Tie { waiter, moment, .. }| (*waiter, moment.is_end && waiters.contains(&moment.slot)));
     ties.dedup_by_key(|tie| tie.waiter);

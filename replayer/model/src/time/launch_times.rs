@@ -20,6 +20,8 @@ pub(super) struct LaunchTime {
     /// For an op on the host without a `done_ns`, when it was seen to be over.
     over_ns: Option<i64>,
     is_on_host: bool,
+    /// Whether the trace shows that it was over at all.
+    pub has_ended: bool,
 }
 
 /// By launch.
@@ -44,9 +46,22 @@ pub(super) fn seen(job: &Job, program: &Program, clocks: &Clocks) -> Vec<LaunchT
         }
         let ready_ns = ready_ns.map(|ready_ns| after_start_up(history, ready_ns, done_ns.unwrap_or(ready_ns)));
         let [ready_ns, done_ns, over_ns] = [ready_ns, done_ns, over_ns].map(|t_ns| t_ns.map(&mut aligned));
-        LaunchTime { ready_ns, done_ns, over_ns, is_on_host }
+        LaunchTime {
+            ready_ns,
+            done_ns,
+            over_ns,
+            is_on_host,
+            has_ended: call.is_done() || done_ns.or(over_ns).is_some(),
+        }
     };
-    program.launches.iter().map(time).collect()
+    let mut times = Vec::from_iter(program.launches.iter().map(time));
+    // A library may run two of a communicator's ops at once, which the model does one after the other.
+    for (index, launch) in program.launches.iter().enumerate() {
+        let previous = launch.previous.map(|previous| times[previous.index()]).filter(|_| !times[index].is_on_host);
+        let free_ns = previous.and_then(|previous| previous.done_ns.max(previous.ready_ns));
+        times[index].ready_ns = times[index].ready_ns.map(|ready_ns| ready_ns.max(free_ns.unwrap_or(ready_ns)));
+    }
+    times
 }
 
 /// Connecting a communicator is no transfer.

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::{Action, Call, CallId, Completion, History, Job};
+use crate::{Action, Call, CallId, Completion, History, Job, Return};
 
 /// A wait on the host that is over sooner than this found its op complete already. So did one that took less than this share
 /// of the time since the op, unless both took so little that it makes no difference.
@@ -69,7 +69,8 @@ fn host_ends(job: &Job, history: &History) -> Vec<(CallId, u64)> {
 
 /// For a call that waits for an op on the host: that op, when the call returned, and whether the op ended only then.
 pub(super) fn host_end(job: &Job, history: &History, call: Call<'_>) -> Option<(CallId, u64, bool)> {
-    let left_ns = (job.is_on_host(call) && job.blocks_on_ops(history, call)).then(|| call.returned_ns())??;
+    let has_ended = job.is_on_host(call) && job.blocks_on_ops(history, call) && call.returned() != Return::Failed;
+    let left_ns = has_ended.then(|| call.returned_ns())??;
     let Action::Wait(_) = call.action() else { return Some((call.id, left_ns, true)) };
     let (target, entered_ns) = (call.target()?, call.t_ns().unwrap_or(left_ns));
     let [inside_ns, since_op_ns] =

@@ -14,6 +14,8 @@ use crate::{Clocks, Job, LaunchId, MatchedOp, MatchedOpId, Plan, Program};
 
 /// An all-to-all may be over on a rank that has nothing to do with the last. Within this, that is the clocks' error.
 const CLOCK_ERROR_NS: i64 = 200_000;
+/// A host that is preempted within a call can seem this late.
+const MOST_CLOCK_ERROR_NS: i64 = 3_000_000;
 
 /// What a launch needs of one of its matched ops before its tail begins.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -132,7 +134,7 @@ impl Structure {
     }
 
     /// A rank that was last shows nothing of whether it would have waited. It does as it did in larger ops.
-    fn settle_needs(&mut self, job: &Job, plan: &Plan, times: &[Vec<LaunchTime>]) {
+    fn settle_needs(&mut self, plan: &Plan, times: &[Vec<LaunchTime>]) {
         for sequence in &plan.matched_ops.sequences {
             let mut early_bytes = rustc_hash::FxHashMap::<(OpKind, u32), u64>::default();
             for is_first_pass in [true, false] {
@@ -140,15 +142,15 @@ impl Structure {
                     let (op, range) = (self.ops[matched.id.index()], self.range(matched.id));
                     let meets = matched.is_full() && matched.difference.is_none();
                     for member in &mut self.members[range] {
-                        let LaunchTime { ready_ns, done_ns, .. } = times[member.rank.index()][member.launch.index()];
+                        let LaunchTime { ready_ns, done_ns, has_ended, .. } =
+                            times[member.rank.index()][member.launch.index()];
                         let lead_ns = done_ns.map_or(0, |done_ns| op.arrival_ns.saturating_sub(done_ns));
-                        let has_passed = || {
-                            let launch = plan.program(member.rank).launch(member.launch);
-                            done_ns.is_some() || job.rank(member.rank).call(launch.call).is_done()
-                        };
+                        // One that stood for long and ended just before the last came was waiting for it, by another clock.
+                        let own_ns = done_ns.zip(ready_ns).map_or(0, |(done, ready)| done.saturating_sub(ready));
+                        let is_early = lead_ns > (own_ns / 4).clamp(0, MOST_CLOCK_ERROR_NS);
                         match Self::least_need(&op, member.position).filter(|_| !op.is_in_graph) {
-                            _ if !meets => member.needs = if has_passed() { Needs::Nothing } else { Needs::Data },
-                            Some(needs) if lead_ns > 0 => {
+                            _ if !meets => member.needs = if has_ended { Needs::Nothing } else { Needs::Data },
+                            Some(needs) if is_early => {
                                 self.ops[matched.id.index()].is_buffered = true;
                                 let most = early_bytes.entry((op.kind, member.position)).or_default();
                                 (member.needs, *most) = (needs, op.bytes.max(*most));
@@ -157,7 +159,7 @@ impl Structure {
                                 let is_small = early_bytes.get(&(op.kind, member.position)) >= Some(&op.bytes);
                                 member.needs = if is_small { needs } else { Needs::Data };
                             }
-                            None if op.kind == OpKind::AllToAll && lead_ns > CLOCK_ERROR_NS => {
+                            None if op.kind == OpKind::AllToAll && is_early && lead_ns > CLOCK_ERROR_NS => {
                                 member.needs = Needs::Nothing
                             }
                             _ => {}
@@ -184,7 +186,7 @@ impl Transfers {
         plan.programs.par_iter().zip(&mut times).for_each(settle);
         let arrivals_ns = structure.arrivals(&times);
         structure.ops.iter_mut().zip(arrivals_ns).for_each(|(op, arrival_ns)| op.arrival_ns = arrival_ns);
-        structure.settle_needs(job, plan, &times);
+        structure.settle_needs(plan, &times);
 
         // When each launch had all that it needs but the data, and then the data too.
         let mut met_ns =

@@ -12,6 +12,7 @@ mod run;
 use commtrace_analysis::compare::{Options, Profile};
 use commtrace_analysis::findings::Diagnosis;
 use commtrace_analysis::time::Measures;
+use commtrace_analysis::why;
 use commtrace_model::{Job, StepRange};
 
 /// What all runs' details may take together, and what their list and comparisons may.
@@ -42,7 +43,8 @@ impl Run {
     /// `name` is what the page calls it, and `among` how many runs the page has.
     pub fn of(job: &Job, diagnosis: &Diagnosis, [path, name]: [&str; 2], among: usize, settings: &Settings) -> Self {
         let measures = Measures::new(job);
-        let profile = Profile::of_checked(&measures, diagnosis, name, settings.steps);
+        let why = why::briefly(&measures, settings.steps);
+        let profile = Profile::of_checked(&measures, diagnosis, why.as_ref(), name, settings.steps);
         let error = diagnosis.findings.iter().find(|finding| finding.is_error()).map(|finding| finding.kind.name());
         Self {
             path: path.to_owned(),
@@ -52,6 +54,7 @@ impl Run {
                 &measures,
                 diagnosis,
                 &profile,
+                why.as_ref(),
                 settings.steps.unwrap_or_default(),
                 DETAIL_BYTES / among,
             ),

@@ -9,7 +9,7 @@ use commtrace_analysis::compare::{Profile, unfit};
 use commtrace_analysis::findings::{Diagnosis, wait_graph};
 use commtrace_analysis::time::timeline::Timeline;
 use commtrace_analysis::time::{Lags, MeanSteps, Measures, Times};
-use commtrace_analysis::why;
+use commtrace_analysis::why::Why;
 use commtrace_model::{Options, Plan, StepRange};
 use commtrace_schemas::Rank;
 use serde::Serialize;
@@ -23,8 +23,6 @@ const MAX_BARS: usize = 200_000;
 const MIN_BARS: usize = 80;
 /// About what a bar takes in the page, with its share of all the rest.
 const BAR_BYTES: usize = 18;
-/// About how many ops are simulated to say what a fix would win.
-const SIMULATED_OPS: usize = 100_000;
 
 /// The first of a list, and how many there are in all.
 #[derive(Serialize)]
@@ -56,6 +54,7 @@ pub(super) fn detail(
     measures: &Measures<'_>,
     diagnosis: &Diagnosis,
     profile: &Profile,
+    why: Option<&Why>,
     steps: StepRange,
     budget: usize,
 ) -> String {
@@ -67,7 +66,6 @@ pub(super) fn detail(
     let graph = || error.filter(|_| !diagnosis.finished).map(|error| wait_graph::of(job, &error.culprits));
     let (graph, (costs, late)) = rayon::join(graph, || (times.costs(), Lags::of(&times, &timeline)));
     let (rates, shares) = (tables::rates(job, &profile.op_table), MeanSteps::of(measures));
-    let why = why::briefly(measures, Some(steps).filter(|&steps| steps != StepRange::default()), SIMULATED_OPS);
     // A finding says better how the run ended.
     let doubts = &unfit(profile)[usize::from(error.is_some() && !profile.health.is_whole())..];
 
@@ -89,7 +87,7 @@ pub(super) fn detail(
             "doubts": doubts,
             "waits": graph.as_ref().map(|graph| faults::waits(graph, rows.min(24))),
             "steps": tables::steps(&shares, (bars / 20).clamp(8, 200)),
-            "why": why.as_ref().map(|why| tables::why(why, rows.min(8))),
+            "why": why.map(|why| tables::why(why, rows.min(8))),
             "rates": Head::of(rates.iter(), rows),
             "sites": Head::of(costs.sites.iter(), rows),
             "lateness": late.grid(bars / 2),
