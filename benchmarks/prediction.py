@@ -32,7 +32,7 @@ import commtrace
 CLONE_NEWNET, CLONE_NEWUTS = 0x40000000, 0x04000000
 WIDTH, STAGES = 256, 2
 # A job's first steps allocate, and DDP rebuilds its buckets.
-FIRST_STEP, STEPS = 2, 10
+FIRST_STEP, STEPS = 2, 18
 
 
 def pipeline(job: workloads.Job, sleep_s: float = 0) -> workloads.Step:

@@ -126,3 +126,10 @@ def test_a_longer_run_is_not_a_slower_one(save):
         paths = save(steady(FIRST, SECOND, marks=marks), steady(FIRST, SECOND, steps=40, marks=marks))
         result = compare(*paths, status=0)
         assert (result["verdict"], {op["edit"] for op in result["ops"]}) == ("same", {"unchanged"})
+
+
+def test_a_large_job_gets_the_same_cause_as_a_small_one(save):
+    calls = [replace(FIRST, compute_ms=1, transfer_ms=0.1)] * 100
+    paths = save(*(steady(*calls, replace(SECOND, late_ms=late), ranks=8, steps=64) for late in ({}, {5: 40})))
+    (cause,) = compare(*paths, status=4)["causes"]
+    assert (cause["cause"], cause["ranks"][0]["rank"], cause["change_ms"]) == ("slow_rank", 5, pytest.approx(40))

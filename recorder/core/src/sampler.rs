@@ -99,7 +99,7 @@ pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
         let sample = schedule.tick(now, gap.map(|gap| gap.since_ns)).zip(gap).and_then(|(duration_ns, gap)| {
             let (kind, frames) = (HostSpanKind::Sample, stacks.place(gap.os_thread));
             (!frames.is_empty())
-                .then(|| (gap, HostSpan { kind, start_ns: now, duration_ns, thread: gap.thread, frames }))
+                .then_some((gap, HostSpan { kind, start_ns: now, duration_ns, thread: gap.thread, frames }))
         });
         let is_over = |(of, span): &mut (Gap, HostSpan)| {
             Some(*of) != gap || sample.as_ref().is_some_and(|(_, next)| next.frames != span.frames)

@@ -51,15 +51,19 @@ enum JobState {
 impl SourceArgs {
     /// Opens a trace with all that it holds, and warns of what is wrong with it as a whole.
     pub fn open(&self, paths: &[PathBuf]) -> anyhow::Result<Trace> {
-        let (world, prefix, has_hung) =
-            (self.world.clone(), self.prefix.clone(), self.job.map(|it| it == JobState::Hung));
-        let options = import::Options { world, prefix, world_size: self.world_size, has_hung };
-        let trace = during("opening", None, || import::open(paths, &options))?;
+        let trace = self.open_silently(paths)?;
         trace.warnings.iter().for_each(warn);
         if trace.run.imported_from.is_none() && self.is_foreign() {
             warn("--prefix, --world-size and --job are for other tools' files, and change nothing here");
         }
         Ok(trace)
+    }
+
+    fn open_silently(&self, paths: &[PathBuf]) -> anyhow::Result<Trace> {
+        let (world, prefix, has_hung) =
+            (self.world.clone(), self.prefix.clone(), self.job.map(|it| it == JobState::Hung));
+        let options = import::Options { world, prefix, world_size: self.world_size, has_hung };
+        Ok(during("opening", None, || import::open(paths, &options))?)
     }
 
     fn is_foreign(&self) -> bool {
@@ -82,6 +86,12 @@ impl TraceArgs {
     /// Its records can be read one by one, however much they stand for.
     pub fn open_to_copy(&self) -> anyhow::Result<Trace> {
         self.source.open(std::slice::from_ref(&self.trace))
+    }
+
+    /// The job of [`read_job`], without saying once more what is wrong with it.
+    pub fn read_again(&self) -> anyhow::Result<Job> {
+        let trace = self.source.open_silently(std::slice::from_ref(&self.trace))?;
+        Ok(during("reading", Some(&trace), || tail::aligned(&trace)).job)
     }
 
     /// Whether it takes options that only some verbs have.

@@ -161,11 +161,6 @@ fn rising(points: impl DoubleEndedIterator<Item = (f64, f64, f64)>) -> Vec<(f64,
 
 impl Curves {
     /// What the least op takes, as far as one was measured.
-    pub fn latency_ns(&self, shape: OpShape) -> f64 {
-        let own = self.0.iter().find(|(other, _)| *other == shape).map(|(_, points)| &points[..]);
-        self.latency_of(shape, own.unwrap_or_default())
-    }
-
     fn latency_of(&self, shape: OpShape, points: &[(f64, f64)]) -> f64 {
         match points.first() {
             Some(&(bytes, ns)) if bytes <= 2.0 * Network::TINY_BYTES as f64 => ns,

@@ -1,7 +1,7 @@
 //! The text of `why`.
 
 use commtrace_analysis::fold_numbers;
-use commtrace_analysis::why::{Cause, Kind, PathPart, Spent, Why};
+use commtrace_analysis::why::{Cause, Kind, PathPart, Spent, Why, some_ranks};
 
 use crate::findings::paragraph;
 use crate::table::short_table;
@@ -57,10 +57,9 @@ pub(crate) fn headline(why: &Why) -> String {
 
 /// `slow_rank on rank 2 (node7) at train.py:41`.
 pub(crate) fn title(cause: &Cause) -> String {
-    let noun = if cause.ranks.len() == 1 { "rank" } else { "ranks" };
     let hosts = listed(cause.hosts.join(", "), cause.hosts.len(), "host");
     let hosts = if hosts.is_empty() { hosts } else { format!(" ({hosts})") };
-    let on = if cause.ranks.is_empty() { String::new() } else { format!(" on {noun} {}{hosts}", ranks(&cause.ranks)) };
+    let on = if cause.ranks.is_empty() { String::new() } else { format!(" on {}{hosts}", some_ranks(&cause.ranks)) };
     format!("{}{on}{}", cause.kind.name(), cause.site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default())
 }
 

@@ -199,11 +199,11 @@ impl Breakdown {
     fn losses(&self, sides: [&[Profile]; 2], whole_ms: f64) -> Vec<Cause> {
         let (mut changes, worse) = (BTreeMap::<_, f64>::new(), sides[usize::from(whole_ms > 0.0)]);
         for (runs, sign) in sides.into_iter().zip([-1.0, 1.0]) {
-            let losses = runs.iter().flat_map(|run| &run.losses);
+            let losses = runs.iter().flat_map(|run| run.losses.iter().flatten());
             losses.for_each(|loss| *changes.entry(loss.kind).or_default() += sign * loss.gain_ms / runs.len() as f64);
         }
         let cause = |(kind, change_ms): (why::Kind, f64)| {
-            let losses = worse.iter().flat_map(|run| &run.losses).filter(|loss| loss.kind == kind);
+            let losses = worse.iter().flat_map(|run| run.losses.iter().flatten()).filter(|loss| loss.kind == kind);
             let loss = losses.max_by(|a, b| a.gain_ms.total_cmp(&b.gain_ms))?;
             let why::Cause { ranks, site, mut steps, message, advice, .. } = loss.clone();
             let ranks = self.by_rank.iter().filter(|it| ranks.binary_search(&it.rank).is_ok()).cloned().collect();

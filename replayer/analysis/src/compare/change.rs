@@ -100,6 +100,11 @@ impl Change {
         })
     }
 
+    /// Whether it is beyond the threshold or the noise, and so gets causes.
+    pub fn is_real(&self, threshold: f64) -> bool {
+        self.change.abs() > threshold || self.interval.is_some_and(|[low, high]| low > 0.0 || high < 0.0)
+    }
+
     /// For something of which more is worse.
     pub(super) fn verdict_on_cost(&self, threshold: f64) -> Verdict {
         verdict(self.change, self.interval, threshold)

@@ -121,8 +121,7 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
     let mut ops = pairing::pair(sides.map(|runs| pairing::costs(runs, weights.as_ref(), is_timed)));
     ops.retain(|op| weights.is_some() || !pairing::is_of_warm_up(op, sides));
     let breakdown = Breakdown::of(sides, &ops, is_timed && weights.is_none());
-    let stands_out = |time: &Change| time.interval.is_some_and(|[low, high]| low > 0.0 || high < 0.0);
-    let real = time.filter(|time| time.change.abs() > options.threshold || stands_out(time));
+    let real = time.filter(|time| time.is_real(options.threshold));
 
     let mismatches = mismatches(base, new);
     let mut warnings = Vec::from_iter(mismatches.iter().map(|why| format!("the runs are not comparable: {why}")));

@@ -71,9 +71,9 @@ pub struct Profile {
     /// For each rank whose ops have times.
     #[serde(skip)]
     pub(super) ranks: Vec<RankTime>,
-    /// What `why` finds, but for exposed communication.
+    /// What `why` finds, but for exposed communication. See [`Self::explain`].
     #[serde(skip)]
-    pub(super) losses: Vec<why::Cause>,
+    pub(super) losses: Option<Vec<why::Cause>>,
     /// The kinds and sizes of the ops before the measured steps.
     #[serde(skip)]
     pub(super) warm_up_ops: FxHashSet<(OpKind, u64)>,
@@ -124,8 +124,10 @@ impl Profile {
     ) -> Self {
         let (job, mut all) = (measures.job, Vec::from_par_iter(measures.steps_ms()));
         let measured = Measured::of(job, &mut all, chosen);
-        let (window, losses) =
-            (measured.range().or(chosen).unwrap_or_default(), losses.unwrap_or_else(|| why::causes(job, &measured)));
+        let (window, losses) = (
+            measured.range().or(chosen).unwrap_or_default(),
+            losses.or_else(|| why::is_quick(job).then(|| why::causes(job, &measured))),
+        );
         let Measured(measured) = measured;
         let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
@@ -176,6 +178,17 @@ impl Profile {
             first_step: window.start,
             periods,
         }
+    }
+
+    /// Whether it has its causes of slowness. A large job has none yet, since only a change needs them.
+    pub fn is_explained(&self) -> bool {
+        self.losses.is_some()
+    }
+
+    /// Gives it those, from the job that it was made of.
+    pub fn explain(&mut self, job: &Job) {
+        let measured = || Measured((self.first_step..).zip(self.step_times_ms.iter().copied()).collect());
+        self.losses = self.losses.take().or_else(|| Some(why::causes(job, &measured())));
     }
 
     /// Whether it says how long its ops took, or at least the graphs that hold them.

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::edit::Edit;
 use super::gaps::{Gaps, Track};
-use super::{Kind, Study, lines};
-use crate::findings::words::{capital, duration, ranks, verb};
+use super::{Kind, Study, lines, some_ranks};
+use crate::findings::words::{capital, duration, verb};
 
 /// A stage must have this much more than its share.
 const LEAST_OVER: f64 = 0.03;
@@ -46,7 +46,7 @@ pub(super) fn stages(study: &Study<'_>, gaps: &mut Gaps) -> Option<Edit> {
     edit.ranks.sort_unstable();
     (edit.site, edit.steps) = (lines::blamed(study, &edit, false).map(|it| it.site), (0..steps).collect());
     let [own, even] = [even + most, even].map(|ns| duration(ns as u64));
-    let (who, hold) = (capital(ranks(&edit.ranks)), verb("hold", edit.ranks.len()));
+    let (who, hold) = (capital(some_ranks(&edit.ranks)), verb("hold", edit.ranks.len()));
     edit.message = format!(
         "{who} {hold} the pipeline up: stage {stage} computes for {own} a step, and the mean stage for {even}."
     );

@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use super::Study;
 use super::edit::Edit;
-use crate::findings::words::duration;
+use crate::count;
+use crate::findings::words::{duration, ranks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -121,4 +122,10 @@ impl Kind {
             }
         }
     }
+}
+
+/// `ranks 8-15`, or `40 ranks` where they are too scattered to list.
+pub fn some_ranks(all: &[Rank]) -> String {
+    const MOST_RUNS: usize = 8;
+    Some(ranks(all)).filter(|text| text.split(", ").count() <= MOST_RUNS).unwrap_or_else(|| count(all.len(), "rank"))
 }

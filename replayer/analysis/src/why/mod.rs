@@ -19,7 +19,7 @@ mod slow_transfers;
 mod study;
 mod unseen_waits;
 
-pub use cause::{Cause, Kind};
+pub use cause::{Cause, Kind, some_ranks};
 use commtrace_model::{Job, StepRange};
 use commtrace_schemas::{Origin, StepSource};
 use edit::Edit;
@@ -109,6 +109,11 @@ fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, Strin
         critical_path,
         notes,
     })
+}
+
+/// Whether [`causes`] costs little beside reading the job.
+pub(crate) fn is_quick(job: &Job) -> bool {
+    job.op_count() <= BRIEF_OPS
 }
 
 /// The causes of [`briefly`] alone, without exposed communication.

@@ -6,8 +6,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::edit::Edit;
 use super::gaps::{Gaps, TRACKS, Track, middle_and_spread};
-use super::{Kind, Study, lines};
-use crate::findings::words::{capital, duration, ranks, verb};
+use super::{Kind, Study, lines, some_ranks};
+use crate::findings::words::{capital, duration, verb};
 use crate::list;
 use crate::quantile::median;
 
@@ -169,7 +169,7 @@ fn edit(study: &Study<'_>, gaps: &mut Gaps, tier: &[&Slow], is_slow: &FxHashSet<
         .map(|ns| duration((ns / slowest.steps.len() as f64) as u64));
     edit.message = format!(
         "{} {} {}{own} a step on the {}, where {} {usual}.{}",
-        capital(ranks(&edit.ranks)),
+        capital(some_ranks(&edit.ranks)),
         verb("compute", tier.len()),
         if tier.len() > 1 { "for up to " } else { "for " },
         if slowest.track == Track::Host { "host" } else { "device" },

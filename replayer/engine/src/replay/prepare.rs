@@ -60,7 +60,7 @@ impl<'a> Prepared<'a> {
         }
         // The CPU runs a job that hangs as it does any other, so it need not know beforehand.
         let may_hang =
-            !(is_cpu || is_sim) && (!job.finished() || !simulate(&Plan::for_simulation(&job, &options)).completed);
+            !(is_cpu || is_sim || (job.finished() && simulate(&Plan::for_simulation(&job, &options)).completed));
         let verify = soak.map(|soak| soak.seed).or(request.verify);
         // A graph's kernels are fixed at capture, and those of --verify differ from launch to launch.
         let graphs = request.graphs != Some(false) && verify.is_none() && !serialize_groups;
@@ -125,7 +125,7 @@ impl<'a> Prepared<'a> {
             }
         }
         // A simulation on the trace's own times gives a graph launch the time that it had.
-        let keeps_graphs = matches!(&self.backend, Backend::Sim(sim) if sim.network.is_none());
+        let keeps_graphs = matches!(&self.backend, Backend::Sim(sim) if sim.network.is_none() || sim.is_own_network);
         self.options
             .pace
             .as_ref()

@@ -37,14 +37,15 @@ impl Estimates {
     pub fn of(backend: &SimBackend, job: &Job, plan: &Plan, nodes: &Nodes) -> Result<Self, Error> {
         let (recorded, scale) = (recorded(job, plan), backend.bandwidth_scale.unwrap_or(1.0));
         let mut own = Network::default();
-        if backend.network.is_none() {
+        let has_own_times = backend.network.is_none() || backend.is_own_network;
+        if has_own_times {
             own.add_run(plan, &recorded, nodes);
         }
         let (network, shapes) = (backend.network.as_deref().unwrap_or(&own), OpShape::of_sequences(plan, nodes));
         let shape = |id| OpShape { kind: recorded.op(id).kind, ..shapes[plan.matched(id).sequence_index] };
         let keeps_own = |id| {
             let op = recorded.op(id);
-            backend.network.is_none() && (op.total_ns.is_some() || op.is_in_graph)
+            has_own_times && (op.total_ns.is_some() || op.is_in_graph)
         };
         if network.is_empty()
             && job.finished()
@@ -56,33 +57,40 @@ impl Estimates {
             ));
         }
         let (curves, mut known, mut reasons) = (network.curves(), FxHashMap::default(), BTreeSet::new());
+        // A resized job has new ops with the old ones' times. Each keeps its own, times what such ops have grown by.
+        let old_curves = (backend.is_own_network && !own.is_empty()).then(|| own.curves());
         // By matched op: its latency and the rest if it gets new times, what else it is multiplied by, and the doubt.
         let mut times = vec![(None, 1.0, DOUBT_MEASURED); plan.matched_ops.len()];
         for id in recorded.ids().filter(|_| !network.is_empty()) {
             let (op, (new, factor, doubt)) = (recorded.op(id), &mut times[id.index()]);
-            let Estimate { latency_ns, total_ns, doubt: own_doubt, extrapolations } =
-                &*known.entry((shape(id), op.bytes)).or_insert_with(|| curves.estimate(shape(id), op.bytes));
-            if let Some(ns) = op.total_ns.filter(|&ns| keeps_own(id) && ns > 0) {
+            let (Estimate { latency_ns, total_ns, doubt: own_doubt, extrapolations }, growth) =
+                &*known.entry((shape(id), op.bytes)).or_insert_with(|| {
+                    let new = curves.estimate(shape(id), op.bytes);
+                    let old_ns = old_curves.as_ref().map(|old| old.estimate(shape(id), op.bytes).total_ns);
+                    let growth = old_ns.filter(|&ns| ns > 0.0).map(|old_ns| new.total_ns / old_ns);
+                    (new, growth)
+                });
+            if let Some(ns) =
+                op.total_ns.filter(|&ns| keeps_own(id) && ns > 0).map(|ns| ns as f64 * growth.unwrap_or(1.0))
+            {
                 // Bandwidth does nothing for latency.
-                let fixed = if op.bytes <= Network::TINY_BYTES {
-                    1.0
-                } else {
-                    (curves.latency_ns(shape(id)) / ns as f64).min(1.0)
-                };
-                *factor = fixed + (1.0 - fixed) / scale;
+                let fixed = if op.bytes <= Network::TINY_BYTES { 1.0 } else { (latency_ns / ns).min(1.0) };
+                *factor = growth.unwrap_or(1.0) * (fixed + (1.0 - fixed) / scale);
             } else if !keeps_own(id) {
-                (*new, *doubt) = (Some([*latency_ns as u64, ((total_ns - latency_ns) / scale) as u64]), *own_doubt);
+                *new = Some([*latency_ns as u64, ((total_ns - latency_ns) / scale) as u64]);
+            }
+            if !op.is_in_graph && growth.is_some() || !keeps_own(id) {
+                *doubt = *own_doubt;
                 reasons.extend(extrapolations.iter().copied());
             }
             *doubt += DOUBT_A_SCALING * scale.log2().abs();
         }
         let shares_links = backend.network.is_some() || scale != 1.0;
-        let own =
-            if shares_links && backend.network.is_none() { recorded.alone(plan, nodes) } else { recorded.clone() };
+        let own = if shares_links && has_own_times { recorded.alone(plan, nodes) } else { recorded.clone() };
         let likely = own.scaled(plan, |id| times[id.index()].1).replaced(plan, |id| times[id.index()].0);
         let bound = |power: i32| likely.scaled(plan, |id: MatchedOpId| (1.0 + times[id.index()].2).powi(power));
         let mut extrapolations = Vec::from_iter(reasons.into_iter().map(words));
-        if scale != 1.0 && recorded.ids().any(|id| keeps_own(id) && recorded.op(id).is_in_graph) {
+        if shares_links && recorded.ids().any(|id| keeps_own(id) && recorded.op(id).is_in_graph) {
             extrapolations.push("a graph launch is timed as a whole, so it keeps its recorded time".to_owned());
         }
         Ok(Self { bounds: [-1, 1].map(bound), likely, shares_links, extrapolations })

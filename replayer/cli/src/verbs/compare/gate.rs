@@ -48,7 +48,7 @@ impl GateArgs {
 }
 
 pub struct Gate {
-    options: Options,
+    pub options: Options,
     pub feeds: Feeds,
     json: bool,
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use commtrace_analysis::compare::Profile;
+use commtrace_analysis::compare::{Profile, compare_time};
 use commtrace_model::StepRange;
 pub use gate::{Gate, GateArgs};
 
@@ -87,9 +87,19 @@ impl Args {
         let sides = [(&self.first, &self.base), (&self.second, &self.new)];
         let sides = sides.map(|(one, many)| Vec::from_iter(one.iter().chain(many).map(PathBuf::as_path)));
         sides.iter().try_for_each(|paths| refuse_repeats(paths))?;
-        let [base, new] = sides.map(|paths| paths.into_iter().map(|path| self.profile(path)));
-        let base = base.collect::<anyhow::Result<Vec<_>>>()?;
-        gate.judge(&base, &new.collect::<anyhow::Result<Vec<_>>>()?, self.strict)
+        let profiles =
+            |paths: &[&Path]| paths.iter().map(|path| self.profile(path)).collect::<anyhow::Result<Vec<_>>>();
+        let (mut base, mut new) = (profiles(&sides[0])?, profiles(&sides[1])?);
+        let change = compare_time(&base, &new, &gate.options).change;
+        if change.is_some_and(|change| change.is_real(gate.options.threshold)) {
+            // They are read again, since only one job at a time is in memory.
+            for (profile, path) in base.iter_mut().chain(&mut new).zip(sides.concat()).filter(|it| !it.0.is_explained())
+            {
+                let job = self.input(path).read_again()?;
+                during("simulating", None, || profile.explain(&job));
+            }
+        }
+        gate.judge(&base, &new, self.strict)
     }
 
     fn suggest_page(&self) {
@@ -101,14 +111,21 @@ impl Args {
         page.option("--world", self.world.as_ref()).output(last, "html").suggest("to see the runs side by side");
     }
 
+    fn input(&self, path: &Path) -> TraceArgs {
+        TraceArgs::new(path.to_owned(), self.world.clone().filter(|_| path.is_dir()))
+    }
+
     fn profile(&self, path: &Path) -> anyhow::Result<Profile> {
-        let (name, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
-        let job = read_job(&TraceArgs::new(path.to_owned(), world).open_stored()?);
+        let (name, job) = (path.display().to_string(), read_job(&self.input(path).open_stored()?));
         if let Some(steps) = self.steps {
             input::count_steps(&job, steps).with_context(|| name.clone())?;
         }
         let chosen = self.steps.or(self.warmup.map(|start| StepRange { start, end: None }));
-        let profile = during("summing up", None, || Profile::of(&job, &name, chosen));
+        let mut profile = during("summing up", None, || Profile::of(&job, &name, chosen));
+        // A pipe can be read only once, and a job that is running changes.
+        if !(path.is_file() || (path.is_dir() && job.finished())) {
+            profile.explain(&job);
+        }
         let steps = commtrace_analysis::steps::numbered_steps(&job);
         if let Some(warmup) = self.warmup.filter(|&warmup| warmup >= steps.max(1)) {
             bail!(

@@ -78,7 +78,9 @@ pub fn run(args: &super::Args) -> anyhow::Result<Exit> {
             }
         };
         if gate.is_some() {
-            let profile = Profile::of(&Job::of(&Trace::open(&path, None)?), &name, None);
+            let job = Job::of(&Trace::open(&path, None)?);
+            let mut profile = Profile::of(&job, &name, None);
+            profile.explain(&job);
             tell(format_args!("{name} of {pairs}: {}", outcome(&profile)));
             runs[arm].push(profile);
             if keep.is_none() {
