@@ -89,10 +89,12 @@ def become_host(rank: int, mbit: float) -> None:
     os.environ.update(MASTER_ADDR="10.77.0.1", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="eth0")
 
 
-def run(make: Callable[..., workloads.Step], backend: str, ranks: int, mbit: float, shards: Path | None) -> float:
-    """The job's mean step in ms, on rank 0."""
+def run(
+    make: Callable[..., workloads.Step], backend: str, ranks: int, mbit: float, shards: Path | None
+) -> tuple[float, int]:
+    """The job's mean step in ms, and how many packets its link dropped, on rank 0."""
 
-    def run_rank() -> float:
+    def run_rank() -> tuple[float, int]:
         rank, device = int(os.environ["RANK"]), torch.device("cuda:0" if backend == "nccl" else "cpu")
         become_host(rank, mbit)
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="eth0", NCCL_IB_DISABLE="1")
@@ -107,7 +109,8 @@ def run(make: Callable[..., workloads.Step], backend: str, ranks: int, mbit: flo
             dist.barrier()
             dist.destroy_process_group()
         time.sleep(0.2)
-        return (ends[-1] - ends[FIRST_STEP - 1]) / (STEPS - FIRST_STEP) * 1e3
+        (link,) = json.loads(subprocess.check_output(["tc", "-statistics", "-json", "qdisc", "show", "dev", "eth0"]))
+        return (ends[-1] - ends[FIRST_STEP - 1]) / (STEPS - FIRST_STEP) * 1e3, link["drops"]
 
     return fork_ranks(run_rank, ranks, backend)
 
@@ -135,18 +138,19 @@ def main() -> int:
         for part, name in ((part, name) for part in args.part or ("rates", "ranks") for name in args.jobs):
             trace = (args.keep or Path(scratch)) / f"{part}-{name}"
             make, ranks = (JOBS[name], 2) if part == "rates" else (ASLEEP[name], 4 if name == "pipeline" else 2)
-            recorded_ms = run(make, args.backend, ranks, args.mbit, trace)
+            recorded_ms, _ = run(make, args.backend, ranks, args.mbit, trace)
             rates = [(ranks, scale, 0.05, "--bandwidth-scale", scale) for scale in (0.25, 4)]
             for count, scale, bar, option, value in (
                 rates if part == "rates" else [(2 * ranks, 1, 0.1, "--ranks", 2 * ranks)]
             ):
                 kept = args.keep and args.keep / f"{part}-{name}-{value}"
-                real_ms = run(make, args.backend, count, args.mbit * scale, kept)
+                real_ms, drops = run(make, args.backend, count, args.mbit * scale, kept)
                 predicted_ms, (low, high) = predict(trace, option, str(value))
                 passed &= abs(predicted_ms / real_ms - 1) <= bar
                 print(
                     f"{name}, {recorded_ms:.0f} ms on {ranks} ranks, with {option} {value}: {real_ms:.0f} ms,",
-                    f"predicted {predicted_ms:.0f} ({low:.0f} to {high:.0f}), {predicted_ms / real_ms - 1:+.1%}",
+                    f"predicted {predicted_ms:.0f} ({low:.0f} to {high:.0f}), {predicted_ms / real_ms - 1:+.1%};",
+                    f"{drops} packets dropped",
                     flush=True,
                 )
     return 0 if passed else 1

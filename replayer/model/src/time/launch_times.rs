@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::gaps::host_times;
 use super::spans::host_end;
-use crate::{Action, CallId, Clocks, CommId, History, Job, Launch, Plan, Program};
+use crate::{Action, CallId, Clocks, CommId, History, Job, Launch, Plan, Program, Return};
 
 /// What an op on the host costs whatever its size, as bytes.
 const LATENCY_BYTES: u64 = 4096;
@@ -76,7 +76,9 @@ fn host_ends(job: &Job, history: &History, program: &Program) -> FxHashMap<(Call
     if history.ops.shapes().any(|op| job.runs_on_host(op.key.pg_id)) {
         for call in program.lanes.iter().flatten().filter_map(|line| line.call).map(&mut cursor) {
             let member = if let Action::Wait(wait) = call.action() { wait.member } else { None };
-            if let Some((op, end_ns, was_held)) = host_end(job, history, call) {
+            if let Some((op, end_ns, was_held)) =
+                host_end(job, history, call).filter(|_| call.returned() != Return::Failed)
+            {
                 ends.entry((op, member)).or_insert((end_ns, was_held));
             }
         }

@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use crate::{Action, Call, CallId, Completion, History, Job, Return};
+use crate::{Action, Call, CallId, Completion, History, Job};
 
 /// A wait on the host that is over sooner than this found its op complete already. So did one that took less than this share
-/// of the time since the op, unless both took so little that it makes no difference.
+/// of the time since the op, unless the wait came at once.
 const PROMPT_NS: u64 = 50_000;
 const PROMPT_SHARE: u64 = 200;
 const AT_ONCE_NS: u64 = 1_000_000;
@@ -69,12 +69,12 @@ fn host_ends(job: &Job, history: &History) -> Vec<(CallId, u64)> {
 
 /// For a call that waits for an op on the host: that op, when the call returned, and whether the op ended only then.
 pub(super) fn host_end(job: &Job, history: &History, call: Call<'_>) -> Option<(CallId, u64, bool)> {
-    let has_ended = job.is_on_host(call) && job.blocks_on_ops(history, call) && call.returned() != Return::Failed;
-    let left_ns = has_ended.then(|| call.returned_ns())??;
+    let left_ns = (job.is_on_host(call) && job.blocks_on_ops(history, call)).then(|| call.returned_ns())??;
     let Action::Wait(_) = call.action() else { return Some((call.id, left_ns, true)) };
     let (target, entered_ns) = (call.target()?, call.t_ns().unwrap_or(left_ns));
     let [inside_ns, since_op_ns] =
         [entered_ns, target.t_ns().unwrap_or(entered_ns)].map(|it| left_ns.saturating_sub(it));
-    let is_at_once = target.id.index() + 1 == call.id.index() && since_op_ns < AT_ONCE_NS;
+    let between_ns = entered_ns.saturating_sub(target.returned_ns().unwrap_or(entered_ns));
+    let is_at_once = target.id.index() + 1 == call.id.index() && between_ns < AT_ONCE_NS;
     Some((target.id, left_ns, is_at_once || inside_ns > PROMPT_NS.max(since_op_ns / PROMPT_SHARE)))
 }
