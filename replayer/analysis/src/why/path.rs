@@ -98,6 +98,13 @@ pub(super) fn fold(study: &Study<'_>, run: &TimedOutcome) -> Vec<PathPart> {
         PathPart { spent, kind, site: site.cloned(), line, ms, ranks }
     };
     let mut parts = Vec::from_iter(parts.into_iter().zip(weights).map(part));
+    // Gaps that end in different calls and are spent at one line are one part, with the longest one's call.
+    parts.sort_by(|a, b| a.line.cmp(&b.line).then(b.ms.total_cmp(&a.ms)));
+    parts.dedup_by(|shorter, longest| {
+        let is_same = longest.line.is_some() && longest.line == shorter.line;
+        longest.ms += if is_same { shorter.ms } else { 0.0 };
+        is_same
+    });
     parts.sort_by(|a, b| b.ms.total_cmp(&a.ms));
     parts
 }
