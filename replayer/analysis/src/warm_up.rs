@@ -9,9 +9,10 @@ const LEAST_SCORE: f64 = 2.5;
 
 /// How many of the first times are unlike the second half of the series.
 ///
-/// Each scores its distance from that half's median in standard deviations, less 1. The warm-up is the beginning with the
-/// highest total, so it takes in a slow decay, and an ordinary step or two between slow ones. What keeps coming back
-/// counts as ordinary. A beginning that lasts over a quarter of the run is no warm-up, though it may have one of its own.
+/// Each scores its distance from that half's median in standard deviations, less 1. The warm-up is the beginning with
+/// the highest total, so it takes in a slow decay, and an ordinary step or two between slow ones. What keeps coming
+/// back counts as ordinary. A beginning that lasts over a quarter of the run is no warm-up, though it may have one of
+/// its own.
 pub(crate) fn warm_up(times: &[f64]) -> usize {
     let mut late = times[times.len() / 2..].to_vec();
     let Some(usual) = median(&mut late) else { return 0 };

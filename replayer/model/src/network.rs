@@ -1,9 +1,9 @@
 //! How long an op takes on some cluster, from times that were measured there.
 //!
-//! Times are kept as curves over size, one for each kind, number of ranks and number of nodes. A curve is read at the size
-//! that puts as many bytes on the busiest link as the op does, which carries it over to other kinds and numbers of
-//! ranks. What is left of the difference between two curves is mostly latency. Within a node that grows
-//! with the ranks, as a ring's does, and across nodes with their logarithm, as a tree's does.
+//! Times are kept as curves over size, one for each kind, number of ranks and number of nodes. A curve is read at the
+//! size that puts as many bytes on the busiest link as the op does, which carries it over to other kinds and numbers of
+//! ranks. What is left of the difference between two curves is mostly latency. Within a node that grows with the ranks,
+//! as a ring's does, and across nodes with their logarithm, as a tree's does.
 
 use std::collections::BTreeMap;
 

@@ -99,7 +99,8 @@ impl Kind {
     fn advice(self) -> &'static str {
         match self {
             Self::SlowRank => {
-                "Compare this rank's GPU clocks, CPU load and input sizes with its peers'. If it stays with the host, replace the host."
+                "Compare this rank's GPU clocks, CPU load and input sizes with its peers'. \
+                 If it stays with the host, replace the host."
             }
             Self::UnevenStages => {
                 "Move layers off the heavy stage. The first stage also has the embedding, and the last the loss."
@@ -111,7 +112,8 @@ impl Kind {
                 "Call gc.freeze() after set-up, or gc.disable() and then gc.collect() on all ranks in the same step."
             }
             Self::Pauses => {
-                "Move checkpoints, logging and evaluation off the training thread, or do them less often. Avoid recompiling."
+                "Move checkpoints, logging and evaluation off the training thread, or do them less often. \
+                 Avoid recompiling."
             }
             Self::InputWait => {
                 "Raise the DataLoader's num_workers and prefetch_factor, set persistent_workers, or move the data nearer."

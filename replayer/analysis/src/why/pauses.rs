@@ -1,4 +1,5 @@
-//! `pauses`: a few gaps in a few steps that are far longer than the rank's own are as a rule. They are cut down to that.
+//! `pauses`: a few gaps in a few steps that are far longer than the rank's own are as a rule. They are cut down to
+//! that.
 
 use commtrace_schemas::Rank;
 use rayon::prelude::*;
@@ -9,7 +10,8 @@ use super::{Kind, Study, lines};
 use crate::count;
 use crate::findings::words::duration;
 
-/// A step must be longer by this share of a step, and by so many standard deviations. Half of the share must be in one gap.
+/// A step must be longer by this share of a step, and by so many standard deviations. Half of the share must be in one
+/// gap.
 const LEAST_OF_A_STEP: f64 = 0.05;
 const DEVIATIONS: f64 = 6.0;
 

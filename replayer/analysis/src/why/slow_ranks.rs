@@ -1,4 +1,5 @@
-//! `slow_rank`: a rank whose own gaps are longer than its peers', in all steps or in a stretch. It gets their median gaps.
+//! `slow_rank`: a rank whose own gaps are longer than its peers', in all steps or in a stretch. It gets their median
+//! gaps.
 
 use commtrace_schemas::{GpuClocks, Rank};
 use rayon::prelude::*;

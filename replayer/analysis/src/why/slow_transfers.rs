@@ -1,4 +1,5 @@
-//! `slow_transfers`: a group, or a stretch of steps, whose ops take longer than their like. They get those others' times.
+//! `slow_transfers`: a group, or a stretch of steps, whose ops take longer than their like. They get those others'
+//! times.
 
 use std::collections::{BTreeMap, BTreeSet};
 

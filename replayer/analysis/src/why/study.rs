@@ -46,7 +46,8 @@ pub(crate) fn ops_a_step(job: &Job) -> usize {
     job.op_count().div_ceil(step_count(job).max(1)).max(1)
 }
 
-/// The measured steps that all ranks have. If those hold too many ops, the stretch of them whose mean is most like theirs.
+/// The measured steps that all ranks have. If those hold too many ops, the stretch of them whose mean is most like
+/// theirs.
 pub(super) fn window(job: &Job, measured: &Measured, most_ops: usize) -> Option<StepRange> {
     let with_steps = job.ranks.iter().filter(|history| history.numbered_steps() > 0);
     let first_whole = |history: &History| history.steps_before() + 1 - history.first_step();

@@ -1,8 +1,8 @@
 //! Gaps in which a rank waited for another by means that the trace does not show: a custom kernel, a store, MPI.
 //!
 //! Such a gap gives itself away over some steps. Its length varies, and yet it always ends at the same short distance
-//! from one moment of another rank. Ranks that begin together and compute the same end together too, so some rank must have
-//! begun well before the one that it waits for.
+//! from one moment of another rank. Ranks that begin together and compute the same end together too, so some rank must
+//! have begun well before the one that it waits for.
 
 use commtrace_model::Clocks;
 use commtrace_schemas::Rank;

@@ -145,7 +145,8 @@ impl Structure {
                         let LaunchTime { ready_ns, done_ns, has_ended, .. } =
                             times[member.rank.index()][member.launch.index()];
                         let lead_ns = done_ns.map_or(0, |done_ns| op.arrival_ns.saturating_sub(done_ns));
-                        // One that stood for long and ended just before the last came was waiting for it, by another clock.
+                        // One that stood for long and ended just before the last came was waiting for it, by another
+                        // clock.
                         let own_ns = done_ns.zip(ready_ns).map_or(0, |(done, ready)| done.saturating_sub(ready));
                         let is_early = lead_ns > (own_ns / 4).clamp(0, MOST_CLOCK_ERROR_NS);
                         match Self::least_need(&op, member.position).filter(|_| !op.is_in_graph) {
@@ -269,7 +270,8 @@ impl Transfers {
         Self { structure: Arc::clone(&self.structure), wire_ns, tail_ns }
     }
 
-    /// Gives ops other times, each as its latency and the rest. A launch that was done early stays as early, in proportion.
+    /// Gives ops other times, each as its latency and the rest. A launch that was done early stays as early, in
+    /// proportion.
     pub fn replaced(&self, plan: &Plan, time: impl Fn(MatchedOpId) -> Option<[u64; 2]>) -> Self {
         let (mut new, mut is_set) =
             (self.clone(), Vec::from_iter(plan.programs.iter().map(|it| vec![false; it.launches.len()])));
