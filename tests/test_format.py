@@ -40,7 +40,7 @@ def test_any_messagepack_library_can_walk_a_trace(name):
     assert list(map(facts, spec_reader.read(data))) == list(map(facts, lines))
 
 
-@pytest.mark.parametrize("name", ["nccl/workloads.fsdp", "nccl/workloads.experts", "nccl/slowdowns.uneven_stages"])
+@pytest.mark.parametrize("name", ["nccl/workloads.fsdp", "nccl/workloads.experts", "nccl/workloads.pipeline"])
 def test_a_reader_written_from_the_spec_reads_real_jobs(name, tmp_path):
     stored, converted = CORPUS / f"{name}.msgpack", tmp_path / "trace.msgpack"
     run(["commtrace", "export", stored, "--format", "msgpack", "-o", converted])

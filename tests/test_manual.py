@@ -76,6 +76,8 @@ def files(tmp_path_factory):
         run(["tar", "czf", f"node{node}.tar.gz", *(f"dumps/trace_{2 * node + rank}" for rank in (0, 1))], cwd=folder)
     profile(folder / "rank0.json", 0, 8, [8, 16])
     run(["gzip", folder / "rank0.json"])
+    (folder / "logs").mkdir()
+    shutil.copy(folder / "trace.msgpack", folder / "logs")
     return folder
 
 

@@ -19,6 +19,7 @@ TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "
 PAGES = {
     "show": "commands replay time custom-ops",
     "check": "hangs",
+    "why": "why",
     "minimize": "hangs",
     "replay": "replay soak hangs rescaling time clusters torch custom-ops",
     "compare": "comparing time custom-ops",
@@ -33,6 +34,7 @@ REPORTS = [
     ("check healthy.jsonl", 0),
     ("check hung.jsonl", 3),
     ("check died.jsonl", 3),
+    ("why rich.jsonl", 0),
     ("minimize hung.jsonl -o small.msgpack", 0),
     (f"replay rich.jsonl {CPU} --verify", 0),
     (f"replay custom.jsonl {CPU}", 0),

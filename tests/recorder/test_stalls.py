@@ -24,8 +24,8 @@ class Hung:
 
         def found() -> RankTrace | None:
             trace = load_if_there(self.folder / name)
-            last = trace.ranks[rank].records[-2:-1] if trace else []
-            return trace.ranks[rank] if [record["event"] for record in last] == ["stall"] else None
+            events = [it["event"] for it in trace.ranks[rank].records if it["event"] != "host_span"] if trace else []
+            return trace.ranks[rank] if events[-2:-1] == ["stall"] else None
 
         return self.job.until(found, PATIENCE_S)
 

@@ -89,12 +89,12 @@ impl State {
 
 pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
     let (mut schedule, mut open) = (Schedule { tick_ns: now_ns(), ..Schedule::default() }, None::<(Gap, HostSpan)>);
-    let (longest_ns, mut dice) = (recorder.settings.stall_after.as_nanos() as u64, now_ns());
+    let (longest_ns, mut dice) = (recorder.settings.stall_after.as_nanos() as u64 / 4 * 3, now_ns());
     while recorder.is_active() {
         dice = dice.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         std::thread::sleep(Duration::from_nanos(TICK_NS / 2 + (dice >> 33) % TICK_NS));
         let (gap, now) = (recorder.is_in_range().then(|| recorder.state().gap()).flatten(), now_ns());
-        // From there on it is a stall, whose stacks the monitor saves.
+        // Soon after that it is a stall, whose stacks the monitor saves.
         let gap = gap.filter(|gap| now.saturating_sub(gap.since_ns) < longest_ns);
         let sample = schedule.tick(now, gap.map(|gap| gap.since_ns)).zip(gap).and_then(|(duration_ns, gap)| {
             let (kind, frames) = (HostSpanKind::Sample, stacks.place(gap.os_thread));
