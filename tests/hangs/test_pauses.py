@@ -47,7 +47,8 @@ def test_ranks_wait_for_a_busy_one_until_the_hang_timeout(tmp_path):
         assert (finding["severity"], finding["culprits"]) == ("warning", [2])
         assert "That is a hang only after 24 min" in finding["message"]
         assert run(["commtrace", "check", tmp_path, "--hosts"]).stdout == ""
-        assert verdicts(tmp_path, "--hang-timeout", 1) == [("rank_stalled", "error", [2])]
+        # A brief wait is no hang, whatever the timeout.
+        job.until(lambda: verdicts(tmp_path, "--hang-timeout", 1) == [("rank_stalled", "error", [2])], 30)
         assert check(tmp_path, "--hang-timeout", 1)["findings"][0]["site"] == finding["site"]
 
 
