@@ -120,6 +120,11 @@ impl OpKind {
         matches!(self, Self::Send | Self::Recv)
     }
 
+    /// The kind of the matched op that it is part of. A message is a `send`, from either end.
+    pub fn matched(self) -> Self {
+        if self.is_p2p() { Self::Send } else { self }
+    }
+
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
     }

@@ -52,7 +52,7 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
         let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
         for (matched, first) in matched_ops.filter_map(|matched| Some((matched, matched.participants().next()?))) {
             let (op, time) = (job.rank(first.rank).shape(first.op), times.of(matched));
-            let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
+            let kind = op.kind.matched();
             by_kind.entry((kind, own_name(op), matched.size())).or_default().push(Sample {
                 bytes: times.bytes(matched),
                 count: matched.repeats as u32,

@@ -74,10 +74,7 @@ pub(crate) fn path_ranks(part: &PathPart) -> String {
 /// `steps 3, 6, 16-31`, or `40 steps`.
 pub(crate) fn step_list(steps: &[usize]) -> String {
     let folded = fold_numbers(steps.iter().copied());
-    match folded.split(", ").count() {
-        ..=MAX_LISTED => format!("step{} {folded}", if steps.len() == 1 { "" } else { "s" }),
-        _ => count(steps.len(), "step"),
-    }
+    listed(format!("step{} {folded}", if steps.len() == 1 { "" } else { "s" }), steps.len(), "step")
 }
 
 fn listed(text: String, number: usize, noun: &str) -> String {

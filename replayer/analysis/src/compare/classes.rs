@@ -60,7 +60,7 @@ pub(super) fn of(job: &Job, times: &Times<'_>) -> Vec<OpClass> {
             let history = job.rank(participant.rank);
             let &mut (site, members) = known.entry((participant.rank, participant.op)).or_insert_with(|| {
                 let (op, call) = (history.shape(participant.op), history.call(participant.call));
-                let kind = if op.kind.is_p2p() { OpKind::Send } else { op.kind };
+                let kind = op.kind.matched();
                 let site = *sites
                     .entry((kind, own_name(op), job.site(participant.rank, call.stack())))
                     .or_insert(by_site.len());

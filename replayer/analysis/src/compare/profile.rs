@@ -207,7 +207,7 @@ impl Profile {
 fn warm_up_ops(job: &Job, window: StepRange) -> FxHashSet<(OpKind, u64)> {
     let of_rank = |history: &'_ History| {
         let issues = history.calls.range(0..history.window(window).0.start).filter_map(Call::issue);
-        let kind = |op| Some(history.shape(op).kind).filter(|kind| !kind.is_p2p()).unwrap_or(OpKind::Send);
+        let kind = |op| history.shape(op).kind.matched();
         FxHashSet::from_iter(issues.flat_map(|issue| &issue.ops).map(|&op| (kind(op), history.ops.size(op))))
     };
     job.ranks.par_iter().flat_map_iter(of_rank).collect()

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::OnceLock;
 
-use commtrace_model::{Call, CallId, Clocks, Issue, Job, MatchedOp, Outcome, Participant, Plan, Spans, simulate};
+use commtrace_model::{Call, CallId, Clocks, Issue, Job, MatchedOp, Outcome, Participant, Plan, simulate};
 use commtrace_schemas::{Frame, Op, OpKey, PgId, Rank, Site};
 
 use super::vote::Vote;
@@ -45,7 +45,7 @@ impl<'a> Case<'a> {
 
     /// As the plan's ops give them, which are the job's first rounds and those unlike them.
     pub fn clocks(self) -> &'a Clocks {
-        self.memo.clocks.get_or_init(|| Clocks::new(self.job, &self.plan.matched_ops, &Spans::new(self.job)))
+        self.memo.clocks.get_or_init(|| Clocks::new(self.job, &self.plan.matched_ops))
     }
 
     pub fn call(self, (rank, call): Spot) -> Call<'a> {

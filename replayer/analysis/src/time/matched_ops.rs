@@ -84,7 +84,7 @@ struct Sources<'a> {
 impl MatchedTimes {
     pub fn new(job: &Job, plan: &Plan, spans: &Spans<'_>) -> Self {
         let start_up = Vec::from_iter(job.ranks.iter().map(|history| start_up::spans([history])));
-        let clocks = Clocks::new(job, &plan.matched_ops, spans);
+        let clocks = Clocks::with_spans(job, &plan.matched_ops, spans);
         let sources = Sources { job, spans, clocks: &clocks, start_up: &start_up };
         let sequences = plan.matched_ops.sequences.par_iter().map(|it| SequenceTimes::new(&sources, it)).collect();
         Self { clocks, sequences }

@@ -58,7 +58,7 @@ impl Cause {
         }
         if let Some((rank, call)) = before.filter(|_| site.is_none()) {
             let call = job.rank(rank).call(call);
-            site = job.site(rank, call.graph_run().map_or(call.stack(), |run| run.stack)).cloned();
+            site = job.site(rank, call.host_stack()).cloned();
             message.extend(site.as_ref().map(|_| " The time is lost before the call at that line."));
         }
         message.extend(

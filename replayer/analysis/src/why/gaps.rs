@@ -130,7 +130,7 @@ impl RankGaps {
                 (Instr::Step(_) | Instr::FirstStep(_), _) => (0, marks.next().and_then(|mark| mark.t_ns)),
                 (_, Some(id)) if last.0 != Some(id) => {
                     let call = cursor(id);
-                    let stack = call.graph_run().map_or(call.stack(), |run| run.stack);
+                    let stack = call.host_stack();
                     let sort =
                         || FxBuildHasher.hash_one((history.hash_lines(stack), std::mem::discriminant(call.action())));
                     (*sorts.entry((call.template_id(), stack)).or_insert_with(sort), call.t_ns())

@@ -161,11 +161,13 @@ impl Study<'_> {
         let is_hidden = |at: usize| alone[at] < least_ms && all_ms - alone.iter().sum::<f64>() >= least_ms;
         let last = |at| is_hidden(at).then(|| all_ms - self.gain_ms(&without(at))).filter(|&ms| ms >= least_ms);
         let lasts = Vec::from_par_iter((0..edits.len()).into_par_iter().map(last));
+        let tried = edits.len();
         let listed =
             edits.into_iter().zip(alone).zip(lasts).filter(|((_, ms), last)| *ms >= least_ms || last.is_some());
         let listed = Vec::from_iter(listed);
         let all_ms = match &listed[..] {
             [((_, alone_ms), _)] => *alone_ms,
+            all if all.len() == tried => all_ms,
             all => self.gain_ms(&Vec::from_iter(all.iter().map(|((edit, _), _)| edit))),
         };
         (listed.into_iter().map(|((edit, gain_ms), last)| Cause::new(self, edit, gain_ms, last)).collect(), all_ms)

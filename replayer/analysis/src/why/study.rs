@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use commtrace_model::sim::{Scenario, Start, TimedOutcome};
-use commtrace_model::{Clocks, History, Job, Options, Pace, Plan, Spans, StepRange, Transfers};
+use commtrace_model::{Clocks, History, Job, Options, Pace, Plan, StepRange, Transfers};
 use commtrace_schemas::Rank;
 use rayon::prelude::*;
 
@@ -111,8 +111,7 @@ impl<'a> Study<'a> {
             ..Options::default()
         };
         let plan = Plan::new(job, &options);
-        let is_one_host = job.ranks.iter().all(|history| history.process.host == job.ranks[0].process.host);
-        let clocks = Clocks::new(job, &plan.matched_ops, &if is_one_host { Spans::none(job) } else { Spans::new(job) });
+        let clocks = Clocks::new(job, &plan.matched_ops);
         let (transfers, table) =
             rayon::join(|| Transfers::recorded(job, &plan, &clocks), || Table::of(job, &plan, window));
         let aligned = Vec::from_iter(job.ranks.iter().zip(&stretches).map(|(history, stretch)| {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use commtrace_analysis::count;
 use commtrace_model::network::{DOUBT_MEASURED, Estimate, Extrapolation, Network, OpShape};
 use commtrace_model::sim::Nodes;
-use commtrace_model::{Clocks, Job, MatchedOpId, Options, Plan, Spans, Transfers};
+use commtrace_model::{Clocks, Job, MatchedOpId, Options, Plan, Transfers};
 use rustc_hash::FxHashMap;
 
 use super::SimBackend;
@@ -24,7 +24,7 @@ pub(super) struct Estimates {
 }
 
 fn recorded(job: &Job, plan: &Plan) -> Transfers {
-    Transfers::recorded(job, plan, &Clocks::new(job, &plan.matched_ops, &Spans::new(job)))
+    Transfers::recorded(job, plan, &Clocks::new(job, &plan.matched_ops))
 }
 
 /// Adds the times of a run's ops to what is known of its cluster.

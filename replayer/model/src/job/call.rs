@@ -114,6 +114,12 @@ impl<'a> Call<'a> {
         self.template.stack
     }
 
+    /// Where the host was when it made the call. For a call in a graph, where the graph was launched.
+    #[inline]
+    pub fn host_stack(self) -> Option<StackId> {
+        self.graph_run().map_or(self.stack(), |run| run.stack)
+    }
+
     /// Equal for the calls of one rank that differ only in their columns and outcomes. It counts from 0.
     #[inline]
     pub fn template_id(self) -> usize {

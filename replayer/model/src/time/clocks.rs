@@ -4,12 +4,15 @@
 //! nothing: the ranks of an op complete it at nearly the same time, and none that needs another's data does so before
 //! that one is ready. An offset is taken afresh from each run of ops, which follows the clocks' drift.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Deref;
 
 use commtrace_schemas::{OpKind, Rank};
 use rayon::prelude::*;
 
 use super::Spans;
+use crate::sim::Nodes;
 use crate::{CallId, Job, MatchedOps, OpId};
 
 /// How many ops an offset is taken from.
@@ -34,16 +37,17 @@ struct Sample {
 }
 
 impl Clocks {
-    pub fn new(job: &Job, matched_ops: &MatchedOps, spans: &Spans<'_>) -> Self {
-        let mut hosts = BTreeMap::new();
-        let mut index_of = |host| {
-            let next = hosts.len();
-            *hosts.entry(host).or_insert(next)
-        };
-        let of_rank: Vec<_> = job.ranks.iter().map(|history| index_of(&history.process.host)).collect();
-        let mut this = Self { of_rank, tracks: vec![Track::new(); hosts.len()] };
-        if hosts.len() > 1 {
-            this.link(job, matched_ops, spans);
+    pub fn new(job: &Job, matched_ops: &MatchedOps) -> Self {
+        Self::with_spans(job, matched_ops, LazyCell::new(|| Spans::new(job)))
+    }
+
+    /// For a caller who has the spans at hand. Only a job on several hosts needs them.
+    pub fn with_spans<'a>(job: &Job, matched_ops: &MatchedOps, spans: impl Deref<Target = Spans<'a>>) -> Self {
+        let of_rank = Vec::from_iter(Nodes::of_job(job).0.into_iter().map(|node| node as usize));
+        let hosts = of_rank.iter().max().map_or(0, |last| last + 1);
+        let mut this = Self { of_rank, tracks: vec![Track::new(); hosts] };
+        if hosts > 1 {
+            this.link(job, matched_ops, &spans);
         }
         for history in job.ranks.iter().filter(|history| !history.clocks.is_empty()) {
             this.of_rank[history.rank.index()] = this.tracks.len();

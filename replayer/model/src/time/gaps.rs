@@ -7,7 +7,7 @@ use commtrace_schemas::StreamId;
 use rustc_hash::FxHashMap;
 
 use super::stream_timings::{StreamTiming, WAKE_UP_NS, stream_timings_after};
-use crate::{Action, Call, CallId, Clocks, History, Job, LaneId, MatchedOp, MatchedOps, Moment, Return, Spans};
+use crate::{Action, Call, CallId, Clocks, History, Job, LaneId, MatchedOp, MatchedOps, Moment, Return};
 
 /// A launch that takes longer than this has stopped the host, as it does to create a communicator.
 const LONGEST_LAUNCH_NS: u64 = 5_000_000;
@@ -47,7 +47,7 @@ struct Lane {
 /// For each rank and op whose source shows no stops of the host, when the last of its partners issued it.
 pub(crate) fn last_arrivals(job: &Job, matched_ops: &MatchedOps) -> Vec<FxHashMap<CallId, u64>> {
     let mut arrivals = vec![FxHashMap::default(); job.ranks.len()];
-    let clocks = LazyCell::new(|| Clocks::new(job, matched_ops, &Spans::new(job)));
+    let clocks = LazyCell::new(|| Clocks::new(job, matched_ops));
     for matched in matched_ops.iter() {
         let last = LazyCell::new(|| last_issued(job, matched, &clocks));
         for participant in matched.participants() {

@@ -29,11 +29,6 @@ impl<'a> Spans<'a> {
         Self { job, host_ends: job.ranks.par_iter().map(|history| host_ends(job, history)).collect() }
     }
 
-    /// For a caller who will ask for none.
-    pub fn none(job: &'a Job) -> Self {
-        Self { job, host_ends: vec![Vec::new(); job.ranks.len()] }
-    }
-
     #[inline(always)]
     pub fn get(&self, history: &History, call: Call<'_>) -> Option<Span> {
         self.with_completion(history, call, call.done())

@@ -98,7 +98,7 @@ impl Structure {
             let (history, pg_id) = (job.rank(first.rank), plan.comm(matched.comm).pg_id);
             let (op, all) = (history.shape(first.op), matched.participants().filter(|_| !matched.skipped));
             Recorded {
-                kind: if op.kind.is_p2p() { OpKind::Send } else { op.kind },
+                kind: op.kind.matched(),
                 bytes: all.map(|it| job.rank(it.rank).ops.size(it.op)).max().unwrap_or(0),
                 arrival_ns: i64::MIN,
                 total_ns: None,

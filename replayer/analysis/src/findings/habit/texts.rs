@@ -230,7 +230,7 @@ impl<'a> Work<'a> {
     }
 
     fn line(self, call: Call<'a>) -> u64 {
-        let frames = self.history.frames(call.graph_run().map_or(call.stack(), |run| run.stack));
+        let frames = self.history.frames(call.host_stack());
         FxBuildHasher.hash_one((frames.as_ptr().addr(), self.ops(call).next().map(|op| self.history.shape(op).kind)))
     }
 

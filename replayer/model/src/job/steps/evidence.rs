@@ -102,7 +102,7 @@ fn from_repetition(history: &History, lane: Option<LaneId>) -> Vec<StepMark> {
             Some(_) => Kind::Collective,
             None => Kind::Sync,
         };
-        let stack = call.graph_run().map_or(call.stack(), |run| run.stack);
+        let stack = call.host_stack();
         let what = (kind, call.lane(), op.map(|(pg_id, op)| (pg_id, op.kind, op.name.as_deref())));
         // Sizes may change from step to step, so they tell ops apart only where nothing better does.
         let size = op.filter(|_| stack.is_none()).map(|(_, op)| (op.in_count, op.out_count));
