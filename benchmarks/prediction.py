@@ -30,13 +30,13 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 import commtrace
 
 CLONE_NEWNET, CLONE_NEWUTS = 0x40000000, 0x04000000
-WIDTH, STAGES = 256, 2
+STAGES = 2
 # A job's first steps allocate, and DDP rebuilds its buckets.
-FIRST_STEP, STEPS = 2, 18
+FIRST_STEP = 2
 
 
 def pipeline(job: workloads.Job, sleep_s: float = 0) -> workloads.Step:
-    """1F1B over two stages with messages of 1 MiB. Its replicas sum their gradients."""
+    """1F1B over two stages with messages of 1,024 rows. Its replicas sum their gradients."""
     ranks = torch.arange(job.world).reshape(-1, STAGES)
     stages, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
     replicas, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
@@ -66,15 +66,27 @@ def asleep(workload: Callable[[workloads.Job], workloads.Step]) -> Callable[[wor
     return make
 
 
-JOBS = {"ddp": workloads.ddp, "fsdp": workloads.fsdp, "pipeline": pipeline}
-ASLEEP = {"ddp": asleep(workloads.ddp), "fsdp": asleep(workloads.fsdp), "pipeline": lambda job: pipeline(job, 0.02)}
+JOBS = {
+    "rates": {
+        "ddp": workloads.ddp,
+        "fsdp": workloads.fsdp,
+        "pipeline": workloads.pipeline,
+        "messages": pipeline,
+        "hidden": lambda job: pipeline(job, 0.06),
+    },
+    "ranks": {
+        "ddp": asleep(workloads.ddp),
+        "fsdp": asleep(workloads.fsdp),
+        "messages": lambda job: pipeline(job, 0.02),
+    },
+}
 
 
 def shell(commands: str) -> None:
     subprocess.run(["sh", "-ec", commands], check=True)
 
 
-def become_host(rank: int, mbit: float) -> None:
+def become_host(rank: int, mbit: float, congestion: str) -> None:
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET | CLONE_NEWUTS):
         raise OSError(ctypes.get_errno(), "cannot make a namespace")
     socket.sethostname(f"host{rank}")
@@ -85,34 +97,40 @@ def become_host(rank: int, mbit: float) -> None:
         ip link set eth0 address 02:00:00:00:00:{rank + 1:02x} up; ip link set lo up
         ip address add 10.77.0.{rank + 1}/24 dev eth0
         tc qdisc add dev eth0 root tbf rate {mbit}mbit burst 128kb latency 100ms
+        echo {congestion} > /proc/sys/net/ipv4/tcp_congestion_control
     """)
     os.environ.update(MASTER_ADDR="10.77.0.1", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="eth0")
 
 
-def run(
-    make: Callable[..., workloads.Step], backend: str, ranks: int, mbit: float, shards: Path | None
-) -> tuple[float, int]:
-    """The job's mean step in ms, and how many packets its link dropped, on rank 0."""
+def sent_bytes() -> int:
+    (link,) = json.loads(subprocess.check_output(["tc", "-statistics", "-json", "qdisc", "show", "dev", "eth0"]))
+    return int(link["bytes"])
 
-    def run_rank() -> tuple[float, int]:
-        rank, device = int(os.environ["RANK"]), torch.device("cuda:0" if backend == "nccl" else "cpu")
-        become_host(rank, mbit)
+
+def run(
+    make: Callable[..., workloads.Step], args: argparse.Namespace, ranks: int, mbit: float, shards: Path | None
+) -> tuple[float, float]:
+    """The job's mean step in ms, and the share of its rate that the link carried, on rank 0."""
+
+    def run_rank() -> tuple[float, float]:
+        rank, device = int(os.environ["RANK"]), torch.device("cuda:0" if args.backend == "nccl" else "cpu")
+        become_host(rank, mbit, args.congestion)
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="eth0", NCCL_IB_DISABLE="1")
         torch.set_num_threads(1)
         with commtrace.record(shards) if shards else contextlib.nullcontext():
-            dist.init_process_group(backend)
-            step, ends = make(workloads.Job(rank, ranks, device, WIDTH)), []
-            for _ in range(STEPS):
+            dist.init_process_group(args.backend)
+            step, ends = make(workloads.Job(rank, ranks, device, args.width)), []
+            for _ in range(FIRST_STEP + args.steps):
                 step().item()
                 commtrace.step()
                 ends.append(time.perf_counter())
             dist.barrier()
             dist.destroy_process_group()
         time.sleep(0.2)
-        (link,) = json.loads(subprocess.check_output(["tc", "-statistics", "-json", "qdisc", "show", "dev", "eth0"]))
-        return (ends[-1] - ends[FIRST_STEP - 1]) / (STEPS - FIRST_STEP) * 1e3, link["drops"]
+        step_s = (ends[-1] - ends[FIRST_STEP - 1]) / args.steps
+        return step_s * 1e3, sent_bytes() / len(ends) / step_s / (mbit * 1e6 / 8)
 
-    return fork_ranks(run_rank, ranks, backend)
+    return fork_ranks(run_rank, ranks, args.backend)
 
 
 def predict(trace: Path, *options: str) -> tuple[float, list[float]]:
@@ -124,9 +142,12 @@ def predict(trace: Path, *options: str) -> tuple[float, list[float]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo")
-    parser.add_argument("--part", choices=("rates", "ranks"), action="append")
-    parser.add_argument("--jobs", choices=JOBS, nargs="+", default=JOBS)
-    parser.add_argument("--mbit", type=float, default=200, help="the rate at which a job is recorded")
+    parser.add_argument("--part", choices=JOBS, action="append")
+    parser.add_argument("--jobs", choices=JOBS["rates"], nargs="+")
+    parser.add_argument("--mbit", type=float, default=400, help="the rate for recording; `ranks` runs at half of it")
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--congestion", default="reno", help="TCP's; bbr leaves a slow link idle for part of the time")
     parser.add_argument("--keep", type=Path)
     args = parser.parse_args()
     if not os.environ.get("ON_SWITCH"):
@@ -135,22 +156,24 @@ def main() -> int:
     shell("ip link add switch type bridge; ip link set switch up; ip link set lo up")
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
-        for part, name in ((part, name) for part in args.part or ("rates", "ranks") for name in args.jobs):
+        jobs = ((part, name, make) for part in args.part or JOBS for name, make in JOBS[part].items())
+        for part, name, make in (job for job in jobs if not args.jobs or job[1] in args.jobs):
             trace = (args.keep or Path(scratch)) / f"{part}-{name}"
-            make, ranks = (JOBS[name], 2) if part == "rates" else (ASLEEP[name], 4 if name == "pipeline" else 2)
-            recorded_ms, _ = run(make, args.backend, ranks, args.mbit, trace)
+            ranks = 2 * STAGES if (part, name) == ("ranks", "messages") else 2
+            mbit = args.mbit if part == "rates" else args.mbit / 2
+            recorded_ms, recorded_use = run(make, args, ranks, mbit, trace)
             rates = [(ranks, scale, 0.05, "--bandwidth-scale", scale) for scale in (0.25, 4)]
             for count, scale, bar, option, value in (
                 rates if part == "rates" else [(2 * ranks, 1, 0.1, "--ranks", 2 * ranks)]
             ):
                 kept = args.keep and args.keep / f"{part}-{name}-{value}"
-                real_ms, drops = run(make, args.backend, count, args.mbit * scale, kept)
+                real_ms, use = run(make, args, count, mbit * scale, kept)
                 predicted_ms, (low, high) = predict(trace, option, str(value))
                 passed &= abs(predicted_ms / real_ms - 1) <= bar
                 print(
                     f"{name}, {recorded_ms:.0f} ms on {ranks} ranks, with {option} {value}: {real_ms:.0f} ms,",
                     f"predicted {predicted_ms:.0f} ({low:.0f} to {high:.0f}), {predicted_ms / real_ms - 1:+.1%};",
-                    f"{drops} packets dropped",
+                    f"the link was in use for {recorded_use:.0%} and {use:.0%}",
                     flush=True,
                 )
     return 0 if passed else 1

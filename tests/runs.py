@@ -1,5 +1,6 @@
 """Writes runs whose every time is known, and compares them with the installed executable."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 
@@ -65,6 +66,40 @@ def _add_call(program, call, members, clock):
 
 def steady(*calls, steps=12, **options):
     return gpu_run([list(calls)] * steps, **options)
+
+
+def two_stages(wire_ms, *, is_eager=True, compute_ms=(10, 30), skew_ms=0, parts=1, steps=8):
+    """Two hosts pass four messages forwards and four back. Each takes `wire_ms`, or the next of its list in that
+    direction, behind the one before. A sender is done at once. Unless the data is eager, it waits for its receiver."""
+    program, clock, skew = Program(2, backend="nccl"), [1000 * MS] * 2, [0, skew_ms * MS]
+    wires = [itertools.cycle(it) for it in (wire_ms if isinstance(wire_ms, list) else [[wire_ms]] * 2)]
+
+    def add(rank, kind, done):
+        ready, key = clock[rank] + skew[rank], None
+        for member in range(parts):
+            key = program.op(rank, kind, MIB // 4, key=key, member=member, peer=1 - rank, t_ns=ready, site="train.py:7")
+        program.wait(rank, key, t_ns=ready, blocks=True)
+        program.add("return", rank=rank, t_ns=done + skew[rank])
+        program.add("done", rank=rank, key=key, done_ns=done + skew[rank], duration_ns=done - clock[rank], queued_ns=0)
+        program.add("waited", rank=rank, key=key, stalled_ns=done - clock[rank], reached_ns=ready)
+        clock[rank] = done
+
+    for rank in program.ranks:
+        program.add("process", rank=rank, host=f"node{rank}", pid=1)
+        program.add("device", rank=rank, kind="cuda", uuid=f"GPU-{rank}", tracks_completion=True)
+        program.add("step", rank=rank, t_ns=clock[rank] + skew[rank])
+    for _ in range(steps):
+        for sender, receiver in ((0, 1), (1, 0)):
+            free = 0
+            for _ in range(4):
+                clock[sender] += compute_ms[0] * MS
+                free = max(clock[sender], free, 0 if is_eager else clock[receiver]) + round(next(wires[sender]) * MS)
+                add(sender, "send", clock[sender])
+                add(receiver, "recv", max(free, clock[receiver]))
+                clock[receiver] += compute_ms[1] * MS
+        for rank in program.ranks:
+            program.add("step", rank=rank, t_ns=clock[rank] + skew[rank])
+    return program
 
 
 def compare(*arguments, status):

@@ -6,7 +6,7 @@ import pytest
 
 from corpus.jobs import all_jobs
 from programs import Program, replay, show
-from runs import MIB, Call, compare, steady
+from runs import MIB, Call, compare, gpu_run, steady, two_stages
 from support import run
 
 TINY = Call("train.py:30", mib=0, compute_ms=0, transfer_ms=2)
@@ -68,6 +68,44 @@ def test_bandwidth_scales_all_but_latency_and_compute_scales_the_gaps(tmp_path):
 def test_a_transfer_shows_once_it_outgrows_what_hides_it(tmp_path):
     trace = steady(Call(overlap_ms=5)).save(tmp_path)
     assert [step_ms(trace, "--bandwidth-scale", scale) for scale in (4, 2, 0.25)] == pytest.approx([45, 45, 80])
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"is_eager": is_eager, **more} for is_eager in (True, False) for more in ({}, {"skew_ms": -37}, {"parts": 2})]
+    + [{"compute_ms": (30, 10)}],
+    ids=str,
+)
+@pytest.mark.parametrize("scale", [0.1, 0.25, 4])
+def test_a_message_that_was_left_in_a_buffer_takes_what_it_would_there(tmp_path, shape, scale):
+    trace = two_stages(12, **shape).save(tmp_path)
+    there = two_stages(12 / scale, **shape).save(tmp_path, "there.jsonl")
+    real_ms = show(there, "--steps", "1..")["mean_step_ms"]
+    assert step_ms(trace, "--bandwidth-scale", scale, "--warmup", 1) == pytest.approx(real_ms)
+
+
+def test_a_message_that_kept_its_receiver_waiting_hides_on_a_faster_link(tmp_path):
+    slow, fast = (two_stages(ms).save(tmp_path, f"{ms}.jsonl") for ms in (48, 12))
+    assert step_ms(slow, "--bandwidth-scale", 4) == pytest.approx(step_ms(fast))
+    assert step_ms(fast, "--network", slow) == pytest.approx(step_ms(slow))
+
+
+def test_overhead_is_no_bandwidth_though_no_tiny_op_shows_it(tmp_path):
+    trace = steady(Call(mib=1000, transfer_ms=100), Call("a.py:2", mib=1, compute_ms=0, transfer_ms=5)).save(tmp_path)
+    assert step_ms(trace, "--bandwidth-scale", 0.25) == pytest.approx(40 + 400 + 5.3, abs=0.4)
+
+
+def test_a_delay_of_a_few_ops_is_no_bandwidth(tmp_path):
+    trace = gpu_run([[Call(transfer_ms=50 if step % 4 == 3 else 2.1), TINY] for step in range(13)]).save(tmp_path)
+    assert step_ms(trace, "--bandwidth-scale", 0.25) == pytest.approx(step_ms(trace) + 0.3, abs=0.1)
+
+
+def test_turns_on_a_shared_gpu_are_no_bandwidth(tmp_path):
+    report = replay(steady(Call(transfer_ms=4.5), gpus=1).save(tmp_path), "sim", "--bandwidth-scale", 0.25)
+    assert report["mean_step_ms"] == pytest.approx(44.5)
+    assert "a shared GPU's turns" in report["simulation"]["extrapolations"][0]
+    trace = steady(Call(transfer_ms=40), Call("a.py:2", mib=0, compute_ms=0, transfer_ms=4.5), gpus=1).save(tmp_path)
+    assert step_ms(trace, "--bandwidth-scale", 4) == pytest.approx(40 + 10 + 4.5, abs=0.5)
 
 
 def test_two_arms(tmp_path):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from diagnoses import check
-from programs import Program, why
-from runs import MS, Call, gpu_run, steady
+from programs import Program, show, why
+from runs import MS, Call, gpu_run, steady, two_stages
 from support import run
 
 PAIRS = [{"ranks": ranks} for ranks in ([0, 1], [2, 3], [0, 2], [1, 3])]
@@ -96,6 +96,27 @@ def test_slow_transfers_of_a_group_and_of_some_steps(tmp_path):
     program = gpu_run([[Call(transfer_ms=50 if 8 <= step < 13 else 10)] for step in range(21)])
     cause = next(it for it in why(program.save(tmp_path))["causes"] if it["kind"] == "slow_transfers")
     assert (cause["steps"], cause["gain_ms"], cause["site"]) == ([8, 9, 10, 11, 12], pytest.approx(10), "train.py:10")
+
+
+@pytest.mark.parametrize("skew_ms", [0, -37, 3600_000])
+@pytest.mark.parametrize("wire_ms", [12, [[40, 80, 80, 80], [40]]], ids=["alike", "some queue in one direction"])
+def test_messages_between_healthy_hosts_are_not_slow(tmp_path, skew_ms, wire_ms):
+    program = two_stages(wire_ms, skew_ms=skew_ms)
+    assert causes(program, tmp_path) == []
+    assert (show(program.save(tmp_path))["ranks"][1]["clock_offset_ns"] or 0) == -skew_ms * MS
+
+
+def test_a_link_that_is_slow_in_one_direction(tmp_path):
+    program = two_stages([[80], [40]])
+    for rank, key in enumerate(program.everywhere("barrier", t_ns=9000 * MS)):
+        program.add("done", rank=rank, key=key, done_ns=9001 * MS, duration_ns=MS, queued_ns=0)
+    assert causes(program, tmp_path) == [("slow_transfers", [], 160)]
+
+
+def test_turns_on_a_shared_gpu_are_no_slow_transfers(tmp_path):
+    calls = [Call(group=1, transfer_ms=0.1), Call(group=2, transfer_ms=4.5), Call("a.py:2", mib=1)]
+    kinds = [[it[0] for it in causes(steady(*calls, ranks=4, groups=PAIRS, gpus=gpus), tmp_path)] for gpus in (4, 1)]
+    assert kinds == [["slow_transfers"], []]
 
 
 def on_device(kernel_ms, steps=12):

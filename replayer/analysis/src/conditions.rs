@@ -54,6 +54,28 @@ impl Placement {
     }
 }
 
+/// Processes that share a GPU take turns on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Turns {
+    /// The time in which each has had one.
+    pub round_ns: f64,
+    /// From a random moment until a process runs.
+    pub mean_wait_ns: f64,
+}
+
+impl Turns {
+    /// As measured on an H100 and an H200.
+    const TURN_NS: f64 = 2.3e6;
+
+    pub fn of(job: &Job) -> Option<Self> {
+        let Placement { gpus, processes, shared_as, .. } = Placement::of(job);
+        (shared_as == Some(SharedAs::Processes)).then(|| {
+            let round_ns = processes.div_ceil(gpus) as f64 * Self::TURN_NS;
+            Self { round_ns, mean_wait_ns: (round_ns - Self::TURN_NS).powi(2) / round_ns / 2.0 }
+        })
+    }
+}
+
 /// Of what `job` says nothing, nothing is said.
 pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     let mut found = Vec::new();

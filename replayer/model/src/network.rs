@@ -109,15 +109,17 @@ impl Network {
         }
     }
 
-    /// Adds a run's ops, each with the time that it would have taken alone.
-    pub fn add_run(&mut self, plan: &Plan, recorded: &Transfers, nodes: &Nodes) {
-        let (alone, shapes) = (recorded.alone(plan, nodes), OpShape::of_sequences(plan, nodes));
-        let is_sound = |id: &MatchedOpId| plan.matched(*id).is_full() && !recorded.op(*id).is_in_graph;
-        let has_warm = recorded.ids().filter(is_sound).any(|id| !plan.matched(id).is_first);
-        for id in recorded.ids().filter(is_sound).filter(|&id| !(has_warm && plan.matched(id).is_first)) {
-            let (op, shape) = (recorded.op(id), shapes[plan.matched(id).sequence_index]);
+    /// Adds a run's ops, with the times of [`Transfers::alone`].
+    pub fn add_run(&mut self, plan: &Plan, alone: &Transfers, nodes: &Nodes) {
+        let shapes = OpShape::of_sequences(plan, nodes);
+        let is_sound = |id: &MatchedOpId| plan.matched(*id).is_full() && !alone.op(*id).is_in_graph;
+        // A first op takes too long, and one that may have moved unseen too short.
+        let is_usual = |id: &MatchedOpId| !plan.matched(*id).is_first && !alone.op(*id).may_be_hidden;
+        let has_usual = alone.ids().filter(is_sound).any(|id| is_usual(&id));
+        for id in alone.ids().filter(is_sound).filter(|id| !has_usual || is_usual(id)) {
+            let (op, shape) = (alone.op(id), shapes[plan.matched(id).sequence_index]);
             alone
-                .total_ns(recorded, id)
+                .total_ns(id)
                 .into_iter()
                 .for_each(|ns| self.add(OpShape { kind: op.kind, ..shape }, op.bytes, ns as f64));
         }

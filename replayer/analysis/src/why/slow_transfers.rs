@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::edit::{Edit, leading};
 use super::gaps::middle_and_spread;
 use super::{Kind, Study};
+use crate::conditions::Turns;
 use crate::findings::words::{duration, ranks};
 use crate::quantile::quantile;
 use crate::steps::step_of;
@@ -28,6 +29,7 @@ struct Op {
     like: (OpShape, u32, bool),
     bytes: f64,
     ns: f64,
+    usual_ns: f64,
 }
 
 fn ops(study: &Study<'_>) -> Vec<Op> {
@@ -40,30 +42,51 @@ fn ops(study: &Study<'_>) -> Vec<Op> {
             step_of(job.rank(first.rank), first.call).saturating_sub(study.steps.start).min(study.steps.len() - 1);
         let like = (OpShape { kind: op.kind, ..shapes[sequence] }, (bytes.log2() * 4.0) as u32, op.is_buffered);
         let ns = op.total_ns.filter(|_| !op.is_in_graph && matched.is_full())? as f64;
-        Some(Op { id, sequence, step, like, bytes, ns })
+        Some(Op { id, sequence, step, like, bytes, ns, usual_ns: ns })
     };
     transfers.ids().filter_map(op).collect()
 }
 
+/// What a byte takes on one sequence.
+struct Cost {
+    median: f64,
+    /// In the fastest op of the median step.
+    best: f64,
+}
+
+/// Takes ops that are alike, by sequence and step. They get the cost of the median sequence, or of the faster of two.
+/// A bad link slows all its ops, so a sequence whose best are no slower than that one's keeps its own cost: its others
+/// queue behind other traffic.
+fn settle_usual(alike: &mut [Op]) {
+    let cost = |op: &Op| op.ns / op.bytes;
+    let of_sequence = |ops: &[Op]| {
+        let bests = ops.chunk_by(|a, b| a.step == b.step).filter_map(|ops| ops.iter().map(cost).reduce(f64::min));
+        Cost { median: middle_and_spread(ops.iter().map(cost)).0, best: middle_and_spread(bests).0 }
+    };
+    let costs = Vec::from_iter(alike.chunk_by(|a, b| a.sequence == b.sequence).map(of_sequence));
+    let lower_middle = ((costs.len() - 1) / 2) as f64 / (costs.len() - 1).max(1) as f64;
+    let usual = |of: fn(&Cost) -> f64| quantile(&mut Vec::from_iter(costs.iter().map(of)), lower_middle).unwrap_or(0.0);
+    let usual = Cost { median: usual(|it| it.median), best: usual(|it| it.best) };
+    for (ops, own) in alike.chunk_by_mut(|a, b| a.sequence == b.sequence).zip(costs) {
+        let cost = if own.best > LEAST_RATIO * usual.best { usual.median } else { own.median.max(usual.median) };
+        ops.iter_mut().for_each(|op| op.usual_ns = op.bytes * cost);
+    }
+}
+
 pub(super) fn edit(study: &Study<'_>) -> Option<Edit> {
     let (mut ops, steps) = (ops(study), study.steps.len());
-    // What a byte takes on the median sequence, or on the faster of two.
-    ops.sort_unstable_by_key(|op| (op.like, op.sequence));
-    let usual = |alike: &[Op]| {
-        let of_sequence = |ops: &[Op]| middle_and_spread(ops.iter().map(|op| op.ns / op.bytes)).0;
-        let mut all = Vec::from_iter(alike.chunk_by(|a, b| a.sequence == b.sequence).map(of_sequence));
-        let lower_middle = ((all.len() - 1) / 2) as f64 / (all.len() - 1).max(1) as f64;
-        Some((alike[0].like, quantile(&mut all, lower_middle)?))
-    };
-    let usual = FxHashMap::from_iter(ops.chunk_by(|a, b| a.like == b.like).filter_map(usual));
+    ops.sort_unstable_by_key(|op| (op.like, op.sequence, op.step));
+    ops.chunk_by_mut(|a, b| a.like == b.like).for_each(settle_usual);
+    // Ranks that share a GPU may always meet at an unlucky point of their turns.
+    let round_ns = Turns::of(study.job).map_or(0.0, |turns| turns.round_ns);
+    ops.iter_mut().for_each(|op| op.usual_ns = op.ns.clamp(op.usual_ns, op.usual_ns + round_ns));
     ops.sort_unstable_by_key(|op| (op.sequence, op.step, op.id));
     let (mut factors, mut by_step, mut by_sequence) =
         (FxHashMap::default(), vec![0.0; steps], vec![0.0; study.plan.matched_ops.sequences.len()]);
     let (mut sums, mut worst) = ([0.0; 2], (0.0, MatchedOpId(0)));
     for sequence in ops.chunk_by(|a, b| a.sequence == b.sequence) {
-        let times = |ops: &[Op]| {
-            [ops.iter().map(|op| op.ns).sum(), ops.iter().map(|op| op.bytes * usual[&op.like]).sum::<f64>().max(1.0)]
-        };
+        let times =
+            |ops: &[Op]| [ops.iter().map(|op| op.ns).sum(), ops.iter().map(|op| op.usual_ns).sum::<f64>().max(1.0)];
         let in_steps = Vec::from_iter(sequence.chunk_by(|a, b| a.step == b.step).map(|ops| (ops, times(ops))));
         let (middle, spread) = middle_and_spread(in_steps.iter().map(|(_, [ns, usual])| ns / usual));
         let least = if middle > LEAST_RATIO { 1.0 } else { LEAST_RATIO.max(middle + DEVIATIONS * spread) };

@@ -1,5 +1,6 @@
 //! The `sim` backend: the model in virtual time. It moves no data, and writes a trace like any other.
 
+mod bandwidth;
 mod transfers;
 
 use std::sync::Arc;

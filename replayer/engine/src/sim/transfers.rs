@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use commtrace_analysis::count;
 use commtrace_model::network::{DOUBT_MEASURED, Estimate, Extrapolation, Network, OpShape};
 use commtrace_model::sim::Nodes;
-use commtrace_model::{Clocks, Job, MatchedOpId, Options, Plan, Transfers};
+use commtrace_model::{Clocks, Job, MatchedOpId, Options, Plan, Recorded, Transfers};
 use rustc_hash::FxHashMap;
 
 use super::SimBackend;
+use super::bandwidth::Bandwidth;
 use crate::Error;
 
 /// By how much more a time may be off for each doubling or halving of the bandwidth.
@@ -30,7 +31,8 @@ fn recorded(job: &Job, plan: &Plan) -> Transfers {
 /// Adds the times of a run's ops to what is known of its cluster.
 pub fn add_trace(network: &mut Network, job: &Job) {
     let plan = Plan::new(job, &Options::default());
-    network.add_run(&plan, &recorded(job, &plan), &Nodes::of_job(job));
+    let nodes = Nodes::of_job(job);
+    network.add_run(&plan, &recorded(job, &plan).alone(&plan, &nodes), &nodes);
 }
 
 impl Estimates {
@@ -38,9 +40,8 @@ impl Estimates {
         let (recorded, scale) = (recorded(job, plan), backend.bandwidth_scale.unwrap_or(1.0));
         let mut own = Network::default();
         let has_own_times = backend.network.is_none() || backend.is_own_network;
-        if has_own_times {
-            own.add_run(plan, &recorded, nodes);
-        }
+        let alone = has_own_times.then(|| recorded.alone(plan, nodes));
+        alone.iter().for_each(|alone| own.add_run(plan, alone, nodes));
         let (network, shapes) = (backend.network.as_deref().unwrap_or(&own), OpShape::of_sequences(plan, nodes));
         let shape = |id| OpShape { kind: recorded.op(id).kind, ..shapes[plan.matched(id).sequence_index] };
         let keeps_own = |id| {
@@ -59,6 +60,7 @@ impl Estimates {
         let (curves, mut known, mut reasons) = (network.curves(), FxHashMap::default(), BTreeSet::new());
         // A resized job has new ops with the old ones' times. Each keeps its own, times what such ops have grown by.
         let old_curves = (backend.is_own_network && !own.is_empty()).then(|| own.curves());
+        let bandwidth = alone.as_ref().filter(|_| scale != 1.0).map(|alone| Bandwidth::new(job, plan, alone));
         // By matched op: its latency and the rest if it gets new times, what else it is multiplied by, and the doubt.
         let mut times = vec![(None, 1.0, DOUBT_MEASURED); plan.matched_ops.len()];
         for id in recorded.ids().filter(|_| !network.is_empty()) {
@@ -73,9 +75,8 @@ impl Estimates {
             if let Some(ns) =
                 op.total_ns.filter(|&ns| keeps_own(id) && ns > 0).map(|ns| ns as f64 * growth.unwrap_or(1.0))
             {
-                // Bandwidth does nothing for latency.
-                let fixed = if op.bytes <= Network::TINY_BYTES { 1.0 } else { (latency_ns / ns).min(1.0) };
-                *factor = growth.unwrap_or(1.0) * (fixed + (1.0 - fixed) / scale);
+                let share = bandwidth.as_ref().map_or(0.0, |bandwidth| bandwidth.share(id, ns, *latency_ns));
+                *factor = growth.unwrap_or(1.0) * (1.0 - share + share / scale);
             } else if !keeps_own(id) {
                 *new = Some([*latency_ns as u64, ((total_ns - latency_ns) / scale) as u64]);
             }
@@ -86,12 +87,21 @@ impl Estimates {
             *doubt += DOUBT_A_SCALING * scale.log2().abs();
         }
         let shares_links = backend.network.is_some() || scale != 1.0;
-        let own = if shares_links && has_own_times { recorded.alone(plan, nodes) } else { recorded.clone() };
+        let own = alone.as_ref().filter(|_| shares_links).unwrap_or(&recorded);
         let likely = own.scaled(plan, |id| times[id.index()].1).replaced(plan, |id| times[id.index()].0);
         let bound = |power: i32| likely.scaled(plan, |id: MatchedOpId| (1.0 + times[id.index()].2).powi(power));
         let mut extrapolations = Vec::from_iter(reasons.into_iter().map(words));
         if shares_links && recorded.ids().any(|id| keeps_own(id) && recorded.op(id).is_in_graph) {
             extrapolations.push("a graph launch is timed as a whole, so it keeps its recorded time".to_owned());
+        }
+        if bandwidth.is_some_and(|bandwidth| recorded.ids().any(|id| bandwidth.is_within_turns(id))) {
+            extrapolations
+                .push("some ops took no longer than a shared GPU's turns, so they keep their times".to_owned());
+        }
+        let is_hidden = |op: &Recorded| op.may_be_hidden && op.bytes > Network::TINY_BYTES;
+        if scale < 1.0 && recorded.ids().any(|id| keeps_own(id) && is_hidden(recorded.op(id))) {
+            extrapolations
+                .push("some data may have moved before its receiver came, and that time is not seen".to_owned());
         }
         Ok(Self { bounds: [-1, 1].map(bound), likely, shares_links, extrapolations })
     }

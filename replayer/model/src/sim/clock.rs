@@ -1,13 +1,15 @@
 //! Drives the model in virtual time.
 //!
-//! A gap takes its time. A matched op's data begins to move when its last rank is ready, and a launch completes a while
-//! after all that it [needs](Needs). Whatever an event lets go ahead was waiting for that event last, so following
-//! each event back to the one that set it off gives the critical path.
+//! A gap takes its time. A matched op's data begins to move when its last rank is ready, or an eager message's when its
+//! sender is and the one before has moved. A launch completes a while after all that it [needs](Needs). Whatever an
+//! event lets go ahead was waiting for that event last, so following each event back to the one that set it off gives
+//! the critical path.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use commtrace_schemas::{Rank, StreamId};
+use rustc_hash::FxHashMap;
 
 use super::links::{Links, Nodes};
 use super::{Notice, SimState, Until};
@@ -125,6 +127,8 @@ struct Clock<'a, F> {
     sim: SimState<'a>,
     hosts: Vec<Host>,
     links: Option<Links<'a>>,
+    /// By sequence, the eager messages that have been sent and have not moved. The first is under way.
+    sent: FxHashMap<usize, VecDeque<MatchedOpId>>,
     events: BinaryHeap<Reverse<(u64, Event, u32)>>,
     observe: F,
     /// Its `end_ns` and `last_leg` are those of the event under way.
@@ -151,6 +155,7 @@ impl Scenario<'_> {
             sim: SimState::new(plan),
             hosts: hosts.collect(),
             links: self.nodes.map(|nodes| Links::new(plan, nodes)),
+            sent: FxHashMap::default(),
             events: BinaryHeap::new(),
             observe,
             outcome: TimedOutcome { completed: false, end_ns: 0, ends_ns, legs: Vec::new(), last_leg: NO_LEG },
@@ -199,6 +204,7 @@ impl<F: FnMut(u64, Rank, Happening)> Clock<'_, F> {
                     self.links.iter_mut().for_each(|links| _ = links.end(id, t_ns));
                     self.reschedule_flows();
                     self.meet(id, Needs::Data);
+                    self.send_next(id);
                 }
                 Event::Complete(rank, launch) => self.sim.release(rank, launch),
             }
@@ -233,10 +239,21 @@ impl<F: FnMut(u64, Rank, Happening)> Clock<'_, F> {
                     let launch = plan.program(rank).launch(id);
                     self.hosts[rank.index()].queues[launch.queue.index()].ready = Some((id, now));
                     self.meet_one(rank, id);
-                    let rooted = launch.parts.iter().filter(|part| transfers.root(part.matched) == Some(part.position));
-                    rooted.for_each(|part| self.meet(part.matched, Needs::Root));
+                    for part in &launch.parts {
+                        if transfers.root(part.matched) == Some(part.position) {
+                            self.meet(part.matched, Needs::Root);
+                        }
+                        if transfers.op(part.matched).eager_sender == Some(part.position) {
+                            self.send(part.matched);
+                        }
+                    }
                 }
-                Notice::Runnable(id) => self.start_moving(id),
+                Notice::Runnable(id) => {
+                    self.meet(id, Needs::Arrival);
+                    if transfers.op(id).eager_sender.is_none() {
+                        self.start_moving(id);
+                    }
+                }
                 Notice::Done(rank, id) => {
                     let queue = &mut self.hosts[rank.index()].queues[plan.program(rank).launch(id).queue.index()];
                     let ready_ns = queue.ready.take().map_or(now, |(_, ready_ns)| ready_ns);
@@ -255,11 +272,28 @@ impl<F: FnMut(u64, Rank, Happening)> Clock<'_, F> {
         }
     }
 
+    fn send(&mut self, id: MatchedOpId) {
+        let sent = self.sent.entry(self.scenario.plan.matched(id).sequence_index).or_default();
+        sent.push_back(id);
+        if sent.len() == 1 {
+            self.start_moving(id);
+        }
+    }
+
+    fn send_next(&mut self, moved: MatchedOpId) {
+        let Scenario { plan, transfers, .. } = self.scenario;
+        let sent =
+            transfers.op(moved).eager_sender.and_then(|_| self.sent.get_mut(&plan.matched(moved).sequence_index));
+        if let Some(next) = sent.and_then(|sent| sent.pop_front().and(sent.front().copied())) {
+            self.start_moving(next);
+        }
+    }
+
     fn start_moving(&mut self, id: MatchedOpId) {
-        self.meet(id, Needs::Arrival);
-        let (ns, &(rank, launch)) = (self.scenario.transfers.wire_ns[id.index()], &self.sim.ready_in(id)[0]);
+        let transfers = self.scenario.transfers;
+        let (ns, &(rank, launch)) = (transfers.wire_ns[id.index()], &self.sim.ready_in(id)[0]);
         match &mut self.links {
-            _ if ns == 0 => self.meet(id, Needs::Data),
+            _ if ns == 0 && transfers.op(id).eager_sender.is_none() => self.meet(id, Needs::Data),
             None => self.after(Leg { rank, ns, what: LegKind::Transfer(launch) }, Event::Moved(id)),
             Some(links) => {
                 links.start(id, self.outcome.end_ns);

@@ -1,7 +1,7 @@
 //! Puts all ranks' times on rank 0's clock.
 //!
 //! Ranks on one host share a clock. Between hosts, the job's own ops tell the offset, so the recorder has to send
-//! nothing: the ranks of an op complete it at nearly the same time, and none that needs another's data does so before
+//! nothing: the ranks of a collective complete it at nearly the same time, and none that needs another's data does so before
 //! that one is ready. An offset is taken afresh from each run of ops, which follows the clocks' drift.
 
 use std::cell::LazyCell;
@@ -17,6 +17,8 @@ use crate::{CallId, Job, MatchedOps, OpId};
 
 /// How many ops an offset is taken from.
 const RUN: usize = 64;
+/// The first offset is taken from so many, which hold a whole step of most pipelines.
+const EARLY: usize = 1024;
 
 /// Offsets, each with the time from which it holds. The first holds before its time too.
 type Track = Vec<(u64, i64)>;
@@ -34,6 +36,7 @@ struct Sample {
     likely: i64,
     least: i64,
     most: i64,
+    is_message: bool,
 }
 
 impl Clocks {
@@ -127,15 +130,31 @@ fn offset_at(track: &Track, at_ns: u64) -> i64 {
     track.get(track.partition_point(|&(from, _)| from <= at_ns).saturating_sub(1)).map_or(0, |&(_, offset)| offset)
 }
 
+/// The least and the most that the offset can be.
+fn bounds(samples: &[Sample]) -> (i64, i64) {
+    samples.iter().fold((i64::MIN, i64::MAX), |(a, b), it| (a.max(it.least), b.min(it.most)))
+}
+
+fn median<'a>(samples: impl Iterator<Item = &'a Sample>) -> Option<i64> {
+    let mut offsets = Vec::from_iter(samples.map(|sample| sample.likely));
+    let middle = offsets.len().checked_sub(1)?.div_ceil(2);
+    Some(*offsets.select_nth_unstable(middle).1)
+}
+
+/// A sender may be done long before its receiver, so messages only bound the offset while anything better is known.
 fn track(mut samples: Vec<Sample>) -> impl Iterator<Item = (u64, i64)> {
     samples.sort_unstable_by_key(|sample| sample.at_ns);
-    let runs = samples.len().div_ceil(RUN);
-    (0..runs).map(move |run| {
-        let (from, to) = (run * samples.len() / runs, (run + 1) * samples.len() / runs);
-        let run = &mut samples[from..to];
-        let (least, most) = run.iter().fold((i64::MIN, i64::MAX), |(a, b), it| (a.max(it.least), b.min(it.most)));
-        let at_ns = run[0].at_ns;
-        (at_ns, run.select_nth_unstable_by_key(run.len() / 2, |sample| sample.likely).1.likely.max(least).min(most))
+    let of_collectives = |samples: &[Sample]| median(samples.iter().filter(|sample| !sample.is_message));
+    // As in NTP, the quickest message in each direction is taken to have been as quick as the other.
+    let early = &samples[..samples.len().min(EARLY)];
+    let (least, most) = bounds(early);
+    let between = (least > i64::MIN && most < i64::MAX).then(|| least.midpoint(most));
+    let (mut known, runs) = (of_collectives(early).or(between), samples.len().div_ceil(RUN));
+    (0..runs).filter_map(move |run| {
+        let run = &samples[run * samples.len() / runs..(run + 1) * samples.len() / runs];
+        let (least, most) = bounds(run);
+        known = of_collectives(run).or(known).map(|offset| offset.max(least).min(most));
+        Some((run[0].at_ns, known.or_else(|| median(run.iter()))?.max(least).min(most)))
     })
 }
 
@@ -175,6 +194,7 @@ fn samples<'a>(job: &'a Job, spans: &'a Spans<'a>, link: &Link<'a>) -> impl Iter
         let minus = |a: u64, b: u64| a.wrapping_sub(b) as i64;
         Some(Sample {
             at_ns: ready,
+            is_message: needs != base_needs,
             likely: minus(base_done, done),
             least: if needs { minus(base_ready, done) } else { i64::MIN },
             most: if base_needs { minus(base_done, ready) } else { i64::MAX },

@@ -19,7 +19,7 @@ pub(super) struct LaunchTime {
     pub done_ns: Option<i64>,
     /// For an op on the host without a `done_ns`, when it was seen to be over.
     over_ns: Option<i64>,
-    is_on_host: bool,
+    pub is_on_host: bool,
     /// Whether the trace shows that it was over at all.
     pub has_ended: bool,
 }

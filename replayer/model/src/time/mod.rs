@@ -7,8 +7,10 @@
 //! communication is free to take longer or less.
 
 mod clocks;
+mod eager;
 mod gaps;
 mod launch_times;
+mod needs;
 mod spans;
 mod stream_timings;
 mod transfers;
@@ -16,9 +18,9 @@ mod transfers;
 pub use clocks::Clocks;
 use commtrace_schemas::Rank;
 pub(crate) use gaps::{Gap, gaps, last_arrivals};
+pub(crate) use needs::Needs;
 pub use spans::{Span, Spans};
 pub use stream_timings::{StreamTiming, stream_timings, stream_timings_after};
-pub(crate) use transfers::Needs;
 pub use transfers::{Recorded, Transfers};
 
 /// How the recorded gaps are spent.

@@ -1,33 +1,18 @@
 //! How long ops take, apart from waiting for other ranks.
 //!
 //! A matched op's data moves for its *wire* time, from when its last rank is ready until its first taker has it. Each
-//! launch then takes a *tail* of its own. A sender or a root may be done before the others come, as the trace shows.
+//! launch then takes a *tail* of its own. An [eager](super::eager) message starts when its sender is ready.
 
 use std::sync::Arc;
 
 use commtrace_schemas::{OpKind, Rank};
 use rayon::prelude::*;
 
+use super::eager::{self, Message, Moved};
 use super::launch_times::{self, LaunchTime};
+use super::needs::{Needs, least_need};
 use crate::sim::{Links, Nodes};
 use crate::{Clocks, Job, LaunchId, MatchedOp, MatchedOpId, Plan, Program};
-
-/// An all-to-all may be over on a rank that has nothing to do with the last. Within this, that is the clocks' error.
-const CLOCK_ERROR_NS: i64 = 200_000;
-/// A host that is preempted within a call can seem this late.
-const MOST_CLOCK_ERROR_NS: i64 = 3_000_000;
-
-/// What a launch needs of one of its matched ops before its tail begins.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Needs {
-    Nothing,
-    /// That the root is ready.
-    Root,
-    /// That all ranks are.
-    Arrival,
-    /// That the data has moved.
-    Data,
-}
 
 /// A launch's part in a matched op.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +20,17 @@ pub(crate) struct Member {
     pub rank: Rank,
     pub launch: LaunchId,
     pub needs: Needs,
-    position: u32,
+    pub(super) position: u32,
+}
+
+impl Member {
+    pub(super) fn time(&self, times: &[Vec<LaunchTime>]) -> LaunchTime {
+        times[self.rank.index()][self.launch.index()]
+    }
+
+    pub(super) fn is_in_batch(&self, plan: &Plan) -> bool {
+        plan.program(self.rank).launch(self.launch).parts.len() > 1
+    }
 }
 
 /// What the trace says of one matched op.
@@ -45,23 +40,31 @@ pub struct Recorded {
     pub kind: OpKind,
     pub bytes: u64,
     /// When its last rank was ready, on rank 0's clock.
-    pub arrival_ns: i64,
+    pub(super) arrival_ns: i64,
+    /// When its data began to move.
+    start_ns: i64,
     /// From then until its last taker had it. Absent if it has no times.
     pub total_ns: Option<u64>,
     /// Whether it is in a graph launch that is timed as a whole. The first such op has all that time.
     pub is_in_graph: bool,
     /// Whether a rank was done before the last one came, so that the data may have been there by then.
     pub is_buffered: bool,
-    root: Option<u32>,
+    /// Whether some of its time may have passed unseen before its last rank came.
+    pub may_be_hidden: bool,
+    pub(super) root: Option<u32>,
+    /// The position of its sender, if its data moves as soon as that is ready.
+    pub(crate) eager_sender: Option<u32>,
 }
 
-struct Structure {
+pub(super) struct Structure {
     /// By matched op.
-    ops: Vec<Recorded>,
+    pub ops: Vec<Recorded>,
     first_members: Vec<u32>,
-    members: Vec<Member>,
+    pub members: Vec<Member>,
     /// By rank and launch, with one for its being ready.
     need_counts: Vec<Vec<u32>>,
+    /// By matched op, as recorded.
+    wire_ns: Vec<u64>,
 }
 
 #[derive(Clone)]
@@ -74,7 +77,7 @@ pub struct Transfers {
 }
 
 impl Structure {
-    fn range(&self, id: MatchedOpId) -> std::ops::Range<usize> {
+    pub fn range(&self, id: MatchedOpId) -> std::ops::Range<usize> {
         self.first_members[id.index()] as usize..self.first_members[id.index() + 1] as usize
     }
 
@@ -101,8 +104,11 @@ impl Structure {
                 kind: op.kind.matched(),
                 bytes: all.map(|it| job.rank(it.rank).ops.size(it.op)).max().unwrap_or(0),
                 arrival_ns: i64::MIN,
+                start_ns: i64::MIN,
                 total_ns: None,
                 is_buffered: false,
+                may_be_hidden: false,
+                eager_sender: None,
                 is_in_graph: history.call(first.call).segment.is_opaque(),
                 root: op.root.and_then(|root| job.position(pg_id, root)).map(|position| position as u32),
             }
@@ -112,63 +118,54 @@ impl Structure {
             first_members,
             members,
             need_counts: Vec::new(),
+            wire_ns: Vec::new(),
         }
     }
 
     fn arrivals(&self, times: &[Vec<LaunchTime>]) -> Vec<i64> {
-        let ready = |member: &Member| times[member.rank.index()][member.launch.index()].ready_ns;
+        let ready = |member: &Member| member.time(times).ready_ns;
         let last = |id| self.members[self.range(MatchedOpId::new(id))].iter().filter_map(ready).max();
         (0..self.ops.len()).into_par_iter().map(|id| last(id).unwrap_or(i64::MIN)).collect()
     }
 
-    /// What the rank at a position needs, if it can be done before the last rank comes.
-    fn least_need(op: &Recorded, position: u32) -> Option<Needs> {
-        match (op.kind, op.root == Some(position)) {
-            (OpKind::Send, _) => (position == 0).then_some(Needs::Nothing),
-            (OpKind::Broadcast | OpKind::Scatter, true) | (OpKind::Reduce | OpKind::Gather, false) => {
-                Some(Needs::Nothing)
-            }
-            (OpKind::Broadcast | OpKind::Scatter, false) => op.root.map(|_| Needs::Root),
-            _ => None,
-        }
-    }
-
-    /// A rank that was last shows nothing of whether it would have waited. It does as it did in larger ops.
-    fn settle_needs(&mut self, plan: &Plan, times: &[Vec<LaunchTime>]) {
+    /// Gives eager messages the time for which they moved before their receivers came.
+    fn settle_eager(&mut self, plan: &Plan, times: &[Vec<LaunchTime>], wire_ns: &mut [u64]) {
         for sequence in &plan.matched_ops.sequences {
-            let mut early_bytes = rustc_hash::FxHashMap::<(OpKind, u32), u64>::default();
-            for is_first_pass in [true, false] {
-                for matched in plan.matched_ops.of(sequence) {
-                    let (op, range) = (self.ops[matched.id.index()], self.range(matched.id));
-                    let meets = matched.is_full() && matched.difference.is_none();
-                    for member in &mut self.members[range] {
-                        let LaunchTime { ready_ns, done_ns, has_ended, .. } =
-                            times[member.rank.index()][member.launch.index()];
-                        let lead_ns = done_ns.map_or(0, |done_ns| op.arrival_ns.saturating_sub(done_ns));
-                        // One that stood for long and ended just before the last came was waiting for it, by another
-                        // clock.
-                        let own_ns = done_ns.zip(ready_ns).map_or(0, |(done, ready)| done.saturating_sub(ready));
-                        let is_early = lead_ns > (own_ns / 4).clamp(0, MOST_CLOCK_ERROR_NS);
-                        match Self::least_need(&op, member.position).filter(|_| !op.is_in_graph) {
-                            _ if !meets => member.needs = if has_ended { Needs::Nothing } else { Needs::Data },
-                            Some(needs) if is_early => {
-                                self.ops[matched.id.index()].is_buffered = true;
-                                let most = early_bytes.entry((op.kind, member.position)).or_default();
-                                (member.needs, *most) = (needs, op.bytes.max(*most));
-                            }
-                            Some(needs) if !is_first_pass && ready_ns == Some(op.arrival_ns) => {
-                                let is_small = early_bytes.get(&(op.kind, member.position)) >= Some(&op.bytes);
-                                member.needs = if is_small { needs } else { Needs::Data };
-                            }
-                            None if op.kind == OpKind::AllToAll && is_early && lead_ns > CLOCK_ERROR_NS => {
-                                member.needs = Needs::Nothing
-                            }
-                            _ => {}
-                        }
-                    }
+            let timed = plan.matched_ops.of(sequence).filter(|it| self.ops[it.id.index()].total_ns.is_some());
+            let ops = timed.filter_map(|it| Some((it.id, self.ends(it.id, times)?)));
+            let is_received = |(_, [_, to]): &(_, [Member; 2])| to.needs != Needs::Nothing;
+            let ops =
+                Vec::from_iter(ops.filter(is_received).filter(|(_, [from, _])| from.time(times).ready_ns.is_some()));
+            let launches = |(_, ends): &(_, [Member; 2])| ends.map(|it| (it.rank, it.launch));
+            let batches = || ops.chunk_by(|a, b| launches(a) == launches(b));
+            let message = |batch: &[(MatchedOpId, [Member; 2])]| {
+                let (id, [from, _]) = batch[0];
+                Message {
+                    bytes: batch.iter().map(|(id, _)| self.ops[id.index()].bytes.max(1)).fold(0, u64::saturating_add),
+                    sent_ns: from.time(times).ready_ns.unwrap_or(i64::MIN),
+                    arrival_ns: self.ops[id.index()].arrival_ns,
+                    seen_ns: self.ops[id.index()].total_ns.unwrap_or(0),
+                    is_buffered: batch.iter().all(|(_, [from, _])| from.needs == Needs::Nothing),
                 }
-                if early_bytes.is_empty() {
-                    break;
+            };
+            let messages = Vec::from_iter(batches().map(message));
+            for ((batch, message), moved) in batches().zip(&messages).zip(eager::moves(&messages)) {
+                let Moved::Eagerly { mut start_ns, wire_ns: all_ns } = moved else {
+                    batch.iter().for_each(|(id, _)| self.ops[id.index()].may_be_hidden &= moved == Moved::Unknown);
+                    continue;
+                };
+                let ready_ns = start_ns.saturating_add_unsigned(all_ns).max(message.arrival_ns);
+                let tail_ns = message.arrival_ns.saturating_add_unsigned(message.seen_ns).saturating_sub(ready_ns);
+                for &(id, [from, to]) in batch {
+                    let (range, op) = (self.range(id), &mut self.ops[id.index()]);
+                    let ns = (all_ns as f64 * op.bytes.max(1) as f64 / message.bytes as f64) as u64;
+                    (op.eager_sender, op.start_ns, op.may_be_hidden) = (Some(from.position), start_ns, false);
+                    (op.total_ns, wire_ns[id.index()]) = (Some(ns.saturating_add_signed(tail_ns)), ns);
+                    start_ns = start_ns.saturating_add_unsigned(ns);
+                    self.members[range]
+                        .iter_mut()
+                        .filter(|it| it.position == to.position)
+                        .for_each(|it| it.needs = Needs::Data);
                 }
             }
         }
@@ -186,15 +183,14 @@ impl Transfers {
         };
         plan.programs.par_iter().zip(&mut times).for_each(settle);
         let arrivals_ns = structure.arrivals(&times);
-        structure.ops.iter_mut().zip(arrivals_ns).for_each(|(op, arrival_ns)| op.arrival_ns = arrival_ns);
+        structure.ops.iter_mut().zip(arrivals_ns).for_each(|(op, t_ns)| (op.arrival_ns, op.start_ns) = (t_ns, t_ns));
         structure.settle_needs(plan, &times);
 
         // When each launch had all that it needs but the data, and then the data too.
         let mut met_ns =
             Vec::from_iter(times.iter().map(|it| Vec::from_iter(it.iter().map(|it| it.ready_ns.unwrap_or(i64::MIN)))));
         let mut need_counts = Vec::from_iter(times.iter().map(|it| vec![1; it.len()]));
-        let (ids, time) =
-            ((0..structure.ops.len()).map(MatchedOpId::new), |it: &Member| times[it.rank.index()][it.launch.index()]);
+        let (ids, time) = ((0..structure.ops.len()).map(MatchedOpId::new), |it: &Member| it.time(&times));
         for id in ids.clone() {
             let (op, members) = (structure.ops[id.index()], &structure.members[structure.range(id)]);
             let root_ns = op.root.and_then(|root| time(members.iter().find(|it| it.position == root)?).ready_ns);
@@ -205,32 +201,36 @@ impl Transfers {
             }
         }
         let since = |time: LaunchTime, from_ns: i64| Some(time.done_ns?.saturating_sub(from_ns).max(0) as u64);
-        let (mut wire_ns, mut moved_ns) = (Vec::with_capacity(structure.ops.len()), met_ns.clone());
-        for id in ids {
+        let mut wire_ns = Vec::with_capacity(structure.ops.len());
+        for id in ids.clone() {
             let (range, op) = (structure.range(id), structure.ops[id.index()]);
             let own_ns = |it: &Member| since(time(it), met_ns[it.rank.index()][it.launch.index()]);
-            let is_taker = |it: &&Member| {
-                it.needs == Needs::Data && Structure::least_need(&op, it.position) != Some(Needs::Nothing)
-            };
+            let is_taker =
+                |it: &&Member| it.needs == Needs::Data && least_need(&op, it.position) != Some(Needs::Nothing);
             let members = &mut structure.members[range];
             let wire = members.iter().filter(is_taker).filter_map(own_ns).min().unwrap_or(0);
             let of_all = || members.iter().filter_map(own_ns).max();
             structure.ops[id.index()].total_ns =
                 members.iter().filter(is_taker).filter_map(own_ns).max().or_else(of_all);
-            for member in members.iter_mut().filter(|member| member.needs == Needs::Data) {
-                let moved = &mut moved_ns[member.rank.index()][member.launch.index()];
-                match own_ns(member).is_some_and(|own| own < wire) {
-                    true => member.needs = Needs::Arrival,
-                    false => *moved = op.arrival_ns.saturating_add_unsigned(wire).max(*moved),
-                }
-            }
+            structure.ops[id.index()].may_be_hidden = op.is_buffered;
+            let is_done_sooner = |it: &&mut Member| it.needs == Needs::Data && own_ns(it).is_some_and(|own| own < wire);
+            members.iter_mut().filter(is_done_sooner).for_each(|member| member.needs = Needs::Arrival);
             wire_ns.push(wire);
+        }
+        structure.settle_eager(plan, &times, &mut wire_ns);
+        let mut moved_ns = met_ns;
+        for id in ids {
+            let end_ns = structure.ops[id.index()].start_ns.saturating_add_unsigned(wire_ns[id.index()]);
+            for member in structure.members[structure.range(id)].iter().filter(|it| it.needs == Needs::Data) {
+                let moved = &mut moved_ns[member.rank.index()][member.launch.index()];
+                *moved = end_ns.max(*moved);
+            }
         }
         let tails = |(times, moved): (&Vec<LaunchTime>, Vec<i64>)| {
             Vec::from_iter(times.iter().zip(moved).map(|(&time, moved_ns)| since(time, moved_ns).unwrap_or(0)))
         };
         let tail_ns = times.iter().zip(moved_ns).map(tails).collect();
-        Self { structure: Arc::new(Structure { need_counts, ..structure }), wire_ns, tail_ns }
+        Self { structure: Arc::new(Structure { need_counts, wire_ns: wire_ns.clone(), ..structure }), wire_ns, tail_ns }
     }
 
     #[inline]
@@ -293,9 +293,9 @@ impl Transfers {
     /// The recorded times as they would have been if no op had shared a link with another.
     pub fn alone(&self, plan: &Plan, nodes: &Nodes) -> Self {
         let timed = self.ids().filter(|id| self.wire_ns[id.index()] > 0);
-        let Some(first_ns) = timed.clone().map(|id| self.op(id).arrival_ns).min() else { return self.clone() };
+        let Some(first_ns) = timed.clone().map(|id| self.op(id).start_ns).min() else { return self.clone() };
         let mut edges = Vec::from_iter(timed.flat_map(|id| {
-            let start_ns = self.op(id).arrival_ns.abs_diff(first_ns);
+            let start_ns = self.op(id).start_ns.abs_diff(first_ns);
             [(start_ns, true, id), (start_ns.saturating_add(self.wire_ns[id.index()]), false, id)]
         }));
         edges.par_sort_unstable();
@@ -306,10 +306,9 @@ impl Transfers {
         new
     }
 
-    /// [`Recorded::total_ns`], less what its wire time has lost since `recorded`.
-    pub(crate) fn total_ns(&self, recorded: &Self, id: MatchedOpId) -> Option<u64> {
-        Some(
-            self.op(id).total_ns?.saturating_sub(recorded.wire_ns[id.index()].saturating_sub(self.wire_ns[id.index()])),
-        )
+    /// [`Recorded::total_ns`], less what its wire time has lost since it was recorded.
+    pub fn total_ns(&self, id: MatchedOpId) -> Option<u64> {
+        let lost_ns = self.structure.wire_ns[id.index()].saturating_sub(self.wire_ns[id.index()]);
+        Some(self.op(id).total_ns?.saturating_sub(lost_ns))
     }
 }
