@@ -103,8 +103,8 @@ def become_host(rank: int, mbit: float, congestion: str) -> None:
 
 
 def sent_bytes() -> int:
-    (link,) = json.loads(subprocess.check_output(["tc", "-statistics", "-json", "qdisc", "show", "dev", "eth0"]))
-    return int(link["bytes"])
+    """Headers count once for a whole offloaded packet, so a full link shows about 96% of its rate."""
+    return int(Path("/proc/net/dev").read_text().partition("eth0:")[2].split()[8])
 
 
 def run(
@@ -123,12 +123,12 @@ def run(
             for _ in range(FIRST_STEP + args.steps):
                 step().item()
                 commtrace.step()
-                ends.append(time.perf_counter())
+                ends.append((time.perf_counter(), sent_bytes()))
             dist.barrier()
             dist.destroy_process_group()
         time.sleep(0.2)
-        step_s = (ends[-1] - ends[FIRST_STEP - 1]) / args.steps
-        return step_s * 1e3, sent_bytes() / len(ends) / step_s / (mbit * 1e6 / 8)
+        seconds, sent = (last - first for first, last in zip(ends[FIRST_STEP - 1], ends[-1], strict=True))
+        return seconds / args.steps * 1e3, sent * 8 / seconds / (mbit * 1e6)
 
     return fork_ranks(run_rank, ranks, args.backend)
 
@@ -173,7 +173,7 @@ def main() -> int:
                 print(
                     f"{name}, {recorded_ms:.0f} ms on {ranks} ranks, with {option} {value}: {real_ms:.0f} ms,",
                     f"predicted {predicted_ms:.0f} ({low:.0f} to {high:.0f}), {predicted_ms / real_ms - 1:+.1%};",
-                    f"the link was in use for {recorded_use:.0%} and {use:.0%}",
+                    f"the link carried {recorded_use:.0%} and {use:.0%} of its rate",
                     flush=True,
                 )
     return 0 if passed else 1
