@@ -13,10 +13,12 @@ import ctypes
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -133,10 +135,40 @@ def run(
     return fork_ranks(run_rank, ranks, args.backend)
 
 
-def predict(trace: Path, *options: str) -> tuple[float, list[float]]:
+def predict(trace: Path, *options: str) -> tuple[float, ...]:
+    """The mean step in ms, and the ends of its range."""
     command = ["replay", trace, "--backend", "sim", "--warmup", str(FIRST_STEP), "--json", *options]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return report["mean_step_ms"], report["simulation"]["mean_step_range_ms"]
+    return report["mean_step_ms"], *report["simulation"]["mean_step_range_ms"]
+
+
+def judge(part: str, name: str, make: Callable[..., workloads.Step], args: argparse.Namespace, folder: Path) -> bool:
+    """Prints each prediction for one job. A round has a recording, and a real run of each thing that is predicted."""
+    if part == "rates":
+        ranks, mbit, bar, option = 2, args.mbit, 0.05, "--bandwidth-scale"
+        arms: dict[float, tuple[int, float]] = {scale: (ranks, mbit * scale) for scale in (0.25, 4)}
+    else:
+        ranks, mbit, bar, option = 2 * STAGES if name == "messages" else 2, args.mbit / 2, 0.1, "--ranks"
+        arms = {2 * ranks: (2 * ranks, mbit)}
+    recorded, results = [], defaultdict(list)
+    for index in range(args.rounds):
+        trace = folder / f"{index}-{part}-{name}"
+        recorded.append(run(make, args, ranks, mbit, trace))
+        for value, (count, rate) in arms.items():
+            real = run(make, args, count, rate, args.keep and Path(f"{trace}-{value}"))
+            results[value].append((*real, *predict(trace, option, str(value))))
+    recorded_ms, recorded_use = map(statistics.fmean, zip(*recorded, strict=True))
+    errors = []
+    for value, rounds in results.items():
+        real_ms, use, predicted_ms, low, high = map(statistics.fmean, zip(*rounds, strict=True))
+        errors.append(predicted_ms / real_ms - 1)
+        print(
+            f"{name}, {recorded_ms:.0f} ms on {ranks} ranks, with {option} {value}: {real_ms:.0f} ms,",
+            f"predicted {predicted_ms:.0f} ({low:.0f} to {high:.0f}), {errors[-1]:+.1%};",
+            f"the link carried {recorded_use:.0%} and {use:.0%} of its rate",
+            flush=True,
+        )
+    return all(abs(error) <= bar for error in errors)
 
 
 def main() -> int:
@@ -147,6 +179,7 @@ def main() -> int:
     parser.add_argument("--mbit", type=float, default=400, help="the rate for recording; `ranks` runs at half of it")
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=1, help="for jobs whose compute varies from run to run")
     parser.add_argument("--congestion", default="reno", help="TCP's; bbr leaves a slow link idle for part of the time")
     parser.add_argument("--keep", type=Path)
     args = parser.parse_args()
@@ -158,24 +191,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         jobs = ((part, name, make) for part in args.part or JOBS for name, make in JOBS[part].items())
         for part, name, make in (job for job in jobs if not args.jobs or job[1] in args.jobs):
-            trace = (args.keep or Path(scratch)) / f"{part}-{name}"
-            ranks = 2 * STAGES if (part, name) == ("ranks", "messages") else 2
-            mbit = args.mbit if part == "rates" else args.mbit / 2
-            recorded_ms, recorded_use = run(make, args, ranks, mbit, trace)
-            rates = [(ranks, scale, 0.05, "--bandwidth-scale", scale) for scale in (0.25, 4)]
-            for count, scale, bar, option, value in (
-                rates if part == "rates" else [(2 * ranks, 1, 0.1, "--ranks", 2 * ranks)]
-            ):
-                kept = args.keep and args.keep / f"{part}-{name}-{value}"
-                real_ms, use = run(make, args, count, mbit * scale, kept)
-                predicted_ms, (low, high) = predict(trace, option, str(value))
-                passed &= abs(predicted_ms / real_ms - 1) <= bar
-                print(
-                    f"{name}, {recorded_ms:.0f} ms on {ranks} ranks, with {option} {value}: {real_ms:.0f} ms,",
-                    f"predicted {predicted_ms:.0f} ({low:.0f} to {high:.0f}), {predicted_ms / real_ms - 1:+.1%};",
-                    f"the link carried {recorded_use:.0%} and {use:.0%} of its rate",
-                    flush=True,
-                )
+            passed &= judge(part, name, make, args, args.keep or Path(scratch))
     return 0 if passed else 1
 
 

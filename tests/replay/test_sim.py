@@ -6,7 +6,7 @@ import pytest
 
 from corpus.jobs import all_jobs
 from programs import Program, replay, show
-from runs import MIB, Call, compare, gpu_run, steady, two_stages
+from runs import MIB, MS, Call, compare, gpu_run, steady, two_stages
 from support import run
 
 TINY = Call("train.py:30", mib=0, compute_ms=0, transfer_ms=2)
@@ -117,6 +117,19 @@ def test_more_ranks_put_more_bytes_on_a_link(tmp_path):
     report = replay(steady(Call()).save(tmp_path), "sim", "--ranks", 8)
     assert (report["world_size"], report["mean_step_ms"]) == (8, pytest.approx(40 + 10 * 1.75))
     assert report["simulation"]["extrapolated"]
+
+
+def test_what_two_gloo_ranks_lose_on_their_one_socket_more_ranks_do_not(tmp_path):
+    program, now = Program(2, backend="gloo"), [MS, MS]
+    for _ in range(12):
+        ready = [t_ns + 40 * MS for t_ns in now]
+        now = [max(ready) + 30 * MS, max(ready) + 20 * MS]
+        for rank in program.ranks:
+            program.op(rank, "all_reduce", MIB, t_ns=ready[rank], site="train.py:10")
+            program.add("return", rank=rank, t_ns=now[rank])
+            program.add("step", rank=rank, t_ns=now[rank])
+    times = [step_ms(program.save(tmp_path), "--warmup", 1, *more) for more in ([], ["--ranks", 4])]
+    assert times == pytest.approx([40 + 30, 40 + 20 * 1.5])
 
 
 def test_a_network_is_interpolated_and_tells_a_node_from_many(tmp_path):

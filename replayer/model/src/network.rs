@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use commtrace_schemas::OpKind;
 
 use crate::sim::Nodes;
-use crate::{MatchedOpId, Plan, Transfers};
+use crate::{Job, MatchedOpId, Plan, Transfers};
 
 /// How far off a time may be, as a share: for one that was measured, and more for each step away from that.
 pub const DOUBT_MEASURED: f64 = 0.05;
@@ -89,12 +89,20 @@ pub struct Estimate {
 pub struct Network {
     /// By size, the sum of the times and how many they are.
     measured: BTreeMap<OpShape, BTreeMap<u64, (f64, f64)>>,
+    /// Two gloo ranks have one socket for both directions, on which one's request can queue behind its own data. More
+    /// ranks do not. By such shape, the sums of its ops' times without that and with it.
+    gloo_pairs: BTreeMap<OpShape, [f64; 2]>,
     /// The most ranks that any run had on one node.
     pub ranks_per_node: usize,
 }
 
 /// A network's curves, as link bytes and times that never fall.
-pub struct Curves(Vec<(OpShape, Vec<(f64, f64)>)>, [Option<f64>; 2]);
+pub struct Curves {
+    curves: Vec<(OpShape, Vec<(f64, f64)>)>,
+    /// Within a node, and across nodes.
+    latencies: [Option<f64>; 2],
+    gloo_pairs: BTreeMap<OpShape, [f64; 2]>,
+}
 
 impl Network {
     /// An op of no more than this takes its latency and nothing else.
@@ -110,18 +118,20 @@ impl Network {
     }
 
     /// Adds a run's ops, with the times of [`Transfers::alone`].
-    pub fn add_run(&mut self, plan: &Plan, alone: &Transfers, nodes: &Nodes) {
+    pub fn add_run(&mut self, job: &Job, plan: &Plan, alone: &Transfers, nodes: &Nodes) {
         let shapes = OpShape::of_sequences(plan, nodes);
         let is_sound = |id: &MatchedOpId| plan.matched(*id).is_full() && !alone.op(*id).is_in_graph;
         // A first op takes too long, and one that may have moved unseen too short.
         let is_usual = |id: &MatchedOpId| !plan.matched(*id).is_first && !alone.op(*id).may_be_hidden;
         let has_usual = alone.ids().filter(is_sound).any(|id| is_usual(&id));
         for id in alone.ids().filter(is_sound).filter(|id| !has_usual || is_usual(id)) {
-            let (op, shape) = (alone.op(id), shapes[plan.matched(id).sequence_index]);
-            alone
-                .total_ns(id)
-                .into_iter()
-                .for_each(|ns| self.add(OpShape { kind: op.kind, ..shape }, op.bytes, ns as f64));
+            let (op, matched, Some(ns)) = (alone.op(id), plan.matched(id), alone.total_ns(id)) else { continue };
+            let shape = OpShape { kind: op.kind, ..shapes[matched.sequence_index] };
+            self.add(shape, op.bytes, ns as f64);
+            if shape.ranks == 2 && job.runs_on_host(plan.comm(matched.comm).pg_id) {
+                let [first_ns, last_ns] = self.gloo_pairs.entry(shape).or_default();
+                (*first_ns, *last_ns) = (*first_ns + alone.wire_ns[id.index()] as f64, *last_ns + ns as f64);
+            }
         }
         let mut counts = BTreeMap::<u32, usize>::new();
         nodes.0.iter().for_each(|&node| *counts.entry(node).or_default() += 1);
@@ -147,7 +157,7 @@ impl Network {
                 .reduce(f64::min)
         };
         let latencies = [false, true].map(latency);
-        Curves(curves, latencies)
+        Curves { curves, latencies, gloo_pairs: self.gloo_pairs.clone() }
     }
 }
 
@@ -166,7 +176,7 @@ impl Curves {
     fn latency_of(&self, shape: OpShape, points: &[(f64, f64)]) -> f64 {
         match points.first() {
             Some(&(bytes, ns)) if bytes <= 2.0 * Network::TINY_BYTES as f64 => ns,
-            first => self.1[usize::from(shape.nodes > 1)].unwrap_or(0.0).min(first.map_or(f64::MAX, |it| it.1)),
+            first => self.latencies[usize::from(shape.nodes > 1)].unwrap_or(0.0).min(first.map_or(f64::MAX, |it| it.1)),
         }
     }
 
@@ -203,8 +213,8 @@ impl Curves {
                 other.kind,
             )
         };
-        let best = self.0.iter().map(unlikeness).min().expect("there is a curve");
-        let mut curves = Vec::from_iter(self.0.iter().filter(|curve| unlikeness(curve) == best));
+        let best = self.curves.iter().map(unlikeness).min().expect("there is a curve");
+        let mut curves = Vec::from_iter(self.curves.iter().filter(|curve| unlikeness(curve) == best));
         if best.0 {
             doubt(DOUBT_OTHER_REACH, Some(Extrapolation::Reach { across_nodes }));
         }
@@ -227,8 +237,11 @@ impl Curves {
         if link_bytes > 4.0 * largest(&nearest.1).max(Network::TINY_BYTES as f64) {
             doubt(DOUBT_A_DOUBLING, Some(Extrapolation::Size { kind: shape.kind }));
         }
-        let ([low_ns, high_ns], near_ns) =
-            ([low, high].map(|it| self.read(it, link_bytes)), self.read(nearest, link_bytes));
+        let [low_ns, high_ns, near_ns] = [low, high, nearest].map(|curve| {
+            let pair = self.gloo_pairs.get(&curve.0).filter(|[_, last_ns]| shape.ranks > 2 && *last_ns > 0.0);
+            let [latency_ns, ns] = self.read(curve, link_bytes);
+            [latency_ns, pair.map_or(ns, |[first_ns, last_ns]| (ns * first_ns / last_ns).max(latency_ns))]
+        });
         let scale = |doublings: f64| if across_nodes { doublings } else { doublings.exp2() };
         let [wanted, from, to] = [wanted, from, to].map(scale);
         let across_ranks = |part: usize| match () {
