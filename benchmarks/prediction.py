@@ -1,14 +1,13 @@
 """How well `replay --backend sim` predicts a job on faster links, on slower ones, and on twice the ranks.
 
-    python benchmarks/prediction.py [--backend gloo|nccl] [--part rates|ranks] [--jobs ddp] [--keep FOLDER]
+    python benchmarks/prediction.py [--backend gloo|nccl] [--part rates|ranks] [--jobs ddp] [--mbit 200] [--keep FOLDER]
 
 Each rank is a host of its own: a network namespace on one bridge, whose link out is limited with `tc`. Nothing outside
-is reachable. It needs torch, commtrace, `ip`, `tc`, `unshare` and `nsenter`. A job is recorded once, and each
-prediction is set against the mean step of a real run. The exit code is 1 if one is off by more than its bar.
+is reachable. It needs torch, commtrace, `ip`, `tc`, `unshare` and `nsenter`. Each prediction is set against
+the mean step of a real run, which is recorded too. The exit code is 1 if one is off by more than its bar.
 """
 
 import argparse
-import contextlib
 import ctypes
 import json
 import os
@@ -110,7 +109,7 @@ def sent_bytes() -> int:
 
 
 def run(
-    make: Callable[..., workloads.Step], args: argparse.Namespace, ranks: int, mbit: float, shards: Path | None
+    make: Callable[..., workloads.Step], args: argparse.Namespace, ranks: int, mbit: float, shards: Path
 ) -> tuple[float, float]:
     """The job's mean step in ms, and the share of its rate that the link carried, on rank 0."""
 
@@ -119,7 +118,7 @@ def run(
         become_host(rank, mbit, args.congestion)
         os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="eth0", NCCL_IB_DISABLE="1")
         torch.set_num_threads(1)
-        with commtrace.record(shards) if shards else contextlib.nullcontext():
+        with commtrace.record(shards):
             dist.init_process_group(args.backend)
             step, ends = make(workloads.Job(rank, ranks, device, args.width)), []
             for _ in range(FIRST_STEP + args.steps):
@@ -155,7 +154,7 @@ def judge(part: str, name: str, make: Callable[..., workloads.Step], args: argpa
         trace = folder / f"{index}-{part}-{name}"
         recorded.append(run(make, args, ranks, mbit, trace))
         for value, (count, rate) in arms.items():
-            real = run(make, args, count, rate, args.keep and Path(f"{trace}-{value}"))
+            real = run(make, args, count, rate, Path(f"{trace}-{value}"))
             results[value].append((*real, *predict(trace, option, str(value))))
     recorded_ms, recorded_use = map(statistics.fmean, zip(*recorded, strict=True))
     errors = []
@@ -176,8 +175,8 @@ def main() -> int:
     parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo")
     parser.add_argument("--part", choices=JOBS, action="append")
     parser.add_argument("--jobs", choices=JOBS["rates"], nargs="+")
-    parser.add_argument("--mbit", type=float, default=400, help="the rate for recording; `ranks` runs at half of it")
-    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--mbit", type=float, default=200, help="the rate for recording; `ranks` runs at half of it")
+    parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=1, help="for jobs whose compute varies from run to run")
     parser.add_argument("--congestion", default="reno", help="TCP's; bbr leaves a slow link idle for part of the time")

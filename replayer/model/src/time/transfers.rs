@@ -8,7 +8,6 @@ use std::sync::Arc;
 use commtrace_schemas::{OpKind, Rank};
 use rayon::prelude::*;
 
-use super::eager::{self, Message, Moved};
 use super::launch_times::{self, LaunchTime};
 use super::needs::{Needs, least_need};
 use crate::sim::{Links, Nodes};
@@ -42,7 +41,7 @@ pub struct Recorded {
     /// When its last rank was ready, on rank 0's clock.
     pub(super) arrival_ns: i64,
     /// When its data began to move.
-    start_ns: i64,
+    pub(super) start_ns: i64,
     /// From then until its last taker had it. Absent if it has no times.
     pub total_ns: Option<u64>,
     /// Whether it is in a graph launch that is timed as a whole. The first such op has all that time.
@@ -126,49 +125,6 @@ impl Structure {
         let ready = |member: &Member| member.time(times).ready_ns;
         let last = |id| self.members[self.range(MatchedOpId::new(id))].iter().filter_map(ready).max();
         (0..self.ops.len()).into_par_iter().map(|id| last(id).unwrap_or(i64::MIN)).collect()
-    }
-
-    /// Gives eager messages the time for which they moved before their receivers came.
-    fn settle_eager(&mut self, plan: &Plan, times: &[Vec<LaunchTime>], wire_ns: &mut [u64]) {
-        for sequence in &plan.matched_ops.sequences {
-            let timed = plan.matched_ops.of(sequence).filter(|it| self.ops[it.id.index()].total_ns.is_some());
-            let ops = timed.filter_map(|it| Some((it.id, self.ends(it.id, times)?)));
-            let is_received = |(_, [_, to]): &(_, [Member; 2])| to.needs != Needs::Nothing;
-            let ops =
-                Vec::from_iter(ops.filter(is_received).filter(|(_, [from, _])| from.time(times).ready_ns.is_some()));
-            let launches = |(_, ends): &(_, [Member; 2])| ends.map(|it| (it.rank, it.launch));
-            let batches = || ops.chunk_by(|a, b| launches(a) == launches(b));
-            let message = |batch: &[(MatchedOpId, [Member; 2])]| {
-                let (id, [from, _]) = batch[0];
-                Message {
-                    bytes: batch.iter().map(|(id, _)| self.ops[id.index()].bytes.max(1)).fold(0, u64::saturating_add),
-                    sent_ns: from.time(times).ready_ns.unwrap_or(i64::MIN),
-                    arrival_ns: self.ops[id.index()].arrival_ns,
-                    seen_ns: self.ops[id.index()].total_ns.unwrap_or(0),
-                    is_buffered: batch.iter().all(|(_, [from, _])| from.needs == Needs::Nothing),
-                }
-            };
-            let messages = Vec::from_iter(batches().map(message));
-            for ((batch, message), moved) in batches().zip(&messages).zip(eager::moves(&messages)) {
-                let Moved::Eagerly { mut start_ns, wire_ns: all_ns } = moved else {
-                    batch.iter().for_each(|(id, _)| self.ops[id.index()].may_be_hidden &= moved == Moved::Unknown);
-                    continue;
-                };
-                let ready_ns = start_ns.saturating_add_unsigned(all_ns).max(message.arrival_ns);
-                let tail_ns = message.arrival_ns.saturating_add_unsigned(message.seen_ns).saturating_sub(ready_ns);
-                for &(id, [from, to]) in batch {
-                    let (range, op) = (self.range(id), &mut self.ops[id.index()]);
-                    let ns = (all_ns as f64 * op.bytes.max(1) as f64 / message.bytes as f64) as u64;
-                    (op.eager_sender, op.start_ns, op.may_be_hidden) = (Some(from.position), start_ns, false);
-                    (op.total_ns, wire_ns[id.index()]) = (Some(ns.saturating_add_signed(tail_ns)), ns);
-                    start_ns = start_ns.saturating_add_unsigned(ns);
-                    self.members[range]
-                        .iter_mut()
-                        .filter(|it| it.position == to.position)
-                        .for_each(|it| it.needs = Needs::Data);
-                }
-            }
-        }
     }
 }
 
