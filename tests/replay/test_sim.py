@@ -95,9 +95,10 @@ def test_overhead_is_no_bandwidth_though_no_tiny_op_shows_it(tmp_path):
     assert step_ms(trace, "--bandwidth-scale", 0.25) == pytest.approx(40 + 400 + 5.3, abs=0.4)
 
 
-def test_a_delay_of_a_few_ops_is_no_bandwidth(tmp_path):
-    trace = gpu_run([[Call(transfer_ms=50 if step % 4 == 3 else 2.1), TINY] for step in range(13)]).save(tmp_path)
-    assert step_ms(trace, "--bandwidth-scale", 0.25) == pytest.approx(step_ms(trace) + 0.3, abs=0.1)
+@pytest.mark.parametrize(("usual_ms", "more_ms"), [(2.5, 0), (5, 3 * (5 - 2))])
+def test_a_delay_of_a_few_ops_is_no_bandwidth(tmp_path, usual_ms, more_ms):
+    trace = gpu_run([[Call(transfer_ms=50 if step % 4 == 3 else usual_ms), TINY] for step in range(13)]).save(tmp_path)
+    assert step_ms(trace, "--bandwidth-scale", 0.25) - step_ms(trace) == pytest.approx(more_ms, rel=0.1)
 
 
 def test_turns_on_a_shared_gpu_are_no_bandwidth(tmp_path):

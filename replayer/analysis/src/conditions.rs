@@ -64,7 +64,7 @@ pub struct Turns {
 }
 
 impl Turns {
-    /// As measured on an H100 and an H200.
+    /// As measured on an H200.
     const TURN_NS: f64 = 2.3e6;
 
     pub fn of(job: &Job) -> Option<Self> {

@@ -8,6 +8,8 @@ use rustc_hash::FxHashMap;
 
 /// How many times as long a byte may take as in a quick, large op. NCCL's protocol for small ones sends twice the bytes.
 const MOST_COST: f64 = 2.0;
+/// A latency often rests on one or two ops. An op within this factor of it shows no cost of its bytes.
+const LATENCY_ERROR: f64 = 1.5;
 
 pub(super) struct Bandwidth<'a> {
     job: &'a Job,
@@ -67,7 +69,7 @@ impl<'a> Bandwidth<'a> {
         // What its bytes do not explain is overhead, or a delay on a host.
         let quick = self.quick.get(&(self.plan.matched(id).sequence_index, op.kind)).zip(self.alone.total_ns(id));
         let most = quick.map_or(1.0, |(quick, own_ns)| {
-            MOST_COST * op.bytes as f64 * (quick.ns - latency_ns) / quick.bytes / own_ns as f64
+            MOST_COST * op.bytes as f64 * (quick.ns - LATENCY_ERROR * latency_ns) / quick.bytes / own_ns as f64
         });
         (1.0 - latency_ns / ns).min(most).max(0.0)
     }

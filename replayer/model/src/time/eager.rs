@@ -1,9 +1,9 @@
 //! Messages that move before their receiver is there.
 //!
-//! A sender that is done before its data has arrived has left it in a buffer. Over sockets and NVLink the data then
-//! moves at once, behind the message before, and a late receiver shows only what was left of it. Over InfiniBand it
-//! waits for the receiver. The messages whose receiver came first give the usual time, and the others tell which of
-//! the two fits. One that moved unseen is taken to have had the usual time.
+//! A sender that is done before its data has arrived has left it in a buffer. Over sockets the data then moves at
+//! once, behind the message before, and a late receiver shows only what was left of it. Other transports may wait for
+//! the receiver. The messages whose receiver came first give the usual time, and the others tell which of the two
+//! fits. One that moved unseen is taken to have had the usual time.
 
 use commtrace_schemas::Rank;
 use rustc_hash::FxHashMap;
