@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use commtrace_schemas::OpKind;
 
 use crate::sim::Nodes;
-use crate::{Job, MatchedOpId, Plan, Transfers};
+use crate::{MatchedOpId, Plan, Transfers};
 
 /// How far off a time may be, as a share: for one that was measured, and more for each step away from that.
 pub const DOUBT_MEASURED: f64 = 0.05;
@@ -118,17 +118,17 @@ impl Network {
     }
 
     /// Adds a run's ops, with the times of [`Transfers::alone`].
-    pub fn add_run(&mut self, job: &Job, plan: &Plan, alone: &Transfers, nodes: &Nodes) {
+    pub fn add_run(&mut self, plan: &Plan, alone: &Transfers, nodes: &Nodes) {
         let shapes = OpShape::of_sequences(plan, nodes);
         let is_sound = |id: &MatchedOpId| plan.matched(*id).is_full() && !alone.op(*id).is_in_graph;
         // A first op takes too long, and one that may have moved unseen too short.
         let is_usual = |id: &MatchedOpId| !plan.matched(*id).is_first && !alone.op(*id).may_be_hidden;
         let has_usual = alone.ids().filter(is_sound).any(|id| is_usual(&id));
         for id in alone.ids().filter(is_sound).filter(|id| !has_usual || is_usual(id)) {
-            let (op, matched, Some(ns)) = (alone.op(id), plan.matched(id), alone.total_ns(id)) else { continue };
-            let shape = OpShape { kind: op.kind, ..shapes[matched.sequence_index] };
+            let (op, Some(ns)) = (alone.op(id), alone.total_ns(id)) else { continue };
+            let shape = OpShape { kind: op.kind, ..shapes[plan.matched(id).sequence_index] };
             self.add(shape, op.bytes, ns as f64);
-            if shape.ranks == 2 && job.runs_on_host(plan.comm(matched.comm).pg_id) {
+            if shape.ranks == 2 && op.is_on_host {
                 let [first_ns, last_ns] = self.gloo_pairs.entry(shape).or_default();
                 (*first_ns, *last_ns) = (*first_ns + alone.wire_ns[id.index()] as f64, *last_ns + ns as f64);
             }

@@ -1,16 +1,14 @@
 //! The text of `why`.
 
 use commtrace_analysis::fold_numbers;
-use commtrace_analysis::why::{Cause, Kind, PathPart, Spent, Why, some_ranks};
+use commtrace_analysis::why::{Cause, Kind, PathPart, Spent, Why, listed, some_ranks};
 
 use crate::findings::paragraph;
 use crate::table::short_table;
-use crate::units::{count, ms, step_source, step_time};
+use crate::units::{ms, step_source, step_time};
 use crate::{plain, ranks};
 
 const MAX_PATH_ROWS: usize = 8;
-/// More hosts, or more stretches of steps, are only counted.
-const MAX_LISTED: usize = 8;
 
 pub fn text(why: &Why) -> String {
     let mean_ms = why.step_time.mean_step_ms.unwrap_or(0.0);
@@ -75,10 +73,6 @@ pub(crate) fn path_ranks(part: &PathPart) -> String {
 pub(crate) fn step_list(steps: &[usize]) -> String {
     let folded = fold_numbers(steps.iter().copied());
     listed(format!("step{} {folded}", if steps.len() == 1 { "" } else { "s" }), steps.len(), "step")
-}
-
-fn listed(text: String, number: usize, noun: &str) -> String {
-    if text.split(", ").count() > MAX_LISTED { count(number, noun) } else { text }
 }
 
 pub(crate) fn path_part(PathPart { spent, kind, site, line, .. }: &PathPart) -> String {

@@ -128,6 +128,11 @@ impl Kind {
 
 /// `ranks 8-15`, or `40 ranks` where they are too scattered to list.
 pub fn some_ranks(all: &[Rank]) -> String {
-    const MOST_RUNS: usize = 8;
-    Some(ranks(all)).filter(|text| text.split(", ").count() <= MOST_RUNS).unwrap_or_else(|| count(all.len(), "rank"))
+    listed(ranks(all), all.len(), "rank")
+}
+
+/// A list of `number` things, or only how many they are where it is too long.
+pub fn listed(text: String, number: usize, noun: &str) -> String {
+    const MAX_LISTED: usize = 8;
+    if text.split(", ").count() > MAX_LISTED { count(number, noun) } else { text }
 }

@@ -19,7 +19,7 @@ mod slow_transfers;
 mod study;
 mod unseen_waits;
 
-pub use cause::{Cause, Kind, some_ranks};
+pub use cause::{Cause, Kind, listed, some_ranks};
 use commtrace_model::{Job, StepRange};
 use commtrace_schemas::{Origin, StepSource};
 use edit::Edit;

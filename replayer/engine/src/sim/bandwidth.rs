@@ -12,7 +12,6 @@ const MOST_COST: f64 = 2.0;
 const LATENCY_ERROR: f64 = 1.5;
 
 pub(super) struct Bandwidth<'a> {
-    job: &'a Job,
     plan: &'a Plan,
     alone: &'a Transfers,
     turns: Option<Turns>,
@@ -28,7 +27,7 @@ struct Sample {
 
 impl<'a> Bandwidth<'a> {
     /// Takes [`Transfers::alone`].
-    pub fn new(job: &'a Job, plan: &'a Plan, alone: &'a Transfers) -> Self {
+    pub fn new(job: &Job, plan: &'a Plan, alone: &'a Transfers) -> Self {
         let mut samples = FxHashMap::<_, Vec<Sample>>::default();
         for (id, op) in alone.ids().map(|id| (id, alone.op(id))).filter(|(_, op)| !op.is_in_graph && !op.may_be_hidden)
         {
@@ -44,11 +43,11 @@ impl<'a> Bandwidth<'a> {
                 *samples.select_nth_unstable_by(quartile, |a, b| (a.ns / a.bytes).total_cmp(&(b.ns / b.bytes))).1,
             ))
         };
-        Self { job, plan, alone, turns: Turns::of(job), quick: samples.into_iter().filter_map(quick).collect() }
+        Self { plan, alone, turns: Turns::of(job), quick: samples.into_iter().filter_map(quick).collect() }
     }
 
     fn turns(&self, id: MatchedOpId) -> Option<Turns> {
-        self.turns.filter(|_| !self.job.runs_on_host(self.plan.comm(self.plan.matched(id).comm).pg_id))
+        self.turns.filter(|_| !self.alone.op(id).is_on_host)
     }
 
     /// Whether it took no longer than its ranks' turns on a shared GPU do, so that it shows nothing of the network.

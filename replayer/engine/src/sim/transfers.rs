@@ -32,7 +32,7 @@ fn recorded(job: &Job, plan: &Plan) -> Transfers {
 pub fn add_trace(network: &mut Network, job: &Job) {
     let plan = Plan::new(job, &Options::default());
     let nodes = Nodes::of_job(job);
-    network.add_run(job, &plan, &recorded(job, &plan).alone(&plan, &nodes), &nodes);
+    network.add_run(&plan, &recorded(job, &plan).alone(&plan, &nodes), &nodes);
 }
 
 impl Estimates {
@@ -41,7 +41,7 @@ impl Estimates {
         let mut own = Network::default();
         let has_own_times = backend.network.is_none() || backend.is_own_network;
         let alone = has_own_times.then(|| recorded.alone(plan, nodes));
-        alone.iter().for_each(|alone| own.add_run(job, plan, alone, nodes));
+        alone.iter().for_each(|alone| own.add_run(plan, alone, nodes));
         let (network, shapes) = (backend.network.as_deref().unwrap_or(&own), OpShape::of_sequences(plan, nodes));
         let shape = |id| OpShape { kind: recorded.op(id).kind, ..shapes[plan.matched(id).sequence_index] };
         let keeps_own = |id| {

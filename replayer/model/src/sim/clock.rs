@@ -240,10 +240,11 @@ impl<F: FnMut(u64, Rank, Happening)> Clock<'_, F> {
                     self.hosts[rank.index()].queues[launch.queue.index()].ready = Some((id, now));
                     self.meet_one(rank, id);
                     for part in &launch.parts {
-                        if transfers.root(part.matched) == Some(part.position) {
+                        let op = transfers.op(part.matched);
+                        if op.root == Some(part.position) {
                             self.meet(part.matched, Needs::Root);
                         }
-                        if transfers.op(part.matched).eager_sender == Some(part.position) {
+                        if op.eager_sender == Some(part.position) {
                             self.send(part.matched);
                         }
                     }

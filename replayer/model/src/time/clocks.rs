@@ -1,8 +1,8 @@
 //! Puts all ranks' times on rank 0's clock.
 //!
 //! Ranks on one host share a clock. Between hosts, the job's own ops tell the offset, so the recorder has to send
-//! nothing: the ranks of a collective complete it at nearly the same time, and none that needs another's data does so before
-//! that one is ready. An offset is taken afresh from each run of ops, which follows the clocks' drift.
+//! nothing: the ranks of a collective complete it at nearly the same time, and none that needs another's data does so
+//! before that one is ready. An offset is taken afresh from each run of ops, which follows the clocks' drift.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};

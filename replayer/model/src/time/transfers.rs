@@ -46,11 +46,13 @@ pub struct Recorded {
     pub total_ns: Option<u64>,
     /// Whether it is in a graph launch that is timed as a whole. The first such op has all that time.
     pub is_in_graph: bool,
+    /// Whether its group runs on the host, as gloo's do.
+    pub is_on_host: bool,
     /// Whether a rank was done before the last one came, so that the data may have been there by then.
     pub is_buffered: bool,
     /// Whether some of its time may have passed unseen before its last rank came.
     pub may_be_hidden: bool,
-    pub(super) root: Option<u32>,
+    pub(crate) root: Option<u32>,
     /// The position of its sender, if its data moves as soon as that is ready.
     pub(crate) eager_sender: Option<u32>,
 }
@@ -109,6 +111,7 @@ impl Structure {
                 may_be_hidden: false,
                 eager_sender: None,
                 is_in_graph: history.call(first.call).segment.is_opaque(),
+                is_on_host: job.runs_on_host(pg_id),
                 root: op.root.and_then(|root| job.position(pg_id, root)).map(|position| position as u32),
             }
         };
@@ -202,11 +205,6 @@ impl Transfers {
     #[inline]
     pub(crate) fn members(&self, id: MatchedOpId) -> &[Member] {
         &self.structure.members[self.structure.range(id)]
-    }
-
-    #[inline]
-    pub(crate) fn root(&self, id: MatchedOpId) -> Option<u32> {
-        self.op(id).root
     }
 
     pub(crate) fn need_counts(&self, rank: Rank) -> Vec<u32> {
