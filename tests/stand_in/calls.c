@@ -52,6 +52,7 @@ static Task new_task(const Call *call) {
 
 // The calls of a batch that share a stream make progress together.
 void launch_batch(Batch *batch) {
+    keep_in_graph(batch);
     Call *end = batch->calls + batch->count;
     for (Call *first = batch->calls; first < end; first++) {
         if (!first->comm || first->is_captured) continue;

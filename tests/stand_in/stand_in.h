@@ -47,6 +47,7 @@ void take_memory(size_t bytes);
 // streams.c
 typedef struct Stream Stream;
 typedef struct Event Event;
+typedef struct Graph Graph;
 // Does what can be done now of a piece of work, and says whether it is finished.
 typedef bool Attempt(void *work, Stream *stream);
 // A handle may also be that of the default stream.
@@ -94,6 +95,10 @@ bool is_p2p(const Call *call);
 // Puts the calls on their streams, and frees the batch.
 void launch_batch(Batch *batch);
 
+// graphs.c
+// Keeps a batch that the runtime has captured, for the launches of its graph.
+void keep_in_graph(const Batch *batch);
+
 // mail.c
 typedef struct { uint64_t comm; char channel; int number, from, to; } Address;
 void post(Address address, const void *bytes, size_t size);
@@ -136,13 +141,17 @@ int cuEventElapsedTime(float *ms, Event *start, Event *end);
 int cuEventQuery(Event *event);
 int cuEventRecord(Event *event, Stream *stream);
 int cuEventSynchronize(Event *event);
+int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph);
+int cuGraphLaunch(Graph *graph);
 int cuMemAlloc_v2(char **address, size_t bytes);
 int cuMemGetInfo_v2(size_t *free, size_t *total);
 int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes, Stream *stream);
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, Stream *stream);
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, Stream *stream);
 int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, Stream *stream);
+int cuStreamBeginCapture_v2(Stream *stream);
 int cuStreamCreateWithPriority(Stream **stream, unsigned flags, int priority);
+int cuStreamEndCapture(Stream *stream, Graph **graph);
 int cuStreamGetCaptureInfo_v2(Stream *stream, int *status, uint64_t *id);
 int cuStreamGetPriority(Stream *stream, int *priority);
 int cuStreamQuery(Stream *stream);

@@ -146,7 +146,7 @@ int cuStreamWaitEvent(Stream *handle, Event *event) {
 bool is_capturing(Stream *stream) { return capture && stream_of(stream)->capture == capture; }
 
 bool capture_op(Stream *stream) {
-    if (is_capturing(stream)) stream_of(stream)->ops |= 1UL << captured_ops++;
+    if (is_capturing(stream)) stream_of(stream)->ops |= 1UL << captured_ops++ % 64;
     return !capture || is_capturing(stream);
 }
 
@@ -162,12 +162,12 @@ int cuStreamGetCaptureInfo_v2(Stream *stream, int *status, uint64_t *id) {
     return OK;
 }
 
-typedef struct { int ops; } Graph;
+struct Graph { int ops; };
 
 int cuStreamEndCapture(Stream *stream, Graph **graph) {
     capture = 0;
     if (graph) *graph = NEW(Graph, captured_ops);
-    return stream->ops == (1UL << captured_ops) - 1 ? OK : UNJOINED;
+    return stream->ops == (captured_ops < 64 ? (1UL << captured_ops) - 1 : ~0UL) ? OK : UNJOINED;
 }
 
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph) {
