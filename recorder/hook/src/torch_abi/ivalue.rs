@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use commtrace_schemas::Dtype;
 use pyo3::prelude::*;
 
+use super::returned::Returned;
 use super::symbol;
 use crate::forms::{Location, Tensor, Value};
 
@@ -69,8 +70,8 @@ struct Api {
     data: Getter<u64>,
     /// What an `IValue` holds in place of a null pointer.
     null: usize,
-    /// `torch::jit::toPyObject`, which moves from its argument and returns through a hidden pointer.
-    to_python: unsafe extern "C-unwind" fn(*mut *mut pyo3::ffi::PyObject, *mut IValue),
+    /// `torch::jit::toPyObject`, which moves from its argument.
+    to_python: unsafe extern "C-unwind" fn(*mut IValue) -> Returned,
 }
 
 static API: OnceLock<Api> = OnceLock::new();
@@ -113,13 +114,12 @@ impl IValue {
 
     /// A boxed custom class as a `torch.ScriptObject`.
     pub fn to_python<'py>(mut self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
-        let (object, mut result) = (self.pointer(tag::OBJECT)?, std::ptr::null_mut());
+        let object = self.pointer(tag::OBJECT)?;
         // SAFETY: the count that is added here makes `self` an owner, which the callee then moves from. The result is
         // a new reference, and the GIL is held.
         unsafe {
             (*((object + offset::REFERENCE_COUNTS) as *const AtomicU64)).fetch_add(1, Relaxed);
-            (API.get()?.to_python)(&mut result, &mut self);
-            Bound::from_owned_ptr_or_opt(py, result)
+            Bound::from_owned_ptr_or_opt(py, (API.get()?.to_python)(&mut self).pointer.cast())
         }
     }
 

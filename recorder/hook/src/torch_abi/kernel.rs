@@ -77,8 +77,8 @@ impl Kernels {
     ///
     /// This build of torch must have passed the self-test, or this process must be the self-test.
     pub unsafe fn install(forms: Vec<Form>, backends: Vec<(u64, u16)>) -> Result<Self, String> {
-        if !cfg!(target_arch = "x86_64") {
-            return Err("the native hook is for x86-64".to_owned());
+        if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+            return Err("the native hook is for x86-64 and aarch64".to_owned());
         } else if forms.len() > KERNELS.len() {
             return Err(format!("torch has {} ops, and the native hook has room for {}", forms.len(), KERNELS.len()));
         }

@@ -8,6 +8,7 @@
 //! - [`ivalue`] reads that kernel's arguments.
 //! - [`work`] points each `Work` that an op returns at a copy of its vtable, in which the ways to wait are ours.
 //!   [`work_class`] first checks each class, by what [`loaded`] can read of it without a crash.
+//! - [`returned`] is how a C++ function returns a smart pointer, in which alone x86-64 and aarch64 differ.
 //! - [`end_event`] borrows from such a `Work` the CUDA event that follows its op.
 //! - [`gpu`] takes the callbacks that torch offers to its CUDA sanitizer: every event, stream wait and host sync.
 //!
@@ -21,6 +22,7 @@ pub mod gpu;
 mod ivalue;
 pub mod kernel;
 mod loaded;
+mod returned;
 mod work;
 mod work_class;
 

@@ -1,5 +1,6 @@
 //! Sees the waits on a `c10d::Work`, also those made from C++.
 
+use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -9,6 +10,7 @@ use commtrace_recorder::device::Loan;
 use commtrace_schemas::{Rank, Unseen};
 
 use super::end_event::EndEvent;
+use super::returned::{Returned, as_method};
 use super::work_class::{Base, SLOTS, Table};
 use crate::call::Handle;
 use crate::session::Session;
@@ -50,7 +52,7 @@ pub fn link() -> Result<(), String> {
 pub unsafe fn adopt(work: usize, handle: Arc<Handle>) {
     // SAFETY: the word is the object's.
     let vtable = unsafe { &*(work as *const AtomicUsize) };
-    match &class_of(vtable.load(Relaxed) as *const usize).copy {
+    match &class_of(vtable.load(Acquire) as *const usize).copy {
         Ok(copy) => {
             handle.session.works.lock().insert(work, handle);
             // The backend's threads may be calling through it, and find the same behaviour on either side of this.
@@ -94,7 +96,7 @@ fn meet_class(original: *const usize, head: *mut Class) -> &'static Class {
     let copy = base.check(original as usize).map(|Table { prefix, mut slots }| {
         slots[DELETING_DESTRUCTOR] = delete as *const () as usize;
         slots[base.wait] = wait as *const () as usize;
-        slots[base.get_future] = get_future as *const () as usize;
+        slots[base.get_future] = as_method!(get_future);
         slots[base.is_completed] = is_completed as *const () as usize;
         &*Box::leak(Box::new(Vtable { original, prefix, slots }))
     });
@@ -153,13 +155,15 @@ unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
     completed
 }
 
-/// On x86-64, the hidden pointer for the result comes before `this`.
-unsafe extern "C-unwind" fn get_future(result: usize, work: usize) -> usize {
+unsafe extern "C-unwind" fn get_future(result: *mut *mut c_void, work: usize) -> *mut *mut c_void {
     with_handle(work, Handle::take_future);
     let _call = for_job(|session| Some(session.enter_get_future()));
-    // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
-    let get_future = unsafe { original::<extern "C-unwind" fn(usize, usize) -> usize>(work, BASE.wait().get_future) };
-    get_future(result, work)
+    // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type, whose
+    // caller has room for the pointer to a future.
+    unsafe {
+        result.write(original::<extern "C-unwind" fn(usize) -> Returned>(work, BASE.wait().get_future)(work).pointer);
+    }
+    result
 }
 
 unsafe extern "C-unwind" fn is_completed(work: usize) -> bool {
