@@ -2,7 +2,7 @@
 
 from commtrace._custom import CustomOp, Followed, custom_op
 from commtrace._native import VERSION as __version__
-from commtrace._recording import is_recording, mark_idle, record, step
+from commtrace._recording import idle, is_recording, mark_idle, record, step
 from commtrace._trace import End, Frame, Group, Key, Op, RankTrace, Trace, Wait, load
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Wait",
     "__version__",
     "custom_op",
+    "idle",
     "is_recording",
     "load",
     "mark_idle",

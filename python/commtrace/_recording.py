@@ -6,12 +6,13 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from commtrace import _children, _direct, _native
 from commtrace._exits import Failure
-from commtrace._guard import contained, warn
+from commtrace._guard import contained, printable, warn
 from commtrace._imports import AfterImport
 from commtrace._patches import Patches
 from commtrace._settings import Settings, step_range
@@ -161,11 +162,42 @@ def is_recording() -> bool:
     return session() is not None and not sys.modules["torch"].compiler.is_dynamo_compiling() and _native.is_recording()
 
 
-def step() -> None:
-    """Mark the end of a step. It does nothing when the process is not being recorded."""
+def step(
+    *,
+    phase: Literal["prefill", "decode", "mixed", "idle"] | None = None,
+    graph_mode: Literal["none", "piecewise", "full"] | None = None,
+    tokens: int | None = None,
+) -> None:
+    """Mark the end of a step. Reports keep steps of different phases, graph modes and numbers of tokens apart.
+
+    It does nothing when the process is not being recorded, but a bad argument raises ValueError either way.
+    """
     # In a compiled region the mark would break the graph.
-    if _current and _current.session and not sys.modules["torch"].compiler.is_dynamo_compiling():
-        _native.step()
+    if _is_compiling():
+        return
+    _native.check_step(phase, graph_mode)
+    if tokens is not None and not (isinstance(tokens, Integral) and 0 <= tokens < 2**64):
+        raise ValueError(f"tokens must be an integer that is not negative, not {tokens!r}")
+    if session():
+        _native.step(phase, graph_mode, tokens)
+
+
+@contextmanager
+def idle(what: str = "its queue") -> Iterator[None]:
+    """Say that the block waits for work on `what`. However long that takes, it is part of no step, and no hang."""
+    is_marked = is_recording()
+    try:
+        if is_marked:
+            _native.enter_idle(printable(str(what)))
+        yield
+    finally:
+        if is_marked:
+            _native.leave_idle()
+
+
+def _is_compiling() -> bool:
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and bool(compiler.is_dynamo_compiling())
 
 
 def mark_idle(group: object) -> None:

@@ -111,6 +111,8 @@ class End:
     exception: str | None = None
     traceback: tuple[Frame, ...] = ()
     reason: str | None = None
+    idle_ns: int | None = None
+    """For how long by then it had been waiting for work."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ pub use signature::{Difference, Signature};
 pub use site::{Library, Operation, Site};
 pub use stream::Entry;
 pub use trace::Trace;
-pub use vocabulary::{Dtype, EndState, HostSpanKind, Init, OpKind, Origin, ReduceOp, StepSource, Throttle, Unseen};
+pub use vocabulary::{
+    Dtype, EndState, GraphMode, HostSpanKind, Init, OpKind, Origin, ReduceOp, StepPhase, StepSource, Throttle, Unseen,
+};
 
 /// The version of the format that this release writes. It is apart from the release's own version.
 pub const FORMAT_VERSION: u32 = 2;

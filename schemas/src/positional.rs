@@ -133,7 +133,8 @@ macro_rules! words {
         }
 
         impl $name {
-            const WORDS: &[&str] = &["unknown", $($word,)*];
+            /// `unknown` is the first.
+            pub const WORDS: &[&str] = &["unknown", $($word,)*];
 
             pub fn name(self) -> &'static str {
                 match self {

@@ -77,6 +77,8 @@ words! {
         2 "gc" Gc,
         3 "input" Input,
         4 "compile" Compile,
+        /// A wait for work, with any ops that are part of it.
+        5 "idle" Idle,
     }
 
     /// Why a GPU's clocks are held down.
@@ -99,8 +101,25 @@ words! {
         1 "user" User,
         2 "optimizer" Optimizer,
         3 "pattern" Pattern,
-        /// A training framework's own step, or a profiler's.
+        /// A training framework's own step, a server's forward pass, or a profiler's step.
         4 "framework" Framework,
+    }
+
+    /// What a forward pass of a server works on.
+    StepPhase {
+        1 "prefill" Prefill,
+        2 "decode" Decode,
+        /// Prefills and decodes in one batch.
+        3 "mixed" Mixed,
+        /// No request: it only takes part in the ops of data-parallel peers.
+        4 "idle" Idle,
+    }
+
+    /// How much of a forward pass runs as graphs.
+    GraphMode {
+        1 "none" None,
+        2 "piecewise" Piecewise,
+        3 "full" Full,
     }
 
     /// How a rank ended, or how it stood when the trace was taken.

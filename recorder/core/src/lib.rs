@@ -23,6 +23,7 @@ mod ending;
 pub mod environment;
 mod graphs;
 mod groups;
+mod idle;
 mod log;
 mod monitor;
 mod neighbour;

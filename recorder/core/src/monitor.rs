@@ -33,8 +33,9 @@ pub trait StackSource: Send + Sync {
 pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
     let (mut standstill, mut activity) = (Standstill::default(), Activity::default());
     while recorder.is_active() {
-        let still_ns = update_statuses(recorder);
-        still_ns.into_iter().for_each(|since_ns| standstill.save_if_due(since_ns, recorder, stacks));
+        recorder.update_idle();
+        let still = update_statuses(recorder);
+        still.into_iter().for_each(|still| standstill.save_if_due(still, recorder, stacks));
         update_quiet(recorder, &mut activity);
         // The pause is for the last step mark's marker, which is set just after the mark.
         let was_past_range = recorder.settings.hang_timeout.is_none() && recorder.state().log.is_past_range();
@@ -45,26 +46,36 @@ pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
     }
 }
 
-/// Returns the time since which the rank, or one of its groups, has stood still.
-fn update_statuses(recorder: &Recorder) -> Option<u64> {
+/// The time since which the rank, or one of its groups, has stood still.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Still {
+    since_ns: u64,
+    /// Whether it only waits for work, which never becomes a stall.
+    is_idle: bool,
+}
+
+fn update_statuses(recorder: &Recorder) -> Option<Still> {
     let grace_ns = GRACE.min(recorder.settings.stall_after).as_nanos() as u64;
     let (mut state, now) = (recorder.state(), now_ns());
     state.sort_threads();
-    let mut still_ns = state.worked_ns();
+    let mut first_stuck_ns = None::<u64>;
     for (world, shard) in state.log.worlds().filter_map(|world| Some((world, state.log.shard(world)?))) {
         let stuck_ns = state.stuck_since(world).filter(|since| now.saturating_sub(*since) >= grace_ns);
         shard.writer.status().beat();
         shard.writer.status().set_stuck_since(stuck_ns);
-        still_ns = still_ns.min(stuck_ns.unwrap_or(u64::MAX));
+        first_stuck_ns = first_stuck_ns.into_iter().chain(stuck_ns).min();
     }
-    (!state.is_idling()).then_some(still_ns)
+    let idle_ns = state.threads.idle.since_ns().filter(|_| first_stuck_ns.is_none());
+    let since_ns = idle_ns.unwrap_or(state.worked_ns().min(first_stuck_ns.unwrap_or(u64::MAX)));
+    (!state.is_idling()).then_some(Still { since_ns, is_idle: idle_ns.is_some() })
 }
 
 /// A rank that idles as it is meant to, or that is done with its groups, may be as quiet as it likes.
 fn update_quiet(recorder: &Recorder, activity: &mut Activity) {
     let state = recorder.state();
-    let is_at_work =
-        !state.is_idling() && state.groups.iter().any(|group| !group.is_destroyed && state.is_member(group));
+    let is_at_work = !state.is_idling()
+        && state.threads.idle.since_ns().is_none()
+        && state.groups.iter().any(|group| !group.is_destroyed && state.is_member(group));
     let moved_ns = if is_at_work { state.worked_ns() } else { now_ns() };
     drop(state);
     let since_ns = activity.quiet_since(moved_ns, now_ns());
@@ -74,7 +85,7 @@ fn update_quiet(recorder: &Recorder, activity: &mut Activity) {
 /// What has been saved of the present standstill.
 #[derive(Default)]
 struct Standstill {
-    since_ns: u64,
+    still: Still,
     due_ns: u64,
     saves: u32,
     /// The stacks that were saved last, and when the job had last moved by then.
@@ -85,14 +96,19 @@ struct Standstill {
 }
 
 impl Standstill {
-    fn save_if_due(&mut self, since_ns: u64, recorder: &Recorder, stacks: &dyn StackSource) {
+    fn save_if_due(
+        &mut self,
+        still @ Still { since_ns, is_idle }: Still,
+        recorder: &Recorder,
+        stacks: &dyn StackSource,
+    ) {
         let pause_ns = recorder.settings.stall_after.as_nanos() as u64;
-        if since_ns != self.since_ns {
+        if still != self.still {
             let (due_ns, early_clock_ns) = (since_ns.saturating_add(pause_ns), self.early_clock_ns);
-            *self = Self { since_ns, due_ns, early_clock_ns, ..Self::default() };
+            *self = Self { still, due_ns, early_clock_ns, ..Self::default() };
         }
         let now = now_ns();
-        let early = now < self.due_ns;
+        let early = is_idle || now < self.due_ns;
         let has_credit = self.early_clock_ns < now + EARLY_SAVES * EARLY_PERIOD_NS;
         if early && (self.is_saved_early || self.saves > 0 || now < since_ns + EARLY_NS || !has_credit) {
             return;

@@ -30,7 +30,7 @@ pub struct Stepper {
 impl Recorder {
     /// Marks the end of a step.
     pub fn step(&self, source: StepSource, caller: Caller) {
-        self.mark(source, None, caller);
+        self.mark(Step { source, ..Step::default() }, caller);
     }
 
     /// Marks the end of a step, or of a further part of one.
@@ -38,13 +38,15 @@ impl Recorder {
         let is_timed = stepper.source == StepSource::Optimizer && self.state().rounds.goes_by_time();
         let clock = Clock { now_ns: now_ns(), preempted_ns: is_timed.then(preempted_ns).flatten() };
         let same_step = self.state().rounds.is_same_step(stepper, caller.thread, clock);
-        self.mark(stepper.source, same_step, caller);
+        self.mark(Step { source: stepper.source, same_step, ..Step::default() }, caller);
     }
 
-    fn mark(&self, source: StepSource, same_step: Option<bool>, Caller { thread, stream, .. }: Caller) {
+    /// Writes a mark, with the caller's thread and stream.
+    pub fn mark(&self, step: Step, Caller { thread, stream, .. }: Caller) {
         let place = self.place(stream);
         let (was_timed, mut state) = (self.times_device(), self.state());
-        let call_ns = state.log.write_call(&Step { source, thread, stream: place.stream, same_step }.into());
+        self.end_waits(&mut state);
+        let call_ns = state.log.write_call(&Step { thread, stream: place.stream, ..step }.into());
         state.threads.moved(thread, call_ns).trains = true;
         state.log.follow_range();
         drop(state);

@@ -5,6 +5,7 @@ use commtrace_schemas::{Handling, PgId, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
 use crate::Recorder;
+use crate::idle::Idle;
 use crate::log::Log;
 
 /// A `pthread_t`. The system reuses these, and so does the recorder, which keeps its memory flat.
@@ -22,6 +23,7 @@ pub(crate) struct Threads {
     ids: FxHashMap<OsThread, ThreadId>,
     names: FxHashMap<OsThread, String>,
     pub states: Vec<ThreadState>,
+    pub idle: Idle,
 }
 
 #[derive(Default)]
@@ -67,7 +69,8 @@ impl Blocker {
 
 impl Threads {
     pub fn new(main: OsThread, log: &mut Log) -> Self {
-        let mut threads = Self { ids: FxHashMap::default(), names: FxHashMap::default(), states: Vec::new() };
+        let (ids, names, states, idle) = Default::default();
+        let mut threads = Self { ids, names, states, idle };
         threads.id(main, None, log);
         threads
     }
@@ -88,8 +91,9 @@ impl Threads {
         (id, self.names.get(&thread).or_else(|| self.states[id?.index()].record.name.as_ref()).cloned())
     }
 
+    /// For sampling its stack, which says nothing while the rank waits for work.
     pub fn os_thread(&self, thread: ThreadId) -> Option<OsThread> {
-        self.ids.iter().find(|&(_, &id)| id == thread).map(|(&os_thread, _)| os_thread)
+        self.ids.iter().find(|&(_, &id)| id == thread && !self.idle.is_waiting()).map(|(&os_thread, _)| os_thread)
     }
 
     pub fn set_caller(&mut self, thread: ThreadId, caller: ThreadId, log: &mut Log) {
@@ -107,8 +111,11 @@ impl Threads {
         state
     }
 
+    /// Without those that are part of a wait for work.
     pub fn all_calls(&self) -> impl Iterator<Item = &OpenCall> {
-        self.states.iter().flat_map(|state| &state.calls)
+        self.states
+            .iter()
+            .flat_map(|state| state.calls.iter().filter(|call| !self.idle.covers(state.record.id, call.since_ns)))
     }
 }
 

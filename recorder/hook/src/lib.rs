@@ -25,7 +25,7 @@ mod _native {
     use crate::api::calls::{
         Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_creation,
         enter_destruction, enter_get_future, enter_launch, enter_op, enter_stream_wait, enter_wait, expect_future,
-        launch_block, leave_backward, leave_stream_wait, open_batch, step, stepped, take_last_op, watch_for_op,
+        launch_block, leave_backward, leave_stream_wait, open_batch, stepped, take_last_op, watch_for_op,
     };
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};
@@ -37,6 +37,8 @@ mod _native {
     use crate::api::host_spans::{clock_ns, collecting, compiled, waited_for_input};
     #[pymodule_export]
     use crate::api::latecomer::Latecomer;
+    #[pymodule_export]
+    use crate::api::passes::{begin_pass, check_step, end_pass, enter_idle, leave_idle, step};
     #[pymodule_export]
     use crate::api::reading::{Records, read_trace};
     #[pymodule_export]

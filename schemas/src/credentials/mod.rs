@@ -36,7 +36,7 @@ pub fn strip(record: &mut Record) {
         Record::Run(run) => strip_run(run),
         Record::Process(Process { settings, .. }) => strip_shared(settings, strip_settings),
         Record::Stack(Stack { frames, .. }) | Record::HostSpan(HostSpan { frames, .. }) => strip_frames(frames),
-        Record::Thread(Thread { name, .. }) => name.iter_mut().for_each(text::strip_message),
+        Record::Thread(Thread { name, idles_on, .. }) => name.iter_mut().chain(idles_on).for_each(text::strip_message),
         Record::Note(Note { text }) | Record::Lost(Lost { reason: text }) => text::strip_message(text),
         Record::Stall(Stall { threads, .. }) => {
             strip_shared(threads, |threads| threads.iter_mut().for_each(strip_thread))

@@ -1,6 +1,9 @@
 //! Records of what a rank's host asked for, each written before the call is entered.
 
-use crate::{Dtype, EventId, GraphId, OpKey, OpKind, PgId, Rank, ReduceOp, StackId, StepSource, StreamId, ThreadId};
+use crate::{
+    Dtype, EventId, GraphId, GraphMode, OpKey, OpKind, PgId, Rank, ReduceOp, StackId, StepPhase, StepSource, StreamId,
+    ThreadId,
+};
 
 records! {
     /// A collective, a send or a receive.
@@ -104,6 +107,13 @@ records! {
         /// Whether it ends no further step, but moves the end of the one that the last mark of its source ended, as a second
         /// parameter group's does. Absent if the writer cannot tell.
         same_step: Option<bool>,
+        /// What the step has worked on, if it is a forward pass of a server. `idle` is a pass without a request, which
+        /// only takes part in the ops of data-parallel peers.
+        phase: Option<StepPhase>,
+        /// How much of it ran as graphs.
+        graph_mode: Option<GraphMode>,
+        /// How many tokens it took in.
+        tokens: Option<u64>,
     }
 
     /// A call that creates a group. Ranks that are not members write it too, if they make the call.

@@ -162,6 +162,8 @@ records! {
         /// Whether it runs beside the job's work, on groups of its own, as a heartbeat or a listener does. Its calls are no
         /// progress, and its waits no hang.
         background: bool,
+        /// Where it waits for work, such as a server's message queue.
+        idles_on: Option<String>,
     }
 
     /// A device stream.

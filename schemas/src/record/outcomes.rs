@@ -191,6 +191,8 @@ records! {
         reason: Option<String>,
         /// For how long by then it had neither made a call, nor used the CPU or done I/O to speak of.
         quiet_ns: Option<u64>,
+        /// For how long by then it had been waiting for work. No `host_span` has that wait.
+        idle_ns: Option<u64>,
     }
 }
 

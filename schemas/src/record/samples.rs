@@ -5,7 +5,8 @@ use crate::{Frame, HostSpanKind, ThreadId, Throttle};
 records! {
     /// Time that a thread spent outside the recorded calls. It can come after later calls.
     HostSpan {
-        /// A garbage collection, which stops all threads, a wait for input, a compilation, or samples of the stack.
+        /// A garbage collection, which stops all threads, a wait for input, a compilation, samples of the stack, or a
+        /// wait for work. That is `idle`, and the ops that its thread issues meanwhile are part of it.
         kind: HostSpanKind,
         /// When it began, on the rank's clock. For samples, when the first was taken.
         start_ns: u64,

@@ -134,6 +134,7 @@ impl ShardCopy {
         let changing = header::HEARTBEAT_NS..=header::GONE_NS;
         self.header[changing.clone()].copy_from_slice(&status[changing]);
         self.header[header::QUIET_SINCE_NS] = status[header::QUIET_SINCE_NS];
+        self.header[header::IDLE_SINCE_NS] = status[header::IDLE_SINCE_NS];
         if is_last {
             self.header[header::COPIED_NS] = 0;
         }

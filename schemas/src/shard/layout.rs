@@ -33,6 +33,7 @@ pub(super) mod header {
     /// In a copy that may be behind its spool, when it was taken.
     pub const COPIED_NS: usize = 26;
     pub const QUIET_SINCE_NS: usize = 27;
+    pub const IDLE_SINCE_NS: usize = 28;
 }
 
 pub(super) mod segment {

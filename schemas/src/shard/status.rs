@@ -28,6 +28,11 @@ impl Status {
         self.set(header::QUIET_SINCE_NS, t_ns.unwrap_or(0));
     }
 
+    /// Says since when the rank has been waiting for work, or that it is not.
+    pub fn set_idle_since(&self, t_ns: Option<u64>) {
+        self.set(header::IDLE_SINCE_NS, t_ns.unwrap_or(0));
+    }
+
     /// Counts ops that have completed.
     pub fn add_progress(&self, ops: u64) {
         self.0.word(header::PROGRESS).fetch_add(ops, Relaxed);
@@ -55,6 +60,7 @@ pub struct StatusView {
     pub heartbeat_ns: u64,
     pub stuck_since_ns: Option<u64>,
     pub quiet_since_ns: Option<u64>,
+    pub idle_since_ns: Option<u64>,
     pub progress: u64,
     /// The signal and when it came.
     pub signal: Option<(i32, u64)>,
@@ -69,12 +75,18 @@ impl StatusView {
         self.heartbeat_ns.checked_sub(self.quiet_since_ns?)
     }
 
+    /// For how long it had been waiting for work at its last heartbeat.
+    pub fn idle_ns(&self) -> Option<u64> {
+        Some(self.heartbeat_ns.saturating_sub(self.idle_since_ns?))
+    }
+
     pub(super) fn from_header(words: &[u64]) -> Self {
         let if_set = |index: usize| Some(words[index]).filter(|&word| word != 0);
         Self {
             heartbeat_ns: words[header::HEARTBEAT_NS],
             stuck_since_ns: if_set(header::STUCK_SINCE_NS),
             quiet_since_ns: if_set(header::QUIET_SINCE_NS),
+            idle_since_ns: if_set(header::IDLE_SINCE_NS),
             progress: words[header::PROGRESS],
             signal: if_set(header::SIGNAL).map(|signal| signal as i32).zip(if_set(header::SIGNAL_NS)),
             stopped_errno: if_set(header::STOPPED_ERRNO).map(|errno| errno as i32),

@@ -260,11 +260,6 @@ pub fn leave_stream_wait() {
     }
 }
 
-#[pyfunction]
-pub fn step() {
-    record(|session| session.recorder.step(StepSource::User, marker(session)));
-}
-
 /// An optimizer or else a framework's engine has stepped.
 #[pyfunction]
 pub fn stepped(is_optimizer: bool, id: u32, duration_ns: u64) {
@@ -272,6 +267,6 @@ pub fn stepped(is_optimizer: bool, id: u32, duration_ns: u64) {
     record(|session| session.recorder.stepped(Stepper { source, id, duration_ns }, marker(session)));
 }
 
-fn marker(session: &'static Session) -> Caller {
+pub(super) fn marker(session: &'static Session) -> Caller {
     Caller { thread: session.thread_in_lane(), stack: None, stream: session.device().and_then(current_stream) }
 }

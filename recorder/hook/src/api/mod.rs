@@ -7,6 +7,7 @@ pub mod custom;
 pub mod endings;
 pub mod host_spans;
 pub mod latecomer;
+pub mod passes;
 pub mod reading;
 pub mod setup;
 mod values;

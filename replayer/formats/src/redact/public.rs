@@ -11,6 +11,8 @@ const TUNING: &str = "ring tree collnet collnetdirect collnetchain direct chain 
 const GROUPS: &str = "default pg world mesh dim group direct parallel with split dp ddp edp fsdp hsdp data batch \
     replicate shard zero tp etp pp cp sp ep expert tensor pipeline model context sequence embedding gloo";
 const THREADS: &str = "mainthread thread pt autograd gloo runloop python main";
+/// What the servers' adapters call the places where a rank waits for work.
+const QUEUES: &str = "the a its for of vllm sglang s message request requests input queue socket scheduler engine work";
 const VENDORS: &str = "NVIDIA Tesla Quadro GeForce AMD Intel(R) Ascend";
 const MODELS: &str = "GeForce RTX GTX Tesla PRO Ti SUPER Ada Blackwell Generation Server Edition PCIe PCIE SXM NVL MIG \
     HBM3e Instinct Radeon Data Center GPU Max";
@@ -74,6 +76,10 @@ pub(super) fn group_words(text: &str) -> impl Iterator<Item = String> {
 
 pub(super) fn is_thread(text: &str) -> bool {
     is_made_of(THREADS, 3, text)
+}
+
+pub(super) fn is_queue(text: &str) -> bool {
+    is_made_of(QUEUES, 0, &text.replace('\'', " "))
 }
 
 /// Whether it is a device's name as its driver gives it.

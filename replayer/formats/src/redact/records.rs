@@ -43,15 +43,15 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Process(it) => process(aliases, it).into(),
         Record::Device(it) => device(aliases, it).into(),
         Record::Stack(it) => rebuilt!(Stack from it; kept: id; frames: frames::all(aliases, frames),).into(),
-        Record::Thread(it) => {
-            rebuilt!(Thread from it; kept: id caller background; name: thread_name(aliases, name),).into()
-        }
+        Record::Thread(it) => thread(aliases, it).into(),
         Record::Stream(it) => rebuilt!(Stream from it; kept: id priority;).into(),
         Record::Note(it) => rebuilt!(Note from it; kept:; text: texts::remark(aliases, text),).into(),
         Record::Op(it) => op(aliases, it).into(),
         Record::Wait(it) => rebuilt!(Wait from it; kept: key blocks stack stream thread member graph by_future;).into(),
         Record::Return(it) => rebuilt!(Return from it; kept: thread failed;).into(),
-        Record::Step(it) => rebuilt!(Step from it; kept: source thread stream same_step;).into(),
+        Record::Step(it) => {
+            rebuilt!(Step from it; kept: source thread stream same_step phase graph_mode tokens;).into()
+        }
         Record::NewGroup(it) => rebuilt!(NewGroup from it; kept: pg_id stack thread;).into(),
         Record::DestroyGroup(it) => rebuilt!(DestroyGroup from it; kept: pg_id stack thread;).into(),
         Record::GraphCapture(it) => rebuilt!(GraphCapture from it; kept: graph stream stack thread;).into(),
@@ -147,6 +147,14 @@ fn device(aliases: &Aliases, device: Device) -> Device {
     }
 }
 
+fn thread(aliases: &Aliases, thread: Thread) -> Thread {
+    rebuilt! { Thread from thread;
+        kept: id caller background;
+        name: thread_name(aliases, name),
+        idles_on: idles_on.map(|name| aliases.unless(public::is_queue, "queue", name)),
+    }
+}
+
 fn thread_name(aliases: &Aliases, name: Option<String>) -> Option<String> {
     name.map(|name| aliases.unless(public::is_thread, "thread", name))
 }
@@ -198,7 +206,7 @@ fn handling(aliases: &Aliases, handling: Handling) -> Handling {
 
 fn end(aliases: &Aliases, end: End) -> End {
     rebuilt! { End from end;
-        kept: state signal exit_code heartbeat_ns quiet_ns;
+        kept: state signal exit_code heartbeat_ns quiet_ns idle_ns;
         exception: exception.map(|text| texts::exception(aliases, text)),
         traceback: frames::all(aliases, traceback),
         reason: reason.map(|text| texts::remark(aliases, text)),

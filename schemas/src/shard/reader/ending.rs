@@ -116,7 +116,7 @@ impl<'a, S: Sink> Ending<'a, S> {
             let text = "its last calls may be missing: it was killed before its spool was copied".to_owned();
             self.sink.entry(Entry::untimed(Note { text }));
         }
-        let (heartbeat_ns, quiet_ns) = (Some(status.heartbeat_ns), status.quiet_ns());
-        self.sink.entry(Entry { t_ns, record: End { heartbeat_ns, quiet_ns, ..end }.into() });
+        let (heartbeat_ns, quiet_ns, idle_ns) = (Some(status.heartbeat_ns), status.quiet_ns(), status.idle_ns());
+        self.sink.entry(Entry { t_ns, record: End { heartbeat_ns, quiet_ns, idle_ns, ..end }.into() });
     }
 }

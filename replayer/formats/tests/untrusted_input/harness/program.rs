@@ -198,7 +198,7 @@ impl Choices<'_> {
                 ..Done::default()
             }
             .into(),
-            24..28 => Step { source: StepSource::User, thread, stream, same_step: None }.into(),
+            24..28 => Step { source: StepSource::User, thread, stream, ..Step::default() }.into(),
             28 => NewGroup { pg_id: PgId(id), stack, thread }.into(),
             29 => DestroyGroup { pg_id: PgId(id), stack, thread }.into(),
             30 => GraphCapture { graph: GraphId(id), stream, stack, thread }.into(),
@@ -227,7 +227,7 @@ impl Choices<'_> {
             42 => self.counts().into(),
             43 => Stall { since_ns: self.time(), ..Default::default() }.into(),
             44 => Stack { id: StackId(id), frames: self.list(frame) }.into(),
-            45 => Thread { background: false, id: thread, name: None, caller: Some(ThreadId(id)) }.into(),
+            45 => Thread { id: thread, caller: Some(ThreadId(id)), ..Thread::default() }.into(),
             46 => Device { kind: "cuda".to_owned(), tracks_completion: true, ..Device::default() }.into(),
             _ => {
                 let state = self.pick(&[EndState::Finished, EndState::Died, EndState::Stalled, EndState::Running]);

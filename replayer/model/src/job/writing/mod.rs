@@ -150,7 +150,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
         self.come_back();
         let thread = self.history.head_of(lane);
         self.enter(thread, lane, None);
-        let step = Step { source: self.history.step_source, thread, stream, same_step: Some(false) };
+        let step = Step { source: self.history.step_source, thread, stream, same_step: Some(false), ..Step::default() };
         self.row(("step", thread.index(), stream.0.into()), || step.into(), t_ns, &[]);
         self.reached(t_ns, seen);
     }
@@ -176,7 +176,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
 
     fn thread(&mut self, id: ThreadId, caller: Option<ThreadId>) {
         let (name, background) = (self.history.thread_names.get(&id).cloned(), self.history.background.contains(&id));
-        self.put(None, Thread { id, name, caller, background });
+        self.put(None, Thread { id, name, caller, background, idles_on: None });
     }
 
     #[inline]
