@@ -26,7 +26,7 @@ try:
 except ImportError:
     pass
 else:
-    _children._apply(variables)
+    _children.apply(variables)
     _recording.start_from_environment()
 """
 
@@ -37,8 +37,8 @@ def pass_on(settings: Settings, patches: Patches) -> None:
     from multiprocessing import forkserver, spawn
 
     inside = {**settings.variables(), BLOCK: str(os.getpid())}
-    outside = _apply(inside)
-    patches.on_undo(lambda: _apply(outside))
+    outside = apply(inside)
+    patches.on_undo(lambda: apply(outside))
     describe, start_server = spawn.get_preparation_data, forkserver.ForkServer.ensure_running
     start_default_server = forkserver.ensure_running
 
@@ -67,7 +67,7 @@ class _Start:
         return exec, (_START, {"variables": self._variables})
 
 
-def _apply(variables: Variables) -> Variables:
+def apply(variables: Variables) -> Variables:
     """Returns what undoes it."""
     before = {name: os.environ.get(name) for name in variables}
     for name, value in variables.items():
@@ -80,8 +80,8 @@ def _apply(variables: Variables) -> Variables:
 
 @contextlib.contextmanager
 def _applied(variables: Variables) -> Iterator[None]:
-    before = _apply(variables)
+    before = apply(variables)
     try:
         yield
     finally:
-        _apply(before)
+        apply(before)

@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
-from commtrace import _exits, _native
+from commtrace import _children, _exits, _native
 from commtrace._guard import warn
 from commtrace._patches import Patches
 
 VARIABLE = "NCCL_PROFILER_PLUGIN"
+DISPLACED = "COMMTRACE_OTHER_PROFILER_PLUGIN"
+"""Keeps what VARIABLE held. Commtrace's plugin loads that one, and passes the events on."""
 PLUGIN = Path(__file__).with_name(_native.NCCL_PLUGIN_FILE)
 LONGEST_PATH = 254
 """NCCL cuts off a longer one."""
@@ -18,14 +20,9 @@ def load_plugin(patches: Patches) -> None:
     if why := _obstacle():
         warn(f"direct NCCL calls are not recorded: {why}")
         return
-    before = os.environ.get(VARIABLE)
-    os.environ[VARIABLE] = str(PLUGIN)
-
-    def restore() -> None:
-        os.environ.pop(VARIABLE, None)
-        os.environ.update({} if before is None else {VARIABLE: before})
-
-    patches.on_undo(restore)
+    other = _native.other_nccl_plugin()
+    before = _children.apply({VARIABLE: str(PLUGIN)} | ({} if other is None else {DISPLACED: other}))
+    patches.on_undo(lambda: _children.apply(before))
     with patches.of(_exits.ENDINGS) as part:
         _exits.watch_exit_at_once(part)
 
@@ -39,4 +36,4 @@ def _obstacle() -> str | None:
         return f"{PLUGIN} is missing; install commtrace again"
     if len(os.fsencode(PLUGIN)) > LONGEST_PATH:
         return f"NCCL cannot load a plugin whose path is as long as {PLUGIN}"
-    return _native.other_nccl_plugin()
+    return None

@@ -112,7 +112,7 @@ def test_a_torch_that_fails_the_self_test(venv, tmp_path):
     )
 
 
-def test_gpus_and_what_stands_in_the_way_of_direct_calls():
+def test_gpus_and_direct_calls_beside_another_plugin():
     machine = stand_in.for_replay() | {"STAND_IN_GPUS": "ab"}
     checks, report = doctor(*NO_PYTHON, **machine)
     assert (statuses(checks, "driver gpus nccl nccl_direct"), report["can_replay_on_gpu"]) == ("ok ok ok ok", True)
@@ -120,8 +120,7 @@ def test_gpus_and_what_stands_in_the_way_of_direct_calls():
     assert (checks["nccl"]["version"], checks["nccl"]["path"]) == ("2.28.9", str(stand_in.folder() / "libnccl.so.2"))
 
     checks, _ = doctor(*NO_PYTHON, **machine | {"STAND_IN_GPUS": "", "NCCL_PROFILER_PLUGIN": "inspector"})
-    assert statuses(checks, "driver gpus nccl nccl_direct") == "ok missing ok missing"
-    assert "inspector" in checks["nccl_direct"]["found"]
+    assert statuses(checks, "driver gpus nccl nccl_direct") == "ok missing ok ok"
 
 
 def test_an_nccl_too_old_for_direct_calls():

@@ -14,32 +14,6 @@ from support import JOBS, run, started
 from traces import load_if_there, open_calls
 
 PLUGIN = Path(commtrace.__file__).with_name("libnccl_profiler_commtrace.so")
-PRELUDE = f"""
-import ctypes, os, sys
-sys.path.insert(0, {str(JOBS)!r})
-from pynccl import Nccl
-cuda, nccl, stream = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL), Nccl(), ctypes.c_void_p()
-cuda.cuCtxSetCurrent(1)
-cuda.cuStreamCreate(ctypes.byref(stream), 0)
-def call(name, comm, other=0, count=8, dtype=7):
-    nccl("standInCall", name.encode(), count, dtype, other, comm, stream)
-def ranks(numbers):
-    for rank in numbers:
-        if os.fork() == 0:
-            return rank
-    sys.exit(any([os.wait()[1] for _ in numbers]))
-"""
-
-
-@pytest.fixture
-def job(stand_ins, tmp_path):
-    """Gives the command and environment that record a script into `tmp_path`."""
-
-    def make(script, **env):
-        recording = {"COMMTRACE_DIR": tmp_path, "COMMTRACE_NCCL_DIRECT": 1, "LD_LIBRARY_PATH": stand_ins}
-        return [sys.executable, "-c", PRELUDE + textwrap.dedent(script)], recording | env
-
-    return make
 
 
 def completed(folder):
@@ -345,59 +319,3 @@ def test_a_communicator_made_after_the_chosen_steps_begins_no_other_world(stand_
     env = {"COMMTRACE_DIR": tmp_path, "COMMTRACE_NCCL_DIRECT": 1, "COMMTRACE_STEPS": "0..1"}
     run([sys.executable, "-c", textwrap.dedent(script)], env | {"STAND_IN_NCCL": stand_ins / "libnccl.so.2"})
     assert [op.kind for op in commtrace.load(tmp_path).ops] == ["barrier"]
-
-
-@pytest.fixture(scope="module")
-def net_plugins(tmp_path_factory):
-    """A folder with net plugins: the default and `both` have a profiler, and `plain` only names one."""
-    folder = tmp_path_factory.mktemp("net-plugins")
-    sources = {
-        "libnccl-net-both.so": "int ncclNet_v11, ncclProfiler_v4;",
-        "libnccl-net-plain.so": "extern int ncclProfiler_v5; void *ncclNet_v11 = &ncclProfiler_v5;",
-    }
-    for name, source in sources.items():
-        (folder / "net.c").write_text(source)
-        run(["cc", "-shared", "-fPIC", folder / "net.c", "-o", folder / name])
-    (folder / "libnccl-net.so").symlink_to("libnccl-net-both.so")
-    (folder / "libnccl-net-cut.so").write_bytes((folder / "libnccl-net.so").read_bytes()[:100])
-    return folder
-
-
-@pytest.mark.parametrize("name", ["plain", "cut", "absent", "none", ""])
-def test_a_net_plugin_without_a_profiler_is_no_obstacle(tmp_path, net_plugins, name):
-    env = {
-        "LD_LIBRARY_PATH": net_plugins,
-        "NCCL_NET_PLUGIN": name,
-        "COMMTRACE_DIR": tmp_path,
-        "COMMTRACE_NCCL_DIRECT": 1,
-    }
-    result = run([sys.executable, "-c", "import os; print(os.environ['NCCL_PROFILER_PLUGIN'])"], env)
-    assert (result.stdout, result.stderr) == (f"{PLUGIN}\n", "")
-
-
-@pytest.mark.parametrize("way", ["variable", "file", "default", "default net", "listed net", "net path", "net in file"])
-def test_another_plugin_is_never_replaced(tmp_path, net_plugins, way):
-    (tmp_path / "nccl.conf").write_text("NCCL_DEBUG=WARN\nNCCL_PROFILER_PLUGIN=theirs\n")
-    (tmp_path / "net.conf").write_text(f"NCCL_NET_PLUGIN={net_plugins}/libnccl-net-both.so\n")
-    (tmp_path / "libnccl-profiler.so").touch()
-    env = {
-        "variable": {"NCCL_PROFILER_PLUGIN": "theirs"},
-        "file": {"NCCL_CONF_FILE": tmp_path / "nccl.conf"},
-        "default": {"LD_LIBRARY_PATH": tmp_path},
-        "default net": {"LD_LIBRARY_PATH": net_plugins},
-        "listed net": {"LD_LIBRARY_PATH": net_plugins, "NCCL_NET_PLUGIN": "absent,plain,both"},
-        "net path": {"NCCL_NET_PLUGIN": net_plugins / "libnccl-net-both.so"},
-        "net in file": {"NCCL_CONF_FILE": tmp_path / "net.conf"},
-    }[way]
-    tell = [sys.executable, "-c", "import os; print(os.environ.get('NCCL_PROFILER_PLUGIN'))"]
-    record = ["commtrace", "record", "--nccl-direct", "-o", tmp_path / "trace.msgpack", "--", *tell]
-    refused = run(record, env, status=1)
-    assert (refused.stdout, "set NCCL_PROFILER_PLUGIN=none" in refused.stderr) == ("", True)
-    unsupervised = run(tell, env | {"COMMTRACE_DIR": tmp_path, "COMMTRACE_NCCL_DIRECT": 1})
-    assert unsupervised.stdout == f"{env.get('NCCL_PROFILER_PLUGIN')}\n"
-    assert "direct NCCL calls are not recorded" in unsupervised.stderr
-    block = f"import commtrace\nwith commtrace.record({str(tmp_path)!r}, nccl_direct=True): {tell[-1]}"
-    in_block = run([sys.executable, "-c", block], env)
-    assert in_block.stdout == unsupervised.stdout
-    assert unsupervised.stderr in in_block.stderr
-    assert run(record, env | {"NCCL_PROFILER_PLUGIN": "none"}).stdout == f"{PLUGIN}\n"

@@ -1,16 +1,18 @@
 // Drives a profiler plugin through NCCL's C interface, in the order in which NCCL does. These variables change it:
-//   STAND_IN_VERSION   the interface's version to ask the plugin for
+//   STAND_IN_VERSION   the newest version of the interface to ask the plugin for
 //   STAND_IN_LATE      create and launch on other threads, the latter after the call, as for a non-blocking communicator
 //   STAND_IN_INIT_ALL  create on another thread and launch within the call, as for one of ncclCommInitAll's
 //   STAND_IN_SILENT    the function, such as Broadcast, whose launch and tuning are not reported
 //   STAND_IN_COPIES    the function that runs on copy engines
 //   STAND_IN_STUCK     never finish connecting to the peers of a send or a receive
+//   STAND_IN_PXN       also run a proxy op for another process, whose context and parent mean nothing here
 #include "stand_in.h"
 
 #include <dlfcn.h>
 
-enum { COLL = 2, P2P = 4, GROUP_API = 256, COLL_API = 512, P2P_API = 1024, KERNEL_LAUNCH = 2048, CE_COLL = 4096 };
-enum { GROUP_START_ENDS = 23, GROUP_END_BEGINS = 24 };
+enum { PLAN = 1, COLL = 2, P2P = 4, PROXY_OP = 8, PROXY_STEP = 16, PROXY_CTRL = 32, KERNEL_CH = 64, NET = 128 };
+enum { GROUP_API = 256, COLL_API = 512, P2P_API = 1024, KERNEL_LAUNCH = 2048, CE_COLL = 4096 };
+enum { STEP_SENDS = 9, CTRL_APPENDS = 17, OP_PROGRESSES = 19, KERNEL_STOPS = 22, GROUP_START_ENDS, GROUP_END_BEGINS };
 enum { LATE_US = 20000 };
 
 typedef const char *Text;
@@ -22,8 +24,10 @@ typedef struct {
         struct { Text func; size_t count; Text type; int root; void *stream; bool captured; } coll_api;
         struct { Text func; size_t count; Text type; void *stream; bool captured; } p2p_api;
         struct { uint64_t seq; Text func; void *in, *out; size_t count; int root; Text type; uint8_t channels, warps;
-                 Text algorithm, protocol; } coll;
-        struct { Text func; void *buffer; Text type; size_t count; int peer; } p2p;
+                 Text algorithm, protocol; void *plan; } coll;
+        struct { Text func; void *buffer; Text type; size_t count; int peer; uint8_t channels; void *plan; } p2p;
+        struct { pid_t pid; uint8_t channel; int peer; } proxy_op;
+        struct { uint8_t channel; uint64_t timer; } kernel;
     };
 } Description;
 
@@ -36,8 +40,8 @@ typedef struct {
     int (*finalize)(void *);
 } Plugin;
 
-// A call, with the plugin's handles for it and for its launch.
-typedef struct { Call call; void *handle, *launch; } Told;
+// A call, with the mask as it was then, and the plugin's handles for its group, for it, its launch and its planned op.
+typedef struct { Call call; int mask; void *group, *handle, *launch, *op; } Told;
 typedef struct { int count; Told *calls; Batch *batch; } Plan;
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
@@ -58,15 +62,44 @@ static bool is_named(const Told *told, Text variable) {
     return getenv(variable) && !strcmp(getenv(variable), told->call.function);
 }
 
-static void *start(Comm *comm, Description event) {
+// NCCL reports an event if the mask has it or one of its descendants.
+static int causes(int type) {
+    int of_an_op = PROXY_OP | PROXY_STEP | KERNEL_CH | NET;
+    switch (type) {
+        case GROUP_API: return ~PROXY_CTRL;
+        case COLL_API: return COLL_API | COLL | CE_COLL | of_an_op;
+        case P2P_API: return P2P_API | P2P | of_an_op;
+        case PLAN: return PLAN | COLL | P2P | of_an_op;
+        case COLL: case P2P: return type | of_an_op;
+        case PROXY_OP: return PROXY_OP | PROXY_STEP | NET;
+        case PROXY_STEP: return PROXY_STEP | NET;
+        default: return type;
+    }
+}
+
+static void *start_in(void *context, int mask, Description event) {
     void *handle = (void *)-2;  // the plugin must set it
-    if (!plugin || !(mask & event.type)) return NULL;
-    if (plugin->start(comm->profiler, &handle, &event)) abort();
+    if (!plugin || !(mask & causes(event.type))) return NULL;
+    plugin->start(context, &handle, &event);
     return handle;
 }
 
+static void *start(const Told *told, Description event) { return start_in(told->call.comm->profiler, told->mask, event); }
+
+static void state(void *handle, int state, uint64_t argument) {
+    if (handle) plugin->state(handle, state, state < GROUP_START_ENDS ? &argument : NULL);
+}
+
+static Text type_of(const Call *call) {
+    static Text types[] = {"ncclInt8",    "Unknown",     "ncclInt32",   "ncclUint32",   "ncclInt64",      "ncclUint64",
+                           "ncclFloat16", "ncclFloat32", "ncclFloat64", "ncclBfloat16", "ncclFloat8e4m3", "ncclFloat8e5m2"};
+    return (size_t)call->type < sizeof types / sizeof *types ? types[call->type] : "Unknown";
+}
+
+static void log_nothing(void) {}
+
 static void stop(void *handle) {
-    if (handle && plugin->stop(handle)) abort();
+    if (handle) plugin->stop(handle);
 }
 
 // NCCL takes no call before it has launched the last.
@@ -80,7 +113,7 @@ static void *join(void *argument) {
     Joining *joining = argument;
     Comm *comm = joining->comm;
     if (joining->device >= 0) cuCtxSetCurrent(joining->device + 1);
-    joining->status = plugin->init(&comm->profiler, comm->id, &mask, NULL, 1, comm->size, comm->rank, ncclGetVersion);
+    joining->status = plugin->init(&comm->profiler, comm->id, &mask, NULL, 1, comm->size, comm->rank, log_nothing);
     return NULL;
 }
 
@@ -89,8 +122,11 @@ int profiler_comm_created(Comm *comm) {
     pthread_mutex_lock(&loading);
     if (comms++ == 0 && path && (library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
         char name[48];
-        snprintf(name, sizeof name, "ncclProfiler_v%ld", setting("STAND_IN_VERSION", 5));
-        if (!(plugin = dlsym(library, name))) abort();
+        for (long version = setting("STAND_IN_VERSION", 5); !plugin; version--) {
+            if (version < 5) abort();
+            snprintf(name, sizeof name, "ncclProfiler_v%ld", version);
+            plugin = dlsym(library, name);
+        }
     }
     pthread_mutex_unlock(&loading);
     if (!plugin) return OK;
@@ -108,7 +144,7 @@ int profiler_comm_created(Comm *comm) {
 
 void profiler_comm_destroyed(Comm *comm) {
     settle();
-    if (plugin && comm->profiler && plugin->finalize(comm->profiler)) abort();
+    if (plugin && comm->profiler) plugin->finalize(comm->profiler);
     comm->profiler = NULL;
     pthread_mutex_lock(&loading);
     if (--comms == 0 && library) dlclose(library), library = plugin = NULL;
@@ -118,33 +154,61 @@ void profiler_comm_destroyed(Comm *comm) {
 void profiler_group_started(void) { settle(); }
 
 void profiler_called(const Call *call) {
-    static Text types[] = {"ncclInt8",    "Unknown",     "ncclInt32",   "ncclUint32",   "ncclInt64",      "ncclUint64",
-                           "ncclFloat16", "ncclFloat32", "ncclFloat64", "ncclBfloat16", "ncclFloat8e4m3", "ncclFloat8e5m2"};
-    if (plugin && plan.count == 0 && (group = start(call->comm, (Description){GROUP_API})))
-        plugin->state(group, GROUP_START_ENDS, NULL);
-    Description event = {is_p2p(call) ? P2P_API : COLL_API, group};
-    Text type = (size_t)call->type < sizeof types / sizeof *types ? types[call->type] : "Unknown";
+    Told told = {*call, mask};
+    if (plan.count == 0) state(group = start(&told, (Description){GROUP_API}), GROUP_START_ENDS, 0);
+    Description event = {is_p2p(call) ? P2P_API : COLL_API, told.group = group};
+    Text type = type_of(call);
     if (is_p2p(call))
         event.p2p_api = (typeof(event.p2p_api)){call->function, call->count, type, call->stream, call->is_captured};
     else
         event.coll_api =
             (typeof(event.coll_api)){call->function, call->count, type, call->peer, call->stream, call->is_captured};
-    void *handle = start(call->comm, event);
-    stop(handle);
-    add(&plan, (Told){*call, handle});
+    stop(told.handle = start(&told, event));
+    add(&plan, told);
+}
+
+static void *start_op(const Told *told, void *plan) {
+    const Call *call = &told->call;
+    Description event = {is_p2p(call) ? P2P : COLL, told->handle, call->comm->rank};
+    if (is_p2p(call))
+        event.p2p = (typeof(event.p2p)){call->function, NULL, type_of(call), call->count, call->peer, 1, plan};
+    else
+        event.coll = (typeof(event.coll)){3, call->function, NULL, NULL, call->count, call->peer, type_of(call), 1, 16,
+                                          "RING", "LL128", plan};
+    return start(told, event);
+}
+
+// The proxy thread's events, which come after their op has stopped.
+static void run_proxy(void *context, int asked, void *op, pid_t pid) {
+    void *control = start_in(context, mask, (Description){PROXY_CTRL});
+    state(control, CTRL_APPENDS, 2), stop(control);
+    void *kernel = start_in(context, asked, (Description){KERNEL_CH, op, .kernel = {0, 100}});
+    void *proxy = start_in(context, asked, (Description){PROXY_OP, op, .proxy_op = {pid, 0, 1}});
+    state(proxy, OP_PROGRESSES, 0);
+    void *step = start_in(context, asked, (Description){PROXY_STEP, proxy});
+    state(step, STEP_SENDS, 512);
+    stop(start_in(context, asked, (Description){NET, step}));
+    stop(step), stop(proxy);
+    state(kernel, KERNEL_STOPS, 200), stop(kernel);
 }
 
 // Last call first, since NCCL sorts them too.
 static void tell_of(const Plan *plan, bool of_captured) {
+    Plan ops = {0};
     for (int at = plan->count; at-- > 0;) {
         const Told *told = plan->calls + at;
-        if (told->call.is_captured != of_captured || is_named(told, "STAND_IN_SILENT") || is_named(told, "STAND_IN_COPIES"))
-            continue;
-        Description event = {is_p2p(&told->call) ? P2P : COLL, told->handle};
-        if (is_p2p(&told->call)) event.p2p.peer = told->call.peer;
-        else event.coll.algorithm = "RING", event.coll.protocol = "LL128";
-        stop(start(told->call.comm, event));
+        if (told->call.is_captured == of_captured && !is_named(told, "STAND_IN_SILENT") && !is_named(told, "STAND_IN_COPIES"))
+            add(&ops, *told);
     }
+    if (!ops.count) return;
+    Told *end = ops.calls + ops.count;
+    void *whole = start(ops.calls, (Description){PLAN});
+    for (Told *told = ops.calls; told < end; told++) told->op = start_op(told, whole);
+    for (Told *told = ops.calls; told < end; told++) stop(told->op);
+    stop(whole);
+    for (Told *told = ops.calls; told < end; told++) run_proxy(told->call.comm->profiler, told->mask, told->op, getpid());
+    if (getenv("STAND_IN_PXN")) run_proxy((void *)8, mask & (PROXY_OP | PROXY_STEP), (void *)-8, 1);
+    free(ops.calls);
 }
 
 static void *launch(void *owned) {
@@ -154,7 +218,8 @@ static void *launch(void *owned) {
     for (Told *told = plan->calls; told < end; told++) {
         while (is_p2p(&told->call) && getenv("STAND_IN_STUCK")) pause();
         uint64_t type = is_named(told, "STAND_IN_COPIES") ? CE_COLL : KERNEL_LAUNCH;
-        if (!is_named(told, "STAND_IN_SILENT")) told->launch = start(told->call.comm, (Description){type});
+        void *parent = type == CE_COLL ? told->handle : told->group;
+        if (!is_named(told, "STAND_IN_SILENT")) told->launch = start(told, (Description){type, parent});
         if (plugin && told->call.is_captured) add(&captured, *told);
     }
     launch_batch(plan->batch);
@@ -165,7 +230,7 @@ static void *launch(void *owned) {
 }
 
 void profiler_group_ended(Batch *batch) {
-    if (group) plugin->state(group, GROUP_END_BEGINS, NULL);
+    state(group, GROUP_END_BEGINS, 0);
     Plan *owned = NEW(Plan, plan.count, plan.calls, batch);
     if (getenv("STAND_IN_LATE")) pthread_create(&late, NULL, launch, owned);
     else launch(owned);

@@ -2,15 +2,20 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use crate::in_charge;
-
 pub(crate) const SUCCESS: c_int = 0;
 
 /// The types of events.
 pub(crate) mod event {
+    /// The ops of one kernel, from before the first of the next two events to after the last. NCCL calls it a group.
+    pub const PLAN: u64 = 1 << 0;
     /// NCCL has planned a collective, or a send or receive. These come at the launch, perhaps on another thread.
     pub const COLL: u64 = 1 << 1;
     pub const P2P: u64 = 1 << 2;
+    pub const PROXY_OP: u64 = 1 << 3;
+    pub const PROXY_STEP: u64 = 1 << 4;
+    pub const PROXY_CONTROL: u64 = 1 << 5;
+    pub const KERNEL_CHANNEL: u64 = 1 << 6;
+    pub const NET_PLUGIN: u64 = 1 << 7;
     /// From a thread's first call in an outermost group, to the end of `ncclGroupEnd`. A lone call is such a group.
     pub const GROUP_API: u64 = 1 << 8;
     pub const COLL_API: u64 = 1 << 9;
@@ -18,6 +23,10 @@ pub(crate) mod event {
     pub const KERNEL_LAUNCH: u64 = 1 << 11;
     /// From version 6 on.
     pub const COPY_ENGINE_LAUNCH: u64 = 1 << 12;
+    /// The launch, and its syncs and batches.
+    pub const COPY_ENGINE: u64 = 0b111 << 12;
+    /// From version 7 on.
+    pub const KERNEL_PHASE: u64 = 1 << 15;
 
     /// The kernels' own events are left out: they add work to every op, and change how graphs are launched.
     pub const ALL: u64 = COLL | P2P | GROUP_API | COLL_API | P2P_API | KERNEL_LAUNCH | COPY_ENGINE_LAUNCH;
@@ -27,13 +36,14 @@ pub(crate) mod event {
 pub(crate) const GROUP_END_BEGINS: c_int = 24;
 
 pub(crate) type Handle = *mut c_void;
-type Init = unsafe extern "C" fn(*mut Handle, u64, *mut c_int, Text, c_int, c_int, c_int, *const ()) -> c_int;
+pub(crate) type Init =
+    unsafe extern "C" fn(*mut Handle, u64, *mut c_int, Text, c_int, c_int, c_int, *const ()) -> c_int;
 
 #[repr(C)]
 pub struct Table {
     pub(crate) name: Text,
     pub(crate) init: Init,
-    pub(crate) start_event: unsafe extern "C" fn(Handle, *mut Handle, *const Event) -> c_int,
+    pub(crate) start_event: unsafe extern "C" fn(Handle, *mut Handle, *mut Event) -> c_int,
     pub(crate) stop_event: unsafe extern "C" fn(Handle) -> c_int,
     pub(crate) record_event_state: unsafe extern "C" fn(Handle, c_int, *const c_void) -> c_int,
     pub(crate) finalize: unsafe extern "C" fn(Handle) -> c_int,
@@ -61,8 +71,38 @@ pub(crate) struct Event {
     pub kind: u64,
     /// For a planned op, the handle that the plugin gave its call.
     pub parent: Handle,
-    rank: c_int,
+    pub rank: c_int,
     pub of: Details,
+}
+
+impl Event {
+    /// A plan has no details.
+    pub fn of_plan() -> Self {
+        Self { kind: event::PLAN, parent: std::ptr::null_mut(), rank: 0, of: Details { none: [0; _] } }
+    }
+
+    /// For a planned op, the handle of its plan.
+    pub fn plan(&mut self) -> Option<&mut Handle> {
+        // SAFETY: an event's type says which details it has.
+        unsafe {
+            match self.kind {
+                event::COLL => Some(&mut self.of.coll.plan),
+                event::P2P => Some(&mut self.of.p2p.plan),
+                _ => None,
+            }
+        }
+    }
+
+    pub fn is_captured_call(&self) -> bool {
+        // SAFETY: an event's type says which details it has.
+        unsafe {
+            match self.kind {
+                event::COLL_API => self.of.coll_api.is_captured != 0,
+                event::P2P_API => self.of.p2p_api.is_captured != 0,
+                _ => false,
+            }
+        }
+    }
 }
 
 #[repr(C)]
@@ -71,6 +111,7 @@ pub(crate) union Details {
     pub p2p_api: P2pApi,
     pub coll: Coll,
     pub p2p: P2p,
+    none: [u8; size_of::<Coll>()],
 }
 
 #[repr(C)]
@@ -91,48 +132,43 @@ pub(crate) struct P2pApi {
     pub count: usize,
     pub datatype: Text,
     pub stream: usize,
+    is_captured: u8,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Coll {
-    seq: u64,
-    function: Text,
-    buffers: [usize; 2],
-    count: usize,
-    root: c_int,
-    datatype: Text,
-    channels_and_warps: [u8; 2],
+    pub seq: u64,
+    pub function: Text,
+    pub buffers: [usize; 2],
+    pub count: usize,
+    pub root: c_int,
+    pub datatype: Text,
+    pub channels_and_warps: [u8; 2],
     pub algorithm: Text,
     pub protocol: Text,
+    plan: Handle,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct P2p {
-    function: Text,
-    buffer: usize,
-    datatype: Text,
-    count: usize,
+    pub function: Text,
+    pub buffer: usize,
+    pub datatype: Text,
+    pub count: usize,
     pub peer: c_int,
+    channels: u8,
+    plan: Handle,
 }
 
-/// A table that passes each call on to the copy that is in charge.
-pub(crate) const fn forwarding() -> Table {
-    macro_rules! forward {
-        ($($function:ident($($argument:ident: $type:ty),*))*) => {{
-            $(unsafe extern "C" fn $function($($argument: $type),*) -> c_int {
-                // SAFETY: the arguments are NCCL's, for a function of the same contract.
-                unsafe { (in_charge().$function)($($argument),*) }
-            })*
-            Table { name: NAME, $($function),* }
-        }};
-    }
-    forward! {
-        init(comm: *mut Handle, id: u64, mask: *mut c_int, name: Text, nodes: c_int, size: c_int, rank: c_int, log: *const ())
-        start_event(comm: Handle, handle: *mut Handle, event: *const Event)
-        stop_event(handle: Handle)
-        record_event_state(handle: Handle, state: c_int, arguments: *const c_void)
-        finalize(comm: Handle)
-    }
+/// What NCCL says of a new communicator.
+#[derive(Clone, Copy)]
+pub(crate) struct Joining {
+    pub id: u64,
+    pub name: Text,
+    pub nodes: c_int,
+    pub size: c_int,
+    pub rank: c_int,
+    pub log: *const (),
 }

@@ -55,7 +55,7 @@ unsafe extern "C" fn init(
     SUCCESS
 }
 
-unsafe extern "C" fn start_event(context: Handle, handle: *mut Handle, event: *const Event) -> c_int {
+unsafe extern "C" fn start_event(context: Handle, handle: *mut Handle, event: *mut Event) -> c_int {
     // SAFETY: NCCL passes a context of ours, a place to write to, and an event whose type says which details it has.
     unsafe {
         let (Event { kind, parent, of, .. }, comm) = (&*event, comm_at(context));

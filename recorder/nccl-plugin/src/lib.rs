@@ -4,12 +4,16 @@
 //! that module is linked with a second copy of this crate. NCCL loads the first, which passes everything on to the
 //! second if the process has it. The copy that is in charge records into the torch recording if there is one
 //! ([`Host`]), and else on its own ([`alone`]).
+//!
+//! The first copy also passes everything on to the plugin that NCCL would have loaded in its place ([`chain`]).
 
 mod abi;
 mod alone;
 mod calls;
+mod chain;
 mod comm;
 mod events;
+mod exports;
 mod launch;
 mod objects;
 
@@ -84,14 +88,3 @@ fn in_charge() -> &'static Table {
         })
     })
 }
-
-macro_rules! export {
-    ($($version:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        #[allow(non_upper_case_globals)]
-        pub static $version: Table = abi::forwarding();
-    )*};
-}
-
-// NCCL takes the newest version that it knows. The later ones add events and fields after those that are used here.
-export!(ncclProfiler_v5 ncclProfiler_v6 ncclProfiler_v7);

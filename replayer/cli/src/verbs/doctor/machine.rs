@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use commtrace_engine::{Gpus, NoGpu};
-use commtrace_nccl_sys::{LoadError, locate, profiler};
+use commtrace_nccl_sys::{LoadError, locate};
 use commtrace_schemas::NCCL_PLUGIN_FILE;
 use serde::{Deserialize, Serialize};
 
@@ -135,8 +135,6 @@ pub fn nccl_direct(version: Option<&String>, packaged: Option<String>) -> Check 
     let release = Vec::from_iter(version.split('.').map(|number| number.parse::<u32>().unwrap_or(0)));
     let check = if release[..] < DIRECT_FROM[..] {
         missing(format!("the job's NCCL is {version}"), "give the job NCCL 2.28 or later, as torch 2.11 has")
-    } else if let Some(other) = profiler::other_plugin(NCCL_PLUGIN_FILE) {
-        missing(other, "set NCCL_PROFILER_PLUGIN=none for the job")
     } else if let Some(file) = packaged.or_else(|| Some(plugin()?.display().to_string())) {
         Check::ok("nccl_direct", format_args!("the job's NCCL {version} can load {file}")).path(&file)
     } else {

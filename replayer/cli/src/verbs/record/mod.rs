@@ -88,9 +88,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    if args.nccl_direct {
-        nccl_direct::refuse_other_plugin()?;
-    }
     let destination = Destination::new(&args.output, true)?.for_binary()?;
     // A node that joins late may find its own job's trace there already.
     if !args.force && !Meeting::is_under_way(&destination) {

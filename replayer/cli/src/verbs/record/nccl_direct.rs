@@ -3,24 +3,19 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::bail;
 use commtrace_nccl_sys::{package_folders, profiler};
 use commtrace_schemas::NCCL_PLUGIN_FILE;
 
 use crate::output::warn;
 
-pub(super) fn refuse_other_plugin() -> anyhow::Result<()> {
-    match profiler::other_plugin(NCCL_PLUGIN_FILE) {
-        Some(why) => bail!("cannot use --nccl-direct: {why}"),
-        None => Ok(()),
-    }
-}
-
 /// A Python that has commtrace puts the plugin of its own package in the place of this one.
 pub(super) fn add_to(command: &mut Command) {
     command.env("COMMTRACE_NCCL_DIRECT", "1");
     match plugin() {
-        Some(path) => _ = command.env(profiler::VARIABLE, path),
+        Some(path) => {
+            let other = profiler::other_plugin(NCCL_PLUGIN_FILE).map(|other| (profiler::DISPLACED, other));
+            command.env(profiler::VARIABLE, path).envs(other);
+        }
         None => warn(format_args!(
             "found no {NCCL_PLUGIN_FILE} beside this executable or in a commtrace package, so only Python's direct \
              calls are recorded"

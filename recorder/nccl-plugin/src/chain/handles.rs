@@ -1,0 +1,86 @@
+//! The handles that NCCL holds for events that concern both plugins.
+//!
+//! NCCL names an event as a parent after it has stopped: at the launch, or for a captured call at each launch of its
+//! graph. It never says when it has done so for the last time. So such a handle is a marked serial number and no
+//! address, and one that has been forgotten is only an unknown parent.
+
+use std::collections::VecDeque;
+use std::ptr::{null_mut, without_provenance_mut};
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::abi::{Handle, event};
+
+const SERIAL_BITS: u32 = 40;
+/// No address has these top bits, and they are no likely start of a number.
+const MARK: usize = 0xc0_77ac << SERIAL_BITS;
+/// Stands for an op that the other plugin was not told of, and for all that descends from it.
+pub(super) const UNTOLD: Handle = without_provenance_mut(MARK);
+/// More than the groups and calls that can await their launch.
+const MOST_STOPPED: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(super) struct Shared {
+    pub kind: u64,
+    /// NCCL's context for its communicator.
+    pub context: Handle,
+    pub ours: Handle,
+    pub theirs: Handle,
+    /// What the other plugin asked for as it began, by which NCCL would also choose among its descendants.
+    pub asked: u64,
+    pub is_captured: bool,
+}
+
+pub(super) struct Handles {
+    last: usize,
+    shared: FxHashMap<Handle, Shared>,
+    /// Oldest first.
+    stopped: VecDeque<Handle>,
+}
+
+pub(super) fn is_marked(handle: Handle) -> bool {
+    handle.addr() >> SERIAL_BITS == MARK >> SERIAL_BITS
+}
+
+impl Shared {
+    pub const NONE: Self =
+        Self { kind: 0, context: null_mut(), ours: null_mut(), theirs: null_mut(), asked: 0, is_captured: false };
+}
+
+impl Handles {
+    pub const fn new() -> Self {
+        Self { last: 0, shared: FxHashMap::with_hasher(FxBuildHasher), stopped: VecDeque::new() }
+    }
+
+    pub fn unused(&mut self) -> Handle {
+        self.last = self.last % ((1 << SERIAL_BITS) - 1) + 1;
+        without_provenance_mut(MARK | self.last)
+    }
+
+    pub fn add(&mut self, event: Shared) -> Handle {
+        let handle = self.unused();
+        self.shared.insert(handle, event);
+        handle
+    }
+
+    pub fn get(&mut self, handle: Handle) -> Option<&mut Shared> {
+        self.shared.get_mut(&handle)
+    }
+
+    pub fn stop(&mut self, handle: Handle) {
+        let Some(stopped) = self.shared.get(&handle).filter(|it| !it.is_captured) else { return };
+        if stopped.kind & (event::GROUP_API | event::COLL_API | event::P2P_API) == 0 {
+            self.shared.remove(&handle);
+            return;
+        }
+        if self.stopped.len() == MOST_STOPPED {
+            self.stopped.pop_front().map(|oldest| self.shared.remove(&oldest));
+        }
+        self.stopped.push_back(handle);
+    }
+
+    /// A communicator outlives its graphs.
+    pub fn forget_captured(&mut self, context: Handle) {
+        self.shared.retain(|_, event| !event.is_captured || event.context != context);
+    }
+}
