@@ -44,7 +44,7 @@ fi
 PYTHONPATH=$unpacked python -c 'from commtrace._engine import run_worker'
 tested=$(UV_SYSTEM_CERTS=1 uv run --quiet --no-project --isolated --with "$wheel" --with torch --with numpy \
     python -m commtrace._torch.self_test)
-if [[ $(uname -m) == x86_64 && $tested != *"passed gpu"*"passed ops"* ]]; then
+if [[ $tested != *"passed gpu"*"passed ops"* ]]; then
     echo "the wheel's native hook fails its self-test: $tested" >&2
     exit 1
 fi
