@@ -23,6 +23,7 @@ mod endings;
 mod evidence;
 mod exceptions;
 mod finding;
+mod graph_modes;
 mod group_order;
 mod habit;
 mod hazards;
@@ -159,6 +160,7 @@ fn find(case: Case<'_>, options: &CheckOptions) -> Vec<Finding> {
 
     let mut explained = imported::guessed_groups(case);
     let mut findings: Vec<Finding> = creation::find(case, &waits, &mut explained);
+    findings.extend(graph_modes::find(case, &waits, &mut explained));
     let mut faults = lazy_init::find(case, &waits, &mut explained);
     faults.extend(deadlock::of_lone_messages(case, &waits, &mut explained));
     faults.extend(disagreement::find(case, &mut explained));

@@ -1,5 +1,6 @@
 //! Uses of device graphs that NCCL on CUDA takes and other platforms do not.
 
+use commtrace_model::custom::is_custom;
 use commtrace_model::{Action, Call, History, OpId, Participant};
 use commtrace_schemas::{GraphId, Op, OpKey};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -27,8 +28,12 @@ pub(super) fn mixed_modes(case: Case<'_>) -> Vec<Finding> {
         let culprits: Vec<_> =
             if launching.len() < eager.len() { &launching } else { &eager }.iter().map(|s| s.0).collect();
         if reported.insert(culprits.clone()) {
+            let risk = match case.first_op(eager[0]).is_some_and(|op| is_custom(&op)) {
+                true => "A library's own kernel may then read the wrong buffers of its peers",
+                false => "NCCL takes that, and HCCL hangs",
+            };
             let message = format!(
-                "{} ran {} eagerly while {} launched it from a graph. NCCL takes that, and HCCL hangs.",
+                "{} ran {} eagerly while {} launched it from a graph. {risk}.",
                 words::capital(words::ranks_at(&eager)),
                 case.what_and_where(eager[0]),
                 words::ranks_at(&launching),
@@ -66,12 +71,14 @@ pub(super) fn chained_groups(case: Case<'_>, history: &History, options: &CheckO
 /// Two ops, each with its key.
 type Chain = [(OpKey, OpId); 2];
 
-/// An op follows another if that was sync or has been waited for.
+/// An op follows another if that was sync or has been waited for. A custom op has no communicator, and does not count.
 fn chain_in_launches(history: &History) -> Option<Chain> {
     history.calls.blocks().filter(|(segment, _)| segment.graph_run().is_some()).find_map(|(launch, _)| {
         let mut settled = Vec::<(OpKey, OpId)>::new();
         for call in launch.calls() {
-            let op = |call: Call<'_>| Some((call.key()?, call.issue()?.ops[0]));
+            let op = |call: Call<'_>| {
+                Some((call.key()?, call.issue()?.ops[0])).filter(|&(_, id)| !is_custom(history.shape(id)))
+            };
             let done = match (call.action(), op(call)) {
                 (Action::Issue(issue), Some(op)) => {
                     if let Some(&first) = settled.iter().find(|(key, _)| key.pg_id != issue.pg_id) {
@@ -93,7 +100,7 @@ fn chain_in_captures(history: &History) -> Option<Chain> {
     let launched: FxHashSet<_> =
         history.calls.blocks().filter_map(|(segment, _)| Some(segment.graph_run()?.graph)).collect();
     let mut firsts = FxHashMap::<GraphId, (OpKey, OpId)>::default();
-    history.captured_ops.iter().find_map(|&(key, id)| {
+    history.captured_ops.iter().filter(|&&(_, id)| !is_custom(history.shape(id))).find_map(|&(key, id)| {
         let first =
             *firsts.entry(history.shape(id).graph.filter(|graph| !launched.contains(graph))?).or_insert((key, id));
         (first.0.pg_id != key.pg_id).then_some([first, (key, id)])
