@@ -49,6 +49,13 @@ prepare() {
     $uv pip install --quiet --python ".venvs/$1" --group test "${@:2}"
 }
 
+# The servers' own code, which tests/servers puts on the path. It imports a small part, so none is compiled ahead.
+prepare_servers() {
+    local install=(pip install --quiet --python .venvs/oldest --target .venvs/servers/site-packages)
+    UV_COMPILE_BYTECODE=0 $uv "${install[@]}" --group servers-imports
+    UV_COMPILE_BYTECODE=0 $uv "${install[@]}" --group servers --no-deps
+}
+
 # put FILE PLACE. The recorder tests torch anew when its module's date changes, and a running job may have it mapped.
 put() {
     cmp --silent "$1" "$2" || { cp "$1" "$2.new" && mv "$2.new" "$2"; }
@@ -93,6 +100,7 @@ if [ $# -gt 0 ]; then
         exec .venvs/quick/bin/pytest "$@"
     fi
     prepare oldest "torch==$OLDEST_TORCH" --group frameworks
+    prepare_servers
     use_build oldest
     exec .venvs/oldest/bin/pytest "$@"
 fi
@@ -104,6 +112,7 @@ if [ $scope = quick ]; then
 else
     prepare oldest "torch==$OLDEST_TORCH"
     prepare newest torch --upgrade-package torch
+    prepare_servers
 fi &
 preparing=$!
 trap 'wait' EXIT

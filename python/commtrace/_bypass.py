@@ -1,4 +1,4 @@
-"""Says in the trace that the job has loaded a library whose traffic does not go through torch.distributed."""
+"""Says in the trace that the job has loaded a library whose traffic neither torch nor an adapter shows."""
 
 import functools
 import sys
@@ -9,23 +9,20 @@ from commtrace._features import Feature
 from commtrace._imports import when_imported
 from commtrace._patches import Patches
 
-_VLLM = "vllm.distributed.device_communicators"
-_SGLANG = "sglang.srt.distributed.device_communicators"
 _DECLARE = "declare its ops with commtrace.custom_op"
-_NO_CUSTOM_ALL_REDUCE = f"pass --disable-custom-all-reduce to the server, or {_DECLARE}"
 
 OWN_KERNELS = {
-    f"{_VLLM}.custom_all_reduce": ("vLLM's custom all-reduce", _NO_CUSTOM_ALL_REDUCE),
-    f"{_SGLANG}.custom_all_reduce": ("SGLang's custom all-reduce", _NO_CUSTOM_ALL_REDUCE),
-    f"{_SGLANG}.custom_all_reduce_v2": ("SGLang's custom all-reduce", _NO_CUSTOM_ALL_REDUCE),
-    "deep_ep": ("DeepEP", _DECLARE),
+    "aiter.dist.device_communicators.custom_all_reduce": ("AITER's custom all-reduce", _DECLARE),
+    "mooncake.mooncake_ep_buffer": ("Mooncake EP", _DECLARE),
+    "nixl_ep": ("NIXL EP", _DECLARE),
+    "moonep": ("MoonEP", _DECLARE),
+    "uccl.collective": ("UCCL's collectives", _DECLARE),
     "pplx_kernels": ("pplx-kernels", _DECLARE),
     "mori.ops": ("MoRI", _DECLARE),
     "nccl.ep": ("NCCL EP", _DECLARE),
     "nvshmem.core": ("NVSHMEM", _DECLARE),
     "torch.distributed._symmetric_memory._nvshmem_triton": ("NVSHMEM for Triton kernels", _DECLARE),
     "triton_dist": ("Triton-distributed", _DECLARE),
-    "flashinfer.comm": ("FlashInfer's communication kernels", _DECLARE),
     "mscclpp": ("MSCCL++", _DECLARE),
     "nixl._api": ("NIXL", None),
     "mooncake.engine": ("Mooncake's transfer engine", None),
@@ -33,8 +30,7 @@ OWN_KERNELS = {
 """By module: the library, and how to bring its traffic into the trace. One-sided transfers cannot be."""
 
 DIRECT_NCCL = {
-    f"{_VLLM}.pynccl": "vLLM's pynccl",
-    f"{_SGLANG}.pynccl": "SGLang's pynccl",
+    "sglang.multimodal_gen.runtime.distributed.device_communicators.pynccl": "the pynccl of SGLang's diffusion runtime",
     "nccl.core": "nccl4py",
 }
 

@@ -45,16 +45,16 @@ class Patches:
             function.__code__ = function.__code__.replace(co_name=attribute)
             functools.update_wrapper(function, getattr(owner, attribute))
             hide_from_compiler(function, runs_job=runs_job)
-            self._set(owner, attribute, function)
+            self.set(owner, attribute, function)
             # The callers of a function that has moved to another module have most likely moved with it.
             home = sys.modules.get(original.__module__) if inspect.isfunction(original) else None
             if inspect.ismodule(owner) and home and vars(home).get(attribute) is original:
-                self._set(home, attribute, function)
+                self.set(home, attribute, function)
             return function
 
         return decorate
 
-    def _set(self, owner: object, attribute: str, function: object) -> None:
+    def set(self, owner: object, attribute: str, function: object) -> None:
         previous = vars(owner).get(attribute)
         setattr(owner, attribute, function)
 

@@ -10,23 +10,23 @@ import pytest
 
 from support import run
 
-VLLM = "vllm.distributed.device_communicators"
+AITER = "aiter.dist.device_communicators.custom_all_reduce"
 MODULES = {
-    "deep_ep": "",
-    f"{VLLM}.custom_all_reduce": "",
-    f"{VLLM}.pynccl": "",
+    "nixl_ep": "",
+    AITER: "",
+    "nccl.core": "",
     "transformer_engine.pytorch.module.base": "_ub_communicators = None\ndef initialize_ub(size): return size",
     "pplx_kernels": "raise ImportError",
     "mscclpp": "",
 }
 JOB = f"""
 import contextlib, importlib.util, os
-import deep_ep
+import nixl_ep
 import torch, torch.distributed as dist
-import {VLLM}.pynccl
+import nccl.core
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(torch.ones(4))
-import {VLLM}.custom_all_reduce
+import {AITER}
 from transformer_engine.pytorch.module import base
 assert "USERBUFFERS" not in os.environ or base.initialize_ub(3) == 3
 with contextlib.suppress(ImportError):
@@ -56,10 +56,10 @@ def trace(tmp_path_factory):
 
 @pytest.mark.parametrize("command", [["show"], ["check"], ["replay", "--backend", "cpu"]])
 def test_each_command_names_the_libraries_that_were_loaded(trace, command):
-    expected = {"DeepEP", "vLLM's custom all-reduce", "vLLM's pynccl"}
+    expected = {"NIXL EP", "AITER's custom all-reduce", "nccl4py"}
     notes = json.loads(run(["commtrace", *command, trace, "--json"]).stdout)["notes"]
     assert libraries(notes) == expected
-    assert ["record --nccl-direct" in note for note in notes] == ["pynccl" in note for note in notes]
+    assert ["record --nccl-direct" in note for note in notes] == ["nccl4py" in note for note in notes]
     result = run(["commtrace", *command, trace])
     text = " ".join((result.stdout + result.stderr).split())
     assert [text.count(note) for note in notes] == [1, 1, 1]
@@ -68,4 +68,4 @@ def test_each_command_names_the_libraries_that_were_loaded(trace, command):
 def test_direct_calls_that_are_recorded_need_no_note_and_userbuffers_in_use_do(tmp_path):
     trace = record(tmp_path, COMMTRACE_NCCL_DIRECT=1, USERBUFFERS=1)
     notes = json.loads(run(["commtrace", "show", trace, "--json"]).stdout)["notes"]
-    assert libraries(notes) == {"DeepEP", "vLLM's custom all-reduce", "Transformer Engine's userbuffers"}
+    assert libraries(notes) == {"NIXL EP", "AITER's custom all-reduce", "Transformer Engine's userbuffers"}

@@ -12,10 +12,15 @@ from commtrace._guard import contained, own, printable, warn
 from commtrace._patches import hide_from_compiler
 from commtrace._torch.communicators import Communicators
 from commtrace._torch.declarations import Declaration, Traffic, declare
-from commtrace._torch.groups import HASHED_NAME_LENGTH, HOST_BACKENDS, Groups, Route
+from commtrace._torch.groups import HOST_BACKENDS, Groups, Route
 
 Request = tuple[Any, Any, Any, Any, Traffic]
 """As they were given: the name, the group, the device, whether it is async, and the rest."""
+Prepared = tuple[int, tuple[int, bool] | None, Declaration]
+"""The arguments of `enter_custom_op`."""
+
+MOST_PREPARED = 1 << 14
+"""A server's batches come in a few thousand sizes."""
 
 
 class CustomOps:
@@ -24,10 +29,36 @@ class CustomOps:
         self._lock = threading.Lock()
         self._twins: dict[tuple[int, bool], tuple[Route, int | None]] = {}
         """By a route's id, which it keeps from being used again, and by whether the ops are on the host."""
+        self._prepared: dict[tuple[object, ...], tuple[Route, Prepared]] = {}
+        """Likewise by a route's id, and by all else that a declaration follows from."""
 
     @contained
     @hide_from_compiler
     def enter(self, request: Request) -> _native.CustomCall | None:
+        prepared = self._prepare(request)
+        return prepared and _native.enter_custom_op(*prepared)
+
+    def enter_even(
+        self, name: str, like: str | None, group: Any, tensor: Any, elements: int, dtype: Any, is_async: bool
+    ) -> _native.CustomCall | None:
+        """Enter an op that shares out `elements` evenly, on the device of `tensor`. Each size is declared only once."""
+        if _native.in_custom_op() or not _native.is_recording():
+            return None
+        route = self._groups.known(group) if isinstance(group, dist.ProcessGroup) else None
+        key = (id(route), name, elements, dtype, tensor.device, is_async)
+        if (known := self._prepared.get(key)) and (type(tensor) is torch.Tensor or not _is_faked()):
+            return _native.enter_custom_op(*known[1])
+        size = group.size() if isinstance(group, dist.ProcessGroup) else 1
+        sent = (elements + -elements % size if like == "all_to_all" else elements) * dtype.itemsize
+        traffic = (like, None, None, sent, sent * size if like == "all_gather" else None, dtype, None, None)
+        if (prepared := self._prepare((name, group, tensor.device, is_async, traffic))) is None:
+            return None
+        if route:
+            self._prepared = self._prepared if len(self._prepared) < MOST_PREPARED else {}
+            self._prepared[key] = (route, prepared)
+        return _native.enter_custom_op(*prepared)
+
+    def _prepare(self, request: Request) -> Prepared | None:
         name, group, device, is_async, traffic = request
         name, is_async = printable(str(name)), bool(is_async)
         group = dist.group.WORLD if group is None else group
@@ -49,7 +80,7 @@ class CustomOps:
         if place.type == "meta" or (pg_id := self._pg_id(group, route, place.type)) is None:
             return None
         on = None if place.type == "cpu" else (_index(place), place.type == "cuda")
-        return _native.enter_custom_op(pg_id, on, declaration)
+        return pg_id, on, declaration
 
     def _pg_id(self, group: Any, route: Route, device_type: str) -> int | None:
         """The group's own, unless its backend does not run where the op does.
@@ -62,15 +93,8 @@ class CustomOps:
             return route.pg_id(device_type)
         with self._lock:
             if (id(route), on_host) not in self._twins:
-                twin = self._groups.define(
-                    route.world,
-                    route.ranks,
-                    {device_type: "gloo" if on_host else "custom"},
-                    Communicators(eager=False),
-                    name=f"{group.group_name}/custom",
-                    description="custom ops",
-                    meets_by_name=len(group.group_name) != HASHED_NAME_LENGTH,
-                )
+                backends = {device_type: "gloo" if on_host else "custom"}
+                twin = self._groups.twin(group, route, "custom", "custom ops", backends, Communicators(eager=False))
                 self._twins[id(route), on_host] = (route, twin.pg_id(device_type) if twin else None)
             return self._twins[id(route), on_host][1]
 

@@ -106,6 +106,27 @@ class Groups:
                 ids[backend] = pg_id
         return Route(world, ranks, backends, ids, communicators)
 
+    def twin(
+        self,
+        group: ProcessGroup,
+        route: Route,
+        suffix: str,
+        description: str,
+        backends: Mapping[str, str],
+        communicators: Communicators,
+    ) -> Route | None:
+        """Write a group for a library that has taken `group` only to find its members."""
+        name, is_hashed = f"{group.group_name}/{suffix}", len(group.group_name) == HASHED_NAME_LENGTH
+        return self.define(
+            route.world,
+            route.ranks,
+            backends,
+            communicators,
+            name=name,
+            description=description,
+            meets_by_name=not is_hashed,
+        )
+
     @contained
     def bind(self, group: ProcessGroup, route: Route | None) -> None:
         """Send the ops on `group` by `route`, or leave them unrecorded."""

@@ -20,6 +20,7 @@ from commtrace._bypass import Bypasses
 from commtrace._features import Feature
 from commtrace._guard import contained, own, printable, suppress_own, warn
 from commtrace._patches import Patches
+from commtrace._servers import Servers
 from commtrace._settings import Settings
 from commtrace._torch import (
     backward,
@@ -70,6 +71,7 @@ class Session:
         self.groups = Groups(Worlds(settings, self._start), settings.idle_groups)
         self.custom_ops = CustomOps(self.groups)
         self._bypasses = Bypasses(self._patches)
+        self._servers = Servers(self._patches, self)
         creation.install(self._patches, self.groups)
         _threads.install(self._patches)
         # A child of multiprocessing may be told its rank only later.
@@ -131,6 +133,7 @@ class Session:
         if self._why_portable:
             _native.note(printable(f"the portable hook was used, because {self._why_portable}"))
         self._bypasses.write()
+        self._servers.start()
         _features.write_losses()
         if has_gpu:
             native.trace_gpu(allowed)

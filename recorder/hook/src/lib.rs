@@ -28,7 +28,7 @@ mod _native {
         launch_block, leave_backward, leave_stream_wait, open_batch, stepped, take_last_op, watch_for_op,
     };
     #[pymodule_export]
-    use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, in_custom_op};
+    use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, enter_unrecorded, in_custom_op};
     #[pymodule_export]
     use crate::api::endings::{
         creation_failed, dying, exit, finish, has_issued_ops, intercept_signal, suspect, thread_ended, wind_down,
@@ -37,6 +37,8 @@ mod _native {
     use crate::api::host_spans::{clock_ns, collecting, compiled, waited_for_input};
     #[pymodule_export]
     use crate::api::latecomer::Latecomer;
+    #[pymodule_export]
+    use crate::api::nccl::{NcclCall, NcclFunction, end_nccl_group, start_nccl_group};
     #[pymodule_export]
     use crate::api::passes::{begin_pass, check_step, end_pass, enter_idle, leave_idle, step};
     #[pymodule_export]

@@ -105,6 +105,12 @@ pub fn enter_custom_op(pg_id: u32, device: Option<(u32, bool)>, declaration: Dec
     })
 }
 
+/// Enters a call whose ops are left out of the trace.
+#[pyfunction]
+pub fn enter_unrecorded() -> Option<CustomCall> {
+    Session::with(|session| Some(CustomCall::new(call::Call::new(session, session.thread().id, What::Hidden), None)))
+}
+
 #[pyfunction]
 pub fn enter_custom_wait(handle: &Handle, blocks: bool) -> Option<CustomCall> {
     // torch's setting that makes every wait block the host is for its own ops, so this one does not go through it.

@@ -7,6 +7,7 @@ pub mod custom;
 pub mod endings;
 pub mod host_spans;
 pub mod latecomer;
+pub mod nccl;
 pub mod passes;
 pub mod reading;
 pub mod setup;
