@@ -45,16 +45,22 @@ class Patches:
             function.__code__ = function.__code__.replace(co_name=attribute)
             functools.update_wrapper(function, getattr(owner, attribute))
             hide_from_compiler(function, runs_job=runs_job)
-            self.set(owner, attribute, function)
+            self._set(owner, attribute, function)
             # The callers of a function that has moved to another module have most likely moved with it.
             home = sys.modules.get(original.__module__) if inspect.isfunction(original) else None
             if inspect.ismodule(owner) and home and vars(home).get(attribute) is original:
-                self.set(home, attribute, function)
+                self._set(home, attribute, function)
             return function
 
         return decorate
 
-    def set(self, owner: object, attribute: str, function: object) -> None:
+    def follow_imports(self, packages: tuple[str, ...], name: str, original: object, function: object) -> None:
+        """Put a replacement also where the modules of `packages` have imported the original by now."""
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith(packages) and getattr(module, "__dict__", {}).get(name) is original:
+                self._set(module, name, function)
+
+    def _set(self, owner: object, attribute: str, function: object) -> None:
         previous = vars(owner).get(attribute)
         setattr(owner, attribute, function)
 

@@ -5,7 +5,6 @@ parameters have the names of those that it needs. So a release may add, move or 
 """
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -64,9 +63,7 @@ class Target:
         self._patches.replace(self._owner, self._name, runs_job=True)(function)
         if inspect.ismodule(self._owner):
             # A recording may begin after the libraries have imported the function from each other.
-            for name, module in list(sys.modules.items()):
-                if name.startswith(IMPORTERS) and getattr(module, "__dict__", {}).get(self._name) is self.original:
-                    self._patches.set(module, self._name, function)
+            self._patches.follow_imports(IMPORTERS, self._name, self.original, function)
 
     def reader(self, read: Callable[..., T]) -> Callable[[Arguments, Keywords], T]:
         """Calls `read` with those of a call's arguments that it names. One with a default may be unknown there."""

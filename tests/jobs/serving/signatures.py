@@ -36,11 +36,11 @@ for adapter in ADAPTERS:
         continue
     module, patches = types.ModuleType(adapter.module), Patches()
     exec("\n".join(outline(ast.parse(path.read_text()).body)), vars(module))
-    patches.set = MagicMock()
+    patches._set = MagicMock()
     try:
         adapter.install(patches, module, MagicMock())
     except Exception as error:
         found["failed"].append(f"{adapter.without}: {error!r}")
-    found["fitted"] += patches.set.called
-    found["wrapped_nothing"] += [] if patches.set.called else [adapter.without]
+    found["fitted"] += patches._set.called
+    found["wrapped_nothing"] += [] if patches._set.called else [adapter.without]
 print(json.dumps(found | {"absent": sorted(found["absent"])}))
