@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from dataclasses import dataclass, field
 
 from programs import Program
@@ -66,6 +67,61 @@ def _add_call(program, call, members, clock):
 
 def steady(*calls, steps=12, **options):
     return gpu_run([list(calls)] * steps, **options)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A server's forward pass of one op, after a wait for work. Times are in ms."""
+
+    phase: str = "decode"
+    tokens: int = 8
+    graph_mode: str = "full"
+    compute_ms: float = 9
+    idle_ms: float = 0
+    late_ms: dict = field(default_factory=dict)
+    # The ranks that have no request, and only take part in the op.
+    dummies: tuple = ()
+
+
+def prefill(tokens, ms_a_token=0.1, **fields):
+    return Pass("prefill", tokens, "none", 9 + tokens * ms_a_token, **fields)
+
+
+def server_run(passes, *, ranks=2, poll_ms=None, noise=0.0, seed=0):
+    """With `poll_ms`, ranks wait for work in a small broadcast on gloo that often. A pass's transfer takes 1 ms."""
+    program, dice = (
+        gpu_run([], ranks=ranks, groups=[{"ranks": list(range(ranks)), "backend": "gloo"}]),
+        random.Random(seed),
+    )
+    clock = dict.fromkeys(program.ranks, 1000 * MS)
+    for rank in program.ranks:
+        program.add("thread", rank=rank, id=0, idles_on="the message queue")
+    for it in passes:
+        for rank in program.ranks if it.idle_ms else []:
+            start, clock[rank] = clock[rank], clock[rank] + round(it.idle_ms * MS)
+            for at in range(start, clock[rank], round(poll_ms * MS)) if poll_ms else []:
+                program.op(rank, "broadcast", 1, group=1, root=0, t_ns=at + 1000, site="scheduler.py:5")
+                program.add("return", rank=rank, t_ns=at + round(poll_ms * MS / 2))
+            program.add("host_span", rank=rank, kind="idle", start_ns=start, duration_ns=clock[rank] - start)
+        compute_ms = it.compute_ms * dice.gauss(1, noise)
+        late_ms = dict.fromkeys(it.dummies, 1 - compute_ms) | it.late_ms
+        call = Call(
+            "model.py:7", mib=4 if it.phase == "prefill" else 1, compute_ms=compute_ms, transfer_ms=1, late_ms=late_ms
+        )
+        _add_call(program, call, program.ranks, clock)
+        for rank in program.ranks:
+            phase, tokens = ("idle", 0) if rank in it.dummies else (it.phase, it.tokens)
+            work = {"phase": phase, "graph_mode": it.graph_mode, "tokens": tokens}
+            program.add("return", rank=rank, t_ns=clock[rank])
+            program.add("step", rank=rank, t_ns=clock[rank], **work)
+    # The host comes straight back from each op, and stops in its wait.
+    lines, program.lines = program.lines, []
+    for line in lines:
+        if line["event"] == "wait":
+            program.add("return", rank=line["rank"], t_ns=line["t_ns"])
+            line["blocks"] = True
+        program.lines.append(line)
+    return program
 
 
 def two_stages(wire_ms, *, is_eager=True, compute_ms=(10, 30), skew_ms=0, parts=1, steps=8):

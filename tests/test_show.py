@@ -44,7 +44,7 @@ def test_each_step_is_split_by_the_devices_times(tmp_path):
     assert summary["step_ms"] == 100
     for rank, hidden_ms in zip(summary["ranks"], [30, 10], strict=True):
         shares = {"step_ms": 100, "compute_ms": 70, "hidden_ms": hidden_ms, "exposed_ms": 30, "graphs_ms": 0}
-        assert rank["step_times"] == [shares | {"step": step} for step in range(STEPS)]
+        assert rank["step_times"] == [shares | {"step": step, "idle_ms": 0} for step in range(STEPS)]
 
 
 def test_a_pause_shows_in_the_mean_step_of_every_report(tmp_path):

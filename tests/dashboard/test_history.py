@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from dashboard.pages import dashboard, is_too_wide, rows
 from dashboard.runs import Run
+from runs import Pass, prefill, server_run
 from support import run
 
 DAYS = 12
@@ -111,3 +112,17 @@ def test_the_thresholds_are_the_users(visit, nightly, tmp_path):
 
 def test_an_address_that_names_no_run_gives_the_history(visit, nightly):
     expect(visit(nightly[1], "#pair/1/length").locator("h1")).to_have_text(f"{DAYS + 1} runs")
+
+
+def test_a_server_is_judged_and_charted_by_like_steps(visit, tmp_path):
+    days = [(20, 9), (2, 9), (30, 11)]
+    traces = [
+        server_run([prefill(1000, idle_ms=100 * decodes), *[Pass(compute_ms=ms)] * decodes] * 8).save(
+            tmp_path, f"{day}.jsonl"
+        )
+        for day, (decodes, ms) in enumerate(days)
+    ]
+    page = visit(dashboard(tmp_path, *traces))
+    assert marked(page, ".step-trend") == ["2.jsonl: regression"]
+    page.get_by_role("link", name="1.jsonl", exact=True).click()
+    expect(page.locator("main")).to_contain_text("for decode (full graph)")

@@ -12,7 +12,7 @@ PASSES = [("prefill", "none", 256), *[("decode", "full", 1)] * 5] * 3
 @pytest.mark.parametrize("way", ["queue", "polls"])
 def test_passes_have_their_kinds_and_a_wait_takes_few_records(tmp_path, way):
     trace, redacted = tmp_path / "trace.msgpack", tmp_path / "redacted.msgpack"
-    run(["commtrace", "record", "-o", trace, "--", *forked("serving.py", way, "finishes", ranks=2)])
+    run(["commtrace", "record", "-o", trace, "--", *forked("small_server.py", way, "finishes", ranks=2)])
     run(["commtrace", "export", trace, "--format", "msgpack", "--redact", "-o", redacted])
     for rank in commtrace.load(trace).ranks + commtrace.load(redacted).ranks:
         steps = rank.events("step")
@@ -20,7 +20,7 @@ def test_passes_have_their_kinds_and_a_wait_takes_few_records(tmp_path, way):
         assert {it["source"] for it in steps} == {"framework"}
         assert (rank.events("thread")[-1]["idles_on"], rank.end.idle_ns) == ("the message queue", None)
         spans = [it for it in rank.events("host_span") if it["kind"] == "idle"]
-        assert len(spans) == 3 if way == "queue" else len(spans) <= 3 * 4
+        assert len(spans) == 3 if way == "queue" else len(spans) <= 3 * 5
         # Ranks do not begin to wait at the same moment.
         assert sum(it["duration_ns"] for it in spans) > 0.6e9
         assert not any(0 <= step["t_ns"] - it["start_ns"] < it["duration_ns"] for it in spans for step in steps)

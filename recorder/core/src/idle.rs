@@ -71,7 +71,7 @@ impl Recorder {
         }
         let (called_ns, idle) = (threads[thread.index()].moved_ns, &mut state.threads.idle);
         idle.waits = idle.waits.saturating_add(1);
-        let goes_on = |it: &Spell| idle.polls() && it.thread == thread && (idle.has_passes || called_ns <= it.edge_ns);
+        let goes_on = |it: &Spell| it.thread == thread && (idle.has_passes || called_ns <= it.edge_ns);
         let start_ns = idle.spell.filter(goes_on).map(|spell| spell.start_ns);
         if start_ns.is_none() {
             self.end_spell(state);
@@ -85,9 +85,11 @@ impl Recorder {
 
     pub fn leave_idle(&self, thread: ThreadId) {
         let state = &mut *self.state();
+        let polls = state.threads.idle.polls();
         match &mut state.threads.idle.spell {
             Some(spell) if spell.thread == thread && spell.depth > 1 => spell.depth -= 1,
-            Some(spell) if spell.thread == thread => state.wake(),
+            Some(spell) if spell.thread == thread && polls => state.wake(),
+            Some(spell) if spell.thread == thread => self.end_spell(state),
             _ => {}
         }
     }

@@ -51,7 +51,8 @@ pub fn rows(job: &Job, times: &Times<'_>) -> Vec<Row> {
         // By kind, a custom op's name and number of ranks.
         let mut by_kind = BTreeMap::<_, Vec<Sample>>::new();
         for (matched, first) in matched_ops.filter_map(|matched| Some((matched, matched.participants().next()?))) {
-            let (op, time) = (job.rank(first.rank).shape(first.op), times.of(matched));
+            let (op, time) =
+                (job.rank(first.rank).shape(first.op), times.of(matched).filter(|_| times.is_work(matched)));
             let kind = op.kind.matched();
             by_kind.entry((kind, own_name(op), matched.size())).or_default().push(Sample {
                 bytes: times.bytes(matched),

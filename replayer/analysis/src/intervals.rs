@@ -63,6 +63,12 @@ impl Intervals {
         Self(shared)
     }
 
+    /// All other times.
+    pub fn complement(&self) -> Self {
+        let (starts, ends) = (self.0.iter().map(|range| range.end), self.0.iter().map(|range| range.start));
+        [0].into_iter().chain(starts).zip(ends.chain([u64::MAX])).map(|(start, end)| start..end).collect()
+    }
+
     fn within(&self, span: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         parts(&self.0[self.0.partition_point(|range| range.end <= span.start)..], span)
     }

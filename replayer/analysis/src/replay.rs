@@ -8,6 +8,7 @@ use serde::{Serialize, Serializer};
 
 use crate::conditions::{self, Difference, Placement, SharedAs};
 use crate::findings::{Diagnosis, Finding};
+use crate::kinds::KindTime;
 use crate::soak::Soak;
 use crate::steps::StepTime;
 use crate::time::{Measures, Times};
@@ -60,6 +61,9 @@ pub struct Report {
     pub step_time: StepTime,
     #[serde(flatten, serialize_with = "as_recorded")]
     pub recorded_step_time: StepTime,
+    /// The same by kind of step, where the marks tell kinds.
+    pub step_kinds: Vec<KindTime>,
+    pub recorded_step_kinds: Vec<KindTime>,
     /// What the job's steps are known from, and what made its trace.
     pub step_source: Option<StepSource>,
     #[serde(skip)]
@@ -176,6 +180,8 @@ impl Report {
             start_up_s: start_up::seconds(run),
             step_time: StepTime::of(run, measured),
             recorded_step_time: StepTime::of(job, recorded),
+            step_kinds: StepTime::by_kind(run, measured),
+            recorded_step_kinds: StepTime::by_kind(job, recorded),
             step_source: steps::source(job),
             recorded_origin: job.run.origin,
             pace: if options.pace.is_some() { "recorded" } else { "none" },

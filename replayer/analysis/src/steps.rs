@@ -1,4 +1,5 @@
-//! How long steps take. A step's time on a rank runs from the end of the step before to its own, less any start-up in it.
+//! How long steps take. A step's time on a rank runs from the end of the step before to its own, less any start-up and
+//! idle time in it.
 
 use std::ops::Range;
 
@@ -8,6 +9,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::intervals::Intervals;
+use crate::kinds::{KindTime, Works};
 use crate::quantile::{median, quantile};
 use crate::start_up;
 use crate::warm_up::warm_up;
@@ -23,7 +25,13 @@ pub struct StepTime {
 
 impl StepTime {
     pub fn of(job: &Job, steps: StepRange) -> Self {
-        Self::of_steps(job.ranks.par_iter().flat_map_iter(|history| times_ms(job, history)), steps)
+        Self::of_steps(all_times_ms(job), steps)
+    }
+
+    /// The same for each kind of step, if the job's marks tell kinds.
+    pub fn by_kind(job: &Job, steps: StepRange) -> Vec<KindTime> {
+        let works = Works::of(job);
+        if works.is_empty() { Vec::new() } else { works.times(Vec::from_par_iter(all_times_ms(job)), steps) }
     }
 
     /// `all` has the numbers and the times of steps.
@@ -55,7 +63,7 @@ impl Measured {
         // The first step connects, allocates and compiles, however long it takes.
         let first = (job.run.warm_up_steps as usize).max(1);
         let known = all.partition_point(|&(number, _)| number < first).min(all.len().saturating_sub(1));
-        let found = warm_up(&Vec::from_iter(all[known..].iter().map(|&(_, ms)| ms)));
+        let found = warm_up(&Works::of(job).levelled(&all[known..]));
         Self(all.split_off(known + found))
     }
 
@@ -74,8 +82,9 @@ pub(crate) struct StepSpan {
 }
 
 impl StepSpan {
-    pub fn ms(&self, start_up: &Intervals) -> f64 {
-        (self.ns.end - self.ns.start - start_up.length_within(&self.ns)) as f64 / 1e6
+    /// See [`StepEnds::left_out`].
+    pub fn ms(&self, left_out: &Intervals) -> f64 {
+        (self.ns.end - self.ns.start - left_out.length_within(&self.ns)) as f64 / 1e6
     }
 }
 
@@ -130,6 +139,20 @@ impl StepEnds {
         self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns.filter(|&at| at > 0)));
     }
 
+    /// When the rank waited for work. A host that waits while its device still runs a step is only ahead, and not idle.
+    pub fn idle(&self, history: &History) -> Intervals {
+        if history.idle.waits.is_empty() {
+            return Intervals::default();
+        }
+        let ahead = history.steps.iter().zip(&self.ns).filter_map(|(mark, &end_ns)| Some(mark.t_ns?..end_ns?));
+        Intervals::from_iter(history.idle.waits.iter().cloned()).intersection(&Intervals::from_iter(ahead).complement())
+    }
+
+    /// What is part of no step's time: start-up, and idle time.
+    pub fn left_out(&self, history: &History) -> Intervals {
+        start_up::spans([history]).iter().chain(self.idle(history).iter()).cloned().collect()
+    }
+
     /// Each step that has times.
     pub fn spans(&self, history: &History) -> Vec<StepSpan> {
         let first_ns = || history.calls.has_times().then(|| history.issues().find_map(|(call, _)| call.t_ns()))?;
@@ -151,10 +174,13 @@ pub(crate) fn completion(call: Call<'_>, timing: Option<StreamTiming>) -> Option
     }
 }
 
-/// The number and the time of each of a rank's whole steps.
-pub(crate) fn times_ms(job: &Job, history: &History) -> Vec<(usize, f64)> {
-    let (start_up, spans) = (start_up::spans([history]), StepEnds::of(job, history).spans(history));
-    spans.iter().filter(|span| span.is_whole).map(|span| (span.number, span.ms(&start_up))).collect()
+/// The number and the time of each whole step of each rank.
+pub(crate) fn all_times_ms(job: &Job) -> impl ParallelIterator<Item = (usize, f64)> {
+    job.ranks.par_iter().flat_map_iter(|history| {
+        let ends = StepEnds::of(job, history);
+        let (left_out, spans) = (ends.left_out(history), ends.spans(history));
+        spans.into_iter().filter(|span| span.is_whole).map(move |span| (span.number, span.ms(&left_out)))
+    })
 }
 
 /// The number of the step that a call is in.

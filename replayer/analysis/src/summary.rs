@@ -9,6 +9,7 @@ use commtrace_schemas::{End, Group, Origin, PgId, Rank, Shared, StepSource};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use crate::kinds::{KindTime, Works};
 use crate::steps::StepTime;
 use crate::time::{Costs, Measures, OpTime, StepShares, Times};
 use crate::{bandwidth, fold_ranks, start_up, steps};
@@ -23,6 +24,8 @@ pub struct Summary {
     pub steps: usize,
     #[serde(flatten)]
     pub step_time: StepTime,
+    /// Empty unless the marks tell kinds.
+    pub step_kinds: Vec<KindTime>,
     pub step_source: Option<StepSource>,
     pub groups: Vec<Group>,
     pub ranks: Vec<RankSummary>,
@@ -44,6 +47,8 @@ pub struct RankSummary {
     #[serde(flatten)]
     facts: Arc<RankFacts>,
     pub clock_offset_ns: Option<i64>,
+    /// How long it waited for work between its steps.
+    pub idle_s: f64,
     pub step_times: Vec<StepShares>,
 }
 
@@ -61,6 +66,9 @@ pub struct RankFacts {
     pub library: Option<String>,
     pub versions: Shared<BTreeMap<String, String>>,
     pub end: End,
+    /// Where it waits for work, and for how long it had been waiting at its end.
+    pub idles_on: Option<String>,
+    pub idle_at_end_s: Option<f64>,
 }
 
 impl Deref for RankSummary {
@@ -85,7 +93,10 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
     let (times, start_up) = (Times::new(&measures, &plan), start_up::rows(job));
     let (costs, op_table) = rayon::join(|| times.costs(), || bandwidth::rows(job, &times));
     let (mut ranks, op_times) = (summarize_ranks(job, &times), each_op.then(|| times.ops()));
-    let step_time = measures.step_time(chosen);
+    let (step_time, works) = (measures.step_time(chosen), Works::of(job));
+    let step_kinds =
+        if works.is_empty() { Vec::new() } else { works.times(Vec::from_par_iter(measures.steps_ms()), chosen) };
+    ranks.iter_mut().zip(&job.ranks).for_each(|(rank, history)| rank.idle_s = measures.idle_s(history, chosen));
     drop(times);
     for (rank, mut shares) in ranks.iter_mut().zip(measures.into_shares()) {
         shares.retain(|shares| chosen.contains(shares.step));
@@ -100,6 +111,7 @@ pub fn summarize(job: &Job, format_version: u32, chosen: StepRange, each_op: boo
         world_size: job.run.world_size,
         steps: steps::step_count(job),
         step_time,
+        step_kinds,
         step_source: steps::source(job),
         groups: job.groups.values().cloned().collect(),
         ranks,
@@ -118,7 +130,7 @@ fn summarize_ranks(job: &Job, times: &Times<'_>) -> Vec<RankSummary> {
         let facts = Arc::new(facts(&ranks[0]));
         ranks.iter().map(move |&History { rank, .. }| {
             let (facts, clock_offset_ns) = (Arc::clone(&facts), times.clock_offset_ns(rank));
-            RankSummary { rank, facts, clock_offset_ns, step_times: Vec::new() }
+            RankSummary { rank, facts, clock_offset_ns, idle_s: 0.0, step_times: Vec::new() }
         })
     });
     summaries.collect()
@@ -141,6 +153,8 @@ fn facts(history: &History) -> RankFacts {
         library: history.process.library.clone(),
         versions: history.process.versions.clone(),
         end: history.end.clone(),
+        idles_on: history.idle.on.as_ref().map(|(_, queue)| queue.clone()),
+        idle_at_end_s: history.idle_ns().map(|ns| ns as f64 / 1e9),
     }
 }
 

@@ -5,6 +5,7 @@ pub mod compare;
 mod crowds;
 pub mod dashboard;
 pub mod findings;
+mod kinds;
 pub mod replay;
 pub mod soak;
 mod start_up;

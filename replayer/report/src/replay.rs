@@ -77,6 +77,14 @@ fn times(report: &Report) -> Vec<String> {
     if let Some(((here, recorded), time)) = means.zip(step_time(report.recorded_step_time)) {
         lines.push(format!("  and {time} in the job ({:+.1}%)", (here / recorded - 1.0) * 100.0));
     }
+    for here in &report.step_kinds {
+        let recorded = report.recorded_step_kinds.iter().find(|it| it.kind == here.kind);
+        let means = here.step_time.mean_step_ms.zip(recorded.and_then(|it| it.step_time.mean_step_ms));
+        lines.extend(means.filter(|&(_, recorded)| recorded > 0.0).map(|(mean, recorded)| {
+            let change = (mean / recorded - 1.0) * 100.0;
+            format!("  {}: {} on average, and {} in the job ({change:+.1}%)", here.kind, ms(mean), ms(recorded))
+        }));
+    }
     lines
 }
 

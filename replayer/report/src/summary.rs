@@ -6,7 +6,7 @@ use commtrace_analysis::summary::{RankSummary, Summary};
 use commtrace_schemas::{Group, Origin, Rank};
 
 use crate::table::table;
-use crate::{bandwidth, crowds, plain, ranks, start_up, time, units};
+use crate::{bandwidth, crowds, kinds, plain, ranks, start_up, time, units};
 
 /// Beyond so many groups, or rows of ranks, those that are alike share a row.
 const MAX_LISTED: usize = 32;
@@ -18,6 +18,7 @@ pub fn text(summary: &Summary) -> String {
         sections.push(if is_crowded { crowds::groups(&summary.groups) } else { groups(&summary.groups) });
     }
     sections.push(rank_table(&summary.ranks));
+    sections.extend(kinds::times(&summary.step_kinds).into_iter().chain(kinds::idle(&summary.ranks)));
     if !summary.op_table.is_empty() {
         let rows = &summary.op_table;
         sections.push(if is_crowded { crowds::ops(rows, &summary.groups) } else { bandwidth::text(rows) });

@@ -47,8 +47,16 @@ pub fn by_step(summary: &Summary) -> String {
     let steps = summary.ranks.iter().flat_map(|rank| rank.step_times.iter().map(|step| (rank.rank, step)));
     let (mut steps, columns) = (Vec::from_iter(steps), Columns::of(summary));
     steps.sort_by_key(|(_, step)| step.step);
-    let rows = steps.iter().map(|(rank, step)| columns.row([step.step.to_string(), rank.to_string()], values(step)));
-    table(&columns.header(&["step", "rank", "step time"]), 2, rows)
+    let has_kinds = steps.iter().any(|(_, step)| step.work.is_some() || step.idle_ms > 0.0);
+    let first = if has_kinds { 5 } else { 2 };
+    let rows = steps.iter().map(|(rank, step)| {
+        let (kind, tokens) = (step.work.map(|work| work.kind.to_string()), step.work.and_then(|work| work.tokens));
+        let tokens = or_dash(tokens.map(|tokens| tokens.to_string()));
+        let cells = [step.step.to_string(), rank.to_string(), or_dash(kind), tokens, ms(step.idle_ms)];
+        columns.row(cells.into_iter().take(first), values(step))
+    });
+    let header = [&["step", "rank", "kind", "tokens", "idle before"][..first], &["step time"]].concat();
+    table(&columns.header(&header), first.min(3), rows)
 }
 
 pub fn by_op(ops: &[OpTime]) -> String {

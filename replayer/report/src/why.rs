@@ -13,6 +13,7 @@ const MAX_PATH_ROWS: usize = 8;
 pub fn text(why: &Why) -> String {
     let mean_ms = why.step_time.mean_step_ms.unwrap_or(0.0);
     let mut parts = vec![headline(why) + "\n"];
+    parts.extend(crate::kinds::times(&why.step_kinds));
     parts.extend(why.causes.iter().map(|cause| {
         let share = 100.0 * cause.gain_ms / mean_ms;
         let title = plain(&format!("{} ({share:.0}%): {}", ms(cause.gain_ms), title(cause)));

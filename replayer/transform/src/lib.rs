@@ -5,6 +5,7 @@
 //! - [`shrink`] drops all that a test can do without.
 //! - [`rescale`] changes the number of ranks, or the sizes.
 
+pub mod polls;
 pub mod rescale;
 pub mod shrink;
 pub mod slim;

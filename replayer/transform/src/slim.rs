@@ -28,12 +28,8 @@ fn without_bystanders(job: &Job, history: &History) -> Option<Kept> {
     let is_foreign = |pg_id| job.groups.contains_key(&pg_id) && job.position(pg_id, history.rank).is_none();
     let is_old = |call: &Call<'_>| call.t_ns().is_none() && call.new_group().is_some_and(is_foreign);
     let creations = history.calls.creations.rows().iter().flat_map(|row| history.calls.range(row.calls()));
-    let (mut kept, mut next) = (Kept { calls: Vec::new(), ..Kept::all(history) }, 0);
-    for call in creations.filter(is_old) {
-        kept.push(std::mem::replace(&mut next, call.id.index() + 1)..call.id.index());
-    }
-    kept.push(next..history.calls.len());
-    (next > 0).then_some(kept)
+    let old = Vec::from_iter(creations.filter(is_old).map(|call| call.id.index()));
+    (!old.is_empty()).then(|| Kept::without(history, old))
 }
 
 /// Keeps the job's own frames, and one for each file that the call went through after the last of them.

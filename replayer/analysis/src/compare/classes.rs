@@ -55,6 +55,7 @@ pub(super) fn of(job: &Job, times: &Times<'_>) -> Vec<OpClass> {
     times.map_groups(|pg_id, matched_ops| {
         let (mut sites, mut known, mut by_site) =
             (FxHashMap::default(), FxHashMap::default(), Vec::<Vec<Sample>>::new());
+        let matched_ops = matched_ops.filter(|&matched| times.is_work(matched));
         for (matched, participant) in matched_ops.filter_map(|matched| Some((matched, matched.participants().next()?)))
         {
             let history = job.rank(participant.rank);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use commtrace_model::StepKind;
 use commtrace_schemas::PgId;
 use serde::Serialize;
 
@@ -43,6 +44,8 @@ pub struct Measure {
     /// The group of a bandwidth, and what the job calls it.
     pub pg_id: Option<PgId>,
     pub description: Option<String>,
+    /// Of a step time that is not over all steps.
+    pub step_kind: Option<StepKind>,
     /// Absent if a run does not have it.
     #[serde(flatten)]
     pub change: Option<Change>,
@@ -63,12 +66,13 @@ impl Measure {
         // What a run did before it stopped short can be slow, but it cannot vouch for the rest.
         let are_whole = sides.into_iter().flatten().all(|run| run.health.is_whole());
         let verdict = verdict.map(|it| if are_whole || it == Verdict::Regression { it } else { Verdict::Inconclusive });
-        Self { quantity, pg_id: None, description: None, change, threshold, verdict }
+        Self { quantity, pg_id: None, description: None, step_kind: None, change, threshold, verdict }
     }
 
     /// `bus bandwidth of group 2 (mesh_tp)`.
     pub fn name(&self) -> String {
-        let what = self.quantity.name();
+        let kind = self.step_kind.filter(|&kind| kind != StepKind::default());
+        let what = self.quantity.name().to_owned() + &kind.map(|kind| format!(" of {kind}")).unwrap_or_default();
         let group = self.pg_id.map(|pg_id| format!(" of group {pg_id}")).unwrap_or_default();
         format!("{what}{group}{}", self.description.as_ref().map(|it| format!(" ({it})")).unwrap_or_default())
     }

@@ -73,6 +73,7 @@ fn likenesses(run: &Profile) -> Vec<(PgId, [Likeness<'_>; 3])> {
 fn rename(run: &mut Profile, ids: &BTreeMap<PgId, PgId>) {
     let all = (run.groups.iter_mut().map(|group| &mut group.pg_id))
         .chain(run.op_table.iter_mut().map(|row| &mut row.pg_id))
+        .chain(run.kinds.iter_mut().flat_map(|kind| &mut kind.ops).map(|class| &mut class.key.pg_id))
         .chain(run.ops.iter_mut().map(|class| &mut class.key.pg_id));
     all.for_each(|pg_id| *pg_id = *ids.get(pg_id).unwrap_or(pg_id));
     run.op_table.sort_by_key(|row| row.pg_id);

@@ -2,7 +2,9 @@
 //!
 //! Each run is first cut down to a [`Profile`]. `series` turns its steps into one estimate, `change` turns the runs'
 //! estimates into an interval and a verdict, and `pairing` and `causes` say where the time went.
+//! `by_kind` takes the place of `series` for runs whose steps differ in their work.
 
+mod by_kind;
 mod causes;
 mod change;
 mod classes;
@@ -20,7 +22,8 @@ mod setup;
 
 pub use causes::{Breakdown, Cause, Parts, RankChange, Share, SiteShare, What};
 pub use change::{ASSUMED_RUN_NOISE, Change, Noise, Verdict};
-pub use figures::{Figure, figures, step_time};
+use commtrace_model::StepKind;
+pub use figures::{Figure, figures, step_time, step_times};
 pub use fitness::{Health, unfit};
 pub use gates::{Measure, Quantity};
 use op_by_op::Weights;
@@ -68,6 +71,10 @@ pub struct Comparison {
     pub measures: Vec<Measure>,
     /// The largest first. It is empty if the change is within both the threshold and the noise.
     pub causes: Vec<Cause>,
+    /// Where steps have kinds, the one that has changed most. The causes, the breakdown and the ops are of its steps.
+    pub explained_kind: Option<StepKind>,
+    /// How many of the new runs' steps are left out, since the base has none like them.
+    pub unlike_steps: usize,
     pub breakdown: Breakdown,
     /// The one whose time changed most comes first.
     pub ops: Vec<OpChange>,
@@ -93,6 +100,13 @@ impl Comparison {
 
 /// The first measure of [`compare`] alone, which is far cheaper.
 pub fn compare_time(base: &[Profile], new: &[Profile], options: &Options) -> Measure {
+    match by_kind::compare([base, new], options) {
+        Some(mut by_kind) => by_kind.measures.swap_remove(0),
+        None => compare_all_steps(base, new, options),
+    }
+}
+
+fn compare_all_steps(base: &[Profile], new: &[Profile], options: &Options) -> Measure {
     let (sides, threshold) = ([base, new], Some(options.threshold));
     if op_by_op::have_like_steps(sides) {
         let change = match in_step::estimates(sides) {
@@ -107,7 +121,13 @@ pub fn compare_time(base: &[Profile], new: &[Profile], options: &Options) -> Mea
 }
 
 pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparison {
-    let (renamed, mut measures) = (groups::with_common_ids(base, new), vec![compare_time(base, new, options)]);
+    let by_kind::ByKind { mut measures, focus, unlike_steps } =
+        by_kind::compare([base, new], options).unwrap_or_else(|| by_kind::ByKind {
+            measures: vec![compare_all_steps(base, new, options)],
+            focus: None,
+            unlike_steps: 0,
+        });
+    let renamed = groups::with_common_ids(base, new);
     let (sides, time) = (renamed.each_ref().map(|runs| &**runs), measures[0].change);
     let weights = (measures[0].quantity == Quantity::OpTime).then(|| Weights::new(sides[0]));
     measures.extend(gates::bandwidths(sides, options).into_iter().chain(gates::start_up(sides, options)));
@@ -118,10 +138,16 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
 
     // Times that only one side has would pass for a change.
     let is_timed = base.iter().chain(new).all(Profile::has_op_times);
+    let compared_as = by_kind::compared_as(sides);
+    let narrowed =
+        |kind, runs: &[Profile]| Vec::from_iter(runs.iter().map(|run| run.narrowed(|it| compared_as(it) == kind)));
+    let narrowed = focus.map(|(kind, _)| sides.map(|runs| narrowed(kind, runs)));
+    let sides = narrowed.as_ref().map_or(sides, |sides| sides.each_ref().map(Vec::as_slice));
     let mut ops = pairing::pair(sides.map(|runs| pairing::costs(runs, weights.as_ref(), is_timed)));
     ops.retain(|op| weights.is_some() || !pairing::is_of_warm_up(op, sides));
     let breakdown = Breakdown::of(sides, &ops, is_timed && weights.is_none());
     let real = time.filter(|time| time.is_real(options.threshold));
+    let real = real.map(|time| focus.map_or(time, |(_, change)| change));
 
     let mismatches = mismatches(base, new);
     let mut warnings = Vec::from_iter(mismatches.iter().map(|why| format!("the runs are not comparable: {why}")));
@@ -138,6 +164,8 @@ pub fn compare(base: &[Profile], new: &[Profile], options: &Options) -> Comparis
         comparable: mismatches.is_empty(),
         measures,
         causes: real.map_or_else(Vec::new, |time| breakdown.causes(sides, &ops, time.new - time.base)),
+        explained_kind: focus.map(|(kind, _)| kind),
+        unlike_steps,
         breakdown,
         ops,
         differences: setup::differences(sides),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_model::{Call, History, Job, Options, Plan, StepRange};
+use commtrace_model::{Call, History, Job, Options, Plan, StepKind, StepRange, StepWork};
 use commtrace_schemas::{OpKind, Origin, PgId, Rank, StepSource};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
@@ -14,6 +14,7 @@ use super::rates::{self, GroupRate};
 use super::series::{Estimate, Steps};
 use super::setup::{self, Signature};
 use crate::findings::Diagnosis;
+use crate::kinds::{KindTime, Works, main_kind};
 use crate::quantile::quantile;
 use crate::steps::{Measured, StepTime};
 use crate::time::{Costs, Measures, StepShares, Times};
@@ -45,7 +46,9 @@ pub struct Profile {
     pub slow_steps: Vec<usize>,
     #[serde(flatten)]
     pub step_time: StepTime,
-    /// The 10th and 90th percentiles.
+    /// Empty unless the marks tell kinds.
+    pub step_kinds: Vec<KindTime>,
+    /// The 10th and 90th percentiles: of the [`main_kind`], if steps have kinds.
     pub step_spread_ms: Option<[f64; 2]>,
     pub groups: Vec<GroupRate>,
     pub start_up_s: f64,
@@ -55,6 +58,11 @@ pub struct Profile {
     pub op_table: Vec<bandwidth::Row>,
     #[serde(skip)]
     pub start_up: Vec<start_up::Row>,
+    /// What each measured step works on, and the sums of each kind. Both are empty unless the marks tell kinds.
+    #[serde(skip)]
+    works: Vec<StepWork>,
+    #[serde(skip)]
+    pub(super) kinds: Vec<KindSums>,
     /// The number of the first measured step.
     #[serde(skip)]
     pub(super) first_step: usize,
@@ -77,6 +85,26 @@ pub struct Profile {
     /// The kinds and sizes of the ops before the measured steps.
     #[serde(skip)]
     pub(super) warm_up_ops: FxHashSet<(OpKind, u64)>,
+}
+
+/// A profile's sums, over the steps of one kind.
+#[derive(Clone, Debug)]
+pub(super) struct KindSums {
+    kind: StepKind,
+    periods: f64,
+    mean_ms: f64,
+    pub ops: Vec<OpClass>,
+    ranks: Vec<RankTime>,
+}
+
+impl KindSums {
+    fn of(measures: &Measures<'_>, times: &Times<'_>, kind: StepKind, steps: &[(usize, f64)]) -> Self {
+        let (costs, mut ops) = rayon::join(|| times.costs(), || classes::of(measures.job, times));
+        classes::add_exposure(&mut ops, &costs);
+        let periods = steps.len().max(1) as f64;
+        let mean_ms = steps.iter().map(|&(_, ms)| ms).sum::<f64>() / periods;
+        Self { kind, periods, mean_ms, ops, ranks: rank_times(measures, &costs, steps, periods) }
+    }
 }
 
 /// A rank's mean step, in ms.
@@ -129,7 +157,13 @@ impl Profile {
             losses.or_else(|| why::is_quick(job).then(|| why::causes(job, &measured))),
         );
         let Measured(measured) = measured;
-        let mut all = Vec::from_iter(all.into_iter().filter_map(|(step, ms)| window.contains(step).then_some(ms)));
+        let works = Works::of(job);
+        let step_kinds = works.times(all.iter().copied().take_while(|_| !works.is_empty()), window);
+        let of_steps = |kind: Option<StepKind>| {
+            let is_chosen = |step| window.contains(step) && kind.is_none_or(|kind| works.get(step).kind == kind);
+            Vec::from_iter(all.iter().filter_map(|&(step, ms)| is_chosen(step).then_some(ms)))
+        };
+        let (mut all, mut main) = (of_steps(None), of_steps(main_kind(&step_kinds).map(|it| it.kind)));
         let periods = window.end.filter(|_| !measured.is_empty()).map_or(1, |end| end - window.start) as f64;
         let plan = Plan::of_matched_ops(job, &Options { steps: window, ..Options::default() });
         let times = Times::new(measures, &plan);
@@ -141,7 +175,12 @@ impl Profile {
         let groups = rates::of(job, &op_table);
         let step_times_ms = Vec::from_iter(measured.iter().map(|&(_, ms)| ms));
         let series = Steps::of(&step_times_ms).filter(|steps| steps.mean > 0.0);
-        let slow_steps = series.iter().flat_map(|steps| {
+        let kinds = step_kinds.iter().map(|&KindTime { kind, .. }| {
+            let steps = Vec::from_iter(measured.iter().copied().filter(|&(step, _)| works.get(step).kind == kind));
+            KindSums::of(measures, &times.of_kind(&works, kind), kind, &steps)
+        });
+        let levelled = Steps::of(&works.levelled(&measured)).filter(|steps| steps.mean > 0.0);
+        let slow_steps = levelled.iter().flat_map(|steps| {
             let (middle, events) = steps.events();
             events
                 .into_iter()
@@ -161,7 +200,10 @@ impl Profile {
             step_source: steps::source(job),
             warm_up_steps: window.start.saturating_sub(steps::step_numbers(job).start),
             step_time: StepTime::from_ms(&mut all),
-            step_spread_ms: quantile(&mut all, 0.1).zip(quantile(&mut all, 0.9)).map(Into::into),
+            step_spread_ms: quantile(&mut main, 0.1).zip(quantile(&mut main, 0.9)).map(Into::into),
+            works: measured.iter().filter(|_| !works.is_empty()).map(|&(step, _)| works.get(step)).collect(),
+            kinds: kinds.collect(),
+            step_kinds,
             groups,
             start_up_s: start_up::seconds(job),
             start_up_memory_bytes: memory.reduce(|a, b| a + b).map(|bytes| bytes as u64),
@@ -178,6 +220,21 @@ impl Profile {
             first_step: window.start,
             periods,
         }
+    }
+
+    /// What each measured step works on and its time in ms, if the marks tell kinds.
+    pub(super) fn steps(&self) -> impl Iterator<Item = (StepWork, f64)> {
+        self.works.iter().copied().zip(self.step_times_ms.iter().copied())
+    }
+
+    /// With the sums of the most frequent of some kinds in the place of its own. A loss keeps its share of a step.
+    pub(super) fn narrowed(&self, is_wanted: impl Fn(StepKind) -> bool) -> Self {
+        let sums = self.kinds.iter().filter(|it| is_wanted(it.kind)).max_by(|a, b| a.periods.total_cmp(&b.periods));
+        let Some(KindSums { periods, mean_ms, ops, ranks, .. }) = sums.cloned() else { return self.clone() };
+        let mut narrowed = Self { periods, ops, ranks, ..self.clone() };
+        let scale = self.step.map_or(1.0, |step| mean_ms / step.value);
+        narrowed.losses.iter_mut().flatten().for_each(|loss| loss.gain_ms *= scale);
+        narrowed
     }
 
     /// Whether it has its causes of slowness. A large job has none yet, since only a change needs them.

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::case::{Case, Spot};
 use super::pause::{self, Patience};
 use super::waits::{Waits, waiting};
-use super::{Finding, Kind, deaths, imported, outside, stalls, threads, words};
+use super::{Finding, Kind, deaths, idle, imported, outside, stalls, threads, words};
 
 /// `has_cause` says that an error has been found already. Then only what cannot follow from it is added.
 pub(super) fn find(
@@ -21,7 +21,9 @@ pub(super) fn find(
 ) -> Vec<Finding> {
     let is_frozen = |history: &History| case.evidence.frozen_ns(history.rank).is_some();
     if patience.is_pause() && !case.job.ranks.iter().any(is_frozen) {
-        let (chain, roots) = follow_chains(case, waits, |(rank, _)| case.job.rank(rank).end.state == EndState::Stalled);
+        let waits_long =
+            |(rank, call)| case.job.rank(rank).end.state == EndState::Stalled && !case.evidence.is_idle(rank, call);
+        let (chain, roots) = follow_chains(case, waits, waits_long);
         let found = pause::waiting(patience, waits, &chain, &roots).or_else(|| interrupted(case));
         return found.into_iter().filter(|_| !has_cause).collect();
     }
@@ -52,10 +54,10 @@ pub(super) fn find(
     roots.retain(|&rank, _| findings.iter().all(|finding| finding.culprits != [rank]));
     let (unknown, known): (Vec<_>, Vec<_>) = roots.into_iter().partition(|&(rank, _)| {
         let history = case.job.rank(rank);
-        history.end.state == EndState::Unknown && history.stall.is_none()
+        history.end.state == EndState::Unknown && history.stall.is_none() && history.idle.since_ns().is_none()
     });
     for (rank, blocked) in known {
-        let busy = stalls::busy_elsewhere(case, rank, blocked);
+        let busy = idle::absent(case, rank, blocked).or_else(|| stalls::busy_elsewhere(case, rank, blocked));
         findings.push(busy.unwrap_or_else(|| stalls::stalled(case, rank, Some(blocked))));
     }
     let died_waiting = victims.first().map(|victim| stuck.contains(victim));
@@ -119,7 +121,8 @@ fn unawaited(case: Case<'_>, waits: &Waits<'_>, patience: Patience<'_>) -> Vec<F
     if waits.all_blocked.iter().any(|blocked| case.job.groups[&waits.group(blocked)].idle) {
         return Vec::new();
     } else if patience.is_known() {
-        return Vec::from_iter(patience.quiet_ns().map(|quiet_ns| outside::all_quiet(case, quiet_ns)));
+        let quiet = |quiet_ns| idle::stalled_beside(case).unwrap_or_else(|| vec![outside::all_quiet(case, quiet_ns)]);
+        return patience.quiet_ns().map(quiet).unwrap_or_default();
     }
     let stalled = case.job.ranks.iter().filter(|history| case.evidence.has_stalled(history.rank));
     // Without returns or a stack, the trace does not say that a rank ever came out of its last op.
@@ -156,6 +159,8 @@ fn interrupted(case: Case<'_>) -> Option<Finding> {
         "The recording ended with its range of steps.".to_owned()
     } else if ends().any(|end| end.state == EndState::Died) {
         "The job's ranks were killed all at once.".to_owned()
+    } else if idle::is_everybody(case) {
+        "The job was waiting for work when the trace was taken.".to_owned()
     } else if ends().any(|end| matches!(end.state, EndState::Running | EndState::Stalled)) {
         "The job was still running when the trace was taken.".to_owned()
     } else {

@@ -112,7 +112,17 @@ impl<'a> Evidence<'a> {
     pub fn has_stalled(&self, rank: Rank) -> bool {
         let history = self.job.rank(rank);
         let may_be_brief = self.job.run.origin == Origin::Recorded && !history.has_stall() && history.end_ns.is_some();
-        history.end.state == EndState::Stalled && !may_be_brief
+        let only_idles =
+            || history.idle.since_ns().is_some() && self.unfinished(rank).iter().all(|&call| self.is_idle(rank, call));
+        history.end.state == EndState::Stalled && !may_be_brief && !only_idles()
+    }
+
+    /// Whether a call is part of the wait for work that the rank was in at its end.
+    pub fn is_idle(&self, rank: Rank, call: CallId) -> bool {
+        let history = self.job.rank(rank);
+        let is_in =
+            |since_ns| history.calls.get(call).is_some_and(|it| it.t_ns() >= Some(since_ns) && history.idle.covers(it));
+        history.idle.since_ns().is_some_and(is_in)
     }
 
     /// For how long a live process has had no heartbeat, if that is long: then none of its threads runs.
@@ -125,6 +135,9 @@ impl<'a> Evidence<'a> {
 
     /// Whether a rank that never got through a call was stuck there, and not just caught on its way.
     pub fn is_stuck(&self, rank: Rank, call: CallId) -> bool {
+        if self.is_idle(rank, call) {
+            return false;
+        }
         let history = self.job.rank(rank);
         let timed_out = history.end.has_timed_out();
         let patience_ns = match (history.has_stall(), history.end.state) {

@@ -9,7 +9,7 @@
 //! 3. Whose fault is that? A hidden exception (`exceptions`) or a race (`threads`) says so, or else who first left its own
 //!    pattern (`habit`). That also finds the ranks that are out of step and run on. Without a past, the vote stands.
 //! 4. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots. In a live job
-//!    they are no error before the hang timeout (`pause`).
+//!    they are no error before the hang timeout (`pause`), and a wait for work is none at all (`idle`).
 //! 5. What passed here and can fail elsewhere (`hazards`)?
 
 mod case;
@@ -27,6 +27,7 @@ mod graph_modes;
 mod group_order;
 mod habit;
 mod hazards;
+mod idle;
 mod imported;
 mod lazy_init;
 mod missing;
@@ -118,6 +119,7 @@ pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -
             finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
             finding.columns = columns::of(case, finding);
             exceptions::remark(case, finding);
+            idle::remark(case, finding);
         }
         let ops = job.op_count();
         let missing = missing::of(case, ops);

@@ -8,7 +8,7 @@ use commtrace_schemas::{EndState, Origin, PgId, Rank, Site};
 use super::case::{Case, Spot};
 use super::evidence::SECOND_NS;
 use super::waits::{Waits, waiting as waiters};
-use super::{Finding, Kind, stalls, words};
+use super::{Finding, Kind, idle, stalls, words};
 
 /// A job that was killed with all its ranks quiet for this long had hung, whatever its timeout.
 const QUIET_NS: u64 = 10 * SECOND_NS;
@@ -67,17 +67,23 @@ impl Patience<'_> {
             let is_needed =
                 call.returned() == Return::Open || call.is_waited_for() || call.issue().is_none_or(|it| !it.is_async);
             let is_idle = history.is_in_background(call) || self.case.job.groups.get(&pg_id).is_some_and(|it| it.idle);
-            (is_needed && !is_idle).then_some(((history.rank, id), pg_id))
+            (is_needed && !is_idle && !self.case.evidence.is_idle(history.rank, id))
+                .then_some(((history.rank, id), pg_id))
         })
     }
 
-    /// For how long no rank has made a call, used the CPU or done I/O, if that is too long.
+    /// For how long no rank has made a call, used the CPU or done I/O, if that is too long. Some may wait for work,
+    /// if the others would say so too if they did.
     pub fn quiet_ns(self) -> Option<u64> {
-        let is_live = self.is_live();
+        let (is_live, ranks) = (self.is_live(), &self.case.job.ranks);
+        let has_idlers = ranks.iter().any(|history| history.idle.since_ns().is_some());
+        if idle::is_everybody(self.case) {
+            return None;
+        }
         let quiet_ns = |history: &History| {
-            let (quiet_ns, limit_ns) = (history.end.quiet_ns?, self.own_limit_ns(history.rank)?);
+            let (quiet_ns, limit_ns) = (history.idle_ns().or(history.end.quiet_ns)?, self.own_limit_ns(history.rank)?);
             let is_unusual = || !is_live && quiet_ns >= QUIET_NS && quiet_ns / 2 > history.longest_gap_ns();
-            (quiet_ns >= limit_ns || is_unusual()).then_some(quiet_ns)
+            ((quiet_ns >= limit_ns || is_unusual()) && (!has_idlers || history.idle.is_marked())).then_some(quiet_ns)
         };
         let unfinished = self.case.job.ranks.iter().filter(|history| history.end.state != EndState::Finished);
         unfinished.map(quiet_ns).min()?
@@ -92,8 +98,8 @@ pub(super) fn waiting(
     roots: &BTreeMap<Rank, &Blocked>,
 ) -> Option<Finding> {
     let case = patience.case;
-    let spots =
-        Vec::from_iter(chain.iter().filter(|it| !super::threads::is_aside(case, it)).flat_map(|it| waiters(it)));
+    let spots = chain.iter().filter(|it| !super::threads::is_aside(case, it)).flat_map(|it| waiters(it));
+    let spots = Vec::from_iter(spots.filter(|&(rank, call)| !case.evidence.is_idle(rank, call)));
     let age_ns = |&(rank, call): &Spot| case.evidence.age_ns(rank, call);
     let (longest, (&busy, _)) = (*spots.iter().max_by_key(|spot| age_ns(spot))?, roots.first_key_value()?);
     let (awaited, frames) = (Vec::from_iter(roots.keys().copied()), stalls::standing(case.job.rank(busy)));
@@ -103,6 +109,7 @@ pub(super) fn waiting(
         (None, Some(last)) => format!("Rank {busy}'s last op was {}.", case.what_and_where(last)),
         (None, None) => format!("Rank {busy} has issued no op."),
     };
+    let place = idle::doing(case.job.rank(busy)).map_or(place, |doing| format!("Rank {busy} {doing}."));
     let pg_id = case.call(longest).pg_id()?;
     let limit =
         patience.limit_ns(longest.0, pg_id).map(|ns| format!(" That is a hang only after {}.", words::duration(ns)));

@@ -1,10 +1,10 @@
 //! What ops cost: one by one, by their call sites, and by the rank that kept the others waiting.
 
 use commtrace_model::custom::own_name;
-use commtrace_model::{History, MatchedOp, Participant};
+use commtrace_model::{History, MatchedOp, MatchedOpId, Participant};
 use commtrace_schemas::{OpKey, OpKind, Rank, Site, StackId};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::{Split, Times};
@@ -101,13 +101,16 @@ impl Times<'_> {
         ops.into_iter().map(|(_, op)| op).collect()
     }
 
-    /// Ops that met start-up are left out.
+    /// Ops that met start-up, or are part of a wait for work, are left out.
     pub fn costs(&self) -> Costs {
+        // Once for each matched op, and not for each of its ranks.
+        let all = self.plan.matched_ops.par_iter().filter(|_| self.has_idle || self.kind.is_some());
+        let left_out = FxHashSet::from_par_iter(all.filter(|&it| !self.is_work(it)).map(|it| it.id));
         let (mut late_ranks, mut rows, mut known) =
             (Vec::new(), Vec::<(Rank, usize, Sums)>::new(), FxHashMap::default());
         let mut sites = FxHashMap::default();
         for ranks in self.job.ranks.chunks(64 * rayon::current_num_threads()) {
-            let of_ranks: Vec<_> = ranks.par_iter().map(|history| self.costs_of(history)).collect();
+            let of_ranks: Vec<_> = ranks.par_iter().map(|history| self.costs_of(history, &left_out)).collect();
             for (history, (by_op, lateness)) in ranks.iter().zip(of_ranks) {
                 late_ranks.extend(Some(lateness).filter(|it| it.last_in > 0));
                 for (id, sums) in history.ops.ids().zip(by_op).filter(|(_, sums)| sums.ops > 0) {
@@ -140,7 +143,7 @@ impl Times<'_> {
     }
 
     /// The sums are by op.
-    fn costs_of(&self, history: &History) -> (Vec<Sums>, Lateness) {
+    fn costs_of(&self, history: &History, left_out: &FxHashSet<MatchedOpId>) -> (Vec<Sums>, Lateness) {
         let (rank, mut by_op) = (history.rank, vec![Sums::default(); history.ops.len()]);
         let mut lateness = Lateness { rank, last_in: 0, of: 0, delay_ms: 0.0 };
         let Some(occupancy) = self.measures.occupancy(history).filter(|it| it.has_op_times) else {
@@ -152,7 +155,8 @@ impl Times<'_> {
             let (mut call, mut aligned, mut stood) =
                 (history.calls.cursor(), self.matched.clocks.cursor(rank), exposed.cursor());
             for (matched, &(id, op)) in self.plan.matched_ops.of(sequence).zip(sequence.ops(position)) {
-                let Some(time) = times.get(matched.ordinal).filter(|it| matched.is_chosen && !it.meets_start_up) else {
+                let is_chosen = matched.is_chosen && (left_out.is_empty() || !left_out.contains(&matched.id));
+                let Some(time) = times.get(matched.ordinal).filter(|it| is_chosen && !it.meets_start_up) else {
                     continue;
                 };
                 let call = call(id);

@@ -52,6 +52,13 @@ impl<'a> Measures<'a> {
         StepTime::of_steps(self.steps_ms(), steps)
     }
 
+    /// How long a rank waited for work before some steps.
+    pub(crate) fn idle_s(&self, history: &History, steps: StepRange) -> f64 {
+        let shares =
+            history.idle.is_marked().then(|| self.occupancy(history)).flatten().map_or(&[][..], |it| &it.shares);
+        shares.iter().filter(|it| steps.contains(it.step)).fold(0.0, |sum, it| sum + it.idle_ms / 1e3)
+    }
+
     /// All ranks' shares, for a caller who needs nothing else any more.
     pub fn into_shares(self) -> impl Iterator<Item = Vec<StepShares>> + use<> {
         self.job.ranks.par_iter().for_each(|history| _ = self.occupancy(history));

@@ -14,12 +14,15 @@ pub use shares::{MeanSteps, StepShares};
 
 use std::sync::Arc;
 
-use commtrace_model::{Call, History, Job, MatchedOp, Plan};
+use commtrace_model::{Call, History, Job, MatchedOp, Plan, StepKind};
 use commtrace_schemas::{PgId, Rank};
 use rayon::prelude::*;
 
 pub(crate) use matched_ops::MatchedOpTime;
 use matched_ops::{MatchedTimes, Split};
+
+use crate::kinds::Works;
+use crate::steps::step_of;
 
 /// The times of all ranks' ops.
 pub struct Times<'a> {
@@ -27,12 +30,32 @@ pub struct Times<'a> {
     plan: &'a Plan,
     measures: &'a Measures<'a>,
     matched: Arc<MatchedTimes>,
+    has_idle: bool,
+    /// The only kind of step whose ops count as work.
+    kind: Option<(&'a Works, StepKind)>,
 }
 
 impl<'a> Times<'a> {
     /// The plan is one of [`Plan::of_matched_ops`].
     pub fn new(measures: &'a Measures<'a>, plan: &'a Plan) -> Self {
-        Self { job: measures.job, plan, measures, matched: measures.matched(plan) }
+        let has_idle = measures.job.ranks.iter().any(|history| !history.idle.waits.is_empty());
+        Self { job: measures.job, plan, measures, matched: measures.matched(plan), has_idle, kind: None }
+    }
+
+    pub(crate) fn of_kind(&self, works: &'a Works, kind: StepKind) -> Self {
+        Self { matched: Arc::clone(&self.matched), kind: Some((works, kind)), ..*self }
+    }
+
+    /// Whether a matched op is part of a step, and of no rank's wait for work.
+    #[inline]
+    pub(crate) fn is_work(&self, matched: MatchedOp<'_>) -> bool {
+        let (job, mut participants) = (self.job, matched.participants());
+        let is_of_kind = |(works, kind): (&Works, StepKind)| {
+            let first = matched.participants().next();
+            first.is_some_and(|it| works.get(step_of(job.rank(it.rank), it.call)).kind == kind)
+        };
+        !(self.has_idle && participants.any(|it| job.rank(it.rank).idle.covers(job.rank(it.rank).call(it.call))))
+            && self.kind.is_none_or(is_of_kind)
     }
 
     /// What turns a rank's times into rank 0's at the end of the job, if their hosts differ and anything links them.

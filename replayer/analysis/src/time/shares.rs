@@ -1,13 +1,13 @@
 //! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
 
-use commtrace_model::{History, Job, Moment, Span, Spans, Table, stream_timings};
+use commtrace_model::{History, Job, Moment, Span, Spans, StepWork, Table, stream_timings};
 use serde::Serialize;
 
 use super::Measures;
 use crate::intervals::Intervals;
-use crate::{start_up, steps};
+use crate::steps;
 
-/// `compute_ms`, `exposed_ms` and `graphs_ms` add up to `step_ms`, which leaves out start-up.
+/// `compute_ms`, `exposed_ms` and `graphs_ms` add up to `step_ms`, which leaves out start-up and `idle_ms`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct StepShares {
     pub step: usize,
@@ -20,6 +20,11 @@ pub struct StepShares {
     pub exposed_ms: f64,
     /// In graph launches, within which compute and communication cannot be told apart.
     pub graphs_ms: f64,
+    /// In waits for work, since the step before.
+    pub idle_ms: f64,
+    /// On this rank, if its mark says.
+    #[serde(flatten)]
+    pub work: Option<StepWork>,
     /// Whether a mark begins it. Else it is a first step, and counts from the rank's first op.
     #[serde(skip)]
     pub is_whole: bool,
@@ -89,7 +94,7 @@ impl Occupancy {
         });
         let in_flight = Intervals::from_iter(in_flight);
         let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
-        let shares = by_step(history, &ends.spans(history), [&in_flight, &exposed, &graphs]);
+        let shares = by_step(history, &ends, [&in_flight, &exposed, &graphs]);
         let packed = exposed.iter().map(|it| [Some(it.start), Some(it.end - it.start)]).collect();
         let has_op_times = history.calls.has_times() && (has_spans || graphs.length() > 0);
         Self { has_op_times, shares, exposed: (packed, exposed.iter().len()) }
@@ -102,16 +107,17 @@ impl Occupancy {
 }
 
 /// The sets are the times at which an op was in flight, at which that was exposed, and at which a graph ran.
-fn by_step(history: &History, steps: &[steps::StepSpan], sets: [&Intervals; 3]) -> Vec<StepShares> {
-    let start_up = start_up::spans([history]);
-    let in_start_up = sets.map(|set| set.intersection(&start_up));
-    let mut lengths = [0, 1, 2].map(|at| (sets[at].cursor(), &in_start_up[at]));
+fn by_step(history: &History, ends: &steps::StepEnds, sets: [&Intervals; 3]) -> Vec<StepShares> {
+    let (left_out, idle, has_works) = (ends.left_out(history), ends.idle(history), history.has_step_works());
+    let outside_steps = sets.map(|set| set.intersection(&left_out));
+    let mut lengths = [0, 1, 2].map(|at| (sets[at].cursor(), &outside_steps[at]));
     let shares = |span: &steps::StepSpan| {
         let [in_flight, exposed_ms, graphs_ms] =
             lengths.each_mut().map(|(all, less)| (all(span.ns.clone()) - less.length_within(&span.ns)) as f64 / 1e6);
-        let (step, step_ms, is_whole) = (span.number, span.ms(&start_up), span.is_whole);
+        let (step, step_ms, is_whole) = (span.number, span.ms(&left_out), span.is_whole);
         let (compute_ms, hidden_ms) = ((step_ms - exposed_ms - graphs_ms).max(0.0), in_flight - exposed_ms);
-        StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, is_whole }
+        let (idle_ms, work) = (idle.length_within(&span.ns) as f64 / 1e6, has_works.then(|| history.step_work(step)));
+        StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, idle_ms, work, is_whole }
     };
-    steps.iter().map(shares).collect()
+    ends.spans(history).iter().map(shares).collect()
 }

@@ -7,6 +7,8 @@ use commtrace_schemas::Rank;
 use rayon::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::likes::Likes;
+use crate::kinds::Works;
 use crate::quantile::median;
 
 /// By rank, the time of each gap of each lane, as a [`commtrace_model::sim::Scenario`] takes them.
@@ -22,7 +24,7 @@ pub(super) const TRACKS: [Track; 2] = [Track::Host, Track::Stream];
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Row {
-    /// Equal for the gaps before the n-th call from one line in a step, in any step and on any rank.
+    /// Equal for the gaps before the n-th call from one line in a step, in any like step and on any rank.
     pub place: u64,
     /// When the host came to the call or the mark after it, on the rank's clock.
     pub end_ns: u64,
@@ -40,6 +42,7 @@ pub(super) struct RankGaps {
     pub rows: Vec<Row>,
     /// The place of the first row among the rank's [`Gaps`].
     pub first: usize,
+    pub likes: Likes,
     /// How many rows come before each step.
     step_starts: Vec<u32>,
 }
@@ -54,9 +57,12 @@ pub(super) struct Table {
 impl Table {
     pub fn of(job: &Job, plan: &Plan, window: Option<StepRange>) -> Self {
         let steps = window.map_or(1, |it| it.end.map_or(1, |end| end - it.start));
+        let works = Works::of(job);
         let of_rank = |program: &Program| {
             let all = program.lanes.iter().flatten().filter_map(|line| line.instr.gap_ns()).collect();
-            (RankGaps::of(job.rank(program.rank), program, window.unwrap_or_default(), steps), all)
+            let history = job.rank(program.rank);
+            let likes = Likes::of(&works, history, window.map_or(0..0, |it| it.start..it.start + steps));
+            (RankGaps::of(history, program, window.unwrap_or_default(), steps, likes), all)
         };
         let (ranks, recorded) = plan.programs.par_iter().map(of_rank).unzip();
         Self { ranks, recorded, steps }
@@ -70,9 +76,13 @@ impl Table {
 
     #[inline]
     pub fn in_step(&self, rank: Rank, step: usize) -> impl DoubleEndedIterator<Item = (usize, &Row)> + Clone {
-        let RankGaps { rows, first, step_starts } = &self.ranks[rank.index()];
+        let RankGaps { rows, first, step_starts, .. } = &self.ranks[rank.index()];
         let [start, end] = [step, step + 1].map(|steps| step_starts.get(steps).map_or(rows.len(), |&at| at as usize));
         (first + start..first + end).zip(&rows[start..end])
+    }
+
+    pub fn likes(&self, rank: Rank) -> &Likes {
+        &self.ranks[rank.index()].likes
     }
 
     pub fn row(&self, rank: Rank, gap: usize) -> Option<&Row> {
@@ -96,22 +106,20 @@ impl Table {
         totals
     }
 
-    /// By place, a rank's median gap over the steps. It is 0 for a place that most steps do not have.
+    /// By place, a rank's median gap over like steps. It is 0 for a place that most of those do not have.
     pub fn usual(&self, gaps: &[u64], rank: Rank) -> FxHashMap<u64, u64> {
-        let mut all = Vec::from_iter(self.rows(rank).map(|(gap, row)| (row.place, gaps[gap])));
+        let mut all = Vec::from_iter(self.rows(rank).map(|(gap, row)| (row.place, gaps[gap], row.step)));
         all.sort_unstable();
-        let middle = |alike: &[(u64, u64)]| {
-            (alike.len() + (self.steps - 1) / 2)
-                .checked_sub(self.steps)
-                .and_then(|at| alike.get(at))
-                .map_or(0, |it| it.1)
+        let middle = |alike: &[(u64, u64, u32)]| {
+            let steps = self.likes(rank).count(alike[0].2 as usize).unwrap_or(self.steps);
+            (alike.len() + (steps - 1) / 2).checked_sub(steps).and_then(|at| alike.get(at)).map_or(0, |it| it.1)
         };
         all.chunk_by(|a, b| a.0 == b.0).map(|alike| (alike[0].0, middle(alike))).collect()
     }
 }
 
 impl RankGaps {
-    fn of(history: &History, program: &Program, window: StepRange, steps: usize) -> Self {
+    fn of(history: &History, program: &Program, window: StepRange, steps: usize, likes: Likes) -> Self {
         let lane = history.steps.last().map_or_else(|| history.work_lane(), |mark| mark.lane).index();
         let Some(lines) = program.lanes.get(lane) else { return Self::default() };
         let first = program.lanes[..lane].iter().flatten().filter(|line| line.instr.gap_ns().is_some()).count();
@@ -142,6 +150,7 @@ impl RankGaps {
             for row in rows[open..].iter_mut().rev() {
                 pauses += u8::from(row.track == Track::Host);
                 let place = FxBuildHasher.hash_one((sort, ordinal, if row.track == Track::Host { pauses } else { 0 }));
+                let place = place ^ likes.class(step as usize);
                 *row = Row { place, end_ns: last.1, call: line.call, ..*row };
             }
             open = rows.len();
@@ -153,7 +162,7 @@ impl RankGaps {
             }
         }
         let step_starts = (0..=step).map(|step| rows.partition_point(|row| row.step < step) as u32).collect();
-        Self { rows, first, step_starts }
+        Self { rows, first, likes, step_starts }
     }
 }
 

@@ -10,6 +10,7 @@ mod cause;
 mod edit;
 mod gaps;
 mod host_spans;
+mod likes;
 mod lines;
 mod path;
 mod pauses;
@@ -22,12 +23,14 @@ mod unseen_waits;
 pub use cause::{Cause, Kind, listed, some_ranks};
 use commtrace_model::{Job, StepRange};
 use commtrace_schemas::{Origin, StepSource};
+use commtrace_transform::polls::without_polls;
 use edit::Edit;
 pub use path::{PathPart, Spent};
 use rayon::prelude::*;
 use serde::Serialize;
 pub(crate) use study::{Study, ops_a_step};
 
+use crate::kinds::{KindTime, Works};
 use crate::steps::{self, Measured, StepTime};
 use crate::time::Measures;
 
@@ -45,6 +48,8 @@ const MOST_ERROR: f64 = 0.05;
 pub struct Why {
     #[serde(flatten)]
     pub step_time: StepTime,
+    /// On the mean rank. Empty unless the marks tell kinds.
+    pub step_kinds: Vec<KindTime>,
     /// With every cause mended but exposed communication.
     pub mended_step_ms: f64,
     /// As recorded, which shows how far the simulation can be trusted.
@@ -63,7 +68,7 @@ pub struct Why {
 
 /// Explains the `chosen` steps, or else those after the warm-up.
 pub fn why(job: &Job, chosen: Option<StepRange>) -> Result<Why, String> {
-    let mut all = Vec::from_par_iter(job.ranks.par_iter().flat_map_iter(|history| steps::times_ms(job, history)));
+    let mut all = Vec::from_par_iter(steps::all_times_ms(job));
     let measured = Measured::of(job, &mut all, chosen);
     explain(job, &measured, if chosen.is_some() { usize::MAX } else { MOST_OPS })
 }
@@ -76,6 +81,8 @@ pub fn briefly(measures: &Measures<'_>, chosen: Option<StepRange>) -> Option<Why
 }
 
 fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, String> {
+    let at_work = without_polls(job);
+    let job = at_work.as_ref().unwrap_or(job);
     let window = study::window(job, measured, most_ops);
     let study = Study::new(job, window).ok_or("the trace has no times, so it cannot say where they went")?;
     let (recorded, (mut causes, mended_gain_ms)) = (study.recorded(), study.causes());
@@ -100,6 +107,7 @@ fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, Strin
     }
     Ok(Why {
         step_time: study.step_time,
+        step_kinds: Works::of(job).times(measured.0.iter().copied(), window.unwrap_or_default()),
         mended_step_ms: (study.mean_ms() - mended_gain_ms).max(0.0),
         simulated_step_ms,
         steps: window.map(|it| [it.start, it.end.unwrap_or(it.start)]),
@@ -118,6 +126,8 @@ pub(crate) fn is_quick(job: &Job) -> bool {
 
 /// The causes of [`briefly`] alone, without exposed communication.
 pub(crate) fn causes(job: &Job, measured: &Measured) -> Vec<Cause> {
+    let at_work = without_polls(job);
+    let job = at_work.as_ref().unwrap_or(job);
     let study = study::window(job, measured, BRIEF_OPS).and_then(|window| Study::new(job, Some(window)));
     study.map_or_else(Vec::new, |study| study.causes().0)
 }

@@ -1,12 +1,12 @@
-//! `pauses`: a few gaps in a few steps that are far longer than the rank's own are as a rule. They are cut down to
-//! that.
+//! `pauses`: a few gaps in a few steps that are far longer than the rank's own are in like steps. They are cut down
+//! to that.
 
 use commtrace_schemas::Rank;
 use rayon::prelude::*;
 
 use super::edit::Edit;
-use super::gaps::{Gaps, TRACKS, middle_and_spread};
-use super::{Kind, Study, lines};
+use super::gaps::{Gaps, TRACKS};
+use super::{Kind, Study, likes, lines};
 use crate::count;
 use crate::findings::words::duration;
 
@@ -21,10 +21,13 @@ fn find(study: &Study<'_>, gaps: &Gaps, rank: Rank) -> Vec<(Rank, usize, u64)> {
     let usual = std::cell::LazyCell::new(|| study.table.usual(own, rank));
     for track in TRACKS {
         let totals = study.table.totals(gaps, rank, track);
-        let (middle, spread) = middle_and_spread(totals.iter().copied());
-        for (step, total) in
-            totals.into_iter().enumerate().filter(|&(_, total)| total - middle > least.max(DEVIATIONS * spread))
+        let usual_totals = study.table.likes(rank).usual(&totals);
+        for (step, (total, likes::Usual { middle, spread, scale })) in totals.into_iter().zip(usual_totals).enumerate()
         {
+            let least = least * scale;
+            if total - middle <= least.max(DEVIATIONS * spread) {
+                continue;
+            }
             let rows = study.table.in_step(rank, step).filter(|(_, row)| row.track == track);
             let over = rows.map(|(gap, row)| (gap, own[gap].saturating_sub(usual[&row.place]) as f64));
             let over = Vec::from_iter(over.filter(|&(_, ns)| ns > least / 2.0));

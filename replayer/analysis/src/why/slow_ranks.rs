@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::edit::Edit;
 use super::gaps::{Gaps, TRACKS, Track, middle_and_spread};
+use super::likes::Likes;
 use super::{Kind, Study, lines, some_ranks};
 use crate::findings::words::{capital, duration, verb};
 use crate::list;
@@ -37,18 +38,23 @@ struct Slow {
     excess_ns: f64,
 }
 
-/// By member and step, the median of the others. A rank without peers has its own median step.
-fn references(totals: &[Vec<f64>]) -> Vec<Vec<f64>> {
+/// By member and step, the median of the others that have like work in it. A rank without peers has that of its own like
+/// steps.
+fn references(totals: &[Vec<f64>], likes: &[&Likes]) -> Vec<Vec<f64>> {
     if let [only] = totals {
-        return vec![vec![middle_and_spread(only.iter().copied()).0; only.len()]];
+        return vec![likes[0].usual(only).iter().map(|usual| usual.middle).collect()];
     }
-    let (mut references, others) = (totals.to_vec(), totals.len() - 1);
+    let mut references = totals.to_vec();
     for step in 0..totals[0].len() {
+        let class = |member: usize| likes[member].class(step);
         let mut sorted = Vec::from_iter(totals.iter().map(|it| it[step]).zip(0..));
-        sorted.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-        for (own, &(_, member)) in sorted.iter().enumerate() {
-            let [low, high] = [(others - 1) / 2, others / 2].map(|at| sorted[at + usize::from(at >= own)].0);
-            references[member][step] = low.midpoint(high);
+        sorted.sort_unstable_by(|a, b| class(a.1).cmp(&class(b.1)).then(a.0.total_cmp(&b.0)));
+        for alike in sorted.chunk_by(|a, b| class(a.1) == class(b.1)).filter(|alike| alike.len() > 1) {
+            let others = alike.len() - 1;
+            for (own, &(_, member)) in alike.iter().enumerate() {
+                let [low, high] = [(others - 1) / 2, others / 2].map(|at| alike[at + usize::from(at >= own)].0);
+                references[member][step] = low.midpoint(high);
+            }
         }
     }
     references
@@ -57,8 +63,12 @@ fn references(totals: &[Vec<f64>]) -> Vec<Vec<f64>> {
 fn find(study: &Study<'_>, gaps: &Gaps, class: usize, track: Track) -> Vec<Slow> {
     let (members, steps) = (&study.peers.classes[class], study.steps.len());
     let totals = Vec::from_iter(members.iter().map(|&rank| study.table.totals(gaps, rank, track)));
-    let references = references(&totals);
-    let excess = |member: usize, step: usize| totals[member][step] - references[member][step];
+    let likes = Vec::from_iter(members.iter().map(|&rank| study.table.likes(rank)));
+    let references = references(&totals, &likes);
+    let scales = Vec::from_iter(likes.iter().zip(&references).map(|(likes, totals)| likes.scales(totals)));
+    let lost = |member: usize, step: usize| totals[member][step] - references[member][step];
+    // A long kind of step varies by more.
+    let excess = |member: usize, step: usize| lost(member, step) / scales[member].get(step).unwrap_or(&1.0);
     let own = Vec::from_iter((0..members.len()).map(|it| middle_and_spread((0..steps).map(|step| excess(it, step)))));
     let spread = median(&mut Vec::from_iter(own.iter().map(|&(_, spread)| spread))).unwrap_or(0.0);
     let least = |member: usize| {
@@ -86,7 +96,7 @@ fn find(study: &Study<'_>, gaps: &Gaps, class: usize, track: Track) -> Vec<Slow>
             stretches.flatten().copied().collect()
         };
         let usual_ns = steps.iter().map(|&step| references[member][step]).sum();
-        let excess_ns = steps.iter().map(|&step| excess(member, step)).sum();
+        let excess_ns = steps.iter().map(|&step| lost(member, step)).sum();
         (excess_ns > 0.0).then_some(Slow { rank, class, track, steps, usual_ns, excess_ns })
     };
     members.iter().enumerate().filter_map(slow).collect()
@@ -139,11 +149,13 @@ fn edit(study: &Study<'_>, gaps: &mut Gaps, tier: &[&Slow], is_slow: &FxHashSet<
     for &&Slow { rank, class, ref steps, .. } in tier {
         for &step in steps {
             let members = &study.peers.classes[class];
-            let typical = typical.entry((class, (members.len() > 1).then_some(step))).or_insert_with(|| {
+            let like = |rank, step| study.table.likes(rank).class(step);
+            let own = like(rank, step);
+            let typical = typical.entry((class, (members.len() > 1).then_some(step), own)).or_insert_with(|| {
                 let steps = if members.len() > 1 { step..step + 1 } else { 0..study.steps.len() };
                 let models = steps
                     .flat_map(|step| members.iter().map(move |&rank| (rank, step)))
-                    .filter(|it| !is_slow.contains(it));
+                    .filter(|it| !is_slow.contains(it) && like(it.0, it.1) == own);
                 let models = Vec::from_iter(models.take(MOST_PEERS));
                 (!models.is_empty()).then(|| Typical::of(study, gaps, &models))
             });

@@ -15,10 +15,10 @@ use super::unseen_waits;
 use crate::conditions::Placement;
 use crate::findings::words;
 use crate::steps::{Measured, StepEnds, StepTime, step_count};
-use crate::{count, start_up};
+use crate::{count, idle};
 
 /// With fewer steps than this, what is usual cannot be told from what is not.
-const LEAST_STEPS: usize = 3;
+pub(super) const LEAST_STEPS: usize = 3;
 /// By how much of a step the simulation may change when unseen waits are cut out.
 const MOST_UNSEEN: f64 = 0.05;
 
@@ -72,7 +72,6 @@ struct Stretch {
 
 impl Stretch {
     fn of(job: &Job, history: &History, window: Option<StepRange>) -> Option<Self> {
-        let start_up = start_up::spans([history]);
         let Some(window) = window.filter(|_| history.numbered_steps() > 0) else {
             let calls = history.calls.range(0..if history.calls.has_times() { usize::MAX } else { 0 });
             let first_ns = calls.clone().find_map(|call| call.t_ns())?;
@@ -80,18 +79,19 @@ impl Stretch {
                 call.issue().and_then(|_| call.done()?.done_ns).max(call.returned_ns()).max(call.t_ns())
             });
             let all = first_ns..ends.max()?.max(first_ns);
-            let ms = (all.end - all.start - start_up.length_within(&all)) as f64 / 1e6;
+            let ms = (all.end - all.start - StepEnds::default().left_out(history).length_within(&all)) as f64 / 1e6;
             let steps_ms = Vec::from_iter(window.is_none().then_some(ms));
             return Some(Self { start: Start { host_ns: first_ns, streams_ns: first_ns }, steps_ms });
         };
         let marks = history.window(window).1;
-        let mut spans = StepEnds::within(job, history, marks.clone()).spans(history);
+        let ends = StepEnds::within(job, history, marks.clone());
+        let (mut spans, left_out) = (ends.spans(history), ends.left_out(history));
         spans.retain(|span| window.contains(span.number));
         let (opening, first_ns) = (history.steps.get(marks.start)?, spans.first()?.ns.start);
         let last_call =
             || history.calls.range(0..opening.calls).next_back().and_then(|it| it.returned_ns().or(it.t_ns()));
         let host_ns = opening.t_ns.or_else(last_call).unwrap_or(first_ns);
-        let steps_ms = spans.iter().map(|span| span.ms(&start_up)).collect();
+        let steps_ms = spans.iter().map(|span| span.ms(&left_out)).collect();
         Some(Self { start: Start { host_ns, streams_ns: first_ns.max(host_ns) }, steps_ms })
     }
 }
@@ -110,7 +110,8 @@ impl<'a> Study<'a> {
             graphs: true,
             ..Options::default()
         };
-        let plan = Plan::new(job, &options);
+        let mut plan = Plan::new(job, &options);
+        idle::leave_out(job, &mut plan, &options);
         let clocks = Clocks::new(job, &plan.matched_ops);
         let (transfers, table) =
             rayon::join(|| Transfers::recorded(job, &plan, &clocks), || Table::of(job, &plan, window));

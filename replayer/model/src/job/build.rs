@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::reading::{Buffers, Reader};
 use super::writing::Entries;
-use super::{Groups, History, Job, Kept, Memberships, Shared, any_source, custom, direct_peers, endings};
+use super::{Groups, History, Job, Kept, Memberships, Shared, any_source, custom, direct_peers, endings, idle};
 
 /// About what an op takes with its wait, their returns and its times.
 const BYTES_AN_OP: u64 = 16;
@@ -104,6 +104,7 @@ impl Job {
         any_source::resolve(&mut job);
         custom::complete_receipts(&mut job);
         endings::settle(&mut job);
+        idle::settle(&mut job);
         job
     }
 

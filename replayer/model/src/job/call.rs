@@ -60,6 +60,7 @@ pub struct StepMark {
     pub t_ns: Option<u64>,
     pub stream: StreamId,
     pub seen: Seen,
+    pub work: super::StepWork,
 }
 
 /// A call, or the step mark with this index.

@@ -12,7 +12,7 @@ use commtrace_schemas::{
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Call, Calls, HostSpans, Issue, Moment, Ops, Return, Segment, StepMark, custom};
+use super::{Call, Calls, HostSpans, Idle, Issue, Moment, Ops, Return, Segment, StepMark, custom};
 use crate::{CallId, LaneId, OpId};
 
 /// Ranks without records share their data, and so do a job and its copies.
@@ -55,6 +55,7 @@ pub struct RankData {
     /// those of a group's creation.
     pub handling: Vec<(CallId, Option<u64>, Handling)>,
     pub host_spans: HostSpans,
+    pub idle: Idle,
     /// Each with its time.
     pub gpu_clocks: Vec<(Option<u64>, GpuClocks)>,
     /// Each with the time at which it was ready.
@@ -182,12 +183,16 @@ impl History {
         self.calls.distinct().any(|(call, _)| shows_return(call) && call.returned() != Return::Open)
     }
 
-    /// The longest time between two of its ops or launches, start-up aside, also before its records begin.
+    /// The longest time between two of its ops or launches, start-up and waits for work aside, also before its
+    /// records begin.
     pub fn longest_gap_ns(&self) -> u64 {
         let calls = self.moments().filter_map(|moment| if let Moment::Call(call) = moment { Some(call) } else { None });
         let (issues, mut last_ns) = (calls.filter(|call| call.issue().is_some() || call.is_in_graph()), None);
-        let gaps = issues.filter_map(Call::t_ns).filter_map(|t_ns| Some(t_ns.saturating_sub(last_ns.replace(t_ns)?)));
-        gaps.skip(usize::from(!self.is_resumed())).fold(self.before.longest_gap_ns, u64::max)
+        let gaps = issues.filter_map(Call::t_ns).filter_map(|t_ns| Some(last_ns.replace(t_ns)?..t_ns));
+        let gaps = gaps.skip(usize::from(!self.is_resumed())).filter(|gap| !self.idle.overlaps(gap));
+        // Its counts do not tell such a wait from a gap.
+        let before_ns = if self.idle.is_marked() { 0 } else { self.before.longest_gap_ns };
+        gaps.map(|gap| gap.end.saturating_sub(gap.start)).fold(before_ns, u64::max)
     }
 
     /// Whether it had stood still for long enough to call that a stall.

@@ -32,6 +32,15 @@ impl Kept {
         Self { calls, marks, has_start_up: true, ..Self::none(history) }
     }
 
+    /// All but some calls, which come in their order.
+    pub fn without(history: &History, dropped: impl IntoIterator<Item = usize>) -> Self {
+        let (mut kept, mut next) = (Self { calls: Vec::new(), ..Self::all(history) }, 0);
+        for call in dropped.into_iter().chain([history.calls.len()]) {
+            kept.push(std::mem::replace(&mut next, call + 1)..call);
+        }
+        kept
+    }
+
     pub fn none(history: &History) -> Self {
         Self { before: history.before.clone(), ..Self::default() }
     }

@@ -7,11 +7,13 @@ mod exact;
 mod loops;
 mod marks;
 mod repetition;
+mod work;
 
 use std::ops::Range;
 
 use commtrace_schemas::StreamId;
 pub(super) use evidence::settle;
+pub use work::{StepClass, StepKind, StepWork};
 
 use super::{History, StepMark};
 
@@ -56,6 +58,17 @@ impl History {
     /// How many steps it had ended at its last mark. A mark that only begins the first step does not count.
     pub fn numbered_steps(&self) -> usize {
         self.steps_before() + self.steps.len() - self.first_step()
+    }
+
+    /// Whether any of its marks says what its step has worked on.
+    pub fn has_step_works(&self) -> bool {
+        self.steps.iter().any(|mark| mark.work.is_known())
+    }
+
+    /// What the step with this number has worked on, as far as that is known.
+    pub fn step_work(&self, number: usize) -> StepWork {
+        let index = number.checked_sub(self.steps_before()).map(|index| index.saturating_add(self.first_step()));
+        index.and_then(|index| self.steps.get(index)).map(|mark| mark.work).unwrap_or_default()
     }
 
     /// The calls of some steps, and the marks from the one before them to their last.

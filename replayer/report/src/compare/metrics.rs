@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_analysis::compare::{Profile, Quantity, figures, step_time};
+use commtrace_analysis::compare::{Profile, Quantity, figures, step_time, step_times};
+use commtrace_model::StepKind;
 use commtrace_schemas::text::harmless;
 use serde_json::{Map, Value, json};
 
 use crate::units;
 
-/// Bencher Metric Format. The step time is Bencher's own `latency`, in ns, and each group is a benchmark of its own.
+/// Bencher Metric Format. The step time is Bencher's own `latency`, in ns, and each group or kind of step is a benchmark
+/// of its own.
 pub fn bencher(name: &str, runs: &[Profile]) -> String {
     let mut benchmarks = BTreeMap::<_, Map<_, _>>::new();
+    let of_kind = |kind: Option<StepKind>| kind.map_or_else(|| name.to_owned(), |kind| format!("{name}/{kind}"));
     for figure in figures(runs) {
         let (measure, scale) = match figure.quantity {
             Quantity::StepTime => ("latency", 1e6),
@@ -23,13 +26,14 @@ pub fn bencher(name: &str, runs: &[Profile]) -> String {
         if let Some([low, high]) = figure.spread {
             (metric["lower_value"], metric["upper_value"]) = (json!(low * scale), json!(high * scale));
         }
-        let benchmark = figure.pg_id.map_or_else(|| name.to_owned(), |pg_id| format!("{name}/group {pg_id}"));
+        let benchmark = figure.pg_id.map_or_else(|| of_kind(figure.step_kind), |pg_id| format!("{name}/group {pg_id}"));
         benchmarks.entry(benchmark).or_default().insert(measure.to_owned(), metric);
     }
-    let time = step_time(runs);
-    for (measure, ms) in [("mean-step-time", time.mean_step_ms), ("p99-step-time", time.p99_step_ms)] {
-        let Some(ms) = ms else { continue };
-        benchmarks.entry(name.to_owned()).or_default().insert(measure.to_owned(), json!({ "value": ms * 1e6 }));
+    for (kind, time) in step_times(runs) {
+        for (measure, ms) in [("mean-step-time", time.mean_step_ms), ("p99-step-time", time.p99_step_ms)] {
+            let Some(ms) = ms else { continue };
+            benchmarks.entry(of_kind(kind)).or_default().insert(measure.to_owned(), json!({ "value": ms * 1e6 }));
+        }
     }
     harmless(&format!("{:#}\n", json!(benchmarks))).into_owned()
 }
@@ -49,6 +53,7 @@ pub fn github_benchmark(name: &str, runs: &[Profile]) -> String {
             (it @ Quantity::StartUpMemory, _) => (it.name().to_owned(), "MiB", |bytes| bytes / f64::from(1 << 20)),
             (it, _) => (it.name().to_owned(), "ms", |ms| ms),
         };
+        let what = figure.step_kind.iter().fold(what, |what, kind| format!("{what} of {kind}"));
         let mut entry =
             json!({ "name": format!("{name}: {what}"), "unit": unit, "value": convert(figure.value), "extra": extra });
         if let Some([low, high]) = figure.spread {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use commtrace_analysis::compare::{Comparison, Profile, Quantity, Verdict, figures, step_time, unfit};
+use commtrace_analysis::compare::{Comparison, Profile, Quantity, Verdict, figures, step_times, unfit};
+use commtrace_model::StepKind;
 
 use crate::plain;
 
@@ -21,6 +22,11 @@ impl Gauges<'_> {
     }
 }
 
+fn labels_of(kind: Option<StepKind>) -> Vec<(&'static str, &'static str)> {
+    let StepKind { phase, graph_mode } = kind.unwrap_or_default();
+    phase.map(|it| ("phase", it.name())).into_iter().chain(graph_mode.map(|it| ("graph_mode", it.name()))).collect()
+}
+
 /// `runs` are the new side of the comparison, if there is one.
 pub fn prometheus(name: &str, runs: &[Profile], comparison: Option<&Comparison>) -> String {
     let mut gauges = Gauges { benchmark: name, all: BTreeMap::new() };
@@ -35,12 +41,17 @@ pub fn prometheus(name: &str, runs: &[Profile], comparison: Option<&Comparison>)
             }
         };
         let group = figure.pg_id.map(|pg_id| pg_id.to_string());
-        gauges.add(gauge, group.as_deref().map(|group| ("group", group)).as_slice(), figure.value * scale);
+        let labels = group.as_deref().map_or_else(|| labels_of(figure.step_kind), |group| vec![("group", group)]);
+        gauges.add(gauge, &labels, figure.value * scale);
     }
-    let time = step_time(runs);
-    if let Some((mean, p99)) = time.mean_step_ms.zip(time.p99_step_ms) {
-        gauges.add(("mean_step_seconds", "The mean step, after warm-up."), &[], mean / 1e3);
-        gauges.add(("p99_step_seconds", "The 99th percentile of the steps after warm-up."), &[], p99 / 1e3);
+    for (kind, time) in step_times(runs) {
+        let Some((mean, p99)) = time.mean_step_ms.zip(time.p99_step_ms) else { continue };
+        gauges.add(("mean_step_seconds", "The mean step, after warm-up."), &labels_of(kind), mean / 1e3);
+        gauges.add(
+            ("p99_step_seconds", "The 99th percentile of the steps after warm-up."),
+            &labels_of(kind),
+            p99 / 1e3,
+        );
     }
     if let Some(run) = runs.last() {
         let known = ["backend", "device", "world size", "nccl", "cuda", "driver", "torch"].into_iter();

@@ -57,6 +57,7 @@ pub(super) fn measure(measure: &Measure) -> String {
         let why = match measure.quantity {
             Quantity::StartUpMemory => "a run does not say how much its communicators took",
             Quantity::Bandwidth => "the runs have no times for ops of the same size",
+            Quantity::StepTime => "the runs have no steps of the same phase and size",
             _ => "a run has no times for its steps or its ops",
         };
         return format!("{} cannot be compared, since {why}", measure.name());
@@ -101,6 +102,13 @@ pub(super) fn basis(comparison: &Comparison) -> Vec<String> {
     lines.extend(
         with_slow_steps.take(MAX_SLOW_RUNS).map(|run| format!("Slow in {}: {}.", run.name, step_list(&run.slow_steps))),
     );
+    if comparison.unlike_steps > 0 {
+        let steps = count(comparison.unlike_steps, "new step");
+        lines.push(format!("Left out, since the base has none of the same kind and size: {steps}."));
+    }
+    lines.extend(comparison.explained_kind.map(|kind| {
+        format!("Steps are compared like with like, in the base's mix. The causes and the ops are of {kind}.")
+    }));
     let Some(Change { noise, .. }) = comparison.time().change else { return lines };
     if let Some(run) = comparison.base.iter().chain(&comparison.new).find(|run| !run.has_op_times()) {
         lines.push(format!("{} has no times for its ops, so a change cannot be traced to them.", run.name));

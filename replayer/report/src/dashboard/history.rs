@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::slice::from_ref;
 
 use commtrace_analysis::compare::{Options, Profile, SlowestGroup, mismatches, slowest_groups};
+use commtrace_analysis::kinds::main_kind;
 use commtrace_schemas::{Origin, PgId};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -81,7 +82,11 @@ fn series(runs: &[Run]) -> Vec<usize> {
 
 fn entry(run: &Run, series: usize) -> Value {
     let profile = &run.profile;
-    let (time, source) = (profile.step_time, profile.step_source.map(|it| units::step_source(it, profile.origin)));
+    // The trend of all steps would follow the mix of requests.
+    let main = main_kind(&profile.step_kinds);
+    let source = profile.step_source.map(|it| units::step_source(it, profile.origin).to_owned());
+    let source = source.map(|source| main.iter().fold(source, |source, it| format!("for {}, {source}", it.kind)));
+    let time = main.map_or(profile.step_time, |it| it.step_time);
     let step = profile.step_spread_ms.map(|[low_ms, high_ms]| {
         let (ms, mean_ms, p99_ms) = (time.step_ms, time.mean_step_ms, time.p99_step_ms);
         json!({"ms": ms, "mean_ms": mean_ms, "p99_ms": p99_ms, "low_ms": low_ms, "high_ms": high_ms, "source": source})

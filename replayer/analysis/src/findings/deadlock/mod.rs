@@ -10,7 +10,7 @@ pub(super) use messages::of_lone_messages;
 use super::case::{Case, Spot};
 use super::symbol::Symbols;
 use super::waits::{Waits, waiting};
-use super::{Explained, Finding, group_order, imported};
+use super::{Explained, Finding, group_order, idle, imported};
 
 /// The most cycles of one knot that are judged. Each takes a pass over the job.
 const MAX_CYCLES: usize = 32;
@@ -27,7 +27,8 @@ pub(super) fn cycles(case: Case<'_>, waits: &Waits<'_>, explained: &Explained) -
         let of_messages = |cycle: &&Vec<&Blocked>| cycle.iter().all(|blocked| waits.is_message(blocked));
         let any_of_messages = knot.cycles.iter().any(|cycle| of_messages(&cycle));
         for cycle in knot.cycles.iter().filter(|cycle| !any_of_messages || of_messages(cycle)).take(MAX_CYCLES) {
-            let mut finding = judge(case, waits, cycle).unwrap_or_else(|| messages::cycle(case, waits, cycle));
+            let judged = idle::in_cycle(case, cycle).or_else(|| judge(case, waits, cycle));
+            let mut finding = judged.unwrap_or_else(|| messages::cycle(case, waits, cycle));
             finding.details.extend(waits.describe_all(cycle));
             findings.push(finding);
         }

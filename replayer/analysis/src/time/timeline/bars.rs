@@ -129,13 +129,17 @@ impl Timeline<'_> {
         for step in ends.spans(history) {
             bars.push(bar(What::Step(step.number), Track::Steps, step.ns.start, step.ns.end));
         }
+        for wait in ends.idle(history).iter() {
+            let (is_open, lane) = (wait.end == u64::MAX, Track::Host(history.idle.lane));
+            bars.push(bar(What::Idle, lane, wait.start, if is_open { last_ns.unwrap_or(0) } else { wait.end }));
+        }
         for (end_ns, made) in &history.communicators {
             let span = end_ns.zip(made.duration_ns);
             bars.extend(span.map(|(end, took)| bar(What::StartUp(made.pg_id), host, end.saturating_sub(took), end)));
         }
         if let Some(last_ns) = last_ns.filter(|_| is_cut) {
             let is_in_call = bars.iter().any(|bar| bar.is_open);
-            let stall = history.stall.as_ref().filter(|_| !is_in_call);
+            let stall = history.stall.as_ref().filter(|_| !is_in_call && history.idle.since_ns().is_none());
             bars.extend(stall.map(|it| Bar { is_open: true, ..bar(What::Stall, host, it.since_ns, last_ns) }));
             bars.push(bar(What::End, host, last_ns, last_ns));
         }

@@ -57,6 +57,8 @@ pub enum What {
     Held(CallId),
     /// The rank stands still outside any call.
     Stall,
+    /// The rank waits for work.
+    Idle,
     /// Where a rank that did not finish ends.
     End,
 }
@@ -104,7 +106,11 @@ impl What {
 
     pub fn name(self, history: &History) -> String {
         match self {
-            Self::Step(number) => format!("step {number}"),
+            Self::Step(number) => match history.step_work(number) {
+                work if work.kind == <_>::default() => format!("step {number}"),
+                work => format!("step {number}: {}", work.kind),
+            },
+            Self::Idle => "waits for work".to_owned(),
             Self::StartUp(pg_id) => format!("start-up of group {pg_id}"),
             Self::Graph(_) => "graph launch".to_owned(),
             Self::Stall => "stands still".to_owned(),

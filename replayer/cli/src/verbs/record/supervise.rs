@@ -15,7 +15,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::process_tree;
-use super::quiet::Quiet;
+use super::quiet::{Idlers, Quiet};
 use super::shards::Shards;
 use super::store::hang_receipt;
 
@@ -38,14 +38,17 @@ fn watch(shards: Arc<Shards>, timeout: Option<Duration>) -> Arc<AtomicBool> {
     let is_hung = Arc::new(AtomicBool::new(false));
     let flag = is_hung.clone();
     std::thread::spawn(move || {
-        let mut quiet = Quiet::default();
+        let (mut quiet, mut idlers) = (Quiet::default(), Idlers::default());
         while Arc::strong_count(&flag) > 1 {
             shards.notice_vanishing();
             if let Some(timeout) = timeout {
                 let headers = Vec::from_iter(shards.headers());
-                let is_hung = headers.iter().filter_map(stuck_ns).any(|ns| Duration::from_nanos(ns) > timeout)
-                    || quiet.has_lasted(timeout, &headers, &shards)
-                    || hang_receipt(&shards).is_some();
+                let stands = headers.iter().filter_map(stuck_ns).any(|ns| Duration::from_nanos(ns) > timeout)
+                    || quiet.has_lasted(timeout, &headers, &shards);
+                if !stands {
+                    idlers = Idlers::default();
+                }
+                let is_hung = (stands && !idlers.explain(timeout, &shards)) || hang_receipt(&shards).is_some();
                 flag.fetch_or(is_hung, Relaxed);
             }
             sleep(SHARD_POLL);

@@ -17,6 +17,7 @@ impl Reader<'_> {
                 self.threads.set_caller(thread.id, thread.caller);
                 data.background.retain(|&id| id != thread.id);
                 data.background.extend(thread.background.then_some(thread.id));
+                data.idle.on = thread.idles_on.map(|queue| (thread.id, queue)).or(data.idle.on.take());
                 data.thread_names.extend(thread.name.map(|name| (thread.id, name)));
             }
             Record::Note(note) => self.add_note(note.text),

@@ -29,7 +29,7 @@ use super::calls::{RETURNED, to_relative};
 use super::creations::CreationRow;
 use super::table::TableBuilder;
 use super::template::State;
-use super::{Addresses, Completion, RankData, Seen, Shared, StepMark};
+use super::{Addresses, Completion, RankData, Seen, Shared, StepMark, StepWork};
 use crate::{CallId, OpId};
 
 /// A call, or a graph launch.
@@ -316,7 +316,9 @@ impl Reader<'_> {
             Kind::Step(step) => {
                 let (step, thread) = &self.steps[step as usize];
                 let (calls, lane) = (self.calls as usize, self.threads.lane(*thread));
-                self.marks.push((step.clone(), StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never }));
+                let work = StepWork::of(step);
+                self.marks
+                    .push((step.clone(), StepMark { calls, lane, t_ns, stream: step.stream, seen: Seen::Never, work }));
             }
             _ => {}
         }

@@ -86,7 +86,7 @@ fn after_gathers(history: &History, marks: &[(Step, StepMark)], gathers: usize) 
     let what = |call: Call<'_>| (op_kind(history, call), call.action().pg_id(), call.stack());
     let alike = ops(mark.calls..next).zip(ops(before.calls..mark.calls)).take_while(|&(a, b)| what(a) == what(b));
     let Some((last, _)) = alike.take(gathers).last() else { return mark };
-    StepMark { lane: mark.lane, stream: mark.stream, ..mark_after(history, last.id, next) }
+    StepMark { lane: mark.lane, stream: mark.stream, work: mark.work, ..mark_after(history, last.id, next) }
 }
 
 /// The steps in the calls of one lane, or of all.
@@ -149,5 +149,12 @@ fn mark_after(history: &History, id: CallId, limit: usize) -> StepMark {
     let (last, mut earlier) = (history.call(CallId::new(calls - 1)), history.calls.range(0..calls).rev());
     let stream = earlier.find_map(|call| call.graph_run().map(|run| run.stream).or(call.action().stream()));
     let t_ns = last.returned_ns().or(last.t_ns());
-    StepMark { calls, lane: last.lane(), t_ns, stream: stream.unwrap_or_default(), seen: Seen::Never }
+    StepMark {
+        calls,
+        lane: last.lane(),
+        t_ns,
+        stream: stream.unwrap_or_default(),
+        seen: Seen::Never,
+        work: <_>::default(),
+    }
 }

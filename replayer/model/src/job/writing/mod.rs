@@ -7,7 +7,10 @@ mod calls;
 mod launches;
 
 use commtrace_schemas::rows::{self, RowReader};
-use commtrace_schemas::{Counts, Entry, Frame, Handling, Note, Record, Stack, StackId, Step, Stream, Thread, ThreadId};
+use commtrace_schemas::{
+    Counts, Entry, Frame, Handling, HostSpan, HostSpanKind, Note, Record, Stack, StackId, Step, Stream, Thread,
+    ThreadId,
+};
 use launches::Captures;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -15,7 +18,7 @@ use std::sync::Arc;
 
 use super::reading::Reader;
 use super::splice::Lanes;
-use super::{Call, Cut, History, Kept, Seen, StepMark, direct_peers};
+use super::{Call, Cut, History, Kept, Seen, StepMark, StepWork, direct_peers};
 use crate::{CallId, LaneId};
 
 /// What tells the templates of records apart: their sort, and up to two numbers.
@@ -26,6 +29,8 @@ struct Writer<'a, R: RowReader> {
     kept: &'a Kept,
     out: &'a mut R,
     templates: FxHashMap<TemplateKey, R::Template>,
+    /// Numbers what steps work on, for the keys of their templates.
+    works: FxHashMap<(StepWork, commtrace_schemas::StreamId), u64>,
     stacks: FxHashSet<StackId>,
     /// The lane that each thread is on for a reader, where that is not its own.
     heads: FxHashMap<ThreadId, ThreadId>,
@@ -64,10 +69,10 @@ impl History {
 
 impl<'a, R: RowReader> Writer<'a, R> {
     fn new(history: &'a History, kept: &'a Kept, out: &'a mut R) -> Self {
-        let (templates, stacks, heads, values) = Default::default();
+        let (templates, works, stacks, heads, values) = Default::default();
         let (captures, handling) = (Captures::new(kept.before.launches), &history.handling[..]);
         let mut writer =
-            Self { history, kept, out, templates, stacks, heads, captures, handling, returning: None, values };
+            Self { history, kept, out, templates, works, stacks, heads, captures, handling, returning: None, values };
         writer.begin();
         writer
     }
@@ -121,7 +126,8 @@ impl<'a, R: RowReader> Writer<'a, R> {
         let mut streams = Vec::from_iter(&history.priorities);
         streams.sort_unstable();
         streams.into_iter().for_each(|(&id, &priority)| self.put(None, Stream { id, priority }));
-        let unnamed = history.background.iter().filter(|id| !history.thread_names.contains_key(id));
+        let idling = history.idle.on.iter().map(|(id, _)| id);
+        let unnamed = history.background.iter().chain(idling).filter(|id| !history.thread_names.contains_key(id));
         history.thread_names.keys().chain(unnamed).for_each(|&id| self.thread(id, None));
         history.clocks.iter().for_each(|(t_ns, clock)| self.put(*t_ns, clock.clone()));
         history
@@ -138,20 +144,32 @@ impl<'a, R: RowReader> Writer<'a, R> {
         let Self { history, kept, .. } = self;
         let first =
             kept.calls.iter().flat_map(|calls| history.calls.range(calls.start.max(kept.timed_from)..calls.end));
-        if let Some(from_ns) = first.take(1).find_map(Call::t_ns).filter(|_| kept.calls.len() == 1) {
-            history.host_spans.records().filter(|it| it.start_ns >= from_ns).for_each(|span| self.put(None, span));
+        let first_ns = first.take(1).find_map(Call::t_ns);
+        let from_ns = first_ns.filter(|_| kept.calls.len() == 1);
+        // A wait for work goes with its step, whose time would be wrong without it.
+        let is_kept = |span: &HostSpan| match span.kind {
+            HostSpanKind::Idle => match history.steps.partition_point(|mark| mark.t_ns <= Some(span.start_ns)) {
+                next if next < history.steps.len() => kept.marks.binary_search(&next).is_ok(),
+                _ => first_ns <= Some(span.start_ns.saturating_add(span.duration_ns)) || !history.steps.is_empty(),
+            },
+            _ => from_ns.is_some_and(|from_ns| span.start_ns >= from_ns),
+        };
+        history.host_spans.records().filter(is_kept).for_each(|span| self.put(None, span));
+        if from_ns.is_some() {
             history.gpu_clocks.iter().for_each(|(t_ns, clocks)| self.put(*t_ns, clocks.clone()));
         }
         self.history.stall.iter().for_each(|stall| self.put(None, stall.clone()));
         self.put(self.history.end_ns, self.history.end.clone());
     }
 
-    fn mark(&mut self, &StepMark { lane, t_ns, stream, seen, .. }: &StepMark) {
+    fn mark(&mut self, &StepMark { lane, t_ns, stream, seen, work, .. }: &StepMark) {
         self.come_back();
         let thread = self.history.head_of(lane);
         self.enter(thread, lane, None);
         let step = Step { source: self.history.step_source, thread, stream, same_step: Some(false), ..Step::default() };
-        self.row(("step", thread.index(), stream.0.into()), || step.into(), t_ns, &[]);
+        let next = self.works.len() as u64;
+        let number = *self.works.entry((work, stream)).or_insert(next);
+        self.row(("step", thread.index(), number), || work.stated_in(step).into(), t_ns, &[]);
         self.reached(t_ns, seen);
     }
 
@@ -176,7 +194,8 @@ impl<'a, R: RowReader> Writer<'a, R> {
 
     fn thread(&mut self, id: ThreadId, caller: Option<ThreadId>) {
         let (name, background) = (self.history.thread_names.get(&id).cloned(), self.history.background.contains(&id));
-        self.put(None, Thread { id, name, caller, background, idles_on: None });
+        let idles_on = self.history.idle.on.clone().and_then(|(thread, queue)| (thread == id).then_some(queue));
+        self.put(None, Thread { id, name, caller, background, idles_on });
     }
 
     #[inline]

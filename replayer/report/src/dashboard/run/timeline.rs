@@ -101,7 +101,7 @@ fn class(history: &History, what: What) -> &'static str {
         What::Step(_) => "step",
         What::StartUp(_) => "start_up",
         What::Graph(_) => "graph",
-        What::Held(_) | What::Stall => "held",
+        What::Held(_) | What::Stall | What::Idle => "held",
         What::End => "end",
         What::Op(call) => match history.call(call).issue().map(|issue| history.shape(issue.ops[0]).kind) {
             Some(kind @ (OpKind::AllReduce | OpKind::AllGather | OpKind::ReduceScatter | OpKind::AllToAll)) => {

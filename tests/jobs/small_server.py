@@ -1,12 +1,13 @@
 """A small server on gloo, which marks its passes and its waits as a server's adapter does.
 
-serving.py WAY ENDING
+small_server.py WAY ENDING
 
 WAY is how ranks get their requests: `queue` (each blocks on its own, as in vLLM), `polls` (all loop over a small
 broadcast, as in SGLang), `socket` (all wait in that broadcast for rank 0, which blocks) or `unmarked` (the same, and
 only rank 0 says that it waits).
 
-ENDING is `finishes`, `idles`, `skips` (rank 1 misses a request) or `stalls` (it stops in a pass).
+ENDING is `finishes`, `idles`, `skips` (rank 1 misses a request), `stalls` (it stops in a pass) or `strays` (it stops
+after one).
 """
 
 import sys
@@ -51,7 +52,11 @@ for _ in range(3):
     forward("prefill", 256, 0.03)
     for _ in range(5):
         forward("decode", 1)
-if ending == "idles" or (ending == "skips" and rank == 1):
+if ending == "skips":
+    wait_for_request(PAUSE_S)
+if ending == "strays" and rank == 1:
+    time.sleep(FOREVER)  # strays
+elif ending in ("idles", "strays") or (ending == "skips" and rank == 1):
     wait_for_request(FOREVER)
 elif ending != "finishes":
     forward("decode", 1, FOREVER if rank == 1 else 0)
