@@ -12,7 +12,7 @@ cd "$(dirname "$0")/.."
 
 TARGET=aarch64-unknown-linux-gnu
 OLDEST_TORCH=$(sed -n 's/^OLDEST_TORCH=//p' scripts/test.sh)
-TESTS=(tests/recorder/test_{native_hook,stacks}.py)
+TESTS=(tests/recorder/test_{native_hook,nccl_backends,stacks,works}.py)
 
 export UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=300
 unset PYTHONDONTWRITEBYTECODE
@@ -66,8 +66,19 @@ rm -f "$packages"/commtrace/*.so
 cp --preserve=timestamps "$built/$TARGET/debug/lib_native.so" "$packages/commtrace/_native.abi3.so"
 cp "$built/$TARGET/debug/libnccl_profiler_commtrace.so" "$packages/commtrace"
 
-export PATH=$venv/bin:$PATH
-GLOO_SOCKET_IFNAME=lo python -m commtrace._torch.self_test | tee "$venv/self-test"
+# torch 2.16 crashes on import where the kernel describes another processor. These describe Grace's, a Neoverse V2.
+identification=$root/sys/devices/system/cpu/cpu0/regs/identification
+mkdir -p "$identification" && echo 0x00000000410fd4f0 > "$identification/midr_el1"
+printf 'processor\t: %d\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd4f\nCPU revision\t: 0\n\n' \
+    $(seq 0 $(($(nproc --all) - 1))) > "$venv/cpuinfo"
+
+# emulate ARGUMENT... Runs Python in a mount namespace of its own, which has that /proc/cpuinfo.
+emulate() {
+    PATH=$venv/bin:$PATH unshare --map-root-user --mount \
+        sh -c 'mount --bind "$0" /proc/cpuinfo && exec python "$@"' "$venv/cpuinfo" "$@"
+}
+
+GLOO_SOCKET_IFNAME=lo emulate -m commtrace._torch.self_test | tee "$venv/self-test"
 [ "$(grep --count ^passed "$venv/self-test")" = 2 ]
 [ $# -gt 0 ] || set -- "${TESTS[@]}"
-python -m pytest "$@"
+emulate -m pytest "$@"
