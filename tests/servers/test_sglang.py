@@ -60,6 +60,13 @@ def test_an_idle_server_is_no_hang_and_writes_nothing(healthy):
         assert after - before < 50
 
 
+@pytest.mark.parametrize("scenario", ["skips_eager", "skips_graph"])
+def test_a_rank_that_skips_a_forward_pass_is_named_with_the_line(env, tmp_path, scenario):
+    first = check(record(env, tmp_path, JOB, scenario, hangs=True))["findings"][0]
+    assert (first["kind"], first["culprits"], first["site"]) == ("missing_op", [1], line("# layer"))
+    assert "SGLang's request queue" in " ".join([first["message"], *first["details"]])
+
+
 def test_data_parallel_attention_chains_two_groups_in_one_capture(env, tmp_path):
     trace = record(env, tmp_path, JOB, "attention", ranks=4)
     assert verdicts(trace) == []

@@ -62,11 +62,24 @@ def test_it_replays(healthy):
     run(["replay", healthy, "--backend", "cpu", "--verify"])
 
 
+@pytest.mark.parametrize("scenario", ["skips_eager", "skips_graph"])
+def test_a_rank_that_skips_a_forward_pass_is_named_with_the_line(env, tmp_path, scenario):
+    first = check(record(env, tmp_path, JOB, scenario, hangs=True))["findings"][0]
+    assert (first["kind"], first["culprits"], first["site"]) == ("missing_op", [1], line("# layer"))
+    assert "vLLM's message queue" in " ".join([first["message"], *first["details"]])
+
+
 def test_data_parallel_ranks_in_mixed_graph_modes_are_found(env, tmp_path):
     trace = record(env, tmp_path, JOB, "mixes_modes")
     assert verdicts(trace) == [("mixed_graph_modes", "warning", [1])]
     assert check(trace)["findings"][0]["site"] == line("# experts")
     assert [passes(rank)[2][1] for rank in commtrace.load(trace).ranks] == ["full", "none"]
+
+
+def test_an_engine_idles_on_its_input_queue_but_not_in_a_request(env, tmp_path):
+    trace = record(env, tmp_path, JOB, "engine_is_rank", "--pause", 2 * HANG_TIMEOUT_S, hangs=True)
+    first = check(trace)["findings"][0]
+    assert (first["severity"], first["culprits"], first["site"]) == ("error", [1], line("# request"))
 
 
 def test_its_own_kernels_are_custom_ops_also_in_compiled_code(env, tmp_path):
