@@ -75,6 +75,16 @@ STACKS = {
     ),
     "a script that is the job": (["/home/a/bin/train 41 <module>"], "train:41"),
     "vllm serve": ([*vllm(), "/venv/bin/vllm 8 <module>"], IN_VLLM),
+    "SGLang's server": (
+        [
+            "~/sglang/srt/distributed/parallel_state.py 200 inplace_all_reduce",
+            "~/sglang/srt/utils/custom_op.py 180 call",
+            "~/sglang/srt/distributed/communication_op.py 20 tensor_model_parallel_all_reduce",
+            "~/sglang/srt/layers/linear.py 1500 forward",
+            *SPAWN,
+        ],
+        "linear.py:1500 (sglang: tensor_model_parallel_all_reduce)",
+    ),
     "a spawned worker": (vllm("/src/vllm") + SPAWN, IN_VLLM),
     "a Ray worker": ([*vllm(), "~/ray/_private/workers/default_worker.py 9 <module>"], IN_VLLM),
     "vLLM as a library": (vllm() + TRAIN, "train.py:41 (vllm: tensor_model_parallel_all_reduce)"),

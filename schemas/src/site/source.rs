@@ -78,6 +78,8 @@ impl<'a> Library<'a> {
             "comm" | "comm.py" | "distributed.py" | "mappings.py" | "operations.py" => true,
             // Megatron keeps its gradient buffers there.
             "distributed" => self.name != "megatron",
+            // SGLang's collectives pass through it in the middle of that layer.
+            "custom_op.py" => self.name == "sglang",
             _ => false,
         })
     }
