@@ -105,10 +105,10 @@ pub fn enter_custom_op(pg_id: u32, device: Option<(u32, bool)>, declaration: Dec
     })
 }
 
-/// Enters a call whose ops are left out of the trace.
+/// Enters a call whose ops are left out of the trace. A group that is created in it is not, and returns with it.
 #[pyfunction]
 pub fn enter_unrecorded() -> Option<CustomCall> {
-    Session::with(|session| Some(CustomCall::new(call::Call::new(session, session.thread().id, What::Hidden), None)))
+    Session::with(|session| Some(CustomCall::new(call::Call::new(session, session.thread().id, What::Other), None)))
 }
 
 #[pyfunction]
