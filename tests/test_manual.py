@@ -17,6 +17,7 @@ REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 # What needs a cluster, a library or a program that is not here. Such a command's options must still parse.
 ELSEWHERE = ("--rendezvous", "--no-python", "--nccl other/", "hccl", "all_reduce_perf", "./solver", "srun ")
+ELSEWHERE += ("vllm serve", "sglang.launch_server")
 # What only takes time.
 SHORTER = {"--soak 2h": "--soak 1s", "--soak 10000": "--soak 10", "--hang-timeout 120": "--hang-timeout 8"}
 # The exit code is 0, unless a line has one of these.

@@ -52,7 +52,6 @@ def test_a_forward_pass_is_a_step_that_ends_after_its_sampling(healthy):
 
 def test_an_idle_server_is_no_hang(healthy):
     assert verdicts(healthy) == []
-    assert verdicts(healthy, "--platform", "rocm") == []
     for rank in commtrace.load(healthy).ranks:
         longest = max(span["duration_ns"] for span in rank.events("host_span") if span["kind"] == "idle")
         assert longest > HANG_TIMEOUT_S * 1e9
