@@ -79,6 +79,8 @@ class Pass:
     compute_ms: float = 9
     idle_ms: float = 0
     late_ms: dict = field(default_factory=dict)
+    # By rank, how much longer it waits for work.
+    late_wake_ms: dict = field(default_factory=dict)
     # The ranks that have no request, and only take part in the op.
     dummies: tuple = ()
 
@@ -98,7 +100,7 @@ def server_run(passes, *, ranks=2, poll_ms=None, noise=0.0, seed=0):
         program.add("thread", rank=rank, id=0, idles_on="the message queue")
     for it in passes:
         for rank in program.ranks if it.idle_ms else []:
-            start, clock[rank] = clock[rank], clock[rank] + round(it.idle_ms * MS)
+            start, clock[rank] = clock[rank], clock[rank] + round((it.idle_ms + it.late_wake_ms.get(rank, 0)) * MS)
             for at in range(start, clock[rank], round(poll_ms * MS)) if poll_ms else []:
                 program.op(rank, "broadcast", 1, group=1, root=0, t_ns=at + 1000, site="scheduler.py:5")
                 program.add("return", rank=rank, t_ns=at + round(poll_ms * MS / 2))

@@ -77,6 +77,12 @@ def test_the_only_rank_with_a_request_is_not_slow(tmp_path):
     assert "straggler" not in run(["commtrace", "check", trace]).stdout
 
 
+def test_a_wait_for_a_peer_that_gets_its_request_later_is_idle_time(tmp_path):
+    trace = server_run([Pass(idle_ms=50, late_wake_ms={1: 4})] * 20).save(tmp_path)
+    assert (means(show(trace)), causes(trace)) == ({"decode": 10}, [])
+    assert why(trace)["simulated_step_ms"] == pytest.approx(10)
+
+
 def test_a_host_that_waits_while_its_device_works_is_not_idle(tmp_path):
     """It launches each pass of 10 ms in 1 ms and 15 ms early, but for the sixth, which comes 100 ms late."""
     program, free = Program(1, backend="nccl"), 1000 * MS

@@ -19,7 +19,7 @@ def recording(folder, way, ending):
     return ["commtrace", "record", *options, "--", *forked(JOB, way, ending, ranks=2)]
 
 
-@pytest.mark.parametrize("way", ["queue", "polls", "socket", "unmarked"])
+@pytest.mark.parametrize("way", ["queue", "polls", pytest.param("socket", marks=pytest.mark.long), "unmarked"])
 def test_a_server_that_waits_for_work_is_no_hang(tmp_path, way):
     shards = tmp_path / "shards"
 
@@ -43,7 +43,7 @@ def test_a_server_that_waits_for_work_is_no_hang(tmp_path, way):
     assert why(trace)["step_kinds"][0]["phase"] == "prefill"
 
 
-@pytest.mark.parametrize("way", ["queue", "polls", "socket"])
+@pytest.mark.parametrize("way", ["queue", "polls", pytest.param("socket", marks=pytest.mark.long)])
 def test_a_rank_that_waits_for_work_while_its_peer_is_stuck_is_named(tmp_path, way):
     run(recording(tmp_path, way, "skips"), status=3)
     trace, small = tmp_path / "trace.msgpack", tmp_path / "small.msgpack"

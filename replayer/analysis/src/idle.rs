@@ -13,7 +13,7 @@ pub fn leave_out(job: &Job, plan: &mut Plan, options: &Options) {
         let history = job.rank(program.rank);
         if let Some(lines) = program.lanes.get_mut(history.idle.lane.index()).filter(|_| history.idle.is_marked()) {
             let marks = history.window(options.steps).1;
-            let idle = StepEnds::within(job, history, marks.clone()).idle(history);
+            let idle = StepEnds::within(job, history, marks.clone()).own_idle(history);
             let marks = history.steps[marks].iter().filter(|mark| mark.lane == history.idle.lane);
             let scale = pace.scales.get(program.rank.index()).copied().unwrap_or(1.0);
             shorten(history, lines, marks.map(|mark| mark.t_ns), &idle, scale);

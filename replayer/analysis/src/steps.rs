@@ -139,8 +139,17 @@ impl StepEnds {
         self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns.filter(|&at| at > 0)));
     }
 
-    /// When the rank waited for work. A host that waits while its device still runs a step is only ahead, and not idle.
+    /// When the rank waited for work, or for a peer that did.
     pub fn idle(&self, history: &History) -> Intervals {
+        let for_peers = history.idle.for_peers.iter().filter_map(|(mark, wait)| {
+            Some(wait.start.max((*self.ns.get(mark - 1)?)?)..wait.end.min((*self.ns.get(*mark)?)?))
+        });
+        self.own_idle(history).iter().cloned().chain(for_peers).collect()
+    }
+
+    /// When the rank itself waited for work. A host that waits while its device still runs a step is only ahead, and
+    /// not idle.
+    pub fn own_idle(&self, history: &History) -> Intervals {
         if history.idle.waits.is_empty() {
             return Intervals::default();
         }

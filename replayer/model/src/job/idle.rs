@@ -1,5 +1,7 @@
 //! When a rank waited for work, as a server's does on its message queue.
 
+mod late_peers;
+
 use std::ops::Range;
 
 use commtrace_schemas::{HostSpan, HostSpanKind, OpKind, Rank, ThreadId};
@@ -17,6 +19,7 @@ pub struct Idle {
     /// In order, and no two overlap. One that the rank was still in at its end goes on for ever.
     pub waits: Vec<Range<u64>>,
     pub lane: LaneId,
+    pub for_peers: late_peers::ForPeers,
 }
 
 impl Idle {
@@ -79,6 +82,9 @@ pub(super) fn settle(job: &mut Job) {
             }
         }
         read_waits(history);
+    }
+    for (rank, waits) in late_peers::find(job) {
+        job.ranks[rank.index()].data_mut().idle.for_peers = waits;
     }
 }
 

@@ -129,7 +129,7 @@ impl Timeline<'_> {
         for step in ends.spans(history) {
             bars.push(bar(What::Step(step.number), Track::Steps, step.ns.start, step.ns.end));
         }
-        for wait in ends.idle(history).iter() {
+        for wait in ends.own_idle(history).iter() {
             let (is_open, lane) = (wait.end == u64::MAX, Track::Host(history.idle.lane));
             bars.push(bar(What::Idle, lane, wait.start, if is_open { last_ns.unwrap_or(0) } else { wait.end }));
         }
