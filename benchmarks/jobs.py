@@ -25,6 +25,8 @@ import commtrace
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "jobs"))
 import workloads
 
+import models
+
 T = TypeVar("T")
 
 
@@ -49,6 +51,9 @@ def sleeper(job: workloads.Job, seconds: float = 0.02) -> workloads.Step:
 def straggler(job: workloads.Job) -> workloads.Step:
     """The same, with rank 1 three times as slow."""
     return sleeper(job, 0.06 if job.rank == 1 else 0.02)
+
+
+workloads.WORKLOADS.update({job.__name__: job for job in (overlapped, sleeper, straggler)}, **models.MODELS)
 
 
 def schedule_for_gloo() -> None:
@@ -80,7 +85,6 @@ def run_job(name: str, options: list[str], ranks: int, settings: Mapping[str, st
 
     def run_rank() -> str:
         sys.argv[1:] = [name, *options]
-        workloads.WORKLOADS.update({job.__name__: job for job in (overlapped, sleeper, straggler)})
         recording = commtrace.record(shards) if shards else contextlib.nullcontext()
         with recording, contextlib.redirect_stdout(io.StringIO()) as output:
             workloads.main()

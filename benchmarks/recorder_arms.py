@@ -1,4 +1,4 @@
-"""Times a one-element async all-reduce and its wait under each recorder, in processes that take turns on one core.
+"""Times some work under each recorder, in processes that take turns on one core.
 
 Flight Recorder is on or off for a process's whole life, so no process can be its own baseline. Each arm therefore has
 several, which also shows how much two processes differ by chance.
@@ -10,7 +10,7 @@ import pickle
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,25 +21,27 @@ import torch.distributed as dist
 from torch.profiler import ExecutionTraceObserver
 
 import commtrace
+import jobs
 
 BASELINE, FLIGHT_RECORDER, OBSERVER = "unrecorded", "Flight Recorder", "ExecutionTraceObserver"
-UNTIMED, TIMED = "commtrace, `--timing off`", "commtrace"
+DEFAULT, UNTIMED, TIMED = "commtrace", "commtrace, `--timing off`", "commtrace, `--timing on`"
 PORTABLE, EARLY = "commtrace, `--hook portable`", "commtrace, before its `--steps`"
 OURS: dict[str, dict[str, Any]] = {
+    DEFAULT: {"hook": "native"},
     UNTIMED: {"hook": "native", "timing": "off"},
     TIMED: {"hook": "native", "timing": "on"},
-    PORTABLE: {"hook": "portable", "timing": "on"},
-    EARLY: {"hook": "native", "timing": "on", "steps": "1.."},
+    PORTABLE: {"hook": "portable"},
+    EARLY: {"hook": "native", "steps": "1.."},
 }
 # Long enough for the threads that follow each op up, torch's and ours, to run meanwhile.
 BURST = 1000
-WARM_UP_BURSTS = 3
+DECODE_STEPS = 16
 
 
 @dataclass(frozen=True)
 class Timing:
     microseconds: float
-    """The mean of its processes' median bursts."""
+    """The mean of its processes' mean bursts."""
     error: float
     """The standard error of that."""
 
@@ -56,14 +58,42 @@ def join_alone(backend: str) -> torch.Tensor:
     return torch.ones(1, device="cuda" if backend == "nccl" else "cpu")
 
 
-def burst(tensor: torch.Tensor) -> float:
-    """Microseconds an op."""
-    began = time.perf_counter_ns()
-    for _ in range(BURST):
-        dist.all_reduce(tensor, async_op=True).wait()
-    elapsed = time.perf_counter_ns() - began
-    tensor.item()
-    return elapsed / BURST / 1000
+Burst = Callable[[], float]
+
+
+def small_ops(tensor: torch.Tensor) -> Burst:
+    """Microseconds for a one-element async all-reduce and its wait."""
+
+    def burst() -> float:
+        began = time.perf_counter_ns()
+        for _ in range(BURST):
+            dist.all_reduce(tensor, async_op=True).wait()
+        elapsed = time.perf_counter_ns() - began
+        tensor.item()
+        return elapsed / BURST / 1000
+
+    return burst
+
+
+def decode_steps(tensor: torch.Tensor) -> Burst:
+    """Microseconds for an eager decode step. The first of a burst, which follows another process's, is left out."""
+    step = jobs.models.eager_decode(jobs.workloads.Job(0, 1, tensor.device, 1024))
+
+    def burst() -> float:
+        step().item()
+        began = time.perf_counter_ns()
+        for _ in range(DECODE_STEPS):
+            step().item()
+        return (time.perf_counter_ns() - began) / DECODE_STEPS / 1000
+
+    return burst
+
+
+@dataclass(frozen=True)
+class Load:
+    work: Callable[[torch.Tensor], Burst]
+    warm_up_bursts: int
+    """The first ops of a recording are all timed."""
 
 
 @contextlib.contextmanager
@@ -79,11 +109,10 @@ def _recorded(arm: str, folder: Path) -> Iterator[None]:
     elif arm in OURS:
         with commtrace.record(folder, **OURS[arm]):
             yield
-            commtrace.step()
         if "steps" not in OURS[arm]:
             (rank,) = commtrace.load(folder).ranks
             assert rank.events("process")[0]["hook"] == OURS[arm]["hook"], "the native hook does not run on this torch"
-            assert len(rank.waits) >= BURST
+            assert len(rank.ops) >= BURST
             assert all(op.site for op in rank.ops)
     else:
         yield
@@ -94,37 +123,38 @@ def _flight_entries(backend: str) -> list[dict[str, Any]]:
     return list(pickle.loads(dump()).get("entries", []))
 
 
-def _serve(arm: str, backend: str, folder: Path, core: int, parent: Connection) -> None:
+def _serve(arm: str, backend: str, load: Load, folder: Path, core: int, parent: Connection) -> None:
     if arm != FLIGHT_RECORDER:
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
-    tensor = join_alone(backend)
+    burst = load.work(join_alone(backend))
     with _recorded(arm, folder):
-        burst(tensor)
+        for _ in range(load.warm_up_bursts):
+            burst()
         if backend != "gloo":  # whose ops are a dialogue with other threads
             os.sched_setaffinity(0, {core})  # this thread alone: the recorders' own have started
         parent.send(None)
         while parent.recv():
-            parent.send(burst(tensor))
+            parent.send(burst())
     entries = _flight_entries(backend)
     assert bool(entries) == (arm == FLIGHT_RECORDER)
     assert all(entry["frames"] for entry in entries)
     dist.destroy_process_group()
 
 
-def measure(backend: str, processes: int, rounds: int, arms: tuple[str, ...]) -> Mapping[str, Timing]:
+def measure(backend: str, load: Load, processes: int, rounds: int, arms: tuple[str, ...]) -> Mapping[str, Timing]:
     context, core = torch.multiprocessing.get_context("fork"), max(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
         workers = []
         for arm in arms * processes:
             ours, theirs = context.Pipe()
-            arguments = (arm, backend, Path(tempfile.mkdtemp(dir=scratch)), core, theirs)
+            arguments = (arm, backend, load, Path(tempfile.mkdtemp(dir=scratch)), core, theirs)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             workers.append((arm, process, ours, list[float]()))
         for _, _, pipe, _ in workers:
             pipe.recv()
-        for turn in range(WARM_UP_BURSTS + rounds):
+        for turn in range(1 + rounds):
             for _, _, pipe, times in workers[:: 1 if turn % 2 else -1]:
                 pipe.send(True)
                 times.append(pipe.recv())
@@ -134,7 +164,5 @@ def measure(backend: str, processes: int, rounds: int, arms: tuple[str, ...]) ->
             process.join()
             if process.exitcode:
                 raise SystemExit(f"the arm {arm} failed")
-    medians = {
-        arm: [statistics.median(times[WARM_UP_BURSTS:]) for of, _, _, times in workers if of == arm] for arm in arms
-    }
-    return {arm: Timing(statistics.mean(it), statistics.stdev(it) / processes**0.5) for arm, it in medians.items()}
+    means = {arm: [statistics.mean(times[1:]) for of, _, _, times in workers if of == arm] for arm in arms}
+    return {arm: Timing(statistics.mean(it), statistics.stdev(it) / processes**0.5) for arm, it in means.items()}

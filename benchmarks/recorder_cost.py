@@ -1,6 +1,6 @@
 """What recording costs a job, beside torch's own recorders.
 
-    python benchmarks/recorder_cost.py nccl|gloo [--part op|step|bytes|memory]
+    python benchmarks/recorder_cost.py nccl|gloo [--part decode|op|step|bytes|memory]
 
 It needs torch and commtrace, and a GPU for nccl. Shards go to TMPDIR, which should be on a disk. The exit code is 1
 unless every bar holds.
@@ -28,6 +28,7 @@ import jobs
 STEP_BAR, BYTES_BAR, GROWTH_BAR = 0.01, 64, 1 << 20
 # The first steps of a job allocate, and DDP rebuilds its buckets.
 WARM_UP_STEPS = 3
+LONG_JOB_STEPS = 512
 
 
 def verdict(bar: str, holds: bool) -> bool:
@@ -35,22 +36,29 @@ def verdict(bar: str, holds: bool) -> bool:
     return holds
 
 
+def _contest(args: argparse.Namespace, load: arms.Load, peer: str, ours: str, share: float, *others: str) -> bool:
+    timings = arms.measure(args.backend, load, args.processes, args.rounds, (arms.BASELINE, peer, ours, *others))
+    plain = timings[arms.BASELINE]
+    added = {arm: timing.microseconds - plain.microseconds for arm, timing in timings.items()}
+    print("| Recorder | µs | Standard error | Added, µs |\n|---|--:|--:|--:|")
+    for arm, timing in timings.items():
+        print(f"| {arm} | {timing.microseconds:.2f} | {timing.error:.2f} | {added[arm]:.2f} |")
+    room = share * added[peer] - added[ours]
+    error = math.hypot(share * timings[peer].error, timings[ours].error, (1 - share) * plain.error)
+    text = f"{ours} adds {added[ours] / added[peer]:.2f} of what {peer} does; the bar is {share}"
+    return verdict(f"{text}, which is {abs(room) / error:.1f} standard errors away", room >= 0)
+
+
+def decode(args: argparse.Namespace) -> bool:
+    """An eager decode step with 64 all-reduces, on one rank."""
+    others = (arms.TIMED, arms.UNTIMED) if args.all_arms else ()
+    return _contest(args, arms.Load(arms.decode_steps, 16), arms.FLIGHT_RECORDER, arms.DEFAULT, 0.5, *others)
+
+
 def op(args: argparse.Namespace) -> bool:
-    """Host time for an op and its wait, on one rank."""
-    contests = {
-        "off": (arms.UNTIMED, arms.FLIGHT_RECORDER, arms.EARLY, 1.0),
-        "on": (arms.TIMED, arms.OBSERVER, arms.PORTABLE, 0.2),
-    }
-    held = []
-    for ours, peer, other, share in (contests[timing] for timing in args.timing):
-        timings = arms.measure(args.backend, args.processes, args.rounds, (arms.BASELINE, peer, ours, other))
-        added = {arm: timing.microseconds - timings[arms.BASELINE].microseconds for arm, timing in timings.items()}
-        print("| Recorder | µs | Standard error | Added, µs |\n|---|--:|--:|--:|")
-        for arm, timing in timings.items():
-            print(f"| {arm} | {timing.microseconds:.2f} | {timing.error:.2f} | {added[arm]:.2f} |")
-        text = f"{ours} adds {added[ours] / added[peer]:.2f} of what {peer} does; the bar is {share}"
-        held.append(verdict(text, added[ours] <= share * added[peer]))
-    return all(held)
+    """Host time for an op and its wait in a tight loop, on one rank."""
+    others = (arms.TIMED, arms.PORTABLE, arms.EARLY, arms.OBSERVER) if args.all_arms else ()
+    return _contest(args, arms.Load(arms.small_ops, 16), arms.FLIGHT_RECORDER, arms.DEFAULT, 1.0, *others)
 
 
 def _trainer(name: str, args: argparse.Namespace) -> Callable[[], float]:
@@ -75,17 +83,28 @@ def step(args: argparse.Namespace) -> bool:
     def alternate(name: str, folder: str) -> list[tuple[float, float]]:
         timed_step = _trainer(name, args)
 
-        def block(is_recorded: bool) -> float:
+        def marked_step() -> float:
+            began = time.perf_counter()
+            timed_step()
+            commtrace.step()
+            return time.perf_counter() - began
+
+        def block(is_recorded: bool, pair: int) -> float:
             with commtrace.record(folder) if is_recorded else contextlib.nullcontext():
-                # In its first step a recording writes its call stacks, which it does once.
-                return statistics.mean([timed_step() for _ in range(1 + args.block)][1:])
+                # A recording writes its call stacks once, and times all of its first steps. Each block goes on where the
+                # last left off in a long job.
+                marked_step()
+                for _ in range(LONG_JOB_STEPS + pair * args.block):
+                    commtrace.step()
+                return statistics.mean([marked_step() for _ in range(2 + args.block)][2:])
 
         orders = [(False, True) if pair % 2 else (True, False) for pair in range(args.pairs)]
-        pairs = [{is_recorded: block(is_recorded) for is_recorded in order} for order in orders]
+        pairs = [{is_recorded: block(is_recorded, at) for is_recorded in order} for at, order in enumerate(orders)]
         dist.destroy_process_group()
         return [(pair[False], pair[True]) for pair in pairs]
 
     print("| Job | Unrecorded, ms | Recorded, ms | Added | Standard error |\n|---|--:|--:|--:|--:|")
+    jobs.models.preload()
     shares = {}
     for name in args.jobs:
         with tempfile.TemporaryDirectory() as folder:
@@ -104,10 +123,10 @@ def step(args: argparse.Namespace) -> bool:
 
 
 def size(args: argparse.Namespace) -> bool:
-    """Bytes an op for one rank of ddp, with `--timing off`."""
+    """Bytes an op for one rank of ddp."""
 
     def train(folder: str) -> None:
-        with commtrace.record(folder, timing="off"):
+        with commtrace.record(folder):
             timed_step = _trainer("ddp", args)
             for _ in range(args.steps):
                 timed_step()
@@ -152,20 +171,20 @@ def memory(args: argparse.Namespace) -> bool:
     return verdict(text, growth <= GROWTH_BAR)
 
 
-PARTS = {"op": op, "step": step, "bytes": size, "memory": memory}
+PARTS = {"decode": decode, "op": op, "step": step, "bytes": size, "memory": memory}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("backend", choices=("nccl", "gloo"))
     parser.add_argument("--part", choices=PARTS, action="append", help="run this part only; may be repeated")
-    parser.add_argument("--processes", type=int, default=3, help="op: processes for each recorder, at least 2")
-    parser.add_argument("--timing", nargs="+", choices=("off", "on"), default=("off", "on"), help="op: its contests")
-    parser.add_argument("--rounds", type=int, default=12, help="op: bursts for each process")
-    parser.add_argument("--jobs", nargs="+", choices=("ddp", "fsdp"), default=("ddp", "fsdp"), help="step: its jobs")
-    parser.add_argument("--ranks", type=int, default=2, help="step: ranks")
+    parser.add_argument("--processes", type=int, default=3, help="decode and op: processes for each recorder, at least 2")
+    parser.add_argument("--all-arms", action="store_true", help="decode and op: other options and recorders too")
+    parser.add_argument("--rounds", type=int, default=12, help="decode and op: bursts for each process")
+    parser.add_argument("--jobs", nargs="+", default=("llama_ddp", "llama_fsdp"), help="step: its jobs")
+    parser.add_argument("--ranks", type=int, default=1, help="step: ranks")
     parser.add_argument("--pairs", type=int, default=20, help="step: pairs of blocks, at least 2")
-    parser.add_argument("--block", type=int, default=4, help="step: timed steps in a block")
+    parser.add_argument("--block", type=int, default=16, help="step: timed steps in a block")
     parser.add_argument("--width", type=int, default=1024, help="step and bytes: the model's width")
     parser.add_argument("--steps", type=int, default=1000, help="bytes: steps")
     parser.add_argument("--ops", type=int, default=10_000_000, help="memory: ops")

@@ -1,6 +1,6 @@
 """How close a replay's step time comes to the job's: as recorded, and under NCCL settings that the trace never saw.
 
-    python benchmarks/step_time.py [--pairs 5] [--part cpu|torch|fidelity|prediction] [--jobs ddp] [--keep FOLDER]
+    python benchmarks/step_time.py [--pairs 5] [--part cpu|torch|fidelity|models|prediction] [--jobs ddp] [--keep FOLDER]
 
 It needs torch and commtrace, and a GPU for all but the cpu and torch parts, whose jobs run on gloo. Each job is
 recorded once, under its library's defaults. Then the job, unrecorded, and the replay of that trace take turns. An error
@@ -18,14 +18,17 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from jobs import run_job, schedule_for_gloo
+from jobs import models, run_job, schedule_for_gloo
 
 # Enough steps for a steady median in a few seconds.
 GPU_JOBS = {"ddp": 14, "fsdp": 12, "pipeline": 60, "experts": 60, "decode": 100, "overlapped": 10}
-STEPS = GPU_JOBS | {"sleeper": 50, "straggler": 20}
+# Enough for most steps to be untimed, where they are short. Two ranks on one GPU take a fifth as many.
+MODELS = {"graph_compute": 50, "graph_decode": 500, "eager_decode": 200, "generate": 40, "llama_ddp": 100, "llama_fsdp": 100}
+STEPS = GPU_JOBS | MODELS | {"sleeper": 50, "straggler": 20}
 # The job's first steps allocate, and DDP rebuilds its buckets.
 FIRST_STEP = 2
 
@@ -46,16 +49,20 @@ PARTS = {
     "cpu": Part(("sleeper",), ({},), 0.05, 0.05, "gloo", "cpu"),
     "torch": Part(("ddp",), ({},), 0.10, 0.10, "gloo", "torch"),
     "fidelity": Part(tuple(GPU_JOBS), ({},), 0.03, 0.08),
+    "models": Part(tuple(MODELS), ({},), 0.03, 0.03),
     "prediction": Part(
         ("ddp", "fsdp", "overlapped"), ({"NCCL_MAX_NCHANNELS": "1"}, {"NCCL_BUFFSIZE": "1048576"}), 0.05, 0.12
     ),
 }
 
 
+def summary(trace: Path, *options: str) -> Any:
+    return json.loads(subprocess.check_output(["commtrace", "show", trace, "--json", *options]))
+
+
 def show(trace: Path, *options: str) -> list[list[dict[str, float]]]:
     """Each rank's steps."""
-    summary = json.loads(subprocess.check_output(["commtrace", "show", trace, "--json", *options]))
-    return [rank["step_times"] for rank in summary["ranks"]]
+    return [rank["step_times"] for rank in summary(trace, *options)["ranks"]]
 
 
 class Bench:
@@ -64,7 +71,8 @@ class Bench:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def job(self, name: str, settings: Mapping[str, str], shards: Path | None = None) -> float:
-        options = ["--backend", self.part.library, "--width", str(self.args.width), "--steps", str(STEPS[name])]
+        steps = STEPS[name] // (5 if name in MODELS and self.args.ranks > 1 else 1)
+        options = ["--backend", self.part.library, "--width", str(self.args.width), "--steps", str(steps)]
         return run_job(name, options, self.args.ranks, settings, shards)
 
     def trace(self, name: str) -> Path:
@@ -98,15 +106,15 @@ class Bench:
 
     def measure(self, name: str, settings: Mapping[str, str]) -> float:
         """Print one row, and return how far its error goes beyond the job's standard error."""
-        shares = self.shares(name)
+        shares, recorded = self.shares(name), summary(self.trace(name), "--steps", f"{FIRST_STEP}..")["step_ms"]
         pairs = [(self.job(name, settings), self.replay(name, settings)[0]) for _ in range(self.args.pairs)]
         jobs, replays = zip(*pairs, strict=True)
         job, replay = statistics.mean(jobs), statistics.mean(replays)
-        gapless, _ = self.replay(name, settings, "--pace", "none")
+        gapless = self.replay(name, settings, "--pace", "none")[0] if self.args.gapless else None
         noise = statistics.stdev(jobs) / len(jobs) ** 0.5 / job if len(jobs) > 1 else 0.0
         words = [name, " ".join(f"`{key}={value}`" for key, value in settings.items()) or "defaults", *shares]
-        times = [f"{job:.2f}", f"{noise:.1%}" if len(jobs) > 1 else "-", f"{replay:.2f}"]
-        times += [f"{other / job - 1:+.1%}" for other in (replay, gapless)]
+        times = [f"{job:.2f}", f"{noise:.1%}" if len(jobs) > 1 else "-", f"{recorded:.2f}", f"{replay:.2f}"]
+        times += [f"{other / job - 1:+.1%}" if other else "-" for other in (replay, gapless)]
         print("|", " | ".join(words + times), "|", flush=True)
         return max(0.0, abs(replay / job - 1) - noise)
 
@@ -129,11 +137,14 @@ def main() -> int:
     parser.add_argument("--jobs", type=lambda text: text.split(","), default=list(STEPS), help="run these only")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--gapless", action=argparse.BooleanOptionalAction, default=True, help="try --pace none too")
     parser.add_argument("--keep", type=Path, help="keep the traces in this folder, and use those that it has")
     args = parser.parse_args()
     if unknown := set(args.jobs) - set(STEPS):
         parser.error(f"there is no job {unknown.pop()}; there are {', '.join(STEPS)}")
 
+    if {"generate", "llama_ddp", "llama_fsdp"} & set(args.jobs) and args.part in (None, "models"):
+        models.preload()
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
         for title, part in PARTS.items():
@@ -145,8 +156,8 @@ def main() -> int:
                 passed = False
                 continue
             print(f"\nPart {title}: {args.ranks} ranks, width {args.width}, {args.pairs} pairs\n")
-            print("| Job | Setting | Compute | Hidden | Job, ms | Its standard error | Replay, ms | Error ", end="")
-            print("| With `--pace none` |\n|---|---" + "|--:" * 7 + "|")
+            print("| Job | Setting | Compute | Hidden | Job, ms | Its standard error | As recorded, ms ", end="")
+            print("| Replay, ms | Error | With `--pace none` |\n|---|---" + "|--:" * 8 + "|")
             bench = Bench(args.keep or Path(scratch), part, args)
             errors = [bench.measure(name, settings) for name, settings in cases]
             median, worst = statistics.median(errors), max(errors)

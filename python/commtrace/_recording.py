@@ -87,7 +87,7 @@ def record(
     hook: Literal["auto", "native", "portable"] | None = None,
     hang_timeout: float | None = None,
     idle_groups: Iterable[str] | None = None,
-    timing: Literal["on", "off"] | None = None,
+    timing: Literal["auto", "on", "off"] | None = None,
     max_size: int | str | None = None,
     steps: str | int | range | None = None,
     spool: str | os.PathLike[str] | None = None,

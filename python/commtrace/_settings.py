@@ -13,7 +13,7 @@ from commtrace import _native
 from commtrace._guard import own, warn
 
 HOOKS = ("auto", "native", "portable")
-TIMINGS = ("on", "off")
+TIMINGS = ("auto", "on", "off")
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Settings:
     hook: str = "auto"
     hang_timeout: float | None = None
     idle_groups: frozenset[str] = frozenset()
-    timing: str = "on"
+    timing: str = "auto"
     max_size: str = _native.DEFAULT_MAX_SIZE
     steps: tuple[int, int | None] = (0, None)
     spool: str = "auto"

@@ -48,7 +48,7 @@ def main() -> None:
         "device_kind": "",
         "blocking_wait": False,
         "idle_groups": [],
-        "times_device": True,
+        "timing": "auto",
     }
     _native.start(SimpleNamespace(folder=folder, **options), None)
     _native.define_group(_native.open_world('{"world_size": 1}', 0, "{}"), '{"pg_id": 0, "ranks": [0]}')

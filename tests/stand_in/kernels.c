@@ -43,6 +43,7 @@ int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, Stream *strea
 }
 
 static bool compute(void *ns, Stream *stream) { return keep_busy(stream, *(uint64_t *)ns / 1e6), true; }
+static bool compute_in_graph(void *address, Stream *stream) { return compute(*(uint64_t **)address, stream); }
 
 static char *wanted(Span *span, uint64_t index) {
     return span->table + (index + span->phase) % span->period * span->size;
@@ -66,7 +67,8 @@ static bool check(void *work, Stream *stream) {
 }
 
 typedef struct { const char *name; Attempt *run; int arguments; } Kernel;
-static const Kernel KERNELS[] = {{"compute", compute, 1}, {"fill", fill, 6}, {"check", check, 9}, {NULL}};
+static const Kernel KERNELS[] = {
+    {"compute", compute, 1}, {"compute_in_graph", compute_in_graph, 1}, {"fill", fill, 6}, {"check", check, 9}, {NULL}};
 
 SUCCEEDS(cuModuleLoadData)
 

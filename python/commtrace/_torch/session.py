@@ -56,7 +56,7 @@ class Options:
     device_kind: str
     blocking_wait: bool
     idle_groups: list[str]
-    times_device: bool
+    timing: str
 
 
 class Session:
@@ -148,7 +148,7 @@ class Session:
         batches.install(patches, self.groups, is_native)
         for part in (futures, backward, graphs, host_spans, steps, symmetric, _exits):
             part.install(patches)
-        if self._settings.timing == "on":
+        if self._settings.timing != "off":
             streams.install(patches)
         with patches.of(THREAD_NAMES) as naming:
             _name_new_threads(naming)
@@ -221,5 +221,5 @@ def _options(settings: Settings) -> Options:
         device_kind="rocm" if torch.version.hip else getattr(accelerator, "type", "cuda"),
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
         idle_groups=sorted(settings.idle_groups),
-        times_device=settings.timing == "on",
+        timing=settings.timing,
     )

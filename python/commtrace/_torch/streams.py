@@ -17,7 +17,7 @@ def install(patches: Patches) -> None:
 
         @part.replace(torch.cuda.Stream)
         def wait_event(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_dynamo_compiling() or not _native.times_device():
                 return original(self, *args, **kwargs)
             _enter(self)
             try:

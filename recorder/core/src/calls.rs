@@ -1,8 +1,13 @@
 //! The hot path: entering and leaving ops and waits.
 
-use commtrace_schemas::{GraphId, Op, OpKey, OpKind, PgId, Rank, Record, Return, StackId, ThreadId, Wait};
+use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::device::{Purpose, Stamp, Stream};
+use commtrace_schemas::{GraphId, Op, OpKey, OpKind, PgId, Rank, Record, Return, StackId, ThreadId, Wait};
+use rustc_hash::FxBuildHasher;
+
+use crate::brief::BriefGuard;
+use crate::device::{LibraryEvent, Probe, Purpose, Signal, Stamp, Stream};
 use crate::groups::BatchKind;
 use crate::progress::Subject;
 use crate::recorder::{Recorder, State};
@@ -35,11 +40,17 @@ pub struct Ticket {
     pub(crate) in_block: bool,
     /// Whether it runs on a device, where no marker follows it yet.
     pub needs_marker: bool,
+    /// Whether the library's own event can stand in for that marker.
+    pub takes_library_event: bool,
     /// Stands before it on the caller's stream, until that marker takes it over.
     pub(crate) start: Option<Stamp>,
 }
 
 impl Ticket {
+    pub fn is_captured(&self) -> bool {
+        self.graph.is_some()
+    }
+
     /// Whether a wait on `stream` holds up neither it nor the host. torch makes one after each sync op that has a `Work`.
     pub fn is_idle_wait(&self, stream: impl FnOnce() -> Option<Stream>, blocks: bool) -> bool {
         self.is_on_stream && !self.is_barrier && !blocks && stream() == self.stream
@@ -59,7 +70,7 @@ pub struct WaitMode {
 impl Recorder {
     /// Writes the ops of one call, and leaves `ops` empty. Their roots and peers come as ranks within the group.
     pub fn enter_op(&self, pg_id: PgId, caller: Caller, ops: &mut Vec<Op>) -> Option<Ticket> {
-        let &Op { kind, is_async, peer, .. } = ops.first()?;
+        let &Op { kind, is_async, peer, in_count, .. } = ops.first()?;
         let place = self.place(caller.stream);
         let mut guard = self.state();
         let state = &mut *guard;
@@ -77,7 +88,8 @@ impl Recorder {
             is_barrier: kind == OpKind::Barrier,
             is_on_stream: !is_async && kind != OpKind::Custom && caller.stream.is_some() && !group.on_host,
             in_block: matches!(slot.batch, Some((BatchKind::Block, _))),
-            needs_marker: caller.stream.is_some() && !group.on_host && graph.is_none(),
+            needs_marker: caller.stream.is_some() && !group.on_host,
+            takes_library_event: false,
             start: None,
         };
         if slot.batch.is_some() {
@@ -106,7 +118,18 @@ impl Recorder {
         thread.calls.push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
         thread.ops += 1;
         state.rounds.see_op(caller.thread, kind);
+        let is_plain = ticket.needs_marker && graph.is_none();
+        if is_plain {
+            let size_class = in_count.and_then(u64::checked_ilog2);
+            let kind_of_step = || FxBuildHasher.hash_one((caller.stack, pg_id, size_class));
+            self.switch_timing(state.schedule.see_issue(kind_of_step, state.log.progress()));
+        }
+        ticket.takes_library_event =
+            is_plain && group.keeps_end_events && uses_group && !ticket.in_block && !self.times_device();
         drop(guard);
+        if ticket.takes_library_event {
+            self.markers.library.in_use.store(true, Relaxed);
+        }
         if let Some(peer) = first_use.flatten() {
             let device = caller.stream.filter(|_| graph.is_none()).map(|stream| stream.device);
             self.begin_connecting(caller.thread, pg_id, peer, device);
@@ -118,7 +141,31 @@ impl Recorder {
     }
 
     pub(crate) fn stamp_start(&self, ticket: &mut Ticket) {
-        ticket.start = ticket.stream.filter(|_| ticket.needs_marker).and_then(|stream| self.stamp(stream));
+        match ticket.stream.filter(|_| ticket.needs_marker) {
+            Some(stream) if ticket.is_captured() => self.probe(ticket, Probe::Reached, stream),
+            Some(stream) if self.times_device() => ticket.start = self.stamp(stream),
+            _ => {}
+        }
+    }
+
+    /// Follows an op, which is complete once `stream` has done all that it holds now.
+    pub(crate) fn follow(&self, ticket: &Ticket, start: Option<Stamp>, stream: Stream, needed: bool) {
+        match ticket.graph {
+            Some(_) => self.probe(ticket, Probe::Done, stream),
+            None => self.watch(Subject::Op(ticket.key), start, stream, needed),
+        }
+    }
+
+    /// Leaves an op that [takes](Ticket::takes_library_event) the event `end`, which follows it on the stream `ran_on`.
+    #[inline]
+    pub fn leave_op_at(&self, thread: ThreadId, ticket: &mut Ticket, ran_on: usize, end: LibraryEvent) {
+        let mut state = self.state();
+        if let Some(called_on) = ticket.stream.filter(|_| self.follows_device() && self.driver_in_use().is_some()) {
+            let stream = Stream { handle: ran_on, ..called_on };
+            state.take_off(Subject::Op(ticket.key), None, stream, Signal::Library(end), !ticket.is_async);
+        }
+        ticket.needs_marker = false;
+        self.leave_locked(state, thread, false);
     }
 
     /// Leaves an op or a block's launch. `ran_on` is the stream that the library put it on, if the hook saw that.
@@ -133,7 +180,8 @@ impl Recorder {
             && let Some(handle) = if ticket.is_async { ran_on } else { Some(called_on.handle) }
         {
             ticket.needs_marker = false;
-            self.watch(Subject::Op(ticket.key), ticket.start.take(), Stream { handle, ..called_on }, !ticket.is_async);
+            let start = ticket.start.take();
+            self.follow(ticket, start, Stream { handle, ..called_on }, !ticket.is_async);
         }
         if let Some(stream) = ticket.stream {
             self.discard(stream, ticket.start.take());
@@ -162,7 +210,8 @@ impl Recorder {
         state.passes.iter_mut().for_each(|pass| pass.forget(ticket));
         drop(guard);
         // Without a marker on the op's own stream, nothing would tell when the wait was over.
-        match caller.stream.filter(|_| !on_host && place.graph.is_none() && !ticket.needs_marker) {
+        match caller.stream.filter(|_| !on_host && !ticket.needs_marker && place.graph == ticket.graph) {
+            Some(stream) if ticket.is_captured() => self.probe(ticket, Probe::Awaited, stream),
             Some(stream) if mode.follows_wait => self.time_next_wait(stream, ticket.key),
             Some(stream) => self.time_call(stream, Purpose::Wait(ticket.key)),
             None => {}
@@ -172,8 +221,8 @@ impl Recorder {
     /// Takes note that `stream` has been made to wait for an op. If the op's own stream was not seen, this one tells
     /// when the op has completed.
     pub fn waited(&self, ticket: &Ticket, stream: Option<Stream>) {
-        if let Some(stream) = stream.filter(|_| ticket.needs_marker && self.place(stream).graph.is_none()) {
-            self.watch(Subject::Op(ticket.key), None, stream, true);
+        if let Some(stream) = stream.filter(|_| ticket.needs_marker && self.place(stream).graph == ticket.graph) {
+            self.follow(ticket, None, stream, true);
         }
     }
 
@@ -184,7 +233,11 @@ impl Recorder {
 
     /// Leaves every call that `thread` is in.
     pub fn leave(&self, thread: ThreadId, failed: bool) {
-        let mut state = self.state();
+        self.leave_locked(self.state(), thread, failed);
+    }
+
+    #[inline]
+    fn leave_locked(&self, mut state: BriefGuard<'_, State>, thread: ThreadId, failed: bool) {
         state.leave(thread, failed);
         if !state.connecting.is_empty() {
             drop(state);

@@ -4,7 +4,6 @@ use commtrace_schemas::{Done, OpKey, PgId, Rank, Source};
 use rustc_hash::FxHashMap;
 
 use crate::device::Stream;
-use crate::progress::Subject;
 use crate::{Recorder, Ticket, WorldId};
 
 /// More than can be in flight. What is left beyond that belongs to ops that failed.
@@ -39,14 +38,17 @@ impl Recorder {
     /// Follows a sync op, or a batch of them, that has just been put on the caller's stream.
     pub fn launched(&self, ticket: &mut Ticket) {
         if let Some(stream) = ticket.stream.filter(|_| std::mem::take(&mut ticket.needs_marker)) {
-            self.watch(Subject::Op(ticket.key), ticket.start.take(), stream, true);
+            let start = ticket.start.take();
+            self.follow(ticket, start, stream, true);
         }
     }
 
     /// Follows an op that is complete once `stream` has done all that it holds, which may be more. It gets no times.
     pub fn launched_earlier(&self, ticket: Ticket, stream: Stream) {
         self.discard(stream, ticket.start);
-        self.watch(Subject::Op(ticket.key), None, stream, true);
+        if !ticket.is_captured() {
+            self.follow(&ticket, None, stream, true);
+        }
     }
 
     /// Keeps NCCL's choices for an op's `done` record. Of a batch's, the first count.

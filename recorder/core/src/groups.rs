@@ -11,6 +11,8 @@ pub(crate) struct GroupState {
     pub world: WorldId,
     pub record: Group,
     pub on_host: bool,
+    /// Whether its backend keeps an event after each op until that is complete.
+    pub keeps_end_events: bool,
     /// When an op on it last completed.
     pub progress_ns: u64,
     pub used: Used,
@@ -131,10 +133,12 @@ impl Recorder {
         let record = Group { pg_id, ..group };
         state.log.write(world, None, &record.clone().into());
         let on_host = record.runs_on_host();
+        let keeps_end_events = record.backend.as_deref() == Some("nccl") && !record.nccl2 && record.seat.is_none();
         state.groups.push(GroupState {
             world,
             record,
             on_host,
+            keeps_end_events,
             progress_ns: 0,
             used: Used::default(),
             issuers: Vec::new(),
@@ -179,6 +183,10 @@ impl Recorder {
         let mut state = self.state();
         state.groups[pg_id.index()].is_destroyed = true;
         state.enter(thread, Blocker::Group(pg_id), &Record::from(DestroyGroup { pg_id, stack, thread }));
+        // NCCL does not let go of a communicator that a graph uses.
+        let twins = state.graphs.twins_on(pg_id);
+        drop(state);
+        twins.iter().for_each(|twin| twin.retire());
     }
 
     /// Makes the next ops that `thread` issues on a group one batch.

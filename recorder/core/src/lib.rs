@@ -37,6 +37,7 @@ mod start_up;
 mod steps;
 mod streams;
 mod threads;
+mod timing;
 mod vanished;
 
 pub use brief::BriefLock;
@@ -50,3 +51,4 @@ pub use recorder::{Recorder, Settings, lock};
 pub use steps::Stepper;
 pub use streams::SyncTarget;
 pub use threads::OsThread;
+pub use timing::Timing;

@@ -11,6 +11,7 @@ use commtrace_schemas::{End, Process, Rank, Record, Unseen};
 
 use crate::range::Phase;
 use crate::shard::Shard;
+use crate::timing::Progress;
 
 /// One of the worlds that the process is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,12 +36,14 @@ pub(crate) struct Log {
     switches: Arc<Switches>,
     /// When the job last entered or left a call.
     pub moved_ns: u64,
+    /// How often it has done so.
+    ticks: u64,
 }
 
 impl Log {
     pub fn new(switches: Arc<Switches>) -> Self {
         let (shards, ranks, processes, unseen, definitions) = Default::default();
-        Self { shards, ranks, processes, unseen, definitions, switches, moved_ns: now_ns() }
+        Self { shards, ranks, processes, unseen, definitions, switches, moved_ns: now_ns(), ticks: 0 }
     }
 
     pub fn open(&mut self, shard: Shard, rank: Rank, process: Process) -> WorldId {
@@ -81,8 +84,18 @@ impl Log {
     /// The time of a call that the job enters or leaves now. No two are the same.
     #[inline]
     pub fn tick(&mut self) -> u64 {
-        self.moved_ns = now_ns().max(self.moved_ns + 1);
+        (self.moved_ns, self.ticks) = (now_ns().max(self.moved_ns + 1), self.ticks + 1);
         self.moved_ns
+    }
+
+    #[inline]
+    pub fn progress(&self) -> Progress {
+        Progress { t_ns: self.moved_ns, ticks: self.ticks }
+    }
+
+    #[inline]
+    pub fn is_in_range(&self) -> bool {
+        self.switches.in_range.load(Relaxed)
     }
 
     /// Writes a call that belongs to no one world and never blocks, and returns its time.

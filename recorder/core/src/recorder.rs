@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::Pass;
 use crate::brief::{BriefGuard, BriefLock};
-use crate::device::{Driver, Markers};
+use crate::device::{Driver, Exchange, Markers};
 use crate::direct::Tunings;
 use crate::graphs::Graphs;
 use crate::groups::GroupState;
@@ -25,7 +25,8 @@ use crate::start_up::Connecting;
 use crate::steps::Rounds;
 use crate::streams::Streams;
 use crate::threads::{OsThread, Threads};
-use crate::{Steps, destination, sampler};
+use crate::timing::Schedule;
+use crate::{Steps, Timing, destination, sampler};
 
 pub struct Settings {
     /// Where shards go.
@@ -42,8 +43,8 @@ pub struct Settings {
     pub main_thread: OsThread,
     /// The GPU's driver. Without one, nothing is known of what happens on the device.
     pub driver: Option<Box<dyn Driver>>,
-    /// Whether to keep when things happen on the device, or only that ops have completed.
-    pub times_device: bool,
+    /// For which calls to keep when things happen on the device, and not only that ops have completed.
+    pub timing: Timing,
 }
 
 impl Settings {
@@ -76,6 +77,8 @@ pub(crate) struct State {
     pub streams: Streams,
     pub graphs: Graphs,
     pub flights: Flights,
+    pub markers: Exchange,
+    pub schedule: Schedule,
     pub connecting: Vec<Connecting>,
     pub tunings: Tunings,
     pub rounds: Rounds,
@@ -104,6 +107,8 @@ impl Recorder {
             streams: Streams::default(),
             graphs: Graphs::default(),
             flights: Flights::default(),
+            markers: Exchange::default(),
+            schedule: Schedule::default(),
             connecting: Vec::new(),
             tunings: Tunings::default(),
             rounds: Rounds::default(),
@@ -163,7 +168,13 @@ impl Recorder {
     /// Whether a call that is made now may be written, so that its stack is worth finding.
     #[inline]
     pub fn writes_calls(&self) -> bool {
-        self.is_in_range() || self.open_captures.load(Relaxed) > 0
+        self.is_in_range() || self.is_capturing()
+    }
+
+    /// Whether any graph is being captured.
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        self.open_captures.load(Relaxed) > 0
     }
 
     /// Warns, once, and lets the job go on unrecorded.

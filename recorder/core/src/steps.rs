@@ -44,13 +44,17 @@ impl Recorder {
     /// Writes a mark, with the caller's thread and stream.
     pub fn mark(&self, step: Step, Caller { thread, stream, .. }: Caller) {
         let place = self.place(stream);
-        let (was_timed, mut state) = (self.times_device(), self.state());
+        let (was_timed, mut state) = (self.has_times(), self.state());
         self.end_waits(&mut state);
         let call_ns = state.log.write_call(&Step { thread, stream: place.stream, ..step }.into());
         state.threads.moved(thread, call_ns).trains = true;
         state.log.follow_range();
+        let (state_now, first) = (&mut *state, self.settings.steps.start);
+        let number = state_now.log.shards().next().map_or(0, |shard| shard.writer.tally().steps());
+        let progress = state_now.log.progress();
+        self.switch_timing(Some(state_now.schedule.begin_step(number, number.saturating_sub(first), progress)));
         drop(state);
-        if let Some(stream) = stream.filter(|_| place.graph.is_none() && (was_timed || self.times_device())) {
+        if let Some(stream) = stream.filter(|_| place.graph.is_none() && (was_timed || self.has_times())) {
             self.put_marker(stream, Purpose::Call { call_ns, passed: false });
         }
     }

@@ -7,7 +7,7 @@ use commtrace_schemas::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::device::{Purpose, Stamp, Stream};
+use crate::device::{Purpose, Signal, Stamp, Stream};
 use crate::threads::Blocker;
 use crate::{Caller, Recorder};
 
@@ -83,6 +83,9 @@ impl Recorder {
             return self.forget_event(event);
         }
         let Place { stream, graph } = self.place_of(handle);
+        if graph.is_some() {
+            self.release_event(event); // it is the library's if the job has called a backend directly
+        }
         let mut state = self.state();
         let Streams { events, free_events, .. } = &mut state.streams;
         let known = events.get(&event).map(|&(id, _)| id);
@@ -90,8 +93,8 @@ impl Recorder {
         events.insert(event, (id, graph));
         let call_ns = state.log.write_call(&EventRecord { event: id, stream, thread, graph }.into());
         drop(state);
-        if let Some(stream) = self.stream_of(handle).filter(|_| graph.is_none()) {
-            self.time_call(stream, Purpose::Call { call_ns, passed: false });
+        if let Some(stream) = (self.times_device() && graph.is_none()).then(|| self.stream_of(handle)).flatten() {
+            self.put_marker(stream, Purpose::Call { call_ns, passed: false });
         }
     }
 
@@ -116,10 +119,13 @@ impl Recorder {
         // It is by such a wait that a stream joins a capture.
         let graph = graph.or(recorded_in);
         let call_ns = self.state().log.write_call(&StreamWait { event, stream, thread, graph }.into());
-        let Some(stream) = self.stream_of(handle).filter(|_| graph.is_none()) else { return };
+        let is_timed = graph.is_none() && (before.is_some() || self.times_device());
+        let Some(stream) = is_timed.then(|| self.stream_of(handle)).flatten() else { return };
         match before.take() {
-            Some(stamp) => self.markers.push(stream, Some(stamp), Purpose::Call { call_ns, passed: false }),
-            None => self.time_call(stream, Purpose::Call { call_ns, passed: true }),
+            Some(stamp) => {
+                self.state().markers.push(stream, Signal::Timed(stamp), Purpose::Call { call_ns, passed: false })
+            }
+            None => self.put_marker(stream, Purpose::Call { call_ns, passed: true }),
         }
     }
 
@@ -131,6 +137,12 @@ impl Recorder {
     pub fn forget_event(&self, event: usize) {
         let streams = &mut self.state().streams;
         streams.free_events.extend(streams.events.remove(&event).map(|(id, _)| id));
+    }
+
+    /// For an event that is about to be destroyed.
+    pub fn delete_event(&self, event: usize) {
+        self.forget_event(event);
+        self.release_event(event);
     }
 
     /// Records a wait of the host that the job is just about to make, and returns when it is over.

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commtrace_recorder::device::{Loan, Stream};
+use commtrace_recorder::device::{CaptureGuard, LibraryEvent, Stream};
 use commtrace_recorder::{Launch, Ticket, WaitMode};
 use commtrace_schemas::{Op, OpKey, PgId, ThreadId, Unseen};
 use nccl_profiler_commtrace::Cover;
 
-use crate::api::bracket;
 use crate::api::custom::in_custom_op;
+use crate::api::{bracket, record};
 use crate::forms::{Form, Location, Value};
 use crate::routes::Route;
 use crate::session::{JobThread, Session, current_stream};
@@ -31,8 +31,9 @@ thread_local! {
 struct Recorded {
     /// The stream of the latest.
     stream: Option<usize>,
-    /// The latest and the one before it on that stream, or 0.
-    events: [usize; 2],
+    /// The latest and the one before it, if the op [takes](Ticket::takes_library_event) one. torch records the op's
+    /// end, and then an event for its future.
+    events: Option<[Option<LibraryEvent>; 2]>,
     /// The call's key, if it is an op.
     key: Option<OpKey>,
 }
@@ -67,10 +68,22 @@ pub fn library_recorded(event: usize, stream: usize) -> bool {
     INSIDE.with(|inside| {
         let is_for_future = EXPECTS_FUTURE.take() && LIBRARY_STREAM.get() == Some(stream);
         let Some(before) = inside.get() else { return is_for_future };
-        let events = [event, if before.stream == Some(stream) { before.events[0] } else { 0 }];
+        let (events, dropped) = match before.events {
+            Some([last, earlier]) => {
+                let is_same = before.stream == Some(stream);
+                (Some([Some(LibraryEvent::new(event)), last.filter(|_| is_same)]), earlier.map(LibraryEvent::handle))
+            }
+            None => (None, Some(event)),
+        };
         inside.set(Some(Recorded { stream: Some(stream), events, ..before }));
+        dropped.into_iter().for_each(|event| record(|session| session.recorder.release_event(event)));
         true
     })
+}
+
+/// Whether an event is that of the future of the op that this thread is in, which nothing follows.
+pub fn is_futures_event(event: usize) -> bool {
+    matches!(INSIDE.get(), Some(Recorded { events: Some([Some(last), Some(_)]), .. }) if last.handle() == event)
 }
 
 /// An op or batch that the job holds a `Work` or a future for.
@@ -120,6 +133,7 @@ pub struct Call {
     thread: ThreadId,
     what: Option<What>,
     outer: Option<Recorded>,
+    capture: Option<CaptureGuard<'static>>,
 }
 
 pub enum What {
@@ -133,23 +147,31 @@ pub enum What {
 }
 
 impl Call {
+    #[inline]
     pub fn new(session: &'static Session, thread: ThreadId, what: What) -> Self {
-        let key = if let What::Op(ticket) = &what { Some(ticket.key) } else { None };
-        Self { session, thread, what: Some(what), outer: INSIDE.replace(Some(Recorded { key, ..Recorded::default() })) }
+        let op = if let What::Op(ticket) = &what { Some(ticket) } else { None };
+        // With blocking waits torch has no watchdog, which is what keeps an op's event.
+        let events = op.is_some_and(|it| it.takes_library_event && !session.blocking_wait).then_some([None; 2]);
+        let is_captured = op.map_or_else(|| session.recorder.is_capturing(), Ticket::is_captured);
+        let outer = INSIDE.replace(Some(Recorded { stream: None, events, key: op.map(|it| it.key) }));
+        Self {
+            session,
+            thread,
+            what: Some(what),
+            outer,
+            capture: is_captured.then(|| session.recorder.guard_capture()),
+        }
     }
 
     /// Leaves the call. For an op that was issued, returns what a wait for it needs.
     pub fn leave(&mut self, failed: bool) -> Option<Arc<Handle>> {
-        self.leave_lending(failed, |_| None)
+        self.leave_with(failed, true)
     }
 
-    /// The same, for a hook that may be able to lend one of the last two events that the library has recorded.
-    pub fn leave_lending(
-        &mut self,
-        failed: bool,
-        lend: impl FnOnce([usize; 2]) -> Option<Loan>,
-    ) -> Option<Arc<Handle>> {
+    /// The same, for a hook that knows whether the job gets anything to wait on.
+    pub fn leave_with(&mut self, failed: bool, has_work: bool) -> Option<Arc<Handle>> {
         let what = self.what.take()?;
+        self.capture = None;
         let Recorded { stream: ran_on, events, .. } = INSIDE.replace(self.outer).unwrap_or_default();
         // A child that was forked inside the call has no session, and must not touch its parent's.
         Session::with(|session| {
@@ -158,11 +180,16 @@ impl Call {
             match what {
                 What::Op(mut ticket) => {
                     LIBRARY_STREAM.set(ran_on.filter(|&it| ticket.stream.is_some_and(|own| own.handle != it)));
-                    if let Some(ran_on) = ran_on {
-                        recorder.follow_by_loan(&mut ticket, ran_on, || lend(events));
+                    match (ran_on, events.unwrap_or_default()) {
+                        (Some(ran_on), [_, Some(end)]) if !failed => {
+                            recorder.leave_op_at(thread, &mut ticket, ran_on, end)
+                        }
+                        (_, events) => {
+                            events.into_iter().flatten().for_each(|it| recorder.release_event(it.handle()));
+                            recorder.leave_op(thread, &mut ticket, ran_on, failed);
+                        }
                     }
-                    recorder.leave_op(thread, &mut ticket, ran_on, failed);
-                    let handle = (!failed).then(|| Handle::new(session, ticket));
+                    let handle = (!failed && (has_work || KEEPS_LAST_OP.get())).then(|| Handle::new(session, ticket));
                     if KEEPS_LAST_OP.get() {
                         LAST_OP.set(handle.clone());
                     }
@@ -209,7 +236,7 @@ impl Session {
         }
         let caller = self.caller(device);
         self.note_handled(caller.thread);
-        let mut ops = OPS.take();
+        let mut ops = OPS.with_borrow_mut(std::mem::take);
         if form.describe(arguments, &mut ops).is_none() {
             self.recorder
                 .note(&format!("calls of c10d::{} are missing: their arguments were not understood", form.name));
@@ -217,7 +244,7 @@ impl Session {
             return None;
         }
         let ticket = self.recorder.enter_op(pg_id, caller, &mut ops);
-        OPS.set(ops);
+        OPS.with_borrow_mut(|kept| std::mem::swap(kept, &mut ops));
         Some(Call::new(self, caller.thread, What::Op(ticket?)))
     }
 

@@ -23,9 +23,9 @@ mod _native {
     use crate::api::bracket::use_autograd_engine;
     #[pymodule_export]
     use crate::api::calls::{
-        Call, Form, Handle, announce_batch, begin_capture, end_capture, enter_backward, enter_creation,
-        enter_destruction, enter_get_future, enter_launch, enter_op, enter_stream_wait, enter_wait, expect_future,
-        launch_block, leave_backward, leave_stream_wait, open_batch, stepped, take_last_op, watch_for_op,
+        Call, Form, Handle, announce_batch, enter_backward, enter_creation, enter_destruction, enter_get_future,
+        enter_op, enter_stream_wait, enter_wait, expect_future, launch_block, leave_backward, leave_stream_wait,
+        open_batch, stepped, take_last_op, times_device, watch_for_op,
     };
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, enter_unrecorded, in_custom_op};
@@ -33,6 +33,8 @@ mod _native {
     use crate::api::endings::{
         creation_failed, dying, exit, finish, has_issued_ops, intercept_signal, suspect, thread_ended, wind_down,
     };
+    #[pymodule_export]
+    use crate::api::graphs::{Graph, Launch};
     #[pymodule_export]
     use crate::api::host_spans::{clock_ns, collecting, compiled, waited_for_input};
     #[pymodule_export]

@@ -167,7 +167,7 @@ impl Batch {
             let ticket = *last.insert(recorder.enter_op(place.pg_id, caller, &mut ops)?);
             if ticket.key.is_p2p {
                 comm.expect(token, Awaited::Peer(ticket, is_batch.then_some(member)));
-            } else if ticket.needs_marker {
+            } else if ticket.needs_marker && !ticket.is_captured() {
                 comm.expect(token, Awaited::Tuning(ticket.key));
             }
         }

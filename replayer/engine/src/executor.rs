@@ -32,6 +32,7 @@ pub(crate) trait Backend: Sync {
             Instr::Launch(id) => self.launch(id, round),
             Instr::Mark(mark, queue) => self.mark(mark, queue),
             Instr::Await(mark, queue) => self.hold(mark, queue),
+            Instr::Compute(queue, _, ns) => self.compute(queue, ns),
             _ => Ok(()),
         })
     }

@@ -25,12 +25,17 @@ impl Stretch {
         let mut launches =
             body.iter().filter_map(|line| if let Instr::Launch(id) = line.instr { Some(id) } else { None });
         let (first, len) = (launches.next()?, 1 + launches.count());
-        Some(Self { first, len, are_alike: len == 1 })
+        Some(Self { first, len, are_alike: len == 1 && gaps_in(body).next().is_none() })
     }
 
     pub fn launches(self) -> impl DoubleEndedIterator<Item = LaunchId> {
         (self.first.index()..self.first.index() + self.len).map(LaunchId::new)
     }
+}
+
+/// The time of each gap in a graph.
+pub(crate) fn gaps_in(body: &[Line]) -> impl Iterator<Item = u64> + Clone {
+    body.iter().filter_map(|line| line.instr.gap_ns())
 }
 
 /// The stretch of each launch. Unless `shared`, every launch is one of its own.

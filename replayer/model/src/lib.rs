@@ -36,7 +36,9 @@ pub use ranks::{fold_numbers, fold_ranks};
 pub use selection::{Selected, Selection};
 pub use sim::{Absence, BlockReason, Blocked, Outcome, Witness, simulate, simulate_past};
 pub use stand_ins::StandIn;
-pub use time::{Clocks, Pace, Recorded, Span, Spans, StreamTiming, Transfers, stream_timings, stream_timings_after};
+pub use time::{
+    Clocks, GraphGaps, Pace, Recorded, Span, Spans, StreamTiming, Transfers, stream_timings, stream_timings_after,
+};
 pub use transfer::Transfer;
 
 /// The major and minor version of one of a process's libraries.

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::{self, CUcontext, CUevent_flags, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
 
-use super::{Driver, Event, Stream};
+use super::cuda_graph::CudaGraph;
+use super::{Driver, Event, GraphCopy, Stream};
 use crate::SyncTarget;
 
 pub struct Cuda {
@@ -15,7 +16,7 @@ pub struct Cuda {
     contexts: [AtomicUsize; 128],
 }
 
-fn ok(result: CUresult) -> Option<()> {
+pub(super) fn ok(result: CUresult) -> Option<()> {
     (result == CUresult::CUDA_SUCCESS).then_some(())
 }
 
@@ -61,9 +62,19 @@ impl Cuda {
         Some(context)
     }
 
-    /// Runs `body` in a device's context, and leaves the thread's own as it was.
-    fn on_device<T>(&self, index: u32, body: impl FnOnce() -> Option<T>) -> Option<T> {
-        let (context, mut current) = (self.context(index)?, null_mut());
+    fn on_device(&self, index: u32) -> Option<Context> {
+        Some(Context(self.context(index)? as usize))
+    }
+}
+
+/// A primary context that has been retained.
+#[derive(Clone, Copy)]
+pub(super) struct Context(usize);
+
+impl Context {
+    /// Runs `body` in it, and leaves the thread's own as it was.
+    fn enter<T>(self, body: impl FnOnce() -> Option<T>) -> Option<T> {
+        let (context, mut current) = (self.0 as CUcontext, null_mut());
         // SAFETY: the pointers are to a local, the context is retained, and the push is undone by the pop.
         unsafe {
             ok(sys::cuCtxGetCurrent(&mut current))?;
@@ -76,16 +87,18 @@ impl Cuda {
             result
         }
     }
-}
 
-/// Runs `body` in relaxed capture mode. In any other, a query is an error that ends another thread's capture.
-fn relaxed(body: impl FnOnce() -> CUresult) -> Option<CUresult> {
-    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the pointer is to a local.
-    let mut exchange = || ok(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) });
-    exchange()?;
-    let result = body();
-    exchange().map(|()| result)
+    /// The same in relaxed capture mode. In any other, a query is an error that ends another thread's capture.
+    pub fn run<T>(self, body: impl FnOnce() -> Option<T>) -> Option<T> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        let mut exchange = || ok(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) });
+        self.enter(|| {
+            exchange()?;
+            let result = body();
+            exchange().and(result)
+        })
+    }
 }
 
 impl Driver for Cuda {
@@ -116,9 +129,26 @@ impl Driver for Cuda {
         (status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE).then_some(id)
     }
 
+    fn frontier(&self, stream: usize) -> Option<(usize, Vec<usize>)> {
+        let (mut status, mut graph) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null_mut());
+        let (mut nodes, mut count) = (std::ptr::null(), 0);
+        // SAFETY: the stream is live, and the driver's list of nodes holds until this thread next uses the stream.
+        unsafe {
+            ok(sys::cuStreamGetCaptureInfo_v2(stream as _, &mut status, &mut 0, &mut graph, &mut nodes, &mut count))?;
+            let nodes = || (0..count).map(|at| nodes.add(at).read() as usize).collect();
+            (status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE && !graph.is_null())
+                .then(|| (graph as usize, nodes()))
+        }
+    }
+
+    fn copy_graph(&self, device: u32, graph: usize, points: &[&[usize]]) -> Option<Box<dyn GraphCopy>> {
+        // SAFETY: the handles are those of a capture that is under way, from which no node can be removed.
+        Some(Box::new(unsafe { CudaGraph::copy(self.on_device(device)?, graph as _, points) }?))
+    }
+
     fn mark(&self, stream: Stream, spare: Option<Event>, timed: bool) -> Option<Event> {
         let flags = if timed { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
-        self.on_device(stream.device, || {
+        self.on_device(stream.device)?.enter(|| {
             let mut event = spare.map_or(null_mut(), |event| event.0 as sys::CUevent);
             // SAFETY: the stream is live, as `load` requires, and the event was created here and is never destroyed.
             unsafe {
@@ -132,16 +162,16 @@ impl Driver for Cuda {
     }
 
     fn reached(&self, device: u32, event: Event) -> Option<bool> {
-        // SAFETY: the event came from `mark`, or is on loan.
-        let result = self.on_device(device, || relaxed(|| unsafe { sys::cuEventQuery(event.0 as _) }))?;
+        // SAFETY: the event is the recorder's own, or one of the library's that cannot be destroyed meanwhile.
+        let result = self.on_device(device)?.run(|| Some(unsafe { sys::cuEventQuery(event.0 as _) }))?;
         if result == CUresult::CUDA_ERROR_NOT_READY { Some(false) } else { ok(result).map(|()| true) }
     }
 
     fn elapsed_ns(&self, device: u32, from: Event, to: Event) -> Option<i64> {
         let mut ms = 0.0;
-        // SAFETY: the events came from `mark`, and the pointer is to a local.
-        let elapsed = || unsafe { sys::cuEventElapsedTime(&mut ms, from.0 as _, to.0 as _) };
-        ok(self.on_device(device, || relaxed(elapsed))?).map(|()| (f64::from(ms) * 1e6).round() as i64)
+        // SAFETY: the events are the recorder's own, and the pointer is to a local.
+        let elapsed = || ok(unsafe { sys::cuEventElapsedTime(&mut ms, from.0 as _, to.0 as _) });
+        self.on_device(device)?.run(elapsed).map(|()| (f64::from(ms) * 1e6).round() as i64)
     }
 
     fn used_memory(&self, device: u32) -> Option<u64> {
@@ -150,7 +180,7 @@ impl Driver for Cuda {
         unsafe {
             ok(sys::cuDevicePrimaryCtxGetState(Self::device(device)?, &mut flags, &mut is_open))?;
             (is_open != 0).then_some(())?;
-            ok(self.on_device(device, || relaxed(|| sys::cuMemGetInfo_v2(&mut free, &mut total)))?)?;
+            self.on_device(device)?.run(|| ok(sys::cuMemGetInfo_v2(&mut free, &mut total)))?;
         }
         Some(total.saturating_sub(free) as u64)
     }

@@ -2,16 +2,20 @@
 
 mod clock;
 mod cuda;
+mod cuda_graph;
 mod gpu_clocks;
-mod loan;
+mod library_events;
 mod markers;
 mod poll;
 mod readings;
+mod twin;
 
 pub use cuda::Cuda;
-pub use loan::Loan;
+pub use library_events::{CaptureGuard, LibraryEvent};
 pub use markers::Stamp;
-pub(crate) use markers::{Markers, Purpose};
+pub(crate) use markers::{Exchange, Markers, Purpose, Signal};
+pub use twin::Twin;
+pub(crate) use twin::{Probe, Probes, Turn};
 
 use crate::SyncTarget;
 
@@ -22,7 +26,7 @@ pub struct Stream {
     pub handle: usize,
 }
 
-/// An event of the recorder's own or on [`Loan`], by the driver's handle.
+/// An event of the recorder's own or of the library's, by the driver's handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event(pub usize);
 
@@ -33,6 +37,14 @@ pub trait Driver: Send + Sync {
     fn priority(&self, stream: usize) -> Option<i32>;
     /// The id of the capture that a stream is in.
     fn capture(&self, stream: usize) -> Option<u64>;
+    /// The graph that a stream is being captured into, and the nodes in it that its next work would follow.
+    fn frontier(&self, _stream: usize) -> Option<(usize, Vec<usize>)> {
+        None
+    }
+    /// Copies a graph that is being captured, and gives the copy an event behind each of these sets of nodes.
+    fn copy_graph(&self, _device: u32, _graph: usize, _points: &[&[usize]]) -> Option<Box<dyn GraphCopy>> {
+        None
+    }
     /// Sets an event to the end of a stream's queue: `spare` if there is one, else a new one, which is `timed` or not.
     fn mark(&self, stream: Stream, spare: Option<Event>, timed: bool) -> Option<Event>;
     /// Whether the stream has reached the event. It must not disturb a capture on another thread.
@@ -43,4 +55,18 @@ pub trait Driver: Send + Sync {
     fn used_memory(&self, device: u32) -> Option<u64>;
     /// Blocks until `target` has completed, and says whether it did so without an error.
     fn synchronize(&self, target: SyncTarget) -> bool;
+}
+
+/// What [`Driver::copy_graph`] gives. No method disturbs a capture.
+pub trait GraphCopy: Send + Sync {
+    fn nodes(&self) -> usize;
+    /// The timed event at a point, unless that has no nodes. It lives as long as this value.
+    fn event(&self, point: usize) -> Option<Event>;
+    /// Returns the handle by which it is launched, the first time that this is called.
+    fn instantiate(&self, stream: Stream) -> Option<usize>;
+    /// Notes where a launch of it ends, and makes a stream wait for that.
+    fn mark_end(&self, stream: Stream);
+    fn hold(&self, stream: Stream);
+    /// Frees all but the events.
+    fn destroy(&self);
 }

@@ -7,7 +7,7 @@ use commtrace_schemas::{Done, OpKey, PgId, Reached, Waited};
 use rustc_hash::FxHashMap;
 
 use super::clock::Clock;
-use super::markers::{Marker, Purpose, Stamp};
+use super::markers::{Marker, Purpose, Signal, Stamp};
 use super::{Driver, Event};
 use crate::Recorder;
 use crate::progress::Subject;
@@ -38,27 +38,31 @@ struct StreamState {
     waits: VecDeque<(OpKey, Option<i64>)>,
 }
 
-struct Reading {
+struct Reading<'a> {
     stream: usize,
-    marker: Marker,
+    marker: &'a Marker,
     is_reached: bool,
     at: Option<i64>,
     start: Option<i64>,
+    /// For a twin's launch, how long after the start it came to each point.
+    points: Vec<Option<i64>>,
 }
 
 impl Readings {
-    /// Writes what one poll has found, and returns the events that are free again.
+    /// Writes what one poll has found, and returns the events that are free again: the untimed ones, and the timed.
     pub fn take_in(
         &mut self,
         recorder: &Recorder,
         driver: &dyn Driver,
         device: u32,
         found: &[(usize, Marker, bool)],
-    ) -> Vec<Event> {
+    ) -> [Vec<Event>; 2] {
         let (mut spare, now) = (Vec::new(), now_ns());
+        let untimed =
+            |(_, it, _): &(_, Marker, _)| if let Signal::Untimed(event) = it.signal { Some(event) } else { None };
         let mut read = |stamp: Option<Stamp>, pending_ns: u64, is_reached: bool| {
             let Stamp { event, host_ns } = stamp?;
-            if !(is_reached && recorder.settings.times_device) {
+            if !is_reached {
                 spare.push(event);
                 return None;
             }
@@ -66,9 +70,19 @@ impl Readings {
             self.clock.bound(at, host_ns.max(pending_ns), now);
             Some(at)
         };
-        let readings = found.iter().map(|&(stream, marker, is_reached)| {
-            let start = if let Purpose::End(_, start) = marker.purpose { read(start, 0, is_reached) } else { None };
-            Reading { stream, marker, is_reached, start, at: read(marker.stamp, marker.pending_ns, is_reached) }
+        let readings = found.iter().map(|&(stream, ref marker, is_reached)| {
+            let before = if let Purpose::End(_, before) = marker.purpose { before } else { None };
+            let twin = marker.twin.as_ref().zip(before.filter(|_| is_reached));
+            let points = twin.map_or_else(Vec::new, |(twin, before)| twin.read(driver, device, before.event));
+            let start = read(before, 0, is_reached);
+            Reading {
+                stream,
+                marker,
+                is_reached,
+                start,
+                points,
+                at: read(marker.stamp(), marker.pending_ns, is_reached),
+            }
         });
         let (mut ends, calls): (Vec<_>, Vec<_>) =
             readings.partition(|it| matches!(it.marker.purpose, Purpose::End(..)));
@@ -78,13 +92,14 @@ impl Readings {
         ends.extend(calls);
         recorder.state.for_each_giving_way(&ends, |state, reading| self.write(state, reading, now));
         self.write_waits(recorder);
-        spare
+        [found.iter().filter_map(untimed).collect(), spare]
     }
 
-    fn write(&mut self, state: &mut State, reading: &Reading, now: u64) {
+    fn write(&mut self, state: &mut State, reading: &Reading<'_>, now: u64) {
         match (reading.marker.purpose, reading.at) {
             (Purpose::End(subject, _), _) => {
                 let times = reading.is_reached.then(|| self.times(subject, reading).unwrap_or_default());
+                self.write_twin(state, subject, reading, times.as_ref());
                 state.land(subject, times, now);
             }
             (Purpose::Wait(key), at) => self.streams.entry(reading.stream).or_default().waits.push_back((key, at)),
@@ -96,9 +111,9 @@ impl Readings {
         }
     }
 
-    fn times(&mut self, subject: Subject, reading: &Reading) -> Option<Done> {
+    fn times(&mut self, subject: Subject, reading: &Reading<'_>) -> Option<Done> {
         let Purpose::End(_, Some(before)) = reading.marker.purpose else { return None };
-        let (reached, done, returned_ns) = (reading.start?, reading.at?, reading.marker.stamp?.host_ns);
+        let (reached, done, returned_ns) = (reading.start?, reading.at?, reading.marker.stamp()?.host_ns);
         let mut ahead = self.streams.entry(reading.stream).or_default().op_done.replace(done);
         if let Subject::Op(key) = subject {
             self.landed[0].insert(key, done);
@@ -115,6 +130,32 @@ impl Readings {
             queued_ns: Some((ready - reached).max(0) as u64),
             ..Done::default()
         })
+    }
+
+    /// Writes when each op of a twin's launch was ready and complete. `whole` has the launch's own times.
+    fn write_twin(
+        &self,
+        state: &mut State,
+        subject: Subject,
+        reading: &Reading<'_>,
+        whole: Option<&Done>,
+    ) -> Option<()> {
+        let (Subject::Launch { world, number, .. }, twin) = (subject, reading.marker.twin.as_ref()?) else {
+            return None;
+        };
+        let (began_ns, start) = (whole?.done_ns? - whole?.duration_ns?, reading.start?);
+        let at = |point: usize| Some(self.clock.on_host(start + (*reading.points.get(point)?)?).max(began_ns));
+        let (launch, mut groups) = (Some(number), FxHashMap::default());
+        for op in &twin.ops {
+            let (key, reached_ns) = (Some(op.key), at(op.reached)?);
+            let done_ns = at(op.done.unwrap_or(op.reached))?.max(reached_ns);
+            let ahead_ns = (!op.key.is_p2p).then(|| groups.insert(op.key.pg_id, done_ns)).flatten();
+            let ready_ns = ahead_ns.unwrap_or(0).clamp(reached_ns, done_ns);
+            let (duration_ns, queued_ns) = (Some(done_ns - ready_ns), Some(ready_ns - reached_ns));
+            let done = Done { key, done_ns: Some(done_ns), duration_ns, queued_ns, launch, ..Done::default() };
+            state.log.write(world, None, &done.into());
+        }
+        Some(())
     }
 
     /// Writes the waits whose ops are no longer in flight.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use commtrace_recorder::{BatchKind, Caller, Stepper, WaitMode};
-use commtrace_schemas::{GraphId, Op, OpKind, PgId, Rank, StepSource};
+use commtrace_schemas::{Op, OpKind, PgId, Rank, StepSource};
 use pyo3::prelude::*;
 
 use super::custom::in_custom_op;
@@ -226,26 +226,10 @@ pub fn leave_backward(failed: bool) {
     });
 }
 
+/// Whether the step under way gets device times.
 #[pyfunction]
-pub fn begin_capture(device: u32) -> Option<u32> {
-    Session::with(|session| Some(session.recorder.begin_capture(session.caller_with_stack(Some(device))).0))
-}
-
-#[pyfunction]
-pub fn end_capture(graph: u32) -> bool {
-    Session::with(|session| Some(session.recorder.end_capture(GraphId(graph)))).unwrap_or(false)
-}
-
-#[pyfunction]
-pub fn enter_launch(graph: u32, device: u32) -> Call {
-    enter(|session| {
-        let caller = session.caller(Some(device));
-        Some(call::Call::new(
-            session,
-            caller.thread,
-            What::Launch(session.recorder.enter_launch(GraphId(graph), caller)),
-        ))
-    })
+pub fn times_device() -> bool {
+    Session::current().is_some_and(|session| session.recorder.times_device())
 }
 
 #[pyfunction]

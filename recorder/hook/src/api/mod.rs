@@ -5,6 +5,7 @@ pub mod bracket;
 pub mod calls;
 pub mod custom;
 pub mod endings;
+pub mod graphs;
 pub mod host_spans;
 pub mod latecomer;
 pub mod nccl;
@@ -16,7 +17,7 @@ mod values;
 use crate::session::Session;
 
 /// Runs `body` if a session is recording.
-fn record(body: impl FnOnce(&'static Session)) {
+pub fn record(body: impl FnOnce(&'static Session)) {
     Session::with(|session| {
         body(session);
         Some(())

@@ -30,7 +30,7 @@ pub struct Options {
     device_kind: String,
     blocking_wait: bool,
     idle_groups: Vec<String>,
-    times_device: bool,
+    timing: String,
 }
 
 pub(super) fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
@@ -87,7 +87,7 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
         stall_after: Settings::stall_after(hang_timeout),
         main_thread: OsThread(options.main_thread),
         driver: (options.device_kind == "cuda").then(cuda).flatten().map(|cuda| Box::new(cuda) as Box<dyn Driver>),
-        times_device: options.times_device,
+        timing: options.timing.parse().unwrap_or_default(),
     };
     let recorder = Recorder::start(settings, Box::new(stacks.reader.clone()));
     if stacks.needs_gil() {

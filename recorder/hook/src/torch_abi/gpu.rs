@@ -115,10 +115,9 @@ extern "C-unwind" fn event_awaited(_: usize, device_type: i8, event: usize, stre
 }
 
 extern "C-unwind" fn event_deleted(_: usize, _: i8, event: usize, _: usize) {
-    Session::with(|session| {
-        session.recorder.forget_event(event);
-        Some(())
-    });
+    if !call::is_futures_event(event) {
+        crate::api::record(|session| session.recorder.delete_event(event));
+    }
 }
 
 extern "C-unwind" fn device_syncs(_: usize, device_type: i8, _: usize, _: usize) {

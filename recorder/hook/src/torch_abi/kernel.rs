@@ -144,7 +144,7 @@ unsafe extern "C-unwind" fn kernel<const OP: usize>(_: usize, op: *const usize, 
 /// The arguments must be those of a boxed call of the op at `index` in the forms.
 #[inline(never)]
 unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vector) {
-    let api = API.wait();
+    let api = API.get().unwrap_or_else(|| API.wait());
     let key = api.backend_of(keys);
     // SAFETY: the stack ends with the op's arguments before the backend's kernel runs, and with its results after.
     unsafe {
@@ -159,8 +159,7 @@ unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vecto
         (backend.boxed)(backend.functor, op, keys, stack);
         let Some(mut call) = call else { return };
         let work = (*stack).as_slice()[below..].last().and_then(IValue::custom_class);
-        if let Some((handle, work)) = call.leave_lending(false, |recorded| work::borrow_end(work?, recorded)).zip(work)
-        {
+        if let Some((handle, work)) = call.leave_with(false, work.is_some()).zip(work) {
             work::adopt(work, handle);
         }
     }

@@ -9,7 +9,6 @@
 //! - [`work`] points each `Work` that an op returns at a copy of its vtable, in which the ways to wait are ours.
 //!   [`work_class`] first checks each class, by what [`loaded`] can read of it without a crash.
 //! - [`returned`] is how a C++ function returns a smart pointer, in which alone x86-64 and aarch64 differ.
-//! - [`end_event`] borrows from such a `Work` the CUDA event that follows its op.
 //! - [`gpu`] takes the callbacks that torch offers to its CUDA sanitizer: every event, stream wait and host sync.
 //!
 //! A wrong guess here is a crash, not an error. So nothing in this module is installed until it has passed the
@@ -17,7 +16,6 @@
 //! "the self-test" rest on that. C++ exceptions pass through our frames, which is why the functions are `C-unwind`,
 //! and why a foreign call is never made inside `Session::with`, where Rust would abort on catching one.
 
-mod end_event;
 pub mod gpu;
 mod ivalue;
 pub mod kernel;

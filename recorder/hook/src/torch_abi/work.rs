@@ -1,15 +1,13 @@
 //! Sees the waits on a `c10d::Work`, also those made from C++.
 
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use commtrace_recorder::WaitMode;
-use commtrace_recorder::device::Loan;
 use commtrace_schemas::{Rank, Unseen};
 
-use super::end_event::EndEvent;
 use super::returned::{Returned, as_method};
 use super::work_class::{Base, SLOTS, Table};
 use crate::call::Handle;
@@ -27,7 +25,6 @@ struct Class {
     original: *const usize,
     /// Or the note that says why its objects are left alone.
     copy: Result<&'static Vtable, String>,
-    end_event: OnceLock<Option<EndEvent>>,
 }
 
 /// A copy of one class's vtable. An object's vtable pointer points at `slots`.
@@ -68,20 +65,6 @@ pub unsafe fn adopt(work: usize, handle: Arc<Handle>) {
     }
 }
 
-/// Borrows the event after `work`'s op, if its class has one to lend. `recorded` has the op's last two events.
-///
-/// # Safety
-///
-/// `work` must be a live `Work` that its op has just returned, and the native hook must have been installed.
-#[inline]
-pub unsafe fn borrow_end(work: usize, recorded: [usize; 2]) -> Option<Loan> {
-    // SAFETY: an object's first word points into its vtable, and the event is looked for once for each class.
-    unsafe {
-        let class = class_of((*(work as *const AtomicUsize)).load(Relaxed) as *const usize);
-        class.end_event.get_or_init(|| EndEvent::find(work, recorded)).as_ref()?.borrow(work, recorded)
-    }
-}
-
 fn class_of(vtable: *const usize) -> &'static Class {
     let head = CLASSES.load(Acquire);
     // SAFETY: the list's pointers are null, or come from boxes that are never freed.
@@ -101,7 +84,7 @@ fn meet_class(original: *const usize, head: *mut Class) -> &'static Class {
         &*Box::leak(Box::new(Vtable { original, prefix, slots }))
     });
     let copy = copy.map_err(|why| format!("the waits for some ops are not seen, because {why}"));
-    let class = Box::leak(Box::new(Class { next: head, original, copy, end_event: OnceLock::new() }));
+    let class = Box::leak(Box::new(Class { next: head, original, copy }));
     // No class is ever left off the list, or its copy would be taken for a stranger's.
     while let Err(newer) = CLASSES.compare_exchange(class.next.cast_mut(), class, Release, Acquire) {
         class.next = newer;

@@ -37,7 +37,7 @@ impl Options {
             main_thread: MAIN_THREAD,
             // SAFETY: the only streams that it is given are those that NCCL is about to use or has just used.
             driver: unsafe { Cuda::load() }.map(|cuda| Box::new(cuda) as Box<dyn Driver>),
-            times_device: variable("TIMING", timing).unwrap_or(true),
+            timing: variable("TIMING", str::parse).unwrap_or_default(),
         };
         Some(Self { settings, labels: variable("LABELS", labels).unwrap_or_default() })
     }
@@ -52,10 +52,6 @@ fn variable<T>(name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Opt
 fn seconds(text: &str) -> Result<Duration, String> {
     let time = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.filter(|time| !time.is_zero()).ok_or_else(|| format!("needed a positive number of seconds, not {text:?}"))
-}
-
-fn timing(text: &str) -> Result<bool, String> {
-    ["on", "off"].contains(&text).then_some(text == "on").ok_or_else(|| format!("needed on or off, not {text:?}"))
 }
 
 fn labels(text: &str) -> Result<BTreeMap<String, String>, String> {

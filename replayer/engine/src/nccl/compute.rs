@@ -15,17 +15,22 @@ const PTX: &CStr = ptx(concat!(include_str!("compute.ptx"), "\0"));
 
 /// What a kernel takes to start and to end.
 const OVERHEAD_NS: u64 = 3_000;
+/// The same in a graph.
+const NODE_OVERHEAD_NS: u64 = 1_000;
 
 pub(super) struct Computer {
     kernel: Kernel,
+    in_graph: Kernel,
     clock: Buffer,
 }
 
 impl Computer {
     pub fn new(context: &Context, stream: Stream) -> Result<Self> {
-        let [kernel] = context.load(PTX, [c"compute"])?;
-        let this = Self { kernel, clock: Buffer::zeroed(16, stream)? };
-        // The first launch loads the kernel, which waits for the whole device. The rest set the clock.
+        let [kernel, in_graph] = context.load(PTX, [c"compute", c"compute_in_graph"])?;
+        let this = Self { kernel, in_graph, clock: Buffer::zeroed(16, stream)? };
+        // A first launch loads its kernel, which waits for the whole device. The rest set the clock.
+        // SAFETY: the clock holds 0 so far.
+        unsafe { this.capture(this.clock.address, stream) }?;
         for _ in 0..4 {
             stream.synchronize()?;
             this.launch(0, stream)?;
@@ -37,5 +42,14 @@ impl Computer {
         let given_ns = if stream.is_idle()? { now_ns() } else { 0 };
         // SAFETY: these are the kernel's arguments, and it touches the clock's 16 bytes only.
         unsafe { self.kernel.launch(1, [ns.saturating_sub(OVERHEAD_NS), given_ns, self.clock.address], stream) }
+    }
+
+    /// Puts a gap into the graph that `stream` is captured into.
+    ///
+    /// # Safety
+    /// Whenever that runs, the device must have the gap's time in ns at `address`.
+    pub unsafe fn capture(&self, address: u64, stream: Stream) -> Result<()> {
+        // SAFETY: these are the kernel's arguments, and it reads those 8 bytes only.
+        unsafe { self.in_graph.launch(1, [address, NODE_OVERHEAD_NS], stream) }
     }
 }

@@ -136,10 +136,13 @@ impl Buffer {
     }
 
     pub fn write(&self, bytes: &[u8], stream: Stream) -> Result<()> {
+        self.enqueue_write(bytes, stream).and_then(|()| stream.synchronize())
+    }
+
+    pub fn enqueue_write(&self, bytes: &[u8], stream: Stream) -> Result<()> {
         assert_eq!(bytes.len(), self.len, "a buffer is written whole");
-        // SAFETY: both sides have that length, and the copy is over before `bytes` can go.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(self.address, bytes.as_ptr().cast(), bytes.len(), stream.0.0)) }?;
-        stream.synchronize()
+        // SAFETY: both sides have that length, and the driver has read pageable memory when the call returns.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(self.address, bytes.as_ptr().cast(), bytes.len(), stream.0.0)) }
     }
 
     pub fn read<const N: usize>(&self, stream: Stream) -> Result<[u8; N]> {

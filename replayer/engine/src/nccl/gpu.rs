@@ -16,7 +16,7 @@ use super::calls::Calls;
 use super::communicator::Communicator;
 use super::compute::Computer;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
-use super::graphs::Graphs;
+use super::graphs::{GAP_BYTES, Graphs};
 use super::ring::Ring;
 use super::verifier::Verifier;
 use crate::data::Pool;
@@ -26,7 +26,7 @@ use crate::lanes::Lanes;
 use crate::protocol::{Ids, Report};
 use crate::script::Script;
 use crate::soak::{RoundInputs, RoundResult};
-use crate::stretches::{Stretch, stretches};
+use crate::stretches::{Stretch, gaps_in, stretches};
 use crate::timeline::Timeline;
 use crate::wiring::Ways;
 use crate::workers::orders::Gate;
@@ -177,14 +177,21 @@ impl<'a> Gpu<'a> {
     }
 
     fn launch_graph(&self, graph: GraphId, origin: QueueId, body: &[Line], stretch: Stretch, round: u32) -> Result<()> {
-        let (queue, shape) = (&self.queues[origin.index()], (graph, origin, stretch.len));
-        let capture = |line: &Line| match line.instr {
-            Instr::Launch(id) => self.call(id),
-            Instr::Mark(mark, queue) => self.marks[mark.index()].record(self.stream(queue)),
-            Instr::Await(mark, queue) => self.stream(queue).wait(self.marks[mark.index()]),
-            _ => Ok(()),
+        let (queue, shape) = (&self.queues[origin.index()], (graph, origin, stretch.len, gaps_in(body).count()));
+        let capture = |mut gap: u64| {
+            body.iter().try_for_each(|line| match (line.instr, &self.computer) {
+                (Instr::Launch(id), _) => self.call(id),
+                (Instr::Mark(mark, queue), _) => self.marks[mark.index()].record(self.stream(queue)),
+                (Instr::Await(mark, queue), _) => self.stream(queue).wait(self.marks[mark.index()]),
+                (Instr::Compute(queue, ..), Some(computer)) => {
+                    gap += GAP_BYTES;
+                    // SAFETY: the graph has a time for each of its gaps there, for as long as it lives.
+                    unsafe { computer.capture(gap - GAP_BYTES, self.stream(queue)) }
+                }
+                _ => Ok(()),
+            })
         };
-        self.graphs.prepare(shape, queue.ring.stream, || body.iter().try_for_each(capture))?;
+        self.graphs.prepare(shape, gaps_in(body), queue.ring.stream, capture)?;
         self.last_queue.store(NO_QUEUE, Relaxed);
         queue.begin(false)?;
         self.graphs.launch(shape, queue.ring.stream)?;
@@ -230,7 +237,7 @@ impl Backend for Gpu<'_> {
     }
 
     fn graph(&self, graph: GraphId, origin: QueueId, body: &[Line], round: u32) -> Flow {
-        let Some(stretch) = Stretch::of_graph(body) else { return Ok(()) };
+        let Some(stretch) = Stretch::of_graph(body) else { return self.one_by_one(body, round) };
         let launched = self.launch_graph(graph, origin, body, stretch, round);
         launched.map_err(|error| {
             self.failure(stretch.first, round, &format!("in a CUDA graph, which --graphs off avoids: {error}"))

@@ -8,45 +8,74 @@ use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::cuda::{Handle, Result, Stream, check, driver};
+use super::cuda::{Buffer, Handle, Result, Stream, check, driver};
 
-/// What makes two launches alike: the graph, the queue whose buffers it uses, and how many of its ops are replayed.
-pub(super) type Shape = (GraphId, QueueId, usize);
+/// What makes two launches alike: the graph, the queue whose buffers it uses, and how many of its ops and gaps are replayed.
+pub(super) type Shape = (GraphId, QueueId, usize, usize);
+
+pub(super) const GAP_BYTES: u64 = size_of::<u64>() as u64;
+
+struct Graph {
+    ready: Handle<sys::CUgraphExec_st>,
+    /// The times of its gaps differ between launches, so its kernels read them from the device.
+    gaps_ns: Vec<u64>,
+    on_device: Buffer,
+}
 
 #[derive(Default)]
-pub(super) struct Graphs(Mutex<FxHashMap<Shape, Handle<sys::CUgraphExec_st>>>);
+pub(super) struct Graphs(Mutex<FxHashMap<Shape, Graph>>);
 
 impl Graphs {
-    /// `body` queues the graph's work, beginning and ending on `stream`. It is called only to capture it.
-    pub fn prepare(&self, shape: Shape, stream: Stream, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.0.lock().contains_key(&shape) {
+    /// `body` queues the graph's work, beginning and ending on `stream`. It is called only to capture it, with the address
+    /// at which it will find the times of its gaps.
+    pub fn prepare(
+        &self,
+        shape: Shape,
+        gaps_ns: impl Iterator<Item = u64> + Clone,
+        stream: Stream,
+        body: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        if !self.0.lock().contains_key(&shape) {
+            let graph = Graph::capture(shape.3, stream, body)?;
+            self.0.lock().insert(shape, graph);
+        }
+        let mut graphs = self.0.lock();
+        let graph = graphs.get_mut(&shape).ok_or("the run is over")?;
+        if graph.gaps_ns.iter().copied().eq(gaps_ns.clone()) {
             return Ok(());
         }
-        let (mut graph, mut ready) = (null_mut(), null_mut());
-        // SAFETY: the stream is never destroyed, each call writes one handle, and the graph is not used again.
-        unsafe {
-            // In any other mode, the thread that reads completions would break the capture.
-            driver!(cuStreamBeginCapture_v2(stream.raw().cast(), CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
-            body().and(driver!(cuStreamEndCapture(stream.raw().cast(), &mut graph)))?;
-            driver!(cuGraphInstantiateWithFlags(&mut ready, graph, 0))?;
-            driver!(cuGraphDestroy(graph))?;
-        }
-        self.0.lock().insert(shape, Handle(ready));
-        Ok(())
+        graph.gaps_ns = gaps_ns.collect();
+        graph.on_device.enqueue_write(&Vec::from_iter(graph.gaps_ns.iter().flat_map(|ns| ns.to_ne_bytes())), stream)
     }
 
     pub fn launch(&self, shape: Shape, stream: Stream) -> Result<()> {
         let graphs = self.0.lock();
-        let ready = graphs.get(&shape).ok_or("the run is over")?;
+        let Graph { ready, .. } = graphs.get(&shape).ok_or("the run is over")?;
         // SAFETY: a graph is destroyed only under the lock that is held here.
         unsafe { driver!(cuGraphLaunch(ready.0, stream.raw().cast())) }
     }
 
     /// NCCL does not let go of a communicator while a graph uses it. One that is running is freed when it ends.
     pub fn destroy(&self) {
-        for (_, ready) in self.0.lock().drain() {
+        for (_, Graph { ready, .. }) in self.0.lock().drain() {
             // SAFETY: nothing else holds the handle. The process is about to exit, so a failure changes nothing.
             let _ = unsafe { sys::cuGraphExecDestroy(ready.0) };
         }
+    }
+}
+
+impl Graph {
+    fn capture(gaps: usize, stream: Stream, body: impl FnOnce(u64) -> Result<()>) -> Result<Self> {
+        let (mut graph, mut ready) = (null_mut(), null_mut());
+        let on_device = Buffer::zeroed(gaps.max(1) * GAP_BYTES as usize, stream)?;
+        // SAFETY: the stream is never destroyed, each call writes one handle, and the graph is not used again.
+        unsafe {
+            // In any other mode, the thread that reads completions would break the capture.
+            driver!(cuStreamBeginCapture_v2(stream.raw().cast(), CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+            body(on_device.address).and(driver!(cuStreamEndCapture(stream.raw().cast(), &mut graph)))?;
+            driver!(cuGraphInstantiateWithFlags(&mut ready, graph, 0))?;
+            driver!(cuGraphDestroy(graph))?;
+        }
+        Ok(Self { ready: Handle(ready), gaps_ns: Vec::new(), on_device })
     }
 }

@@ -62,6 +62,7 @@ impl<'a> Streams<'a> {
             Instr::Launch(id) => self.shared.on_form("launch", id),
             Instr::Mark(mark, queue) => self.mark(mark, queue),
             Instr::Await(mark, queue) => self.hold(mark, queue),
+            Instr::Compute(queue, _, ns) => self.compute(queue, ns),
             _ => Ok(()),
         })?;
         Ok(self.shared.torch.call("end_capture", &[origin.0.into()])?.unwrap_or_default())

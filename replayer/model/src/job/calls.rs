@@ -46,6 +46,7 @@ pub(super) struct Columns {
     pub others: Table<2>,
     pub has_times: bool,
     pub has_stream_times: bool,
+    pub has_durations: bool,
 }
 
 // Of `Columns::calls`.
@@ -276,6 +277,11 @@ impl Calls {
     /// Whether any stream was seen at a call.
     pub(super) fn has_stream_times(&self) -> bool {
         self.columns.has_stream_times
+    }
+
+    /// Whether any op or graph launch was timed on the device.
+    pub(crate) fn has_durations(&self) -> bool {
+        self.columns.has_durations
     }
 
     /// Whether any graph was launched.

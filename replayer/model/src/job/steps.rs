@@ -71,6 +71,12 @@ impl History {
         index.and_then(|index| self.steps.get(index)).map(|mark| mark.work).unwrap_or_default()
     }
 
+    /// The number of the step that a call is in.
+    pub fn step_of(&self, call: crate::CallId) -> usize {
+        let marks = self.steps.partition_point(|mark| mark.calls <= call.index());
+        self.steps_before() + marks.saturating_sub(self.first_step())
+    }
+
     /// The calls of some steps, and the marks from the one before them to their last.
     pub fn window(&self, steps: StepRange) -> (Range<usize>, Range<usize>) {
         let marks_before = |step: usize| {

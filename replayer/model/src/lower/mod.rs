@@ -21,8 +21,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::custom::{is_custom, stops_host};
 use crate::matching::{Matching, RankRoutes};
 use crate::{
-    Action, Call, CallId, CommId, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MatchedOp, Moment, OpId,
-    Options, Part, Program, Selection, WaitCall,
+    Action, Call, CallId, CommId, GraphGaps, History, Instr, Issue, Job, LaneId, Launch, LaunchId, MatchedOp, Moment,
+    OpId, Options, Part, Program, Selection, WaitCall,
 };
 
 /// The most urgent that a stream can be. A driver takes it for the most that it has.
@@ -51,6 +51,7 @@ pub(crate) fn lower(
         completions: Completions::default(),
         in_flight: FxHashMap::default(),
         graph_start: None,
+        graph_gaps: options.pace.as_ref().map(|_| GraphGaps::of(history)).unwrap_or_default(),
     };
     lowering.create_older_groups();
     let (calls, marks) = history.window(options.steps);
@@ -116,6 +117,7 @@ struct Lowering<'a> {
     in_flight: FxHashMap<LaneId, (PgId, Vec<Point>)>,
     /// Where in `completions` the graph launch begins that is being lowered.
     graph_start: Option<usize>,
+    graph_gaps: GraphGaps,
 }
 
 impl<'a> Lowering<'a> {
@@ -125,6 +127,7 @@ impl<'a> Lowering<'a> {
             self.out.begin_graph(run.graph, run.stream);
             self.graph_start = Some(self.completions.len());
         }
+        self.compute_in_graph(call, false);
         self.out.begin(call.lane(), Some(call.id));
         self.completions.begin(call.id);
         match *call.action() {
@@ -144,8 +147,9 @@ impl<'a> Lowering<'a> {
             Action::HostSync { stream, has_event } => self.sync(call, stream, has_event),
         }
         self.out.end();
-        if run.is_some() && call.id.index() + 1 == call.segment.range().end {
+        if call.is_in_graph() && call.id.index() + 1 == call.segment.range().end {
             self.out.begin(self.out.lane(), None);
+            self.compute_in_graph(call, true);
             if let Some((first, end)) = self.graph_start.take().zip(self.out.end_graph()) {
                 self.completions.replace_from(first, end);
             }

@@ -4,7 +4,7 @@ use commtrace_schemas::StreamId;
 
 use super::Lowering;
 use crate::time::Gap;
-use crate::{Instr, LaneId, Pace};
+use crate::{Call, Instr, LaneId, Pace};
 
 /// Less than this passes anyway.
 const LEAST_NS: u64 = 1_000;
@@ -29,5 +29,20 @@ impl Lowering<'_> {
         }
         pause(self, gap.host_ns);
         compute(self, gap.left);
+    }
+
+    /// Spends what a graph computes before one of its calls, or after its last.
+    #[inline]
+    pub(super) fn compute_in_graph(&mut self, call: Call<'_>, is_after: bool) {
+        let Some((run, pace)) = call.graph_run().zip(self.options.pace.as_ref()) else { return };
+        let place = call.id.index() - call.segment.range().start + usize::from(is_after);
+        let Some(ns) = self.graph_gaps.of_launch(call.segment).map(|gaps| gaps[place]).filter(|&ns| ns > 0) else {
+            return;
+        };
+        // Whatever the pace, a graph's launches keep one shape.
+        if pace.apply(self.history.rank, LEAST_NS * LEAST_NS) > 0 {
+            let stream = call.action().stream().filter(|_| !is_after).unwrap_or(run.stream);
+            self.out.compute(stream, pace.apply(self.history.rank, ns));
+        }
     }
 }

@@ -76,8 +76,8 @@ fn is_blind(job: &Job, history: &History, call: Call<'_>) -> bool {
     call.returned() == Return::Open || !(sees_syncs || job.is_on_host(call))
 }
 
-/// The gap before each of a rank's moments after so many marks. `arrivals` is its share of [`last_arrivals`].
-pub(crate) fn gaps<'a>(
+/// The gap before each of a rank's moments after so many marks, by its own times.
+pub(super) fn measured_gaps<'a>(
     job: &'a Job,
     history: &'a History,
     arrivals: &'a FxHashMap<CallId, u64>,

@@ -6,18 +6,24 @@
 //! host's own time, into what a replay spends. No gap holds time in which the rank stood still for an op, so a replay's
 //! communication is free to take longer or less.
 
+mod borrowed_gaps;
+mod borrowed_transfers;
 mod clocks;
 mod eager;
 mod gaps;
+mod graph_gaps;
 mod launch_times;
 mod needs;
+mod samples;
 mod spans;
 mod stream_timings;
 mod transfers;
 
+pub(crate) use borrowed_gaps::gaps;
 pub use clocks::Clocks;
 use commtrace_schemas::Rank;
-pub(crate) use gaps::{Gap, gaps, last_arrivals};
+pub(crate) use gaps::{Gap, last_arrivals};
+pub use graph_gaps::GraphGaps;
 pub(crate) use needs::Needs;
 pub use spans::{Span, Spans};
 pub use stream_timings::{StreamTiming, stream_timings, stream_timings_after};

@@ -27,6 +27,10 @@ impl Member {
         times[self.rank.index()][self.launch.index()]
     }
 
+    pub(super) fn needs_any(&self) -> bool {
+        self.needs != Needs::Nothing
+    }
+
     pub(super) fn is_in_batch(&self, plan: &Plan) -> bool {
         plan.program(self.rank).launch(self.launch).parts.len() > 1
     }
@@ -52,25 +56,29 @@ pub struct Recorded {
     pub is_buffered: bool,
     /// Whether some of its time may have passed unseen before its last rank came.
     pub may_be_hidden: bool,
+    /// Whether its times are those of another op, and which that is, if it is in the same plan.
+    pub is_borrowed: bool,
+    pub(super) lender: Option<MatchedOpId>,
     pub(crate) root: Option<u32>,
     /// The position of its sender, if its data moves as soon as that is ready.
     pub(crate) eager_sender: Option<u32>,
 }
 
+#[derive(Clone)]
 pub(super) struct Structure {
     /// By matched op.
     pub ops: Vec<Recorded>,
     first_members: Vec<u32>,
     pub members: Vec<Member>,
     /// By rank and launch, with one for its being ready.
-    need_counts: Vec<Vec<u32>>,
+    pub need_counts: Vec<Vec<u32>>,
     /// By matched op, as recorded.
-    wire_ns: Vec<u64>,
+    pub wire_ns: Vec<u64>,
 }
 
 #[derive(Clone)]
 pub struct Transfers {
-    structure: Arc<Structure>,
+    pub(super) structure: Arc<Structure>,
     /// By matched op.
     pub(crate) wire_ns: Vec<u64>,
     /// By rank and launch.
@@ -109,6 +117,8 @@ impl Structure {
                 total_ns: None,
                 is_buffered: false,
                 may_be_hidden: false,
+                is_borrowed: false,
+                lender: None,
                 eager_sender: None,
                 is_in_graph: history.call(first.call).segment.is_opaque(),
                 is_on_host: job.runs_on_host(pg_id),
@@ -132,10 +142,17 @@ impl Structure {
 }
 
 impl Transfers {
-    /// As the job had them. The plan is one of [`Plan::new`].
-    pub fn recorded(job: &Job, plan: &Plan, clocks: &Clocks) -> Self {
+    /// By the ops' own times. Those that are marked in `borrows` get none.
+    pub(super) fn measured(job: &Job, plan: &Plan, clocks: &Clocks, borrows: &[bool]) -> Self {
         let mut structure = Structure::of(job, plan);
         let mut times: Vec<_> = plan.programs.par_iter().map(|it| launch_times::seen(job, it, clocks)).collect();
+        for id in (0..borrows.len()).filter(|&id| borrows[id]).map(MatchedOpId::new) {
+            structure.ops[id.index()].is_in_graph = false;
+            for member in &structure.members[structure.range(id)] {
+                let time = &mut times[member.rank.index()][member.launch.index()];
+                (time.ready_ns, time.done_ns) = (None, None);
+            }
+        }
         let issued_ns = structure.arrivals(&times);
         let settle = |(program, times): (&Program, &mut Vec<_>)| {
             launch_times::settle_on_host(job, plan, program, &issued_ns, times)
@@ -153,7 +170,7 @@ impl Transfers {
         for id in ids.clone() {
             let (op, members) = (structure.ops[id.index()], &structure.members[structure.range(id)]);
             let root_ns = op.root.and_then(|root| time(members.iter().find(|it| it.position == root)?).ready_ns);
-            for member in members.iter().filter(|member| member.needs != Needs::Nothing) {
+            for member in members.iter().filter(|member| member.needs_any()) {
                 let met = &mut met_ns[member.rank.index()][member.launch.index()];
                 *met = root_ns.filter(|_| member.needs == Needs::Root).unwrap_or(op.arrival_ns).max(*met);
                 need_counts[member.rank.index()][member.launch.index()] += 1;
@@ -246,7 +263,7 @@ impl Transfers {
 
     /// The recorded times as they would have been if no op had shared a link with another.
     pub fn alone(&self, plan: &Plan, nodes: &Nodes) -> Self {
-        let timed = self.ids().filter(|id| self.wire_ns[id.index()] > 0);
+        let timed = self.ids().filter(|&id| self.wire_ns[id.index()] > 0 && !self.op(id).is_borrowed);
         let Some(first_ns) = timed.clone().map(|id| self.op(id).start_ns).min() else { return self.clone() };
         let mut edges = Vec::from_iter(timed.flat_map(|id| {
             let start_ns = self.op(id).start_ns.abs_diff(first_ns);
@@ -256,6 +273,9 @@ impl Transfers {
         let (mut links, mut new) = (Links::new(plan, nodes), self.clone());
         for (t_ns, starts, id) in edges {
             if starts { links.start(id, t_ns) } else { new.wire_ns[id.index()] = links.end(id, t_ns) }
+        }
+        for (id, lender) in self.ids().filter_map(|id| Some((id, self.op(id).lender?))) {
+            new.wire_ns[id.index()] = new.wire_ns[lender.index()];
         }
         new
     }

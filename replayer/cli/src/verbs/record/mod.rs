@@ -67,8 +67,8 @@ pub struct Args {
     /// Also record calls that go to NCCL directly, from ctypes or C++; it needs NCCL 2.28 or later
     #[arg(long, env = "COMMTRACE_NCCL_DIRECT", value_parser = clap::builder::BoolishValueParser::new())]
     nccl_direct: bool,
-    /// Whether to time ops and waits on the GPU; off keeps the host's times only
-    #[arg(long, env = "COMMTRACE_TIMING", value_parser = ["on", "off"], default_value = "on")]
+    /// Which steps get times from the GPU: auto takes a sample, on all, and off keeps the host's times only
+    #[arg(long, env = "COMMTRACE_TIMING", value_parser = ["auto", "on", "off"], default_value = "auto")]
     timing: String,
     /// The most that each rank's shard may take; beyond that, its oldest ops are dropped
     #[arg(long, value_name = "SIZE", env = "COMMTRACE_MAX_SIZE", value_parser = max_size, default_value = DEFAULT_MAX_SIZE)]

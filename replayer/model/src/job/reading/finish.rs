@@ -51,8 +51,10 @@ impl Reader<'_> {
         data.calls.creations.groups = shared.created(&created);
         (data.calls.len, data.calls.templates) = (calls as usize, templates.finish());
         let (calls, issues, others) = (columns.calls.finish(), columns.issues.finish(), columns.others.finish());
-        let (has_times, has_stream_times) = (calls.has_any(CALLED) || issues.has_any(DURATION), others.has_any(SEEN));
-        data.calls.columns = Columns { calls, issues, batches, members, others, has_times, has_stream_times };
+        let (has_durations, has_stream_times) = (issues.has_any(DURATION), others.has_any(SEEN));
+        let has_times = has_durations || calls.has_any(CALLED);
+        data.calls.columns =
+            Columns { calls, issues, batches, members, others, has_times, has_stream_times, has_durations };
         fold(&mut data.calls, rows, &graphs, marks.iter().map(|(_, mark)| mark.calls));
         let mut history = History { rank, data: Arc::new(data) };
         steps::settle(&mut history, marks);
