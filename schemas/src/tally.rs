@@ -45,6 +45,9 @@ pub struct Tally {
     was_reset: bool,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Summand(PgId, Traffic, Option<Digest>);
+
 #[derive(Clone, Debug, Default)]
 struct Body {
     ops: Vec<(PgId, Traffic, Option<Digest>)>,
@@ -162,12 +165,39 @@ impl Tally {
     /// [`Self::observe`], for a caller who knows the record's time.
     #[inline]
     pub fn observe_at(&mut self, t_ns: Option<u64>, record: &Record) {
-        if let (Some(t_ns), Record::Op(Op { graph: None, .. }) | Record::GraphLaunch(_)) = (t_ns, record)
-            && let Some((last_ns, true)) = self.last_issue.replace((t_ns, self.last_issue.is_some()))
-        {
-            self.longest_gap_ns = self.longest_gap_ns.max(t_ns.saturating_sub(last_ns));
+        if let (Some(t_ns), Record::Op(Op { graph: None, .. }) | Record::GraphLaunch(_)) = (t_ns, record) {
+            self.issue_at(t_ns);
         }
         self.observe(record);
+    }
+
+    #[inline]
+    fn issue_at(&mut self, t_ns: u64) {
+        if let Some((last_ns, true)) = self.last_issue.replace((t_ns, self.last_issue.is_some())) {
+            self.longest_gap_ns = self.longest_gap_ns.max(t_ns.saturating_sub(last_ns));
+        }
+    }
+
+    /// What an op outside batches and graphs adds to the totals, if its peer is known.
+    pub(crate) fn summand(&self, op: &Op) -> Option<Summand> {
+        let traffic = Traffic::of(op).filter(|_| op.member.is_none() && op.graph.is_none())?;
+        Some(Summand(op.key.pg_id, traffic, Digest::of(op, || self.places.get(&op.key.pg_id).copied())))
+    }
+
+    /// Whether the next record may be one that is not shown in full: no batch is open.
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// Then stands for [`Self::observe_at`], of an op that has been observed before or else of a `return`.
+    #[inline]
+    pub(crate) fn observe_briefly(&mut self, t_ns: u64, op: Option<&Summand>) {
+        self.observed += 1;
+        if let Some(&Summand(pg_id, traffic, digest)) = op {
+            self.issue_at(t_ns);
+            self.groups.get_mut(&pg_id).into_iter().for_each(|group| traffic.sequence(group).append(1, digest));
+        }
     }
 
     /// Takes in the rank's next record. A `counts` record replaces the totals.

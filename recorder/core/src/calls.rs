@@ -10,7 +10,10 @@ use crate::brief::BriefGuard;
 use crate::device::{LibraryEvent, Probe, Purpose, Signal, Stamp, Stream};
 use crate::groups::BatchKind;
 use crate::progress::Subject;
+use crate::range::Phase;
 use crate::recorder::{Recorder, State};
+use crate::repeats::Repeat;
+use crate::shard::Shard;
 use crate::threads::{Blocker, OpenCall};
 
 /// Who makes a call.
@@ -70,6 +73,17 @@ pub struct WaitMode {
 impl Recorder {
     /// Writes the ops of one call, and leaves `ops` empty. Their roots and peers come as ranks within the group.
     pub fn enter_op(&self, pg_id: PgId, caller: Caller, ops: &mut Vec<Op>) -> Option<Ticket> {
+        self.enter_op_to_repeat(pg_id, caller, ops, None)
+    }
+
+    /// The same, which also says how the call can be [entered again](Self::enter_again), if it can.
+    pub fn enter_op_to_repeat(
+        &self,
+        pg_id: PgId,
+        caller: Caller,
+        ops: &mut Vec<Op>,
+        repeat: Option<&mut Option<Repeat>>,
+    ) -> Option<Ticket> {
         let &Op { kind, is_async, peer, in_count, .. } = ops.first()?;
         let place = self.place(caller.stream);
         let mut guard = self.state();
@@ -110,23 +124,30 @@ impl Recorder {
             op.member = first_member.map(|first| first + index);
             op.same_call = (1..of_this_call).contains(&index);
         }
-        ops.drain(..).for_each(|op| state.log.write(group.world, Some(now), &op.into()));
+        let mut written = None;
+        for record in ops.drain(..).map(Record::from) {
+            state.log.write(group.world, Some(now), &record);
+            let shard = state.log.shard_mut(group.world).filter(|_| repeat.is_some());
+            written = shard.and_then(|shard| shard.writer.repeatable(&record));
+        }
         if !group.issuers.contains(&caller.thread) {
             group.issuers.push(caller.thread);
         }
-        let thread = state.threads.moved(caller.thread, now);
-        thread.calls.push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
-        thread.ops += 1;
-        state.rounds.see_op(caller.thread, kind);
-        let is_plain = ticket.needs_marker && graph.is_none();
+        let (is_plain, keeps_end_events) = (ticket.needs_marker && graph.is_none(), group.keeps_end_events);
+        let kind_of_step = || FxBuildHasher.hash_one((caller.stack, pg_id, in_count.and_then(u64::checked_ilog2)));
+        state.open_op(caller.thread, pg_id, kind, now);
         if is_plain {
-            let size_class = in_count.and_then(u64::checked_ilog2);
-            let kind_of_step = || FxBuildHasher.hash_one((caller.stack, pg_id, size_class));
             self.switch_timing(state.schedule.see_issue(kind_of_step, state.log.progress()));
         }
-        ticket.takes_library_event =
-            is_plain && group.keeps_end_events && uses_group && !ticket.in_block && !self.times_device();
         drop(guard);
+        ticket.takes_library_event =
+            is_plain && keeps_end_events && uses_group && !ticket.in_block && !self.times_device();
+        if let (Some(repeat), Some(written), Some(stream), true) =
+            (repeat, written, caller.stream, ticket.takes_library_event)
+        {
+            *repeat =
+                Some(Repeat { written, ticket, stream, thread: caller.thread, kind, kind_of_step: kind_of_step() });
+        }
         if ticket.takes_library_event {
             self.markers.library.in_use.store(true, Relaxed);
         }
@@ -247,6 +268,14 @@ impl Recorder {
 }
 
 impl State {
+    #[inline]
+    pub fn open_op(&mut self, id: ThreadId, pg_id: PgId, kind: OpKind, now: u64) {
+        let thread = self.threads.moved(id, now);
+        thread.calls.push(OpenCall { since_ns: now, on: Blocker::Group(pg_id) });
+        thread.ops += 1;
+        self.rounds.see_op(id, kind);
+    }
+
     pub fn enter(&mut self, thread: ThreadId, on: Blocker, record: &Record) {
         let now = self.log.tick();
         match on.group() {
@@ -261,7 +290,9 @@ impl State {
         let calls = &mut self.threads.moved(thread, now).calls;
         for world in self.log.worlds() {
             let is_in = |call: &OpenCall| call.on.group().is_none_or(|id| self.groups[id.index()].world == world);
-            if calls.iter().any(is_in) {
+            let is_written =
+                |shard: &mut Shard| !failed && shard.phase == Phase::Inside && shard.writer.come_back(now, thread);
+            if calls.iter().any(is_in) && !self.log.shard_mut(world).is_some_and(is_written) {
                 self.log.write(world, Some(now), &Return { thread, failed }.into());
             }
         }

@@ -84,6 +84,13 @@ impl GroupState {
         Slot { key, batch }
     }
 
+    /// The last `seq`, unless a batch is open.
+    #[inline]
+    pub fn counter_outside_batch(&mut self, is_p2p: bool) -> Option<&mut u64> {
+        let is_outside = self.batch.is_none() && !matches!(self.first_batch, FirstBatch::Announced(_));
+        is_outside.then(|| &mut self.counters[usize::from(is_p2p)])
+    }
+
     /// Adds to a call's `ops` the later members of a first batch, or takes away those that were written in that way.
     pub fn write_ahead(&mut self, slot: &Slot, ops: &mut Vec<Op>) {
         let alike =

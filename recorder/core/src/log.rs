@@ -140,6 +140,11 @@ impl Log {
         self.shards[world.0].as_ref()
     }
 
+    #[inline]
+    pub fn shard_mut(&mut self, world: WorldId) -> Option<&mut Shard> {
+        self.shards[world.0].as_mut()
+    }
+
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
         self.shards.iter().flatten()
     }

@@ -66,10 +66,18 @@ impl Flights {
         if self.0.len() <= subject.lane() {
             self.0.resize_with(subject.lane() + 1, VecDeque::new);
         }
+        let lane = &mut self.0[subject.lane()];
+        if lane.back().is_none_or(|(last, _)| last.number() < subject.number()) {
+            lane.push_back((subject, flight));
+            return lane.back().into_iter().for_each(|last| prefetch_after(last));
+        }
+        self.insert(subject, flight);
+    }
+
+    #[cold]
+    fn insert(&mut self, subject: Subject, flight: Flight) {
         if let Err(at) = self.find(subject) {
-            let lane = &mut self.0[subject.lane()];
-            lane.insert(at, (subject, flight));
-            prefetch_after(&lane[at]);
+            self.0[subject.lane()].insert(at, (subject, flight));
         }
     }
 

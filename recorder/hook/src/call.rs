@@ -13,6 +13,7 @@ use nccl_profiler_commtrace::Cover;
 use crate::api::custom::in_custom_op;
 use crate::api::{bracket, record};
 use crate::forms::{Form, Location, Value};
+use crate::repeats;
 use crate::routes::Route;
 use crate::session::{JobThread, Session, current_stream};
 
@@ -131,16 +132,17 @@ impl Handle {
 pub struct Call {
     session: &'static Session,
     thread: ThreadId,
-    what: Option<What>,
-    outer: Option<Recorded>,
-    capture: Option<CaptureGuard<'static>>,
+    what: What,
+    is_open: bool,
+    /// Only a call that is inside another one, or under capture, has any.
+    rest: Option<Box<(Option<Recorded>, Option<CaptureGuard<'static>>)>>,
 }
 
 pub enum What {
     Op(Ticket),
     /// The last op that it waits for, if nothing follows that on the device yet, and the waiting stream.
     Wait(Option<(Ticket, Option<Stream>)>),
-    Launch(Launch),
+    Launch(Box<Launch>),
     /// Nothing is written of it. Its events and syncs are the library's.
     Hidden,
     Other,
@@ -150,77 +152,101 @@ impl Call {
     #[inline]
     pub fn new(session: &'static Session, thread: ThreadId, what: What) -> Self {
         let op = if let What::Op(ticket) = &what { Some(ticket) } else { None };
+        let is_captured = op.map_or_else(|| session.recorder.is_capturing(), Ticket::is_captured);
+        let rest = (is_captured || is_inside()).then(|| Self::rest(session, is_captured));
         // With blocking waits torch has no watchdog, which is what keeps an op's event.
         let events = op.is_some_and(|it| it.takes_library_event && !session.blocking_wait).then_some([None; 2]);
-        let is_captured = op.map_or_else(|| session.recorder.is_capturing(), Ticket::is_captured);
-        let outer = INSIDE.replace(Some(Recorded { stream: None, events, key: op.map(|it| it.key) }));
-        Self {
-            session,
-            thread,
-            what: Some(what),
-            outer,
-            capture: is_captured.then(|| session.recorder.guard_capture()),
-        }
+        INSIDE.with(|inside| inside.set(Some(Recorded { stream: None, events, key: op.map(|it| it.key) })));
+        Self { session, thread, what, is_open: true, rest }
+    }
+
+    #[cold]
+    fn rest(session: &'static Session, is_captured: bool) -> Box<(Option<Recorded>, Option<CaptureGuard<'static>>)> {
+        Box::new((INSIDE.get(), is_captured.then(|| session.recorder.guard_capture())))
     }
 
     /// Leaves the call. For an op that was issued, returns what a wait for it needs.
+    #[inline(never)]
     pub fn leave(&mut self, failed: bool) -> Option<Arc<Handle>> {
         self.leave_with(failed, true)
     }
 
     /// The same, for a hook that knows whether the job gets anything to wait on.
+    #[inline]
     pub fn leave_with(&mut self, failed: bool, has_work: bool) -> Option<Arc<Handle>> {
-        let what = self.what.take()?;
-        self.capture = None;
-        let Recorded { stream: ran_on, events, .. } = INSIDE.replace(self.outer).unwrap_or_default();
+        std::mem::take(&mut self.is_open).then_some(())?;
+        let outer = self.rest.take().and_then(|rest| rest.0);
+        let Recorded { stream: ran_on, events, .. } = INSIDE.with(|inside| inside.replace(outer)).unwrap_or_default();
         // A child that was forked inside the call has no session, and must not touch its parent's.
         Session::with(|session| {
-            let (recorder, thread) =
-                (&Some(session).filter(|now| std::ptr::eq(*now, self.session))?.recorder, self.thread);
-            match what {
-                What::Op(mut ticket) => {
-                    LIBRARY_STREAM.set(ran_on.filter(|&it| ticket.stream.is_some_and(|own| own.handle != it)));
-                    match (ran_on, events.unwrap_or_default()) {
-                        (Some(ran_on), [_, Some(end)]) if !failed => {
-                            recorder.leave_op_at(thread, &mut ticket, ran_on, end)
-                        }
-                        (_, events) => {
-                            events.into_iter().flatten().for_each(|it| recorder.release_event(it.handle()));
-                            recorder.leave_op(thread, &mut ticket, ran_on, failed);
-                        }
-                    }
-                    let handle = (!failed && (has_work || KEEPS_LAST_OP.get())).then(|| Handle::new(session, ticket));
-                    if KEEPS_LAST_OP.get() {
-                        LAST_OP.set(handle.clone());
-                    }
-                    return handle;
+            std::ptr::eq(session, self.session).then_some(())?;
+            match (&mut self.what, ran_on.zip(events.and_then(|[_, end]| end)).filter(|_| !failed)) {
+                (What::Op(ticket), Some((ran_on, end))) => {
+                    session.recorder.leave_op_at(self.thread, ticket, ran_on, end)
                 }
-                What::Launch(launch) => recorder.leave_launch(thread, &launch, failed),
-                What::Hidden => {}
-                What::Wait(_) | What::Other => {
-                    if let (What::Wait(Some((ticket, stream))), false) = (what, failed) {
-                        recorder.waited(&ticket, stream);
-                    }
-                    // A return is from all of a thread's calls, so one that is made in a custom op ends with that op.
-                    if !in_custom_op() {
-                        recorder.leave(thread, failed);
-                    }
+                _ => self.leave_otherwise(failed, ran_on, events.unwrap_or_default()),
+            }
+            let What::Op(ticket) = &self.what else { return None };
+            LIBRARY_STREAM.with(|it| it.set(ran_on.filter(|&it| ticket.stream.is_some_and(|own| own.handle != it))));
+            (has_work || KEEPS_LAST_OP.get()).then(|| hand_out(session, ticket, failed))?
+        })
+    }
+
+    #[inline(never)]
+    fn leave_otherwise(&mut self, failed: bool, ran_on: Option<usize>, events: [Option<LibraryEvent>; 2]) {
+        let (recorder, thread) = (&self.session.recorder, self.thread);
+        events.into_iter().flatten().for_each(|it| recorder.release_event(it.handle()));
+        match &mut self.what {
+            What::Op(ticket) => recorder.leave_op(thread, ticket, ran_on, failed),
+            What::Launch(launch) => recorder.leave_launch(thread, launch, failed),
+            What::Hidden => {}
+            what @ (What::Wait(_) | What::Other) => {
+                if let (What::Wait(Some((ticket, stream))), false) = (what, failed) {
+                    recorder.waited(ticket, *stream);
+                }
+                // A return is from all of a thread's calls, so one that is made in a custom op ends with that op.
+                if !in_custom_op() {
+                    recorder.leave(thread, failed);
                 }
             }
-            None
-        })
+        }
     }
 }
 
+#[inline(never)]
+fn hand_out(session: &'static Session, ticket: &Ticket, failed: bool) -> Option<Arc<Handle>> {
+    let handle = (!failed).then(|| Handle::new(session, *ticket));
+    if KEEPS_LAST_OP.get() {
+        LAST_OP.set(handle.clone());
+    }
+    handle
+}
+
 impl Drop for Call {
+    #[inline]
     fn drop(&mut self) {
-        self.leave(true);
+        if self.is_open {
+            self.leave(true);
+        }
     }
 }
 
 impl Session {
-    /// Enters a call of the op `form`, unless it communicates nothing or is part of a custom op.
-    pub fn enter_op(&'static self, form: &Form, arguments: &[impl Value], route: Route) -> Option<Call> {
+    /// Whether an op that is issued now may be [entered again](Self::enter_again).
+    #[inline]
+    pub fn may_repeat(&self) -> bool {
+        self.recorder.follows_by_library() && !in_custom_op()
+    }
+
+    /// Enters a call of the op `form`, unless it communicates nothing or is part of a custom op. `hash` is that by
+    /// which it will be known again.
+    pub fn enter_op(
+        &'static self,
+        form: &Form,
+        arguments: &[impl Value],
+        route: Route,
+        hash: Option<u64>,
+    ) -> Option<Call> {
         thread_local!(static OPS: RefCell<Vec<Op>> = const { RefCell::new(Vec::new()) });
         if in_custom_op() {
             return None;
@@ -243,7 +269,9 @@ impl Session {
             self.recorder.mark_unseen(Unseen::Ops);
             return None;
         }
-        let ticket = self.recorder.enter_op(pg_id, caller, &mut ops);
+        let mut repeat = None;
+        let ticket = self.recorder.enter_op_to_repeat(pg_id, caller, &mut ops, hash.map(|_| &mut repeat));
+        hash.zip(repeat).into_iter().for_each(|(hash, repeat)| repeats::remember(hash, repeat));
         OPS.with_borrow_mut(|kept| std::mem::swap(kept, &mut ops));
         Some(Call::new(self, caller.thread, What::Op(ticket?)))
     }

@@ -125,6 +125,12 @@ impl Form {
         })
     }
 
+    /// The number of the call's reduction, if it has one.
+    #[inline]
+    pub fn reduce_op(&self, arguments: &[impl Value]) -> Option<u8> {
+        arguments.get(self.reduce_op?)?.reduce_op()
+    }
+
     /// Where the call's tensors are.
     pub fn location(&self, arguments: &[impl Value]) -> Option<Location> {
         fn first(value: &impl Value) -> Option<Location> {
@@ -142,7 +148,7 @@ impl Form {
             // Python leaves out trailing arguments that have their default, which for this one is true.
             is_async: self.kind.is_p2p()
                 || self.is_async.is_some_and(|at| argument(Some(at)).and_then(V::flag) != Some(false)),
-            reduce_op: argument(self.reduce_op).and_then(V::reduce_op).and_then(reduction),
+            reduce_op: self.reduce_op(arguments).and_then(reduction),
             root: rank(self.root),
             peer: rank(self.peer),
             tag: argument(self.tag).and_then(V::int).unwrap_or(0),

@@ -10,6 +10,7 @@ mod direct;
 mod forms;
 mod handled;
 mod interruptions;
+mod repeats;
 mod routes;
 mod session;
 mod stacks;

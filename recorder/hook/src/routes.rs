@@ -18,6 +18,12 @@ pub struct Route {
     pub device: Option<PgId>,
 }
 
+/// Differs after each change to any route, and from one session to the next.
+#[inline]
+pub fn version() -> u64 {
+    CHANGES.load(Acquire)
+}
+
 /// By the address of a C++ `ProcessGroup`.
 pub struct Routes(BriefLock<FxHashMap<usize, Route>>);
 
@@ -30,7 +36,7 @@ impl Routes {
     #[inline]
     pub fn get(&self, group: usize) -> Option<Route> {
         thread_local!(static LAST: Cell<Option<((u64, usize), Route)>> = const { Cell::new(None) });
-        let asked = (CHANGES.load(Acquire), group);
+        let asked = (version(), group);
         LAST.get().filter(|(last, _)| *last == asked).map(|(_, route)| route).or_else(|| {
             let route = self.0.lock().get(&group).copied()?;
             LAST.set(Some((asked, route)));

@@ -41,7 +41,7 @@ pub use size::{DEFAULT_MAX_SIZE, max_size};
 pub use space::Bound;
 pub use status::{Status, StatusView};
 pub use store::Store;
-pub use writer::{ShardWriter, errno_of};
+pub use writer::{Repeatable, ShardWriter, errno_of};
 
 /// The extension by which shards are found in a folder.
 pub const EXTENSION: &str = "shard";

@@ -47,7 +47,7 @@ impl Segment {
         self.mapping.word(segment::FLAGS).fetch_or(flags, Relaxed);
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn commit(&mut self, bytes: &[u8]) {
         assert!(bytes.len() <= self.room());
         // SAFETY: the range is inside the mapping, as just asserted, and no reference to it exists.

@@ -12,9 +12,9 @@ use super::layout::{BLOCK, MAGIC, header, segment};
 use super::liveness::Writer;
 use super::segment::{Mapping, Segment};
 use super::{Bound, Status, Store};
-use crate::stream::{Encoder, RepeatEncoder};
-use crate::tally::Tally;
-use crate::{Counts, FORMAT_VERSION, Rank, Record, Run, credentials};
+use crate::stream::{Encoder, OriginalId, RepeatEncoder};
+use crate::tally::{Summand, Tally};
+use crate::{Counts, FORMAT_VERSION, Rank, Record, Run, ThreadId, credentials};
 
 /// With less room than this, a segment ends at the next point from which a reader could start.
 const SLACK: usize = 4 << 10;
@@ -33,6 +33,10 @@ pub struct ShardWriter {
     store: Store,
     path: PathBuf,
 }
+
+/// An op that has been appended, and can be again without being looked at.
+#[derive(Clone, Copy)]
+pub struct Repeatable(OriginalId, Summand);
 
 /// The second copies of lasting records.
 struct Lasting {
@@ -108,6 +112,38 @@ impl ShardWriter {
         self.segment.commit(&self.scratch);
         self.tally.observe_at(t_ns, record);
         Ok(())
+    }
+
+    /// For an op that has just been appended.
+    pub fn repeatable(&mut self, record: &Record) -> Option<Repeatable> {
+        let Record::Op(op) = record else { return None };
+        Some(Repeatable(self.encoder.original_of(record)?, self.tally.summand(op)?))
+    }
+
+    /// Appends that op with another `seq`, and says whether it could. If not, [`Self::append`] can.
+    #[inline]
+    pub fn repeat(&mut self, t_ns: u64, Repeatable(original, summand): &Repeatable, seq: u64) -> bool {
+        let numbers = self.is_brief().then(|| self.encoder.repeat(Some(t_ns), *original, seq)).flatten();
+        numbers.is_some_and(|numbers| {
+            self.segment.commit(numbers.bytes());
+            self.tally.observe_briefly(t_ns, Some(summand));
+            true
+        })
+    }
+
+    /// The same for a `return` from calls that have not failed.
+    #[inline]
+    pub fn come_back(&mut self, t_ns: u64, thread: ThreadId) -> bool {
+        self.is_brief() && {
+            self.segment.commit(self.encoder.come_back(Some(t_ns), thread).bytes());
+            self.tally.observe_briefly(t_ns, None);
+            true
+        }
+    }
+
+    #[inline]
+    fn is_brief(&self) -> bool {
+        self.segment.room() >= SLACK && self.tally.is_settled()
     }
 
     /// Counts a record that is left out. What is appended after it can be read only after a [`Self::restart`].

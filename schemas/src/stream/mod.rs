@@ -4,7 +4,7 @@ use crate::{Lost, Record};
 
 mod repeat;
 
-pub(crate) use repeat::{REPEAT, RepeatEncoder, are_equal, may_be_repeated};
+pub(crate) use repeat::{OriginalId, REPEAT, RepeatEncoder, are_equal, may_be_repeated};
 
 /// A record and its time, in ns on the rank's clock.
 #[derive(Clone, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Encoder;
-use crate::{Done, Op, Record, Return, Wait};
+use crate::{Done, Op, Record, Return, ThreadId, Wait};
 
 /// The record type of a repeat.
 pub(crate) const REPEAT: u64 = 0;
@@ -21,9 +21,25 @@ const MOST_SPLITS: usize = 64;
 #[derive(Default)]
 pub(crate) struct RepeatEncoder {
     plain: Encoder,
-    /// By its fingerprint: a record as it last came, and its place.
-    known: FxHashMap<u64, (Box<Record>, i64)>,
+    /// By its fingerprint: a record, and its index in `originals`.
+    known: FxHashMap<u64, (Box<Record>, usize)>,
+    originals: Vec<Original>,
     literals: i64,
+    /// How many runs came before this one.
+    run: u64,
+}
+
+/// A record that can be repeated.
+struct Original {
+    place: i64,
+    last_seq: u64,
+}
+
+/// Names an [`Original`] for as long as its run lasts.
+#[derive(Clone, Copy)]
+pub(crate) struct OriginalId {
+    run: u64,
+    index: usize,
 }
 
 impl RepeatEncoder {
@@ -31,6 +47,8 @@ impl RepeatEncoder {
     pub fn reset(&mut self) {
         (self.plain, self.literals) = Default::default();
         self.known.clear();
+        self.originals.clear();
+        self.run += 1;
     }
 
     /// Replaces `bytes` with the record's.
@@ -38,59 +56,103 @@ impl RepeatEncoder {
     pub fn encode(&mut self, t_ns: Option<u64>, record: &Record, bytes: &mut Vec<u8>) {
         bytes.clear();
         if let Some((seq, fingerprint)) = identify(record) {
-            if let Some((earlier, place)) = self.known.get_mut(&fingerprint)
-                && let Some(last) = seq_of(earlier).map(|last| std::mem::replace(last, seq))
-                && are_equal(earlier, record)
-            {
-                let dseq = seq.wrapping_sub(last).cast_signed();
-                return write_numbers(REPEAT, self.plain.advance(t_ns), &[*place, dseq], bytes);
+            if let Some(numbers) = self.find(seq, fingerprint, record).and_then(|id| self.repeat(t_ns, id, seq)) {
+                return bytes.extend_from_slice(numbers.bytes());
             }
-            self.remember(fingerprint, record);
+            self.remember(seq, fingerprint, record);
         }
-        self.literals += 1;
-        match record {
+        match *record {
             Record::Return(Return { thread, failed: false }) => {
-                let fields = &[thread.0.into()][..usize::from(thread.0 != 0)];
-                write_numbers(RETURN, self.plain.advance(t_ns), fields, bytes);
+                bytes.extend_from_slice(self.come_back(t_ns, thread).bytes())
             }
             _ => self.write_in_full(t_ns, record, bytes),
         }
     }
 
+    /// What a record that has just been encoded can be repeated as.
+    pub fn original_of(&mut self, record: &Record) -> Option<OriginalId> {
+        identify(record).and_then(|(seq, fingerprint)| self.find(seq, fingerprint, record))
+    }
+
+    #[inline]
+    fn find(&mut self, seq: u64, fingerprint: u64, record: &Record) -> Option<OriginalId> {
+        let (earlier, index) = self.known.get_mut(&fingerprint)?;
+        *seq_of(earlier)? = seq;
+        are_equal(earlier, record).then_some(OriginalId { run: self.run, index: *index })
+    }
+
+    /// Encodes a repeat, unless its original is of an earlier run.
+    #[inline]
+    pub fn repeat(&mut self, t_ns: Option<u64>, id: OriginalId, seq: u64) -> Option<Numbers> {
+        let Original { place, last_seq } = self.originals.get_mut(id.index).filter(|_| id.run == self.run)?;
+        let dseq = seq.wrapping_sub(std::mem::replace(last_seq, seq)).cast_signed();
+        Some(Numbers::new(REPEAT, self.plain.advance(t_ns), &[*place, dseq]))
+    }
+
+    /// Encodes a `return` from calls that have not failed.
+    #[inline]
+    pub fn come_back(&mut self, t_ns: Option<u64>, thread: ThreadId) -> Numbers {
+        self.literals += 1;
+        Numbers::new(RETURN, self.plain.advance(t_ns), &[thread.0.into()][..usize::from(thread.0 != 0)])
+    }
+
     // These two stand apart so that the code for a repeat, which the job runs between other work, is short.
     #[inline(never)]
-    fn remember(&mut self, fingerprint: u64, record: &Record) {
-        self.known.insert(fingerprint, (Box::new(record.clone()), self.literals));
+    fn remember(&mut self, seq: u64, fingerprint: u64, record: &Record) {
+        self.known.insert(fingerprint, (Box::new(record.clone()), self.originals.len()));
+        self.originals.push(Original { place: self.literals, last_seq: seq });
     }
 
     #[inline(never)]
     fn write_in_full(&mut self, t_ns: Option<u64>, record: &Record, bytes: &mut Vec<u8>) {
+        self.literals += 1;
         self.plain.encode(t_ns, record, bytes);
     }
 }
 
-/// Writes a record of a few integers as serde would, in a fraction of its time.
-#[inline]
-fn write_numbers(code: u64, dt: Option<i64>, fields: &[i64], bytes: &mut Vec<u8>) {
-    const ARRAY: u8 = 0x90;
-    const NIL: u8 = 0xc0;
-    bytes.extend([ARRAY + 2 + fields.len() as u8, code as u8]);
-    match dt {
-        Some(dt) => write_number(dt, bytes),
-        None => bytes.push(NIL),
-    }
-    fields.iter().for_each(|&field| write_number(field, bytes));
+/// A record of a time and at most two integers, encoded as serde would in a fraction of its time.
+pub(crate) struct Numbers {
+    bytes: [u8; 40],
+    len: usize,
 }
 
-#[inline]
-fn write_number(number: i64, bytes: &mut Vec<u8>) {
-    let [.., a, b, c, d] = number.to_be_bytes();
-    match number {
-        0..0x80 => bytes.push(d),
-        0x80..0x100 => bytes.extend([0xcc, d]),
-        0x100..0x1_0000 => bytes.extend([0xcd, c, d]),
-        0x1_0000..0x1_0000_0000 => bytes.extend([0xce, a, b, c, d]),
-        _ => rmp_serde::encode::write(bytes, &number).expect("writing to a Vec cannot fail"),
+impl Numbers {
+    #[inline]
+    fn new(code: u64, dt: Option<i64>, fields: &[i64]) -> Self {
+        const ARRAY: u8 = 0x90;
+        const NIL: u8 = 0xc0;
+        let mut this = Self { bytes: [NIL; _], len: 2 + usize::from(dt.is_none()) };
+        (this.bytes[0], this.bytes[1]) = (ARRAY + 2 + fields.len() as u8, code as u8);
+        dt.into_iter().for_each(|dt| this.push(dt));
+        fields.iter().for_each(|&field| this.push(field));
+        this
+    }
+
+    #[inline(never)]
+    fn push(&mut self, number: i64) {
+        let (tag, digits) = match number {
+            0..0x80 => (number as u8, 0),
+            0x80..0x100 => (0xcc, 1),
+            0x100..0x1_0000 => (0xcd, 2),
+            0x1_0000..0x1_0000_0000 => (0xce, 4),
+            _ => return self.push_rare(number),
+        };
+        let room = &mut self.bytes[self.len..][..5];
+        room[0] = tag;
+        room[1..].copy_from_slice(&(((number as u64) << (32 - 8 * digits)) as u32).to_be_bytes());
+        self.len += 1 + digits;
+    }
+
+    #[cold]
+    fn push_rare(&mut self, number: i64) {
+        let mut room = &mut self.bytes[self.len..];
+        rmp_serde::encode::write(&mut room, &number).expect("there is room for three numbers");
+        self.len = 40 - room.len();
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
     }
 }
 

@@ -79,6 +79,12 @@ impl Drop for CaptureGuard<'_> {
 }
 
 impl Recorder {
+    /// Whether ops that are written now are followed in this way, as far as their backend allows.
+    #[inline]
+    pub fn follows_by_library(&self) -> bool {
+        self.markers.library.in_use.load(Relaxed) && self.is_in_range() && !self.times_device()
+    }
+
     /// For an event that has been recorded and follows no op from now on, or that is about to be destroyed.
     pub fn release_event(&self, handle: usize) {
         if self.markers.library.in_use.load(Relaxed) {

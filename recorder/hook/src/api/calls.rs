@@ -139,7 +139,7 @@ pub fn take_last_op() -> Option<Handle> {
 
 #[pyfunction]
 pub fn enter_op(form: &Form, group: usize, arguments: Vec<Bound<'_, PyAny>>) -> Call {
-    enter(|session| session.enter_op(&form.0, &arguments, session.routes.get(group)?))
+    enter(|session| session.enter_op(&form.0, &arguments, session.routes.get(group)?, None))
 }
 
 #[pyfunction]

@@ -105,7 +105,7 @@ impl Graph {
         let entered = self.record(|session| {
             let caller = self.caller(stream);
             let launch = session.recorder.enter_launch(self.id, self.twin(), caller);
-            Some((launch.twin(), Call::new(session, caller.thread, What::Launch(launch))))
+            Some((launch.twin(), Call::new(session, caller.thread, What::Launch(launch.into()))))
         });
         let (twin, call) = entered.unzip();
         let (twin, slot) = (twin.flatten(), self.slot.load(Relaxed));

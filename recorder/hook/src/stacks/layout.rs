@@ -207,7 +207,7 @@ impl Layout {
 
 /// Lets every bit of the result depend on every bit of `value`.
 #[inline]
-fn mix(value: u64) -> u64 {
+pub fn mix(value: u64) -> u64 {
     let product = u128::from(value) * 0x9e37_79b9_7f4a_7c15;
     (product >> 64) as u64 ^ product as u64
 }

@@ -19,6 +19,7 @@ use commtrace_recorder::{OsThread, Recorder, StackSource};
 use commtrace_schemas::{Frame, StackId};
 use known::Known;
 use layout::Layout;
+pub use layout::mix;
 pub use memory::Memory;
 use pyo3::ffi;
 use pyo3::prelude::*;

@@ -10,6 +10,9 @@ use pyo3::prelude::*;
 use super::returned::Returned;
 use super::symbol;
 use crate::forms::{Location, Tensor, Value};
+use crate::stacks::mix;
+
+const STRIDED: i32 = 0;
 
 mod tag {
     pub const TENSOR: u32 = 1;
@@ -123,6 +126,40 @@ impl IValue {
         }
     }
 
+    /// Adds all to `hash` that an op's record can depend on. `None` for a tensor without data of its own.
+    #[inline(never)]
+    pub fn hash(&self, hash: &mut u64) -> Option<()> {
+        let mut add = |value: u64| *hash = mix(*hash ^ value).wrapping_add(1);
+        match self.tag {
+            tag::TENSOR => {
+                (self.property(|api| api.layout)? == STRIDED).then_some(())?;
+                let sizes = self.sizes().filter(|sizes| !sizes.contains(&0))?;
+                sizes.iter().for_each(|&size| add(size));
+                add((sizes.len() as u64) << 32 | self.property(|api| api.dtype)? as u64);
+                // No two devices have the same address.
+                add(self.property(|api| api.data).filter(|&address| address != 0)?);
+            }
+            tag::LIST => {
+                let items = self.vector(tag::LIST, offset::LIST_ITEMS)?;
+                add(items.len() as u64);
+                items.iter().try_for_each(|item| item.hash(hash))?;
+            }
+            tag::INT => add(self.payload as u64),
+            tag::BOOL => add((self.payload as u8).into()),
+            _ => add(0),
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn sizes(&self) -> Option<&[u64]> {
+        let dim = usize::try_from(self.property(|api| api.dim)?).ok()?;
+        let sizes = self.property(|api| api.sizes).filter(|&address| address != 0)?;
+        // SAFETY: the tensor, which is alive, holds a size for each of its dimensions there.
+        Some(unsafe { std::slice::from_raw_parts(sizes as *const u64, dim) })
+    }
+
+    #[inline]
     fn property<T: Default>(&self, getter: fn(&Api) -> Getter<T>) -> Option<T> {
         let mut out = T::default();
         self.pointer(tag::TENSOR)?;
@@ -133,7 +170,6 @@ impl IValue {
 
 impl Value for IValue {
     fn tensor(&self) -> Option<Tensor> {
-        const STRIDED: i32 = 0;
         let count = self.property(|api| api.numel)? as u64;
         let has_data = count > 0 && self.property(|api| api.layout)? == STRIDED;
         let address = has_data.then(|| self.property(|api| api.data)).flatten().filter(|&address| address != 0);
@@ -141,10 +177,7 @@ impl Value for IValue {
     }
 
     fn dims(&self) -> Option<Vec<u64>> {
-        let dim = usize::try_from(self.property(|api| api.dim)?).ok().filter(|&dim| dim > 1)?;
-        let sizes = self.property(|api| api.sizes).filter(|&address| address != 0)?;
-        // SAFETY: the tensor, which is alive, holds a size for each of its dimensions there.
-        Some(unsafe { std::slice::from_raw_parts(sizes as *const u64, dim) }.to_vec())
+        self.sizes().filter(|sizes| sizes.len() > 1).map(<[_]>::to_vec)
     }
 
     fn location(&self) -> Option<Location> {

@@ -4,13 +4,17 @@ use std::cell::Cell;
 use std::ffi::{CString, c_char};
 use std::sync::OnceLock;
 
+use commtrace_recorder::Caller;
+use commtrace_schemas::ThreadId;
 use pyo3::prelude::*;
 
 use super::ivalue::{self, IValue, Vector};
 use super::{symbol, work};
-use crate::call::Call;
+use crate::call::{Call, What};
 use crate::forms::Form;
+use crate::routes;
 use crate::session::Session;
+use crate::stacks::mix;
 
 /// `c10::BoxedKernel::InternalBoxedKernelFunction`. The first word of an `OperatorHandle` points to its entry.
 type BoxedFunction = unsafe extern "C-unwind" fn(functor: usize, op: *const usize, keys: u64, stack: *mut Vector);
@@ -155,9 +159,10 @@ unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vecto
         let backend = &*(api.kernel_for)(*op, key);
         let (form, values) = (&api.forms[index], (*stack).as_slice());
         let below = values.len().saturating_sub(form.arity);
-        let call = Session::with(|session| enter(session, form, &values[below..]));
+        let mut call = None;
+        Session::with(|session| enter(session, form, keys, &values[below..], &mut call));
         (backend.boxed)(backend.functor, op, keys, stack);
-        let Some(mut call) = call else { return };
+        let Some(call) = &mut call else { return };
         let work = (*stack).as_slice()[below..].last().and_then(IValue::custom_class);
         if let Some((handle, work)) = call.leave_with(false, work.is_some()).zip(work) {
             work::adopt(work, handle);
@@ -165,12 +170,41 @@ unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vecto
     }
 }
 
-fn enter(session: &'static Session, form: &Form, arguments: &[IValue]) -> Option<Call> {
+#[inline]
+fn enter(
+    session: &'static Session,
+    form: &Form,
+    keys: u64,
+    arguments: &[IValue],
+    call: &mut Option<Call>,
+) -> Option<()> {
+    let hash = session.may_repeat().then(|| hash(session, form, keys, arguments)).flatten();
+    match hash.and_then(|(hash, thread)| Some((session.enter_again(hash)?, thread))) {
+        Some((ticket, thread)) => *call = Some(Call::new(session, thread, What::Op(ticket))),
+        None => *call = enter_anew(session, form, arguments, hash.map(|(hash, _)| hash)),
+    }
+    Some(())
+}
+
+/// Of all that makes one call's record like another's. With it comes the caller's thread.
+#[inline]
+fn hash(session: &'static Session, form: &Form, keys: u64, arguments: &[IValue]) -> Option<(u64, ThreadId)> {
+    let (group, Caller { thread, stack, .. }) =
+        (arguments.get(form.group)?.custom_class()?, session.caller_with_stack(None));
+    session.note_handled(thread);
+    let call = [std::ptr::from_ref(form).addr() as u64, keys, group as u64, routes::version()];
+    let rest = [stack.map_or(u64::MAX, |it| it.0.into()), form.reduce_op(arguments).map_or(0, u64::from)];
+    let mut hash = call.into_iter().chain(rest).fold(1, |hash, value| mix(hash ^ value).wrapping_add(1));
+    arguments.iter().try_for_each(|argument| argument.hash(&mut hash)).map(|()| (hash, thread))
+}
+
+#[inline(never)]
+fn enter_anew(session: &'static Session, form: &Form, arguments: &[IValue], hash: Option<u64>) -> Option<Call> {
     let boxed = arguments.get(form.group)?;
     let group = boxed.custom_class()?;
     let route = session.routes.get(group).or_else(|| {
         Python::try_attach(|py| boxed.to_python(py).map(|boxed| session.meet_group(&boxed)));
         session.routes.get(group)
     })?;
-    session.enter_op(form, arguments, route)
+    session.enter_op(form, arguments, route, hash)
 }
