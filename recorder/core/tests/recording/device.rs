@@ -1,9 +1,6 @@
-use std::sync::Mutex;
-
-use commtrace_recorder::device::{Driver, Loan};
 use commtrace_recorder::{Caller, SyncTarget, Ticket, WaitMode, lock};
 use commtrace_schemas::OpKind::{AllReduce, Recv, Send};
-use commtrace_schemas::{Op, OpKey, Record, StepSource, ThreadId};
+use commtrace_schemas::{OpKey, Record, StepSource, ThreadId};
 
 use crate::rig::{DEFAULT, LIBRARY, Rig, SIDE, on, until};
 
@@ -57,32 +54,6 @@ fn an_op_on_an_unseen_stream_is_followed_from_its_wait() {
 }
 
 #[test]
-fn a_borrowed_event_stands_in_for_a_marker_and_is_given_back_once_reached() {
-    static GIVEN_BACK: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-    let rig = Rig::new();
-    let group = rig.group("nccl", &[0, 1]);
-    let issue = |owner: usize| {
-        let op = Op { kind: AllReduce, is_async: true, ..Op::default() };
-        let mut ticket = rig.recorder.enter_op(group, on(DEFAULT), &mut vec![op]).unwrap();
-        let event = rig.gpu.mark(on(LIBRARY).stream.unwrap(), None, false).unwrap();
-        // SAFETY: the function may be called anywhere.
-        let lend = || Some(unsafe { Loan::new(event, owner, |owner| lock(&GIVEN_BACK).push(owner)) });
-        rig.recorder.follow_by_loan(&mut ticket, LIBRARY, lend);
-        rig.recorder.leave_op(ThreadId(0), &mut ticket, Some(LIBRARY), false);
-        wait(&rig, &ticket, on(DEFAULT));
-        (Some(ticket.key), None)
-    };
-    let passing = [issue(1), issue(2)];
-    rig.gpu.complete(LIBRARY);
-    issue(3);
-    until(|| done(&rig) == passing);
-    assert!(rig.is_stuck());
-    assert_eq!((done(&rig).len(), lock(&GIVEN_BACK).clone()), (2, vec![1, 2]));
-    rig.issue(group, AllReduce, on(DEFAULT), Some(DEFAULT));
-    assert_eq!(lock(&rig.gpu.0).events.len(), 4, "the recorder has made one event, and reused none that was lent");
-}
-
-#[test]
 fn ops_that_complete_out_of_order_are_each_done_once() {
     let rig = Rig::new();
     let group = rig.group("nccl", &[0, 1]);
@@ -120,7 +91,7 @@ fn a_captured_op_completes_with_its_graphs_launches() {
     lock(&rig.gpu.0).captures.clear();
     assert!(rig.recorder.end_capture(graph));
     for _ in 0..2 {
-        rig.recorder.leave_launch(ThreadId(0), &rig.recorder.enter_launch(graph, on(DEFAULT)), false);
+        rig.recorder.leave_launch(ThreadId(0), &rig.recorder.enter_launch(graph, None, on(DEFAULT)), false);
     }
     rig.gpu.complete(DEFAULT);
     until(|| done(&rig) == [(Some(eager.key), None), (None, Some(1)), (None, Some(2))]);

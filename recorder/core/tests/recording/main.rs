@@ -5,3 +5,5 @@ mod keys;
 mod range;
 mod rig;
 mod timing;
+mod twins;
+mod untimed;

@@ -32,7 +32,7 @@ fn a_range_has_the_graphs_and_counts_from_before_it_and_its_last_completions() {
     lock(&rig.gpu.0).captures.clear();
     rig.recorder.end_capture(graph);
     for _ in 0..6 {
-        rig.recorder.leave_launch(ThreadId(0), &rig.recorder.enter_launch(graph, on(DEFAULT)), false);
+        rig.recorder.leave_launch(ThreadId(0), &rig.recorder.enter_launch(graph, None, on(DEFAULT)), false);
         rig.recorder.step(Optimizer, on(DEFAULT));
     }
     assert_eq!(lock(&rig.gpu.0).events.len(), 1, "only the launch in the range is followed");

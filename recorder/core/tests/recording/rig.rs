@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use commtrace_recorder::device::{Driver, Event, Stream};
+use commtrace_recorder::device::{Driver, Event, GraphCopy, Stream};
 use commtrace_recorder::{
-    BatchKind, Caller, OsThread, Recorder, Settings, StackSource, Steps, SyncTarget, Ticket, WorldId, lock,
+    BatchKind, Caller, OsThread, Recorder, Settings, StackSource, Steps, SyncTarget, Ticket, Timing, WorldId, lock,
 };
 use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{Header, StatusView, now_ns};
@@ -17,6 +17,8 @@ use tempfile::TempDir;
 pub const DEFAULT: usize = 0;
 pub const SIDE: usize = 10;
 pub const LIBRARY: usize = 20;
+/// The handle of a graph's copy.
+pub const TWIN: usize = 100;
 
 const STALL_AFTER: Duration = Duration::from_millis(50);
 const SKEW_NS: i64 = 123_456_789_000;
@@ -29,6 +31,13 @@ pub struct GpuState {
     times: HashMap<usize, i64>,
     pub captures: HashMap<usize, u64>,
     pub used_memory: u64,
+    /// How many nodes the graph has that is being captured. Each follows the one before.
+    pub nodes: usize,
+    /// The events of the last copy of a graph, by point, and whether it can be launched.
+    pub copied: Vec<Option<Event>>,
+    pub is_instantiated: bool,
+    /// Events that must not be asked about.
+    pub forbidden: Vec<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -62,6 +71,20 @@ impl Driver for Gpu {
         lock(&self.0).captures.get(&stream).copied()
     }
 
+    fn frontier(&self, stream: usize) -> Option<(usize, Vec<usize>)> {
+        self.capture(stream).map(|_| (1, Vec::from_iter(lock(&self.0).nodes.checked_sub(1))))
+    }
+
+    fn copy_graph(&self, _: u32, _: usize, points: &[&[usize]]) -> Option<Box<dyn GraphCopy>> {
+        let gpu = &mut *lock(&self.0);
+        let mut new = |_: &usize| {
+            gpu.events.push(None);
+            Event(gpu.events.len() - 1)
+        };
+        gpu.copied = points.iter().map(|nodes| nodes.first().map(&mut new)).collect();
+        Some(Box::new(self.clone()))
+    }
+
     fn mark(&self, stream: Stream, spare: Option<Event>, _: bool) -> Option<Event> {
         assert_eq!(self.capture(stream.handle), None, "a marker would become part of the job's graph");
         let events = &mut lock(&self.0).events;
@@ -72,7 +95,8 @@ impl Driver for Gpu {
     }
 
     fn reached(&self, _: u32, event: Event) -> Option<bool> {
-        Some(lock(&self.0).events[event.0].is_none())
+        let gpu = lock(&self.0);
+        (!gpu.forbidden.contains(&event.0)).then(|| gpu.events[event.0].is_none())
     }
 
     fn elapsed_ns(&self, _: u32, from: Event, to: Event) -> Option<i64> {
@@ -88,6 +112,33 @@ impl Driver for Gpu {
     fn synchronize(&self, _: SyncTarget) -> bool {
         until(|| lock(&self.0).events.iter().all(Option::is_none));
         true
+    }
+}
+
+impl GraphCopy for Gpu {
+    fn nodes(&self) -> usize {
+        lock(&self.0).nodes
+    }
+
+    fn event(&self, point: usize) -> Option<Event> {
+        lock(&self.0).copied[point]
+    }
+
+    fn instantiate(&self, _: Stream) -> Option<usize> {
+        lock(&self.0).is_instantiated = true;
+        Some(TWIN)
+    }
+
+    /// Each event of the launch is pending on a stream of its own, so that a test can let them be reached in turn.
+    fn mark_end(&self, _: Stream) {
+        let GpuState { events, copied, .. } = &mut *lock(&self.0);
+        copied.iter().enumerate().for_each(|(point, it)| it.iter().for_each(|it| events[it.0] = Some(TWIN + point)));
+    }
+
+    fn hold(&self, _: Stream) {}
+
+    fn destroy(&self) {
+        lock(&self.0).is_instantiated = false;
     }
 }
 
@@ -113,7 +164,7 @@ impl Rig {
     }
 
     pub fn timed() -> Self {
-        Self::with(|settings| settings.times_device = true)
+        Self::with(|settings| settings.timing = Timing::On)
     }
 
     pub fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
@@ -124,7 +175,7 @@ impl Rig {
             stall_after: STALL_AFTER,
             main_thread: OsThread(1),
             driver,
-            times_device: false,
+            timing: Timing::Off,
             max_bytes: u64::MAX,
             spooling: Spooling::Off,
             steps: Steps::default(),
