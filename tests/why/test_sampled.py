@@ -115,6 +115,7 @@ def test_why_finds_the_same_causes(tmp_path, fault, cause, options):
 def test_show_splits_every_step_and_sums_over_all_ops(tmp_path):
     whole, sampled = (show(eager(timed, slow_ms=5).save(tmp_path, f"{bool(timed)}.jsonl")) for timed in (None, SAMPLE))
     for ours, theirs in zip(sampled["ranks"], whole["ranks"], strict=True):
+        assert {it["step"] for it in ours["step_times"] if not it.pop("estimated", False)} == SAMPLE
         assert ours["step_times"] == [pytest.approx(step, rel=0.01) for step in theirs["step_times"]]
     assert sampled["sites"] == [pytest.approx(site) for site in whole["sites"]]
     assert sampled["late_ranks"] == [pytest.approx(rank) for rank in whole["late_ranks"]]

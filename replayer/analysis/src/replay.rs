@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_model::{Action, Call, Job, Options, Plan, Return, StandIn, StepRange, custom};
+use commtrace_model::{Action, Call, GraphGaps, History, Job, Options, Plan, Return, StandIn, StepRange, custom};
 use commtrace_schemas::{OpKey, OpKind, Origin, PgId, Rank, Site, StepSource};
 use serde::{Serialize, Serializer};
 
@@ -274,11 +274,16 @@ pub fn missing_gaps(job: &Job) -> Option<&'static str> {
     let mut completions = eager.flat_map(|segment| segment.calls()).filter(on_device).filter_map(Call::done).peekable();
     if completions.peek().is_some() && completions.all(|done| done.done_ns.is_none()) {
         Some("the trace has no times from the GPU, so compute that the host waited for is not replayed")
-    } else if job.ranks.iter().any(|history| history.calls.has_launches()) {
-        Some("a graph launch is timed as a whole, so compute inside a graph is not replayed")
+    } else if job.ranks.iter().any(has_unknown_graph) {
+        Some("some graphs were timed only as a whole, so compute inside a graph is not replayed for those")
     } else {
         None
     }
+}
+
+fn has_unknown_graph(history: &History) -> bool {
+    let known = GraphGaps::of(history);
+    history.calls.blocks().any(|(launch, _)| launch.is_opaque() && known.of_launch(launch).is_none())
 }
 
 /// How many waits in these steps have an op, or how many have none.

@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
-use commtrace_model::{Call, CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings_after};
+use commtrace_model::{
+    Action, Call, CallId, Completion, History, Job, Moment, StepRange, StreamTiming, stream_timings_after,
+};
 use commtrace_schemas::StepSource;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -98,6 +100,8 @@ pub(crate) struct StepEnds {
     called_ns: Option<u64>,
     /// How many calls have been searched for that.
     searched: usize,
+    /// Whether the recorder took no times for the last op on the device, and the host has not waited for that since.
+    is_unknown: bool,
 }
 
 impl StepEnds {
@@ -125,18 +129,30 @@ impl StepEnds {
             Moment::Call(call) => {
                 let done = completion(call, timing);
                 self.done_ns = self.done_ns.max(done.and_then(|done| done.duration_ns.and(done.done_ns)));
+                if !history.has_step_marks && history.may_be_sampled() {
+                    self.follow_sampling(call, done);
+                }
             }
             Moment::Step(_) => self.add_mark(history, timing.and_then(|timing| timing.reached_ns)),
         }
     }
 
+    fn follow_sampling(&mut self, call: Call<'_>, done: Option<Completion>) {
+        match call.launch_done().or(done) {
+            Some(done) => self.is_unknown = done.duration_ns.is_none(),
+            None => self.is_unknown &= !matches!(call.action(), Action::HostSync { .. }),
+        }
+    }
+
+    /// A step that is found from the pattern of ops has no event at its end. So it has no time where those have none.
     fn add_mark(&mut self, history: &History, reached_ns: Option<u64>) {
         let mark = &history.steps[self.ns.len()];
         if mark.t_ns.is_none() && history.calls.has_times() {
             let calls = history.calls.range(std::mem::replace(&mut self.searched, mark.calls)..mark.calls);
             self.called_ns = calls.rev().find_map(|call| call.t_ns()).or(self.called_ns);
         }
-        self.ns.push(mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns.filter(|&at| at > 0)));
+        let end_ns = mark.t_ns.or(self.called_ns).max(self.done_ns).max(reached_ns.filter(|&at| at > 0));
+        self.ns.push(end_ns.filter(|_| !self.is_unknown));
     }
 
     /// When the rank waited for work, or for a peer that did.
@@ -190,12 +206,6 @@ pub(crate) fn all_times_ms(job: &Job) -> impl ParallelIterator<Item = (usize, f6
         let (left_out, spans) = (ends.left_out(history), ends.spans(history));
         spans.into_iter().filter(|span| span.is_whole).map(move |span| (span.number, span.ms(&left_out)))
     })
-}
-
-/// The number of the step that a call is in.
-pub(crate) fn step_of(history: &History, call: CallId) -> usize {
-    let marks = history.steps.partition_point(|mark| mark.calls <= call.index());
-    history.steps_before() + marks.saturating_sub(history.first_step())
 }
 
 /// Gives the number of the step that each call is in. The calls must come in their order.

@@ -37,7 +37,8 @@ pub use selection::{Selected, Selection};
 pub use sim::{Absence, BlockReason, Blocked, Outcome, Witness, simulate, simulate_past};
 pub use stand_ins::StandIn;
 pub use time::{
-    Clocks, GraphGaps, Pace, Recorded, Span, Spans, StreamTiming, Transfers, stream_timings, stream_timings_after,
+    Clocks, GraphGaps, Pace, Recorded, Samples, Span, Spans, StreamTiming, Transfers, stream_timings,
+    stream_timings_after,
 };
 pub use transfer::Transfer;
 

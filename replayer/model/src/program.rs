@@ -58,6 +58,7 @@ pub struct Plan {
     pub skips: Vec<Skip>,
     /// The calls that it is made of.
     pub selection: Selection,
+    pub steps: StepRange,
     /// By rank.
     pub(crate) routes: Vec<RankRoutes>,
     /// By rank and lane.
@@ -200,7 +201,7 @@ impl Plan {
     }
 
     pub fn of_matched_ops_in(job: &Job, options: &Options, selection: Selection) -> Self {
-        Self::from_parts(Matching::new(job, options, &selection), selection, Default::default())
+        Self::from_parts(Matching::new(job, options, &selection), selection, options.steps, Default::default())
     }
 
     fn lowered(job: &Job, matching: Matching, options: &Options, selection: Selection) -> Self {
@@ -218,16 +219,17 @@ impl Plan {
             (program, moves)
         };
         let programs = job.ranks.par_iter().map(lower).unzip();
-        Self::from_parts(matching, selection, programs)
+        Self::from_parts(matching, selection, options.steps, programs)
     }
 
     fn from_parts(
         matching: Matching,
         selection: Selection,
+        steps: StepRange,
         (programs, moves): (Vec<Program>, Vec<Vec<Vec<Move>>>),
     ) -> Self {
         let Matching { comms, splits, matched_ops, skips, routes, .. } = matching;
-        Self { comms, splits: splits.by_id, matched_ops, programs, skips, selection, routes, moves }
+        Self { comms, splits: splits.by_id, matched_ops, programs, skips, selection, steps, routes, moves }
     }
 
     #[inline]

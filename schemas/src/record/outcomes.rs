@@ -38,6 +38,7 @@ records! {
     }
 
     /// How long a wait held up its stream. It speaks of the earliest wait for that key that has no such record yet.
+    /// Straight after the `done` of an op in a graph launch, it speaks of the first wait for that op in that launch.
     Waited {
         /// The wait's key.
         key: Option<OpKey>,

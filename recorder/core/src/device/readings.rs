@@ -154,6 +154,11 @@ impl Readings {
             let (duration_ns, queued_ns) = (Some(done_ns - ready_ns), Some(ready_ns - reached_ns));
             let done = Done { key, done_ns: Some(done_ns), duration_ns, queued_ns, launch, ..Done::default() };
             state.log.write(world, None, &done.into());
+            if let Some(reached_ns) = op.awaited.and_then(at) {
+                let waited =
+                    Waited { key, stalled_ns: done_ns.saturating_sub(reached_ns), reached_ns: Some(reached_ns) };
+                state.log.write(world, None, &waited.into());
+            }
         }
         Some(())
     }

@@ -132,11 +132,19 @@ pub(super) fn unexplained(case: Case<'_>, stuck: &[(usize, Spot)]) -> Option<Fin
     let (likewise, later): (Vec<_>, Vec<_>) = rest.into_iter().partition(is_alone);
     let [first, likewise, later] =
         [first, likewise, later].map(|calls| calls.into_iter().map(|&(_, spot)| spot).collect::<Vec<Spot>>());
-    let message = format!(
-        "All ranks agree on {} and all came to it, yet {} never completed it. That is where the job stuck first.",
-        case.what_and_where(first[0]),
-        words::ranks_at(&first),
-    );
+    let (op, ranks) = (case.what_and_where(first[0]), words::ranks_at(&first));
+    let call = case.call(first[0]);
+    let ops_in_launch = call.with_hidden().filter(|it| it.issue().is_some()).count();
+    let message = match call.graph_run().filter(|_| ops_in_launch > 1) {
+        Some(run) => format!(
+            "All ranks agree on the ops of graph {}, yet {ranks} never completed its launch. The job stuck first at one of \
+             its {ops_in_launch} ops, from {op} on. This launch was not timed, so the trace does not say at which.",
+            run.graph
+        ),
+        None => format!(
+            "All ranks agree on {op} and all came to it, yet {ranks} never completed it. That is where the job stuck first."
+        ),
+    };
     let culprits = first.iter().chain(&likewise).map(|spot| spot.0);
     let mut finding = case.about(first[0], Finding::new(Kind::UnexplainedHang, culprits, message));
     if let Some(closer) = custom_hang::explain(case, &first) {

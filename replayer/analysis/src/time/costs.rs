@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::{Split, Times};
+use crate::intervals::Intervals;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Costs {
@@ -63,19 +64,33 @@ pub struct OpTime {
 #[derive(Clone, Copy, Default)]
 struct Sums {
     stack: Option<StackId>,
-    ops: u64,
+    ops: f64,
     transfer_ns: f64,
     waiting_ns: f64,
     exposed_ns: f64,
+    /// As in [`Lateness`].
+    last_in: f64,
+    of: f64,
+    delay_ns: f64,
 }
 
 impl Sums {
-    fn add(&mut self, other: &Self) {
-        self.ops += other.ops;
-        self.transfer_ns += other.transfer_ns;
-        self.waiting_ns += other.waiting_ns;
-        self.exposed_ns += other.exposed_ns;
+    fn add(&mut self, other: &Self, times: f64) {
+        self.ops += other.ops * times;
+        self.transfer_ns += other.transfer_ns * times;
+        self.waiting_ns += other.waiting_ns * times;
+        self.exposed_ns += other.exposed_ns * times;
+        self.last_in += other.last_in * times;
+        self.of += other.of * times;
+        self.delay_ns += other.delay_ns * times;
     }
+}
+
+/// The last run of timed ops from one line and of about one size. An untimed op counts as their mean.
+#[derive(Default)]
+struct Run {
+    sums: Sums,
+    is_over: bool,
 }
 
 impl Times<'_> {
@@ -113,7 +128,7 @@ impl Times<'_> {
             let of_ranks: Vec<_> = ranks.par_iter().map(|history| self.costs_of(history, &left_out)).collect();
             for (history, (by_op, lateness)) in ranks.iter().zip(of_ranks) {
                 late_ranks.extend(Some(lateness).filter(|it| it.last_in > 0));
-                for (id, sums) in history.ops.ids().zip(by_op).filter(|(_, sums)| sums.ops > 0) {
+                for (id, sums) in history.ops.ids().zip(by_op).filter(|(_, sums)| sums.ops > 0.0) {
                     let what = (history.shape(id).kind, own_name(history.shape(id)));
                     // Ranks share their stacks.
                     let row = *known.entry((history.frames(sums.stack).as_ptr(), what)).or_insert_with(|| {
@@ -122,7 +137,7 @@ impl Times<'_> {
                     rows.resize(sites.len(), (history.rank, 1, Sums::default()));
                     let (last_rank, ranks, total) = &mut rows[row];
                     *ranks += usize::from(std::mem::replace(last_rank, history.rank) != history.rank);
-                    total.add(&sums);
+                    total.add(&sums, 1.0);
                 }
             }
         }
@@ -133,7 +148,7 @@ impl Times<'_> {
             let [transfer_ms, waiting_ms, exposed_ms] =
                 [transfer_ns, waiting_ns, exposed_ns].map(|ns| ns / 1e6 / ranks as f64);
             let (site, name) = (site.cloned(), name.map(str::to_owned));
-            SiteCost { site, kind, name, ranks, ops, transfer_ms, waiting_ms, exposed_ms }
+            SiteCost { site, kind, name, ranks, ops: ops.round() as u64, transfer_ms, waiting_ms, exposed_ms }
         });
         let mut costs = Costs { sites: sites.collect(), late_ranks };
         let whole = |cost: &SiteCost| cost.transfer_ms + cost.waiting_ms;
@@ -144,40 +159,88 @@ impl Times<'_> {
 
     /// The sums are by op.
     fn costs_of(&self, history: &History, left_out: &FxHashSet<MatchedOpId>) -> (Vec<Sums>, Lateness) {
-        let (rank, mut by_op) = (history.rank, vec![Sums::default(); history.ops.len()]);
-        let mut lateness = Lateness { rank, last_in: 0, of: 0, delay_ms: 0.0 };
-        let Some(occupancy) = self.measures.occupancy(history).filter(|it| it.has_op_times) else {
-            return (by_op, lateness);
-        };
-        let exposed = occupancy.exposed();
+        let mut by_op = vec![Sums::default(); history.ops.len()];
+        if let Some(occupancy) = self.measures.occupancy(history).filter(|it| it.has_op_times) {
+            self.sum_up(history, &occupancy.exposed(), left_out, &mut by_op);
+            self.count_every_launch(history, &mut by_op);
+        }
+        let mut all = Sums::default();
+        by_op.iter().for_each(|sums| all.add(sums, 1.0));
+        let [last_in, of] = [all.last_in, all.of].map(|ops| ops.round() as u64);
+        (by_op, Lateness { rank: history.rank, last_in, of, delay_ms: all.delay_ns / 1e6 })
+    }
+
+    fn sum_up(&self, history: &History, exposed: &Intervals, left_out: &FxHashSet<MatchedOpId>, by_op: &mut [Sums]) {
+        let (rank, is_sampled) = (history.rank, history.may_be_sampled());
         for (index, position) in self.plan.sequences_of(rank) {
             let (sequence, times) = (&self.plan.matched_ops.sequences[index], &self.matched.sequences[index]);
             let (mut call, mut aligned, mut stood) =
                 (history.calls.cursor(), self.matched.clocks.cursor(rank), exposed.cursor());
+            let mut runs = FxHashMap::<_, Run>::default();
             for (matched, &(id, op)) in self.plan.matched_ops.of(sequence).zip(sequence.ops(position)) {
                 let is_chosen = matched.is_chosen && (left_out.is_empty() || !left_out.contains(&matched.id));
-                let Some(time) = times.get(matched.ordinal).filter(|it| is_chosen && !it.meets_start_up) else {
+                let time = times.get(matched.ordinal);
+                if time.is_some_and(|it| it.meets_start_up) || !(is_sampled || is_chosen && time.is_some()) {
                     continue;
-                };
+                }
                 let call = call(id);
-                let Some(span) = self.measures.spans.get(history, call) else { continue };
-                let split = Split::new(span, aligned(span.ready_ns), time.last_ready_ns);
-                let stood_ns = span.done_ns.map_or(0, |done_ns| stood(span.ready_ns..done_ns));
-                // The members of a batch share its time.
-                let share = 1.0 / call.issue().map_or(1, |issue| issue.ops.len()) as f64;
-                let [transfer_ns, waiting_ns, exposed_ns] =
-                    [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns].map(|ns| ns as f64 * share);
-                by_op[op.index()].stack = call.stack();
-                by_op[op.index()].add(&Sums { stack: None, ops: 1, transfer_ns, waiting_ns, exposed_ns });
-                if sequence.message.is_none() && sequence.size > 1 {
-                    lateness.of += 1;
-                    if split.ready_ns == time.last_ready_ns && time.last_rank == rank {
-                        lateness.last_in += u64::from(time.lag_ns > 0);
-                        lateness.delay_ms += time.lag_ns as f64 / 1e6;
-                    }
+                let own = time.zip(self.measures.spans.get(history, call)).map(|(time, span)| {
+                    let split = Split::new(span, aligned(span.ready_ns), time.last_ready_ns);
+                    let stood_ns = span.done_ns.map_or(0, |done_ns| stood(span.ready_ns..done_ns));
+                    // The members of a batch share its time.
+                    let share = 1.0 / call.issue().map_or(1, |issue| issue.ops.len()) as f64;
+                    let [transfer_ns, waiting_ns, exposed_ns] =
+                        [split.transfer_ns.unwrap_or(0), split.waiting_ns, stood_ns].map(|ns| ns as f64 * share);
+                    let is_shared = sequence.message.is_none() && sequence.size > 1;
+                    let is_last = is_shared && split.ready_ns == time.last_ready_ns && time.last_rank == rank;
+                    let delay_ns = if is_last { time.lag_ns as f64 } else { 0.0 };
+                    let [last_in, of] = [delay_ns > 0.0, is_shared].map(f64::from);
+                    Sums { stack: None, ops: 1.0, transfer_ns, waiting_ns, exposed_ns, last_in, of, delay_ns }
+                });
+                let run = (is_sampled && call.is_done() && !call.is_in_graph())
+                    .then(|| runs.entry((call.stack(), history.ops.size(op).checked_ilog2())).or_default());
+                let sums = run.map_or(own, |run| run.follow(own));
+                if let Some(sums) = sums.filter(|_| is_chosen) {
+                    by_op[op.index()].stack = call.stack();
+                    by_op[op.index()].add(&sums, 1.0 / sums.ops);
                 }
             }
         }
-        (by_op, lateness)
+    }
+
+    /// Of a graph's launches only a few have times for their ops, and those stand for all.
+    fn count_every_launch(&self, history: &History, by_op: &mut [Sums]) {
+        if !(history.may_be_sampled() && history.calls.has_launches()) {
+            return;
+        }
+        let mut launches = FxHashMap::default();
+        for launch in history.calls.segments_in(history.window(self.plan.steps).0).filter(|it| it.graph_run().is_some())
+        {
+            launches.entry(launch.block_id()).or_insert((launch, 0.0)).1 += 1.0;
+        }
+        let mut counts = FxHashMap::<_, f64>::default();
+        for (launch, count) in launches.into_values() {
+            let ops = launch.calls().filter_map(|call| call.issue()).flat_map(|issue| &issue.ops);
+            ops.for_each(|op| *counts.entry(op.index()).or_default() += count);
+        }
+        for (op, count) in counts {
+            let timed = by_op[op];
+            by_op[op].add(&timed, if timed.ops > 0.0 { count / timed.ops - 1.0 } else { 0.0 });
+        }
+    }
+}
+
+impl Run {
+    /// Takes an op's own sums, if it has any, and gives those whose mean it counts as.
+    fn follow(&mut self, own: Option<Sums>) -> Option<Sums> {
+        let Some(own) = own else {
+            self.is_over = true;
+            return Some(self.sums).filter(|sums| sums.ops > 0.0);
+        };
+        if std::mem::take(&mut self.is_over) {
+            self.sums = Sums::default();
+        }
+        self.sums.add(&own, 1.0);
+        Some(own)
     }
 }

@@ -1,6 +1,7 @@
 //! Where a job's time went.
 
 mod costs;
+mod estimates;
 mod lags;
 mod matched_ops;
 mod measures;
@@ -22,7 +23,6 @@ pub(crate) use matched_ops::MatchedOpTime;
 use matched_ops::{MatchedTimes, Split};
 
 use crate::kinds::Works;
-use crate::steps::step_of;
 
 /// The times of all ranks' ops.
 pub struct Times<'a> {
@@ -52,7 +52,7 @@ impl<'a> Times<'a> {
         let (job, mut participants) = (self.job, matched.participants());
         let is_of_kind = |(works, kind): (&Works, StepKind)| {
             let first = matched.participants().next();
-            first.is_some_and(|it| works.get(step_of(job.rank(it.rank), it.call)).kind == kind)
+            first.is_some_and(|it| works.get(job.rank(it.rank).step_of(it.call)).kind == kind)
         };
         !(self.has_idle && participants.any(|it| job.rank(it.rank).idle.covers(job.rank(it.rank).call(it.call))))
             && self.kind.is_none_or(is_of_kind)

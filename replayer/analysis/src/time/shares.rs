@@ -1,9 +1,11 @@
 //! Splits a rank's steps into compute, and communication that was hidden behind it or was not.
 
-use commtrace_model::{History, Job, Moment, Span, Spans, StepWork, Table, stream_timings};
+use std::ops::Range;
+
+use commtrace_model::{Call, History, Job, Moment, Seen, Span, Spans, StepWork, Table, stream_timings};
 use serde::Serialize;
 
-use super::Measures;
+use super::{Measures, estimates};
 use crate::intervals::Intervals;
 use crate::steps;
 
@@ -18,10 +20,13 @@ pub struct StepShares {
     pub hidden_ms: f64,
     /// When an op was in flight and the stream on which steps end, or the main thread, stood still.
     pub exposed_ms: f64,
-    /// In graph launches, within which compute and communication cannot be told apart.
+    /// In graph launches whose ops have no times, within which compute and communication cannot be told apart.
     pub graphs_ms: f64,
     /// In waits for work, since the step before.
     pub idle_ms: f64,
+    /// Whether its ops have no times, so that it is split as a timed step like it is.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub estimated: bool,
     /// On this rank, if its mark says.
     #[serde(flatten)]
     pub work: Option<StepWork>,
@@ -84,7 +89,11 @@ impl Occupancy {
                 in_flight.push(ready_ns..done_ns);
             }
             let timing = timing.filter(|timing| timing.stream == main);
-            if let Some(stall) = timing.and_then(|it| Some(it.reached_ns?..it.passed_ns?)).filter(|it| !it.is_empty()) {
+            if call.is_in_graph() && !call.segment.is_opaque() && history.may_be_sampled() {
+                still.extend(stall_in_graph(call).filter(|_| call.action().stream() == Some(main)));
+            } else if let Some(stall) =
+                timing.and_then(|it| Some(it.reached_ns?..it.passed_ns?)).filter(|it| !it.is_empty())
+            {
                 let is_untimed = call.is_in_graph() || (call.is_done() && span.is_none());
                 if is_untimed { &mut graphs } else { &mut still }.push(stall);
             }
@@ -94,7 +103,8 @@ impl Occupancy {
         });
         let in_flight = Intervals::from_iter(in_flight);
         let (exposed, graphs) = (in_flight.intersection(&still.into_iter().collect()), Intervals::from_iter(graphs));
-        let shares = by_step(history, &ends, [&in_flight, &exposed, &graphs]);
+        let mut shares = by_step(history, &ends, [&in_flight, &exposed, &graphs]);
+        estimates::fill_in(job, history, &mut shares);
         let packed = exposed.iter().map(|it| [Some(it.start), Some(it.end - it.start)]).collect();
         let has_op_times = history.calls.has_times() && (has_spans || graphs.length() > 0);
         Self { has_op_times, shares, exposed: (packed, exposed.iter().len()) }
@@ -103,6 +113,15 @@ impl Occupancy {
     pub fn exposed(&self) -> Intervals {
         let [starts, lengths] = [0, 1].map(|column| self.exposed.0.numbers(0..self.exposed.1, column));
         starts.into_iter().zip(lengths).map(|(start, length)| start..start.saturating_add(length)).collect()
+    }
+}
+
+/// When a sync op or a wait held up its stream, in a launch whose ops have times.
+fn stall_in_graph(call: Call<'_>) -> Option<Range<u64>> {
+    match (call.issue().filter(|issue| !issue.is_async).and_then(|_| call.done()), call.seen()) {
+        (Some(done), _) => Some(done.ready_ns()?.saturating_sub(done.queued_ns.unwrap_or(0))..done.done_ns?),
+        (None, Seen::Reaching(at)) => Some(at..call.target()?.done()?.done_ns?.max(at)),
+        _ => None,
     }
 }
 
@@ -117,7 +136,18 @@ fn by_step(history: &History, ends: &steps::StepEnds, sets: [&Intervals; 3]) -> 
         let (step, step_ms, is_whole) = (span.number, span.ms(&left_out), span.is_whole);
         let (compute_ms, hidden_ms) = ((step_ms - exposed_ms - graphs_ms).max(0.0), in_flight - exposed_ms);
         let (idle_ms, work) = (idle.length_within(&span.ns) as f64 / 1e6, has_works.then(|| history.step_work(step)));
-        StepShares { step, step_ms, compute_ms, hidden_ms, exposed_ms, graphs_ms, idle_ms, work, is_whole }
+        StepShares {
+            step,
+            step_ms,
+            compute_ms,
+            hidden_ms,
+            exposed_ms,
+            graphs_ms,
+            idle_ms,
+            estimated: false,
+            work,
+            is_whole,
+        }
     };
     ends.spans(history).iter().map(shares).collect()
 }

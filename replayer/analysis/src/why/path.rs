@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use commtrace_model::Launch;
 use commtrace_model::sim::{Leg, LegKind, TimedOutcome};
 use commtrace_schemas::{OpKind, Rank, Site};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -58,8 +59,11 @@ pub(super) fn fold(study: &Study<'_>, run: &TimedOutcome) -> Vec<PathPart> {
                 )
             }
             LegKind::Transfer(launch) => {
-                let call = study.plan.program(rank).launch(launch).call;
-                (if history.call(call).segment.is_opaque() { Spent::Graph } else { Spent::Transfer }, Some(call))
+                let &Launch { call, ref parts, .. } = study.plan.program(rank).launch(launch);
+                (
+                    if study.transfers.op(parts[0].matched).is_in_graph { Spent::Graph } else { Spent::Transfer },
+                    Some(call),
+                )
             }
         };
         let call = call.map(|call| history.call(call));

@@ -14,7 +14,6 @@ use super::{Kind, Study};
 use crate::conditions::Turns;
 use crate::findings::words::{duration, ranks};
 use crate::quantile::quantile;
-use crate::steps::step_of;
 use crate::{count, list};
 
 /// Transfers must take this much longer than their like. In some steps only, also so many standard deviations longer.
@@ -39,7 +38,7 @@ fn ops(study: &Study<'_>) -> Vec<Op> {
         let (op, matched) = (transfers.op(id), plan.matched(id));
         let (first, sequence, bytes) = (matched.participants().next()?, matched.sequence_index, op.bytes.max(1) as f64);
         let step =
-            step_of(job.rank(first.rank), first.call).saturating_sub(study.steps.start).min(study.steps.len() - 1);
+            job.rank(first.rank).step_of(first.call).saturating_sub(study.steps.start).min(study.steps.len() - 1);
         let like = (OpShape { kind: op.kind, ..shapes[sequence] }, (bytes.log2() * 4.0) as u32, op.is_buffered);
         let ns = op.total_ns.filter(|_| !op.is_in_graph && matched.is_full())? as f64;
         Some(Op { id, sequence, step, like, bytes, ns, usual_ns: ns })

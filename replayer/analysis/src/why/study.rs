@@ -203,12 +203,17 @@ impl<'a> Study<'a> {
     pub(super) fn notes(&self) -> Vec<String> {
         let ops = self.transfers.ids().map(|id| self.transfers.op(id));
         let untimed = ops.clone().filter(|op| op.total_ns.is_none() && !op.is_in_graph).count();
+        let borrowed = ops.clone().filter(|op| op.is_borrowed).count();
         let absent = Vec::from_iter(self.job.ranks.iter().filter(|it| it.calls.is_empty()).map(|it| it.rank));
         let waiters = words::ranks(&self.waiters);
         let notes = [
             (!self.waiters.is_empty())
                 .then(|| format!("some gaps of {waiters} are taken for waits in calls that the trace does not show")),
             (untimed > 0).then(|| format!("no transfer time is known for {}", count(untimed, "op"))),
+            (borrowed > 0).then(|| {
+                let all = ops.clone().count();
+                format!("{borrowed} of {all} ops have the GPU's times of a timed one like them, so a rare delay there is not seen")
+            }),
             ops.clone()
                 .any(|op| op.is_in_graph)
                 .then(|| "a graph launch is timed as a whole, so no cause within one is seen".to_owned()),

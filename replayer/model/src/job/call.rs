@@ -253,8 +253,10 @@ impl<'a> Call<'a> {
     /// For a wait or a call about an event, what was measured on its stream.
     #[inline(always)]
     pub fn seen(self) -> Seen {
-        if self.is_in_graph() || self.issue().is_some() {
+        if self.issue().is_some() {
             return Seen::Never;
+        } else if self.is_in_graph() {
+            return self.target_id().and_then(|op| self.first_wait_in_graph(op)).map_or(Seen::Never, Seen::Reaching);
         }
         let Some(seen) = self.columns().others.get(self.other_row(), SEEN) else { return Seen::Never };
         (if seen & 1 == 1 { Seen::Past } else { Seen::Reaching })(from_relative(seen >> 1, self.t_ns()))
@@ -285,6 +287,11 @@ impl<'a> Call<'a> {
     /// For an op in a graph, what a `done` record of its own says.
     pub(super) fn own_completion(self) -> Option<Completion> {
         (!self.segment.is_opaque()).then(|| self.segment.calls.captured_completions.get(&self.id).copied())?
+    }
+
+    /// When a stream reached the first wait for an op of its graph launch.
+    pub(super) fn first_wait_in_graph(self, op: CallId) -> Option<u64> {
+        (!self.segment.is_opaque()).then(|| self.segment.calls.captured_waits.get(&op).copied())?
     }
 
     /// How the graph launch that it is part of completed, if the trace says that it did.

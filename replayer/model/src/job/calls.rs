@@ -24,6 +24,8 @@ pub struct Calls {
     pub(super) columns: Columns,
     /// The ops in graph launches that have `done` records of their own.
     pub(super) captured_completions: FxHashMap<CallId, Completion>,
+    /// For those ops, when a stream reached the first wait for each.
+    pub(super) captured_waits: FxHashMap<CallId, u64>,
     /// The distinct ones, and in the order of the calls the place of each call's that has one.
     pub(super) algorithms: Vec<Algorithm>,
     pub(super) algorithm_by_call: Vec<(CallId, u32)>,

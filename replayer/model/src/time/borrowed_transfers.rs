@@ -7,21 +7,19 @@ use rayon::prelude::*;
 use super::GraphGaps;
 use super::samples::{Places, Samples};
 use super::transfers::{Member, Recorded, Transfers};
-use crate::{Call, Clocks, History, Job, MatchedOp, MatchedOpId, Options, Plan, StepRange};
+use crate::{Clocks, History, Job, MatchedOp, MatchedOpId, Options, Plan, StepRange};
 
 /// If a plan's own steps have no timed op like one, so many timed steps are tried, from among so many to either side.
 const MOST_STEPS: usize = 4;
 const FARTHEST: usize = 256;
 
 /// By matched op, whether some rank has no times for it, but may have for others like it.
-pub(super) fn borrowers(job: &Job, plan: &Plan) -> Vec<bool> {
+fn borrowers(job: &Job, plan: &Plan) -> Vec<bool> {
     let mut borrows = vec![false; plan.matched_ops.len()];
     let of_rank = |history: &History| {
         let (graphs, mut call) = (GraphGaps::of(history), history.calls.cursor());
-        let lacks_times = |call: Call<'_>| {
-            history.is_passed_over(job, call) || (call.segment.is_opaque() && graphs.of_launch(call.segment).is_some())
-        };
-        let launches = plan.program(history.rank).launches.iter().filter(|launch| lacks_times(call(launch.call)));
+        let launches =
+            plan.program(history.rank).launches.iter().filter(|launch| graphs.borrows(job, history, call(launch.call)));
         Vec::from_iter(launches.flat_map(|launch| &launch.parts).map(|part| part.matched))
     };
     let ids: Vec<_> = job.ranks.par_iter().filter(|it| it.may_be_sampled()).flat_map_iter(of_rank).collect();

@@ -6,7 +6,7 @@
 use commtrace_schemas::{GraphId, StreamId};
 use rustc_hash::FxHashMap;
 
-use crate::{Action, Call, History, Seen, Segment};
+use crate::{Action, Call, History, Job, Seen, Segment};
 
 /// An event takes a launch no longer than this. If a twin's launches are slower yet, they waited for other ranks.
 const MOST_EVENT_NS: u64 = 5_000;
@@ -45,6 +45,11 @@ impl GraphGaps {
         }
         graphs.retain(|_, (timed, _)| !timed.is_empty());
         Self(graphs.into_iter().map(|(graph, (timed, plain_ns))| (graph, without_events(timed, plain_ns))).collect())
+    }
+
+    /// Whether an op has no times of its own, where others like it may have.
+    pub fn borrows(&self, job: &Job, history: &History, call: Call<'_>) -> bool {
+        history.is_passed_over(job, call) || (call.segment.is_opaque() && self.of_launch(call.segment).is_some())
     }
 
     /// The gap before each of a launch's calls, and then that at its end.
@@ -89,7 +94,10 @@ impl TimedLaunch {
                     events += 1 + u64::from(done.duration_ns > Some(0));
                     (done.ready_ns()?.saturating_sub(done.queued_ns.unwrap_or(0)), done.done_ns, !issue.is_async)
                 }
-                (_, Seen::Reaching(at)) => (at, target_ns(call), true),
+                (_, Seen::Reaching(at)) => {
+                    events += u64::from(at > *free_ns);
+                    (at, target_ns(call), true)
+                }
                 _ => (*free_ns, target_ns(call), true),
             };
             gaps_ns.push(reached_ns.saturating_sub(*free_ns));

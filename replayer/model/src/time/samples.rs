@@ -10,7 +10,7 @@ use crate::{Action, Call, History, Job, Seen};
 impl History {
     /// Whether the recorder followed an op on the device, or the graph launch that it is in, and took no times.
     #[inline]
-    pub fn is_passed_over(&self, job: &Job, call: Call<'_>) -> bool {
+    pub(super) fn is_passed_over(&self, job: &Job, call: Call<'_>) -> bool {
         let done = if call.is_in_graph() { call.launch_done() } else { call.issue().and_then(|_| call.done()) };
         done.is_some_and(|it| it.duration_ns.is_none()) && self.may_be_sampled() && !job.is_on_host(call)
     }
@@ -108,8 +108,8 @@ impl Places {
     }
 }
 
-/// What timed calls have shown, by the keys of their places.
-pub(super) struct Samples<T>(FxHashMap<u64, T>);
+/// What timed calls have shown, by keys that tell what is like them.
+pub struct Samples<T>(FxHashMap<u64, T>);
 
 impl<T> Default for Samples<T> {
     fn default() -> Self {

@@ -10,7 +10,7 @@ use super::prepare::Caller;
 use super::{Reader, Row, Sort, Target};
 use crate::job::calls::BlockEntry;
 use crate::job::template::{Captured, State, Template};
-use crate::{Action, Addresses, GraphRun, Issue, OpId, WaitCall};
+use crate::{Action, Addresses, CallId, GraphRun, Issue, OpId, WaitCall};
 
 pub(super) const MOST_BODY_CALLS: usize = 1 << 26;
 /// How many bodies are searched for one key or event. A recorder never gives two the same key.
@@ -27,6 +27,8 @@ pub(super) struct Graphs {
     launch_rows: Vec<u32>,
     /// By a launch's row, what later records say of single calls in it: their offsets, and flags.
     pub flags: FxHashMap<u32, Vec<(u32, u8)>>,
+    /// The op of the last `done` record about one in a launch.
+    pub last_done: Option<(Key, CallId)>,
 }
 
 #[derive(Default)]

@@ -57,6 +57,7 @@ impl Reader<'_> {
         let Row { column_row, state, sort, .. } = self.rows[row as usize];
         if sort == Sort::Launch {
             self.add_flags(target, State::DONE);
+            self.graphs.last_done = key.map(|key| (key, CallId(call)));
             let known = self.data.calls.captured_completions.entry(CallId(call)).or_insert(completion);
             *known = if completion.done_ns >= known.done_ns { completion } else { *known };
         } else if !state.has(State::DONE) || completion.done_ns >= self.done_ns(row, column_row) {
@@ -84,7 +85,9 @@ impl Reader<'_> {
 
     #[inline(always)]
     pub(super) fn time_wait(&mut self, key: Key, reached_ns: Option<u64>) {
-        if let Some((row, reached_ns)) = self.keys.take_wait(key).zip(reached_ns) {
+        if let Some((_, op)) = self.graphs.last_done.take().filter(|&(done, _)| done == key) {
+            self.data.calls.captured_waits.extend(reached_ns.map(|reached_ns| (op, reached_ns)));
+        } else if let Some((row, reached_ns)) = self.keys.take_wait(key).zip(reached_ns) {
             self.set_seen(row, reached_ns, false);
         }
     }

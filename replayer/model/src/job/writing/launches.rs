@@ -1,7 +1,7 @@
 //! The records of graph launches, and of the captures that they need.
 
 use commtrace_schemas::rows::RowReader;
-use commtrace_schemas::{GraphCapture, GraphId, GraphLaunch, Op, OpKey};
+use commtrace_schemas::{GraphCapture, GraphId, GraphLaunch, Op, OpKey, Waited};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Writer;
@@ -44,9 +44,13 @@ impl<'a, R: RowReader> Writer<'a, R> {
         self.captures.launches = self.captures.launches.saturating_add(1);
         let number = Some(self.captures.launches);
         let timed = segment.calls().take_while(|_| !segment.is_opaque()).filter(|&call| kept.has(call));
-        timed
-            .filter_map(|call| Some((call.key(), call.own_completion()?)))
-            .for_each(|(key, done)| self.done(key, number, None, done));
+        for (call, done) in timed.filter_map(|call| Some((call, call.own_completion()?))) {
+            self.done(call.key(), number, None, done);
+            if let Some(reached_ns) = call.first_wait_in_graph(call.id) {
+                let stalled_ns = done.done_ns.map_or(0, |done_ns| done_ns.saturating_sub(reached_ns));
+                self.put(None, Waited { key: call.key(), stalled_ns, reached_ns: Some(reached_ns) });
+            }
+        }
         first.launch_done().into_iter().for_each(|done| self.done(None, number, None, done));
         self.returning = Some(first).filter(|call| call.returned() != Return::Open);
     }
