@@ -14,7 +14,7 @@ use std::path::Path;
 use commtrace_model::{CallId, Comm, CommKind, LaneId, LaunchId};
 use commtrace_schemas::shard::{Status, now_ns};
 use commtrace_schemas::{
-    Communicator, Compute, Device, Done, End, EndState, Entry, Process, Record, Return, Step, StreamId, ThreadId,
+    Communicator, Compute, Device, Done, End, EndState, Entry, Process, Record, Return, StreamId, ThreadId,
 };
 use memory::{Event, Events};
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -62,7 +62,7 @@ impl Note {
         visit(&match self {
             Self::Enter(call, round) => return calls.in_round(call, round).iter().for_each(|it| visit(&it.record)),
             Self::Leave(lane) => Return { thread: ThreadId(lane.0), failed: false }.into(),
-            Self::Step(lane, stream) => Step { thread: ThreadId(lane.0), stream, ..Step::default() }.into(),
+            Self::Step(lane, stream) => calls.next_step(lane, stream).into(),
             Self::Compute(lane, stream, duration_ns) => {
                 Compute { duration_ns, stream, thread: ThreadId(lane.0) }.into()
             }

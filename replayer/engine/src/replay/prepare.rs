@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use commtrace_analysis::count;
 use commtrace_analysis::replay::{missing_gaps, skip_reasons, waits};
+use commtrace_analysis::{count, idle};
 use commtrace_model::{Job, Options, Plan, simulate};
+use commtrace_transform::polls::without_polls;
 
 use super::hardware::{Needs, check_custom_op};
 use super::{BackendChoice, Log, Request, Trimmed, trim};
@@ -38,6 +39,7 @@ impl<'a> Prepared<'a> {
         if job.ranks.iter().all(|history| history.calls.is_empty()) {
             return Err(Error::Empty);
         }
+        job = without_polls(&job).unwrap_or(job);
         let mut backend = hardware.backend(cluster, log)?;
         let (is_cpu, is_sim) = (matches!(backend, Backend::Cpu), matches!(backend, Backend::Sim(_)));
         if is_sim && (soak.is_some() || request.verify.is_some()) {
@@ -81,7 +83,8 @@ impl<'a> Prepared<'a> {
         timing.check_steps(&job, rounds)?;
         // Where a hang is to be expected, it matters which op was the last to complete.
         let config = RunConfig { rounds, verify, time_every_op: request.time_every_op || may_hang, hang_timeout, soak };
-        let (plan, nodes) = (Plan::new(&job, &options), cluster.nodes());
+        let (mut plan, nodes) = (Plan::new(&job, &options), cluster.nodes());
+        idle::leave_out(&job, &mut plan, &options);
         let this = Self { request, job, assumptions, options, plan, nodes, fell_back_to_cpu, backend, config };
         this.check_plan(log).map(|()| this)
     }

@@ -17,6 +17,7 @@ use crate::wiring::Wiring;
 pub(crate) struct Scripts<'a> {
     job: &'a Job,
     plan: &'a Plan,
+    steps: commtrace_model::StepRange,
     run: Run,
     tuned: bool,
     groups: Arc<BTreeMap<PgId, Group>>,
@@ -62,6 +63,7 @@ impl<'a> Scripts<'a> {
         Self {
             job,
             plan,
+            steps: options.steps,
             run,
             tuned,
             groups: Arc::new(groups.collect()),
@@ -126,7 +128,7 @@ impl<'a> Scripts<'a> {
             splits: splits.into_iter().map(|id| (id, split(id))).collect(),
             wiring,
             launches: self.batches(history, &program),
-            calls: records::of(history, self.plan, self.split_bounds.is_some()),
+            calls: records::of(history, self.plan, self.steps, self.split_bounds.is_some()),
             groups: Arc::clone(&self.groups),
             stacks: Stacks(stacks),
             reduced: Arc::clone(&self.reduced),

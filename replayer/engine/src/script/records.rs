@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use commtrace_model::{Action, CallId, History, Issue, Plan, WaitCall};
+use commtrace_model::{Action, CallId, History, Instr, Issue, LaneId, Line, Plan, StepRange, StepWork, WaitCall};
 use commtrace_schemas::{
-    DestroyGroup, Entry, EventRecord, HostSync, NewGroup, Op, OpKey, Record, StreamWait, ThreadId, Wait,
+    DestroyGroup, Entry, EventRecord, HostSync, NewGroup, Op, OpKey, Record, Step, StreamId, StreamWait, ThreadId, Wait,
 };
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -18,6 +18,32 @@ pub(crate) struct CallRecords {
     calls: Arc<[Call]>,
     /// The records of the calls that differ in more than their keys.
     templates: Vec<Vec<Entry>>,
+    /// By lane. It is empty unless the job's marks say what its steps work on.
+    marks: Vec<Marks>,
+}
+
+/// A lane's step marks, which come in their order, round after round.
+#[derive(Clone, Serialize, Deserialize)]
+struct Marks {
+    steps: Arc<[Step]>,
+    next: usize,
+    /// The first of each later round.
+    restart: usize,
+}
+
+impl Marks {
+    fn of(history: &History, lane: LaneId, lines: &[Line], steps: StepRange, is_soak: bool) -> Self {
+        let marks = history.steps[history.window(steps).1].iter().filter(|mark| mark.lane == lane);
+        let steps = marks.map(|mark| StepWork::stated_in(mark.work, Step::default())).collect();
+        let has_opening = lines.iter().any(|line| matches!(line.instr, Instr::FirstStep(_)));
+        Self { steps, next: 0, restart: usize::from(has_opening && !is_soak) }
+    }
+
+    fn next(&mut self) -> Option<Step> {
+        let at = if self.next < self.steps.len() { self.next } else { self.restart };
+        self.next = at + 1;
+        self.steps.get(at).cloned()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,6 +90,12 @@ impl CallRecords {
         self.call(call).returns
     }
 
+    /// The record of a lane's next step mark.
+    pub fn next_step(&mut self, lane: LaneId, stream: StreamId) -> Step {
+        let step = self.marks.get_mut(lane.index()).and_then(Marks::next).unwrap_or_default();
+        Step { thread: ThreadId(lane.0), stream, ..step }
+    }
+
     /// A call's records in a round. The keys are rewritten in place, so that no round allocates.
     pub fn in_round(&mut self, call: CallId, round: u32) -> &mut [Entry] {
         let (key, template) = (self.key_in(call, round), self.call(call).template);
@@ -82,7 +114,7 @@ impl CallRecords {
 /// The records of each call in the plan. An op keeps its key, unless that was used before, as by an earlier launch. In a
 /// soak each round is a trace of its own with the first one's keys, and each op has its own template, whose splits may
 /// change.
-pub(super) fn of(history: &History, plan: &Plan, is_soak: bool) -> CallRecords {
+pub(super) fn of(history: &History, plan: &Plan, steps: StepRange, is_soak: bool) -> CallRecords {
     let mut templates = IndexSet::<Vec<Record>, FxBuildHasher>::default();
     let (mut launches, mut launched) = (plan.program(history.rank).launches.iter().peekable(), Vec::new());
     let (mut last_seq, mut calls, mut runs) = (FxHashMap::<_, u64>::default(), Vec::<Call>::new(), Runs::default());
@@ -124,5 +156,7 @@ pub(super) fn of(history: &History, plan: &Plan, is_soak: bool) -> CallRecords {
         call.stride = call.key.map_or(0, |key| last_seq[&(key.pg_id, key.is_p2p)]);
     }
     let templates = templates.into_iter().map(|records| records.into_iter().map(Entry::untimed).collect());
-    CallRecords { runs, calls: calls.into(), templates: templates.collect() }
+    let lanes = plan.program(history.rank).lanes.iter().enumerate().take_while(|_| history.has_step_works());
+    let marks = lanes.map(|(lane, lines)| Marks::of(history, LaneId::new(lane), lines, steps, is_soak)).collect();
+    CallRecords { runs, calls: calls.into(), templates: templates.collect(), marks }
 }
