@@ -125,8 +125,9 @@ def test_compare_sees_no_change_in_the_sampling_and_a_real_one_through_it(tmp_pa
     whole, sampled = (eager(timed).save(tmp_path, f"{bool(timed)}.jsonl") for timed in (None, SAMPLE))
     assert compare(whole, sampled, status=0)["verdict"] == "same"
     slower = [eager(timed, transfer_ms=4).save(tmp_path, f"slow-{bool(timed)}.jsonl") for timed in (None, SAMPLE)]
-    expected, found = (compare(*pair, status=3) for pair in zip((whole, sampled), slower, strict=True))
-    assert found["causes"] == [pytest.approx(cause, rel=0.01) for cause in expected["causes"]]
+    expected, found = (compare(*pair, status=4) for pair in zip((whole, sampled), slower, strict=True))
+    for result in (expected, found):
+        assert [(it["cause"], it["change_ms"]) for it in result["causes"]] == [("transfer", pytest.approx(6))]
 
 
 def test_no_time_is_invented_in_what_is_written_back(tmp_path):

@@ -285,6 +285,7 @@ impl State {
         self.threads.moved(thread, now).calls.push(OpenCall { since_ns: now, on });
     }
 
+    #[unsafe(link_section = ".text.hot")]
     pub fn leave(&mut self, thread: ThreadId, failed: bool) {
         let now = self.log.tick();
         let calls = &mut self.threads.moved(thread, now).calls;

@@ -173,6 +173,7 @@ impl Call {
 
     /// The same, for a hook that knows whether the job gets anything to wait on.
     #[inline]
+    #[unsafe(link_section = ".text.hot")]
     pub fn leave_with(&mut self, failed: bool, has_work: bool) -> Option<Arc<Handle>> {
         std::mem::take(&mut self.is_open).then_some(())?;
         let outer = self.rest.take().and_then(|rest| rest.0);

@@ -1,7 +1,7 @@
 //! Recognizes a call that a thread has made before, which then needs neither describing nor encoding.
 //!
 //! Between two ops the job pushes the recorder out of the caches, so an op costs what its code takes to fetch. This path has
-//! a third of the general one's.
+//! half of the general one's, and its functions stand together in the section `.text.hot`, which spares the TLB.
 
 use std::cell::RefCell;
 

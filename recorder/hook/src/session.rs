@@ -132,6 +132,7 @@ impl Session {
     }
 
     /// The same, for a call that is written also outside the range of steps.
+    #[unsafe(link_section = ".text.hot")]
     pub fn caller_with_stack(&'static self, device: Option<u32>) -> Caller {
         let JobThread { id, is_worker } = self.thread();
         let stack = self.recorder.backward_stack(id, is_worker).unwrap_or_else(|| self.stacks.current(&self.recorder));

@@ -96,8 +96,10 @@ fn with_session(device_type: i8, body: impl FnOnce(&'static Session)) {
     Session::with(|session| (device_type == CUDA && session.on_job_thread()).then(|| body(session)));
 }
 
+#[unsafe(link_section = ".text.hot")]
 extern "C-unwind" fn ignore(_: usize, _: i8, _: usize, _: usize) {}
 
+#[unsafe(link_section = ".text.hot")]
 extern "C-unwind" fn event_recorded(_: usize, device_type: i8, event: usize, stream: usize) {
     if device_type == CUDA && !call::library_recorded(event, stream) {
         with_session(device_type, |session| session.recorder.record_event(event, stream, session.thread_in_lane()));
@@ -114,6 +116,7 @@ extern "C-unwind" fn event_awaited(_: usize, device_type: i8, event: usize, stre
     }
 }
 
+#[unsafe(link_section = ".text.hot")]
 extern "C-unwind" fn event_deleted(_: usize, _: i8, event: usize, _: usize) {
     if !call::is_futures_event(event) {
         crate::api::record(|session| session.recorder.delete_event(event));

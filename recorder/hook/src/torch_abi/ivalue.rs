@@ -128,6 +128,7 @@ impl IValue {
 
     /// Adds all to `hash` that an op's record can depend on. `None` for a tensor without data of its own.
     #[inline(never)]
+    #[unsafe(link_section = ".text.hot")]
     pub fn hash(&self, hash: &mut u64) -> Option<()> {
         let mut add = |value: u64| *hash = mix(*hash ^ value).wrapping_add(1);
         match self.tag {

@@ -138,6 +138,7 @@ fn link(forms: Vec<Form>, backends: Vec<(u64, u16)>) -> Result<Api, String> {
     })
 }
 
+#[unsafe(link_section = ".text.hot")]
 unsafe extern "C-unwind" fn kernel<const OP: usize>(_: usize, op: *const usize, keys: u64, stack: *mut Vector) {
     // SAFETY: the dispatcher calls this as a boxed kernel of the op for which it was registered.
     unsafe { intercept(OP, op, keys, stack) }
@@ -147,6 +148,7 @@ unsafe extern "C-unwind" fn kernel<const OP: usize>(_: usize, op: *const usize, 
 ///
 /// The arguments must be those of a boxed call of the op at `index` in the forms.
 #[inline(never)]
+#[unsafe(link_section = ".text.hot")]
 unsafe fn intercept(index: usize, op: *const usize, keys: u64, stack: *mut Vector) {
     let api = API.get().unwrap_or_else(|| API.wait());
     let key = api.backend_of(keys);
