@@ -23,9 +23,9 @@ import torch.multiprocessing
 import commtrace
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "jobs"))
-import workloads
-
 import models
+
+import workloads
 
 T = TypeVar("T")
 

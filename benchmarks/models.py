@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import workloads
-from workloads import Job, Step
 
 import commtrace
+import workloads
+from workloads import Job, Step
 
 LAYERS, TOKENS = 32, 8
 

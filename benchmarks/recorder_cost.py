@@ -178,7 +178,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("backend", choices=("nccl", "gloo"))
     parser.add_argument("--part", choices=PARTS, action="append", help="run this part only; may be repeated")
-    parser.add_argument("--processes", type=int, default=3, help="decode and op: processes for each recorder, at least 2")
+    parser.add_argument(
+        "--processes", type=int, default=3, help="decode and op: processes for each recorder, at least 2"
+    )
     parser.add_argument("--all-arms", action="store_true", help="decode and op: other options and recorders too")
     parser.add_argument("--rounds", type=int, default=12, help="decode and op: bursts for each process")
     parser.add_argument("--jobs", nargs="+", default=("llama_ddp", "llama_fsdp"), help="step: its jobs")

@@ -27,7 +27,14 @@ from jobs import models, run_job, schedule_for_gloo
 # Enough steps for a steady median in a few seconds.
 GPU_JOBS = {"ddp": 14, "fsdp": 12, "pipeline": 60, "experts": 60, "decode": 100, "overlapped": 10}
 # Enough for most steps to be untimed, where they are short. Two ranks on one GPU take a fifth as many.
-MODELS = {"graph_compute": 50, "graph_decode": 500, "eager_decode": 200, "generate": 40, "llama_ddp": 100, "llama_fsdp": 100}
+MODELS = {
+    "graph_compute": 50,
+    "graph_decode": 500,
+    "eager_decode": 200,
+    "generate": 40,
+    "llama_ddp": 100,
+    "llama_fsdp": 100,
+}
 STEPS = GPU_JOBS | MODELS | {"sleeper": 50, "straggler": 20}
 # The job's first steps allocate, and DDP rebuilds its buckets.
 FIRST_STEP = 2

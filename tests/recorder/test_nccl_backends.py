@@ -42,9 +42,29 @@ def test_each_async_op_has_one_wait_and_each_op_one_completion(record, hook, tim
 @pytest.mark.parametrize(
     ("call", "done"), [("AllReduce:1", 0), ("AllReduce:2", 1), ("Send:1", 6), ("ReduceScatter:1", 9)]
 )
-def test_an_op_that_hangs_is_not_done_and_those_before_it_are(record, call, done):
-    rank = record("nccl_waits.py", "stuck", STAND_IN_INCOMPLETE=call).ranks[0]
+@pytest.mark.parametrize("timing", ["on", "off"])
+def test_an_op_that_hangs_is_not_done_and_those_before_it_are(record, call, done, timing):
+    rank = record("nccl_waits.py", "stuck", STAND_IN_INCOMPLETE=call, COMMTRACE_TIMING=timing).ranks[0]
     assert sorted(counts(rank, "done")) == list(range(1, done + 1))
+
+
+@pytest.mark.parametrize("setting", ["TORCH_NCCL_ENABLE_TIMING=1", "TORCH_NCCL_CUDA_EVENT_CACHE=0"])
+def test_torchs_own_events_tell_the_same_however_it_keeps_them(record, setting):
+    env = dict([setting.split("=")], STAND_IN_INCOMPLETE="AllReduce:2", COMMTRACE_TIMING="off")
+    assert counts(record("nccl_waits.py", "stuck", **env).ranks[0], "done") == [1]
+
+
+def test_a_call_that_comes_again_untimed_is_written_as_it_is_timed(stand_in_server, tmp_path):
+    def ops(timing):
+        env = {"COMMTRACE_DIR": tmp_path / timing, "COMMTRACE_TIMING": timing}
+        run(forked("repeated.py", ranks=2), stand_in_server | stand_in.for_torch() | env)
+        rank = commtrace.load(tmp_path / timing).ranks[0]
+        base = rank.events("op")[0]["in_addr"]
+        assert len(rank.events("done")) == len({op.key for op in rank.ops}) == 48
+        moved = {"t_ns": 0, "out_addr": 0}
+        return [op | moved | {"in_addr": op["in_addr"] - base} for op in rank.events("op")], calls(rank)
+
+    assert ops("off") == ops("on")
 
 
 def test_the_events_of_ddps_futures_are_not_taken_for_the_jobs(record, hook):

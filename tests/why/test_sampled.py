@@ -85,7 +85,12 @@ def causes(trace, *options):
 @pytest.mark.parametrize("marks", [True, False])
 @pytest.mark.parametrize(
     ("options", "step_ms"),
-    [([], 24), (["--compute-scale", "0.5"], 15), (["--steps", "25..30"], 24), (["--steps", "25..30", "--pace", "none"], 6)],
+    [
+        ([], 24),
+        (["--compute-scale", "0.5"], 15),
+        (["--steps", "25..30"], 24),
+        (["--steps", "25..30", "--pace", "none"], 6),
+    ],
 )
 def test_an_untimed_step_is_replayed_like_a_timed_one(tmp_path, options, step_ms, marks):
     assert simulated_ms(eager(SAMPLE, marks=marks).save(tmp_path), *options) == pytest.approx(step_ms, rel=0.01)
@@ -137,14 +142,17 @@ def test_no_time_is_invented_in_what_is_written_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "step_ms"), [([], 12), (["--compute-scale", "0.5"], 7), (["--steps", "12..15"], 12), (["--pace", "none"], 2)]
+    ("options", "step_ms"),
+    [([], 12), (["--compute-scale", "0.5"], 7), (["--steps", "12..15"], 12), (["--pace", "none"], 2)],
 )
 def test_every_launch_computes_as_its_graphs_twin_did(tmp_path, options, step_ms):
     assert simulated_ms(graphs().save(tmp_path), *options) == pytest.approx(step_ms, rel=0.01)
 
 
 def test_a_twins_events_are_not_compute(tmp_path):
-    result = run(["replay", graphs(event_us=4).save(tmp_path), "--backend", "cpu", "--steps", "4..5", "-o", tmp_path / "run"])
+    result = run(
+        ["replay", graphs(event_us=4).save(tmp_path), "--backend", "cpu", "--steps", "4..5", "-o", tmp_path / "run"]
+    )
     assert "inside a graph" not in result.stderr
     spent = [it["duration_ns"] for it in records(tmp_path / "run", "compute") if it["rank"] == 0]
     assert spent == [4 * MS, 4 * MS, 2 * MS - 4 * US]
