@@ -98,6 +98,7 @@ def generate(job: Job) -> Step:
 
     def step() -> torch.Tensor:
         tokens = model.generate(prompt, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False, pad_token_id=0)
+        dist.broadcast(tokens, 0)  # on one rank, the only op
         commtrace.step()
         return tokens[0, -1]
 
@@ -113,8 +114,10 @@ def _trained(job: Job, wrap: Callable[[Any], Any]) -> Step:
         with torch.autocast(job.device.type, torch.bfloat16):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
+        loss = loss.detach()
+        dist.all_reduce(loss, dist.ReduceOp.AVG)  # for FSDP2 on one rank, the only op
         optimizer.step()
-        return loss.detach()
+        return loss
 
     return step
 

@@ -91,8 +91,8 @@ def step(args: argparse.Namespace) -> bool:
 
         def block(is_recorded: bool, pair: int) -> float:
             with commtrace.record(folder) if is_recorded else contextlib.nullcontext():
-                # A recording writes its call stacks once, and times all of its first steps. Each block goes on where the
-                # last left off in a long job.
+                # A recording writes its call stacks once, and times all of its first steps. Each block goes on where
+                # the last left off in a long job.
                 marked_step()
                 for _ in range(LONG_JOB_STEPS + pair * args.block):
                     commtrace.step()

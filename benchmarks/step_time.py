@@ -1,6 +1,6 @@
 """How close a replay's step time comes to the job's: as recorded, and under NCCL settings that the trace never saw.
 
-    python benchmarks/step_time.py [--pairs 5] [--part cpu|torch|fidelity|models|prediction] [--jobs ddp] [--keep FOLDER]
+    python benchmarks/step_time.py [--pairs 5] [--part cpu|torch|fidelity|models|prediction] [--jobs ddp] [--keep DIR]
 
 It needs torch and commtrace, and a GPU for all but the cpu and torch parts, whose jobs run on gloo. Each job is
 recorded once, under its library's defaults. Then the job, unrecorded, and the replay of that trace take turns. An error

@@ -1,4 +1,4 @@
-"""The ops inside CUDA graphs, on a real GPU."""
+"""The ops inside CUDA graphs, on a real GPU that no other job uses meanwhile."""
 
 import json
 import statistics

@@ -262,4 +262,6 @@ def test_only_a_graph_that_communicates_has_launches(recorded: Recorded) -> None
     assert [each.graph for each in rank.ops] == [None, graph]
     assert rank.waits[-1].graph == graph
     assert [launch["graph"] for launch in rank.events("graph_launch")] == [graph, graph]
-    assert [done.get("launch") for done in rank.events("done")] == [None, 1, 2]
+    # The second launch is its twin's, whose op has times of its own.
+    done = [(done.get("launch"), bool(done["key"])) for done in rank.events("done")]
+    assert done == [(None, True), (1, False), (2, True), (2, False)]
