@@ -1,5 +1,6 @@
 """Jobs in the manner of tests/jobs/workloads.py whose compute matters: decoding, and training a small Llama."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -89,6 +90,7 @@ def _llama(job: Job) -> Any:
 def generate(job: Job) -> Step:
     """A step is one call of transformers' tensor-parallel `generate`."""
     model = _llama(job)
+    os.environ["LOCAL_RANK"] = str(job.device.index or 0)  # which transformers takes for the GPU's index
     with tempfile.TemporaryDirectory() as folder:
         torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
         model.config.save_pretrained(folder)

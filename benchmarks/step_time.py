@@ -26,7 +26,7 @@ from jobs import models, run_job, schedule_for_gloo
 
 # Enough steps for a steady median in a few seconds.
 GPU_JOBS = {"ddp": 14, "fsdp": 12, "pipeline": 60, "experts": 60, "decode": 100, "overlapped": 10}
-# Enough for most steps to be untimed, where they are short. Two ranks on one GPU take a fifth as many.
+# Enough for most steps to be untimed, where they are short.
 MODELS = {
     "graph_compute": 50,
     "graph_decode": 500,
@@ -35,6 +35,8 @@ MODELS = {
     "llama_ddp": 100,
     "llama_fsdp": 100,
 }
+# Where ranks share a GPU, those steps take a tenth of a second or more.
+SHARED_STEPS = 12
 STEPS = GPU_JOBS | MODELS | {"sleeper": 50, "straggler": 20}
 # The job's first steps allocate, and DDP rebuilds its buckets.
 FIRST_STEP = 2
@@ -78,7 +80,7 @@ class Bench:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def job(self, name: str, settings: Mapping[str, str], shards: Path | None = None) -> float:
-        steps = STEPS[name] // (5 if name in MODELS and self.args.ranks > 1 else 1)
+        steps = SHARED_STEPS if name in MODELS and self.args.ranks > torch.cuda.device_count() else STEPS[name]
         options = ["--backend", self.part.library, "--width", str(self.args.width), "--steps", str(steps)]
         return run_job(name, options, self.args.ranks, settings, shards)
 
