@@ -35,7 +35,9 @@ impl Graphs {
         stream: Stream,
         body: impl FnOnce(u64) -> Result<()>,
     ) -> Result<()> {
-        if !self.0.lock().contains_key(&shape) {
+        // A capture can hang, and so must not hold the lock that `destroy` needs.
+        let is_new = !self.0.lock().contains_key(&shape);
+        if is_new {
             let graph = Graph::capture(shape.3, stream, body)?;
             self.0.lock().insert(shape, graph);
         }
