@@ -103,7 +103,7 @@ impl Comm {
     /// NCCL is about to launch the op.
     pub fn begin_launch(&self, ticket: &Ticket) {
         let mut state = lock(&self.state);
-        let stream = ticket.stream.filter(|_| ticket.needs_marker);
+        let stream = ticket.stream.filter(|_| ticket.needs_marker && !ticket.is_captured());
         let (host, earlier) = (state.place.host, state.launches.group_ends(stream));
         drop(state);
         follow_earlier(host, earlier, stream);
@@ -123,7 +123,9 @@ impl Comm {
 
     fn follow(&self, mut ticket: Ticket) {
         let mut state = lock(&self.state);
-        let (host, earlier) = (state.place.host, state.launches.take_overdue());
+        // A marker that went into a capture would never be reached.
+        let earlier = if ticket.is_captured() { Vec::new() } else { state.launches.take_overdue() };
+        let host = state.place.host;
         drop(state);
         follow_earlier(host, earlier, ticket.stream);
         if host.recorder().is_active() {
