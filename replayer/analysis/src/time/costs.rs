@@ -197,7 +197,7 @@ impl Times<'_> {
                     let [last_in, of] = [delay_ns > 0.0, is_shared].map(f64::from);
                     Sums { stack: None, ops: 1.0, transfer_ns, waiting_ns, exposed_ns, last_in, of, delay_ns }
                 });
-                let run = (is_sampled && call.is_done() && !call.is_in_graph())
+                let run = (is_sampled && !call.is_in_graph() && (own.is_some() || self.is_passed_over(matched)))
                     .then(|| runs.entry((call.stack(), history.ops.size(op).checked_ilog2())).or_default());
                 let sums = run.map_or(own, |run| run.follow(own));
                 if let Some(sums) = sums.filter(|_| is_chosen) {
@@ -206,6 +206,11 @@ impl Times<'_> {
                 }
             }
         }
+    }
+
+    fn is_passed_over(&self, matched: MatchedOp<'_>) -> bool {
+        let mut calls = matched.participants().map(|it| (self.job.rank(it.rank), it.call));
+        calls.any(|(history, call)| history.is_passed_over(self.job, history.call(call)))
     }
 
     /// Of a graph's launches only a few have times for their ops, and those stand for all.

@@ -10,7 +10,7 @@ use crate::{Action, Call, History, Job, Seen};
 impl History {
     /// Whether the recorder followed an op on the device, or the graph launch that it is in, and took no times.
     #[inline]
-    pub(super) fn is_passed_over(&self, job: &Job, call: Call<'_>) -> bool {
+    pub fn is_passed_over(&self, job: &Job, call: Call<'_>) -> bool {
         let done = if call.is_in_graph() { call.launch_done() } else { call.issue().and_then(|_| call.done()) };
         done.is_some_and(|it| it.duration_ns.is_none()) && self.may_be_sampled() && !job.is_on_host(call)
     }
