@@ -224,7 +224,7 @@ fn later_record_types_fields_and_columns_are_skipped() {
     body.extend(b"\x92\x00\xc4\x00".repeat(15));
     body.extend(b"\x92\x01\xc4\x01\x07".repeat(2));
     // A type 99, and a `step` with a further field.
-    body.extend(b"\x92\x93\x63\x00\x00\x97\x17\x00\x01\x00\x00\xc0\xa1y\x90\xa1z");
+    body.extend(b"\x92\x93\x63\x00\x00\x9a\x17\x00\x01\x00\x00\xc0\xc0\xc0\xc0\xa1y\x90\xa1z");
     let entries = read_block(&body, 0);
     assert!(matches!(&entries[0].record, Record::Note(note) if note.text.contains("later commtrace")));
     assert_eq!(entries[1..entries.len() - 1], [Entry::at(115, Step { source: StepSource::User, ..Step::default() })]);
