@@ -27,7 +27,7 @@ def add_cpu_kernels(symm_mem):
     def _low_contention_all_gather(data, group_name):
         output = data.new_empty(dist.get_world_size() * len(data))
         dist.all_gather_into_tensor(output, data)
-        with mock.patch("torch.cuda.Event"):
+        with mock.patch("torch.cuda.Event"), mock.patch("torch.Event"):
             torch._C._distributed_c10d._register_work(output, symm_mem.Work())
         return output
 
