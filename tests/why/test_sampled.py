@@ -31,8 +31,11 @@ def end_step(program, host, device, marks):
     return device + US
 
 
-def eager(timed=None, slow_ms=0, transfer_ms=2, pauses=(), rows=lambda step: 4, marks=True):
-    """Three times a step, each device computes for a ms a row, rank 1's for longer, and then they all-reduce."""
+def eager(timed=None, slow_ms=0, transfer_ms=2, pauses=(), rows=lambda step: 4, marks=True, stalls=(), jams=()):
+    """Three times a step, each device computes for a ms a row, rank 1's for longer, and then they all-reduce.
+
+    In the steps of `stalls` rank 1's device loses 96 ms before the second op, and in those of `jams` its transfer does.
+    """
     program, now = ranks_on_gpus(), 1000 * MS
     for step in range(48):
         host = [now + (50 * MS if step in pauses and rank == 0 else 0) for rank in program.ranks]
@@ -41,7 +44,8 @@ def eager(timed=None, slow_ms=0, transfer_ms=2, pauses=(), rows=lambda step: 4, 
         free = list(host)
         for layer in range(3):
             ready = [free[rank] + (rows(step) + layer + rank * slow_ms) * MS for rank in program.ranks]
-            done = max(ready) + transfer_ms * MS
+            ready[1] += 96 * MS if step in stalls and layer == 1 else 0
+            done = max(ready) + (transfer_ms + (96 if step in jams and layer == 1 else 0)) * MS
             for rank in program.ranks:
                 host[rank] += 20 * US
                 key = program.op(rank, "all_reduce", rows(step) * MIB, t_ns=host[rank], site="train.py:20")
@@ -53,7 +57,7 @@ def eager(timed=None, slow_ms=0, transfer_ms=2, pauses=(), rows=lambda step: 4, 
     return program
 
 
-def graphs(twins=(1, 9, 17), slow_ms=0, event_us=2):
+def graphs(twins=(1, 9, 17), slow_ms=0, event_us=2, stalls=()):
     """A step launches a graph that computes for 4 ms before each of two ops of 1 ms, and for 2 ms after them."""
     program, now, keys = ranks_on_gpus(), 1000 * MS, []
     for rank in program.ranks:
@@ -61,13 +65,14 @@ def graphs(twins=(1, 9, 17), slow_ms=0, event_us=2):
         keys = [program.op(rank, "all_reduce", MIB, graph=0, site=f"model.py:{line}") for line in (5, 6)]
     for step in range(24):
         event = event_us * US if step in twins else 0
-        layer = (5 + slow_ms) * MS + 2 * event
+        late_ms = slow_ms + (24 if step in stalls else 0)
+        layer = (5 + late_ms) * MS + 2 * event
         end = now + 2 * layer + 2 * MS
         for rank in program.ranks:
             program.add("graph_launch", rank=rank, graph=0, t_ns=now, site="serve.py:9")
             program.add("return", rank=rank, t_ns=now)
             for place, key in enumerate(keys if step in twins else [], start=1):
-                took = (1 + (0 if rank else slow_ms)) * MS + event
+                took = (1 + (0 if rank else late_ms)) * MS + event
                 program.add("done", rank=rank, key=key, launch=step + 1, done_ns=now + place * layer, duration_ns=took)
             program.add("done", rank=rank, key=None, launch=step + 1, done_ns=end, duration_ns=end - now, queued_ns=0)
         now = end_step(program, [now, now], end, marks=True)
@@ -115,6 +120,49 @@ def test_why_finds_the_same_causes(tmp_path, fault, cause, options):
     found = {it["kind"]: (it["ranks"], it["gain_ms"]) for it in why(sampled, *options)["causes"]}
     assert cause in found
     assert found == causes(whole, *options)
+
+
+@pytest.mark.parametrize("marks", [True, False])
+@pytest.mark.parametrize(("fault", "steps"), [("stalls", [22]), ("jams", [22]), ("stalls", [11, 22]), ("stalls", [3])])
+def test_a_delay_in_a_timed_step_counts_once(tmp_path, fault, steps, marks):
+    whole, sampled = (
+        eager(timed, marks=marks, **{fault: steps}).save(tmp_path, f"{bool(timed)}.jsonl") for timed in (None, SAMPLE)
+    )
+    assert simulated_ms(sampled, "--steps", "2..") == pytest.approx(24 + 96 * len(steps) / 46, rel=0.01)
+    assert simulated_ms(sampled, "--steps", "25..30") == pytest.approx(24, rel=0.01)
+    assert simulated_ms(sampled, "--steps", "22..30") == pytest.approx(24 + 12 * (22 in steps), rel=0.01)
+    assert {it["kind"]: (it["ranks"], it["gain_ms"]) for it in why(sampled)["causes"]} == causes(whole)
+    ours, theirs = show(sampled), show(whole)
+    assert ours["sites"] == [pytest.approx(site) for site in theirs["sites"]]
+    assert ours["late_ranks"] == [pytest.approx(rank) for rank in theirs["late_ranks"]]
+    for rank, like in zip(ours["ranks"], theirs["ranks"], strict=True):
+        exposed = [[step["exposed_ms"] for step in it["step_times"]] for it in (rank, like)]
+        assert exposed[0] == pytest.approx(exposed[1], rel=0.01)
+
+
+def test_a_delay_that_lasts_counts_for_as_long_as_it_does(tmp_path):
+    trace = eager(SAMPLE, stalls=range(22, 30)).save(tmp_path)
+    for steps, step_ms in (("23..30", 120), ("30..37", 24)):
+        assert simulated_ms(trace, "--steps", steps) == pytest.approx(step_ms, rel=0.01)
+    assert causes(trace)["slow_rank"] == ([1], 96 * 8 / 47)
+
+
+@pytest.mark.parametrize("fault", ["stalls", "jams"])
+def test_a_delay_in_an_untimed_step_is_a_cause_that_blames_nobody(tmp_path, fault):
+    trace = eager(SAMPLE, pauses=[15], **{fault: [18, 30]}).save(tmp_path)
+    result = why(trace)
+    found = {it["kind"]: it for it in result["causes"]}
+    assert set(found) == {"untimed_delays", "gc_pauses", "exposed_communication"}
+    delays = found["untimed_delays"]
+    assert (delays["steps"], delays["ranks"], delays["site"]) == ([18, 30], [], None)
+    assert (delays["gain_ms"], result["mended_step_ms"]) == pytest.approx((2 * 96 / 47, 24), rel=0.01)
+    assert "--timing on" in delays["advice"]
+
+
+def test_compare_names_delays_in_untimed_steps(tmp_path):
+    base, new = (eager(SAMPLE, stalls=it).save(tmp_path, f"{len(it)}.jsonl") for it in ((), range(4, 48, 4)))
+    first = compare(base, new, status=4)["causes"][0]
+    assert (first["cause"], first["change_ms"]) == ("untimed_delays", pytest.approx(96 * 11 / 47, rel=0.02))
 
 
 def test_show_splits_every_step_and_sums_over_all_ops(tmp_path):
@@ -168,6 +216,18 @@ def test_a_rank_that_is_slow_inside_a_graph_is_found(tmp_path):
     steps = [rank["step_times"][12] for rank in show(trace)["ranks"]]
     assert [(it["exposed_ms"], it["graphs_ms"]) for it in steps] == [pytest.approx((ms, 0), abs=0.05) for ms in (8, 2)]
     assert [site["ops"] for site in show(trace)["sites"]] == [48, 48]
+
+
+def test_a_delay_in_a_twin_counts_once(tmp_path):
+    trace = graphs(stalls=[9]).save(tmp_path)
+    for steps, step_ms in (("9..10", 60), ("10..17", 12)):
+        assert simulated_ms(trace, "--steps", steps) == pytest.approx(step_ms, rel=0.01)
+    assert [site["waiting_ms"] for site in show(trace)["sites"]] == pytest.approx([12, 12], rel=0.01)
+    assert causes(trace)["pauses"] == ([1], 48 / 23)
+
+
+def test_a_delay_in_a_graphs_own_launch_is_a_cause(tmp_path):
+    assert causes(graphs(stalls=[12]).save(tmp_path))["untimed_delays"] == ([], 48 / 23)
 
 
 def test_a_twin_that_hangs_is_stuck_at_its_first_open_op(tmp_path):

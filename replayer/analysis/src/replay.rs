@@ -283,7 +283,7 @@ pub fn missing_gaps(job: &Job) -> Option<&'static str> {
 
 fn has_unknown_graph(history: &History) -> bool {
     let known = GraphGaps::of(history);
-    history.calls.blocks().any(|(launch, _)| launch.is_opaque() && known.of_launch(launch).is_none())
+    history.calls.blocks().any(|(launch, _)| launch.is_opaque() && !known.knows(launch))
 }
 
 /// How many waits in these steps have an op, or how many have none.

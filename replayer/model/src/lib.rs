@@ -37,7 +37,7 @@ pub use selection::{Selected, Selection};
 pub use sim::{Absence, BlockReason, Blocked, Outcome, Witness, simulate, simulate_past};
 pub use stand_ins::StandIn;
 pub use time::{
-    Clocks, GraphGaps, Pace, Recorded, Samples, Span, Spans, StreamTiming, Transfers, stream_timings,
+    Clocks, GraphGaps, Lenders, Pace, Recorded, Samples, Span, Spans, StreamTiming, Transfers, stream_timings,
     stream_timings_after,
 };
 pub use transfer::Transfer;

@@ -1,7 +1,10 @@
 //! What ops cost: one by one, by their call sites, and by the rank that kept the others waiting.
 
+use std::cell::LazyCell;
+use std::ops::Range;
+
 use commtrace_model::custom::own_name;
-use commtrace_model::{History, MatchedOp, MatchedOpId, Participant};
+use commtrace_model::{CallId, GraphGaps, History, Lenders, MatchedOp, MatchedOpId, Participant, Segment};
 use commtrace_schemas::{OpKey, OpKind, Rank, Site, StackId};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -86,11 +89,14 @@ impl Sums {
     }
 }
 
-/// The last run of timed ops from one line and of about one size. An untimed op counts as their mean.
+/// Timed ops in a row in one step, from one line and of about one size. An untimed op counts as the mean of such a run.
 #[derive(Default)]
 struct Run {
     sums: Sums,
-    is_over: bool,
+    /// The calls of that step.
+    step: Range<usize>,
+    step_ns: u64,
+    earlier: Lenders<Sums>,
 }
 
 impl Times<'_> {
@@ -171,7 +177,7 @@ impl Times<'_> {
     }
 
     fn sum_up(&self, history: &History, exposed: &Intervals, left_out: &FxHashSet<MatchedOpId>, by_op: &mut [Sums]) {
-        let (rank, is_sampled) = (history.rank, history.may_be_sampled());
+        let (rank, is_sampled, borrowers) = (history.rank, history.may_be_sampled(), self.borrowers(history));
         for (index, position) in self.plan.sequences_of(rank) {
             let (sequence, times) = (&self.plan.matched_ops.sequences[index], &self.matched.sequences[index]);
             let (mut call, mut aligned, mut stood) =
@@ -199,10 +205,11 @@ impl Times<'_> {
                 });
                 let run = (is_sampled && !call.is_in_graph() && (own.is_some() || self.is_passed_over(matched)))
                     .then(|| runs.entry((call.stack(), history.ops.size(op).checked_ilog2())).or_default());
-                let sums = run.map_or(own, |run| run.follow(own));
+                let sums = run.map_or(own, |run| run.follow(history, id, own));
                 if let Some(sums) = sums.filter(|_| is_chosen) {
                     by_op[op.index()].stack = call.stack();
-                    by_op[op.index()].add(&sums, 1.0 / sums.ops);
+                    let launches = call.is_in_graph().then(|| borrowers.get(&call.segment.range().start)).flatten();
+                    by_op[op.index()].add(&sums, launches.unwrap_or(&1.0) / sums.ops);
                 }
             }
         }
@@ -213,14 +220,25 @@ impl Times<'_> {
         calls.any(|(history, call)| history.is_passed_over(self.job, history.call(call)))
     }
 
-    /// Of a graph's launches only a few have times for their ops, and those stand for all.
+    /// The graph launches in the chosen steps, if only a few of them have times for their ops.
+    fn sampled_launches<'a>(&self, history: &'a History) -> impl Iterator<Item = Segment<'a>> + use<'a> {
+        let is_sampled = history.may_be_sampled() && history.calls.has_launches();
+        let segments = is_sampled.then(|| history.calls.segments_in(history.window(self.plan.steps).0));
+        segments.into_iter().flatten().filter(|it| it.graph_run().is_some())
+    }
+
+    /// By the first call of each of those few, how many launches it stands for.
+    fn borrowers(&self, history: &History) -> FxHashMap<usize, f64> {
+        let (graphs, mut counts) = (LazyCell::new(|| GraphGaps::of(history)), FxHashMap::default());
+        let lenders = self.sampled_launches(history).filter_map(|launch| graphs.lender(history, launch));
+        lenders.for_each(|lender| *counts.entry(lender).or_default() += 1.0);
+        counts
+    }
+
+    /// Makes up for the launches whose lender was left out of the sums.
     fn count_every_launch(&self, history: &History, by_op: &mut [Sums]) {
-        if !(history.may_be_sampled() && history.calls.has_launches()) {
-            return;
-        }
         let mut launches = FxHashMap::default();
-        for launch in history.calls.segments_in(history.window(self.plan.steps).0).filter(|it| it.graph_run().is_some())
-        {
+        for launch in self.sampled_launches(history) {
             launches.entry(launch.block_id()).or_insert((launch, 0.0)).1 += 1.0;
         }
         let mut counts = FxHashMap::<_, f64>::default();
@@ -237,15 +255,14 @@ impl Times<'_> {
 
 impl Run {
     /// Takes an op's own sums, if it has any, and gives those whose mean it counts as.
-    fn follow(&mut self, own: Option<Sums>) -> Option<Sums> {
-        let Some(own) = own else {
-            self.is_over = true;
-            return Some(self.sums).filter(|sums| sums.ops > 0.0);
-        };
-        if std::mem::take(&mut self.is_over) {
-            self.sums = Sums::default();
+    fn follow(&mut self, history: &History, call: CallId, own: Option<Sums>) -> Option<Sums> {
+        let is_new_step = !self.step.contains(&call.index());
+        if (is_new_step || own.is_none()) && self.sums.ops > 0.0 {
+            self.earlier.set(self.step_ns, std::mem::take(&mut self.sums));
         }
-        self.sums.add(&own, 1.0);
-        Some(own)
+        if is_new_step {
+            (self.step, self.step_ns) = history.step_around(call);
+        }
+        own.inspect(|own| self.sums.add(own, 1.0)).or_else(|| self.earlier.get(|| self.step_ns))
     }
 }

@@ -21,12 +21,15 @@ pub(super) fn fill_in(job: &Job, history: &History, shares: &mut [StepShares]) {
     }));
     let (mut latest, mut first) = (Samples::default(), Samples::default());
     let is_sample = |step: &StepShares, is_timed: bool| is_timed && step.step_ms > 0.0;
+    let ns = |step: &StepShares| (step.step_ms * 1e6) as u64;
     let samples = shares.iter().zip(&sorts).filter(|(step, (is_timed, _))| is_sample(step, *is_timed));
-    samples.for_each(|(step, (_, keys))| first.fill(keys, *step));
+    samples.for_each(|(step, (_, keys))| first.fill(keys, ns(step), *step));
     for (step, (is_timed, keys)) in shares.iter_mut().zip(&sorts) {
         if is_sample(step, *is_timed) {
-            latest.set(keys, *step);
-        } else if let Some(like) = latest.get(keys).or_else(|| first.get(keys)).filter(|_| !is_timed) {
+            latest.set(keys, ns(step), *step);
+        } else if let Some(like) =
+            latest.get(keys, ns(step)).or_else(|| first.get(keys, ns(step))).filter(|_| !is_timed)
+        {
             let parts = [like.compute_ms, like.hidden_ms, like.exposed_ms, like.graphs_ms];
             [step.compute_ms, step.hidden_ms, step.exposed_ms, step.graphs_ms] =
                 parts.map(|ms| ms * step.step_ms / like.step_ms);

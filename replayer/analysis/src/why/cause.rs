@@ -21,6 +21,7 @@ pub enum Kind {
     Pauses,
     InputWait,
     SlowTransfers,
+    UntimedDelays,
     ExposedCommunication,
 }
 
@@ -92,6 +93,7 @@ impl Kind {
             Self::Pauses => "pauses",
             Self::InputWait => "input_wait",
             Self::SlowTransfers => "slow_transfers",
+            Self::UntimedDelays => "untimed_delays",
             Self::ExposedCommunication => "exposed_communication",
         }
     }
@@ -119,6 +121,7 @@ impl Kind {
                 "Raise the DataLoader's num_workers and prefetch_factor, set persistent_workers, or move the data nearer."
             }
             Self::SlowTransfers => "Check these hosts' links and NICs, and what else used the network in these steps.",
+            Self::UntimedDelays => "Record with --timing on, which times every step, to see where.",
             Self::ExposedCommunication => {
                 "Overlap these ops with compute, or send fewer bytes. `replay --backend sim` tries another network."
             }

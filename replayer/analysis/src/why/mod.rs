@@ -19,6 +19,7 @@ mod slow_ranks;
 mod slow_transfers;
 mod study;
 mod unseen_waits;
+mod untimed_delays;
 
 pub use cause::{Cause, Kind, listed, some_ranks};
 use commtrace_model::{Job, StepRange};
@@ -102,7 +103,8 @@ fn explain(job: &Job, measured: &Measured, most_ops: usize) -> Result<Why, Strin
         let [window, all] = [window, all].map(|it| format!("{}..{}", it.start, it.end.unwrap_or(0)));
         notes.push(format!("steps {window} stand for steps {all}; --steps chooses others, or more"));
     }
-    if study.error() > MOST_ERROR {
+    let untimed_ms: f64 = causes.iter().filter(|it| it.kind == Kind::UntimedDelays).map(|it| it.gain_ms).sum();
+    if study.error() - untimed_ms / study.mean_ms() > MOST_ERROR {
         notes.push("the simulation of the job as it ran is over 5% off, so take the gains as rough".to_owned());
     }
     Ok(Why {
@@ -154,6 +156,14 @@ impl Study<'_> {
 
     /// With what they win together.
     fn causes(&self) -> (Vec<Cause>, f64) {
+        let ((mut causes, gain_ms), untimed) = (self.simulated_causes(), untimed_delays::cause(self));
+        let gain_ms = gain_ms + untimed.as_ref().map_or(0.0, |it| it.gain_ms);
+        causes.extend(untimed);
+        (causes, gain_ms)
+    }
+
+    /// The same for those that are edits.
+    fn simulated_causes(&self) -> (Vec<Cause>, f64) {
         let (mut edits, mut gaps) = self.first_edits();
         edits.extend([pauses::edit, balance::stages, balance::work].iter().filter_map(|find| find(self, &mut gaps)));
         edits.extend(slow_transfers::edit(self));

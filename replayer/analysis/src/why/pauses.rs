@@ -13,7 +13,7 @@ use crate::findings::words::duration;
 /// A step must be longer by this share of a step, and by so many standard deviations. Half of the share must be in one
 /// gap.
 const LEAST_OF_A_STEP: f64 = 0.05;
-const DEVIATIONS: f64 = 6.0;
+pub(super) const DEVIATIONS: f64 = 6.0;
 
 /// The gaps that have a pause, each with its length without.
 fn find(study: &Study<'_>, gaps: &Gaps, rank: Rank) -> Vec<(Rank, usize, u64)> {

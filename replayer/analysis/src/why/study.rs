@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use commtrace_model::sim::{Scenario, Start, TimedOutcome};
-use commtrace_model::{Clocks, History, Job, Options, Pace, Plan, StepRange, Transfers};
+use commtrace_model::sim::{Happening, Scenario, Start, TimedOutcome};
+use commtrace_model::{CallId, Clocks, History, Job, Options, Pace, Plan, StepRange, Transfers};
 use commtrace_schemas::Rank;
 use rayon::prelude::*;
 
@@ -32,8 +32,8 @@ pub(crate) struct Study<'a> {
     pub(super) steps: Range<usize>,
     pub(super) step_time: StepTime,
     starts: Vec<Start>,
-    /// By rank, whether its steps have times.
-    is_timed: Vec<bool>,
+    /// By rank, those of its steps that have times.
+    steps_ms: Vec<Vec<f64>>,
     recorded: OnceLock<TimedOutcome>,
     /// The ranks that had waiting cut out of their gaps.
     waiters: Vec<Rank>,
@@ -125,7 +125,8 @@ impl<'a> Study<'a> {
                 times.map_or([0; 2], |times| times.map(|t_ns| t_ns.max(first_ns).abs_diff(first_ns)));
             Start { host_ns, streams_ns }
         };
-        let is_timed = Vec::from_iter(stretches.iter().map(|it| it.as_ref().is_some_and(|it| !it.steps_ms.is_empty())));
+        let steps_ms = Vec::from_iter(stretches.into_iter().map(|it| it.map(|it| it.steps_ms).unwrap_or_default()));
+        let is_timed = Vec::from_iter(steps_ms.iter().map(|steps| !steps.is_empty()));
         let (peers, starts) = (Peers::of(job, &plan, &is_timed), aligned.into_iter().map(start).collect());
         let (recorded, waiters, uncut_ms) = Default::default();
         let mut study = Self {
@@ -137,7 +138,7 @@ impl<'a> Study<'a> {
             steps,
             step_time,
             starts,
-            is_timed,
+            steps_ms,
             recorded,
             waiters,
             uncut_ms,
@@ -161,31 +162,70 @@ impl<'a> Study<'a> {
         self.step_time.step_ms.unwrap_or(0.0) * 1e6
     }
 
-    fn run(&self, edits: &[&Edit]) -> TimedOutcome {
+    fn run(&self, edits: &[&Edit], observe: impl FnMut(u64, Rank, Happening)) -> TimedOutcome {
         let mut gaps = self.table.recorded.clone();
         edits.iter().for_each(|edit| edit.apply(&mut gaps));
         let transfers = edits.iter().find_map(|edit| edit.transfers.as_ref()).unwrap_or(&self.transfers);
         Scenario { plan: &self.plan, transfers, gaps: Some(&gaps), nodes: None, starts: Some(&self.starts) }
-            .run(|_, _, _| {})
+            .run(observe)
     }
 
     /// The run without edits.
     pub(super) fn recorded(&self) -> &TimedOutcome {
-        self.recorded.get_or_init(|| self.run(&[]))
+        self.recorded.get_or_init(|| self.run(&[], |_, _, _| {}))
     }
 
     /// The mean step of a run.
     fn step_ms(&self, run: &TimedOutcome) -> f64 {
-        let ranks = run.ends_ns.iter().zip(&self.starts).zip(&self.is_timed).filter(|(_, is_timed)| **is_timed);
+        let ranks = run.ends_ns.iter().zip(&self.starts).zip(&self.steps_ms).filter(|(_, steps)| !steps.is_empty());
         let times = ranks.map(|((end_ns, start), _)| end_ns.saturating_sub(start.streams_ns) as f64);
         times.clone().sum::<f64>() / (times.count() * self.steps.len()) as f64 / 1e6
+    }
+
+    /// Which of its steps a call is in, counted from the first.
+    pub(super) fn step_of(&self, rank: Rank, call: CallId) -> Option<usize> {
+        let step = self.job.rank(rank).step_of(call);
+        self.steps.contains(&step).then(|| step - self.steps.start)
+    }
+
+    /// Each step on the mean rank of those that have times for all. A simulated one ends with its mark or its last op.
+    pub(super) fn real_and_simulated_ms(&self) -> Option<Vec<[f64; 2]>> {
+        let (ranks, steps) = (self.job.ranks.len(), self.steps.len());
+        let (mut ends_ns, mut marks) = (vec![vec![0; steps]; ranks], vec![0; ranks]);
+        self.run(&[], |now_ns, rank, happening| {
+            let step = match happening {
+                Happening::Step(_, _, false) => {
+                    marks[rank.index()] += 1;
+                    Some(marks[rank.index()] - 1)
+                }
+                Happening::Done(launch, _) => self.step_of(rank, self.plan.program(rank).launch(launch).call),
+                Happening::Drained => Some(steps - 1),
+                _ => None,
+            };
+            if let Some(end_ns) = step.and_then(|step| ends_ns[rank.index()].get_mut(step)) {
+                *end_ns = now_ns;
+            }
+        });
+        let whole = Vec::from_iter((0..ranks).filter(|&rank| self.steps_ms[rank].len() == steps));
+        let mut means = vec![[0.0; 2]; steps];
+        for &rank in &whole {
+            let mut last_ns = self.starts[rank].streams_ns;
+            for (([real, simulated], real_ms), &end_ns) in
+                means.iter_mut().zip(&self.steps_ms[rank]).zip(&ends_ns[rank])
+            {
+                *real += real_ms / whole.len() as f64;
+                *simulated += end_ns.saturating_sub(last_ns) as f64 / 1e6 / whole.len() as f64;
+                last_ns = last_ns.max(end_ns);
+            }
+        }
+        (!whole.is_empty()).then_some(means)
     }
 
     pub(super) fn gain_ms(&self, edits: &[&Edit]) -> f64 {
         if edits.is_empty() {
             return 0.0;
         }
-        let edited_ms = self.step_ms(&self.run(edits));
+        let edited_ms = self.step_ms(&self.run(edits, |_, _, _| {}));
         (self.step_ms(self.recorded()) - edited_ms).clamp(0.0, self.mean_ms())
     }
 
@@ -212,7 +252,7 @@ impl<'a> Study<'a> {
             (untimed > 0).then(|| format!("no transfer time is known for {}", count(untimed, "op"))),
             (borrowed > 0).then(|| {
                 let all = ops.clone().count();
-                format!("{borrowed} of {all} ops have the GPU's times of a timed one like them, so a rare delay there is not seen")
+                format!("{borrowed} of {all} ops have the GPU's times of a timed one like them, so a rare delay there has no rank or line")
             }),
             ops.clone()
                 .any(|op| op.is_in_graph)

@@ -36,7 +36,9 @@ impl Lowering<'_> {
     pub(super) fn compute_in_graph(&mut self, call: Call<'_>, is_after: bool) {
         let Some((run, pace)) = call.graph_run().zip(self.options.pace.as_ref()) else { return };
         let place = call.id.index() - call.segment.range().start + usize::from(is_after);
-        let Some(ns) = self.graph_gaps.of_launch(call.segment).map(|gaps| gaps[place]).filter(|&ns| ns > 0) else {
+        let Some(ns) =
+            self.graph_gaps.of_launch(self.history, call.segment).map(|gaps| gaps[place]).filter(|&ns| ns > 0)
+        else {
             return;
         };
         // Whatever the pace, a graph's launches keep one shape.

@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use rustc_hash::FxHashMap;
 
 use super::gaps::{Gap, measured_gaps};
-use super::samples::{Places, Samples};
+use super::samples::{Place, Places, Samples};
 use crate::{CallId, History, Job, Moment, Seen};
 
 /// The recorder times a kind of step at least once in so many.
@@ -17,9 +17,8 @@ type Sample = (Gap, usize);
 enum Found<'a> {
     /// It has nothing to do with a stream.
     Apart(Moment<'a>, Gap),
-    /// Each with the keys of its place.
-    Timed(Moment<'a>, Gap, [u64; 4]),
-    Untimed(Moment<'a>, Gap, [u64; 4]),
+    Timed(Moment<'a>, Gap, Place),
+    Untimed(Moment<'a>, Gap, Place),
 }
 
 /// The gap before each of a rank's moments, at least from so many marks on. `arrivals` is its share of
@@ -37,8 +36,8 @@ pub(crate) fn gaps<'a>(
     let first = LazyCell::new(move || {
         let mut first = Samples::default();
         for found in sort_out(job, history, arrivals, 0) {
-            if let Found::Timed(moment, gap, keys) = found {
-                first.fill(&keys, (gap, history.place_in_order(moment).0));
+            if let Found::Timed(moment, gap, place) = found {
+                first.fill(&place.keys_of_gap(), place.step_ns, (gap, history.place_in_order(moment).0));
             }
         }
         first
@@ -46,12 +45,13 @@ pub(crate) fn gaps<'a>(
     let mut latest = Samples::<Sample>::default();
     Box::new(sort_out(job, history, arrivals, marks.saturating_sub(LOOK_BACK)).map(move |found| match found {
         Found::Apart(moment, gap) => (moment, gap),
-        Found::Timed(moment, gap, keys) => {
-            latest.set(&keys, (gap, history.place_in_order(moment).0));
+        Found::Timed(moment, gap, place) => {
+            latest.set(&place.keys_of_gap(), place.step_ns, (gap, history.place_in_order(moment).0));
             (moment, gap)
         }
-        Found::Untimed(moment, gap, keys) => {
-            let sample = latest.get(&keys).or_else(|| first.get(&keys));
+        Found::Untimed(moment, gap, place) => {
+            let keys = place.keys_of_gap();
+            let sample = latest.get(&keys, place.step_ns).or_else(|| first.get(&keys, place.step_ns));
             (moment, sample.map_or(gap, |sample| borrow(gap, history.place_in_order(moment).0, sample)))
         }
     }))
@@ -78,11 +78,7 @@ fn sort_out<'a>(
                 places.of_mark()
             }
         };
-        if had_time && is_timing {
-            Found::Timed(moment, gap, place.keys_of_gap())
-        } else {
-            Found::Untimed(moment, gap, place.keys_of_gap())
-        }
+        if had_time && is_timing { Found::Timed(moment, gap, place) } else { Found::Untimed(moment, gap, place) }
     })
 }
 

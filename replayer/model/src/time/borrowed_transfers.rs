@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::GraphGaps;
-use super::samples::{Places, Samples};
+use super::samples::{Places, Samples, is_clearly_longer};
 use super::transfers::{Member, Recorded, Transfers};
 use crate::{Clocks, History, Job, MatchedOp, MatchedOpId, Options, Plan, StepRange};
 
 /// If a plan's own steps have no timed op like one, so many timed steps are tried, from among so many to either side.
 const MOST_STEPS: usize = 4;
 const FARTHEST: usize = 256;
+
+/// A timed op, and the length of its step.
+type Sample = (MatchedOpId, u64);
 
 /// By matched op, whether some rank has no times for it, but may have for others like it.
 fn borrowers(job: &Job, plan: &Plan) -> Vec<bool> {
@@ -37,13 +41,22 @@ impl Transfers {
         }
         let own = this.clone();
         let (mut latest, mut first) = (Samples::default(), own.first_samples(job, plan));
-        for (matched, keys) in with_keys(job, plan) {
-            if own.is_sample(matched) {
-                latest.set(&keys, matched.id);
-            } else if let Some(like) =
-                latest.get(&keys).or_else(|| first.get(&keys)).filter(|_| borrows[matched.id.index()])
+        // For an op that has only a clearly longer step's times so far, how long that step is.
+        let mut misfits = FxHashMap::default();
+        let mut lend = |borrows: &mut [bool], id: MatchedOpId, step_ns: u64, from: &Self, (like, like_ns): Sample| {
+            let is_better = misfits.get(&id).is_none_or(|&known_ns| is_clearly_longer(known_ns, like_ns));
+            if borrows[id.index()] && is_better && this.borrow(id, from, like, std::ptr::eq(from, &own).then_some(like))
             {
-                borrows[matched.id.index()] = !this.borrow(matched.id, &own, like, Some(like));
+                borrows[id.index()] = is_clearly_longer(like_ns, step_ns);
+                misfits.extend(borrows[id.index()].then_some((id, like_ns)));
+            }
+        };
+        for (matched, keys, step_ns) in with_keys(job, plan) {
+            if own.is_sample(matched) {
+                latest.set(&keys, step_ns, (matched.id, step_ns));
+            } else {
+                let samples = [&latest, &first].into_iter().filter_map(|it| it.get(&keys, step_ns));
+                samples.for_each(|sample| lend(&mut borrows, matched.id, step_ns, &own, sample));
             }
         }
         let lacking = borrows.iter().position(|&it| it).map(|id| plan.matched(MatchedOpId::new(id)));
@@ -54,9 +67,9 @@ impl Transfers {
             );
             let timed = Self::measured(job, &other, clocks, &borrowers(job, &other));
             first = timed.first_samples(job, &other);
-            for (matched, keys) in with_keys(job, plan) {
-                if let Some(like) = first.get(&keys).filter(|_| borrows[matched.id.index()]) {
-                    borrows[matched.id.index()] = !this.borrow(matched.id, &timed, like, None);
+            for (matched, keys, step_ns) in with_keys(job, plan) {
+                if let Some(sample) = first.get(&keys, step_ns) {
+                    lend(&mut borrows, matched.id, step_ns, &timed, sample);
                 }
             }
             if !borrows.contains(&true) {
@@ -71,9 +84,10 @@ impl Transfers {
         op.total_ns.is_some() && !op.is_in_graph
     }
 
-    fn first_samples(&self, job: &Job, plan: &Plan) -> Samples<MatchedOpId> {
+    fn first_samples(&self, job: &Job, plan: &Plan) -> Samples<Sample> {
         let mut first = Samples::default();
-        with_keys(job, plan).filter(|&(it, _)| self.is_sample(it)).for_each(|(it, keys)| first.fill(&keys, it.id));
+        let samples = with_keys(job, plan).filter(|&(it, ..)| self.is_sample(it));
+        samples.for_each(|(it, keys, step_ns)| first.fill(&keys, step_ns, (it.id, step_ns)));
         first
     }
 
@@ -100,13 +114,14 @@ impl Transfers {
     }
 }
 
-/// The matched ops that are run, each with the keys of its place on its first rank.
-fn with_keys<'a>(job: &'a Job, plan: &'a Plan) -> impl Iterator<Item = (MatchedOp<'a>, [u64; 3])> {
+/// The matched ops that are run, each with the keys of its place on its first rank, and the length of its step there.
+fn with_keys<'a>(job: &'a Job, plan: &'a Plan) -> impl Iterator<Item = (MatchedOp<'a>, [u64; 3], u64)> {
     plan.matched_ops.sequences.iter().flat_map(move |sequence| {
         let mut places = Places::default();
         plan.matched_ops.of(sequence).filter(|it| !it.skipped).filter_map(move |matched| {
             let (first, history) = matched.participants().next().map(|it| (it, job.rank(it.rank)))?;
-            Some((matched, places.of_call(history, history.call(first.call)).keys_of_op()))
+            let place = places.of_call(history, history.call(first.call));
+            Some((matched, place.keys_of_op(), place.step_ns))
         })
     })
 }

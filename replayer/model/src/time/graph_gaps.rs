@@ -1,12 +1,13 @@
 //! The compute inside graphs.
 //!
 //! A few launches of a graph have times for their ops, which the recorder took on a twin of it. What lies between those
-//! is compute, less what the twin's events cost. Every other launch has the gaps of the last such one before it.
+//! is compute, less what the twin's events cost. Every other launch [borrows](super::samples) the gaps of such a one.
 
 use commtrace_schemas::{GraphId, StreamId};
 use rustc_hash::FxHashMap;
 
-use crate::{Action, Call, History, Job, Seen, Segment};
+use super::samples::Lenders;
+use crate::{Action, Call, CallId, History, Job, Seen, Segment};
 
 /// An event takes a launch no longer than this. If a twin's launches are slower yet, they waited for other ranks.
 const MOST_EVENT_NS: u64 = 5_000;
@@ -24,6 +25,8 @@ struct TimedLaunch {
     gaps_ns: Vec<u64>,
     whole_ns: u64,
     events: u64,
+    /// Which of its graph's timed launches those after it borrow from, up to the next.
+    lenders: Lenders<usize>,
 }
 
 fn graph_of(launch: Segment<'_>) -> Option<(GraphId, usize)> {
@@ -44,18 +47,40 @@ impl GraphGaps {
             }
         }
         graphs.retain(|_, (timed, _)| !timed.is_empty());
+        for (timed, _) in graphs.values_mut() {
+            let mut lenders = Lenders::default();
+            for (index, launch) in timed.iter_mut().enumerate() {
+                lenders.set(history.step_around(CallId::new(launch.first_call)).1, index);
+                launch.lenders = lenders.clone();
+            }
+        }
         Self(graphs.into_iter().map(|(graph, (timed, plain_ns))| (graph, without_events(timed, plain_ns))).collect())
     }
 
     /// Whether an op has no times of its own, where others like it may have.
     pub fn borrows(&self, job: &Job, history: &History, call: Call<'_>) -> bool {
-        history.is_passed_over(job, call) || (call.segment.is_opaque() && self.of_launch(call.segment).is_some())
+        history.is_passed_over(job, call) || (call.segment.is_opaque() && self.knows(call.segment))
+    }
+
+    /// Whether any launch of its graph has times for its ops.
+    pub fn knows(&self, launch: Segment<'_>) -> bool {
+        graph_of(launch).is_some_and(|graph| self.0.contains_key(&graph))
     }
 
     /// The gap before each of a launch's calls, and then that at its end.
-    pub fn of_launch(&self, launch: Segment<'_>) -> Option<&[u64]> {
-        let timed = self.0.get(&graph_of(launch)?)?;
-        Some(&timed[timed.partition_point(|it| it.first_call <= launch.range().start).saturating_sub(1)].gaps_ns)
+    pub fn of_launch(&self, history: &History, launch: Segment<'_>) -> Option<&[u64]> {
+        Some(&self.timed_like(history, launch)?.gaps_ns)
+    }
+
+    /// The first call of the launch that those gaps are from, which may be this one.
+    pub fn lender(&self, history: &History, launch: Segment<'_>) -> Option<usize> {
+        Some(self.timed_like(history, launch)?.first_call)
+    }
+
+    fn timed_like(&self, history: &History, launch: Segment<'_>) -> Option<&TimedLaunch> {
+        let (timed, first_call) = (self.0.get(&graph_of(launch)?)?, launch.range().start);
+        let last = &timed[timed.partition_point(|it| it.first_call <= first_call).saturating_sub(1)];
+        Some(&timed[last.lenders.get(|| history.step_around(CallId::new(first_call)).1)?])
     }
 }
 
@@ -106,6 +131,12 @@ impl TimedLaunch {
         }
         let last_ns = over_ns.into_iter().chain(free.into_values()).max()?;
         gaps_ns.push(whole.done_ns?.saturating_sub(last_ns));
-        Some(Self { first_call, gaps_ns, whole_ns: whole.duration_ns?, events: events.max(1) })
+        Some(Self {
+            first_call,
+            gaps_ns,
+            whole_ns: whole.duration_ns?,
+            events: events.max(1),
+            lenders: Lenders::default(),
+        })
     }
 }

@@ -25,7 +25,7 @@ use commtrace_schemas::Rank;
 pub(crate) use gaps::{Gap, last_arrivals};
 pub use graph_gaps::GraphGaps;
 pub(crate) use needs::Needs;
-pub use samples::Samples;
+pub use samples::{Lenders, Samples};
 pub use spans::{Span, Spans};
 pub use stream_timings::{StreamTiming, stream_timings, stream_timings_after};
 pub use transfers::{Recorded, Transfers};

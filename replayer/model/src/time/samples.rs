@@ -1,11 +1,18 @@
 //! Under `--timing auto` only some steps have device times. A call without them borrows from the last timed call like it.
+//! Every step has its length, so a call passes over those whose steps were clearly longer than its own.
 
+use std::cell::LazyCell;
 use std::hash::BuildHasher;
 use std::mem::discriminant;
+use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
 
-use crate::{Action, Call, History, Job, Seen};
+use crate::{Action, Call, CallId, History, Job, Seen, StepMark};
+
+/// Like steps differ by up to one part in so many. That covers what timing adds to a step which the host paces.
+const NOISE: u64 = 10;
 
 impl History {
     /// Whether the recorder followed an op on the device, or the graph launch that it is in, and took no times.
@@ -19,6 +26,28 @@ impl History {
     #[inline]
     pub fn may_be_sampled(&self) -> bool {
         self.process.hook.is_some() && self.calls.has_durations()
+    }
+
+    /// The calls of the step that a call is in, and how long its stream and its host took from the first of them on. The
+    /// length is the greatest possible if the trace does not show it.
+    pub fn step_around(&self, call: CallId) -> (Range<usize>, u64) {
+        let next = self.steps.partition_point(|mark| mark.calls <= call.index());
+        let (opening, closing) = (next.checked_sub(1).map(|before| &self.steps[before]), self.steps.get(next));
+        let calls = opening.map_or(0, |mark| mark.calls)..closing.map_or(self.calls.len(), |mark| mark.calls);
+        let start_ns = opening.and_then(|mark| self.passed_ns(mark)).max(self.call(CallId::new(calls.start)).t_ns());
+        let length = || self.passed_ns(closing?)?.checked_sub(start_ns?);
+        (calls, length().unwrap_or(u64::MAX))
+    }
+
+    /// A mark that is found from the pattern of ops has a time only after a host sync.
+    fn passed_ns(&self, mark: &StepMark) -> Option<u64> {
+        match mark.seen {
+            Seen::Reaching(at) | Seen::Past(at) => mark.t_ns.max(Some(at)),
+            Seen::Never => mark.t_ns.or_else(|| {
+                let last = self.call(CallId::new(mark.calls.checked_sub(1)?));
+                last.returned_ns().filter(|_| matches!(last.action(), Action::HostSync { .. }))
+            }),
+        }
     }
 
     /// Whether a call was made while device times were taken, if it shows that.
@@ -42,12 +71,14 @@ pub(super) struct Place {
     ordinal: u32,
     /// Of the last op, which the compute around it most likely goes with.
     bytes: u64,
+    /// See [`History::step_around`].
+    pub step_ns: u64,
 }
 
 impl Place {
     /// What a call has in common with those whose op took as long, the most alike first.
     pub fn keys_of_op(self) -> [u64; 3] {
-        let (Self { sort, ordinal, bytes }, class) = (self, self.bytes.checked_ilog2());
+        let (Self { sort, ordinal, bytes, .. }, class) = (self, self.bytes.checked_ilog2());
         [hash((0, sort, ordinal, bytes)), hash((1, sort, ordinal, class)), hash((2, sort, class))]
     }
 
@@ -68,6 +99,7 @@ pub(super) struct Places {
     counts: FxHashMap<u64, u32>,
     /// The first call after the step of the last one.
     step_end: usize,
+    step_ns: u64,
     last: u64,
     bytes: u64,
 }
@@ -75,9 +107,9 @@ pub(super) struct Places {
 impl Places {
     pub fn of_call(&mut self, history: &History, call: Call<'_>) -> Place {
         if call.id.index() >= self.step_end {
-            let next = history.steps.partition_point(|mark| mark.calls <= call.id.index());
-            self.step_end = history.steps.get(next).map_or(usize::MAX, |mark| mark.calls);
+            (Range { end: self.step_end, .. }, self.step_ns) = history.step_around(call.id);
             self.counts.clear();
+            self.last = 0;
         }
         let op = call.issue().map(|issue| issue.ops[0]);
         self.bytes = op.map_or(self.bytes, |op| history.ops.size(op));
@@ -104,12 +136,49 @@ impl Places {
             sort,
             ordinal: *self.counts.entry(sort).and_modify(|count| *count += 1).or_default(),
             bytes: self.bytes,
+            step_ns: self.step_ns,
         }
     }
 }
 
-/// What timed calls have shown, by keys that tell what is like them.
-pub struct Samples<T>(FxHashMap<u64, T>);
+/// Samples of one thing, the preferred one last. Each is from a clearly longer step than the one before it, so an outlier
+/// lies on top of what is usual, and only steps that are as long borrow it.
+#[derive(Clone)]
+pub struct Lenders<T>(SmallVec<[(u64, T); 1]>);
+
+impl<T> Default for Lenders<T> {
+    fn default() -> Self {
+        Self(SmallVec::new())
+    }
+}
+
+pub(super) fn is_clearly_longer(step_ns: u64, other_ns: u64) -> bool {
+    step_ns > other_ns.saturating_add(other_ns / NOISE)
+}
+
+impl<T: Copy> Lenders<T> {
+    /// It is preferred to those before it.
+    pub fn set(&mut self, step_ns: u64, sample: T) {
+        self.0.retain(|it| is_clearly_longer(step_ns, it.0));
+        self.0.push((step_ns, sample));
+    }
+
+    /// Those before it are preferred.
+    fn fill(&mut self, step_ns: u64, sample: T) {
+        if self.0.first().is_none_or(|it| is_clearly_longer(it.0, step_ns)) {
+            self.0.insert(0, (step_ns, sample));
+        }
+    }
+
+    /// The preferred one of those that fit into a step, or else the shortest.
+    pub fn get(&self, step_ns: impl FnOnce() -> u64) -> Option<T> {
+        let ((shortest, others), step_ns) = (self.0.split_first()?, LazyCell::new(step_ns));
+        Some(others.iter().rfind(|it| !is_clearly_longer(it.0, *step_ns)).unwrap_or(shortest).1)
+    }
+}
+
+/// What timed calls have shown, by keys that tell what is like them. `step_ns` is the length of a call's step.
+pub struct Samples<T>(FxHashMap<u64, Lenders<T>>);
 
 impl<T> Default for Samples<T> {
     fn default() -> Self {
@@ -118,17 +187,17 @@ impl<T> Default for Samples<T> {
 }
 
 impl<T: Copy> Samples<T> {
-    /// It replaces those before it.
-    pub fn set(&mut self, keys: &[u64], sample: T) {
-        self.0.extend(keys.iter().map(|&key| (key, sample)));
+    /// It is preferred to those before it.
+    pub fn set(&mut self, keys: &[u64], step_ns: u64, sample: T) {
+        keys.iter().for_each(|&key| self.0.entry(key).or_default().set(step_ns, sample));
     }
 
-    /// It counts only where there is none yet.
-    pub fn fill(&mut self, keys: &[u64], sample: T) {
-        keys.iter().for_each(|&key| _ = self.0.entry(key).or_insert(sample));
+    /// Those before it are preferred.
+    pub fn fill(&mut self, keys: &[u64], step_ns: u64, sample: T) {
+        keys.iter().for_each(|&key| self.0.entry(key).or_default().fill(step_ns, sample));
     }
 
-    pub fn get(&self, keys: &[u64]) -> Option<T> {
-        keys.iter().find_map(|key| self.0.get(key)).copied()
+    pub fn get(&self, keys: &[u64], step_ns: u64) -> Option<T> {
+        keys.iter().find_map(|key| self.0.get(key))?.get(|| step_ns)
     }
 }
