@@ -264,6 +264,13 @@ impl Tally {
         }
     }
 
+    /// Adds to a `source` record that is yet to be observed what it repeats of its op.
+    pub fn complete(&self, source: &mut Source) {
+        if let Some(op) = self.unresolved.iter().find(|op| op.is_named_by(source)) {
+            (source.is_send, source.tag) = (!op.received, op.tag);
+        }
+    }
+
     fn resolve(&mut self, source: &Source) -> Option<()> {
         let ((pg_id, traffic, digest), times) = if let Some(graph) = source.graph {
             let body = self.bodies.get_mut(&graph)?;
@@ -274,8 +281,9 @@ impl Tally {
             (op.with(source.peer), body.launches)
         } else {
             let at = self.unresolved.iter().position(|op| op.is_named_by(source));
-            // One from before the point at which reading started is most likely a receive with the default tag.
-            let earlier = Unresolved { key: source.key, member: 0, tag: 0, received: true, digest: None };
+            // It may be from before the point at which reading started.
+            let earlier =
+                Unresolved { key: source.key, member: 0, tag: source.tag, received: !source.is_send, digest: None };
             (at.map(|at| self.unresolved.remove(at)).or(self.was_reset.then_some(earlier))?.with(source.peer), 1)
         };
         (0..times).for_each(|_| traffic.sequence(self.groups.entry(pg_id).or_default()).append(1, digest));

@@ -69,11 +69,25 @@ fn a_receive_from_any_source_counts_once_its_sender_is_known() {
 }
 
 #[test]
+fn a_source_says_enough_of_its_op_for_a_reader_who_starts_between_them() {
+    for (kind, tag, counts) in [(OpKind::Send, 0, (1, 0)), (OpKind::Recv, 5, (0, 1))] {
+        let message = Op { tag, ..op(1, kind) };
+        let mut source = Source { key: message.key, peer: Rank(2), ..Source::default() };
+        let writer = tally([message.into()]);
+        writer.complete(&mut source);
+        let channel = tally([writer.counts().into(), source.into()]).counts().groups[0].channels[0].clone();
+        assert_eq!((channel.peer, channel.tag, (channel.sent, channel.received)), (Rank(2), tag, counts));
+    }
+}
+
+#[test]
 fn a_captured_send_counts_for_earlier_launches_too_once_its_peer_is_known() {
     let (graph, launch) = (Some(GraphId(0)), || Record::from(GraphLaunch::default()));
     let send =
         |member, peer| Op { graph, peer, member: Some(member), in_count: Some(member.into()), ..op(1, OpKind::Send) };
-    let source = |member| Record::from(Source { key: send(0, None).key, peer: Rank(1), member: Some(member), graph });
+    let source = |member| {
+        Record::from(Source { key: send(0, None).key, peer: Rank(1), member: Some(member), graph, ..Source::default() })
+    };
     let body = |peer| [GraphCapture::default().into(), send(0, peer).into(), send(1, peer).into()];
     let known = tally(body(Some(Rank(1))).into_iter().chain([launch(), launch()])).counts();
     assert_eq!(tally(body(None).into_iter().chain([source(1), source(0), launch(), launch()])).counts(), known);

@@ -259,6 +259,8 @@ def test_a_shard_that_has_dropped_its_oldest_ops_still_pairs_sends_with_receives
     """
     run(*job(script, COMMTRACE_MAX_SIZE="512KiB"))
     assert verdicts(tmp_path) == []
+    said = [{it.get("is_send", False) for it in rank.events("source")} for rank in commtrace.load(tmp_path).ranks]
+    assert said == [{True}, {False}]
     report = replay(tmp_path, "cpu", "--verify", "--pace", "none")
     assert report["status"] == "completed"
     assert 1000 < report["ops_replayed"] < 30000

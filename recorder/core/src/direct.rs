@@ -66,8 +66,10 @@ impl Recorder {
     pub fn peer_found(&self, ticket: &Ticket, member: Option<u32>, peer: Rank) {
         let state = &mut *self.state();
         let group = &state.groups[ticket.key.pg_id.index()];
-        if let Some(peer) = group.global(peer) {
-            state.log.write(group.world, None, &Source { key: ticket.key, peer, member, graph: ticket.graph }.into());
+        if let Some((peer, shard)) = group.global(peer).zip(state.log.shard(group.world)) {
+            let mut source = Source { key: ticket.key, peer, member, graph: ticket.graph, ..Source::default() };
+            shard.writer.tally().complete(&mut source);
+            state.log.write(group.world, None, &source.into());
         }
     }
 }

@@ -134,7 +134,7 @@ fn a_tail_pairs_captured_messages_whose_peers_came_after_the_first_launches() {
         let op = Op { key, graph, kind: [OpKind::Send, OpKind::Recv][rank as usize], ..Op::default() };
         let mut records = vec![Record::from(GraphCapture::default()), op.into()];
         records.extend(std::iter::repeat_n(GraphLaunch::default().into(), 20_000));
-        records.insert(3 + 5 * rank as usize, Source { key, peer: Rank(1 - rank), member: None, graph }.into());
+        records.insert(3 + 5 * rank as usize, Source { key, peer: Rank(1 - rank), graph, ..Source::default() }.into());
         (Rank(rank), records.into_iter().map(Entry::untimed).collect())
     };
     let groups = vec![Group { ranks: vec![Rank(0), Rank(1)], ..Group::default() }];

@@ -60,6 +60,10 @@ records! {
         member: Option<u32>,
         /// The graph into which the op was captured. It then holds for all launches, earlier ones too.
         graph: Option<GraphId>,
+        /// Whether the op is a send. It is for a reader who starts after the op, and may be left out in a graph.
+        is_send: bool,
+        /// The op's tag, likewise.
+        tag: i64,
     }
 
     /// A communicator has been created, or connected by its first use. The record's time is the end of that.

@@ -167,6 +167,28 @@ fn a_pipeline_that_is_never_empty_loses_single_ops_of_its_batches_and_graphs() {
 }
 
 #[test]
+fn messages_whose_peers_come_later_are_paired_wherever_the_records_begin() {
+    for (batch, tag) in [(1, 0), (1, 5), (3, 0)] {
+        let trace = job(2, "gloo", |log, rank| {
+            for round in 0..60 {
+                let (is_send, peer) = (rank == 0, Rank(1 - rank));
+                let op = log.op(WORLD, if is_send { OpKind::Send } else { OpKind::Recv }, None);
+                let members = (0..batch).map(|member| (batch > 1).then_some(member));
+                for member in members.clone() {
+                    let count = u64::from(1 + (round * batch + member.unwrap_or(0)) % 7);
+                    let [in_count, out_count] = [op.in_count, op.out_count].map(|it| it.map(|it| it * count));
+                    log.put(Op { member, tag, in_count, out_count, ..op.clone() });
+                }
+                members.for_each(|member| log.put(Source { key: op.key, peer, member, is_send, tag, graph: None }));
+                log.put(Return::default());
+                log.wait(op.key, None);
+            }
+        });
+        cut_everywhere(&trace);
+    }
+}
+
+#[test]
 fn a_server_that_receives_from_any_source_lines_up_with_its_slower_clients() {
     let trace = job(3, "gloo", |log, rank| {
         for client in (0..60).map(|round| 1 + u32::from(round % 3 == 0)) {

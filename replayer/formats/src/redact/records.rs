@@ -62,7 +62,7 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Compute(it) => rebuilt!(Compute from it; kept: duration_ns stream thread;).into(),
         Record::Done(it) => done(aliases, it).into(),
         Record::Waited(it) => rebuilt!(Waited from it; kept: key stalled_ns reached_ns;).into(),
-        Record::Source(it) => rebuilt!(Source from it; kept: key peer member graph;).into(),
+        Record::Source(it) => rebuilt!(Source from it; kept: key peer member graph is_send tag;).into(),
         Record::Communicator(it) => rebuilt!(Communicator from it; kept: pg_id duration_ns memory_bytes peer;).into(),
         Record::Clock(it) => rebuilt!(Clock from it; kept: offset_ns error_ns;).into(),
         Record::Counts(it) => counts(it).into(),

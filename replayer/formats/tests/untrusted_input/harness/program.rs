@@ -217,7 +217,9 @@ impl Choices<'_> {
                     .into()
             }
             39 => {
-                Source { key: self.key(), peer: self.rank(), member: self.rarely(Self::id), graph: self.graph() }.into()
+                let (key, peer, member, graph) = (self.key(), self.rank(), self.rarely(Self::id), self.graph());
+                let (is_send, tag) = (self.flag(), self.rarely(Self::number).unwrap_or(0).cast_signed());
+                Source { key, peer, member, graph, is_send, tag }.into()
             }
             40 => {
                 let (duration_ns, memory_bytes) = (self.mostly(Self::number), self.mostly(Self::number));

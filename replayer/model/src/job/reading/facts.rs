@@ -1,10 +1,27 @@
 //! Takes in the rarer records, which are no calls.
 
-use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Handling, Lost, Record, Source};
+use commtrace_schemas::tally::counted_tag;
+use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Handling, Lost, PgId, Rank, Record, Source};
 
 use super::{Reader, Sort};
 use crate::CallId;
 use crate::job::template::State;
+
+/// What a `source` record says of its op.
+#[derive(Clone, Copy)]
+pub(super) struct Message {
+    pg_id: PgId,
+    pub peer: Rank,
+    is_send: bool,
+    /// As it is counted.
+    tag: u8,
+}
+
+impl Message {
+    fn of(&Source { key, peer, is_send, tag, .. }: &Source) -> Self {
+        Self { pg_id: key.pg_id, peer, is_send, tag: counted_tag(tag) as u8 }
+    }
+}
 
 impl Reader<'_> {
     pub(super) fn add_fact(&mut self, Entry { t_ns, record }: Entry) {
@@ -72,12 +89,12 @@ impl Reader<'_> {
         (self.data.end, self.data.is_cut_off) = (End::unknown(reason), true);
     }
 
-    fn add_source(&mut self, source @ &Source { key, peer, member, graph }: &Source) -> Option<()> {
+    fn add_source(&mut self, source @ &Source { key, peer, member, graph, .. }: &Source) -> Option<()> {
         let (key, member) = (self.keys.key(key), member.unwrap_or(0));
         let eager = self.find_op(key).filter(|it| graph.is_none() && self.rows[it.row as usize].sort == Sort::Issue);
         match eager {
-            Some(target) => self.sources.push((target.row, member, peer)),
-            None if graph.is_none() && !self.graphs.has_captured(key) => self.count_earlier(source),
+            Some(target) => self.sources.push((target.row, member, Message::of(source))),
+            None if graph.is_none() && !self.graphs.has_captured(key) => self.count_earlier(Message::of(source)),
             None => {
                 self.ops.ops.amend(self.graphs.captured_op(graph, key, member)?, |op| op.peer = op.peer.or(Some(peer)))
             }
@@ -85,18 +102,18 @@ impl Reader<'_> {
         Some(())
     }
 
-    /// An op from before the records had no peer yet, and so is not in their counts. Most likely it is a plain receive.
-    fn count_earlier(&mut self, &Source { key, peer, .. }: &Source) {
+    /// An op from before the records had no peer yet, and so is not in their counts.
+    pub(super) fn count_earlier(&mut self, Message { pg_id, peer, is_send, tag }: Message) {
         if !self.has_counts {
             return;
         }
         let groups = &mut self.data.before.groups;
-        if groups.iter().all(|group| group.pg_id != key.pg_id) {
-            groups.push(GroupCounts { pg_id: key.pg_id, ..GroupCounts::default() });
+        if groups.iter().all(|group| group.pg_id != pg_id) {
+            groups.push(GroupCounts { pg_id, ..GroupCounts::default() });
         }
-        let channels = groups.iter_mut().filter(|group| group.pg_id == key.pg_id).map(|group| &mut group.channels);
-        channels
-            .take(1)
-            .for_each(|channels| channels.push(ChannelCounts { peer, received: 1, ..ChannelCounts::default() }));
+        if let Some(group) = groups.iter_mut().find(|group| group.pg_id == pg_id) {
+            let (sent, received) = (is_send.into(), (!is_send).into());
+            group.channels.push(ChannelCounts { peer, sent, received, tag: tag.into(), ..ChannelCounts::default() });
+        }
     }
 }

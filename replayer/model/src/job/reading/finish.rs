@@ -6,6 +6,7 @@ use std::sync::Arc;
 use commtrace_schemas::Op;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::facts::Message;
 use super::graphs::Graphs;
 use super::tables::OpTable;
 use super::{Reader, Row, Sort};
@@ -84,7 +85,8 @@ impl Reader<'_> {
             next += count;
             [(count > 0).then_some((next - count) as u64)]
         }));
-        let (mut members, mut sources) = (members.into_iter().peekable(), sources.into_iter().peekable());
+        let (mut members, mut sources) =
+            (members.into_iter().peekable(), sources.chunk_by(|a, b| a.0 == b.0).peekable());
         let (mut ops, mut with_peer) = (Vec::new(), FxHashMap::default());
         let mut batches = FxHashMap::<u32, FxHashMap<Vec<_>, u32>>::default();
         for index in 0..self.rows.len() as u32 {
@@ -100,8 +102,16 @@ impl Reader<'_> {
             while let Some(member) = members.next_if(|member| member.row == index) {
                 ops.push(member.op);
             }
-            while let Some((_, member, peer)) = sources.next_if(|&(row, ..)| row == index) {
-                if let Some(id) = ops.get_mut(member as usize).filter(|id| self.ops.ops.shape(**id).peer.is_none()) {
+            let own = sources.next_if(|it| it[0].0 == index).unwrap_or_default();
+            // The records may begin inside a batch.
+            let named = own.iter().map(|&(_, member, _)| member as usize + 1).max().filter(|_| self.has_counts);
+            let gone = named.unwrap_or(0).saturating_sub(ops.len());
+            for &(_, member, message @ Message { peer, .. }) in own {
+                let Some(member) = (member as usize).checked_sub(gone) else {
+                    self.count_earlier(message);
+                    continue;
+                };
+                if let Some(id) = ops.get_mut(member).filter(|id| self.ops.ops.shape(**id).peer.is_none()) {
                     *id = *with_peer.entry((*id, peer)).or_insert_with(|| {
                         let op = Op { peer: Some(peer), ..self.ops.ops.shape(*id).clone() };
                         self.ops.intern(OpTable::shape(self.shared, &op))

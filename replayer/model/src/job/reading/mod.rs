@@ -107,8 +107,8 @@ pub(super) struct Reader<'a> {
     /// The latest call outside a graph that recorded each event.
     events: FxHashMap<EventId, u32>,
     members: Vec<Member>,
-    /// What `source` records say: a row, a member and its peer.
-    sources: Vec<(u32, u32, Rank)>,
+    /// What `source` records say: a row, a member and what it is.
+    sources: Vec<(u32, u32, facts::Message)>,
     has_incomplete_ops: bool,
     created: Vec<PgId>,
     marks: Vec<(Step, StepMark)>,
