@@ -9,11 +9,13 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Encoder;
-use crate::{Done, Op, Record, Return, ThreadId, Wait};
+use crate::{Done, EventRecord, Op, Record, Return, StreamWait, ThreadId, Wait};
 
 /// The record type of a repeat.
 pub(crate) const REPEAT: u64 = 0;
 const RETURN: u64 = 22;
+const EVENT_RECORD: u64 = 28;
+const STREAM_WAIT: u64 = 29;
 /// It bounds what a few bytes can be read into.
 const MOST_SPLITS: usize = 64;
 
@@ -61,12 +63,17 @@ impl RepeatEncoder {
             }
             self.remember(seq, fingerprint, record);
         }
-        match *record {
-            Record::Return(Return { thread, failed: false }) => {
-                bytes.extend_from_slice(self.come_back(t_ns, thread).bytes())
+        let numbers = match *record {
+            Record::Return(Return { thread, failed: false }) => self.come_back(t_ns, thread),
+            Record::EventRecord(EventRecord { event, stream, thread, graph: None }) => {
+                self.of_event(EVENT_RECORD, t_ns, [event.0, stream.0, thread.0])
             }
-            _ => self.write_in_full(t_ns, record, bytes),
-        }
+            Record::StreamWait(StreamWait { event, stream, thread, graph: None }) => {
+                self.of_event(STREAM_WAIT, t_ns, [event.0, stream.0, thread.0])
+            }
+            _ => return self.write_in_full(t_ns, record, bytes),
+        };
+        bytes.extend_from_slice(numbers.bytes());
     }
 
     /// What a record that has just been encoded can be repeated as.
@@ -96,6 +103,14 @@ impl RepeatEncoder {
         Numbers::new(RETURN, self.plain.advance(t_ns), &[thread.0.into()][..usize::from(thread.0 != 0)])
     }
 
+    /// Encodes a record of an event, a stream and a thread. FSDP2 makes several for each op.
+    #[inline]
+    fn of_event(&mut self, code: u64, t_ns: Option<u64>, fields: [u32; 3]) -> Numbers {
+        self.literals += 1;
+        let last = fields.iter().rposition(|&field| field != 0).unwrap_or(0);
+        Numbers::new(code, self.plain.advance(t_ns), &fields.map(i64::from)[..=last])
+    }
+
     // These two stand apart so that the code for a repeat, which the job runs between other work, is short.
     #[inline(never)]
     fn remember(&mut self, seq: u64, fingerprint: u64, record: &Record) {
@@ -110,7 +125,7 @@ impl RepeatEncoder {
     }
 }
 
-/// A record of a time and at most two integers, encoded as serde would in a fraction of its time.
+/// A record of a time and at most three integers, encoded as serde would in a fraction of its time.
 pub(crate) struct Numbers {
     bytes: [u8; 40],
     len: usize,
@@ -205,4 +220,31 @@ fn seq_of(record: &mut Record) -> Option<&mut u64> {
 /// Whether there can be a repeat of it. The first of its values as a row is then its `seq`.
 pub(crate) fn may_be_repeated(record: &Record) -> bool {
     identify(record).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{EventId, StreamId};
+
+    #[test]
+    fn records_of_a_few_numbers_have_the_bytes_that_serde_gives() {
+        let (mut quick, mut plain) = (RepeatEncoder::default(), Encoder::default());
+        let values = [0, 1, 127, 128, 256, 65_536, u32::MAX];
+        for (t_ns, at) in [None, Some(u64::MAX / 3), Some(5)].into_iter().cycle().zip(0..values.len().pow(3)) {
+            let [event, stream, thread] = [1, 7, 49].map(|unit| values[at / unit % values.len()]);
+            let (event, stream, thread, graph) = (EventId(event), StreamId(stream), ThreadId(thread), None);
+            let records: [Record; 3] = [
+                EventRecord { event, stream, thread, graph }.into(),
+                StreamWait { event, stream, thread, graph }.into(),
+                Return { thread, failed: false }.into(),
+            ];
+            for record in records {
+                let (mut found, mut expected) = (Vec::new(), Vec::new());
+                quick.encode(t_ns, &record, &mut found);
+                plain.encode(t_ns, &record, &mut expected);
+                assert_eq!(found, expected, "{record:?}");
+            }
+        }
+    }
 }
