@@ -29,6 +29,8 @@ STEP_BAR, BYTES_BAR, GROWTH_BAR = 0.01, 64, 1 << 20
 # The first steps of a job allocate, and DDP rebuilds its buckets.
 WARM_UP_STEPS = 3
 LONG_JOB_STEPS = 512
+# A recording writes its call stacks once, and goes by the pace of its last four steps.
+SETTLING_STEPS = 4
 
 
 def verdict(bar: str, holds: bool) -> bool:
@@ -91,12 +93,10 @@ def step(args: argparse.Namespace) -> bool:
 
         def block(is_recorded: bool, pair: int) -> float:
             with commtrace.record(folder) if is_recorded else contextlib.nullcontext():
-                # A recording writes its call stacks once, and times all of its first steps. Each block goes on where
-                # the last left off in a long job.
-                marked_step()
+                # A recording times all of its first steps. So each block goes on where the last left off in a long job.
                 for _ in range(LONG_JOB_STEPS + pair * args.block):
                     commtrace.step()
-                return statistics.mean([marked_step() for _ in range(2 + args.block)][2:])
+                return statistics.mean([marked_step() for _ in range(SETTLING_STEPS + args.block)][SETTLING_STEPS:])
 
         orders = [(False, True) if pair % 2 else (True, False) for pair in range(args.pairs)]
         pairs = [{is_recorded: block(is_recorded, at) for is_recorded in order} for at, order in enumerate(orders)]
@@ -113,7 +113,9 @@ def step(args: argparse.Namespace) -> bool:
         plain, recorded = (statistics.mean(times) for times in zip(*pairs, strict=True))
         error = statistics.stdev(after - before for before, after in pairs) / math.sqrt(len(pairs)) / plain
         shares[name] = (recorded / plain - 1, error)
-        print(f"| {name} | {plain * 1e3:.2f} | {recorded * 1e3:.2f} | {shares[name][0]:+.2%} | {error:.2%} |")
+        print(
+            f"| {name} | {plain * 1e3:.2f} | {recorded * 1e3:.2f} | {shares[name][0]:+.2%} | {error:.2%} |", flush=True
+        )
     held = []
     for name, (share, error) in shares.items():
         doubt = " (noise could turn this)" if abs(share - STEP_BAR) < 2 * error else ""

@@ -14,6 +14,8 @@ const CALL_NS: u64 = 4_000;
 const BUDGET: u64 = 400;
 /// At least one round in 2 to this power is timed.
 const SPARSEST: u32 = 6;
+/// The budget goes by the quickest of so many last rounds. A slower one may hold a pause, which pays for nothing.
+const RECENT: usize = 4;
 /// So many of the first steps are timed, and then half as many each time that their number has doubled.
 const FIRST_STEPS: u64 = 16;
 /// The same without marks, in rounds of this many ops and launches.
@@ -75,6 +77,10 @@ pub(crate) struct Progress {
 pub(crate) struct Schedule {
     /// When the round under way began.
     began: Progress,
+    /// The densest choice that each of the last rounds could have afforded.
+    recent_shifts: [u32; RECENT],
+    /// The number of the step under way.
+    step: Option<u64>,
     /// The ops and launches so far, and how many there were at the last mark.
     issues: u64,
     marked_issues: Option<u64>,
@@ -91,10 +97,15 @@ struct Kind {
 }
 
 impl Schedule {
-    /// Whether to time the step with this number, which begins now.
+    /// Whether to time the step with this number, after a mark. It may have begun at an earlier one.
     pub fn begin_step(&mut self, number: u64, since_start: u64, now: Progress) -> bool {
         let last_step = self.issues - self.marked_issues.replace(self.issues).unwrap_or(0);
-        self.unmarked_from = self.issues + 2 * last_step + FIRST_ROUNDS * ROUND;
+        let unmarked_from = self.issues + 2 * last_step + FIRST_ROUNDS * ROUND;
+        if self.step.replace(number) == Some(number) {
+            self.unmarked_from = self.unmarked_from.max(unmarked_from);
+            return self.is_timed;
+        }
+        self.unmarked_from = unmarked_from;
         self.begin(number, ramp(since_start, FIRST_STEPS), now)
     }
 
@@ -117,7 +128,9 @@ impl Schedule {
         let began = std::mem::replace(&mut self.began, now);
         let fits =
             |shift: &u32| is_affordable(now.ticks - began.ticks, (now.t_ns - began.t_ns).saturating_mul(1 << shift));
-        self.is_timed = is_chosen(number, (0..sparsest).find(fits).unwrap_or(sparsest));
+        self.recent_shifts.rotate_left(1);
+        self.recent_shifts[RECENT - 1] = (0..sparsest).find(fits).unwrap_or(sparsest);
+        self.is_timed = is_chosen(number, self.recent_shifts.into_iter().fold(0, u32::max).min(sparsest));
         self.is_timed
     }
 
@@ -154,6 +167,26 @@ mod tests {
         let short = timed(2, |_| 0);
         let between = |from, to| short.iter().filter(|step| (from..to).contains(*step)).count();
         assert_eq!([between(0, 16), between(16, 32), between(128, 256), between(1024, 4096)], [16, 8, 8, 48]);
+    }
+
+    #[test]
+    fn a_pause_does_not_pay_for_timing_the_steps_after_it() {
+        let mut schedule = Schedule::default();
+        let is_timed = |&step: &u64| {
+            let t_ns = step * 2_000_000 + step / 3 * 1_000_000_000;
+            schedule.begin_step(step, step, Progress { t_ns, ticks: step * 128 })
+        };
+        assert_eq!((0..4096).filter(is_timed).filter(|&step| step >= 1024).count(), 48);
+    }
+
+    #[test]
+    fn a_second_mark_in_a_step_does_not_change_the_choice() {
+        let mut schedule = Schedule::default();
+        let is_timed = |&step: &u64| {
+            let at = |mark| Progress { t_ns: step * 250_000_000 + mark * 10_000, ticks: step * 128 + mark };
+            [0, 1].map(|mark| schedule.begin_step(step, step, at(mark))) == [true; 2]
+        };
+        assert_eq!((0..4096).filter(is_timed).count(), 4096);
     }
 
     #[test]
