@@ -23,6 +23,8 @@ const FIRST_RUNS: u64 = 4;
 const SPARSEST: u32 = 3;
 /// A node takes a few KiB on the device. Beyond so many, a twin is given up once it has been read.
 const MOST_NODES: usize = 1 << 14;
+/// A launch is read within this long of its end, unless the host is very busy.
+const READ_NS: u64 = 25_000_000;
 const OVERDUE_NS: u64 = 500_000_000;
 
 /// Those of all twins that can be launched.
@@ -153,7 +155,7 @@ impl Twin {
         }
         let run = number / RUN;
         let place = is_chosen(run, ramp(run, FIRST_RUNS).min(SPARSEST)).then_some(number % RUN);
-        let is_due = |(since_ns, is_same)| is_same && (place == Some(1) || is_affordable(self.points as u64, since_ns));
+        let is_due = |(since_ns, is_same)| is_same && (place == Some(1) || self.is_extra(number, since_ns));
         match usage.launchable.filter(|_| may_time) {
             Some(handle) if !is_busy && last.is_some_and(is_due) => {
                 usage.has_run = true;
@@ -163,6 +165,13 @@ impl Twin {
             Some(_) if place == Some(0) => Turn::Whole,
             _ => Turn::Plain,
         }
+    }
+
+    /// Whether a launch that comes so long after the last is timed although its run may not be chosen. Such launches go by
+    /// their number, and are far enough apart to be read: ranks that each took the next one free would have none in common.
+    fn is_extra(&self, number: u64, since_ns: u64) -> bool {
+        let period = (1 + READ_NS.div_ceil(since_ns.max(1))).next_power_of_two();
+        period <= RUN && number % period == 1 && is_affordable(self.points as u64, since_ns)
     }
 
     pub(crate) fn launched(&self, stream: Stream) {

@@ -94,6 +94,20 @@ fn a_twin_does_not_run_on_a_new_stream_or_before_it_has_been_read() {
 }
 
 #[test]
+fn slow_launches_are_timed_by_their_number_however_soon_the_last_was_read() {
+    let it = Captured::new();
+    let is_twins = |_: &u64| {
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        let (before, is_twins) = (it.ops_done().len(), it.launch(DEFAULT));
+        (0..4).for_each(|point| it.rig.gpu.complete(TWIN + point));
+        it.rig.gpu.complete(DEFAULT);
+        until(|| !is_twins || it.ops_done().len() > before);
+        is_twins
+    };
+    assert_eq!(Vec::from_iter((2..=9).filter(is_twins)), [2, 4, 6, 8]);
+}
+
+#[test]
 fn a_twin_lets_go_of_a_group_that_is_destroyed() {
     let it = Captured::new();
     assert!(lock(&it.rig.gpu.0).is_instantiated);
