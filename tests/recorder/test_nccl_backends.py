@@ -73,3 +73,12 @@ def test_the_events_of_ddps_futures_are_not_taken_for_the_jobs(record, hook):
     for rank in trace.ranks:
         assert len(rank.ops) == len(rank.waits) == len(rank.events("done")) > 3
         assert (rank.events("stream"), rank.events("stream_wait")) == ([], [])
+
+
+def test_torchs_callbacks_are_held_only_while_a_block_is_recorded(stand_in_server, tmp_path):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    result = run(forked("recorded_twice.py", *folders, ranks=1), stand_in_server | stand_in.for_torch())
+    assert result.stdout.split() == ["True", "False"] * 2
+    for folder in folders:
+        (rank,) = commtrace.load(folder).ranks
+        assert (len(rank.ops), len(rank.events("host_sync")), len(rank.events("done"))) == (1, 1, 1)

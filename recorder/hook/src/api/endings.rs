@@ -82,6 +82,7 @@ pub fn exit(status: i32) {
 pub fn finish(py: Python<'_>, failure: Option<Failure>) {
     let end = failure.map_or(End::new(EndState::Finished), Failure::into_end);
     py.detach(|| record(|session| session.recorder.finish(end)));
+    crate::torch_abi::gpu::untrace();
 }
 
 #[pyfunction]

@@ -58,7 +58,7 @@ pub fn is_traced() -> bool {
     INTERPRETER.get().is_some_and(|&ours| state().is_ok_and(|(holder, _)| holder.load(Acquire) == ours))
 }
 
-/// Takes the callbacks for good. `slots` names the virtual functions of `PyInterpreterVTable` in order.
+/// Takes the callbacks, until [`untrace`]. `slots` names the virtual functions of `PyInterpreterVTable` in order.
 ///
 /// # Safety
 ///
@@ -78,6 +78,13 @@ pub unsafe fn trace(slots: &[String]) -> Result<(), String> {
     holder.store(interpreter, Release);
     is_held.store(true, Release);
     Ok(())
+}
+
+/// Spares the job torch's calls of them, which come at each allocation too.
+pub fn untrace() {
+    if let (true, Ok((_, is_held))) = (is_traced(), state()) {
+        is_held.store(false, Release);
+    }
 }
 
 /// Calls one of the callbacks that torch holds, so that the self-test can see which of torch's own is at `slot`.
