@@ -85,6 +85,17 @@ fn time_blocked_on_the_host_is_no_gap() {
 }
 
 #[test]
+fn a_long_launch_is_the_hosts_own_time_only_after_many_ops_in_a_short_time() {
+    let cases = [(800, 100, "host 3100, op, host 3000"), (800, 1000, "host 1000, op"), (100, 100, "host 100, op")];
+    for (ops, apart, end) in cases {
+        let mut log = Log::on_gpu();
+        (0..ops).for_each(|op| _ = log.op(op * apart, false, 0).back(op * apart));
+        log.op(ops * apart, false, 0).back(ops * apart + 6000);
+        assert!(spent("nccl", log).ends_with(end), "{ops} ops, {apart} µs apart");
+    }
+}
+
+#[test]
 fn a_stream_computes_between_its_calls_and_not_while_it_waits() {
     let mut log = Log::on_gpu();
     log.at(0, Step::default()).op(100, true, 0).back(100).ran([3000, 3500, 9000]).wait(200).back(200);

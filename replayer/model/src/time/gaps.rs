@@ -11,6 +11,9 @@ use crate::{Action, Call, CallId, Clocks, History, Job, LaneId, MatchedOp, Match
 
 /// A launch that takes longer than this has stopped the host, as it does to create a communicator.
 const LONGEST_LAUNCH_NS: u64 = 5_000_000;
+/// So often torch's watchdog goes through the ops since its last round, for up to so long each. No op is launched meanwhile.
+const WATCHDOG_PERIOD_NS: u64 = 100_000_000;
+const WATCHDOG_OP_NS: u64 = 15_000;
 /// A driver stops a host that is about a thousand launches ahead, and those take at least this long.
 const FULL_QUEUE_NS: u64 = 4_000_000;
 /// Less than this on a stream is the cost of timing it, or of starting an idle one.
@@ -151,11 +154,18 @@ pub(super) fn host_times(
         Action::NewGroup | Action::DestroyGroup => (entered, left),
         _ if job.blocks_on_ops(history, call) => (entered, left),
         _ if call.issue().is_none() && !call.is_in_graph() => (entered, entered),
-        _ if inside > LONGEST_LAUNCH_NS => (entered, left),
+        _ if inside > LONGEST_LAUNCH_NS && !may_be_watchdog(history, call, entered, inside) => (entered, left),
         // Most of a launch is the framework's own work, on both sides of the library's.
         _ => (entered + inside / 2, entered + inside / 2),
     };
     (Some(made), Some(resumed))
+}
+
+/// Whether so many calls came just before a long launch that torch's watchdog explains it. That is the host's own time.
+fn may_be_watchdog(history: &History, call: Call<'_>, entered_ns: u64, inside_ns: u64) -> bool {
+    let first = call.id.index().checked_sub((inside_ns / WATCHDOG_OP_NS) as usize).filter(|_| !call.is_in_graph());
+    let first = first.map(|index| history.call(CallId::new(index))).filter(|first| !first.is_in_graph());
+    first.and_then(Call::t_ns).is_some_and(|t_ns| t_ns.saturating_add(WATCHDOG_PERIOD_NS) >= entered_ns)
 }
 
 impl Lane {
