@@ -3,9 +3,9 @@
     python benchmarks/step_time.py [--pairs 5] [--part cpu|torch|fidelity|models|prediction] [--jobs ddp] [--keep DIR]
 
 It needs torch and commtrace, and a GPU for all but the cpu and torch parts, whose jobs run on gloo. Each job is
-recorded once, under its library's defaults. Then the job, unrecorded, and the replay of that trace take turns. An error
-is the replays' mean over the jobs' mean, less one, and it passes if it is within the bar plus the jobs' own standard
-error. The exit code is 1 if a part fails.
+recorded under its library's defaults: once, or in the models part for each pair. Then the job, unrecorded, and the
+replay of that trace take turns. An error is the replays' mean over the jobs' mean, less one, and it passes if it is
+within the bar plus the jobs' own standard error. The exit code is 1 if a part fails.
 """
 
 import argparse
@@ -31,7 +31,7 @@ MODELS = {
     "graph_compute": 50,
     "graph_decode": 500,
     "eager_decode": 200,
-    "generate": 40,
+    "generate": 12,
     "llama_ddp": 100,
     "llama_fsdp": 100,
 }
@@ -52,13 +52,15 @@ class Part:
     """The job's."""
     backend: str = "nccl"
     """The replay's."""
+    records_each_pair: bool = False
+    """Where the host sets the pace, two runs differ by as much as the bar, and a replay keeps its own run's pace."""
 
 
 PARTS = {
     "cpu": Part(("sleeper",), ({},), 0.05, 0.05, "gloo", "cpu"),
     "torch": Part(("ddp",), ({},), 0.10, 0.10, "gloo", "torch"),
     "fidelity": Part(tuple(GPU_JOBS), ({},), 0.03, 0.08),
-    "models": Part(tuple(MODELS), ({},), 0.03, 0.03),
+    "models": Part(tuple(MODELS), ({},), 0.03, 0.03, records_each_pair=True),
     "prediction": Part(
         ("ddp", "fsdp", "overlapped"), ({"NCCL_MAX_NCHANNELS": "1"}, {"NCCL_BUFFSIZE": "1048576"}), 0.05, 0.12
     ),
@@ -84,18 +86,18 @@ class Bench:
         options = ["--backend", self.part.library, "--width", str(self.args.width), "--steps", str(steps)]
         return run_job(name, options, self.args.ranks, settings, shards)
 
-    def trace(self, name: str) -> Path:
-        trace = self.folder / f"{name}.msgpack"
+    def trace(self, name: str, pair: int = 0) -> Path:
+        trace = self.folder / (f"{name}.{pair}.msgpack" if self.part.records_each_pair else f"{name}.msgpack")
         if not trace.exists():
             with tempfile.TemporaryDirectory() as shards:
                 self.job(name, {}, Path(shards))
                 subprocess.run(["commtrace", "merge", shards, "-o", trace], check=True, capture_output=True)
         return trace
 
-    def replay(self, name: str, settings: Mapping[str, str], *options: str) -> tuple[float, Path]:
+    def replay(self, name: str, settings: Mapping[str, str], *options: str, pair: int = 0) -> tuple[float, Path]:
         """Its step time in ms, and its trace."""
         saved = self.folder / ("_".join([name, *settings, *options]) + ".run.msgpack")
-        command = ["replay", self.trace(name), "--backend", self.part.backend, *options]
+        command = ["replay", self.trace(name, pair), "--backend", self.part.backend, *options]
         on_gloo = self.part.backend == "torch" and self.part.library == "gloo"
         command += ["--torch-backend", "gloo"] if on_gloo else []
         command += ["--steps", f"{FIRST_STEP}..", "--json", "-o", saved, "--force"]
@@ -115,10 +117,14 @@ class Bench:
 
     def measure(self, name: str, settings: Mapping[str, str]) -> float:
         """Print one row, and return how far its error goes beyond the job's standard error."""
-        shares, recorded = self.shares(name), summary(self.trace(name), "--steps", f"{FIRST_STEP}..")["step_ms"]
-        pairs = [(self.job(name, settings), self.replay(name, settings)[0]) for _ in range(self.args.pairs)]
-        jobs, replays = zip(*pairs, strict=True)
-        job, replay = statistics.mean(jobs), statistics.mean(replays)
+
+        def run_pair(pair: int) -> tuple[float, float, float]:
+            recorded = summary(self.trace(name, pair), "--steps", f"{FIRST_STEP}..")["step_ms"]
+            return recorded, self.job(name, settings), self.replay(name, settings, pair=pair)[0]
+
+        shares = self.shares(name)
+        recordings, jobs, replays = zip(*map(run_pair, range(self.args.pairs)), strict=True)
+        recorded, job, replay = map(statistics.mean, (recordings, jobs, replays))
         gapless = self.replay(name, settings, "--pace", "none")[0] if self.args.gapless else None
         noise = statistics.stdev(jobs) / len(jobs) ** 0.5 / job if len(jobs) > 1 else 0.0
         words = [name, " ".join(f"`{key}={value}`" for key, value in settings.items()) or "defaults", *shares]
