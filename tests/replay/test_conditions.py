@@ -105,6 +105,23 @@ def test_graphs_off_runs_their_ops_one_by_one(on_stand_in, calls):
     assert (result["ops_replayed"], graph_calls(calls)) == (17, [])
 
 
+def test_a_graphs_first_gap_on_an_idle_stream_is_told_when_it_began(on_stand_in, calls):
+    program = Program(1)
+    program.op(0, "all_reduce", 8, t_ns=0)
+    program.add("graph_capture", rank=0, graph=0)
+    key = program.op(0, "all_reduce", 8, graph=0)
+    for launch in range(1, 4):
+        t_ns = launch * 10_000_000
+        program.add("host_sync", rank=0, t_ns=t_ns)
+        program.add("graph_launch", rank=0, graph=0, t_ns=t_ns)
+        program.add("done", rank=0, key=key, launch=launch, done_ns=t_ns + 2_000_000, duration_ns=1000)
+        program.add("done", rank=0, key=None, launch=launch, done_ns=t_ns + 3_000_000, duration_ns=3_000_000)
+    on_stand_in(program, status=0)
+    *_, first, last = (call["note"] for call in calls("compute_in_graph"))
+    assert (first > 0, last) == (True, 0)
+    assert [call["note"] for call in calls("compute") if call["note"]] == [first] * 3
+
+
 def test_a_kernel_is_asked_for_the_recorded_time_less_its_launch(on_stand_in, calls):
     program = Program(1)
     program.op(0, "all_reduce", 8, t_ns=0)
@@ -112,6 +129,20 @@ def test_a_kernel_is_asked_for_the_recorded_time_less_its_launch(on_stand_in, ca
     program.op(0, "all_reduce", 8, t_ns=30_000_000)
     on_stand_in(program, status=0)
     assert [call["ns"] for call in calls("compute") if call["ns"]] == [30_000_000 - 3_000]
+
+
+@pytest.mark.parametrize(
+    ("share", "gpus", "asked_us"),
+    [("processes", "a", [3100, 63_500]), ("processes", "ab", [3200, 64_000]), ("threads", "a", [3200, 64_000])],
+)
+def test_gaps_end_early_only_where_processes_take_turns(on_stand_in, calls, share, gpus, asked_us):
+    program = Program(2)
+    program.everywhere("all_reduce", 8, t_ns=0)
+    for duration_ns in (3_200_000, 64_000_000):
+        program.add("compute", rank=0, duration_ns=duration_ns, t_ns=0)
+        program.everywhere("all_reduce", 8, t_ns=0)
+    on_stand_in(program, status=0, share=share, STAND_IN_GPUS=gpus)
+    assert [call["ns"] for call in calls("compute") if call["ns"]] == [us * 1000 - 3_000 for us in asked_us]
 
 
 def test_long_gaps_are_no_hang(on_stand_in):

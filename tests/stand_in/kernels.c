@@ -68,7 +68,7 @@ static bool check(void *work, Stream *stream) {
 
 typedef struct { const char *name; Attempt *run; int arguments; } Kernel;
 static const Kernel KERNELS[] = {
-    {"compute", compute, 1}, {"compute_in_graph", compute_in_graph, 1}, {"fill", fill, 6}, {"check", check, 9}, {NULL}};
+    {"compute", compute, 4}, {"compute_in_graph", compute_in_graph, 3}, {"fill", fill, 6}, {"check", check, 9}, {NULL}};
 
 SUCCEEDS(cuModuleLoadData)
 
@@ -83,7 +83,8 @@ int cuLaunchKernel(const Kernel *kernel, int grid_x, int grid_y, int grid_z, int
                    Stream *stream, uint64_t **arguments) {
     uint64_t *values = malloc(sizeof(Span));
     for (int at = 0; at < kernel->arguments; at++) values[at] = *arguments[at];
-    if (kernel->run == compute) log_call("compute", ",\"ns\":%lu", values[0]);
+    if (kernel->run == compute) log_call("compute", ",\"ns\":%lu,\"note\":%lu", values[0], values[3]);
+    if (kernel->run == compute_in_graph) log_call("compute_in_graph", ",\"note\":%lu", values[2]);
     enqueue(stream, kernel->run, values);
     return OK;
 }

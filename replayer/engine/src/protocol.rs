@@ -66,6 +66,8 @@ pub(crate) struct Order {
     pub config: RunConfig,
     /// On `torch`, which alone knows the devices, how many ranks of the host come before.
     pub gpu: usize,
+    /// Whether another process is known to have the same GPU.
+    pub is_time_sliced: bool,
     /// The roots whose ids this worker makes.
     pub leads: Vec<Root>,
     pub torch: Option<TorchOrder>,

@@ -16,21 +16,21 @@ use super::calls::Calls;
 use super::communicator::Communicator;
 use super::compute::Computer;
 use super::cuda::{Buffer, Context, Event, Result, Stream};
-use super::graphs::{GAP_BYTES, Graphs};
+use super::graphs::{Addresses, GAP_BYTES, Graphs};
 use super::ring::Ring;
 use super::verifier::Verifier;
 use crate::data::Pool;
 use crate::executor::{Backend, Flow};
 use crate::journal::Journal;
 use crate::lanes::Lanes;
-use crate::protocol::{Ids, Report};
+use crate::protocol::{Ids, Order, Report};
 use crate::script::Script;
 use crate::soak::{RoundInputs, RoundResult};
 use crate::stretches::{Stretch, gaps_in, stretches};
 use crate::timeline::Timeline;
 use crate::wiring::Ways;
 use crate::workers::orders::Gate;
-use crate::{Ending, Error, RunConfig};
+use crate::{Ending, Error};
 
 /// The value of `last_queue` when the host's last act was no launch.
 const NO_QUEUE: u32 = u32::MAX;
@@ -78,7 +78,7 @@ impl<'a> Gpu<'a> {
         nccl: &'a Nccl,
         script: &'a Script,
         journal: &'a Journal<'a>,
-        config: RunConfig,
+        &Order { config, is_time_sliced, .. }: &Order,
         answers: Answers<'a>,
         tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
@@ -107,7 +107,7 @@ impl<'a> Gpu<'a> {
             stretches: stretches(script, !config.time_every_op && config.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
             verifier: config.verify.map(|_| Verifier::new(context, script, inputs, side_stream)).transpose()?,
-            computer: computes.then(|| Computer::new(context, side_stream)).transpose()?,
+            computer: computes.then(|| Computer::new(context, side_stream, is_time_sliced)).transpose()?,
             graphs: Graphs::default(),
             last_queue: AtomicU32::new(NO_QUEUE),
             round: AtomicU32::new(0),
@@ -178,7 +178,11 @@ impl<'a> Gpu<'a> {
 
     fn launch_graph(&self, graph: GraphId, origin: QueueId, body: &[Line], stretch: Stretch, round: u32) -> Result<()> {
         let (queue, shape) = (&self.queues[origin.index()], (graph, origin, stretch.len, gaps_in(body).count()));
-        let capture = |mut gap: u64| {
+        let first_work = body.iter().find(|line| matches!(line.instr, Instr::Launch(_) | Instr::Compute(..)));
+        let begins_with_gap = first_work.is_some_and(|line| matches!(line.instr, Instr::Compute(..)));
+        let start_ns = if begins_with_gap { Computer::start_on(queue.ring.stream)? } else { None };
+        let capture = |Addresses { gaps: mut gap, note }| {
+            let mut note = begins_with_gap.then_some(note);
             body.iter().try_for_each(|line| match (line.instr, &self.computer) {
                 (Instr::Launch(id), _) => self.call(id),
                 (Instr::Mark(mark, queue), _) => self.marks[mark.index()].record(self.stream(queue)),
@@ -186,14 +190,19 @@ impl<'a> Gpu<'a> {
                 (Instr::Compute(queue, ..), Some(computer)) => {
                     gap += GAP_BYTES;
                     // SAFETY: the graph has a time for each of its gaps there, for as long as it lives.
-                    unsafe { computer.capture(gap - GAP_BYTES, self.stream(queue)) }
+                    unsafe { computer.capture(gap - GAP_BYTES, note.take(), self.stream(queue)) }
                 }
                 _ => Ok(()),
             })
         };
-        self.graphs.prepare(shape, gaps_in(body), queue.ring.stream, capture)?;
+        let gaps_ns = gaps_in(body).map(|ns| self.computer.as_ref().map_or(ns, |computer| computer.shorten(ns)));
+        let Addresses { note, .. } = self.graphs.prepare(shape, gaps_ns, queue.ring.stream, capture)?;
         self.last_queue.store(NO_QUEUE, Relaxed);
         queue.begin(false)?;
+        if let Some((computer, start_ns)) = self.computer.as_ref().zip(start_ns) {
+            // SAFETY: the note is the graph's.
+            unsafe { computer.leave_note(note, start_ns, queue.ring.stream) }?;
+        }
         self.graphs.launch(shape, queue.ring.stream)?;
         queue.end(stretch, round)
     }

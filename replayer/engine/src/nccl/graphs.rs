@@ -19,22 +19,35 @@ struct Graph {
     ready: Handle<sys::CUgraphExec_st>,
     /// The times of its gaps differ between launches, so its kernels read them from the device.
     gaps_ns: Vec<u64>,
+    /// Those times, and after them a note of when the first gap began.
     on_device: Buffer,
+}
+
+/// Addresses on the device, which hold for as long as their graph lives.
+#[derive(Clone, Copy)]
+pub(super) struct Addresses {
+    pub gaps: u64,
+    pub note: u64,
+}
+
+impl Addresses {
+    fn of(buffer: &Buffer, gaps: usize) -> Self {
+        Self { gaps: buffer.address, note: buffer.address + gaps as u64 * GAP_BYTES }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Graphs(Mutex<FxHashMap<Shape, Graph>>);
 
 impl Graphs {
-    /// `body` queues the graph's work, beginning and ending on `stream`. It is called only to capture it, with the address
-    /// at which it will find the times of its gaps.
+    /// `body` queues the graph's work, beginning and ending on `stream`. It is called only to capture it.
     pub fn prepare(
         &self,
         shape: Shape,
         gaps_ns: impl Iterator<Item = u64> + Clone,
         stream: Stream,
-        body: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
+        body: impl FnOnce(Addresses) -> Result<()>,
+    ) -> Result<Addresses> {
         // A capture can hang, and so must not hold the lock that `destroy` needs.
         let is_new = !self.0.lock().contains_key(&shape);
         if is_new {
@@ -43,11 +56,12 @@ impl Graphs {
         }
         let mut graphs = self.0.lock();
         let graph = graphs.get_mut(&shape).ok_or("the run is over")?;
-        if graph.gaps_ns.iter().copied().eq(gaps_ns.clone()) {
-            return Ok(());
+        if !graph.gaps_ns.iter().copied().eq(gaps_ns.clone()) {
+            graph.gaps_ns = gaps_ns.collect();
+            let bytes = Vec::from_iter(graph.gaps_ns.iter().chain([&0]).flat_map(|ns| ns.to_ne_bytes()));
+            graph.on_device.enqueue_write(&bytes, stream)?;
         }
-        graph.gaps_ns = gaps_ns.collect();
-        graph.on_device.enqueue_write(&Vec::from_iter(graph.gaps_ns.iter().flat_map(|ns| ns.to_ne_bytes())), stream)
+        Ok(Addresses::of(&graph.on_device, shape.3))
     }
 
     pub fn launch(&self, shape: Shape, stream: Stream) -> Result<()> {
@@ -67,14 +81,14 @@ impl Graphs {
 }
 
 impl Graph {
-    fn capture(gaps: usize, stream: Stream, body: impl FnOnce(u64) -> Result<()>) -> Result<Self> {
+    fn capture(gaps: usize, stream: Stream, body: impl FnOnce(Addresses) -> Result<()>) -> Result<Self> {
         let (mut graph, mut ready) = (null_mut(), null_mut());
-        let on_device = Buffer::zeroed(gaps.max(1) * GAP_BYTES as usize, stream)?;
+        let on_device = Buffer::zeroed((gaps + 1) * GAP_BYTES as usize, stream)?;
         // SAFETY: the stream is never destroyed, each call writes one handle, and the graph is not used again.
         unsafe {
             // In any other mode, the thread that reads completions would break the capture.
             driver!(cuStreamBeginCapture_v2(stream.raw().cast(), CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
-            body(on_device.address).and(driver!(cuStreamEndCapture(stream.raw().cast(), &mut graph)))?;
+            body(Addresses::of(&on_device, gaps)).and(driver!(cuStreamEndCapture(stream.raw().cast(), &mut graph)))?;
             driver!(cuGraphInstantiateWithFlags(&mut ready, graph, 0))?;
             driver!(cuGraphDestroy(graph))?;
         }

@@ -47,11 +47,14 @@ pub(super) fn assignments(nodes: &[Gpus], sharing: Sharing, plan: &Plan, scripts
             let together = together.and_then(|(theirs, _)| theirs.with(load, room));
             match assignments.last_mut().filter(|_| together.is_some()) {
                 Some(assignment) => assignment.ranks.push(rank),
-                None => assignments.push(Assignment { node, gpu, ranks: vec![rank] }),
+                None => assignments.push(Assignment { node, gpu, ranks: vec![rank], is_time_sliced: false }),
             }
             open = Some((together.unwrap_or(load), tuning));
         }
     }
+    let (uuid, mut processes) = (|it: &Assignment| &nodes[it.node].0[it.gpu].uuid, HashMap::<_, usize>::new());
+    assignments.iter().for_each(|it| *processes.entry(uuid(it)).or_default() += 1);
+    assignments.iter_mut().for_each(|it| it.is_time_sliced = processes[uuid(it)] > 1);
     assignments
 }
 

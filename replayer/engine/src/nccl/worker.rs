@@ -45,7 +45,7 @@ fn run(
     let tellers: Vec<_> = ranks.iter().map(|&rank| move |said| report(rank, said)).collect();
     let mut runners = Vec::new();
     for (((script, nccl), journal), tell) in scripts.iter().zip(&libraries).zip(&journals).zip(&tellers) {
-        let gpu = Gpu::new(&context, nccl, script, journal, order.config, Answers { ids: &ids, gate }, tell)?;
+        let gpu = Gpu::new(&context, nccl, script, journal, order, Answers { ids: &ids, gate }, tell)?;
         runners.push(Runner { context, script, journal, gpu, config: order.config, tell });
     }
     let made = order.leads.iter().map(|&root| Ok((root, Communicator::new_id(&libraries[0])?)));

@@ -43,7 +43,12 @@ impl TorchBackend<'_> {
         for node in 0..cluster.nodes() {
             let before = on_host.entry(cluster.host(node)).or_default();
             for rank in ranks_of(node, cluster.nodes(), plan.programs.len()) {
-                assignments.push(Assignment { node, gpu: *before, ranks: vec![Rank(rank as u32)] });
+                assignments.push(Assignment {
+                    node,
+                    gpu: *before,
+                    ranks: vec![Rank(rank as u32)],
+                    is_time_sliced: false,
+                });
                 *before += 1;
             }
         }

@@ -30,6 +30,8 @@ pub(crate) struct Assignment {
     pub node: usize,
     pub gpu: usize,
     pub ranks: Vec<Rank>,
+    /// Whether another process is known to have the same GPU.
+    pub is_time_sliced: bool,
 }
 
 /// The nodes take the ranks in order, in runs as equal as can be.

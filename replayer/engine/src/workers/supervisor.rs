@@ -90,13 +90,13 @@ impl Supervisor<'_> {
         let mut wirings = (assignments.len() < self.ranks).then(|| scripts.wirings());
         let roots = scripts.roots(wirings.is_some());
         let (mut comms, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], 0);
-        for &Assignment { node, gpu, ref ranks } in assignments {
+        for &Assignment { node, gpu, ref ranks, is_time_sliced } in assignments {
             let mut wiring = |rank: Rank| wirings.as_mut().map(|all| std::mem::take(&mut all[rank.index()]));
             let own: Vec<_> = ranks.iter().map(|&rank| scripts.script(rank, wiring(rank))).collect();
             silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
             comms[node].extend(own.iter().flat_map(|script| script.comms.keys()));
             let leads = ranks.iter().flat_map(|rank| &roots[rank.index()]).copied().collect();
-            let order = Order { leads, scripts: own, config, gpu, torch: torch.clone() };
+            let order = Order { leads, scripts: own, config, gpu, is_time_sliced, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
             let worker_env = WorkerEnv { tuning, is_shared, is_local: self.cluster.is_local() };
             match node {
