@@ -71,9 +71,12 @@ pub unsafe fn trace(slots: &[String]) -> Result<(), String> {
     let callback =
         |slot: &String| CALLBACKS.iter().find(|(name, _)| name == slot).map_or(ignore as Callback, |it| it.1);
     let interpreter = *INTERPRETER.get_or_init(|| {
-        let vtable = slots.iter().map(callback).collect::<Vec<_>>().leak();
-        let object = Box::into_raw(Box::new(vtable.as_ptr()));
-        Box::into_raw(Box::new(object)) as usize
+        // The interpreter points to an object, and that to the table. torch follows both at each allocation, so the three
+        // are kept together.
+        let words = Vec::from_iter([0, 0].into_iter().chain(slots.iter().map(|slot| callback(slot) as usize))).leak();
+        let address = words.as_mut_ptr().expose_provenance();
+        words[..2].copy_from_slice(&[1, 2].map(|word| address + word * size_of::<usize>()));
+        address
     });
     holder.store(interpreter, Release);
     is_held.store(true, Release);
