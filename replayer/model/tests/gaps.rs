@@ -96,6 +96,22 @@ fn a_long_launch_is_the_hosts_own_time_only_after_many_ops_in_a_short_time() {
 }
 
 #[test]
+fn a_replay_leaves_out_what_the_recorders_timing_events_cost_the_host() {
+    let spent = |hook: Option<&str>, without_timing_cost| {
+        let mut log = Log::on_gpu();
+        log.entries.push(Entry::untimed(Process { hook: hook.map(str::to_owned), ..Process::default() }));
+        log.op(0, false, 0).back(12).ran([6, 6, 13]).op(100, false, 0).back(160).ran([130, 130, 161]);
+        log.op(270, false, 0).back(290);
+        log.at(300, Done { key: Some(log.key()), ..Done::default() }).at(400, Step::default());
+        lanes("nccl", vec![log], Pace { without_timing_cost, ..Pace::default() }).remove(0)
+    };
+    assert_eq!(spent(Some("native"), true), "op, host 120, op, host 140, op, host 120");
+    for as_recorded in [spent(Some("native"), false), spent(None, true)] {
+        assert_eq!(as_recorded, "op, host 124, op, host 150, op, host 120");
+    }
+}
+
+#[test]
 fn a_stream_computes_between_its_calls_and_not_while_it_waits() {
     let mut log = Log::on_gpu();
     log.at(0, Step::default()).op(100, true, 0).back(100).ran([3000, 3500, 9000]).wait(200).back(200);
@@ -182,5 +198,8 @@ fn a_thread_that_wakes_every_few_steps_keeps_in_step() {
 fn gaps_are_scaled_and_then_capped() {
     let mut log = Log::default();
     log.at(0, Step::default()).at(100, Step::default()).at(1_000_000, Step::default());
-    assert_eq!(lanes("gloo", vec![log], Pace { scales: vec![0.5], max_gap_ns: Some(300 * US) }), ["host 50, host 300"]);
+    assert_eq!(
+        lanes("gloo", vec![log], Pace { scales: vec![0.5], max_gap_ns: Some(300 * US), ..Pace::default() }),
+        ["host 50, host 300"]
+    );
 }

@@ -63,7 +63,7 @@ fn replayed(backend: &str, entries: Vec<Entry>, pace: Option<Pace>) -> Vec<u64> 
 fn a_replay_spends_each_gap_once_as_it_is_scaled_and_capped() {
     for (backend, entries) in [("gloo", host_gaps as fn() -> _), ("nccl", stream_gaps)] {
         assert_eq!(replayed(backend, entries(), Some(Pace::default())), GAPS, "{backend}");
-        let pace = Pace { scales: vec![0.5], max_gap_ns: Some(700_000 * US) };
+        let pace = Pace { scales: vec![0.5], max_gap_ns: Some(700_000 * US), ..Pace::default() };
         assert_eq!(replayed(backend, entries(), Some(pace)), [60, 10_000, 700_000], "{backend}");
         assert_eq!(replayed(backend, entries(), None), [0; 3], "{backend}");
     }

@@ -61,7 +61,8 @@ impl Timing {
                 false => ranks.iter().for_each(|range| scales[range.clone()].fill(*factor)),
             }
         }
-        Ok(Some(Pace { scales, max_gap_ns: self.max_gap.map(|gap| gap.as_nanos().try_into().unwrap_or(u64::MAX)) }))
+        let max_gap_ns = self.max_gap.map(|gap| gap.as_nanos().try_into().unwrap_or(u64::MAX));
+        Ok(Some(Pace { scales, max_gap_ns, without_timing_cost: true }))
     }
 
     /// Refuses steps that the job does not have, and a warm-up that leaves none to measure.

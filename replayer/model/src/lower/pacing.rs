@@ -27,7 +27,7 @@ impl Lowering<'_> {
             pause(self, before_ns);
             self.completions.of(call).iter().flatten().for_each(|&point| self.out.block(point));
         }
-        pause(self, gap.host_ns);
+        pause(self, if pace.without_timing_cost { gap.host_ns - gap.timing_ns } else { gap.host_ns });
         compute(self, gap.left);
     }
 

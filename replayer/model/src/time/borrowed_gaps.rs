@@ -87,5 +87,10 @@ fn borrow(own: Gap, calls: usize, (timed, timed_calls): Sample) -> Gap {
     let gap = Gap { queued: timed.queued, left: timed.left, ..own };
     // Where the driver stopped the host, its time tells nothing, here or there.
     let moved = |(ns, call): (u64, CallId)| Some((ns, CallId::new(calls.checked_sub(timed_calls - call.index())?)));
-    timed.stop.and_then(moved).map_or(gap, |stop| Gap { stop: Some(stop), host_ns: timed.host_ns, ..gap })
+    timed.stop.and_then(moved).map_or(gap, |stop| Gap {
+        stop: Some(stop),
+        host_ns: timed.host_ns,
+        timing_ns: timed.timing_ns,
+        ..gap
+    })
 }

@@ -7,6 +7,7 @@ use commtrace_schemas::StreamId;
 use rustc_hash::FxHashMap;
 
 use super::stream_timings::{StreamTiming, WAKE_UP_NS, stream_timings_after};
+use super::timing_cost::TimingCost;
 use crate::{Action, Call, CallId, Clocks, History, Job, LaneId, MatchedOp, MatchedOps, Moment, Return};
 
 /// A launch that takes longer than this has stopped the host, as it does to create a communicator.
@@ -29,6 +30,8 @@ pub(crate) struct Gap {
     /// The host's time up to a stop that no record shows, and the call whose op or event ended that stop.
     pub stop: Option<(u64, CallId)>,
     pub host_ns: u64,
+    /// The part of that which the recorder's timing events took.
+    pub timing_ns: u64,
     /// Work that was left when the host made the call, on a stream that had kept up until shortly before.
     pub left: Option<(StreamId, u64)>,
 }
@@ -45,6 +48,7 @@ struct Lane {
     suspect: Option<(u64, CallId)>,
     /// How many steps had ended at its last call.
     steps: Option<usize>,
+    timing_cost: TimingCost,
 }
 
 /// For each rank and op whose source shows no stops of the host, when the last of its partners issued it.
@@ -109,6 +113,7 @@ pub(super) fn measured_gaps<'a>(
             let lag_ns = timing.and_then(|timing| timing.reached_ns).unwrap_or(0).saturating_sub(to);
             (gap.stop, gap.host_ns) = lane.host_gap(from, to.max(from), lag_ns);
         }
+        gap.timing_ns = lane.timing_cost.before(job, history, call).min(gap.host_ns);
         steps += usize::from(call.is_none() && id == LaneId(0));
         (lane.running_ns, lane.steps) = (lane.running_ns.max(resumed_ns), Some(steps));
         lane.is_out = call.is_none_or(|call| call.returned() != Return::Open);

@@ -17,6 +17,7 @@ mod needs;
 mod samples;
 mod spans;
 mod stream_timings;
+mod timing_cost;
 mod transfers;
 
 pub(crate) use borrowed_gaps::gaps;
@@ -37,6 +38,8 @@ pub struct Pace {
     pub scales: Vec<f64>,
     /// The longest that any gap may be after that.
     pub max_gap_ns: Option<u64>,
+    /// Whether the host's gaps lose what the recorder's timing events added to them.
+    pub without_timing_cost: bool,
 }
 
 impl Pace {

@@ -41,7 +41,7 @@ pub fn run(stored: &Trace) -> bool {
     perfetto::write(&job, &mut io::sink()).unwrap();
 
     let mut job = job;
-    let pace = Some(Pace { scales: vec![1.0; job.ranks.len()], max_gap_ns: None });
+    let pace = Some(Pace { scales: vec![1.0; job.ranks.len()], max_gap_ns: None, without_timing_cost: true });
     Plan::new(&job, &Options { pace, graphs: true, ..Options::default() });
     let export = execution_trace::Export::new(&job);
     job.ranks.iter().for_each(|history| _ = export.write_rank(history, &mut io::sink()).unwrap());
