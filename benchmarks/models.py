@@ -96,6 +96,9 @@ def generate(job: Job) -> Step:
         model.config.save_pretrained(folder)
         mesh = dist.init_device_mesh(job.device.type, (job.world,), mesh_dim_names=("tp",))
         model = type(model).from_pretrained(folder, tp_plan="auto", device_mesh=mesh)
+    if job.world == 1:  # then transformers leaves it on the CPU
+        model.to(job.device)
+    assert model.device.type == job.device.type
     prompt = torch.arange(16, device=job.device)[None]
 
     def step() -> torch.Tensor:

@@ -8,6 +8,7 @@ unless every bar holds.
 
 import argparse
 import contextlib
+import gc
 import math
 import os
 import statistics
@@ -84,6 +85,7 @@ def step(args: argparse.Namespace) -> bool:
 
     def alternate(name: str, folder: str) -> list[tuple[float, float]]:
         timed_step = _trainer(name, args)
+        gc.freeze()  # a full collection of torch's objects would take as long as several steps of one arm
 
         def marked_step() -> float:
             began = time.perf_counter()

@@ -31,7 +31,7 @@ MODELS = {
     "graph_compute": 50,
     "graph_decode": 500,
     "eager_decode": 200,
-    "generate": 12,
+    "generate": 40,
     "llama_ddp": 100,
     "llama_fsdp": 100,
 }
