@@ -35,10 +35,16 @@ impl Recorder {
 
     /// Marks the end of a step, or of a further part of one.
     pub fn stepped(&self, stepper: Stepper, caller: Caller) {
-        let is_timed = stepper.source == StepSource::Optimizer && self.state().rounds.goes_by_time();
-        let clock = Clock { now_ns: now_ns(), preempted_ns: is_timed.then(preempted_ns).flatten() };
+        let is_optimizer = stepper.source == StepSource::Optimizer;
+        let is_timed = is_optimizer && self.state().rounds.goes_by_time();
+        let read_clock = || Clock::read(now_ns, || is_timed.then(preempted_ns).flatten());
+        let clock = read_clock();
         let same_step = self.state().rounds.is_same_step(stepper, caller.thread, clock);
         self.mark(Step { source: stepper.source, same_step, ..Step::default() }, caller);
+        if is_optimizer {
+            let clock = read_clock();
+            self.state().rounds.resume(clock);
+        }
     }
 
     /// Writes a mark, with the caller's thread and stream.
@@ -71,6 +77,15 @@ struct Clock {
     preempted_ns: Option<u64>,
 }
 
+impl Clock {
+    /// Both times at one moment. A thread that loses its core between the two would have that wait in only one.
+    fn read(now_ns: impl Fn() -> u64, preempted_ns: impl Fn() -> Option<u64>) -> Self {
+        let read = || Self { now_ns: now_ns(), preempted_ns: preempted_ns() };
+        let is_whole = |it: &Self| it.preempted_ns.is_none() || now_ns() - it.now_ns < LEAST_STRETCH_NS / 4;
+        std::iter::repeat_with(read).take(2).find(is_whole).unwrap_or_else(read)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Rounds {
     /// The thread that stepped last, and when.
@@ -82,6 +97,7 @@ pub(crate) struct Rounds {
     last_lead_ns: Option<u64>,
     /// The compute since this step's first mark.
     within_ns: u64,
+    burst: Burst,
     optimizers: Members,
     engines: Members,
 }
@@ -94,6 +110,29 @@ struct Work {
     has_reduction: bool,
     in_calls_ns: u64,
     compute_ns: Option<u64>,
+}
+
+/// How many marks this step has, and the two before it had.
+#[derive(Default)]
+struct Burst {
+    marks: usize,
+    earlier: [usize; 2],
+    has_pause: bool,
+}
+
+impl Burst {
+    /// Takes a long time without ops for a pause, as when a virtual machine stalls, if the step still lacks marks.
+    fn takes_pause(&mut self) -> bool {
+        let is_short = self.earlier.iter().all(|&marks| self.marks < marks);
+        self.has_pause |= is_short;
+        is_short
+    }
+
+    /// A step with a pause sets no example, or a job that goes on with fewer marks would have its steps joined for good.
+    fn begin(&mut self) {
+        let marks = if self.has_pause { 0 } else { self.marks };
+        *self = Self { marks: 1, earlier: [self.earlier[1], marks], has_pause: false };
+    }
 }
 
 /// Who has stepped in this step: before the last pass or stretch of compute, and since.
@@ -135,6 +174,11 @@ impl Rounds {
         self.since_mark.in_calls_ns += if thread == self.thread { duration_ns } else { 0 };
     }
 
+    /// The job goes on after a mark. Writing it, which may wait for a lock or the disk, was no compute of the job's.
+    fn resume(&mut self, clock: Clock) {
+        self.marked = Some(clock);
+    }
+
     /// Whether no pass tells where this step begins.
     fn goes_by_time(&self) -> bool {
         !self.since_mark.has_pass && !self.lead.has_pass
@@ -151,31 +195,40 @@ impl Rounds {
             clock.now_ns.saturating_sub(marked.now_ns + work.in_calls_ns + stepper.duration_ns + preempted.unwrap_or(0))
         });
         (self.thread, self.within_ns) = (thread, self.within_ns + work.compute_ns.unwrap_or(0));
-        if !self.optimizers.begins_step(stepper.id, work.has_pass || self.is_stretch(work)) {
+        let has_worked = work.has_pass || self.is_stretch(work);
+        if !self.optimizers.begins_step(stepper.id, has_worked) {
+            self.burst.marks += 1;
             return Some(true);
         }
+        self.burst.begin();
         (self.last_lead_ns, self.lead, self.within_ns) = (self.lead.compute_ns, work, 0);
         work.has_pass.then_some(false)
     }
 
     /// Whether work without a pass is a step's worth.
-    fn is_stretch(&self, work: Work) -> bool {
+    fn is_stretch(&mut self, work: Work) -> bool {
         // The lesser of two, since one may hold a pause.
         let step_ns = self.lead.compute_ns.zip(self.last_lead_ns).map(|(lead, last)| lead.min(last));
         let stretch_ns = step_ns.map_or(FIRST_STRETCH_NS, |step_ns| (step_ns / 4).max(LEAST_STRETCH_NS));
         let is_long = self.within_ns >= stretch_ns;
         // A job that runs backward passes needs the next one, however slowly it copies an offloaded group.
-        if self.lead.has_pass { is_long && work.has_reduction } else { is_long || work.has_reduction }
+        if self.lead.has_pass {
+            is_long && work.has_reduction
+        } else {
+            work.has_reduction || (is_long && !self.burst.takes_pause())
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
 
     /// For three rounds of `events`, the capital letters of the marks that begin steps and the small ones of the others.
     /// A letter is an optimizer's step of 300 ms, `<` a backward pass, `+` a reduction, `=` a gather that takes 300 ms,
-    /// `.` 50 ms of compute, and `~` as long a wait for a core.
+    /// `.` 50 ms of compute, `~` as long a wait for a core, and `!` as long a time to write the mark before it.
     fn marks(start: &str, events: &str) -> String {
         const MS: u64 = 1_000_000;
         let (mut rounds, mut now, thread, mut marks) = (Rounds::default(), 0, ThreadId(0), String::new());
@@ -187,6 +240,10 @@ mod tests {
                 '+' => rounds.see_op(thread, OpKind::AllReduce),
                 '.' => now += 50 * MS,
                 '~' => (now, preempted) = (now + 50 * MS, preempted + 50 * MS),
+                '!' => {
+                    now += 50 * MS;
+                    rounds.resume(Clock { now_ns: now, preempted_ns: Some(preempted) });
+                }
                 '=' => {
                     now += 300 * MS;
                     rounds.see_op(thread, OpKind::AllGather);
@@ -207,9 +264,37 @@ mod tests {
 
     #[test]
     fn parameter_groups_share_a_step() {
-        for events in [".<+aa", ".+aa", ".+a~a", ".+a=a=", ".<+a+a", ".<+a....a", ".<.<+aa"] {
+        for events in [".<+aa", ".+aa", ".+a~a", ".+a!a", ".+a=a=", ".<+a+a", ".<+a....a", ".<.<+aa"] {
             assert_eq!(marks("", events), "AaAaAa", "{events}");
         }
+    }
+
+    #[test]
+    fn a_wait_for_a_core_while_the_clock_is_read_is_in_both_of_its_times() {
+        for interrupted in 0..4 {
+            let (reads, waited_ns) = (Cell::new(0), Cell::new(0));
+            let read = || {
+                if reads.replace(reads.get() + 1) == interrupted {
+                    waited_ns.set(FIRST_STRETCH_NS);
+                }
+                waited_ns.get()
+            };
+            let clock = Clock::read(read, || Some(read()));
+            assert_eq!(clock.preempted_ns, Some(clock.now_ns), "before read {interrupted}");
+        }
+    }
+
+    #[test]
+    fn a_pause_among_the_usual_parameter_groups_begins_no_step() {
+        assert_eq!(marks(".+aaa.+aaa.+a.aa", ".+aaa"), "Aaa".repeat(6));
+        assert_eq!(marks(".aaa.aaa.aa.a", ".aaa"), "Aaa".repeat(6));
+    }
+
+    #[test]
+    fn a_job_that_goes_on_with_fewer_groups_keeps_its_steps() {
+        assert_eq!(marks(".+aa.+aa", ".+a"), "AaAaAAA");
+        // Without ops, the first such step looks like a pause.
+        assert_eq!(marks(".aa.aa", ".a.a"), "AaAaAaAAAA");
     }
 
     #[test]
