@@ -4,6 +4,7 @@ python lives.py NAME FOLDER
 """
 
 import os
+import signal
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -57,6 +58,9 @@ def restarted(folder: Path) -> None:
     dist.barrier()
     if (attempt, rank) == ("0", 1):
         raise RuntimeError("first attempt")
+    if attempt == "0":
+        # The launcher ends it. In an op, it would make this a stuck world whenever rank 1 is slow to exit.
+        signal.pause()
     dist.barrier()
     dist.destroy_process_group()
 
