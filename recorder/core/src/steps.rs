@@ -295,6 +295,7 @@ mod tests {
         assert_eq!(marks(".+aa.+aa", ".+a"), "AaAaAAA");
         // Without ops, the first such step looks like a pause.
         assert_eq!(marks(".aa.aa", ".a.a"), "AaAaAaAAAA");
+        assert_eq!(marks(".aaa.aaa", ".a.a"), "AaaAaaAaaAAA");
     }
 
     #[test]
