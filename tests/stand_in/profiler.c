@@ -6,6 +6,7 @@
 //   STAND_IN_COPIES    the function that runs on copy engines
 //   STAND_IN_STUCK     never finish connecting to the peers of a send or a receive
 //   STAND_IN_PXN       also run a proxy op for another process, whose context and parent mean nothing here
+//   STAND_IN_CHUNKS    after each op, pass so many chunks round a ring, and leave one more each way stuck on channel 1
 #include "stand_in.h"
 
 #include <dlfcn.h>
@@ -13,6 +14,7 @@
 enum { PLAN = 1, COLL = 2, P2P = 4, PROXY_OP = 8, PROXY_STEP = 16, PROXY_CTRL = 32, KERNEL_CH = 64, NET = 128 };
 enum { GROUP_API = 256, COLL_API = 512, P2P_API = 1024, KERNEL_LAUNCH = 2048, CE_COLL = 4096 };
 enum { STEP_SENDS = 9, CTRL_APPENDS = 17, OP_PROGRESSES = 19, KERNEL_STOPS = 22, GROUP_START_ENDS, GROUP_END_BEGINS };
+enum { STEP_WAITS_FOR_GPU = 8, STEP_RECEIVES = 10, STEP_FLUSHES, STEP_IS_READ, STEP_WAITS_FOR_PEER = 20 };
 enum { LATE_US = 20000 };
 
 typedef const char *Text;
@@ -26,7 +28,8 @@ typedef struct {
         struct { uint64_t seq; Text func; void *in, *out; size_t count; int root; Text type; uint8_t channels, warps;
                  Text algorithm, protocol; void *plan; } coll;
         struct { Text func; void *buffer; Text type; size_t count; int peer; uint8_t channels; void *plan; } p2p;
-        struct { pid_t pid; uint8_t channel; int peer; } proxy_op;
+        struct { pid_t pid; uint8_t channel; int peer, steps, size, is_send; } proxy_op;
+        int step;
         struct { uint8_t channel; uint64_t timer; } kernel;
     };
 } Description;
@@ -192,6 +195,28 @@ static void run_proxy(void *context, int asked, void *op, pid_t pid) {
     state(kernel, KERNEL_STOPS, 200), stop(kernel);
 }
 
+// As the network transport does it, which repeats a start or a state for as long as the network declines the chunk.
+static void move_chunks(const Told *told, void *context, pid_t pid, int channel, int chunks, bool is_stuck) {
+    Comm *comm = told->call.comm;
+    for (int is_send = pid != getpid(); is_send < 2; is_send++) {
+        int peer = (comm->rank + (is_send ? 1 : comm->size - 1)) % comm->size;
+        Description whole = {PROXY_OP, told->op, comm->rank, .proxy_op = {pid, channel, peer, chunks, 512, is_send}};
+        void *op = start_in(context, told->mask, whole);
+        for (int chunk = 0; chunk < chunks; chunk++) {
+            Description part = {PROXY_STEP, op, comm->rank, .step = chunk};
+            if (!is_send) start_in(context, told->mask, part);
+            void *step = start_in(context, told->mask, part);
+            if (is_send) state(step, STEP_WAITS_FOR_GPU, 0), state(step, STEP_WAITS_FOR_PEER, 0);
+            state(step, is_send ? STEP_WAITS_FOR_PEER : STEP_RECEIVES, 0);
+            if (is_stuck) continue;
+            state(step, is_send ? STEP_SENDS : STEP_FLUSHES, 512);
+            if (!is_send) state(step, STEP_IS_READ, 512);
+            stop(step);
+        }
+        if (!is_stuck) stop(op);
+    }
+}
+
 // Last call first, since NCCL sorts them too.
 static void tell_of(const Plan *plan, bool of_captured) {
     Plan ops = {0};
@@ -208,6 +233,11 @@ static void tell_of(const Plan *plan, bool of_captured) {
     stop(whole);
     for (Told *told = ops.calls; told < end; told++) run_proxy(told->call.comm->profiler, told->mask, told->op, getpid());
     if (getenv("STAND_IN_PXN")) run_proxy((void *)8, mask & (PROXY_OP | PROXY_STEP), (void *)-8, 1);
+    for (Told *told = ops.calls; told < end && getenv("STAND_IN_CHUNKS"); told++) {
+        move_chunks(told, told->call.comm->profiler, getpid(), 0, setting("STAND_IN_CHUNKS", 0), false);
+        move_chunks(told, told->call.comm->profiler, getpid(), 1, 1, true);
+        if (getenv("STAND_IN_PXN")) move_chunks(told, (void *)8, 1, 2, 1, false);
+    }
     free(ops.calls);
 }
 

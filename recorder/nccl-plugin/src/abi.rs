@@ -29,7 +29,8 @@ pub(crate) mod event {
     pub const KERNEL_PHASE: u64 = 1 << 15;
 
     /// The kernels' own events are left out: they add work to every op, and change how graphs are launched.
-    pub const ALL: u64 = COLL | P2P | GROUP_API | COLL_API | P2P_API | KERNEL_LAUNCH | COPY_ENGINE_LAUNCH;
+    pub const ALL: u64 =
+        COLL | P2P | PROXY_OP | PROXY_STEP | GROUP_API | COLL_API | P2P_API | KERNEL_LAUNCH | COPY_ENGINE_LAUNCH;
 }
 
 /// The state of a group whose `ncclGroupEnd` has begun. Up to there, nothing waits for another rank.
@@ -111,6 +112,8 @@ pub(crate) union Details {
     pub p2p_api: P2pApi,
     pub coll: Coll,
     pub p2p: P2p,
+    pub proxy_op: ProxyOp,
+    pub proxy_step: c_int,
     none: [u8; size_of::<Coll>()],
 }
 
@@ -160,6 +163,18 @@ pub(crate) struct P2p {
     pub peer: c_int,
     channels: u8,
     plan: Handle,
+}
+
+/// What the proxy thread does for an op on one channel, with one peer, in one direction.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct ProxyOp {
+    /// The process whose op it is.
+    pub pid: c_int,
+    pub channel: u8,
+    pub peer: c_int,
+    steps_and_their_size: [c_int; 2],
+    pub is_send: c_int,
 }
 
 /// What NCCL says of a new communicator.

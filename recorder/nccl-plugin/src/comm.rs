@@ -1,8 +1,8 @@
 //! A communicator, as one of its ranks sees it.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use commtrace_recorder::device::{Cuda, Stream};
+use commtrace_recorder::device::{Connections, Cuda, Stream};
 use commtrace_recorder::{Recorder, Ticket, lock};
 use commtrace_schemas::{Group, Init, OpKey, PgId, Rank, Seat};
 use rustc_hash::FxHashMap;
@@ -21,6 +21,8 @@ pub(crate) struct Identity {
     pub name: Option<String>,
     pub size: u32,
     pub rank: u32,
+    pub handle_of_ops: usize,
+    pub connections: Arc<Connections>,
 }
 
 pub(crate) struct Comm {
@@ -139,6 +141,7 @@ impl Comm {
         state.launches.clear();
         let host = state.place.host;
         drop(state);
+        host.recorder().contain(|| host.recorder().forget_connections(&self.identity.connections));
         host.comm_ends();
     }
 
@@ -169,6 +172,8 @@ impl Place {
             seat: Some(Seat { rank: identity.rank, size: identity.size, used: false }),
             ..Group::default()
         };
-        Some(Self { host, pg_id: host.recorder().define_group(host.world()?, group) })
+        let world = host.world()?;
+        host.recorder().follow_connections(world, identity.connections.clone());
+        Some(Self { host, pg_id: host.recorder().define_group(world, group) })
     }
 }

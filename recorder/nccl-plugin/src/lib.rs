@@ -16,6 +16,7 @@ mod events;
 mod exports;
 mod launch;
 mod objects;
+mod proxy;
 
 use std::ffi::CStr;
 use std::sync::OnceLock;

@@ -6,6 +6,7 @@ pub mod conditions;
 mod count;
 pub mod families;
 pub mod findings;
+mod hardware;
 pub mod idle;
 mod intervals;
 pub mod kinds;

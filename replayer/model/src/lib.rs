@@ -26,7 +26,7 @@ pub use commtrace_schemas::Difference;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MatchedOpId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
-    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, History, HostSpanRow, HostSpans, Idle, Issue,
+    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, Hardware, Link, History, HostSpanRow, HostSpans, Idle, Issue,
     Job, Kept, Moment, Ops, RankBuilder, RankData, Return, Seen, Segment, Splice, StepClass, StepKind, StepMark,
     StepRange, StepWork, Table, WaitCall, distinct_creations,
 };

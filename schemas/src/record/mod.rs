@@ -2,11 +2,13 @@
 
 mod calls;
 mod context;
+mod hardware;
 mod outcomes;
 mod samples;
 
 pub use calls::*;
 pub use context::*;
+pub use hardware::*;
 pub use outcomes::*;
 pub use samples::*;
 use schemars::{Schema, SchemaGenerator};
@@ -107,6 +109,8 @@ record_types! {
     50 "handling" Handling,
     51 "host_span" HostSpan,
     52 "gpu_clocks" GpuClocks,
+    53 "links" Links,
+    54 "health" Health,
 }
 
 fn write_array<S: Serializer>(code: u8, dt: Option<i64>, fields: &impl Fields, to: S) -> Result<S::Ok, S::Error> {

@@ -13,6 +13,7 @@ use commtrace_schemas::OpKey;
 use commtrace_schemas::shard::{now_ns, prefetch_after};
 
 use super::library_events::{LibraryEvent, LibraryEvents};
+use super::network::Network;
 use super::{Driver, Event, Stream, Twin};
 use crate::progress::{Flight, Subject};
 use crate::recorder::State;
@@ -28,6 +29,7 @@ pub(crate) struct Markers {
     pub(super) is_awaited: AtomicBool,
     pub library: LibraryEvents,
     pub(super) pool: BriefLock<Pool>,
+    pub(super) network: Network,
 }
 
 /// What the job's threads hand the polling thread.

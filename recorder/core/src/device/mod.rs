@@ -6,6 +6,7 @@ mod cuda_graph;
 mod gpu_clocks;
 mod library_events;
 mod markers;
+mod network;
 mod poll;
 mod readings;
 mod twin;
@@ -14,6 +15,7 @@ pub use cuda::Cuda;
 pub use library_events::{CaptureGuard, LibraryEvent};
 pub use markers::Stamp;
 pub(crate) use markers::{Exchange, Markers, Purpose, Signal};
+pub use network::{Connection, Connections, Counters};
 pub use twin::Twin;
 pub(crate) use twin::{Probe, Probes, Turn};
 

@@ -12,6 +12,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::abi::{Handle, event};
 
 const SERIAL_BITS: u32 = 40;
+/// The top bits of a serial number tell a proxy op's steps apart, of which NCCL has this many under way.
+const STEP_SHIFT: u32 = SERIAL_BITS - 4;
+const STEPS: usize = 8;
 /// No address has these top bits, and they are no likely start of a number.
 const MARK: usize = 0xc0_77ac << SERIAL_BITS;
 /// Stands for an op that the other plugin was not told of, and for all that descends from it.
@@ -36,6 +39,8 @@ pub(super) struct Handles {
     shared: FxHashMap<Handle, Shared>,
     /// Oldest first.
     stopped: VecDeque<Handle>,
+    /// By the other plugin's handle for a planned op, what it had asked for then.
+    asked: FxHashMap<Handle, u64>,
 }
 
 pub(super) fn is_marked(handle: Handle) -> bool {
@@ -49,11 +54,12 @@ impl Shared {
 
 impl Handles {
     pub const fn new() -> Self {
-        Self { last: 0, shared: FxHashMap::with_hasher(FxBuildHasher), stopped: VecDeque::new() }
+        let shared = FxHashMap::with_hasher(FxBuildHasher);
+        Self { last: 0, shared, stopped: VecDeque::new(), asked: FxHashMap::with_hasher(FxBuildHasher) }
     }
 
     pub fn unused(&mut self) -> Handle {
-        self.last = self.last % ((1 << SERIAL_BITS) - 1) + 1;
+        self.last = self.last % ((1 << STEP_SHIFT) - 1) + 1;
         without_provenance_mut(MARK | self.last)
     }
 
@@ -61,6 +67,24 @@ impl Handles {
         let handle = self.unused();
         self.shared.insert(handle, event);
         handle
+    }
+
+    /// NCCL may start a step again and again without stopping it, so each start takes the place of the last.
+    pub fn add_step(&mut self, op: Handle, step: usize, event: Shared) -> Handle {
+        let handle = without_provenance_mut(op.addr() | (1 + step % STEPS) << STEP_SHIFT);
+        self.shared.insert(handle, event);
+        handle
+    }
+
+    pub fn note_planned(&mut self, theirs: Handle, asked: u64) {
+        if self.asked.len() == MOST_STOPPED {
+            self.asked.clear();
+        }
+        self.asked.insert(theirs, asked);
+    }
+
+    pub fn asked_for(&self, planned: Handle) -> Option<u64> {
+        self.asked.get(&planned).copied()
     }
 
     pub fn get(&mut self, handle: Handle) -> Option<&mut Shared> {

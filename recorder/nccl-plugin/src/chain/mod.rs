@@ -1,7 +1,7 @@
 //! NCCL loads one profiler plugin. This one loads the plugin that it has displaced, and passes each event to both.
 //!
 //! The other plugin is to see what it would see alone. NCCL therefore holds that plugin's own contexts and handles
-//! wherever it can, as it does for every event of the proxy thread. It even hands those to other processes, where they
+//! wherever it can, as it does for a planned op. It even hands those to other processes, where they
 //! can only be passed on unread. An event that this plugin needs too has a handle of [`handles`].
 //!
 //! NCCL's activation mask is the union of the two plugins', and is brought up to date at each event. NCCL reads it
@@ -131,11 +131,11 @@ impl Chain {
     pub unsafe fn start_event(&self, context: Handle, handle: *mut Handle, event: *mut Event) -> c_int {
         // SAFETY: NCCL makes the event for this call, and does not read it afterwards.
         let event = unsafe { &mut *event };
-        let (comm, parent) = {
+        let (comm, parent, asked_when_planned) = {
             let state = &mut *lock(&self.state);
-            (state.comm(context), state.event(event.parent))
+            (state.comm(context), state.event(event.parent), state.handles.asked_for(event.parent))
         };
-        let (kind, is_untold) = (event.kind, event.parent == UNTOLD);
+        let (kind, is_untold, nccls_parent) = (event.kind, event.parent == UNTOLD, event.parent);
         let mut started = Shared { kind, context, is_captured: event.is_captured_call(), ..Shared::NONE };
         if kind & event::ALL != 0 {
             event.parent = parent.ours;
@@ -145,8 +145,13 @@ impl Chain {
         let mut is_told = false;
         // A plan is reported for the sake of its ops, and so with the first of them that calls for it.
         if let Some((other, theirs)) = comm.other.as_deref().zip(comm.theirs).filter(|_| kind != event::PLAN) {
-            let is_launch = kind & (event::COLL | event::P2P | event::KERNEL_LAUNCH) != 0;
-            started.asked = if is_launch && parent.kind != 0 { parent.asked } else { other.asked() };
+            let follows_parent = kind & (event::COLL | event::P2P | event::KERNEL_LAUNCH | event::PROXY_STEP) != 0;
+            started.asked = match kind {
+                event::PROXY_OP if is_untold => 0,
+                event::PROXY_OP => asked_when_planned.unwrap_or_else(|| other.asked()),
+                _ if follows_parent && parent.kind != 0 => parent.asked,
+                _ => other.asked(),
+            };
             event.parent = parent.theirs;
             is_told = !is_untold && other.is_due(kind, started.asked);
             // SAFETY: the context and the parents are the other plugin's.
@@ -158,7 +163,13 @@ impl Chain {
             }
         }
         comm.update_mask();
-        let for_nccl = if kind & SHARED != 0 || is_marked(started.theirs) {
+        if is_told && kind & (event::COLL | event::P2P) != 0 {
+            lock(&self.state).handles.note_planned(started.theirs, started.asked);
+        }
+        let for_nccl = if (kind, parent.kind) == (event::PROXY_STEP, event::PROXY_OP) {
+            // SAFETY: an event's type says which details it has.
+            lock(&self.state).handles.add_step(nccls_parent, unsafe { event.of.proxy_step } as usize, started)
+        } else if kind & SHARED != 0 || is_marked(started.theirs) {
             lock(&self.state).handles.add(started)
         } else if is_told {
             started.theirs

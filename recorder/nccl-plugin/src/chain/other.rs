@@ -64,6 +64,8 @@ impl Other {
             COLL | P2P => kind | OF_AN_OP,
             COPY_ENGINE_LAUNCH => COPY_ENGINE,
             KERNEL_LAUNCH => kind,
+            PROXY_OP => PROXY_OP | PROXY_STEP | NET_PLUGIN,
+            PROXY_STEP => PROXY_STEP | NET_PLUGIN,
             // NCCL reports the others only because that plugin has asked.
             _ => return kind & self.known() != 0,
         };

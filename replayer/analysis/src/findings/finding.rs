@@ -6,6 +6,8 @@ use commtrace_model::CallId;
 use commtrace_schemas::{Difference, OpKey, Rank, Site};
 use serde::{Serialize, Serializer};
 
+use super::StuckLink;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     MissingOp,
@@ -81,6 +83,9 @@ pub struct Finding {
     pub advice: &'static str,
     /// Where each culprit ran.
     pub processes: Vec<Placement>,
+    /// Where the data of a hung op has stopped, if NCCL's counters tell.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<StuckLink>,
     /// The ranks' ops around the point where they part, the culprits' first.
     pub columns: Vec<Column>,
     /// The call of each rank at that point.
@@ -122,7 +127,7 @@ impl Finding {
         let mut culprits: Vec<_> = culprits.into_iter().collect();
         culprits.sort_unstable();
         culprits.dedup();
-        let (key, site, called_from, details, processes, columns, anchors) = Default::default();
+        let (key, site, called_from, details, processes, links, columns, anchors) = Default::default();
         let (severity, confidence, fault_in, advice) =
             (kind.severity(), kind.confidence(), kind.fault_in(), kind.advice());
         Self {
@@ -138,6 +143,7 @@ impl Finding {
             details,
             advice,
             processes,
+            links,
             columns,
             anchors,
         }

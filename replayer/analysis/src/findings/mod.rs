@@ -10,6 +10,7 @@
 //!    pattern (`habit`). That also finds the ranks that are out of step and run on. Without a past, the vote stands.
 //! 4. Did a rank die, stall or get interrupted (`endings`)? Chains of waits are followed to their roots. In a live job
 //!    they are no error before the hang timeout (`pause`), and a wait for work is none at all (`idle`).
+//!    Where all came to an op that hung, NCCL's counters and the hosts' health may say whose fault it is (`links`).
 //! 5. What passed here and can fail elsewhere (`hazards`)?
 
 mod case;
@@ -30,6 +31,8 @@ mod hazards;
 mod idle;
 mod imported;
 mod lazy_init;
+mod links;
+pub mod live;
 mod missing;
 mod notes;
 mod outside;
@@ -53,6 +56,7 @@ use commtrace_model::{Job, Options, Outcome, Plan, Selection, StepRange, simulat
 use commtrace_schemas::{OpKey, PgId, Rank};
 use evidence::Evidence;
 pub use finding::{Cell, Column, Confidence, FaultIn, Finding, Kind, Placement, Severity};
+pub use links::{StuckAt, StuckLink};
 use pause::Patience;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
@@ -115,6 +119,7 @@ pub fn check(job: &Job, options: &CheckOptions) -> Diagnosis {
 pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -> Diagnosis {
     with_case(job, selection, |case| {
         let mut findings = find(case, options);
+        links::remark(case, &mut findings);
         for finding in &mut findings {
             finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
             finding.columns = columns::of(case, finding);

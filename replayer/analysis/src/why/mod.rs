@@ -15,6 +15,7 @@ mod lines;
 mod path;
 mod pauses;
 mod peers;
+mod slow_links;
 mod slow_ranks;
 mod slow_transfers;
 mod study;
@@ -166,7 +167,7 @@ impl Study<'_> {
     fn simulated_causes(&self) -> (Vec<Cause>, f64) {
         let (mut edits, mut gaps) = self.first_edits();
         edits.extend([pauses::edit, balance::stages, balance::work].iter().filter_map(|find| find(self, &mut gaps)));
-        edits.extend(slow_transfers::edit(self));
+        edits.extend(slow_links::edit(self, slow_transfers::edit(self)));
         let least_ms = LEAST_GAIN * self.mean_ms();
         edits.retain(|edit| edit.most_gain_ms(self) >= least_ms);
         if edits.is_empty() {

@@ -32,6 +32,8 @@ pub(crate) struct Study<'a> {
     pub(super) steps: Range<usize>,
     pub(super) step_time: StepTime,
     starts: Vec<Start>,
+    /// By rank, the time of its steps on its own clock, shortened by what is part of none.
+    pub(super) spans_ns: Vec<Option<Range<u64>>>,
     /// By rank, those of its steps that have times.
     steps_ms: Vec<Vec<f64>>,
     recorded: OnceLock<TimedOutcome>,
@@ -125,6 +127,10 @@ impl<'a> Study<'a> {
                 times.map_or([0; 2], |times| times.map(|t_ns| t_ns.max(first_ns).abs_diff(first_ns)));
             Start { host_ns, streams_ns }
         };
+        let span = |it: &Stretch| {
+            it.start.streams_ns..it.start.streams_ns.saturating_add((it.steps_ms.iter().sum::<f64>() * 1e6) as u64)
+        };
+        let spans_ns = Vec::from_iter(stretches.iter().map(|it| it.as_ref().map(span)));
         let steps_ms = Vec::from_iter(stretches.into_iter().map(|it| it.map(|it| it.steps_ms).unwrap_or_default()));
         let is_timed = Vec::from_iter(steps_ms.iter().map(|steps| !steps.is_empty()));
         let (peers, starts) = (Peers::of(job, &plan, &is_timed), aligned.into_iter().map(start).collect());
@@ -138,6 +144,7 @@ impl<'a> Study<'a> {
             steps,
             step_time,
             starts,
+            spans_ns,
             steps_ms,
             recorded,
             waiters,

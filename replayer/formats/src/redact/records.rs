@@ -77,8 +77,30 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::GpuClocks(it) => {
             rebuilt!(GpuClocks from it; kept: sm_mhz max_sm_mhz memory_mhz celsius; throttle: numbers(throttle),).into()
         }
+        Record::Links(it) => links(aliases, it).into(),
+        Record::Health(it) => health(aliases, it).into(),
         Record::Reached(it) => rebuilt!(Reached from it; kept: call_ns lag_ns passed;).into(),
     }
+}
+
+fn communicator(aliases: &Aliases, id: String) -> String {
+    format!("{:x}", aliases.number("communicator", &id))
+}
+
+fn links(aliases: &Aliases, links: Links) -> Links {
+    let flow = |it| rebuilt!(Flow from it; kept: from to is_send bytes busy_ns posted done held channel;);
+    rebuilt!(Links from links; kept: seat is_still;
+        comm_id: communicator(aliases, comm_id),
+        flows: flows.into_iter().map(flow).collect(),
+    )
+}
+
+fn health(aliases: &Aliases, health: Health) -> Health {
+    let nic = |it| rebuilt!(Nic from it; kept: is_down errors mbit_per_s; name: aliases.of("nic", &name),);
+    rebuilt!(Health from health; kept: ecc_errors queued_ns;
+        nics: nics.into_iter().map(nic).collect(),
+        xids: numbers(xids),
+    )
 }
 
 pub(super) fn run(aliases: &Aliases, run: Run) -> Run {
@@ -89,7 +111,7 @@ pub(super) fn run(aliases: &Aliases, run: Run) -> Run {
         )
     };
     rebuilt! { Run from run;
-        kept: world_size origin started_ns attempt thinned ops_skipped fell_back warm_up_steps;
+        kept: world_size origin started_ns attempt thinned ops_skipped fell_back warm_up_steps crowded_ranks;
         world: aliases.of("world", &world),
         tool_version: public::release(&tool_version),
         job_id: dropped(job_id),
@@ -104,13 +126,13 @@ pub(super) fn run(aliases: &Aliases, run: Run) -> Run {
 pub(super) fn group(aliases: &Aliases, group: Group) -> Group {
     let is_tuning = |(name, value): &(String, String)| public::is_group_option(name) && value.parse::<i32>().is_ok();
     rebuilt! { Group from group;
-        kept: pg_id init parent high_priority idle guessed pairs nccl2 timeout_ns;
+        kept: pg_id init parent high_priority idle guessed pairs nccl2 timeout_ns registered;
         ranks: numbers(ranks),
         name: name.map(|name| aliases.unless(public::is_group, "name", name)),
         backend: backend.map(|name| platform(aliases, name)),
         description: description.map(|text| texts::description(aliases, text)),
         options: options.into_iter().filter(is_tuning).collect(),
-        comm_id: comm_id.map(|id| format!("{:x}", aliases.number("communicator", &id))),
+        comm_id: comm_id.map(|id| communicator(aliases, id)),
         seat: seat.map(|seat| rebuilt!(Seat from seat; kept: rank size used;)),
     }
 }

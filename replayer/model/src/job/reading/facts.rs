@@ -52,6 +52,7 @@ impl Reader<'_> {
             Record::Handling(handling) => self.add_handling(t_ns, handling),
             Record::HostSpan(span) => data.host_spans.push(span),
             Record::GpuClocks(clocks) => data.gpu_clocks.push((t_ns, clocks)),
+            Record::Links(_) | Record::Health(_) => data.hardware.0.push(Entry { t_ns, record }),
             Record::End(end) => {
                 data.stall.take_if(|_| end.state == EndState::Finished);
                 (data.end, data.end_ns) = (end, t_ns);

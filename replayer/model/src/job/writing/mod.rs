@@ -158,6 +158,9 @@ impl<'a, R: RowReader> Writer<'a, R> {
         if from_ns.is_some() {
             history.gpu_clocks.iter().for_each(|(t_ns, clocks)| self.put(*t_ns, clocks.clone()));
         }
+        let hardware =
+            history.hardware.0.iter().filter(|it| it.t_ns >= first_ns || matches!(it.record, Record::Health(_)));
+        hardware.for_each(|it| self.put(it.t_ns, it.record.clone()));
         self.history.stall.iter().for_each(|stall| self.put(None, stall.clone()));
         self.put(self.history.end_ns, self.history.end.clone());
     }
