@@ -49,10 +49,13 @@ def can_fork() -> bool:
 
 
 @contextlib.contextmanager
-def fork_server(env: Mapping[str, Argument] | None = None) -> Iterator[dict[str, Argument]]:
+def fork_server(
+    env: Mapping[str, Argument] | None = None, prefix: Sequence[Argument] = ()
+) -> Iterator[dict[str, Argument]]:
     """Gives `env` with the address of a server for its jobs, which imports torch when the first of them comes.
 
     conftest.py starts one. Jobs whose `env` has what is read before that import, such as LD_PRELOAD, need their own.
+    So do those of another host, whose server is started behind `prefix`.
     """
     if not can_fork():
         yield dict(env or {})
@@ -60,7 +63,7 @@ def fork_server(env: Mapping[str, Argument] | None = None) -> Iterator[dict[str,
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(f"{folder}/socket")
         listener.listen(256)
-        command = [sys.executable, "-u", FORK_SERVER / "server.py", str(listener.fileno())]
+        command = [*prefix, sys.executable, "-u", FORK_SERVER / "server.py", str(listener.fileno())]
         with subprocess.Popen(command, env=environment(env), stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
             listener.close()
             yield {**(env or {}), "TESTS_FORK_SERVER": f"{folder}/socket"}

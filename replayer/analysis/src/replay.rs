@@ -1,5 +1,7 @@
 //! What came of a replay, read from the trace that it wrote. Its fields are the JSON of `replay`.
 
+pub mod find_slow;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use commtrace_model::{Action, Call, GraphGaps, History, Job, Options, Plan, Return, StandIn, StepRange, custom};

@@ -10,6 +10,7 @@ pub mod cluster;
 mod cpu;
 mod data;
 mod executor;
+pub mod find_slow;
 mod journal;
 mod lanes;
 mod nccl;
@@ -224,7 +225,7 @@ impl Backend<'_> {
         let Snapshot { mut ending, trace, ops_completed } = match self {
             Self::Cpu | Self::Sim(_) => cpu::run(plan, &scripts, config, path, watcher, &mut coordinator)?,
             Self::Nccl(nccl) => nccl.layout(plan, &scripts).run(&scripts, config, path, watcher, &mut coordinator)?,
-            Self::Torch(torch) => torch.layout(plan).run(&scripts, config, path, watcher, &mut coordinator)?,
+            Self::Torch(torch) => torch.layout(job).run(&scripts, config, path, watcher, &mut coordinator)?,
         };
         let soaked = coordinator.map(|coordinator| coordinator.conclude(&mut ending));
         Ok(Replay { ending, ops_completed, trace, soaked, simulated: None, _folder: Some(folder) })

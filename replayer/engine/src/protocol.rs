@@ -44,6 +44,8 @@ pub(crate) enum Command {
     Collect,
     /// Ends the workers.
     Stop,
+    /// Ends the workers without a word from them, and deletes their records, so that another run can follow.
+    Reset,
     /// The last one: the status to exit with, and why if it is not 0.
     Dismiss(u8, Option<String>),
 }
@@ -57,6 +59,8 @@ pub(crate) struct WorkerEnv {
     pub is_shared: bool,
     /// Whether all the run's ranks can reach each other over loopback.
     pub is_local: bool,
+    /// On `torch`, the name by which the ranks reach rank 0.
+    pub first_host: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,6 +111,8 @@ pub(crate) enum Event {
     /// A rank's next records, and how many more of its ops they complete.
     Records(Rank, Vec<Entry>, u64),
     Collected(usize),
+    /// The answer to [`Command::Reset`].
+    Cleared(usize),
     /// The node cannot go on, and can still be asked for its records.
     Failed(usize, String),
     /// Nothing more will come from the node.

@@ -1,5 +1,7 @@
 //! The text of `replay`.
 
+pub mod find_slow;
+
 use commtrace_analysis::conditions::{Difference, SharedAs};
 use commtrace_analysis::replay::{CustomOp, Report, Simulated, Status, Stuck};
 use commtrace_model::StandIn;

@@ -3,6 +3,7 @@
 use std::io::{self, BufReader, ErrorKind};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -36,6 +37,8 @@ impl<T> Clone for Outbox<T> {
 pub(super) struct Link<Out> {
     outbox: Outbox<Out>,
     reader: JoinHandle<()>,
+    /// Set if the other side is not worth waiting for.
+    pub is_abandoned: AtomicBool,
 }
 
 impl<Out: Serialize + Send + 'static> Link<Out> {
@@ -76,7 +79,7 @@ impl<Out: Serialize + Send + 'static> Link<Out> {
             let _ = stream.shutdown(Shutdown::Both); // which lets the writer out
             deliver(Err(why));
         })?;
-        Ok(Self { outbox: Outbox(sender), reader })
+        Ok(Self { outbox: Outbox(sender), reader, is_abandoned: AtomicBool::new(false) })
     }
 
     pub fn send(&self, message: Out) {
@@ -90,6 +93,8 @@ impl<Out: Serialize + Send + 'static> Link<Out> {
     /// Waits until the other side has closed too. Exiting with its messages unread could lose it the last of ours.
     pub fn close(self) {
         drop(self.outbox);
-        let _ = self.reader.join();
+        if !self.is_abandoned.into_inner() {
+            let _ = self.reader.join();
+        }
     }
 }

@@ -4,17 +4,20 @@
 //! and each is sent the scripts of its own ranks only. Here each process is a node, though several may share a host.
 //! These connections carry orders and records. The ranks' data goes through NCCL.
 
+pub(crate) mod cores;
 mod handshake;
 mod launcher;
 mod link;
-mod rendezvous;
+pub(crate) mod rendezvous;
+pub(crate) mod seats;
 
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use cores::Cores;
 pub use launcher::Launch;
 use link::Link;
 pub(crate) use link::Outbox;
@@ -46,6 +49,7 @@ struct Hello {
     count: usize,
     host: String,
     gpus: Result<Gpus, NoGpu>,
+    cores: Cores,
 }
 
 /// How process 0 ended, which the others end with too.
@@ -64,7 +68,7 @@ impl Cluster {
     /// As process 0, waits for all the others. `tell` gets what the user should know meanwhile.
     pub fn gather(launch: &Launch, rendezvous: &Rendezvous, tell: &dyn Fn(&str)) -> Result<Self, Error> {
         let mut cluster = Self::alone();
-        let listener = rendezvous.listen()?;
+        let listener = rendezvous.listen(launch)?;
         let ip = listener.local_addr().map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip());
         let host = rendezvous.address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
         cluster.address = (ip, if rendezvous.listen.is_some() { host.to_owned() } else { ip.to_string() });
@@ -73,7 +77,9 @@ impl Cluster {
                 "COMMTRACE_TOKEN is not set, so whoever knows the job's id can join this replay; give all nodes a secret",
             );
         }
+        let mut reached_at = None;
         let admit = |hello: Hello, stream: TcpStream| {
+            reached_at = reached_at.or(stream.local_addr().ok().map(|it| it.ip()).filter(|ip| !ip.is_loopback()));
             let (node, events) = (hello.index, cluster.outbox.clone());
             let link = Link::open(stream, rendezvous.timeout, move |event| {
                 events.send(event.unwrap_or_else(|why| Event::Gone(node, format!("it has gone: {why}"))));
@@ -82,6 +88,11 @@ impl Cluster {
         };
         let gathered = rendezvous.gather(listener, launch, admit, tell);
         cluster.peers.sort_by_key(|(hello, _)| hello.index);
+        // It listened everywhere for want of knowing its own address, which the others have now shown.
+        if ip.is_unspecified() && rendezvous.listen.is_none() {
+            let own = reached_at.unwrap_or(Ipv4Addr::LOCALHOST.into());
+            cluster.address = (own, own.to_string());
+        }
         match gathered {
             Ok(()) => Ok(cluster),
             Err(error) => {
@@ -98,6 +109,10 @@ impl Cluster {
     pub fn host(&self, node: usize) -> String {
         let peer = node.checked_sub(1).and_then(|index| self.peers.get(index));
         peer.map_or_else(host_name, |(hello, _)| hello.host.clone())
+    }
+
+    pub(crate) fn cores(&self, node: usize) -> Cores {
+        node.checked_sub(1).map_or_else(Cores::own, |index| self.peers[index].0.cores.clone())
     }
 
     /// By node.
@@ -130,6 +145,15 @@ impl Cluster {
         (1..self.nodes()).for_each(|node| self.send(node, command()));
     }
 
+    /// Gives up on a node other than this one, so that its dismissal is not waited for.
+    pub(crate) fn abandon(&self, node: usize) {
+        self.peers[node - 1].1.is_abandoned.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_abandoned(&self, node: usize) -> bool {
+        node > 0 && self.peers[node - 1].1.is_abandoned.load(Relaxed)
+    }
+
     /// For this node's own events.
     pub(crate) fn outbox(&self) -> Outbox<Event> {
         self.outbox.clone()
@@ -149,7 +173,8 @@ pub fn serve(
     on_joined: impl FnOnce() -> Arc<AtomicBool>,
 ) -> Result<Dismissal, Error> {
     let (index, count) = (launch.index, launch.count);
-    let hello = Hello { version: VERSION.to_owned(), index, count, host: host_name(), gpus: Gpus::find() };
+    let hello =
+        Hello { version: VERSION.to_owned(), index, count, host: host_name(), gpus: Gpus::find(), cores: Cores::own() };
     let stream = rendezvous.join(launch, &hello)?;
     let ((sender, commands), (lost, why_lost)) = (mpsc::channel(), mpsc::channel());
     let link = Link::open(stream, rendezvous.timeout, move |command| match command {

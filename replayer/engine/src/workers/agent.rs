@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use commtrace_schemas::folder::shard_paths;
 use commtrace_schemas::{Record, Trace};
 
 use super::Tools;
@@ -50,6 +51,13 @@ pub(crate) fn serve(
                 workers.iter_mut().for_each(Workers::stop);
                 Ok(())
             }
+            Ok(Command::Reset) => {
+                workers.take().into_iter().for_each(Workers::discard);
+                last_pulse = Pulse::default();
+                let cleared = clear(folder.path());
+                events.send(Event::Cleared(node));
+                cleared
+            }
             Ok(Command::Collect) => {
                 let sent = workers.iter().try_for_each(|_| send_records(folder.path(), events));
                 events.send(Event::Collected(node));
@@ -70,6 +78,10 @@ pub(crate) fn serve(
             events.send(Event::Failed(node, error.to_string()));
         }
     }
+}
+
+fn clear(folder: &Path) -> Result<(), Error> {
+    shard_paths(folder)?.iter().try_for_each(std::fs::remove_file).map_err(Error::records(folder))
 }
 
 fn send_records(folder: &Path, events: &Outbox<Event>) -> Result<(), Error> {

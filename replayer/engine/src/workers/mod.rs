@@ -2,6 +2,7 @@
 //! backends differ only in the program that a worker is.
 
 mod agent;
+mod attempt;
 pub(crate) mod environment;
 pub(crate) mod orders;
 mod processes;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 pub(crate) use agent::serve;
+pub(crate) use attempt::Attempt;
 use commtrace_schemas::Rank;
 pub(crate) use supervisor::WorkerLayout;
 

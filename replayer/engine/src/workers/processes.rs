@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -22,6 +23,9 @@ use crate::protocol::{self, Event, Ids, Order, Pulse, Report, WorkerEnv};
 use crate::torch::{self, Python};
 use crate::{Ending, Error, WORKER_FLAG};
 
+/// A process that is stuck in a driver outlives SIGKILL, and is left behind after this long.
+const KILL_GRACE: Duration = Duration::from_secs(30);
+
 pub(super) struct Workers<'a> {
     tools: &'a Tools,
     /// Found for the first worker.
@@ -32,6 +36,8 @@ pub(super) struct Workers<'a> {
     workers: Vec<Worker>,
     /// Set when the run begins.
     shards: Vec<PathBuf>,
+    /// Once set, nothing more is passed on.
+    is_muted: Arc<AtomicBool>,
 }
 
 /// What a worker is made of.
@@ -73,7 +79,7 @@ struct Worker {
 
 impl<'a> Workers<'a> {
     pub fn new(tools: &'a Tools, folder: &'a Path, events: Outbox<Event>) -> Self {
-        Self { tools, program: None, folder, events, workers: Vec::new(), shards: Vec::new() }
+        Self { tools, program: None, folder, events, workers: Vec::new(), shards: Vec::new(), is_muted: Arc::default() }
     }
 
     pub fn start(&mut self, worker_env: &WorkerEnv, order: &Order) -> Result<(), Error> {
@@ -93,17 +99,22 @@ impl<'a> Workers<'a> {
             let (mut input, child) = (BufReader::new(socket.try_clone()?), Arc::new(Mutex::new(command.spawn()?)));
             drop(command); // it holds the worker's end of the socket
             self.workers.push(Worker { child: Arc::clone(&child), socket });
-            let (events, others) = (self.events.clone(), ranks.len() - 1);
+            let (events, is_muted, others) = (self.events.clone(), Arc::clone(&self.is_muted), ranks.len() - 1);
+            let pass_on = move |rank, report| {
+                if !is_muted.load(Relaxed) {
+                    events.send(Event::Report(rank, report));
+                }
+            };
             // Only a torch worker writes each call before it makes it.
             let shards = order.torch.is_some().then(|| self.folder.to_owned());
             thread::Builder::new().spawn(move || {
                 while let Some((rank, report)) = protocol::receive(&mut input) {
-                    events.send(Event::Report(rank, report));
+                    pass_on(rank, report);
                 }
                 let (status, words) = last_words(&child, others);
                 let crashed = shards.filter(|_| status.is_some_and(|status| !status.success()));
                 let op = crashed.and_then(|folder| torch::op_in_flight(&folder, first)).map(|op| op + ": ");
-                events.send(Event::Report(first, Report::Ended(Ending::Failed(op.unwrap_or_default() + &words))));
+                pass_on(first, Report::Ended(Ending::Failed(op.unwrap_or_default() + &words)));
             })?;
             protocol::send(&self.workers[self.workers.len() - 1].socket, order)
         };
@@ -143,6 +154,11 @@ impl<'a> Workers<'a> {
             let _ = end(&child);
         }
     }
+
+    /// Stops them, with no event that could be taken for one of the next run.
+    pub fn discard(self) {
+        self.is_muted.store(true, Relaxed);
+    }
 }
 
 impl Drop for Workers<'_> {
@@ -152,8 +168,15 @@ impl Drop for Workers<'_> {
 }
 
 fn end(child: &Mutex<Child>) -> io::Result<ExitStatus> {
-    let mut child = child.lock();
-    child.kill().and_then(|()| child.wait())
+    child.lock().kill()?;
+    let deadline = Instant::now() + KILL_GRACE;
+    while Instant::now() < deadline {
+        if let Some(status) = child.lock().try_wait()? {
+            return Ok(status);
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    Err(io::Error::other("it does not die, as when a driver hangs"))
 }
 
 /// How a worker ended, which ran one rank and so many others, and what to say of it.

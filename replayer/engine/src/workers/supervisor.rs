@@ -11,14 +11,14 @@ use commtrace_schemas::{Entry, Rank};
 
 use super::processes::Workers;
 use super::watchdog::{START_TIMEOUT, Watchdog};
-use super::{Assignment, Tools, ranks_of};
+use super::{Assignment, Tools};
 use crate::cluster::Cluster;
 use crate::protocol::{Command, Event, Ids, Order, Report, STORE, TorchOrder, WorkerEnv};
 use crate::script::Scripts;
 use crate::soak::Coordinator;
 use crate::{Ending, Error, RunConfig, Snapshot, Watcher};
 
-const POLL: Duration = Duration::from_millis(50);
+pub(super) const POLL: Duration = Duration::from_millis(50);
 
 /// Which worker, on which node, runs which ranks.
 pub(crate) struct WorkerLayout<'a> {
@@ -40,16 +40,10 @@ impl WorkerLayout<'_> {
         watcher: &Watcher<'_>,
         coordinator: &mut Option<Coordinator<'_>>,
     ) -> Result<Snapshot, Error> {
-        let (cluster, ranks) = (self.cluster, self.assignments.iter().map(|assignment| assignment.ranks.len()).sum());
-        let workers = Workers::new(self.tools, folder, cluster.outbox());
-        let mut run = Supervisor { cluster, workers, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() };
+        let (cluster, mut run) = (self.cluster, Supervisor::new(self, folder, watcher));
         let (comms, silence) = run.start(self, scripts, config)?;
         let ids = run.gather_ids(self, START_TIMEOUT.max(config.hang_timeout))?;
-        run.workers.go(&ids)?;
-        for (node, comms) in comms.iter().enumerate().skip(1) {
-            let needed = ids.iter().filter(|&(&root, _)| root == STORE || comms.contains(&root.comm));
-            cluster.send(node, Command::Go(needed.map(|(&root, id)| (root, id.clone())).collect()));
-        }
+        run.go(&ids, &comms)?;
         coordinator.iter_mut().for_each(Coordinator::start_clock);
         let timeout = config.hang_timeout.saturating_add(silence).saturating_add(config.jitter());
         let ending = run.watch(timeout, coordinator)?;
@@ -67,10 +61,12 @@ impl WorkerLayout<'_> {
     }
 }
 
-struct Supervisor<'a> {
+pub(super) struct Supervisor<'a> {
     cluster: &'a Cluster,
+    /// The ranks of each node.
+    seats: Vec<Vec<Rank>>,
     /// The workers on this node, which is node 0.
-    workers: Workers<'a>,
+    pub workers: Workers<'a>,
     ranks: usize,
     watcher: &'a Watcher<'a>,
     /// The nodes that have gone, and what to say of each.
@@ -79,9 +75,18 @@ struct Supervisor<'a> {
     notes: BTreeSet<String>,
 }
 
-impl Supervisor<'_> {
+impl<'a> Supervisor<'a> {
+    pub fn new(layout: &WorkerLayout<'a>, folder: &'a Path, watcher: &'a Watcher<'a>) -> Self {
+        let (cluster, ranks) =
+            (layout.cluster, layout.assignments.iter().map(|assignment| assignment.ranks.len()).sum());
+        let workers = Workers::new(layout.tools, folder, cluster.outbox());
+        let mut seats = vec![Vec::new(); cluster.nodes()];
+        layout.assignments.iter().for_each(|it| seats[it.node].extend(&it.ranks));
+        Self { cluster, seats, workers, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() }
+    }
+
     /// Returns each node's communicators, and for how long a healthy run may be silent.
-    fn start(
+    pub fn start(
         &mut self,
         &WorkerLayout { ref assignments, is_shared, ref torch, .. }: &WorkerLayout<'_>,
         scripts: &Scripts<'_>,
@@ -98,13 +103,24 @@ impl Supervisor<'_> {
             let leads = ranks.iter().flat_map(|rank| &roots[rank.index()]).copied().collect();
             let order = Order { leads, scripts: own, config, gpu, is_time_sliced, torch: torch.clone() };
             let tuning = scripts.tuning(ranks[0].index());
-            let worker_env = WorkerEnv { tuning, is_shared, is_local: self.cluster.is_local() };
+            let first_host = torch.as_ref().map(|torch| torch.host.clone());
+            let worker_env = WorkerEnv { tuning, is_shared, is_local: self.cluster.is_local(), first_host };
             match node {
                 0 => self.workers.start(&worker_env, &order)?,
                 _ => self.cluster.send(node, Command::Start(worker_env, Box::new(order))),
             }
         }
         Ok((comms, Duration::from_nanos(silence_ns)))
+    }
+
+    /// Lets the workers run. Each node gets the ids of its own `comms`.
+    pub fn go(&mut self, ids: &Ids, comms: &[BTreeSet<CommId>]) -> Result<(), Error> {
+        self.workers.go(ids)?;
+        for (node, comms) in comms.iter().enumerate().skip(1).filter(|&(node, _)| !self.cluster.is_abandoned(node)) {
+            let needed = ids.iter().filter(|&(&root, _)| root == STORE || comms.contains(&root.comm));
+            self.cluster.send(node, Command::Go(needed.map(|(&root, id)| (root, id.clone())).collect()));
+        }
+        Ok(())
     }
 
     fn gather_ids(&mut self, layout: &WorkerLayout<'_>, timeout: Duration) -> Result<Ids, Error> {
@@ -224,10 +240,10 @@ impl Supervisor<'_> {
             Some(Event::Gone(node, error)) => (node, error, true),
             other => return Ok(other),
         };
-        let ranks = match ranks_of(node, self.cluster.nodes(), self.ranks) {
-            none if none.is_empty() => "no rank".to_owned(),
-            one if one.len() == 1 => format!("rank {}", one.start),
-            many => format!("ranks {}-{}", many.start, many.end - 1),
+        let ranks = match &self.seats[node][..] {
+            [] => "no rank".to_owned(),
+            [one] => format!("rank {one}"),
+            many => format!("ranks {}", commtrace_model::fold_ranks(many)),
         };
         let error = format!("process {node} on {}, with {ranks}: {error}", self.cluster.host(node));
         if is_gone {

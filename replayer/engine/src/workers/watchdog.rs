@@ -48,9 +48,13 @@ impl Watchdog {
         self.pulses.iter().map(|pulse| pulse.ops_completed).sum()
     }
 
+    pub fn still_for(&self) -> Duration {
+        self.last_move.elapsed()
+    }
+
     pub fn is_hung(&self) -> bool {
         let is_creating = || self.creating.values().any(|&(absent, unfinished)| absent == 0 && unfinished > 0);
-        let still = self.last_move.elapsed();
+        let still = self.still_for();
         still > self.timeout && (still > START_TIMEOUT || !is_creating())
     }
 }

@@ -61,6 +61,8 @@ fn read_rank(trace: &Trace, rank: Rank) -> Vec<Entry> {
             peers.insert((source.key, source.member), source.peer);
             false
         }
+        // These are about the hosts that the job had.
+        Record::Links(_) | Record::Health(_) => false,
         _ => true,
     });
     for Entry { record, .. } in entries.iter_mut().take_while(|_| !peers.is_empty()) {

@@ -1,5 +1,6 @@
 //! `commtrace replay`.
 
+mod find_slow;
 mod given;
 mod hardware;
 mod nodes;
@@ -38,7 +39,8 @@ const EXAMPLES: &str = "Examples:
   replay trace.msgpack --versus 'NCCL_MAX_NCHANNELS=1'
   replay trace.msgpack --backend sim --ranks 512 --network nccl-tests-logs/
   replay hung.msgpack --hang-timeout 10 --init eager
-  srun --nodes 4 replay trace.msgpack --rendezvous node0:29600";
+  srun --nodes 4 replay trace.msgpack --rendezvous node0:29600
+  srun --nodes 64 replay trace.msgpack --find-slow --rendezvous node0:29600";
 
 #[derive(clap::Args)]
 // An arm of --versus adds its flags to the user's.
@@ -99,6 +101,8 @@ pub struct Args {
     #[command(flatten)]
     soak: soak::Args,
     #[command(flatten)]
+    search: find_slow::Args,
+    #[command(flatten)]
     nodes: nodes::Args,
     #[command(flatten)]
     versus: versus::Args,
@@ -115,7 +119,9 @@ enum InitChoice {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    if let Some(flag) = args.given.any_in::<soak::Args>().filter(|_| !args.soak.is_asked()) {
+    if args.search.find_slow {
+        return find_slow::run(&args);
+    } else if let Some(flag) = args.given.any_in::<soak::Args>().filter(|_| !args.soak.is_asked()) {
         tell(format_args!("error: --{flag} is for a soak; add --soak"));
         return Ok(Exit::Status(2));
     } else if args.versus.is_asked() {

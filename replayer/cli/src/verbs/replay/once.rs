@@ -24,7 +24,7 @@ use crate::output::{self, Destination, tell, warn};
 /// A replay that stands still for longer than this says why.
 const LONG_GAP: Duration = Duration::from_secs(30);
 
-struct Stderr;
+pub struct Stderr;
 
 impl Log for Stderr {
     fn note(&self, text: &str) {
