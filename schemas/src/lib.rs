@@ -45,7 +45,8 @@ pub use site::{Library, Operation, Site};
 pub use stream::Entry;
 pub use trace::Trace;
 pub use vocabulary::{
-    Dtype, EndState, GraphMode, HostSpanKind, Init, OpKind, Origin, ReduceOp, StepPhase, StepSource, Throttle, Unseen,
+    Dtype, EndState, GraphMode, HostSpanKind, Init, OpKind, Origin, ReduceOp, Registration, StepPhase, StepSource,
+    Throttle, Unseen,
 };
 
 /// The version of the format that this release writes. It is apart from the release's own version.

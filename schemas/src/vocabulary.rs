@@ -62,6 +62,12 @@ words! {
         2 "eager" Eager,
     }
 
+    /// How memory is registered with NCCL: as user buffers, or as symmetric windows, which have kernels of their own.
+    Registration {
+        1 "buffers" Buffers,
+        2 "windows" Windows,
+    }
+
     /// A sort of call that a recorder can fail to see.
     Unseen {
         1 "waits" Waits,

@@ -2,17 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_model::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
-use commtrace_model::{History, Job, Options};
-use commtrace_schemas::Group;
+use commtrace_model::tuning::{DEFAULT_CONNECTIONS, MAX_CONNECTIONS, bears_on, registration};
+use commtrace_model::{History, Job, Options, fold_ranks};
+use commtrace_schemas::{Group, Registration};
 use serde::Serialize;
 
 use crate::count;
 
+/// The `what` of a difference in the memory that is registered with NCCL.
+pub const REGISTERED: &str = "registered memory";
+/// How many hosts' ranks are spelled out.
+const MAX_HOSTS: usize = 4;
+
 /// One side is null where that run did not have the thing.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Difference {
-    /// `placement`, `backend`, `torch`, `nccl`, a variable's name, or a group's `init` or `options`.
+    /// `placement`, `ranks by host`, `backend`, `torch`, `nccl`, a variable's name, or a group's `init`, `options` or
+    /// `registered memory`.
     pub what: String,
     pub recorded: Option<String>,
     pub replayed: Option<String>,
@@ -84,6 +90,16 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     };
     if let Some(recorded) = placement(job).filter(|_| run.run.replay_backend.as_deref() != Some("sim")) {
         compare("placement", Some(recorded), placement(run));
+        let [recorded, replayed] = [job, run].map(by_host);
+        let unlike = |ours: &[String], theirs: &[String]| {
+            let theirs = BTreeSet::from_iter(theirs);
+            let mut own = ours.iter().filter(|ranks| !theirs.contains(ranks)).map(String::as_str);
+            let named = Vec::from_iter(own.by_ref().take(MAX_HOSTS)).join(" | ");
+            Some(if own.next().is_some() { named + " | ..." } else { named })
+        };
+        if recorded.len() == replayed.len() && job.ranks.iter().all(|history| history.process.host.is_some()) {
+            compare("ranks by host", unlike(&recorded, &replayed), unlike(&replayed, &recorded));
+        }
     }
     let (backends, on_nccl) = (joined(job.groups.values().filter_map(|it| it.backend.clone())), is_on_nccl(run));
     if backends.is_some() && (job.run.replay_backend.is_some() || backends.as_deref() != torch_backend(run)) {
@@ -97,9 +113,11 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
         compare("nccl", version(job, "nccl"), version(run, "nccl"));
     }
     let names = [job, run].into_iter().flat_map(|job| &job.ranks).flat_map(|history| history.process.settings.keys());
-    for name in names.filter(|name| on_nccl && is_tuning(name)).collect::<BTreeSet<_>>() {
+    let library = torch_backend(run).or(on_nccl.then_some("nccl"));
+    let names = BTreeSet::from_iter(names);
+    for name in names.into_iter().filter(|name| library.is_some_and(|library| bears_on(library, name))) {
         let [recorded, replayed] = [job, run].map(|job| over_ranks(job, |it| it.process.settings.get(name).cloned()));
-        if name != MAX_CONNECTIONS || recorded.is_some() || replayed.as_deref() != Some(DEFAULT_CONNECTIONS) {
+        if recorded.is_some() || !is_own_default(name, replayed.as_deref(), run) {
             compare(name, recorded, replayed);
         }
     }
@@ -110,8 +128,39 @@ pub fn differences(job: &Job, run: &Job) -> Vec<Difference> {
     let options = |group: &Group| joined(group.options.iter().map(|(name, value)| format!("{name}={value}")));
     if on_nccl {
         compare("options", of_groups(job, options), of_groups(run, options));
+        let [recorded, replayed] = [job, run].map(registered);
+        compare(REGISTERED, recorded, replayed);
     }
     found
+}
+
+/// Whether a replay sets a variable so by itself, for what its placement already says.
+fn is_own_default(name: &str, value: Option<&str>, run: &Job) -> bool {
+    match (name, value) {
+        (MAX_CONNECTIONS, Some(DEFAULT_CONNECTIONS)) => true,
+        ("NCCL_SOCKET_IFNAME" | "GLOO_SOCKET_IFNAME", Some("lo")) => Placement::of(run).hosts == 1,
+        _ => false,
+    }
+}
+
+/// `symmetric windows on 2 groups`. A replay's groups say all that it did.
+fn registered(job: &Job) -> Option<String> {
+    let of = |group: &Group| match job.ranks.first().filter(|_| job.run.replay_backend.is_none()) {
+        Some(first) => registration(group, &first.process),
+        None => group.registered,
+    };
+    let kinds = [(Registration::Buffers, "buffers"), (Registration::Windows, "symmetric windows")];
+    joined(kinds.into_iter().filter_map(|(kind, words)| {
+        let groups = job.groups.values().filter(|group| of(group) == Some(kind)).count();
+        (groups > 0).then(|| format!("{words} on {}", count(groups, "group")))
+    }))
+}
+
+/// The ranks of each host, in the order of each one's first.
+fn by_host(job: &Job) -> Vec<String> {
+    let mut hosts = BTreeMap::<_, Vec<_>>::new();
+    job.ranks.iter().for_each(|history| hosts.entry(&history.process.host).or_default().push(history.rank));
+    BTreeSet::from_iter(hosts.into_values()).iter().map(|ranks| fold_ranks(ranks)).collect()
 }
 
 /// For a replay on `torch`, the library that ran it.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::vocabulary::Unseen;
-use crate::{Init, Origin, PgId, Rank, Shared, StackId, StreamId, ThreadId};
+use crate::{Init, Origin, PgId, Rank, Registration, Shared, StackId, StreamId, ThreadId};
 
 records! {
     /// The world that the trace holds: the ranks of one rendezvous and attempt.
@@ -42,6 +42,8 @@ records! {
         replay_options: BTreeMap<String, String>,
         /// The other tool's format that it was read from: `flight-recorder`, `execution-trace` or `kineto`.
         imported_from: Option<String>,
+        /// For a replay, how many ranks ran where there were fewer CPU cores than ranks.
+        crowded_ranks: u32,
     }
 
     /// A process group with one backend. Ranks that only took part in creating it define it too.
@@ -79,6 +81,8 @@ records! {
         nccl2: bool,
         /// How long the library lets an op on it wait.
         timeout_ns: Option<u64>,
+        /// How memory was registered with its communicator, if any is known to have been. Windows outrank buffers.
+        registered: Option<Registration>,
     }
 
     /// A process's place in an NCCL communicator.
@@ -103,7 +107,8 @@ records! {
         hook: Option<String>,
         /// Versions, under the names `python`, `torch`, `cuda`, `rocm`, `nccl` and `driver`.
         versions: Shared<BTreeMap<String, String>>,
-        /// NCCL, torch and CUDA environment variables. `<withheld>` stands for a value, or a part of one, that is not kept.
+        /// The variables of torch, CUDA, NCCL and its network libraries, with those from NCCL's configuration files.
+        /// `<withheld>` stands for a value, or a part of one, that is not kept.
         settings: Shared<BTreeMap<String, String>>,
         /// The file from which the communication library was loaded.
         library: Option<String>,

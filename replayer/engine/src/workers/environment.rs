@@ -5,8 +5,9 @@ use std::env;
 use std::process::Command;
 
 use commtrace_model::tuning::{self, DEFAULT_CONNECTIONS, MAX_CONNECTIONS, is_tuning};
-use commtrace_schemas::Rank;
+use commtrace_schemas::{Rank, variables};
 
+use crate::cluster::rendezvous::address::interface_unless_named;
 use crate::protocol::WorkerEnv;
 
 /// NCCL takes two ranks on one GPU only if it believes that they are on different hosts.
@@ -31,6 +32,9 @@ pub(super) fn set(command: &mut Command, ranks: &[Rank], is_prewired: bool, work
     let &WorkerEnv { is_shared, is_local, .. } = worker_env;
     let (tuning, mut defaults) = (tuning::of(&worker_env.tuning), vec![(MAX_CONNECTIONS, DEFAULT_CONNECTIONS)]);
     defaults.extend(is_local.then_some(("NCCL_SOCKET_IFNAME", "lo")));
+    // gloo offers its peers the address of its host's name, even if that is loopback.
+    let interface = worker_env.first_host.as_deref().filter(|_| !is_local).and_then(interface_unless_named);
+    defaults.extend(interface.as_deref().map(|name| ("GLOO_SOCKET_IFNAME", name)));
     defaults.extend(tuning.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     defaults.extend((is_shared && is_local).then_some(("NCCL_IB_DISABLE", "1")));
     command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
@@ -47,8 +51,9 @@ pub(crate) fn value(name: &str, tuning: &BTreeMap<String, String>) -> Option<Str
     env::var(name).ok().or_else(|| tuning.get(name).cloned())
 }
 
-/// This process's tuning variables, for its trace.
+/// The variables that bear on how this process moves data, for its trace.
 pub(crate) fn in_effect() -> BTreeMap<String, String> {
-    let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    variables.filter(|(name, _)| is_tuning(name)).collect()
+    let mut variables = variables::in_effect();
+    variables.retain(|name, _| ["nccl", "gloo", "hccl"].iter().any(|library| tuning::bears_on(library, name)));
+    variables
 }

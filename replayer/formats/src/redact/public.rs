@@ -41,7 +41,7 @@ fn words(text: &str) -> impl Iterator<Item = String> {
 
 /// Whether it holds only these words, numbers of so many digits at most, and plain marks between them.
 fn is_made_of(list: &str, digits: usize, text: &str) -> bool {
-    text.bytes().all(|c| c.is_ascii_alphanumeric() || b" _-^,;:=/".contains(&c))
+    text.bytes().all(|c| c.is_ascii_alphanumeric() || b" _-^,;:=/|".contains(&c))
         && words(text).all(|word| is_in(list, &word))
         && text.split(|c: char| !c.is_ascii_digit()).all(|number| number.len() <= digits)
 }

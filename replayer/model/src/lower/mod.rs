@@ -92,9 +92,10 @@ pub(crate) fn lower(
         take(Moment::Call(call));
     });
     steps.for_each(|index| take(Moment::Step(index)));
+    let is_urgent = |group| crate::tuning::has_high_priority(group, &history.process);
     lowering.out.finish(history.rank, |queue| match queue {
         Queue::Stream(stream) => history.priorities.get(&stream).copied().unwrap_or(0),
-        Queue::Comm(comm) if job.groups[&matching.comms[comm.index()].pg_id].high_priority => HIGH_PRIORITY,
+        Queue::Comm(comm) if is_urgent(&job.groups[&matching.comms[comm.index()].pg_id]) => HIGH_PRIORITY,
         Queue::Comm(_) | Queue::Host(_) => 0,
     })
 }
