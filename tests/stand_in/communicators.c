@@ -178,5 +178,31 @@ int ncclCommAbort(Comm *comm) {
     return profiler_comm_destroyed(comm), OK;
 }
 
-int ncclCommRegister(Comm *comm, void *buffer, size_t bytes, void **handle) { return *handle = buffer, OK; }
+int cuMemAlloc_v2(char **address, size_t bytes);
+
+int ncclMemAlloc(char **address, size_t bytes) {
+    int status = cuMemAlloc_v2(address, bytes);
+    return log_call("allocated", ",\"address\":%lu,\"bytes\":%zu", (uintptr_t)*address, bytes), status;
+}
+
+SUCCEEDS(ncclMemFree)
+
+static int register_as(const char *kind, Comm *comm, void *buffer, size_t bytes, void **handle) {
+    log_call("registered", ",\"as\":\"%s\",\"size\":%d,\"address\":%lu,\"bytes\":%zu", kind, comm->size,
+             (uintptr_t)buffer, bytes);
+    return *handle = buffer, OK;
+}
+
+int ncclCommRegister(Comm *comm, void *buffer, size_t bytes, void **handle) {
+    return register_as("buffer", comm, buffer, bytes, handle);
+}
+
+// Where the GPUs cannot have a window, NCCL succeeds and gives none.
+int ncclCommWindowRegister(Comm *comm, void *buffer, size_t bytes, void **window, int flags) {
+    if ((uintptr_t)buffer % 4096) return INVALID_ARGUMENT;
+    if (setting("STAND_IN_NO_WINDOWS", 0)) return *window = NULL, OK;
+    return register_as(flags & 1 ? "symmetric window" : "window", comm, buffer, bytes, window);
+}
+
+SUCCEEDS(ncclCommWindowDeregister)
 SUCCEEDS(ncclCommDeregister)

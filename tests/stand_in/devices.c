@@ -28,9 +28,10 @@ int cuDeviceGetUuid_v2(char *uuid, int device) { return memset(uuid, 0, 16), *uu
 
 // An H100's multiprocessors and compute capability, and no optional feature.
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75 };
+    enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75, MULTICAST_SUPPORTED = 132 };
     *value = attribute == MULTIPROCESSOR_COUNT ? 132 : 0;
     if (attribute == COMPUTE_CAPABILITY_MAJOR) *value = setting("STAND_IN_CAPABILITY", 9);
+    if (attribute == MULTICAST_SUPPORTED) *value = setting("STAND_IN_MULTICAST", 0);
     return OK;
 }
 

@@ -1,6 +1,6 @@
 //! Groups: their creation, their two counters, and batches.
 
-use commtrace_schemas::{DestroyGroup, Group, Init, NewGroup, Op, OpKey, PgId, Rank, Record, ThreadId};
+use commtrace_schemas::{DestroyGroup, Group, Init, NewGroup, Op, OpKey, PgId, Rank, Record, Registration, ThreadId};
 
 use crate::recorder::State;
 use crate::start_up::Used;
@@ -161,6 +161,14 @@ impl Recorder {
     /// Says that the job idles in ops on a group, so that no wait there is a hang.
     pub fn mark_idle(&self, pg_id: PgId) {
         self.redefine(pg_id, |group| !std::mem::replace(&mut group.idle, true));
+    }
+
+    /// Says that the job has registered memory with a group's communicator.
+    pub fn mark_registered(&self, pg_id: PgId, as_windows: bool) {
+        let how = Some(if as_windows { Registration::Windows } else { Registration::Buffers });
+        self.redefine(pg_id, |group| {
+            group.registered != Some(Registration::Windows) && std::mem::replace(&mut group.registered, how) != how
+        });
     }
 
     /// Writes a group again if `change` says that it has changed it, and returns that.

@@ -85,6 +85,9 @@ pub const SCALAR_HOST_IMMEDIATE: c_int = 1;
 /// The colour with which a rank joins a split and gets no communicator.
 pub const SPLIT_NO_COLOR: c_int = -1;
 
+/// The flag of a window on which collectives may use the symmetric kernels.
+pub const WIN_COLL_SYMMETRIC: c_int = 1;
+
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     #[error(
@@ -150,7 +153,10 @@ calls! {
     [
         "2.14": comm_init_rank_config = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config);
         "2.18": comm_split = ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config);
+        "2.19": mem_alloc = ncclMemAlloc(*mut Out, usize);
+        "2.19": comm_register = ncclCommRegister(Comm, Out, usize, *mut Out);
         "2.23": comm_init_rank_scalable = ncclCommInitRankScalable(*mut Comm, c_int, c_int, c_int, *const UniqueId, *mut Config);
+        "2.27": comm_window_register = ncclCommWindowRegister(Comm, Out, usize, *mut Out, c_int);
         "2.28": all_to_all = ncclAlltoAll(In, Out, usize, DataType, Comm, Stream);
     ]
 }

@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
 use commtrace_nccl_sys::{
-    Comm, Config, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, SPLIT_NO_COLOR, Status, UniqueId,
+    Comm, Config, DataType, Nccl, RedOp, SCALAR_HOST_IMMEDIATE, SPLIT_NO_COLOR, Status, UniqueId, WIN_COLL_SYMMETRIC,
 };
 use commtrace_schemas::ReduceOp;
 use cudarc::driver::sys;
 
 use super::calls::{Call, Function, data_type};
-use super::cuda::{Result, Stream, check, driver};
+use super::cuda::{Buffer, Result, Stream, check, driver};
 use crate::data::{PREMUL_FACTOR, Wire};
 use crate::wiring::Ways;
 
@@ -86,6 +86,25 @@ impl<'a> Communicator<'a> {
             }
         }
         Ok(self)
+    }
+
+    /// Says whether this NCCL can register a buffer.
+    pub fn register(&self, buffer: &Buffer) -> Result<bool> {
+        let Some(register) = self.nccl.comm_register else { return Ok(false) };
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: it writes one handle, and a buffer is never freed.
+        self.finish(unsafe { register(self.handle, buffer.address as _, buffer.len, &mut handle) }).map(|()| true)
+    }
+
+    /// Returns when all its ranks have called it, and says whether NCCL and the GPUs can make a symmetric window.
+    pub fn register_window(&self, buffer: &Buffer) -> Result<bool> {
+        let Some(register) = self.nccl.comm_window_register else { return Ok(false) };
+        // As in a split, NCCL may write the handle from a thread of its own.
+        let window: &AtomicPtr<c_void> = Box::leak(Box::default());
+        // SAFETY: neither the handle nor the buffer is ever freed.
+        let status =
+            unsafe { register(self.handle, buffer.address as _, buffer.len, window.as_ptr(), WIN_COLL_SYMMETRIC) };
+        self.finish(status).map(|()| !window.load(Acquire).is_null())
     }
 
     /// Makes `calls`, together as far as each that ends a group.

@@ -115,7 +115,7 @@ impl Context {
 /// Device memory.
 pub(super) struct Buffer {
     pub address: u64,
-    len: usize,
+    pub len: usize,
 }
 
 impl Buffer {
@@ -125,9 +125,15 @@ impl Buffer {
         // SAFETY: the second call writes to what the first allocates.
         unsafe {
             driver!(cuMemAlloc_v2(&mut address, len))?;
-            driver!(cuMemsetD8Async(address, 0, len, stream.0.0))?;
+            Self::zeroed_at(address, len, stream)
         }
-        Ok(Self { address, len })
+    }
+
+    /// # Safety
+    /// `address` must be that of `len` bytes on the device, which nothing else uses or frees.
+    pub unsafe fn zeroed_at(address: u64, len: usize, stream: Stream) -> Result<Self> {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { driver!(cuMemsetD8Async(address, 0, len, stream.0.0)) }.map(|()| Self { address, len })
     }
 
     pub fn with(bytes: &[u8], stream: Stream) -> Result<Self> {

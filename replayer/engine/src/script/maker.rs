@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use commtrace_model::{Comm, CommId, History, Job, MatchedOpId, Options, Plan, Program, Transfer, tuning};
-use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Run, shard};
+use commtrace_schemas::{EndState, Entry, Group, OpKind, Origin, PgId, Rank, Record, Registration, Run, shard};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Batch, Item, Script, Split, Stacks, connects, records, roots};
+use super::{Batch, Item, Script, Split, Stacks, connects, records, roots, windows};
 use crate::data::ReducedValues;
 use crate::protocol::Root;
 use crate::soak::{Soak, SplitBoundsByOp};
@@ -49,7 +49,13 @@ impl<'a> Scripts<'a> {
             split.children.iter().chain([id]).map(move |&child| (pg_id(child), pg_id(split.parent)))
         });
         let parents = parents.collect();
-        let groups = job.groups.iter().map(|(&id, group)| (id, group_as_run(group, options, tuned, &parents)));
+        let registers = tuned && backend == "nccl";
+        let groups = job.groups.iter().map(|(&id, group)| {
+            let first = group.ranks.first().and_then(|rank| job.ranks.get(rank.index())).map(|it| &it.process);
+            let high_priority = first.map_or(group.high_priority, |first| tuning::has_high_priority(group, first));
+            let registered = first.filter(|_| registers).and_then(|first| tuning::registration(group, first));
+            (id, Group { high_priority, registered, ..group_as_run(group, options, tuned, &parents) })
+        });
         // The first child wins, where a rank is in several.
         let children = plan.splits.iter().flat_map(|(&id, split)| {
             let members = move |&child: &CommId| plan.comm(child).ranks.iter().map(move |&rank| ((id, rank), child));
@@ -60,7 +66,7 @@ impl<'a> Scripts<'a> {
             let sizes = matched.participants().map(|participant| job.rank(participant.rank).ops.size(participant.op));
             (MatchedOpId::new(id), sizes.max().unwrap_or(0))
         });
-        Self {
+        let mut scripts = Self {
             job,
             plan,
             steps: options.steps,
@@ -72,7 +78,22 @@ impl<'a> Scripts<'a> {
             rooms: rooms.collect(),
             reduced: Arc::default(),
             split_bounds: None,
+        };
+        scripts.settle_windows();
+        scripts
+    }
+
+    /// A group that cannot have a symmetric window gets a registered buffer instead.
+    fn settle_windows(&mut self) {
+        if self.groups.values().any(|group| group.registered == Some(Registration::Windows)) {
+            let unlike = windows::unlike(self.job.ranks.iter().map(|history| self.script(history.rank, None)));
+            let groups = Arc::make_mut(&mut self.groups).values_mut().filter(|group| unlike.contains(&group.pg_id));
+            groups.for_each(|group| group.registered = Some(Registration::Buffers));
         }
+    }
+
+    pub fn job(&self) -> &Job {
+        self.job
     }
 
     /// Makes them a soak's. Each round is then a trace of its own, with the first one's keys.
@@ -83,6 +104,7 @@ impl<'a> Scripts<'a> {
             warn("--vary-splits changes nothing: the trace has no all_to_all");
         }
         self.split_bounds = Some(split_bounds);
+        self.settle_windows();
     }
 
     /// The variables that a rank's process had in the job, and is to have again.

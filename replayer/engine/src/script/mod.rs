@@ -6,6 +6,7 @@
 mod maker;
 mod records;
 mod roots;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

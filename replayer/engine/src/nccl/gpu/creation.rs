@@ -47,8 +47,7 @@ impl<'a> Gpu<'a> {
     fn keep(&self, id: CommId, made: Communicator<'a>) -> Result<()> {
         let batches = self.script.program.launches.iter().zip(&self.script.launches).filter(|(it, _)| it.comm == id);
         let made = made.prepared_for(batches.flat_map(|(_, batch)| &batch.items).map(|it| Wire::of(&it.transfer)))?;
-        self.comms[&id].get_or_init(|| made);
-        Ok(())
+        self.register(id, self.comms[&id].get_or_init(|| made))
     }
 
     fn position(&self, id: CommId) -> Result<usize> {
