@@ -128,9 +128,11 @@ int cuEventQuery(Event *event) {
     return event->mark->reached_ms > now_ms() || setting("STAND_IN_STUCK", 0) ? NOT_READY : OK;
 }
 
+static double clock_rate(void) { return 1 + current_device() * setting("STAND_IN_DRIFT_PPM", 0) / 1e6; }
+
 int cuEventElapsedTime(float *ms, Event *start, Event *end) {
     double from = start->mark->reached_ms, to = end->mark->reached_ms;
-    return later(from, to) > now_ms() ? NOT_READY : (*ms = to - from, OK);
+    return later(from, to) > now_ms() ? NOT_READY : (*ms = (to - from) * clock_rate(), OK);
 }
 
 int cuStreamWaitEvent(Stream *handle, Event *event) {

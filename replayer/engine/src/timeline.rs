@@ -3,12 +3,16 @@
 //! Recording an event is most of what the replayer adds to an op's cost. So where stretches follow each other with
 //! nothing between, the event that ends one starts the next.
 
+mod drift;
+
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use commtrace_model::{Instr, LaunchId, Program};
 use commtrace_schemas::shard::now_ns;
+pub(crate) use drift::Drift;
 use parking_lot::Mutex;
 
 use crate::journal::Journal;
@@ -19,7 +23,7 @@ type Result<T> = std::result::Result<T, String>;
 /// The most stretches that can be in flight on a stream. The driver stops a host well before this many.
 const MAX_IN_FLIGHT: usize = 4096;
 
-/// How often a soak ties the device's clock to the host's again. In hours they would drift many ops apart.
+/// How often a soak ties the device's clock to the host's again, where no [`Drift`] follows it.
 const TIE_EVERY_NS: u64 = 2_000_000_000;
 
 /// A ring of events on one stream.
@@ -35,9 +39,13 @@ pub(crate) struct Timeline<E> {
     len: usize,
     last_recorded: AtomicUsize,
     in_flight: Mutex<VecDeque<Timed>>,
-    /// The last event that has been read, and its time on the host's clock. Held while reading.
+    /// The last event that has been read, and its time on the host's clock but for the drift. Held while reading.
     last_read: Mutex<(usize, u64)>,
     tied_ns: AtomicU64,
+    /// The device's, which all its streams share.
+    drift: Option<Arc<Drift<E>>>,
+    /// The time that the last launch was given, which no correction may put a later one before.
+    reported_ns: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +59,12 @@ struct Timed {
 impl<E: Events> Timeline<E> {
     /// One for each of a program's queues. `ring` gets the queue's index and how many events to make. It returns as
     /// soon as the first of them has happened, which ties the device's clock to the host's.
-    pub fn of(program: &Program, ring: impl Fn(usize, usize) -> Result<E>) -> Result<Vec<Self>> {
+    pub fn of(
+        program: &Program,
+        drift: Option<Drift<E>>,
+        ring: impl Fn(usize, usize) -> Result<E>,
+    ) -> Result<Vec<Self>> {
+        let drift = drift.map(Arc::new);
         let mut launches = vec![0; program.queues];
         program.launches.iter().for_each(|launch| launches[launch.queue.index()] += 1);
         for line in program.lanes.iter().flatten() {
@@ -62,14 +75,20 @@ impl<E: Events> Timeline<E> {
         let timelines = launches.into_iter().enumerate().map(|(queue, launches): (_, usize)| {
             let capacity = launches.min(MAX_IN_FLIGHT);
             let (len, in_flight) = (2 * capacity + 1, Mutex::new(VecDeque::with_capacity(capacity)));
-            let (ring, last_read) = (ring(queue, len)?, Mutex::new((0, now_ns())));
+            let ring = ring(queue, len)?;
+            let tied_ns = match &drift {
+                Some(drift) => drift::tie(&ring, 0)?.saturating_add_signed(-drift.correction_ns()?),
+                None => now_ns(),
+            };
             Ok(Self {
                 ring,
                 len,
                 last_recorded: AtomicUsize::new(0),
                 in_flight,
-                last_read,
-                tied_ns: AtomicU64::new(now_ns()),
+                last_read: Mutex::new((0, tied_ns)),
+                tied_ns: AtomicU64::new(tied_ns),
+                drift: drift.clone(),
+                reported_ns: AtomicU64::new(0),
             })
         });
         timelines.collect()
@@ -95,6 +114,7 @@ impl<E: Events> Timeline<E> {
     /// Reports the launches that have completed.
     pub fn report(&self, journal: &Journal<'_>) -> Result<()> {
         let mut last_read = self.last_read.lock();
+        let correction_ns = self.drift.as_ref().map_or(Ok(0), |drift| drift.correction_ns())?;
         let oldest = || self.in_flight.lock().front().copied();
         while let Some(Timed { stretch, round, start }) = oldest() {
             // Each time is taken from the one before, since the driver gives only a float's worth of digits.
@@ -103,11 +123,13 @@ impl<E: Events> Timeline<E> {
             let Some(since) = end_since(before)? else { break };
             let duration = if start == before { since } else { end_since(start)?.unwrap_or(since) };
             *last_read = (start + 1, before_ns + since.round() as u64);
+            let end_ns = last_read.1.saturating_add_signed(correction_ns).max(self.reported_ns.load(Relaxed));
+            self.reported_ns.store(end_ns, Relaxed);
             let each_ns = (duration / stretch.len as f64).round() as u64;
             for (launch, later) in stretch.launches().zip((0..stretch.len as u64).rev()) {
                 match stretch.are_alike {
-                    true => journal.done(launch, round, last_read.1 - later * each_ns, Some(each_ns)),
-                    false => journal.done(launch, round, last_read.1, None),
+                    true => journal.done(launch, round, end_ns - later * each_ns, Some(each_ns)),
+                    false => journal.done(launch, round, end_ns, None),
                 }
             }
             self.in_flight.lock().pop_front();
@@ -117,7 +139,7 @@ impl<E: Events> Timeline<E> {
 
     /// Ties the clocks again, if that is due. The stream must be idle, with all its launches reported.
     pub fn tie_clocks(&self) -> Result<()> {
-        if self.len == 1 || now_ns() - self.tied_ns.load(Relaxed) < TIE_EVERY_NS {
+        if self.len == 1 || self.drift.is_some() || now_ns() - self.tied_ns.load(Relaxed) < TIE_EVERY_NS {
             return Ok(());
         }
         let mut last_read = self.last_read.lock();

@@ -21,6 +21,8 @@ pub struct Health {
     pub fell_back: bool,
     pub shared_gpus: bool,
     pub ops_skipped: u64,
+    /// How many ranks ran where there were fewer CPU cores than ranks.
+    pub crowded_ranks: u32,
 }
 
 impl Health {
@@ -41,6 +43,7 @@ impl Health {
             shared_gpus: Placement::of(job).shared_as.is_some(),
             fell_back: job.run.fell_back,
             ops_skipped: job.run.ops_skipped,
+            crowded_ranks: job.run.crowded_ranks,
         }
     }
 
@@ -52,7 +55,7 @@ impl Health {
 
 /// Why a strict gate must not pass a run, each reason as words that follow the run's name.
 pub fn unfit(run: &Profile) -> Vec<String> {
-    let Health { fault, unfinished_ranks, fell_back, shared_gpus, ops_skipped } = &run.health;
+    let Health { fault, unfinished_ranks, fell_back, shared_gpus, ops_skipped, crowded_ranks } = &run.health;
     let ending = match (fault, &unfinished_ranks[..]) {
         (Some(fault), _) => Some(format!("hung or failed: {fault}")),
         (None, []) => None,
@@ -62,6 +65,7 @@ pub fn unfit(run: &Profile) -> Vec<String> {
     let others = [
         fell_back.then(|| "fell back to the cpu backend for want of a GPU".to_owned()),
         shared_gpus.then(|| "had ranks that shared a GPU, which makes times unlike a cluster's".to_owned()),
+        (*crowded_ranks > 0).then(|| "had more ranks than CPU cores, which slows them".to_owned()),
         (*ops_skipped > 0).then(|| format!("skipped {}", count(*ops_skipped as usize, "op"))),
     ];
     ending.into_iter().chain(others.into_iter().flatten()).collect()

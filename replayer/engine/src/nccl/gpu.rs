@@ -1,6 +1,7 @@
 //! One rank's GPU as a backend. Everything that the loop needs is allocated before it starts.
 
 mod creation;
+mod registration;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,7 +28,7 @@ use crate::protocol::{Ids, Order, Report};
 use crate::script::Script;
 use crate::soak::{RoundInputs, RoundResult};
 use crate::stretches::{Stretch, gaps_in, stretches};
-use crate::timeline::Timeline;
+use crate::timeline::{Drift, Timeline};
 use crate::wiring::Ways;
 use crate::workers::orders::Gate;
 use crate::{Ending, Error};
@@ -83,12 +84,15 @@ impl<'a> Gpu<'a> {
         tell: &'a (dyn Fn(Report) + Sync),
     ) -> Result<Self> {
         let (program, pool, side_stream) = (&script.program, Pool::new(script, true), Stream::new(0)?);
-        let memory = Buffer::zeroed(pool.bytes as usize, side_stream).or_else(|_| {
+        let memory = registration::allocate(nccl, script, pool.bytes as usize, side_stream).or_else(|_| {
             let (needed, free, place) = (pool.bytes, context.memory()?.0, format!("GPU {}", context.index));
             Err(Error::Memory { needed, free, place, advice: "free the GPU, use more GPUs, or pass --scale-sizes" }
                 .to_string())
         })?;
         let (inputs, computes) = (RoundInputs::new(script, config, 0), script.computes() || !config.jitter().is_zero());
+        // Ranks that share a GPU share its clock, and a probe would take a time slice or one of the threads' queues.
+        let is_alone = !is_time_sliced && script.wiring.is_none();
+        let drift = is_alone.then(|| Drift::new(Ring::new(Drift::<Ring>::EVENTS, side_stream)?)).transpose()?;
         let gpu = Self {
             context: *context,
             nccl,
@@ -103,7 +107,7 @@ impl<'a> Gpu<'a> {
             memory,
             scratch: Buffer::zeroed(2, side_stream)?,
             side_stream,
-            queues: Timeline::of(program, |queue, len| Ring::new(len, program.priorities[queue]))?,
+            queues: Timeline::of(program, drift, |queue, len| Ring::new(len, Stream::new(program.priorities[queue])?))?,
             stretches: stretches(script, !config.time_every_op && config.verify.is_none()),
             marks: (0..program.marks).map(|_| Event::new(false)).collect::<Result<_>>()?,
             verifier: config.verify.map(|_| Verifier::new(context, script, inputs, side_stream)).transpose()?,

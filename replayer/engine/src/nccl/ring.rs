@@ -9,8 +9,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub fn new(len: usize, priority: i32) -> Result<Self> {
-        let stream = Stream::new(priority)?;
+    pub fn new(len: usize, stream: Stream) -> Result<Self> {
         let events = (0..len).map(|_| Event::new(true)).collect::<Result<Vec<_>>>()?;
         // The driver sets an event up at its first use. Event 0 goes last, and ties the device's clock to the host's.
         events.iter().rev().try_for_each(|event| event.record(stream))?;

@@ -1,6 +1,7 @@
 //! Runs a prepared replay, and judges it by its own trace.
 
 use commtrace_analysis::compare::{Profile, unfit};
+use commtrace_analysis::conditions::REGISTERED;
 use commtrace_analysis::findings::{CheckOptions, Diagnosis, check};
 use commtrace_analysis::replay::{Report, Setup, Status};
 use commtrace_analysis::soak as summary;
@@ -8,8 +9,9 @@ use commtrace_model::Job;
 use commtrace_schemas::{Run, Trace, credentials};
 
 use super::Prepared;
+use crate::cluster::cores::Crowd;
 use crate::soak::{Soak, Soaked};
-use crate::{Ending, Error, Replay, Watcher, WrongData};
+use crate::{Backend, Ending, Error, Replay, Watcher, WrongData};
 
 /// What came of a replay.
 pub struct Outcome {
@@ -41,10 +43,20 @@ impl Prepared<'_> {
     /// A run that hangs, fails or gives wrong data is an outcome. An error means that it could not start.
     pub fn run(self, watcher: &Watcher<'_>) -> Result<Outcome, Error> {
         let Self { request, job, plan, options, config, .. } = &self;
+        let crowd = self.crowd();
+        if let Some(Crowd { warning, .. }) = &crowd {
+            if request.strict && config.soak.is_some() {
+                refuse!("with --strict this soak would fail at its end: {warning}");
+            }
+            (watcher.on_warning)(warning);
+        }
         let mut replay = self.backend.replay(job, plan, options, *config, watcher)?;
         let (rounds, warm_up) = (replay.soaked.as_ref().map_or(config.rounds, |it| it.rounds), request.timing.warmup);
         let mut run = Job::of(&replay.trace);
         let mut report = Report::new(&Setup { job, plan, options, rounds, warm_up }, &run, replay.ops_completed);
+        if report.differences.iter().any(|it| it.what == REGISTERED) {
+            (watcher.on_warning)("memory is not registered with NCCL as in the job, so ops may run on other kernels");
+        }
         report.assumptions.clone_from(&self.assumptions);
         report.name_functions(&request.hardware.tools.custom_ops);
         replay.simulated.take().into_iter().for_each(|simulated| report.add_simulation(simulated, &run));
@@ -53,6 +65,7 @@ impl Prepared<'_> {
         run.run = Run {
             ops_skipped: report.ops_skipped + waits_skipped,
             fell_back: self.fell_back_to_cpu,
+            crowded_ranks: crowd.map_or(0, |crowd| crowd.ranks as u32),
             failure: failure(&replay.ending),
             warm_up_steps: warm_up.try_into().unwrap_or(u32::MAX),
             replay_options: request.as_written.clone(),
@@ -72,6 +85,16 @@ impl Prepared<'_> {
             report.add_soak(summary, u64::from(rounds - 1), job, plan, options.steps);
         }
         Ok(Outcome { report, run, diagnosis, replay })
+    }
+
+    /// The `cpu` backend has a thread for each core, however many ranks there are.
+    fn crowd(&self) -> Option<Crowd> {
+        let cluster = match &self.backend {
+            Backend::Nccl(nccl) => nccl.cluster,
+            Backend::Torch(torch) => torch.cluster,
+            Backend::Cpu | Backend::Sim(_) => return None,
+        };
+        Crowd::of(&cluster.seats(&self.job), |node| (cluster.host(node), cluster.cores(node)))
     }
 
     /// The status, and what went wrong if the status does not say.
