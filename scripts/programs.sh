@@ -47,6 +47,13 @@ PATH=$PATH:/usr/sbin:/sbin
 command -v ip > /dev/null || from_apt iproute2 || lacks ip iproute2
 command -v unshare > /dev/null || from_apt util-linux || lacks unshare util-linux
 
+# The manual's recipes run on a real Slurm, which the tests start in those namespaces. Installing it would start its daemons.
+[ -e .venvs/slurm/whole ] || {
+    from_apt libhwloc15 liblua5.1-0 liblz4-1 libnuma1 libdbus-1-3 libreadline8 &&
+        unpack_from_apt slurm-wlm-basic-plugins .venvs/slurm && unpack_from_apt slurm-client .venvs/slurm &&
+        unpack_from_apt slurmctld .venvs/slurm && unpack_from_apt slurmd .venvs/slurm && touch .venvs/slurm/whole
+} || echo "could not unpack Debian's Slurm into .venvs/slurm, so its tests are skipped" >&2
+
 # The dashboard's tests drive a real browser.
 [ -n "${CHROMIUM:-}" ] || command -v chromium chromium-browser google-chrome > /dev/null ||
     from_apt chromium fonts-liberation || lacks chromium Chromium

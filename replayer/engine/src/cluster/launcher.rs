@@ -1,6 +1,7 @@
 //! What a launcher tells each process that it starts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 
 use commtrace_schemas::MAX_RANKS;
 
@@ -32,7 +33,7 @@ struct Launcher {
 }
 
 /// One that can run under another comes before it.
-const LAUNCHERS: [Launcher; 5] = [
+const LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "torchrun",
         sign: Some("TORCHELASTIC_RUN_ID"),
@@ -65,6 +66,15 @@ const LAUNCHERS: [Launcher; 5] = [
         local: "SLURM_STEP_TASKS_PER_NODE",
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
+    // Its WORLD_SIZE counts the processes that a torchrun in each pod would start, while its RANK counts the pods.
+    Launcher {
+        name: "Kubeflow",
+        sign: None,
+        index: "PET_NODE_RANK",
+        count: &["PET_NNODES"],
+        local: "",
+        job: &["PET_MASTER_ADDR"],
+    },
     Launcher {
         name: "the launcher",
         sign: None,
@@ -78,12 +88,37 @@ const LAUNCHERS: [Launcher; 5] = [
 impl Launch {
     /// `None` if this process is on its own. With `is_meant`, the user has said that it is not, so a launcher needs no sign.
     pub fn detect(variable: impl Fn(&str) -> Option<String>, is_meant: bool) -> Result<Option<Self>, String> {
+        Self::detect_under(variable, is_meant, ancestors())
+    }
+
+    /// `ancestors` are the environments of the processes above this one, the nearest first.
+    fn detect_under(
+        variable: impl Fn(&str) -> Option<String>,
+        is_meant: bool,
+        ancestors: impl Iterator<Item = Environment>,
+    ) -> Result<Option<Self>, String> {
         let variable =
             |name: &str| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
         let present = || LAUNCHERS.iter().filter(|launcher| variable(launcher.index).is_some());
         let signed = present().find(|launcher| launcher.sign.and_then(variable).is_some());
-        // Whoever sets RANK by hand inside a launcher's task means it.
-        let by_hand = present().next_back().filter(|it| is_meant && (signed.is_none() || it.index == "RANK"));
+        let rank = variable("RANK");
+        // Whoever sets RANK inside a launcher's task means it. One from outside is the same in all tasks, and stale.
+        let is_set_in_task = |launcher: &Launcher| {
+            let mut in_task = ancestors.take_while(|it| launcher.sign.is_some_and(|sign| it.contains_key(sign)));
+            launcher.count.iter().find_map(|name| variable(name)).is_some_and(|count| count == "1")
+                || in_task.any(|it| it.get("RANK").map(|rank| rank.trim()) != rank.as_deref())
+        };
+        let is_whole_pod = |launcher: &&Launcher| {
+            launcher.name == "Kubeflow"
+                && variable("LOCAL_RANK").is_none()
+                && (rank.is_none() || rank == variable(launcher.index))
+                && variable(launcher.count[0]).is_some_and(|count| !count.contains(':'))
+        };
+        let by_hand = match signed {
+            _ if !is_meant => None,
+            Some(signed) => present().next_back().filter(|it| it.index == "RANK" && is_set_in_task(signed)),
+            None => present().find(is_whole_pod).or_else(|| present().next_back()),
+        };
         let launcher = match (signed, by_hand) {
             (Some(signed), _) if signed.index == "RANK" => signed,
             (_, Some(launcher)) | (Some(launcher), _) => launcher,
@@ -141,6 +176,21 @@ impl Launch {
     }
 }
 
+type Environment = BTreeMap<String, String>;
+
+/// As each was started with, for as far up as this process may read.
+fn ancestors() -> impl Iterator<Item = Environment> {
+    let parent = |pid: &u32| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    std::iter::successors(Some(std::os::unix::process::parent_id()), parent).map_while(|pid| {
+        let bytes = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        let text = String::from_utf8_lossy(&bytes);
+        Some(text.split('\0').filter_map(|it| it.split_once('=')).map(|(name, it)| (name.into(), it.into())).collect())
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -148,7 +198,7 @@ mod tests {
     fn detect(variables: &str, is_meant: bool) -> Result<Option<Launch>, String> {
         let value =
             |name: &str| Some(variables.split(' ').find_map(|it| it.strip_prefix(name)?.strip_prefix('='))?.into());
-        Launch::detect(value, is_meant)
+        Launch::detect_under(value, is_meant, std::iter::empty())
     }
 
     fn place(variables: &str, is_meant: bool) -> Option<(&'static str, usize, usize)> {
@@ -169,7 +219,9 @@ mod tests {
             place(&format!("{SRUN} OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4"), false),
             Some(("mpirun", 3, 4))
         );
-        assert_eq!(place(&format!("{SRUN} RANK=5 WORLD_SIZE=6"), true), Some(("the launcher", 5, 6)));
+        assert_eq!(place(&format!("{SRUN} RANK=5 WORLD_SIZE=6"), true), Some(("srun", 1, 2)));
+        let one_task = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+        assert_eq!(place(&format!("{one_task} RANK=5 WORLD_SIZE=6"), true), Some(("the launcher", 5, 6)));
     }
 
     #[test]

@@ -1,4 +1,6 @@
-//! Where the processes of a replay meet. Process 0 listens on one address, and only until all have come.
+//! Where the processes of a replay meet. Process 0 listens only until all have come.
+
+pub(crate) mod address;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -33,7 +35,7 @@ pub struct Rendezvous {
 type Arrival = (SocketAddr, io::Result<(Hello, TcpStream)>);
 
 impl Rendezvous {
-    pub(super) fn listen(&self) -> Result<TcpListener, Error> {
+    pub(super) fn listen(&self, launch: &Launch) -> Result<TcpListener, Error> {
         // A thousand nodes are as many files.
         let _ = setrlimit(
             Resource::Nofile,
@@ -41,7 +43,12 @@ impl Rendezvous {
         );
         let bind = || {
             let port = self.address.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-            let listener = self.listen.zip(port).map_or_else(|| TcpListener::bind(&self.address), TcpListener::bind)?;
+            let is_one_host = launch.local == Some(launch.count) || address::names_loopback(&self.address);
+            let listener = match self.listen.zip(port) {
+                Some(chosen) => TcpListener::bind(chosen),
+                None if is_one_host => TcpListener::bind(&self.address),
+                None => address::listen_for_other_hosts(&self.address),
+            }?;
             listener.set_nonblocking(true).map(|()| listener)
         };
         bind().map_err(|error| {
@@ -89,7 +96,8 @@ impl Rendezvous {
                 }
             }
             if hosts.len() < launch.count && start.elapsed() > self.timeout {
-                let address = listener.local_addr().map_or_else(|_| self.address.clone(), |it| it.to_string());
+                let own = listener.local_addr().ok().filter(|it| !it.ip().is_unspecified());
+                let address = own.map_or_else(|| self.address.clone(), |it| it.to_string());
                 let (absent, timeout) = (absent(launch, &hosts), self.timeout);
                 return Err(Error::Start(format!(
                     "{absent} did not come to {address} within {timeout:?}; see that it started and can reach that \

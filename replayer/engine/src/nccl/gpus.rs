@@ -52,6 +52,10 @@ impl Gpus {
         if cards.is_empty() { Err(NoGpu::NoDevice) } else { Ok(Self(cards)) }
     }
 
+    pub(crate) fn uuids(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|card| card.uuid.as_str())
+    }
+
     pub fn models(&self) -> Vec<String> {
         let model = |index| result::device::get(index as i32).and_then(result::device::get_name);
         (0..self.0.len()).map(|index| model(index).unwrap_or_else(|_| "unnamed GPU".to_owned())).collect()

@@ -16,7 +16,7 @@ mod worker;
 use std::collections::BTreeSet;
 
 pub(crate) use calls::refuses;
-use commtrace_model::{Plan, Transfer};
+use commtrace_model::{Job, Plan, Transfer};
 pub use gpus::{Gpus, NoGpu};
 pub use worker::{WORKER_FLAG, run_worker};
 
@@ -52,13 +52,13 @@ impl NcclBackend<'_> {
         if has_fp8 { refuses } else { calls::refuses_without_fp8 }
     }
 
-    /// Whether a node would put several of so many ranks on one GPU, so that [`Sharing`] matters.
-    pub fn shares_gpus(&self, ranks: usize) -> bool {
-        placement::by_gpu(&self.gpus, ranks).values().any(|ranks| ranks.len() > 1)
+    /// Whether a node would put several of the job's ranks on one GPU, so that [`Sharing`] matters.
+    pub fn shares_gpus(&self, job: &Job) -> bool {
+        placement::by_gpu(self, job).values().any(|ranks| ranks.len() > 1)
     }
 
     pub(crate) fn layout(&self, plan: &Plan, scripts: &Scripts<'_>) -> WorkerLayout<'_> {
-        let assignments = placement::assignments(&self.gpus, self.sharing, plan, scripts);
+        let assignments = placement::assignments(self, plan, scripts);
         let gpus: BTreeSet<_> =
             assignments.iter().map(|assignment| &self.gpus[assignment.node].0[assignment.gpu].uuid).collect();
         let is_shared = gpus.len() < plan.programs.len();

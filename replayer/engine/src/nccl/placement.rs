@@ -7,36 +7,65 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use commtrace_model::{Instr, Plan};
-use commtrace_schemas::{PgId, Rank};
+use commtrace_model::{Instr, Job, Plan};
+use commtrace_schemas::{Device, PgId, Rank};
 
-use super::{Gpus, Sharing};
+use super::{Gpus, NcclBackend, Sharing};
+use crate::cluster::seats::is_as_recorded;
 use crate::script::Scripts;
-use crate::workers::{Assignment, environment, ranks_of};
+use crate::workers::{Assignment, environment};
 
 const MAX_STREAMS: usize = 32;
 /// The blocks of an NCCL kernel over sockets, unless it is told to use more. Each fills a multiprocessor.
 const BLOCKS: usize = 4;
 const MIN_BLOCKS_VARIABLES: [&str; 3] = ["NCCL_MIN_NCHANNELS", "NCCL_MIN_NRINGS", "NCCL_MIN_CTAS"];
 
-/// The ranks on each node's GPUs. A rank takes the emptiest one that its node sees, also where nodes see the same ones.
-pub(super) fn by_gpu(nodes: &[Gpus], ranks: usize) -> BTreeMap<(usize, usize), Vec<Rank>> {
-    let (mut taken, mut placed) = (HashMap::<_, usize>::new(), BTreeMap::<_, Vec<_>>::new());
-    for (node, Gpus(cards)) in nodes.iter().enumerate() {
-        for rank in ranks_of(node, nodes.len(), ranks) {
-            let gpu = (0..cards.len()).min_by_key(|&gpu| taken.get(&cards[gpu].uuid).copied()).unwrap_or(0);
-            *taken.entry(&cards[gpu].uuid).or_default() += 1;
-            placed.entry((node, gpu)).or_default().push(Rank(rank as u32));
+type ByGpu = BTreeMap<(usize, usize), Vec<Rank>>;
+
+/// The ranks on each node's GPUs.
+pub(super) fn by_gpu(backend: &NcclBackend<'_>, job: &Job) -> ByGpu {
+    let recorded = |rank: Rank| job.rank(rank).device.as_ref().filter(|_| is_as_recorded(job));
+    seated(&backend.gpus, backend.cluster.seats(job), recorded)
+}
+
+/// A rank takes the very GPU that it had in the job, or else one of the same index, if that is free. Any other takes
+/// the emptiest one that its node sees, also where nodes see the same ones.
+fn seated<'a>(nodes: &[Gpus], mut seats: Vec<Vec<Rank>>, recorded: impl Fn(Rank) -> Option<&'a Device>) -> ByGpu {
+    let (mut taken, mut placed) = (HashMap::<_, usize>::new(), ByGpu::new());
+    for pass in [Choice::Uuid, Choice::Index, Choice::Emptiest] {
+        for (node, (Gpus(cards), ranks)) in nodes.iter().zip(&mut seats).enumerate() {
+            ranks.retain(|&rank| {
+                let load = |gpu: &usize| taken.get(&cards[*gpu].uuid).copied();
+                let (mut gpus, device) = (0..cards.len(), recorded(rank));
+                let gpu = match pass {
+                    Choice::Uuid => gpus.find(|&gpu| device.and_then(|it| it.uuid.as_ref()) == Some(&cards[gpu].uuid)),
+                    Choice::Index => gpus.find(|&gpu| device.and_then(|it| it.index) == Some(gpu as u32)),
+                    Choice::Emptiest => gpus.min_by_key(load),
+                };
+                let Some(gpu) = gpu.filter(|gpu| pass == Choice::Emptiest || load(gpu).is_none()) else { return true };
+                *taken.entry(&cards[gpu].uuid).or_default() += 1;
+                placed.entry((node, gpu)).or_default().push(rank);
+                false
+            });
         }
     }
+    placed.values_mut().for_each(|ranks| ranks.sort());
     placed
 }
 
-pub(super) fn assignments(nodes: &[Gpus], sharing: Sharing, plan: &Plan, scripts: &Scripts<'_>) -> Vec<Assignment> {
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    Uuid,
+    Index,
+    Emptiest,
+}
+
+pub(super) fn assignments(backend: &NcclBackend<'_>, plan: &Plan, scripts: &Scripts<'_>) -> Vec<Assignment> {
+    let (nodes, sharing) = (&backend.gpus, backend.sharing);
     let asked = |group: commtrace_schemas::Group| Some((group.pg_id, group.options.get("min_ctas")?.parse().ok()?));
     let min_blocks: HashMap<PgId, usize> = scripts.groups().filter_map(asked).collect();
     let mut assignments = Vec::<Assignment>::new();
-    for ((node, gpu), ranks) in by_gpu(nodes, plan.programs.len()) {
+    for ((node, gpu), ranks) in by_gpu(backend, scripts.job()) {
         // Blocks start in clusters, which leave some multiprocessors over.
         let room = Load { streams: MAX_STREAMS, blocks: nodes[node].0[gpu].multiprocessors * 9 / 10 };
         let mut open: Option<(Load, BTreeMap<String, String>)> = None;
@@ -101,7 +130,11 @@ mod tests {
         let card = |uuid: char| Card { uuid: uuid.into(), multiprocessors: 132, generation: 9 };
         let nodes: Vec<_> = nodes.iter().map(|cards| Gpus(cards.chars().map(card).collect())).collect();
         let numbers = |ranks: Vec<Rank>| ranks.iter().map(|rank| rank.0).collect();
-        by_gpu(&nodes, ranks).into_iter().map(|((node, gpu), ranks)| (node, gpu, numbers(ranks))).collect()
+        let of = |node| crate::workers::ranks_of(node, nodes.len(), ranks).map(|rank| Rank(rank as u32)).collect();
+        seated(&nodes, (0..nodes.len()).map(of).collect(), |_| None)
+            .into_iter()
+            .map(|((node, gpu), ranks)| (node, gpu, numbers(ranks)))
+            .collect()
     }
 
     #[test]

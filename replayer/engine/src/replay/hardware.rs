@@ -121,7 +121,7 @@ impl Hardware {
         log: &dyn Log,
     ) -> Result<(), Error> {
         let Backend::Nccl(nccl) = backend else { return Ok(()) };
-        if !nccl.shares_gpus(job.ranks.len()) {
+        if !nccl.shares_gpus(job) {
             return Ok(());
         }
         let needs_graphs = needs.has_graphs && needs.asks_for_graphs;
