@@ -92,6 +92,7 @@ def record(
     steps: str | int | range | None = None,
     spool: str | os.PathLike[str] | None = None,
     nccl_direct: bool | None = None,
+    on_hang: Literal["report", "abort", "off"] | None = None,
 ) -> Iterator[None]:
     """Record into shards in `folder`: this process until the block is left, and those that the block starts.
 
@@ -109,6 +110,7 @@ def record(
         "spool": os.fspath(spool) if isinstance(spool, os.PathLike) else None if spool is None else str(spool),
         "hang_timeout": hang_timeout,
         "nccl_direct": nccl_direct,
+        "on_hang": on_hang,
         "idle_groups": None if idle_groups is None else frozenset(idle_groups),
     }
     options = {name: value for name, value in given.items() if value is not None}

@@ -14,6 +14,7 @@ from commtrace._guard import own, warn
 
 HOOKS = ("auto", "native", "portable")
 TIMINGS = ("auto", "on", "off")
+ON_HANG = ("report", "abort", "off")
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,15 @@ class Settings:
     steps: tuple[int, int | None] = (0, None)
     spool: str = "auto"
     nccl_direct: bool = False
+    on_hang: str = "report"
 
     def __post_init__(self) -> None:
         if self.hook not in HOOKS:
             raise ValueError(f"the hook must be one of {', '.join(HOOKS)}, not {self.hook!r}")
         if self.timing not in TIMINGS:
             raise ValueError(f"the timing must be one of {', '.join(TIMINGS)}, not {self.timing!r}")
+        if self.on_hang not in ON_HANG:
+            raise ValueError(f"what to do on a hang must be one of {', '.join(ON_HANG)}, not {self.on_hang!r}")
         if self.hang_timeout is not None and not 0 < self.hang_timeout < math.inf:
             raise ValueError(f"the hang timeout must be a positive number of seconds, not {self.hang_timeout!r}")
         _native.parse_max_size(self.max_size)
@@ -65,6 +69,7 @@ class Settings:
             "spool": self.spool,
             "nccl_direct": "1" if self.nccl_direct else None,
             "hang_timeout": None if self.hang_timeout is None else str(float(self.hang_timeout)),
+            "on_hang": self.on_hang,
             "idle_groups": ",".join(sorted(self.idle_groups)) or None,
         }
         return {f"COMMTRACE_{name.upper()}": text for name, text in texts.items()}
@@ -111,5 +116,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "spool": str,
     "nccl_direct": _switch,
     "hang_timeout": float,
+    "on_hang": lambda text: text.strip().lower(),
     "idle_groups": lambda text: frozenset(_items(text)),
 }

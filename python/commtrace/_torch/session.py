@@ -32,6 +32,7 @@ from commtrace._torch import (
     latecomer,
     native,
     portable,
+    registered,
     steps,
     streams,
     symmetric,
@@ -146,6 +147,7 @@ class Session:
             if self._settings.hook == "native":
                 warn(f"the portable hook is used, because {self._why_portable}")
         batches.install(patches, self.groups, is_native)
+        registered.install(patches, self.groups)
         for part in (futures, backward, graphs, host_spans, steps, symmetric, _exits):
             part.install(patches)
         if self._settings.timing != "off":

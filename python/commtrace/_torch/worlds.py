@@ -10,7 +10,7 @@ from typing import Any
 from commtrace import _native
 from commtrace._guard import own, suppress_own
 from commtrace._settings import Settings
-from commtrace._torch import process
+from commtrace._torch import hangs, process
 
 Store = Any
 
@@ -32,6 +32,7 @@ class Worlds:
     def __init__(self, settings: Settings, start: Callable[[], str | None]) -> None:
         """`start` starts the recorder if need be, and returns the hook's name if it is recording."""
         self._labels = dict(settings.labels)
+        self._on_hang = settings.on_hang
         self.start = start
         self.default: World | None = None
         self._storeless = 0
@@ -46,6 +47,7 @@ class Worlds:
         if self.default:
             with suppress_own(*STORE_ERRORS):
                 _root(store).set(f"commtrace/{self.default.id}", "")
+            hangs.explain(self.default, _root(store), self._on_hang, is_default=True)
         return self.default
 
     def announce(self, store: Store, rank: int) -> World | None:
@@ -68,7 +70,9 @@ class Worlds:
                     return world, [int(member) for member in store.multi_get(keys)]
             if (rank, size) == (world.rank, world.size):
                 return world, list(range(size))
-        return self._open(store, rank, size), list(range(size))
+        if world := self._open(store, rank, size):
+            hangs.explain(world, _root(store), self._on_hang, is_default=False)
+        return world, list(range(size))
 
     def replace(self, old: World, world_id: str, rank: int, size: int) -> World | None:
         """The world of a group that has taken in strangers. `old` ends if it was made in this way too."""
@@ -77,7 +81,9 @@ class Worlds:
             _native.close_world(old.index)
         hook = self.start()
         world = self._write(hook, world_id, rank, size) if hook else None
-        self._replacements.update([world] if world else [])
+        if world:
+            self._replacements.add(world)
+            hangs.explain(world, None, self._on_hang, is_default=False)
         return world
 
     def _open(self, store: Store, rank: int, size: int) -> World | None:

@@ -48,7 +48,7 @@ fn is_written_directly(folder: &Path, spooling: &Spooling) -> io::Result<bool> {
 }
 
 /// Runs `body` on another thread, which is left behind if it takes too long.
-fn soon<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+pub(crate) fn soon<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, receiver) = mpsc::channel();
     let spawned = std::thread::Builder::new().spawn(move || {
         crate::signals::leave_to_other_threads();

@@ -86,6 +86,7 @@ impl Recorder {
         let mut state = self.state();
         state.log.worlds().for_each(|world| state.log.close(world, end.clone()));
         drop(state);
+        self.await_sentinels();
         let deadline_ns = now_ns() + PATIENCE_NS;
         for copier in self.statuses.copiers().filter(|copier| !copier.wait(copier.close(), deadline_ns)) {
             let (copy, spool) = (copier.copy.display(), copier.spool.display());

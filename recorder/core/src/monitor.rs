@@ -1,5 +1,6 @@
 //! The thread that shows that the rank is alive, says whether it is stuck, and saves its stacks when it stands still.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use commtrace_schemas::shard::now_ns;
@@ -79,6 +80,7 @@ fn update_quiet(recorder: &Recorder, activity: &mut Activity) {
     let moved_ns = if is_at_work { state.worked_ns() } else { now_ns() };
     drop(state);
     let since_ns = activity.quiet_since(moved_ns, now_ns());
+    recorder.sentinels.quiet_since_ns.store(since_ns.unwrap_or(0), Relaxed);
     recorder.state().log.shards().for_each(|shard| shard.writer.status().set_quiet_since(since_ns));
 }
 

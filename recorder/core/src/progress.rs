@@ -143,11 +143,15 @@ impl State {
         calls.chain(flights).chain(futures.filter(|(pg_id, _)| self.groups[pg_id.index()].on_host))
     }
 
+    /// Those of them that are of `world`, and neither idle nor in the background.
+    pub fn awaited(&self, world: WorldId) -> impl Iterator<Item = (&GroupState, u64)> {
+        let groups = self.outstanding().map(|(pg_id, since)| (&self.groups[pg_id.index()], since));
+        groups.filter(move |(group, _)| group.world == world && !group.record.idle && !group.is_in_background)
+    }
+
     /// The time since which some group of `world` that is neither idle nor in the background has owed the rank something and not moved.
     pub fn stuck_since(&self, world: WorldId) -> Option<u64> {
-        let groups = self.outstanding().map(|(pg_id, since)| (&self.groups[pg_id.index()], since));
-        let watched = groups.filter(|(group, _)| group.world == world && !group.record.idle && !group.is_in_background);
-        watched.map(|(group, since)| since.max(group.progress_ns)).min()
+        self.awaited(world).map(|(group, since)| since.max(group.progress_ns)).min()
     }
 
     /// Whether the rank waits, and only on groups on which it is meant to.

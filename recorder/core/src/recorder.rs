@@ -16,6 +16,7 @@ use crate::device::{Driver, Exchange, Markers};
 use crate::direct::Tunings;
 use crate::graphs::Graphs;
 use crate::groups::GroupState;
+use crate::hang::Sentinels;
 use crate::log::{Log, Switches, WorldId};
 use crate::monitor::{self, StackSource};
 use crate::progress::Flights;
@@ -61,6 +62,7 @@ pub struct Recorder {
     switches: Arc<Switches>,
     pub(crate) statuses: Statuses,
     pub(crate) markers: Markers,
+    pub(crate) sentinels: Sentinels,
     /// The length of `State::passes`, so that a call outside a backward pass need not lock to learn that it is.
     pub(crate) open_passes: AtomicUsize,
     /// Likewise, how many graphs are being captured.
@@ -116,14 +118,16 @@ impl Recorder {
             stacks: FxHashMap::default(),
             notes: FxHashSet::default(),
         };
-        let (statuses, markers, open_passes, open_captures) = Default::default();
+        let (statuses, markers, sentinels, open_passes, open_captures) = Default::default();
         let state = BriefLock::new(state);
-        let recorder = Arc::new(Self { settings, switches, statuses, markers, open_passes, open_captures, state });
+        let recorder =
+            Arc::new(Self { settings, switches, statuses, markers, sentinels, open_passes, open_captures, state });
         let stacks = Arc::<dyn StackSource>::from(stacks);
         let sampled = stacks.clone();
         recorder.spawn("commtrace-stack", move |recorder| sampler::run(recorder, &*sampled));
         recorder.spawn("commtrace", move |recorder| monitor::run(recorder, &*stacks));
         recorder.spawn("commtrace-disk", Self::tend_shards);
+        recorder.spawn("commtrace-net", Self::watch_network);
         if recorder.settings.driver.is_some() {
             recorder.spawn("commtrace-gpu", Self::poll_markers);
             recorder.spawn("commtrace-nvml", |recorder| _ = recorder.watch_gpu_clocks());
@@ -131,7 +135,7 @@ impl Recorder {
         recorder
     }
 
-    fn spawn(self: &Arc<Self>, name: &str, body: impl FnOnce(&Self) + Send + 'static) {
+    pub(crate) fn spawn(self: &Arc<Self>, name: &str, body: impl FnOnce(&Self) + Send + 'static) {
         let recorder = self.clone();
         let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(move || {
             crate::signals::leave_to_other_threads();

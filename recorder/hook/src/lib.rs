@@ -37,6 +37,8 @@ mod _native {
     #[pymodule_export]
     use crate::api::graphs::{Graph, Launch};
     #[pymodule_export]
+    use crate::api::hangs::explain_hangs;
+    #[pymodule_export]
     use crate::api::host_spans::{clock_ns, collecting, compiled, waited_for_input};
     #[pymodule_export]
     use crate::api::latecomer::Latecomer;
@@ -49,8 +51,8 @@ mod _native {
     #[pymodule_export]
     use crate::api::setup::{
         abandon, check_spool, close_world, define_group, forget_route, has_cuda_driver, is_recording, job_id,
-        job_settings, mark_idle, mark_unseen, name_thread, note, open_world, other_nccl_plugin, parse_max_size,
-        set_route, start, use_device,
+        job_settings, mark_idle, mark_registered, mark_unseen, name_thread, note, open_world, other_nccl_plugin,
+        parse_max_size, set_route, start, use_device,
     };
     #[pymodule_export]
     use crate::interruptions::is_interruption;

@@ -6,6 +6,7 @@ pub mod calls;
 pub mod custom;
 pub mod endings;
 pub mod graphs;
+pub mod hangs;
 pub mod host_spans;
 pub mod latecomer;
 pub mod nccl;

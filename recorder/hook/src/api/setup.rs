@@ -159,6 +159,11 @@ pub fn mark_idle(pg_id: u32) {
 }
 
 #[pyfunction]
+pub fn mark_registered(pg_id: u32, as_windows: bool) {
+    record(|session| session.recorder.mark_registered(PgId(pg_id), as_windows));
+}
+
+#[pyfunction]
 pub fn set_route(group: usize, host: Option<u32>, device: Option<u32>) {
     record(|session| session.routes.set(group, Some(Route { host: host.map(PgId), device: device.map(PgId) })));
 }

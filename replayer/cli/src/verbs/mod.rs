@@ -12,6 +12,7 @@ mod minimize;
 mod record;
 pub mod replay;
 mod show;
+mod watch;
 mod why;
 
 use crate::Exit;
@@ -26,6 +27,8 @@ pub enum Verb {
     Show(show::Args),
     /// Name the ranks and the line behind a hang, a crash or a disagreement
     Check(check::Args),
+    /// Follow a running job, and report a hang or a slowdown as it happens
+    Watch(watch::Args),
     /// Say why a job is slow, and what each fix would win
     Why(why::Args),
     /// Cut a faulty trace down to the fewest ops that give the same finding
@@ -44,6 +47,9 @@ pub enum Verb {
     Doctor(doctor::Args),
     /// Print a script with which a shell completes these commands
     Completions(completions::Args),
+    /// Diagnose the tails that a rank of a hung job has gathered
+    #[command(hide = true)]
+    Judge(record::judge::Args),
 }
 
 impl Verb {
@@ -53,6 +59,7 @@ impl Verb {
             Self::Replay(args) => replay::run(*args),
             Self::Show(args) => show::run(args),
             Self::Check(args) => check::run(args),
+            Self::Watch(args) => watch::run(args),
             Self::Why(args) => why::run(args),
             Self::Minimize(args) => minimize::run(args),
             Self::Compare(args) => compare::run(args),
@@ -62,6 +69,7 @@ impl Verb {
             Self::Export(args) => export::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Completions(args) => completions::run(args),
+            Self::Judge(args) => record::judge::run(args),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! `commtrace record`: runs a command with recording switched on, and merges its shards.
 
+pub mod judge;
 mod meeting;
 pub mod nccl_direct;
 mod places;
@@ -16,6 +17,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use clap::ValueEnum;
 use commtrace_model::StepRange;
 use commtrace_schemas::shard::spool::Spooling;
 use commtrace_schemas::shard::{DEFAULT_MAX_SIZE, OWNER_VARIABLE, max_size, seal_if_gone};
@@ -32,6 +34,8 @@ use crate::{Exit, input};
 
 /// How long another process of this host may take over the last copy of a spool.
 const SPOOL_PATIENCE: Duration = Duration::from_secs(10);
+/// How long after the hang timeout a job that explains its own hang is left to do so.
+const EXPLAINING_TIME: Duration = Duration::from_secs(10);
 
 const EXAMPLES: &str = "Examples:
   commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 train.py
@@ -55,6 +59,10 @@ pub struct Args {
     /// used the CPU or done I/O
     #[arg(long, value_name = "SECONDS", env = "COMMTRACE_HANG_TIMEOUT", value_parser = input::seconds)]
     hang_timeout: Option<Duration>,
+    /// What the ranks do when they find that the job hangs: print the diagnosis, also exit with 3, or not look for one
+    /// [default: report, or off with --hang-timeout]
+    #[arg(long, value_name = "ACTION", env = "COMMTRACE_ON_HANG", value_enum, ignore_case = true)]
+    on_hang: Option<OnHang>,
     /// A group, by name or description, on which the job may wait for as long as it likes
     #[arg(long, value_name = "NAME", env = "COMMTRACE_IDLE_GROUPS", value_delimiter = ',')]
     idle_group: Vec<String>,
@@ -87,6 +95,20 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum OnHang {
+    Report,
+    Abort,
+    Off,
+}
+
+impl Args {
+    /// With a hang timeout this command diagnoses a hang itself.
+    fn on_hang(&self) -> OnHang {
+        self.on_hang.unwrap_or(if self.hang_timeout.is_some() { OnHang::Off } else { OnHang::Report })
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = Destination::new(&args.output, true)?.for_binary()?;
     // A node that joins late may find its own job's trace there already.
@@ -108,7 +130,8 @@ fn record(args: &Args, shards: &Arc<Shards>, places: &Places) -> anyhow::Result<
         command.stdout(std::io::stderr());
     }
     let mut job = Job::start(command)?;
-    let outcome = job.wait(shards, args.hang_timeout);
+    let delay = if args.on_hang() == OnHang::Off { Duration::ZERO } else { EXPLAINING_TIME };
+    let outcome = job.wait(shards, args.hang_timeout.map(|timeout| timeout.saturating_add(delay)));
     shards.notice_vanishing();
     complete_shards(args, shards);
     // The trace is taken before a hung job is ended, so that it shows the hang and not its teardown.
@@ -122,7 +145,10 @@ fn record(args: &Args, shards: &Arc<Shards>, places: &Places) -> anyhow::Result<
         await_partners(shards, || job.is_told_to_stop());
         store(shards, places, false)
     });
+    let was_aborted = args.on_hang() == OnHang::Abort
+        && matches!(&stored, Ok(Stored::Unfinished(_, diagnosis, _)) if judge::has_printed_any(diagnosis));
     let exit = match outcome {
+        Outcome::Exited(1..) if was_aborted => Exit::JobAtFault,
         Outcome::Hung => Exit::JobAtFault,
         Outcome::Exited(status) => Exit::Status(status),
     };
@@ -141,8 +167,9 @@ fn record(args: &Args, shards: &Arc<Shards>, places: &Places) -> anyhow::Result<
 
 /// Prints the diagnosis of a job that did not finish, and names the next command if the trace is a file.
 fn conclude(stored: Stored, is_file: bool) {
-    if let Stored::Unfinished(_, _, text) = &stored {
-        tell(format_args!("\n{text}"));
+    if let Stored::Unfinished(_, diagnosis, text) = &stored {
+        let pointer = "the job has printed the diagnosis of its hang above";
+        tell(format_args!("\n{}", if judge::has_printed(diagnosis) { pointer } else { text }));
     }
     match stored {
         _ if !is_file => {}
@@ -185,6 +212,7 @@ fn command(args: &Args, folder: &Path) -> Command {
         command.env("COMMTRACE_STEPS", format!("{start}..{}", end.map(|end| end.to_string()).unwrap_or_default()));
     }
     command.envs(args.hang_timeout.map(|timeout| ("COMMTRACE_HANG_TIMEOUT", timeout.as_secs_f64().to_string())));
+    command.envs(args.on_hang().to_possible_value().map(|it| ("COMMTRACE_ON_HANG", it.get_name().to_owned())));
     if args.nccl_direct {
         nccl_direct::add_to(&mut command);
     }

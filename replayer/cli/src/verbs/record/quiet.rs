@@ -12,7 +12,6 @@ use commtrace_schemas::folder::{World, worlds_of};
 use commtrace_schemas::shard::Header;
 
 use super::shards::Shards;
-use super::supervise::stuck_ns;
 
 /// A rank whose heartbeat has stood for this long has ended. A spool's copy has one each second.
 const ENDED_AFTER: Duration = Duration::from_secs(5);
@@ -58,7 +57,8 @@ impl Idlers {
             return true;
         }
         let only_waits = |world: World| {
-            let is_stuck = |header: &&Header| stuck_ns(header).is_some_and(|ns| Duration::from_nanos(ns) > timeout);
+            let is_stuck =
+                |header: &&Header| header.status.stuck_ns().is_some_and(|ns| Duration::from_nanos(ns) > timeout);
             let stuck = Vec::from_iter(world.shards().map(|shard| &shard.header).filter(is_stuck).map(|it| it.rank));
             let options = CheckOptions { hang_timeout: Some(timeout), ..CheckOptions::default() };
             let checked = check_tails_first(&Trace::from(world), &options, FIRST_TAIL);

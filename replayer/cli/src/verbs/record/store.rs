@@ -16,13 +16,12 @@ use std::time::{Duration, Instant};
 use commtrace_analysis::findings::{CheckOptions, Diagnosis};
 use commtrace_report::ranks;
 use commtrace_schemas::folder::World;
-use commtrace_schemas::shard::{owner_of, seat_of};
+use commtrace_schemas::shard::{Header, owner_of, seat_of};
 use commtrace_schemas::{EndState, Origin, Rank, Run, Trace};
 
 use super::meeting::{BEAT, Receipt, SILENCE, State, Turn};
 use super::places::Places;
 use super::shards::{Shards, name_of};
-use super::supervise::stuck_ns;
 use crate::output::trace::write_trace;
 use crate::output::{tell, warn};
 use crate::verbs::check::diagnose;
@@ -116,7 +115,7 @@ fn write(
     // Before the shards, so that a command that counts as ended has nothing more than they show.
     let present = shards.meeting.present();
     let worlds = shards.worlds(&present.keys().cloned().collect(), settled)?;
-    let still_ns = |header| stuck_ns(header).or(header.status.quiet_ns().filter(|_| is_hung));
+    let still_ns = |header: &Header| header.status.stuck_ns().or(header.status.quiet_ns().filter(|_| is_hung));
     let stuck_ns = |index: usize| worlds[index].shards().filter_map(|shard| still_ns(&shard.header)).max();
     let Some(main) = (0..worlds.len()).max_by_key(|&index| stuck_ns(index)) else {
         return write_nothing(shards, places);

@@ -8,7 +8,6 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use commtrace_schemas::shard::Header;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -43,8 +42,9 @@ fn watch(shards: Arc<Shards>, timeout: Option<Duration>) -> Arc<AtomicBool> {
             shards.notice_vanishing();
             if let Some(timeout) = timeout {
                 let headers = Vec::from_iter(shards.headers());
-                let stands = headers.iter().filter_map(stuck_ns).any(|ns| Duration::from_nanos(ns) > timeout)
-                    || quiet.has_lasted(timeout, &headers, &shards);
+                let stands =
+                    headers.iter().filter_map(|it| it.status.stuck_ns()).any(|ns| Duration::from_nanos(ns) > timeout)
+                        || quiet.has_lasted(timeout, &headers, &shards);
                 if !stands {
                     idlers = Idlers::default();
                 }
@@ -55,12 +55,6 @@ fn watch(shards: Arc<Shards>, timeout: Option<Duration>) -> Arc<AtomicBool> {
         }
     });
     is_hung
-}
-
-/// How long a rank has been stuck, by its own clock, since another host's may differ.
-pub(super) fn stuck_ns(Header { status, .. }: &Header) -> Option<u64> {
-    let watched = status.stopped_errno.is_none() && status.gone_ns.is_none();
-    status.heartbeat_ns.checked_sub(status.stuck_since_ns.filter(|_| watched)?)
 }
 
 pub(super) struct Job {
