@@ -27,6 +27,12 @@ pub struct KindTime {
     pub step_time: StepTime,
 }
 
+impl FromIterator<(usize, StepWork)> for Works {
+    fn from_iter<I: IntoIterator<Item = (usize, StepWork)>>(steps: I) -> Self {
+        Self(steps.into_iter().filter(|(_, work)| work.is_known()).collect())
+    }
+}
+
 impl Works {
     pub fn of(job: &Job) -> Self {
         let weight = |StepWork { kind, tokens }: StepWork| {

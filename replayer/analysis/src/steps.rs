@@ -1,6 +1,9 @@
 //! How long steps take. A step's time on a rank runs from the end of the step before to its own, less any start-up and
 //! idle time in it.
 
+pub mod slowdown;
+pub mod trend;
+
 use std::ops::Range;
 
 use commtrace_model::{

@@ -4,10 +4,13 @@
 //! ranks' counts and digests at the cut vouch for that, and their steps or call sites for there being no old skip. A
 //! tail that they do not vouch for is widened, in the end to the whole trace.
 
+mod hang;
+
 use commtrace_model::{History, Job};
 use commtrace_schemas::{EndState, OpKey, Rank, Trace};
 use commtrace_transform::slim::slim;
 use commtrace_transform::tail::{self, LeftOut, Part};
+pub use hang::hang;
 
 use crate::findings::{CheckOptions, Column, Diagnosis, Finding, Kind, check};
 
@@ -35,6 +38,12 @@ pub fn check_whole(stored: &Trace, options: &CheckOptions) -> Checked {
 pub fn check_tails_first(stored: &Trace, options: &CheckOptions, first_tail: u64) -> Checked {
     let tail = conclusive_tail(stored, options, first_tail).filter(|tail| tail.diagnosis.has_error());
     tail.unwrap_or_else(|| check_whole(stored, options))
+}
+
+/// Checks the last ops alone, in a time that does not grow with the job. An error in them may have an earlier cause, which
+/// [`check_tails_first`] finds.
+pub fn check_last(stored: &Trace, options: &CheckOptions, ops: u64) -> Checked {
+    tail::last(stored, ops).map_or_else(|| check_whole(stored, options), |tail| check_part(tail, options, true))
 }
 
 /// The last ops of a trace, if it is so long that reading just those saves much.

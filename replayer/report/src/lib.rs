@@ -13,6 +13,7 @@ pub mod summary;
 mod table;
 pub mod time;
 pub mod units;
+pub mod watch;
 pub mod why;
 
 pub use commtrace_analysis::fold_ranks as ranks;

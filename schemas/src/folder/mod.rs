@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use awaiting::{Awaiting, awaiting};
 pub(crate) use choice::choose;
@@ -48,6 +49,15 @@ pub fn worlds(folder: &Path) -> Result<Vec<World>> {
 
 /// As [`worlds`], for some of a folder's shards.
 pub fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
+    open_all(paths, MOST_HELD)
+}
+
+/// The same for a reader of the newest records only, which the job is not about to overwrite. Nothing is copied.
+pub fn worlds_for_tails(paths: &[PathBuf]) -> Result<Vec<World>> {
+    open_all(paths, 0)
+}
+
+fn open_all(paths: &[PathBuf], most_held: u64) -> Result<Vec<World>> {
     let (mut by_id, mut kinds, mut warnings) = (BTreeMap::new(), Kinds::default(), Vec::new());
     let mut add = |shard: Shard, run: &Run, own: &mut dyn Iterator<Item = &(Group, u32)>| {
         let new = || (World::new(run.clone()), Numbering::default());
@@ -55,7 +65,7 @@ pub fn worlds_of(paths: &[PathBuf]) -> Result<Vec<World>> {
         world.add(shard, run, |rank| numbering.add(rank, own));
     };
     let (mut strays, mut too_new) = (Vec::new(), None);
-    let (threads, room) = (rayon::current_num_threads(), MOST_HELD / paths.len().max(1) as u64);
+    let (threads, room) = (rayon::current_num_threads(), most_held / paths.len().max(1) as u64);
     let batch = paths.len().div_ceil(threads).clamp(1, BATCH);
     for round in paths.chunks(2 * threads * batch) {
         let open_batch = |paths: &[PathBuf]| {
@@ -146,6 +156,22 @@ impl World {
     /// The shards that were found, by rank.
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
         self.shards.values().map(|(shard, _)| shard)
+    }
+
+    /// Takes each shard to have been opened at its last heartbeat, as suits copies sent from hosts with other clocks.
+    pub fn as_of_heartbeats(mut self) -> Self {
+        self.shards.values_mut().for_each(|(shard, _)| shard.read_as_of_heartbeat());
+        self
+    }
+
+    /// Takes for how long heartbeats have been seen to stand. Ranks on other hosts are then judged on their own clocks,
+    /// however far those are from this host's.
+    pub fn set_silences(&mut self, silence_of: impl Fn(&Path) -> Option<Duration>) {
+        for (shard, _) in self.shards.values_mut() {
+            if let Some(silence) = silence_of(&shard.path) {
+                shard.set_silence(silence);
+            }
+        }
     }
 
     pub(crate) fn shard(&self, rank: Rank) -> Option<&Shard> {

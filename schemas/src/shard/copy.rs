@@ -5,10 +5,14 @@
 //! makes four kinds of write, with a sync between them: the mark of what is about to be dropped; records; the heads
 //! that commit them; and the header's links to those heads.
 
+mod tail;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+pub use tail::{pack_tail, unpack_tail};
 
 use super::layout::{BLOCK, header, read_words, segment};
 use super::liveness::Writer;

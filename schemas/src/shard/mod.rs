@@ -31,7 +31,7 @@ mod store;
 mod votes;
 mod writer;
 
-pub use copy::ShardCopy;
+pub use copy::{ShardCopy, pack_tail, unpack_tail};
 pub(crate) use layout::MAGIC;
 pub use liveness::descendants;
 pub use name::{OWNER_VARIABLE, file_name, owner_of, seat_of};

@@ -6,6 +6,7 @@ mod segments;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ending::Ending;
 use rustc_hash::FxHashMap;
@@ -108,8 +109,19 @@ impl Shard {
         Ok(Self { path: path.to_owned(), header, opened_ns: now_ns(), segments, held: None })
     }
 
-    pub(crate) fn is_alive(&self) -> bool {
+    /// Whether its writer was running when it was opened.
+    pub fn is_alive(&self) -> bool {
         self.header.is_alive(self.opened_ns)
+    }
+
+    pub(crate) fn read_as_of_heartbeat(&mut self) {
+        self.opened_ns = self.header.status.heartbeat_ns;
+    }
+
+    pub(crate) fn set_silence(&mut self, silence: Duration) {
+        if self.header.liveness == Liveness::OutOfSight {
+            self.opened_ns = self.header.status.heartbeat_ns.saturating_add(silence.as_nanos() as u64);
+        }
     }
 
     /// The rank in its name, if that still ends as its writer made it.

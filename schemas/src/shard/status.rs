@@ -1,12 +1,14 @@
 //! The words of a shard's header that change while the rank runs.
 
+use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::layout::header;
 use super::now_ns;
 use super::segment::Mapping;
-use super::votes::store_word;
+use super::votes::{has_magic, read_header, store_word};
 
 /// The writer's handle on its status. No method locks or allocates, so a signal handler may call any of them.
 #[derive(Clone)]
@@ -70,6 +72,18 @@ pub struct StatusView {
 }
 
 impl StatusView {
+    /// A shard's status in one read, for whoever polls thousands. [`super::Header`] also looks for the writer's process.
+    pub fn read(path: &Path) -> Option<Self> {
+        let (words, _) = read_header(&File::open(path).ok()?).ok()?;
+        has_magic(&words).then(|| Self::from_header(&words))
+    }
+
+    /// For how long it had been stuck at its last heartbeat, unless it has gone or is no longer recorded.
+    pub fn stuck_ns(&self) -> Option<u64> {
+        let watched = self.stopped_errno.is_none() && self.gone_ns.is_none();
+        self.heartbeat_ns.checked_sub(self.stuck_since_ns.filter(|_| watched)?)
+    }
+
     /// For how long it had been quiet at its last heartbeat.
     pub fn quiet_ns(&self) -> Option<u64> {
         self.heartbeat_ns.checked_sub(self.quiet_since_ns?)
