@@ -2,8 +2,8 @@
 
     python benchmarks/find_slow.py [--library gloo|nccl] [--tries 20] [--rigs 1] [--mbits 400] [--trace FILE]
 
-A rig is four hosts, made of namespaces on one bridge, so it needs `ip`, `tc` and user namespaces. On nccl all hosts share
-the first GPU. Without a trace, the job has a 4 MiB all-reduce. The exit code is 1 if a search names the wrong hosts.
+A rig is four hosts, made of namespaces on one bridge, so it needs `ip`, `tc` and user namespaces. On nccl all hosts
+share the first GPU. Without a trace, the job has a 4 MiB all-reduce. The exit code is 1 if a search names wrong hosts.
 """
 
 import argparse

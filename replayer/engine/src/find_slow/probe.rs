@@ -9,11 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use commtrace_analysis::replay::find_slow::{Absence, Pair, Reading, Round, Scope};
 use commtrace_model::Job;
 use commtrace_schemas::{
-    End, EndState, Entry, Group, HostSync, Init, Op, OpKey, OpKind, PgId, Process, Rank, Return, Run, Trace,
+    End, EndState, Entry, Group, HostSync, Init, Op, OpKey, OpKind, PgId, Process, Rank, Record, Return, Run, Trace,
 };
 
 use super::sample::{Class, Sample};
 use crate::workers::Attempt;
+
+/// A rank's groups in one trial, by their places among all.
+type TrialGroups = BTreeMap<Scope, usize>;
 
 pub(super) struct Probe<'a> {
     sample: &'a Sample,
@@ -35,41 +38,27 @@ impl<'a> Probe<'a> {
     pub fn trace(&self, job: &Job) -> Trace {
         let world_size = (self.hosts.len() * self.sample.ranks_per_host) as u32;
         let process = Process { host: None, ..job.ranks[0].process.clone() };
-        let mut records: BTreeMap<_, _> =
-            (0..world_size).map(|rank| (Rank(rank), vec![Entry::untimed(process.clone())])).collect();
         let (mut groups, scopes) = (Vec::new(), self.sample.scopes());
+        let mut trials = vec![Vec::new(); world_size as usize];
         for &pair in self.rounds.iter().flatten() {
-            let first = groups.len();
+            let mut own = BTreeMap::<Rank, TrialGroups>::new();
             for (&scope, model) in &scopes {
                 let options = job.groups.get(model).map(|group| group.options.clone()).unwrap_or_default();
                 for ranks in self.members(pair, scope) {
-                    let (pg_id, options) = (PgId(groups.len() as u32), options.clone());
-                    let group =
-                        Group { pg_id, ranks, options, init: Init::Lazy, pairs: Some(false), ..Group::default() };
-                    groups.push((scope, group));
+                    let (pg_id, options, init) = (PgId(groups.len() as u32), options.clone(), Init::Lazy);
+                    ranks.iter().for_each(|&rank| _ = own.entry(rank).or_default().insert(scope, groups.len()));
+                    groups.push(Group { pg_id, ranks, options, init, pairs: Some(false), ..Group::default() });
                 }
             }
-            let mut keys = BTreeMap::new();
-            let ops = self.sample.classes.iter().flat_map(|class| (0..class.count).map(move |turn| (class, turn)));
-            for (class, turn) in std::iter::repeat_n(ops, self.passes).flatten() {
-                for (_, group) in groups[first..].iter().filter(|(scope, _)| *scope == class.scope) {
-                    let (is_p2p, pg_id) = (class.kind.is_p2p(), group.pg_id);
-                    let seq = *keys.entry((pg_id, is_p2p)).and_modify(|seq| *seq += 1).or_insert(1);
-                    for rank in &group.ranks {
-                        let op = Op { key: OpKey { seq, is_p2p, pg_id }, ..op(class, turn, &group.ranks, *rank) };
-                        let call = [Entry::untimed(op), Entry::untimed(Return::default())];
-                        records.entry(*rank).or_default().extend(call);
-                    }
-                }
-            }
-            for rank in pair.into_iter().flat_map(|host| self.ranks(host)) {
-                let call = [Entry::untimed(HostSync::default()), Entry::untimed(Return::default())];
-                records.entry(rank).or_default().extend(call);
-            }
+            own.into_iter().for_each(|(rank, own)| trials[rank.index()].push(own));
         }
-        records.values_mut().for_each(|records| records.push(Entry::untimed(End::new(EndState::Finished))));
-        let groups = groups.into_iter().map(|(_, group)| group).collect();
-        Trace::from_records(Run { world_size, ..Run::default() }, groups, records)
+        let (classes, passes) = (self.sample.classes.clone(), self.passes);
+        Trace::from_fn(Run { world_size, ..Run::default() }, groups.clone(), move |rank| {
+            let calls = trials[rank.index()].iter().flat_map(|own| calls(&classes, passes, &groups, own, rank));
+            let records = calls.flat_map(|call| [call, Return::default().into()]);
+            let end = End::new(EndState::Finished).into();
+            [Record::from(process.clone())].into_iter().chain(records).chain([end]).map(Entry::untimed).collect()
+        })
     }
 
     /// By round. A trial has none unless both its hosts got to it.
@@ -111,6 +100,18 @@ impl<'a> Probe<'a> {
             Scope::Host => vec![low.collect(), high.collect()],
         }
     }
+}
+
+/// A rank's calls in one trial. The last waits for the others, so that the next trial's start-up is not timed.
+fn calls(classes: &[Class], passes: usize, groups: &[Group], own: &TrialGroups, rank: Rank) -> Vec<Record> {
+    let mut issued = BTreeMap::new();
+    let pass = classes.iter().flat_map(|class| (0..class.count).map(move |turn| (class, turn)));
+    let ops = std::iter::repeat_n(pass, passes).flatten().map(|(class, turn)| {
+        let (&Group { pg_id, ref ranks, .. }, is_p2p) = (&groups[own[&class.scope]], class.kind.is_p2p());
+        let seq = *issued.entry((pg_id, is_p2p)).and_modify(|seq| *seq += 1).or_insert(1);
+        Op { key: OpKey { seq, is_p2p, pg_id }, ..op(class, turn, ranks, rank) }.into()
+    });
+    ops.chain([HostSync::default().into()]).collect()
 }
 
 /// A rank's part in an op of a class. The root, or the sender, is on either host in turn.

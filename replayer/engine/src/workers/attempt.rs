@@ -3,6 +3,7 @@
 //! Where a replay ends at the first failure, this notes whose it was and lets the rest go on. Every wait has a limit.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -13,14 +14,14 @@ use super::supervisor::{POLL, Supervisor, WorkerLayout};
 use super::watchdog::{START_TIMEOUT, Watchdog};
 use crate::cluster::Cluster;
 use crate::protocol::{Command, Event, Ids, Report};
-use crate::script::Scripts;
+use crate::script::{Script, Scripts};
 use crate::{Ending, Error, RunConfig, Watcher, read_shards, shard_folder};
 
 /// Once a rank has failed, its partners wait in vain, so the run ends when nothing has moved for this long.
 const AFTER_FAILURE: Duration = Duration::from_secs(3);
-/// When half the ranks are ready, the others get the hang timeout, or if that is more so many times as long again.
+/// When half the ranks are ready, the others get so many times as long again, or else a node's time to answer.
 const STRAGGLING: u32 = 3;
-/// The least time that a node gets to answer. Its workers get four seconds to stop, before it kills them.
+/// A node gets the hang timeout to answer, and at least this. Its workers take up to four seconds to stop.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
@@ -56,9 +57,9 @@ impl WorkerLayout<'_> {
         let attempt = Attempt { done_ns: vec![Vec::new(); nodes.len()], ..Attempt::default() };
         let mut run = Run { cluster, watcher, nodes, connecting: BTreeSet::new(), attempt };
         let mut supervisor = Supervisor::new(self, folder.path(), watcher);
-        let (comms, _) = supervisor.start(self, scripts, config)?;
+        let (comms, _) = supervisor.start(self, scripts, config, keep_own_groups)?;
         let patience = config.hang_timeout.max(ANSWER_TIMEOUT);
-        if let Some(ids) = run.gather_ids(config.hang_timeout) {
+        if let Some(ids) = run.gather_ids(patience) {
             supervisor.go(&ids, &comms)?;
             run.attempt.has_begun = true;
             run.watch(&supervisor.workers, config.hang_timeout)?;
@@ -77,18 +78,24 @@ impl WorkerLayout<'_> {
     }
 }
 
+/// No trace is made of such a run, and all groups in every script would grow with the square of the hosts.
+fn keep_own_groups(script: &mut Script) {
+    let own = script.comms.values().filter_map(|comm| Some((comm.pg_id, script.group(comm.pg_id)?.clone())));
+    script.groups = Arc::new(own.collect());
+}
+
 impl Run<'_> {
     /// `None` unless all ranks get ready.
-    fn gather_ids(&mut self, hang_timeout: Duration) -> Option<Ids> {
+    fn gather_ids(&mut self, patience: Duration) -> Option<Ids> {
         let mut missing = BTreeSet::from_iter((0..self.nodes.len() as u32).map(Rank));
-        let (mut ids, start, mut limit) = (Ids::new(), Instant::now(), START_TIMEOUT.max(hang_timeout));
+        let (mut ids, start, mut limit) = (Ids::new(), Instant::now(), START_TIMEOUT.max(patience));
         while !missing.is_empty() && start.elapsed() < limit {
             match self.next_event() {
                 Some(Event::Report(rank, Report::Ready(made))) => {
                     ids.extend(made);
                     missing.remove(&rank);
                     if missing.len() * 2 <= self.nodes.len() {
-                        let grace = (start.elapsed() * STRAGGLING).max(hang_timeout);
+                        let grace = (start.elapsed() * STRAGGLING).max(patience);
                         limit = limit.min(start.elapsed().saturating_add(grace));
                     }
                 }

@@ -14,7 +14,7 @@ use super::watchdog::{START_TIMEOUT, Watchdog};
 use super::{Assignment, Tools};
 use crate::cluster::Cluster;
 use crate::protocol::{Command, Event, Ids, Order, Report, STORE, TorchOrder, WorkerEnv};
-use crate::script::Scripts;
+use crate::script::{Script, Scripts};
 use crate::soak::Coordinator;
 use crate::{Ending, Error, RunConfig, Snapshot, Watcher};
 
@@ -41,7 +41,7 @@ impl WorkerLayout<'_> {
         coordinator: &mut Option<Coordinator<'_>>,
     ) -> Result<Snapshot, Error> {
         let (cluster, mut run) = (self.cluster, Supervisor::new(self, folder, watcher));
-        let (comms, silence) = run.start(self, scripts, config)?;
+        let (comms, silence) = run.start(self, scripts, config, |_| {})?;
         let ids = run.gather_ids(self, START_TIMEOUT.max(config.hang_timeout))?;
         run.go(&ids, &comms)?;
         coordinator.iter_mut().for_each(Coordinator::start_clock);
@@ -85,19 +85,21 @@ impl<'a> Supervisor<'a> {
         Self { cluster, seats, workers, ranks, watcher, gone: BTreeMap::new(), notes: BTreeSet::new() }
     }
 
-    /// Returns each node's communicators, and for how long a healthy run may be silent.
+    /// Returns each node's communicators, and for how long a healthy run may be silent. Each script goes through `edit`.
     pub fn start(
         &mut self,
         &WorkerLayout { ref assignments, is_shared, ref torch, .. }: &WorkerLayout<'_>,
         scripts: &Scripts<'_>,
         config: RunConfig,
+        edit: fn(&mut Script),
     ) -> Result<(Vec<BTreeSet<CommId>>, Duration), Error> {
         let mut wirings = (assignments.len() < self.ranks).then(|| scripts.wirings());
         let roots = scripts.roots(wirings.is_some());
         let (mut comms, mut silence_ns) = (vec![BTreeSet::new(); self.cluster.nodes()], 0);
         for &Assignment { node, gpu, ref ranks, is_time_sliced } in assignments {
             let mut wiring = |rank: Rank| wirings.as_mut().map(|all| std::mem::take(&mut all[rank.index()]));
-            let own: Vec<_> = ranks.iter().map(|&rank| scripts.script(rank, wiring(rank))).collect();
+            let mut own: Vec<_> = ranks.iter().map(|&rank| scripts.script(rank, wiring(rank))).collect();
+            own.iter_mut().for_each(edit);
             silence_ns = own.iter().map(|script| script.longest_compute_ns()).fold(silence_ns, u64::max);
             comms[node].extend(own.iter().flat_map(|script| script.comms.keys()));
             let leads = ranks.iter().flat_map(|rank| &roots[rank.index()]).copied().collect();

@@ -11,15 +11,15 @@ const REPEATS: usize = 3;
 /// A suspect that is still open after so many launches of its own stays so.
 const PATIENCE: usize = 4;
 
-/// One more trial for each suspect that has hung or failed. A second would only wait behind the first.
+/// One more trial for each suspect whose last one hung or failed. A second would only wait behind the first.
 pub(super) fn of_hangs(standing: &Standing<'_>) -> Vec<Round> {
-    let mut rounds = of_suspects(standing, 1, |trials| standing.has(trials, Mark::is_broken));
+    let mut rounds = of_suspects(standing, 1, |trials| last_broke(standing, trials));
     add_controls(standing, &mut rounds);
     rounds
 }
 
 pub(super) fn of_slowness(standing: &Standing<'_>) -> Vec<Round> {
-    let mut rounds = of_suspects(standing, REPEATS, |trials| !standing.has(trials, Mark::is_broken));
+    let mut rounds = of_suspects(standing, REPEATS, |trials| !last_broke(standing, trials));
     if !add_controls(standing, &mut rounds) && !rounds.is_empty() {
         // The suspects have taken all good hosts, so the controls come before and after.
         let mut alone = vec![Round::new()];
@@ -27,6 +27,10 @@ pub(super) fn of_slowness(standing: &Standing<'_>) -> Vec<Round> {
         rounds = [&alone[..], &rounds, &alone].concat();
     }
     rounds
+}
+
+fn last_broke(standing: &Standing<'_>, trials: &[usize]) -> bool {
+    trials.last().is_some_and(|&trial| standing.marks[trial].is_broken())
 }
 
 fn of_suspects(standing: &Standing<'_>, repeats: usize, is_due: impl Fn(&[usize]) -> bool) -> Vec<Round> {

@@ -10,8 +10,12 @@ use serde::Serialize;
 use super::{Evidence, Pair, Reading, Search, Trial};
 use crate::quantile::{median, quantile};
 
-/// What it takes to be named: four slow trials, or two that hung or failed.
-const STRIKES: usize = 4;
+/// What it takes to be named for slowness. With two launches, times that double at random named a host in one of some
+/// hundred simulated searches.
+const SLOW_TRIALS: usize = 6;
+const SLOW_LAUNCHES: usize = 3;
+/// Each hang costs the hang timeout, and is no matter of noise.
+const BROKEN_LAUNCHES: usize = 2;
 /// A slow trial must also take this many times the 90th percentile of the fast pairs' trials. Where times scatter, as
 /// between the time slices of a shared GPU, that is more than the factor asks.
 const ABOVE_NOISE: f64 = 1.2;
@@ -34,8 +38,8 @@ impl Mark {
         matches!(self, Self::Hung | Self::Failed)
     }
 
-    fn strikes(self) -> usize {
-        if self.is_broken() { 2 } else { usize::from(self == Self::Slow) }
+    fn is_against(self) -> bool {
+        self.is_broken() || self == Self::Slow
     }
 }
 
@@ -138,9 +142,12 @@ impl<'a> Standing<'a> {
     }
 
     pub fn is_proved(&self, trials: &[usize]) -> bool {
-        let against = || trials.iter().filter(|&&trial| self.marks[trial].strikes() > 0);
-        let launches = BTreeSet::from_iter(against().map(|&trial| self.trials[trial].launch));
-        launches.len() > 1 && against().map(|&trial| self.marks[trial].strikes()).sum::<usize>() >= STRIKES
+        let launches = |is: fn(Mark) -> bool| {
+            Vec::from_iter(trials.iter().filter(|&&it| is(self.marks[it])).map(|&it| self.trials[it].launch))
+        };
+        let (broken, against) = (launches(Mark::is_broken), launches(Mark::is_against));
+        let distinct = |launches: &[usize]| launches.chunk_by(usize::eq).count();
+        distinct(&broken) >= BROKEN_LAUNCHES || (against.len() >= SLOW_TRIALS && distinct(&against) >= SLOW_LAUNCHES)
     }
 
     fn are_good(&self, pair: Pair) -> bool {
@@ -150,7 +157,7 @@ impl<'a> Standing<'a> {
     /// With one partner only, it could be their link.
     fn is_to_blame(&self, host: usize) -> bool {
         let mut trials = self.with_good_partners(host);
-        trials.retain(|&trial| self.marks[trial].strikes() > 0);
+        trials.retain(|&trial| self.marks[trial].is_against());
         let partners = BTreeSet::from_iter(trials.iter().map(|&trial| self.partner(host, trial)));
         !self.is_good[host] && partners.len() > 1 && self.is_proved(&trials)
     }

@@ -60,7 +60,7 @@ fn a_slow_or_hanging_host_is_named_in_about_log_n_rounds() {
             assert_eq!((&report.slow_hosts, &report.exclude), (&names(&[bad]), &names(&[bad])), "{hosts} {fault:?}");
             assert!(report.slow_links.is_empty() && report.unsettled.is_empty());
             // A hang splits the rounds that it holds up.
-            let most = (hosts.ilog2() as usize + 8) * if fault.is_some() { 1 } else { 2 };
+            let most = (hosts.ilog2() as usize + 12) * if fault.is_some() { 1 } else { 2 };
             assert!(report.rounds <= most, "{} rounds for {hosts} hosts", report.rounds);
         }
     }
@@ -124,7 +124,7 @@ fn noise_names_nobody() {
             run(&search, |pair, launch, round| Some(busy_spells(launch) / draw((seed, pair, launch, round)).powf(0.3))),
             run(&search, |pair, launch, _| Some(if launch == 0 && pair.contains(&1) { 9.0 } else { 1.0 })),
         ];
-        reports.iter().for_each(|report| assert!(report.exclude.is_empty(), "{report:#?}"));
+        reports.iter().for_each(|report| assert!(report.exclude.is_empty(), "{hosts} hosts, seed {seed}"));
     }
 }
 
