@@ -15,16 +15,14 @@ ONE_CORE = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
 
 @pytest.mark.parametrize("ppm", [20_000, -20_000])
 def test_a_gpu_whose_clock_drifts_stays_with_the_others(replay, tmp_path, ppm):
-    """By its end, the second GPU's clock is 60 ms off. Both finish each op together."""
-    program = Program(2)
-    for step in range(60):
-        for rank in program.ranks:
-            program.add("compute", rank=rank, duration_ns=50 * MS, t_ns=step * 50 * MS)
-            program.op(rank, "all_reduce", 8, t_ns=step * 50 * MS)
-    replay(program, "-o", tmp_path / "run.msgpack", "--time-every-op", STAND_IN_DATA=1, STAND_IN_DRIFT_PPM=ppm)
-    done = records(tmp_path / "run.msgpack", "done")
-    first, second = ([it["done_ns"] for it in done if it["rank"] == rank][-20:] for rank in program.ranks)
-    assert abs(statistics.median(b - a for a, b in zip(first, second, strict=True))) < 15 * MS
+    """By its end, the second GPU's clock is 40 ms off. On the stand-in, an op is over as soon as it is called."""
+    program, saved = Program(2), tmp_path / "run.msgpack"
+    for step in range(100):
+        program.everywhere("all_reduce", 8, t_ns=step * 20 * MS)
+    replay(program, "-o", saved, "--time-every-op", STAND_IN_DRIFT_PPM=ppm)
+    ops, done = ([it for it in records(saved, event) if it["rank"] == 1][-30:] for event in ("op", "done"))
+    assert ops[-1]["t_ns"] - ops[0]["t_ns"] > 400 * MS
+    assert abs(statistics.median(end["done_ns"] - op["t_ns"] for op, end in zip(ops, done, strict=True))) < 10 * MS
 
 
 def ranks(count):

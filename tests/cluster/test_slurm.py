@@ -14,16 +14,17 @@ from stand_in import for_replay
 from support import JOBS, run
 
 MANUAL = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
-SMALLER = ["--nodes", 3, "--gpus-per-node", 1]
 ENDED = ("COMPLETED", "FAILED", "CANCELLED")
 TRAIN = """
 import os, signal, socket, torch, torch.distributed as dist, commtrace
 from common import start
-rank, _, _ = start("gloo")
+if "RANK" not in os.environ:
+    os.environ.update(RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_NTASKS"])
+start("gloo")
 host = socket.gethostname()
 print("cpus", os.environ["SLURM_CPUS_ON_NODE"], flush=True)
 for step in range(6):
-    if step == 3 and os.environ.get("FROZEN") == host:
+    if step == 3 and host in os.environ.get("FROZEN", "").split():
         os.kill(os.getpid(), signal.SIGSTOP)
     if step != 3 or os.environ.get("SKIPS") != host:
         dist.all_reduce(torch.ones(64))
@@ -49,10 +50,11 @@ def cluster(tmp_path_factory):
 def submit(cluster, tmp_path):
     """Gives the job's number, what Slurm says of it at its end, and its log."""
 
-    def submit(script, **env):
+    def submit(script, nodes=3, **env):
         (tmp_path / "train.py").write_text(TRAIN)
         (tmp_path / "job.sh").write_text(script)
-        number = cluster.run("sbatch", "--parsable", *SMALLER, "job.sh", cwd=tmp_path, **env).strip()
+        smaller = ["--nodes", nodes, "--gpus-per-node", 1]
+        number = cluster.run("sbatch", "--parsable", *smaller, "job.sh", cwd=tmp_path, **env).strip()
         cluster.controller.until(lambda: cluster.job(number)["JobState"] in ENDED, timeout=600)
         return number, cluster.job(number), (tmp_path / f"slurm-{number}.out").read_text()
 
@@ -75,6 +77,28 @@ def test_srun_replays_on_two_nodes_whatever_rank_it_inherits(cluster, tmp_path):
 
 
 @pytest.mark.long
+def test_srun_records_one_trace_over_the_nodes(cluster, tmp_path):
+    (line,) = re.findall(r"^srun commtrace record .*", MANUAL, re.M)
+    (tmp_path / "train.py").write_text(TRAIN)
+    env = {"MASTER_ADDR": "host0", "MASTER_PORT": 29500}
+    cluster.run(
+        "salloc", "--nodes", 3, "--ntasks-per-node", 1, *line.replace("/shared/", "").split(), cwd=tmp_path, **env
+    )
+    assert hosts_of(tmp_path / "trace.msgpack") == ["host0", "host1", "host2"]
+    assert check(tmp_path / "trace.msgpack")["findings"] == []
+
+
+@pytest.mark.long
+def test_find_slow_runs_under_srun(cluster, tmp_path):
+    program = Program(4)
+    for _ in range(4):
+        program.everywhere("all_reduce", 1 << 16)
+    command = ["srun", "--nodes", 4, "replay", program.save(tmp_path), "--find-slow", "--rendezvous", "host0:29600"]
+    result = json.loads(cluster.run(*command, "--json", cwd=tmp_path))
+    assert (result["slow_hosts"], result["slow_links"]) == ([], [])
+
+
+@pytest.mark.long
 def test_record_then_replay(submit, tmp_path):
     (script,) = blocks("Record, then replay", "sh")
     number, job, log = submit(script.replace(' -o "', ' --torch-backend gloo -o "'))
@@ -91,11 +115,11 @@ def requeuing():
 
 
 @pytest.mark.long
-def test_a_job_is_requeued_without_the_host_that_froze(submit, requeuing, tmp_path):
-    number, job, log = submit(requeuing, FROZEN="host1")
-    assert (job["JobState"], job["Restarts"], job["ExcNodeList"]) == ("COMPLETED", "1", "host1"), log
-    assert hosts_of(tmp_path / f"traces/{number}-1") == ["host0", "host2", "host3"]
-    assert check(tmp_path / f"traces/{number}-1")["findings"] == []
+def test_a_job_is_requeued_without_each_host_that_froze(submit, requeuing, tmp_path):
+    number, job, log = submit(requeuing, nodes=2, FROZEN="host0 host2")
+    assert (job["JobState"], job["Restarts"], job["ExcNodeList"]) == ("COMPLETED", "2", "host0,host2"), log
+    assert hosts_of(tmp_path / f"traces/{number}-2") == ["host1", "host3"]
+    assert check(tmp_path / f"traces/{number}-2")["findings"] == []
 
 
 @pytest.mark.long

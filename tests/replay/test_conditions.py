@@ -47,6 +47,9 @@ def test_the_jobs_tuning_applies_and_nothing_that_names_a_host_a_device_or_a_fil
         "placement": ("1 rank on 1 host with no GPU", "1 rank on 1 host with 1 × stand-in"),  # noqa: RUF001
         "nccl": ("2.21.5", "2.28.9"),
         "NCCL_PROTO": ("/tmp/not a word", None),
+        "NCCL_IB_HCA": ("mlx5_0", None),
+        "NCCL_NET_PLUGIN": ("theirs", None),
+        "NCCL_SOCKET_IFNAME": ("eth7", "lo"),
     }
 
 
