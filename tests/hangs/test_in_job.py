@@ -11,16 +11,25 @@ from dataclasses import dataclass
 import pytest
 
 import commtrace
+import stand_in
 from corpus.jobs import faults
 from diagnoses import HANG_TIMEOUT_S, forked, marked_site, marked_sites, verdicts
 from hosts import hosts, rank_variables
-from support import JOBS, python, run, started, torchrun, warm
+from support import JOBS, has_gpu, python, run, started, torchrun, warm
 from traces import load_if_there
 
 JOB = "in_job.py"
 ENDS = ("the job is left as it is", "now exits with status 3")
 # These wait for a rank that may yet come, so nothing proves them before the hang timeout.
 AT_THE_TIMEOUT = ("stalled_in_mesh", "heartbeat_goes_on", "key_never_set", "late_to_init")
+# gloo would read the first attempt's addresses from the agent's store.
+RESTARTED = """
+import os, torch, torch.distributed as dist
+store, rank, size = next(dist.rendezvous("env://"))
+store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+dist.recv(torch.ones(1), 1 - rank)
+"""
 long = pytest.mark.long
 
 
@@ -126,6 +135,36 @@ def test_a_culprit_answers_wherever_it_is(tmp_path, backend, name, kind):
     assert (report.kind, report.culprits, report.shows(marked_site(JOB, name))) == (kind, [1], True), report.text
 
 
+@long
+def test_without_a_hang_timeout_the_diagnosis_comes_before_the_groups_own(tmp_path, backend):
+    command = forked(JOB, "has_a_short_timeout", "--backend", backend)
+    log = run(command, {"COMMTRACE_DIR": tmp_path, "COMMTRACE_ON_HANG": "abort"}, status=1).stderr
+    (report,) = reports(log)
+    assert (report.kind, report.culprits, report.site) == ("rank_stalled", [1], marked_site(JOB, "has_a_short_timeout"))
+    assert (12 <= report.age_s < 15, "exit code 3" in log) == (True, True), log
+
+
+@long
+@pytest.mark.skipif(has_gpu(), reason="the stand-in takes the place of a driver")
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        ([], {}, ("missing_op", [2])),
+        (
+            ["--fixed"],
+            {"STAND_IN_INCOMPLETE": "AllReduce:3", "COMMTRACE_HANG_TIMEOUT": 8},
+            ("unexplained_hang", [0, 1, 2, 3]),
+        ),
+    ],
+    ids=["skipped", "incomplete"],
+)
+def test_a_hang_on_the_device_is_explained(stand_in_server, tmp_path, flags, env, expected):
+    arguments = ["faults.py", "skipped_step", "--backend", "nccl", *flags]
+    with on_one_host(tmp_path, arguments, stand_in_server | stand_in.for_torch() | env) as (_, commands):
+        report = only_report(*commands)
+    assert (report.kind, report.culprits) == expected, report.text
+
+
 def test_a_rank_that_has_left_has_answered_ahead(tmp_path, backend):
     with on_one_host(tmp_path, [JOB, "leaves", "--backend", backend], {}) as (_, commands):
         report = only_report(*commands)
@@ -195,9 +234,10 @@ def test_abort_gives_3_on_every_host(tmp_path):
 
 @long
 def test_each_of_torchruns_attempts_is_explained_and_aborted(tmp_path):
-    command = torchrun("faults.py", "other_root", ranks=3, options=["--max-restarts=1"])
+    (tmp_path / "job.py").write_text(RESTARTED)
+    command = torchrun(tmp_path / "job.py", ranks=2, options=["--max-restarts=1"])
     result = run(command, {"COMMTRACE_DIR": tmp_path, "COMMTRACE_ON_HANG": "abort"}, status=1)
-    assert [(it.kind, it.culprits) for it in reports(result.stderr)] == [("root_mismatch", [0])] * 2, result.stderr
+    assert [(it.kind, it.culprits) for it in reports(result.stderr)] == [("p2p_cycle", [0, 1])] * 2, result.stderr
 
 
 @pytest.mark.parametrize(
@@ -210,9 +250,9 @@ def test_each_of_torchruns_attempts_is_explained_and_aborted(tmp_path):
     ids=str,
 )
 def test_under_record_the_diagnosis_is_printed_once(tmp_path, options):
-    command = ["commtrace", "record", "-o", tmp_path / "trace", *options, "--", *forked("faults.py", "skipped_step")]
-    assert run(command, status=3).stderr.count("error: missing_op on rank 2") == 1
-    assert verdicts(tmp_path / "trace") == [("missing_op", "error", [2])]
+    command = ["commtrace", "record", "-o", tmp_path / "trace", *options, "--", *forked("faults.py", "other_root")]
+    assert run(command, status=3).stderr.count("error: root_mismatch on rank 0") == 1
+    assert verdicts(tmp_path / "trace") == [("root_mismatch", "error", [0])]
     assert os.listdir(tmp_path) == ["trace"]
 
 

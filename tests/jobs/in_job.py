@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -40,6 +41,15 @@ def holds_the_store(job):
     if job.rank == 1:
         dist.distributed_c10d._get_default_store().wait(["never"])  # here
     job.warm(None)
+
+
+@job
+def has_a_short_timeout(job):
+    group = dist.new_group(timeout=timedelta(seconds=15))
+    job.warm(group)
+    if job.rank == 1:
+        time.sleep(FOREVER)  # here
+    job.warm(group)
 
 
 @job
