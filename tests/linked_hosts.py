@@ -10,6 +10,8 @@ from slow_hosts import Allocation
 from support import JOBS, Argument, Running, fork_server, started, warm
 
 MIB = 1 << 20
+STORED = Path(__file__).parent / "corpus" / "links"
+"""What the tests that need a GPU have recorded there, with NCCL on four hosts."""
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from diagnoses import check
-from linked_hosts import add_links, linked_job, place
+from linked_hosts import STORED, add_links, linked_job, place
 from programs import Program
 from support import run
 
@@ -112,6 +112,20 @@ def test_a_lost_link_is_a_warning_before_the_hang_timeout(tmp_path):
 def test_a_copy_of_the_trace_names_the_link_too(tmp_path, command):
     run(["commtrace", *command, saved(hung(ring={(1, 2): LOST_ON_RDMA}), tmp_path), "-o", tmp_path / "copy.msgpack"])
     assert ways(check(tmp_path / "copy.msgpack")["findings"][0]) == [(1, 2, "path")]
+
+
+@pytest.mark.parametrize(
+    ("name", "culprits", "links"),
+    [
+        *((f"cut.{kind}", [1, 2], [(1, 2, "path")]) for kind in ("all_reduce", "small", "ring")),
+        ("cut.all_to_all", [1, 2], [(1, 2, "path"), (2, 1, "path")]),
+        *((name, [2], [(1, 2, "path"), (2, 3, "path")]) for name in ("cut_off", "nic_down")),
+        ("stuck_gpu", [2], [(1, 2, "receiver"), (2, 3, "sender")]),
+    ],
+)
+def test_real_counters_name_the_fault(name, culprits, links):
+    finding = check(STORED / f"{name}.msgpack", "--hang-timeout", 6)["findings"][0]
+    assert (finding["kind"], finding["culprits"], ways(finding)) == ("unexplained_hang", culprits, links)
 
 
 def hang_of(ranks, folder):

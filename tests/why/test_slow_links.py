@@ -2,7 +2,7 @@
 
 import pytest
 
-from linked_hosts import MIB, add_links, linked_job, place
+from linked_hosts import MIB, STORED, add_links, linked_job, place
 from programs import why
 from runs import MS, Call, steady
 from support import TIMEOUT_S, run
@@ -66,6 +66,15 @@ def test_other_evidence_tells_which_end(tmp_path, program, host):
 )
 def test_equal_links_are_no_cause(tmp_path, program):
     assert slow(program.save(tmp_path)) == []
+
+
+@pytest.mark.parametrize("kind", ["all_reduce", "ring", "all_to_all"])
+def test_real_counters_give_the_host_and_what_its_mending_wins(kind):
+    limited, equal = (STORED / f"{mbit}mbit.{kind}.msgpack" for mbit in (100, 400))
+    (cause,) = slow(limited)
+    assert cause["hosts"] == ["host2"]
+    assert cause["gain_ms"] == pytest.approx(why(limited)["mean_step_ms"] - why(equal)["mean_step_ms"], rel=0.15)
+    assert not any(cause["hosts"] for cause in slow(equal))
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@
 //!
 //! NCCL's activation mask is the union of the two plugins', and is brought up to date at each event. NCCL reads it
 //! before a call's first event, so a change that the other plugin makes between two calls reaches the events of the
-//! proxy thread and of the kernels one call late.
+//! kernels one call late.
 
 mod early_events;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

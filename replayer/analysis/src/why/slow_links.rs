@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commtrace_model::{History, Link};
+use commtrace_model::{History, Link, Participant};
 use commtrace_schemas::{Flow, Links, Rank};
 use rustc_hash::FxHashMap;
 
@@ -145,22 +145,33 @@ fn quicken(study: &Study<'_>, slow: &[&Measured<'_>]) -> Edit {
     }
     let on_device = || transfers.ids().filter(|&id| !job.runs_on_host(plan.comm(plan.matched(id).comm).pg_id));
     on_device().for_each(|id| ns[plan.matched(id).sequence_index] += transfers.total_ns(id).unwrap_or(0) as f64);
-    let (mut factors, steps_ns) = (vec![1.0_f64; ns.len()], study.mean_ms() * 1e6 * study.steps.len() as f64);
+    // By sequence: the share of its time that its slow links lose together, and the most that any of them can.
+    let (mut lost, steps_ns) = (vec![[0.0_f64; 2]; ns.len()], study.mean_ms() * 1e6 * study.steps.len() as f64);
     for it in slow {
         let [from, to] = [it.link.from, it.link.to].map(|rank| of_rank.get(&rank).map_or(&[][..], Vec::as_slice));
         let crossing = Vec::from_iter(from.iter().copied().filter(|&at| ns[at] > 0.0 && to.binary_search(&at).is_ok()));
         let share = it.busy_share() * steps_ns / crossing.iter().map(|&at| ns[at]).sum::<f64>();
-        let factor = 1.0 - share.min(1.0) * (1.0 - 1.0 / it.ratio());
-        crossing.into_iter().for_each(|at| factors[at] = factors[at].min(factor));
+        let most = 1.0 - 1.0 / it.ratio();
+        crossing.into_iter().for_each(|at| lost[at] = [lost[at][0] + share * most, lost[at][1].max(most)]);
     }
-    let scaled = transfers.scaled(plan, |id| factors[plan.matched(id).sequence_index]);
+    // Batches hand a slow message's delay on, so those of its communicator that take about as long have it too.
+    let (own, mut of_comms) = (|at: usize| 1.0 - lost[at][0].min(lost[at][1]), FxHashMap::default());
+    for (at, sequence) in sequences.iter().enumerate().filter(|&(at, it)| it.message.is_some() && own(at) < 1.0) {
+        of_comms.entry(sequence.comm).or_insert((own(at), ns[at] / 2.0));
+    }
+    let scaled = transfers.scaled(plan, |id| {
+        let (matched, at) = (plan.matched(id), plan.matched(id).sequence_index);
+        let is_batch = |it: Participant| job.rank(it.rank).call(it.call).issue().is_some_and(|it| it.ops.len() > 1);
+        let handed_on = of_comms.get(&matched.comm).filter(|&&(_, least_ns)| ns[at] >= least_ns);
+        handed_on.filter(|_| matched.participants().all(is_batch)).map_or(own(at), |&(factor, _)| factor.min(own(at)))
+    });
     let gain = |&id: &_| transfers.total_ns(id).unwrap_or(0).saturating_sub(scaled.total_ns(id).unwrap_or(0));
     let worst = on_device().max_by_key(gain).and_then(|id| plan.matched(id).participants().next());
     let site = worst.and_then(|it| job.site(it.rank, job.rank(it.rank).call(it.call).stack()).cloned());
     Edit { site, steps: (0..study.steps.len()).collect(), ..Edit::of_transfers(Kind::SlowTransfers, scaled) }
 }
 
-/// `of_ops` is what the ops' own times have shown, whose gain is the surer.
+/// `of_ops` is what the ops' own times have shown. That is more where the link was slow in some steps only.
 pub(super) fn edit(study: &Study<'_>, of_ops: Option<Edit>) -> Option<Edit> {
     let (nodes, links) = (Nodes::of(study.job), study.job.links(|history, records| flows(study, history, records)));
     let all = measure(study, &nodes, &links);
@@ -168,8 +179,13 @@ pub(super) fn edit(study: &Study<'_>, of_ops: Option<Edit>) -> Option<Edit> {
         |it: &&Measured<'_>| it.usual_ns_a_byte > 0.0 && it.ratio() >= LEAST_RATIO && it.busy_share() >= LEAST_BUSY;
     let slow = Vec::from_iter(all.iter().filter(is_slow));
     let Some(worst) = slow.iter().max_by(|a, b| a.busy_share().total_cmp(&b.busy_share())) else { return of_ops };
-    let (mut edit, (blamed, reason)) =
-        (of_ops.unwrap_or_else(|| quicken(study, &slow)), blame(study, &nodes, &all, &slow));
+    let left_ns = |edit: &Edit| {
+        let transfers = edit.transfers.as_ref().unwrap_or(&study.transfers);
+        transfers.ids().filter_map(|id| transfers.total_ns(id)).map(u128::from).sum::<u128>()
+    };
+    let of_links = quicken(study, &slow);
+    let mut edit = of_ops.filter(|it| left_ns(it) <= left_ns(&of_links)).unwrap_or(of_links);
+    let (blamed, reason) = blame(study, &nodes, &all, &slow);
     edit.ranks = nodes.ranks_at(&Vec::from_iter(slow.iter().map(|it| it.link)), &blamed);
     let [from, to] = [worst.link.from, worst.link.to].map(|rank| nodes.place(rank));
     let [own, usual] = [worst.ns_a_byte, worst.usual_ns_a_byte].map(|ns| 1e3 / ns);
