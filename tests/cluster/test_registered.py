@@ -30,9 +30,15 @@ def test_the_job_says_which_groups_had_memory_registered(stand_in_server, replay
     env = stand_in_server | stand_in.for_torch() | {"COMMTRACE_DIR": tmp_path / "shards", "STAND_IN_MULTICAST": 1}
     run(forked("registered.py", ranks=2), env)
     groups = {it["description"]: it.get("registered") for it in records(tmp_path / "shards", "group")}
-    assert groups == {"default_pg": None, "pool": "buffers", "symmetric": "windows", "allocated": "buffers"}
+    assert groups == {
+        "default_pg": None,
+        "pool": "buffers",
+        "symmetric": "windows",
+        "allocated": "buffers",
+        "met": "windows",
+    }
     result, _, calls = replay(tmp_path / "shards")
-    assert (sorted(kinds(calls)), difference(result)) == (["buffer"] * 4 + ["symmetric window"] * 2, [])
+    assert (sorted(kinds(calls)), difference(result)) == (["buffer"] * 4 + ["symmetric window"] * 4, [])
 
 
 @pytest.mark.parametrize(
