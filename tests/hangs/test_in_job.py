@@ -302,6 +302,18 @@ def test_a_hang_is_explained_through_another_store(tmp_path, store):
 
 
 @long
+def test_a_store_that_could_run_out_of_files_is_spared(tmp_path):
+    log = with_own_store(tmp_path, "hangs", "few_files").stderr
+    assert (log.count("`ulimit -n` is 128"), [it.kind for it in reports(log)]) == (1, ["p2p_cycle"]), log
+
+
+@long
+def test_without_the_executable_a_wait_is_a_hang_at_the_timeout(tmp_path):
+    log = with_own_store(tmp_path, "hangs", "no_executable").stderr
+    assert (log.count("the job hangs"), "It has waited for the hang timeout" in log) == (1, True), log
+
+
+@long
 def test_a_stalled_folder_holds_up_no_diagnosis(tmp_path):
     shim, gate, folder = tmp_path / "frozen.so", tmp_path / "frozen", tmp_path / "shared"
     run(["cc", "-shared", "-fPIC", "-o", shim, JOBS / "frozen_folder.c", "-ldl"])

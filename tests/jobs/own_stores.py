@@ -3,11 +3,13 @@
 own_stores.py FOLDER keys               prints the keys about hangs: while the job moves, while it waits, and after it
 own_stores.py FOLDER loses SIGNAL       sends the store's server that signal, after which one rank waits for the other
 own_stores.py FOLDER hangs STORE        deadlocks. STORE is `file`, `without_libuv` or `again`, a second rendezvous
+own_stores.py FOLDER hangs LACK         deadlocks with `few_files` or with `no_executable`
 """
 
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
@@ -17,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import commtrace
+from commtrace._torch import hangs
 from forks import fork_ranks, free_port, join
 
 folder, what, *options = sys.argv[1:]
@@ -58,6 +61,11 @@ def member(rank):
     time.sleep(0.2)
 
 
+if options == ["few_files"]:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+if options == ["no_executable"]:
+    hangs._executable = lambda: f"{folder}/commtrace"
+    os.environ["COMMTRACE_HANG_TIMEOUT"] = "5"
 server = context.Process(target=serve, daemon=True)
 server.start()
 ranks = fork_ranks(2, member)

@@ -26,7 +26,7 @@ def _address(store: object) -> tuple[str, int] | str | None:
         if isinstance(store, dist.TCPStore):
             return store.host, store.port
         if isinstance(store, dist.FileStore):
-            return os.path.abspath(store.path)
+            return os.path.abspath(str(store.path))
     return None
 
 
