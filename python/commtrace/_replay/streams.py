@@ -26,6 +26,7 @@ class StreamRank(Rank):
         device = hardware.device
         self._streams = [torch.Stream(device, priority=-1 if it < 0 else 0) for it in brief["priorities"]]
         self._side_stream = torch.Stream(device)
+        self._streams.append(self._side_stream)  # its ring follows the drift of the device's clock
         self._marks = [torch.Event(device) for _ in range(brief["marks"])]
         self._rings: dict[int, list[Any]] = {}
         self._scratch = torch.zeros(1, device=device)

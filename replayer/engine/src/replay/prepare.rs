@@ -123,7 +123,7 @@ impl<'a> Prepared<'a> {
                      that is acceptable"
                 );
             }
-            if request.strict && matches!(&self.backend, Backend::Nccl(nccl) if nccl.shares_gpus(job.ranks.len())) {
+            if request.strict && matches!(&self.backend, Backend::Nccl(nccl) if nccl.shares_gpus(job)) {
                 refuse!("ranks share a GPU, so with --strict this soak would fail at its end");
             }
         }

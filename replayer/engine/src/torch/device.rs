@@ -10,8 +10,11 @@ use super::rank::{Queues, Shared};
 use crate::executor::Flow;
 use crate::protocol::Report;
 use crate::stretches::{Stretch, stretches};
-use crate::timeline::{Events, Timeline};
+use crate::timeline::{Drift, Events, Timeline};
 use crate::{Ending, RunConfig};
+
+/// torch hands out so many streams in turn. With more, the side stream may be one that is being captured.
+const POOLED_STREAMS: usize = 32;
 
 /// What makes two launches of a graph alike: its id, the queue whose buffers it uses, and how many of its ops run.
 type Shape = (GraphId, QueueId, usize);
@@ -48,9 +51,12 @@ impl<'a> Streams<'a> {
         if !has_graphs && script.program.lanes.iter().flatten().any(|line| matches!(line.instr, Instr::Graph(..))) {
             (shared.tell)(Report::Note("torch has no graphs on this device, so their ops run one by one".to_owned()));
         }
+        // The queue after the last is Python's side stream.
+        let follow = || Drift::new(ring(script.program.queues, Drift::<Ring<'_>>::EVENTS)?);
+        let drift = (script.program.queues + script.comms.len() < POOLED_STREAMS).then(follow).transpose()?;
         Ok(Self {
             shared,
-            queues: Timeline::of(&script.program, ring)?,
+            queues: Timeline::of(&script.program, drift, ring)?,
             stretches: stretches(script, !config.time_every_op && config.verify.is_none()),
             graphs: has_graphs.then(Mutex::default),
         })

@@ -16,15 +16,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 pub use bridge::Bridge;
-use commtrace_model::{Plan, custom};
+use commtrace_model::{Job, custom};
 use commtrace_schemas::{Rank, Record, Trace};
 pub(crate) use python::Python;
 pub use python::pythons;
 pub use worker::run_worker;
 
 use crate::cluster::Cluster;
+use crate::cluster::seats::gpu_order;
 use crate::protocol::TorchOrder;
-use crate::workers::{Assignment, Tools, WorkerLayout, ranks_of};
+use crate::workers::{Assignment, Tools, WorkerLayout};
 
 pub struct TorchBackend<'a> {
     pub cluster: &'a Cluster,
@@ -38,19 +39,14 @@ pub struct TorchBackend<'a> {
 }
 
 impl TorchBackend<'_> {
-    pub(crate) fn layout(&self, plan: &Plan) -> WorkerLayout<'_> {
-        let (cluster, mut on_host, mut assignments) = (self.cluster, HashMap::<_, usize>::new(), Vec::new());
-        for node in 0..cluster.nodes() {
-            let before = on_host.entry(cluster.host(node)).or_default();
-            for rank in ranks_of(node, cluster.nodes(), plan.programs.len()) {
-                assignments.push(Assignment {
-                    node,
-                    gpu: *before,
-                    ranks: vec![Rank(rank as u32)],
-                    is_time_sliced: false,
-                });
-                *before += 1;
-            }
+    pub(crate) fn layout(&self, job: &Job) -> WorkerLayout<'_> {
+        let (cluster, mut hosts, mut assignments) = (self.cluster, HashMap::<_, Vec<_>>::new(), Vec::new());
+        let seats = cluster.seats(job);
+        seats.iter().enumerate().for_each(|(node, ranks)| hosts.entry(cluster.host(node)).or_default().extend(ranks));
+        let gpus = BTreeMap::from_iter(hosts.into_values().flat_map(|ranks| gpu_order(job, ranks.into_iter())));
+        for (node, ranks) in seats.into_iter().enumerate() {
+            let alone = |rank| Assignment { node, gpu: gpus[&rank], ranks: vec![rank], is_time_sliced: false };
+            assignments.extend(ranks.into_iter().map(alone));
         }
         let (listen, host) = cluster.address();
         let custom_ops = self.tools.custom_ops.keys().cloned().collect();
