@@ -40,8 +40,8 @@ pub fn check_tails_first(stored: &Trace, options: &CheckOptions, first_tail: u64
     tail.unwrap_or_else(|| check_whole(stored, options))
 }
 
-/// Checks the last ops alone, in a time that does not grow with the job. An error in them may have an earlier cause, which
-/// [`check_tails_first`] finds.
+/// Checks the last ops alone, in a time that does not grow with the job. Unless that [`is_conclusive`], an error may
+/// have an earlier cause, which [`check_tails_first`] finds.
 pub fn check_last(stored: &Trace, options: &CheckOptions, ops: u64) -> Checked {
     tail::last(stored, ops).map_or_else(|| check_whole(stored, options), |tail| check_part(tail, options, true))
 }
@@ -72,25 +72,31 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
     }
     loop {
         let tail = tail_if_long(stored, ops).filter(|tail| !tail.job.finished())?;
-        if let Some(left_out) = tail.left_out.clone().filter(|left_out| left_out.is_settled) {
+        if tail.left_out.as_ref().is_some_and(|left_out| left_out.is_settled) {
             let checked = check_part(tail, options, true);
-            let shows_habit = |column: &Column| shows_habit(checked.job.rank(column.ranks[0]), &left_out, column);
-            let stands = |error: &Finding| match error.kind {
-                Kind::RankDied | Kind::RankStalled => !left_out.shows_skip,
-                // It is what is left when no cause is found, and the cause may be a deadlock that the hosts ran past.
-                Kind::UnexplainedHang => left_out.shows_completion,
-                _ => left_out.is_in_step(error.key) && error.columns.iter().all(shows_habit),
-            };
-            let has_last_op = |&rank: &Rank| {
-                let history = checked.job.rank(rank);
-                history.op_count() > 0 || history.before.groups.is_empty()
-            };
-            if errors(&checked.diagnosis).all(|error| error.culprits.iter().all(has_last_op) && stands(error)) {
+            if is_conclusive(&checked) {
                 return Some(checked);
             }
         }
         ops = ops.checked_mul(WIDENING)?;
     }
+}
+
+/// Whether nothing before a tail can have caused its errors, or be an error of its own.
+pub fn is_conclusive(checked: &Checked) -> bool {
+    let Some(left_out) = checked.left_out.as_ref().filter(|left_out| left_out.is_settled) else { return false };
+    let shows_habit = |column: &Column| shows_habit(checked.job.rank(column.ranks[0]), left_out, column);
+    let stands = |error: &Finding| match error.kind {
+        Kind::RankDied | Kind::RankStalled => !left_out.shows_skip,
+        // It is what is left when no cause is found, and the cause may be a deadlock that the hosts ran past.
+        Kind::UnexplainedHang => left_out.shows_completion,
+        _ => left_out.is_in_step(error.key) && error.columns.iter().all(shows_habit),
+    };
+    let has_last_op = |&rank: &Rank| {
+        let history = checked.job.rank(rank);
+        history.op_count() > 0 || history.before.groups.is_empty()
+    };
+    errors(&checked.diagnosis).all(|error| error.culprits.iter().all(has_last_op) && stands(error))
 }
 
 /// Whether a tail has earlier rounds of the call at which some ranks parted from the others, if the job has any. They

@@ -10,7 +10,7 @@ use crate::why::{Cause, Kind, ops_a_step, why};
 const MOST_OPS: usize = 100_000;
 const LEAST_STEPS: usize = 3;
 /// A cause of a slowdown has grown by this share of the loss.
-const LEAST_GROWTH: f64 = 0.2;
+const LEAST_GROWTH: f64 = 0.1;
 /// On a real host, a loss of less than this in a step may be the operating system's scheduling.
 const NOISE_MS: f64 = 10.0;
 
@@ -20,7 +20,12 @@ fn causes_in(job: &Job, steps: &[Step]) -> Vec<Cause> {
 }
 
 fn most_steps(job: &Job) -> usize {
-    (MOST_OPS / ops_a_step(job)).clamp(LEAST_STEPS, RECENT)
+    simulated_steps(ops_a_step(job))
+}
+
+/// How many steps are looked at on each side of a slowdown's start, if one has so many ops over all ranks.
+pub fn simulated_steps(ops_a_step: usize) -> usize {
+    (MOST_OPS / ops_a_step.max(1)).clamp(LEAST_STEPS, RECENT)
 }
 
 /// The causes that have grown since the steps before a slowdown, the one that has grown most first. `job` is the end of

@@ -29,8 +29,6 @@ pub struct Step {
     pub ns: Range<u64>,
     /// Without start-up and idle time.
     pub ms: f64,
-    /// How many calls it has.
-    pub calls: usize,
     work: StepWork,
 }
 
@@ -49,7 +47,7 @@ impl Step {
             // Without marks, an outer loop may show only later, and its rounds are then the steps.
             let by_calls = StepWork { tokens: Some(calls as u64), ..StepWork::default() };
             let work = if history.has_step_marks { history.step_work(number) } else { by_calls };
-            Self { number, ns: span.ns, ms, calls, work }
+            Self { number, ns: span.ns, ms, work }
         };
         spans.into_iter().filter(|span| span.is_whole).map(step).collect()
     }
@@ -218,7 +216,7 @@ mod tests {
             let ms = ms(number) * (1.0 + (number * 7919 % 13) as f64 / 300.0);
             let ns = end_ns..end_ns + (ms * 1e6) as u64;
             end_ns = ns.end;
-            trend.add(vec![Step { number, ns, ms, calls: 1, work: StepWork::default() }], true);
+            trend.add(vec![Step { number, ns, ms, work: StepWork::default() }], true);
             found.extend(trend.find_recovery().then_some((number, None)));
             found.extend(trend.find_slowdown().map(|it| (number, Some(it.first.number))));
         }

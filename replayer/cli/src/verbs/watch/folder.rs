@@ -11,7 +11,7 @@ use commtrace_schemas::folder::{World, shard_paths, worlds_for_tails};
 use commtrace_schemas::shard::{Shard, StatusView};
 use commtrace_schemas::{Error, MAX_RANKS};
 
-use super::pulse::{Pulse, STILL};
+use super::pulse::{Pulse, STILL, is_latecomers};
 use super::world::{Followed, Told};
 use crate::output::{tell, warn};
 
@@ -139,7 +139,8 @@ impl Folder {
             let known = before.iter().position(|it| it.pulse.paths().any(|path| own.contains(path)));
             let mut followed = known.map(|index| before.remove(index));
             // Ranks without a store name their world after their launch, so a restart may have the same id.
-            let is_ousted = |path: &PathBuf| !used.contains(path) && paths.binary_search(path).is_ok();
+            let is_ousted =
+                |path: &PathBuf| !used.contains(path) && paths.binary_search(path).is_ok() && !is_latecomers(path);
             if let Some(old) = followed.take_if(|it| it.pulse.paths().any(is_ousted)) {
                 own.iter()
                     .filter(|it| old.pulse.paths().all(|path| path != **it))

@@ -25,6 +25,7 @@ struct Beat {
     /// For how long its heartbeat has been seen to stand.
     silence: Duration,
     has_moved: bool,
+    is_late: bool,
 }
 
 /// The ranks that have stood for [`STILL`] or more.
@@ -39,10 +40,15 @@ pub(super) struct Standstill {
     pub waited: Duration,
     /// Of the ranks that are silent, the shortest.
     pub silence: Duration,
-    /// The longest wait or silence, or for how long no rank has done anything.
+    /// The longest wait, or for how long all ranks have been quiet, or silent.
     pub age: Duration,
     /// It changes when a rank joins or leaves it.
     pub identity: u64,
+}
+
+/// A rank that has not joined its world writes a shard now and then, which has no heartbeat.
+pub(super) fn is_latecomers(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.to_string_lossy().contains("-late-pid"))
 }
 
 pub(super) struct Pulse {
@@ -57,9 +63,13 @@ impl Pulse {
 
     /// Takes in the shards that are new.
     pub fn add(&mut self, world: &World) {
+        // Each rank has one, so a latecomer's goes when its own comes.
+        let own = BTreeMap::from_iter(world.shards().map(|shard| (shard.header.rank, &shard.path)));
+        self.shards.retain(|path, beat| own.get(&beat.rank).is_none_or(|own| *own == path));
         for shard in world.shards() {
             let (rank, status) = (shard.header.rank, shard.header.status);
-            let new = Beat { rank, status, silence: Duration::ZERO, has_moved: false };
+            let new =
+                Beat { rank, status, silence: Duration::ZERO, has_moved: false, is_late: is_latecomers(&shard.path) };
             self.shards.entry(shard.path.clone()).or_insert(new).rank = rank;
         }
     }
@@ -73,7 +83,7 @@ impl Pulse {
         let was_silent = self.is_silent();
         let poll = |(path, beat): (&PathBuf, &mut Beat)| {
             let status = StatusView::read(path).unwrap_or(beat.status);
-            let has_moved = status.heartbeat_ns != beat.status.heartbeat_ns;
+            let has_moved = status.heartbeat_ns != beat.status.heartbeat_ns && !beat.is_late;
             beat.silence = if has_moved { Duration::ZERO } else { beat.silence + pause.min(LONGEST_PAUSE) };
             (beat.status, beat.has_moved) = (status, beat.has_moved || has_moved);
         };
@@ -86,7 +96,11 @@ impl Pulse {
 
     /// Whether every rank is.
     pub fn is_silent(&self) -> bool {
-        self.shards.values().all(|beat| beat.silence >= STILL)
+        self.joined().all(|beat| beat.silence >= STILL)
+    }
+
+    fn joined(&self) -> impl Iterator<Item = &Beat> {
+        self.shards.values().filter(|beat| !beat.is_late)
     }
 
     pub fn paths(&self) -> impl ExactSizeIterator<Item = &PathBuf> {
@@ -116,16 +130,16 @@ impl Pulse {
     }
 
     pub fn silent_ranks(&self) -> impl Iterator<Item = Rank> {
-        self.shards.values().filter(|beat| beat.silence >= STILL).map(|beat| beat.rank)
+        self.joined().filter(|beat| beat.silence >= STILL).map(|beat| beat.rank)
     }
 
     pub fn standstill(&self) -> Standstill {
         let (mut all, mut hasher) = (Standstill::default(), DefaultHasher::new());
         let (mut silence, mut quiet) = (Duration::MAX, Duration::MAX);
         let long = |ns: Option<u64>| ns.map(Duration::from_nanos).filter(|&time| time >= STILL);
-        for Beat { rank, status, silence: own, .. } in self.shards.values() {
+        for Beat { rank, status, silence: own, .. } in self.joined() {
             if *own >= STILL {
-                (all.silent, all.age, silence) = (all.silent + 1, all.age.max(*own), silence.min(*own));
+                (all.silent, silence) = (all.silent + 1, silence.min(*own));
                 rank.hash(&mut hasher);
                 continue;
             }
@@ -136,14 +150,13 @@ impl Pulse {
             all.idle += usize::from(long(status.idle_ns()).is_some());
             quiet = quiet.min(long(status.quiet_ns().or(status.idle_ns())).unwrap_or_default());
         }
-        // Ranks that have finished hold nobody up while the others work.
-        let is_silence_only = all.stuck == 0 && all.silent < self.shards.len();
-        let (silent_for, quiet) = (if is_silence_only { Duration::ZERO } else { all.age }, finite(quiet));
-        (quiet.is_zero(), all.idle).hash(&mut hasher);
+        let (ranks, silence, quiet) = (self.joined().count(), finite(silence), finite(quiet));
+        (quiet.is_zero(), all.idle, self.shards.len()).hash(&mut hasher);
         Standstill {
-            holds_all: all.stuck + all.silent == self.shards.len(),
-            silence: finite(silence),
-            age: if quiet.is_zero() { all.waited.max(silent_for) } else { all.waited.max(quiet) },
+            holds_all: all.stuck + all.silent == ranks,
+            silence,
+            // Ranks that have finished hold nobody up while the others work.
+            age: if all.silent == ranks { silence } else { all.waited.max(quiet) },
             identity: hasher.finish(),
             ..all
         }

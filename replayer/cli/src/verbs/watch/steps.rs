@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use commtrace_analysis::steps::slowdown::{causes_of, lasting_causes};
+use commtrace_analysis::steps::slowdown::{causes_of, lasting_causes, simulated_steps};
 use commtrace_analysis::steps::trend::{Pace, Slowdown, Step, Trend};
 use commtrace_analysis::why::Cause;
 use commtrace_model::Job;
@@ -24,14 +24,17 @@ const PATIENCE_OPS: u64 = 1024;
 const FIRST_LOOK: usize = 14;
 /// The ops of all ranks that are read for a cause, unless those are less than [`READ_STEPS`].
 const MOST_OPS: u64 = 2_000_000;
+/// A tail loses some steps at its edges, and the job goes on while it is read.
+const SPARE_STEPS: u64 = 5;
 /// Looking for causes takes no more than this share of a core.
 const SHARE: f64 = 0.04;
 
 pub(super) struct Steps {
     trend: Trend,
     witness: Option<Witness>,
-    /// How many of the witness's ops make [`READ_STEPS`].
+    /// How many of the witness's ops are read, and about how many a step has.
     ops: u64,
+    pub ops_a_step: u64,
     stepped: Instant,
     is_judged: bool,
     has_looked: bool,
@@ -53,7 +56,7 @@ impl Steps {
     pub fn new() -> Self {
         let (now, (trend, witness, is_judged, has_looked, causes)) = (Instant::now(), Default::default());
         let explained = (now, Cost::default());
-        Self { trend, witness, ops: READ_OPS[0], stepped: now, is_judged, has_looked, explained, causes }
+        Self { trend, witness, ops: READ_OPS[0], ops_a_step: 0, stepped: now, is_judged, has_looked, explained, causes }
     }
 
     pub fn pace(&self) -> Option<Pace> {
@@ -73,7 +76,7 @@ impl Steps {
     pub fn poll(&mut self, pulse: &Pulse) {
         let Some(ops) = self.choose_witness(pulse) else { return };
         let Some(witness) = &mut self.witness else { return };
-        // A header is polled less often than this, and a step's mark comes after its last op.
+        // Headers may be polled less often than this, and a step's mark comes after its last op.
         let is_moving = witness.read_ops != Some(ops) || self.stepped.elapsed() < Duration::from_secs(2);
         if !is_moving && witness.read.elapsed() < Duration::from_secs(1) {
             return;
@@ -84,9 +87,10 @@ impl Steps {
         let (job, has_more) = Job::of_tails(&trace.cleaned(), self.ops.saturating_add(new_ops).min(READ_OPS[1]));
         let Some(history) = job.ranks.iter().find(|history| !history.calls.is_empty()) else { return };
         let steps = Step::all_of(&job, history);
+        self.ops_a_step = history.op_count().div_ceil(steps.len().max(1)) as u64;
         let wanted = match steps.len() {
             ..READ_STEPS if has_more => 2 * self.ops,
-            count => (history.op_count() * READ_STEPS / count.max(READ_STEPS) * 2) as u64,
+            _ => 2 * READ_STEPS as u64 * self.ops_a_step,
         };
         self.ops = wanted.clamp(READ_OPS[0], READ_OPS[1]);
         let last = |trend: &Trend| trend.steps().last().map(|step| step.ns.end);
@@ -150,9 +154,9 @@ impl Steps {
     fn read_all(&self, pulse: &Pulse, step: usize) -> Option<Job> {
         let (trace, _) = pulse.open_all(false)?;
         let since = self.trend.steps().last()?.number.saturating_sub(step) as u64;
-        let a_step = self.ops.div_ceil(2 * READ_STEPS as u64);
-        let most = (MOST_OPS / u64::from(trace.run.world_size.max(1))).max(self.ops);
-        let ops = (a_step * (since + 2 * FIRST_LOOK as u64)).min(most);
+        let (a_step, ranks) = (self.ops_a_step.max(1), u64::from(trace.run.world_size.max(1)));
+        let steps = since + simulated_steps((a_step * ranks) as usize) as u64 + SPARE_STEPS;
+        let ops = (a_step * steps).min((MOST_OPS / ranks).max(a_step * (READ_STEPS as u64 + SPARE_STEPS)));
         Some(tail::last(&trace, ops).unwrap_or_else(|| tail::aligned(&trace)).job)
     }
 }

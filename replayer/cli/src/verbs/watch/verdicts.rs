@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use commtrace_analysis::findings::live::blame_silent;
 use commtrace_analysis::findings::{CheckOptions, Finding, Kind};
-use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_last, check_tails_first, hang};
+use commtrace_analysis::tails::{Checked, FIRST_TAIL, check_last, check_tails_first, hang, is_conclusive};
 use commtrace_report::watch::{Event, State};
 use commtrace_schemas::{EndState, Rank};
 
@@ -25,6 +25,11 @@ const STANDING_PAUSE: [Duration; 2] = [Duration::from_millis(500), Duration::fro
 const SETTLED: Duration = Duration::from_millis(5500);
 /// Without a hang timeout, a world of which nothing is heard is given up after this long.
 const LOST: Duration = Duration::from_secs(60);
+/// By then a rank that has not joined its world has written a shard that says where it is.
+const LATECOMERS: Duration = Duration::from_secs(13);
+/// A large job's tails are shorter than `check`'s. They have so many ops over all ranks, or else so many steps.
+const TAIL_OPS: u64 = 100_000;
+const TAIL_STEPS: u64 = 8;
 const MOST_REMEMBERED: usize = 1024;
 
 /// What makes findings of two checks the same.
@@ -47,12 +52,17 @@ pub(super) struct Verdicts {
     options: CheckOptions,
     /// The one that the job has set for itself.
     recorded_timeout: Option<Duration>,
+    /// How many of each rank's last ops are checked.
+    tail_ops: u64,
     checked: (Instant, Cost),
     /// The standstill at the last check, and since when the present one has been as it is.
     at_check: Standstill,
     unchanged: (u64, Instant),
     /// What the last check found, and the job's completed ops by then.
     found: (HashSet<Identity>, u64),
+    /// The errors that the ranks' last ops showed lately, and those for which more has been read.
+    tail_errors: HashSet<Identity>,
+    examined: HashSet<Identity>,
     /// What the job has run on with.
     told: HashSet<Identity>,
     /// The hang or the wait that goes on.
@@ -62,10 +72,24 @@ pub(super) struct Verdicts {
 
 impl Verdicts {
     pub fn new(hang_timeout: Option<Duration>) -> Self {
-        let (options, now) = (CheckOptions { hang_timeout, ..CheckOptions::default() }, Instant::now());
-        let (recorded_timeout, at_check, found, told, holdup, ending) = Default::default();
-        let (checked, unchanged) = ((now, Cost::default()), (0, now));
-        Self { options, recorded_timeout, checked, at_check, unchanged, found, told, holdup, ending }
+        Self {
+            options: CheckOptions { hang_timeout, ..CheckOptions::default() },
+            recorded_timeout: None,
+            tail_ops: FIRST_TAIL,
+            checked: (Instant::now(), Cost::default()),
+            at_check: Standstill::default(),
+            unchanged: (0, Instant::now()),
+            found: Default::default(),
+            tail_errors: HashSet::new(),
+            examined: HashSet::new(),
+            told: HashSet::new(),
+            holdup: None,
+            ending: None,
+        }
+    }
+
+    pub fn fit_tails(&mut self, ranks: u32, ops_a_step: u64) {
+        self.tail_ops = (TAIL_OPS / u64::from(ranks.max(1))).max(TAIL_STEPS * ops_a_step).clamp(64, FIRST_TAIL);
     }
 
     pub fn is_hung(&self) -> bool {
@@ -74,6 +98,10 @@ impl Verdicts {
 
     fn timeout(&self) -> Option<Duration> {
         self.options.hang_timeout.or(self.recorded_timeout)
+    }
+
+    fn is_overdue(&self, still: &Standstill) -> bool {
+        self.timeout().is_some_and(|timeout| still.age >= timeout)
     }
 
     /// `worlds` share the time for checks.
@@ -108,7 +136,7 @@ impl Verdicts {
             return events;
         }
         let mut cost = Cost::default();
-        let checked = measured(&mut cost, || self.check(pulse));
+        let checked = measured(&mut cost, || self.check(pulse, &still));
         (self.checked, self.at_check) = ((Instant::now(), cost), still);
         let is_silent = pulse.is_silent();
         let is_lost = is_replaced || (is_silent && still.silence >= self.timeout().unwrap_or(LOST));
@@ -131,32 +159,48 @@ impl Verdicts {
             self.conclude(&checked, &mut events);
         } else if !is_silent {
             name_silent_ranks(&mut checked, pulse);
-            self.follow(&checked, &still, pulse.ops(), &mut events);
+            self.follow(&checked, &still, pulse, &mut events);
         }
         events
     }
 
-    /// From the ranks' last ops. Only an error that may be news is worth reading as far back as `check` does.
-    fn check(&mut self, pulse: &Pulse) -> Option<(Checked, Vec<Rank>)> {
+    /// From the ranks' last ops. An error in them is worth reading as far back as `check` does: at once if the job has
+    /// stopped, and else when it shows again.
+    fn check(&mut self, pulse: &Pulse, still: &Standstill) -> Option<(Checked, Vec<Rank>)> {
         let (trace, alive) = pulse.open_all(false)?;
-        let checked = check_last(&trace, &self.options, FIRST_TAIL);
+        let mut checked = check_last(&trace, &self.options, self.tail_ops);
         let timeouts = checked.job.ranks.iter().filter_map(|history| history.process.hang_timeout_ns);
         self.recorded_timeout = timeouts.min().map(Duration::from_nanos);
-        let is_new = |it: &Finding| it.is_error() && !self.told.contains(&identity(it));
-        let is_news = checked.diagnosis.findings.iter().any(is_new) || hang(&checked.job, &checked.diagnosis).is_some();
-        if !checked.is_tail || self.is_hung() || !is_news {
+        if !checked.is_tail || self.is_hung() || !checked.diagnosis.has_error() || is_conclusive(&checked) {
+            return Some((checked, alive));
+        }
+        let errors = HashSet::from_iter(checked.diagnosis.findings.iter().filter(|it| it.is_error()).map(identity));
+        let before = std::mem::replace(&mut self.tail_errors, errors.clone());
+        let is_due = match still.age.is_zero() {
+            true => errors.intersection(&before).any(|error| !self.examined.contains(error)),
+            false => pulse.is_silent() || self.is_overdue(still) || hang(&checked.job, &checked.diagnosis).is_some(),
+        };
+        if !is_due {
+            checked.diagnosis.findings.retain(|finding| !finding.is_error());
             return Some((checked, alive));
         }
         drop((checked, trace));
         let (trace, alive) = pulse.open_all(true)?;
-        Some((check_tails_first(&trace, &self.options, FIRST_TAIL), alive))
+        let checked = check_tails_first(&trace, &self.options, FIRST_TAIL);
+        if still.age.is_zero() && self.examined.len() < MOST_REMEMBERED {
+            self.examined.extend(errors);
+            self.found.0.extend(checked.diagnosis.findings.iter().filter(|it| it.is_error()).map(identity));
+        }
+        Some((checked, alive))
     }
 
-    fn follow(&mut self, checked: &Checked, still: &Standstill, ops: u64, events: &mut Vec<Event>) {
-        let findings = &checked.diagnosis.findings;
-        let is_overdue = self.timeout().is_some_and(|timeout| still.age >= timeout);
+    fn follow(&mut self, checked: &Checked, still: &Standstill, pulse: &Pulse, events: &mut Vec<Event>) {
+        let (findings, ops) = (&checked.diagnosis.findings, pulse.ops());
+        let lacks_shards = pulse.paths().len() < checked.job.ranks.len();
+        let is_overdue = self.is_overdue(still);
         let has_stopped = match hang(&checked.job, &checked.diagnosis) {
             Some(error) if error.kind == Kind::RankDied => still.silent > 0 || !still.age.is_zero(),
+            Some(error) if error.kind == Kind::UnexplainedHang && lacks_shards => still.age >= LATECOMERS,
             Some(_) => still.holds_all || still.age >= SETTLED || is_overdue,
             // After an error, `check` says nothing of ranks that all wait for something else.
             None => checked.diagnosis.has_error() && is_overdue && still.stuck + still.idle == 0,

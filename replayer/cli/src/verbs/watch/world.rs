@@ -66,14 +66,27 @@ impl Followed {
 
     /// `worlds` are followed at present.
     pub fn judge(&mut self, worlds: u32, told: &mut Vec<Told>) {
-        let (Run { world_size, attempt, job_id, .. }, mut events) = (self.run.clone(), Vec::new());
-        let (reported, pause) = *self.reported.get_or_insert_with(|| {
-            events.push(Event::Started { world_size, attempt, job_id: job_id.clone() });
-            (Instant::now(), PROGRESS[0])
-        });
+        let events = self.events(worlds);
+        let (Run { world, job_id, .. }, is_old) = (&self.run, self.is_old());
+        told.extend(events.into_iter().map(|event| Told {
+            world: world.clone(),
+            job_id: job_id.clone(),
+            is_old,
+            event,
+        }));
+    }
+
+    fn events(&mut self, worlds: u32) -> Vec<Event> {
+        let Some((reported, pause)) = self.reported else {
+            let Run { world_size, attempt, job_id, .. } = self.run.clone();
+            self.reported = Some((Instant::now(), PROGRESS[0]));
+            return vec![Event::Started { world_size, attempt, job_id }];
+        };
+        let mut events = Vec::new();
         if !self.is_old() {
             events.extend(self.steps.judge(&self.pulse));
         }
+        self.verdicts.fit_tails(self.run.world_size, self.steps.ops_a_step);
         events.extend(self.verdicts.judge(&self.pulse, worlds, self.is_replaced));
         if let Some(state) = self.ending() {
             events.push(Event::Finished { state, steps: self.steps.pace().map(|pace| pace.steps) });
@@ -81,8 +94,7 @@ impl Followed {
             self.reported = Some((Instant::now(), PROGRESS[1].min(2 * pause)));
             events.push(Event::Progress(self.status().progress));
         }
-        let tell = |event| Told { world: self.run.world.clone(), job_id: job_id.clone(), is_old: self.is_old(), event };
-        told.extend(events.into_iter().map(tell));
+        events
     }
 
     pub fn status(&self) -> Status {
@@ -90,7 +102,7 @@ impl Followed {
         let (holdup, slowdown) = (self.verdicts.holdup.clone(), self.steps.slowdown());
         let state = self.ending().unwrap_or(match still {
             _ if self.verdicts.is_hung() => State::Hung,
-            still if still.silent == ranks => State::Silent,
+            _ if self.pulse.is_silent() => State::Silent,
             still if still.idle > 0 && holdup.is_none() && still.idle + still.stuck + still.silent >= ranks => {
                 State::Idle
             }
