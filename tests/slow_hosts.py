@@ -79,6 +79,8 @@ class Allocation:
 def allocation(count: int, library: str, env: Variables | None = None) -> Iterator[Allocation]:
     """`library` is gloo or nccl. For gloo, each host imports torch once for all its workers."""
     variables = {"GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_IB_DISABLE": 1, **(env or {})}
+    # torch looks up the name of each of its store's clients, and these hosts have no name server to wait for.
+    variables["RES_OPTIONS"] = "attempts:0"
     with hosts(count) as made, contextlib.ExitStack() as stack:
         if library == "nccl":
             yield Allocation(made, [variables] * count, ["--backend", "nccl"])
