@@ -165,6 +165,7 @@ def test_a_hang_on_the_device_is_explained(stand_in_server, tmp_path, flags, env
     assert (report.kind, report.culprits) == expected, report.text
 
 
+@long
 def test_a_rank_that_has_left_has_answered_ahead(tmp_path, backend):
     with on_one_host(tmp_path, [JOB, "leaves", "--backend", backend], {}) as (_, commands):
         report = only_report(*commands)
@@ -294,7 +295,8 @@ def test_a_job_is_unharmed_by_the_loss_of_its_store(tmp_path, how):
     assert [path.suffix for path in (tmp_path / "shards").iterdir()] == [".shard"] * 2
 
 
-@pytest.mark.parametrize("store", ["file", *(pytest.param(it, marks=long) for it in ("without_libuv", "again"))])
+@long
+@pytest.mark.parametrize("store", ["file", "without_libuv", "again"])
 def test_a_hang_is_explained_through_another_store(tmp_path, store):
     log = with_own_store(tmp_path, "hangs", store).stderr
     assert [(it.kind, it.culprits) for it in reports(log)] == [("p2p_cycle", [0, 1])], log
