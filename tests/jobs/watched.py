@@ -29,7 +29,7 @@ for step in range(1 << 30):
     if is_slow and not was_slow and rank == 0:
         print(step, flush=True)
     was_slow = is_slow
-    time.sleep(0.4 if is_slow and rank == 1 else 0.2)  # computes
+    time.sleep(0.6 if is_slow and rank == 1 else 0.2)  # computes
     is_wrong = "--wrong-dtype" in sys.argv and (rank, step) == (1, 2)
     dist.all_reduce(torch.ones(256, dtype=torch.int32 if is_wrong else torch.float32))  # reduces
     optimizer.step()

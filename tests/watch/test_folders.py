@@ -8,7 +8,7 @@ import pytest
 
 from diagnoses import forked, verdicts
 from support import JOBS, run, started
-from watching import ALARMS, watching
+from watching import watching
 
 GENERATOR = Path(__file__).parents[2] / "target/debug/generate"
 
@@ -77,6 +77,6 @@ def test_a_killed_watcher_and_a_stalled_folder_leave_the_job_unharmed_and_raise_
         (tmp_path / "stop").touch()
         for watcher in (blocked, starved):
             watcher.event("finished", state="finished")
-            assert watcher.events(ALARMS[0]) == []
+            assert watcher.events("hang") == []
         assert job.process.wait(60) == 0
     assert [it for it in verdicts(shards) if it[1] == "error"] == []

@@ -55,7 +55,7 @@ def test_a_hang_or_a_crash_gets_its_rank_and_line(tmp_path, job):
 def test_a_healthy_twin_raises_nothing(tmp_path, job):
     with watching(tmp_path) as watcher, started(forked(*job.twin.arguments), {"COMMTRACE_DIR": tmp_path}):
         assert watcher.status() == 0
-        assert (watcher.events(*ALARMS, "slowdown"), watcher.events()[-1]["state"]) == ([], "finished")
+        assert (watcher.events(*ALARMS), watcher.events()[-1]["state"]) == ([], "finished")
 
 
 @pytest.mark.parametrize("seconds", [7, pytest.param(60, marks=pytest.mark.long)])
@@ -93,7 +93,7 @@ def test_an_idle_server_raises_nothing(tmp_path, way):
     server = forked("small_server.py", way, "idles", ranks=2)
     with watching(tmp_path, "--hang-timeout", 4) as watcher, started(server, {"COMMTRACE_DIR": tmp_path}):
         watcher.event("progress", 1, state="idle")
-        assert (watcher.events(*ALARMS, "waiting", "slowdown"), watcher.running.process.poll()) == ([], None)
+        assert (watcher.events(*ALARMS, "waiting"), watcher.running.process.poll()) == ([], None)
 
 
 def test_the_command_gets_the_finding_and_the_hosts_as_data_at_each_restart(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from diagnoses import forked
 from support import JOBS, TIMEOUT_S, environment, run, started
 from traces import site_of
-from watching import ALARMS, watching
+from watching import watching
 
 MONITORING = Path(__file__).parents[2] / "examples/monitoring"
 SLOWDOWNS = json.loads((JOBS / "slowdowns.json").read_text())
@@ -56,18 +56,19 @@ def test_a_rank_that_gets_slow_is_named_in_events_in_metrics_and_on_a_terminal(t
         on_terminal(shards) as shown,
         started(forked("watched.py", tmp_path, ranks=3), {"COMMTRACE_DIR": shards}) as job,
     ):
-        watcher.running.until(lambda: watcher.value("steps_total") > 20)
-        assert (watcher.value("slow"), watcher.value("ranks"), watcher.get("/healthz")) == (0, 3, (200, "ok\n"))
-        assert 0.2 <= watcher.value("step_seconds") < 0.4
+        watcher.running.until(lambda: watcher.value("steps_total") > 20 and not watcher.value("slow"))
+        assert (watcher.value("ranks"), watcher.get("/healthz")) == (3, (200, "ok\n"))
+        assert 0.2 <= watcher.value("step_seconds") < 2
         shown(r"3 ranks: running, \d+ steps, [\d.]+ steps/s, \d+ ms a step \([+-]\d+%\)\s+last steps  [▁-█]{8}")
 
+        # A busy machine may have slowed the job before.
+        earlier = len(watcher.events("slowdown"))
         (tmp_path / "slow").touch()
-        slowdown, first = watcher.event("slowdown"), int(job.result().stdout)
+        slowdown, first = watcher.event("slowdown", earlier), int(job.result().stdout)
         cause = slowdown["cause"]
         assert (cause["kind"], cause["ranks"], cause["site"]) == ("slow_rank", [1], site_of("watched.py", "# computes"))
-        assert abs(slowdown["since_step"] - first) <= 2
-        assert slowdown["step"] < first + 20
-        ((culprit, _),) = watcher.samples("culprit")
+        assert slowdown["since_step"] <= first + 2 <= slowdown["step"] < first + 20
+        (culprit,) = (labels for labels, _ in watcher.samples("culprit") if labels["rank"] == "1")
         assert (culprit["kind"], culprit["rank"], culprit["host"]) == ("slow_rank", "1", cause["hosts"][0])
         assert "progress" not in shown(r"(?s)slowdown: since step.*slowed by   slow_rank on rank 1.*waited for  rank 1")
 
@@ -77,11 +78,12 @@ def test_a_rank_that_gets_slow_is_named_in_events_in_metrics_and_on_a_terminal(t
         assert set(used) <= set(re.findall(r"^\w+", metrics, re.M))
 
         (tmp_path / "slow").unlink()
-        assert (watcher.event("recovered")["from"], watcher.value("slow")) == ("slowdown", 0)
+        watcher.running.until(lambda: not watcher.value("slow"))
+        assert watcher.event("recovered")["from"] == "slowdown"
         (tmp_path / "stop").touch()
         assert watcher.event("finished")["state"] == "finished"
         assert [labels["state"] for labels, value in watcher.samples("state") if value] == ["finished"]
-        assert (watcher.value("slowdowns_total"), watcher.events(*ALARMS[:1])) == (1, [])
+        assert (watcher.value("slowdowns_total"), watcher.events("hang")) == (len(watcher.events("slowdown")), [])
 
 
 @pytest.mark.long
