@@ -25,7 +25,7 @@ HOSTS, LIMITED = 4, 2
 def search(rig: Allocation, trace: Path, label: str, expected: list[str]) -> str:
     """Print a search's figures. Return its verdict, or `wrong`."""
     began = time.monotonic()
-    report = rig.search(trace)
+    report = rig.search(trace, "--hang-timeout", 20)
     times = " ".join(f"{trial['ms']:.0f}" if trial["ms"] else trial["result"] for trial in report["trials"])
     print(
         f"{label}: {report['verdict']} {report['slow_hosts']} {report['slow_links']} in {report['rounds']} rounds and "

@@ -79,12 +79,12 @@ class Allocation:
 def allocation(count: int, library: str, env: Variables | None = None) -> Iterator[Allocation]:
     """`library` is gloo or nccl. For gloo, each host imports torch once for all its workers."""
     variables = {"GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_IB_DISABLE": 1, **(env or {})}
-    # torch looks up the name of each of its store's clients, and these hosts have no name server to wait for.
-    variables["RES_OPTIONS"] = "attempts:0"
     with hosts(count) as made, contextlib.ExitStack() as stack:
         if library == "nccl":
             yield Allocation(made, [variables] * count, ["--backend", "nccl"])
         else:
+            # A server forks only for a client with its own CUDA variables, and a replay sets this one.
+            variables |= {"CUDA_DEVICE_MAX_CONNECTIONS": 32, "TESTS_ONLY_TORCH": 1}
             servers: list[Variables] = [stack.enter_context(fork_server(variables, host.runs())) for host in made]
             yield Allocation(made, servers, ["--torch-backend", "gloo", *warm_workers()])
 

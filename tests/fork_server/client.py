@@ -32,7 +32,8 @@ def circumstances():
     early = [f"{folder}/{name}" for folder in python_path() for name in ("sitecustomize.py", "torch", "torch.py")]
     variables = {name: os.environ[name] for name in names}
     ignored = [signal.getsignal(number) == signal.SIG_IGN for number in PASSED_ON]
-    return [sys.executable, os.isatty(0), ignored, lines, namespaces, variables, list(filter(os.path.exists, early))]
+    python = os.path.dirname(sys.executable)  # where it is both python and python3
+    return [python, os.isatty(0), ignored, lines, namespaces, variables, list(filter(os.path.exists, early))]
 
 
 def is_accepted(server, arguments):

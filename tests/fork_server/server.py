@@ -51,7 +51,8 @@ def serve(listener):
         reap()
         request, descriptors, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
         if request and (fields := marshal.loads(request))[0] == own:
-            for name in [*PRELOADED, *os.environ.get("TESTS_PRELOADED", "").split()]:
+            usual = ["torch"] if "TESTS_ONLY_TORCH" in os.environ else PRELOADED
+            for name in [*usual, *os.environ.get("TESTS_PRELOADED", "").split()]:
                 importlib.import_module(name)
             gc.freeze()  # or each job's collector would copy every page
             if os.fork() == 0:

@@ -77,7 +77,7 @@ fn links(report: &Report) -> String {
     let listed = report.links_not_tried.iter().flatten().map(|link| link.join(" + "));
     let rest = match Vec::from_iter(listed) {
         _ if tried == all => return format!("tried every link{others}"),
-        listed if listed.is_empty() => "--json lists them".to_owned(),
+        listed if listed.is_empty() => "--json has those that were".to_owned(),
         listed => format!("not tried: {}", some(&listed)),
     };
     format!("tried {tried} of the {all} links{others}; {rest}; --all-links tries all")
