@@ -7,6 +7,7 @@ share the first GPU. Without a trace, the job has a 4 MiB all-reduce. The exit c
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -43,16 +44,17 @@ def main() -> int:
     parser.add_argument("--mbits", type=int, default=400, help="what a sound host can send in a second")
     parser.add_argument("--trace", type=Path)
     args = parser.parse_args()
+    env = {name: value for name, value in os.environ.items() if name == "COMMTRACE_NCCL"}
     with tempfile.TemporaryDirectory() as folder:
         program = Program(HOSTS)
         program.everywhere("all_reduce", 1 << 20)
         trace = args.trace.resolve() if args.trace else program.save(Path(folder))
-        with allocation(HOSTS, args.library) as rig:
+        with allocation(HOSTS, args.library, env) as rig:
             rig.limit([args.mbits // 4 if host == LIMITED else args.mbits for host in range(HOSTS)])
             limited = search(rig, trace, "one at a quarter", [rig.hosts[LIMITED].name])
 
         def among_equals(first: int) -> list[str]:
-            with allocation(HOSTS, args.library) as rig:
+            with allocation(HOSTS, args.library, env) as rig:
                 rig.limit([args.mbits] * HOSTS)
                 return [search(rig, trace, f"equal, try {at + 1}", []) for at in range(first, args.tries, args.rigs)]
 
