@@ -63,7 +63,7 @@ def test_equal_hosts_are_alike(gloo, trace):
 
 @pytest.mark.long
 def test_equal_hosts_get_no_name_in_20_tries():
-    run([sys.executable, ROOT / "benchmarks" / "find_slow.py", "--mbits", 200], timeout=900)
+    run([sys.executable, ROOT / "benchmarks" / "find_slow.py"], timeout=900)
 
 
 @pytest.mark.long

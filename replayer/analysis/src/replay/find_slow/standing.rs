@@ -10,8 +10,7 @@ use serde::Serialize;
 use super::{Evidence, Pair, Reading, Search, Trial};
 use crate::quantile::{median, quantile};
 
-/// What it takes to be named for slowness. With two launches, times that double at random named a host in one of some
-/// hundred simulated searches.
+/// What it takes to be named for slowness. With fewer, times that double at random get a host named now and then.
 const SLOW_TRIALS: usize = 6;
 const SLOW_LAUNCHES: usize = 3;
 /// Each hang costs the hang timeout, and is no matter of noise.
