@@ -44,7 +44,7 @@ pub fn causes_of(job: &Job, rank: Rank, slowdown: &Slowdown) -> Vec<Cause> {
         causes.sort_by(|a, b| is_general(a).cmp(&is_general(b)).then(growth(b).total_cmp(&growth(a))));
         causes
     };
-    let mut causes = grown(causes_in(job, during), least_ms);
+    let mut causes = grown(causes_in(job, last_of(&steps[first..], most)), least_ms);
     if causes.iter().all(is_general) {
         // What slows all ranks alike shows only beside the earlier steps, and so in half of all.
         let both = grown(causes_in(job, &steps[first - before.len()..first + during.len()]), least_ms / 2.0);

@@ -188,11 +188,16 @@ impl Level {
 /// If the last `length` times are slow: the index at which that began, and the levels after and before it.
 fn slow_end(times: &[f64], length: usize) -> Option<(usize, f64, f64)> {
     let levels = |first: usize| {
-        let before = times.get(warm_up(&times[..first])..first).filter(|_| first >= LEAST_BEFORE)?;
+        // Far fewer steps than the stretch has may lack what comes back every so often.
+        let is_enough = first >= LEAST_BEFORE.max(times.len() / 3);
+        let before = times.get(warm_up(&times[..first])..first).filter(|_| is_enough)?;
         Some((Level::of(before, 1), Level::of(&times[first..], 2)))
     };
-    let (usual, now) = levels(times.len().checked_sub(length)?)?;
-    let halfway = usual.mean.midpoint(now.mean);
+    let (usual, now) = levels(times.len().checked_sub(length)?)
+        .filter(|(usual, now)| now.mean >= usual.mean * (1.0 + LEAST_LOSS / 2.0))?;
+    // The stretch may begin with usual steps, which must not pull its start back.
+    let later = last_of(times, length / 2).iter().map(|ms| ms.min(now.longest)).sum::<f64>() / (length / 2) as f64;
+    let halfway = usual.mean.midpoint(now.mean.max(later));
     let gains = times.iter().rev().scan(0.0, |sum, ms| {
         *sum += ms.min(now.longest) - halfway;
         Some(*sum)
