@@ -21,7 +21,7 @@ ELSEWHERE += ("vllm serve", "sglang.launch_server")
 # What only takes time.
 SHORTER = {"--soak 2h": "--soak 1s", "--soak 10000": "--soak 10", "--hang-timeout 120": "--hang-timeout 8"}
 # The exit code is 0, unless a line has one of these.
-AT_FAULT = ("check dumps/", "check shards/", "faults.py", "record --hang-timeout 120")
+AT_FAULT = ("check dumps/", "check shards/", "watch shards/", "faults.py", "record --hang-timeout 120")
 TRAIN = """
 import os, torch, torch.distributed as dist, commtrace
 from common import start

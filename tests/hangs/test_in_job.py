@@ -15,6 +15,7 @@ import stand_in
 from corpus.jobs import faults
 from diagnoses import HANG_TIMEOUT_S, forked, marked_site, marked_sites, verdicts
 from hosts import hosts, rank_variables
+from slow_hosts import Allocation
 from support import JOBS, has_gpu, python, run, started, torchrun, warm
 from traces import load_if_there
 
@@ -64,10 +65,11 @@ def log_of(*commands):
 
 
 def only_report(*commands, linger_s=1):
-    commands[-1].until(lambda: reports(log_of(*commands)), 120)
+    """Nothing is ended, though a rank that has done its part may finish."""
+    commands[0].until(lambda: reports(log_of(*commands)), 120)
     time.sleep(linger_s)
     (report,) = reports(log_of(*commands))
-    assert all(command.process.poll() is None for command in commands), log_of(*commands)
+    assert {command.process.poll() for command in commands} in ({None}, {None, 0}), log_of(*commands)
     return report
 
 
@@ -77,7 +79,7 @@ def on_four_hosts(tmp_path, arguments, env):
     with hosts(4) as four, contextlib.ExitStack() as stack:
         commands = []
         for rank, host in enumerate(four):
-            own = {"COMMTRACE_DIR": tmp_path / host.name, "NCCL_SOCKET_IFNAME": "eth0"}
+            own = {"COMMTRACE_DIR": tmp_path / host.name, "NCCL_SOCKET_IFNAME": "eth0", "NCCL_HOSTID": host.name}
             command = host.runs(*python(*arguments))
             commands.append(stack.enter_context(started(command, rank_variables(four, rank) | own | env)))
         yield four, commands
@@ -104,9 +106,7 @@ def hangs(job):
 def test_a_hang_is_explained_with_no_shared_folder(tmp_path, job):
     timeout_s = 2 * HANG_TIMEOUT_S["gloo"] if job.name in AT_THE_TIMEOUT else None
     env = {"COMMTRACE_HANG_TIMEOUT": timeout_s} if timeout_s else {}
-    # The jobs keep NCCL on loopback where they share a GPU.
-    launch = on_four_hosts if job.backend == "gloo" else on_one_host
-    with launch(tmp_path, job.arguments, env) as (_, commands):
+    with on_four_hosts(tmp_path, job.arguments, env) as (_, commands):
         report = only_report(*commands)
     expected, sites = job.expected, marked_sites(f"{job.script}.py", job.name)
     print(f"{job.id}: {report.kind} on {report.culprits} at {report.site} after {report.age_s} s")
@@ -133,6 +133,17 @@ def test_a_culprit_answers_wherever_it_is(tmp_path, backend, name, kind):
     with on_one_host(tmp_path, [JOB, name, "--backend", backend], env) as (_, commands):
         report = only_report(*commands)
     assert (report.kind, report.culprits, report.shows(marked_site(JOB, name))) == (kind, [1], True), report.text
+
+
+@pytest.mark.gpu
+def test_a_link_that_is_cut_is_named_in_the_log(tmp_path):
+    env = {"COMMTRACE_NCCL_DIRECT": 1, "COMMTRACE_HANG_TIMEOUT": 10}
+    with on_four_hosts(tmp_path, ["links.py", "all_reduce", "nccl", 10**6], env) as (four, commands):
+        commands[0].until(lambda: "under way" in commands[0].result().stdout)
+        with Allocation(four, [], []).cut(1, 2):
+            report = only_report(*commands)
+    assert (report.kind, report.culprits) == ("unexplained_hang", [1, 2]), report.text
+    assert "from rank 1 on host1 to rank 2 on host2" in report.text
 
 
 @long

@@ -19,13 +19,14 @@ from watching import ALARMS, watching
 
 STALL_TIMEOUT_S = 8
 SHORT = ("last_stage_skips", "heartbeat_goes_on", "killed")
-ALL = [job for script in ("faults", "harder_faults") for job in faults(script) if job.backend == "gloo"]
-ALL = [job for job in ALL if "gloo" in job.expected["seen"]]
+ALL = [job for script in ("faults", "harder_faults") for job in faults(script) if job.backend in job.expected["seen"]]
 
 
 def cases(*seen, short=SHORT):
-    jobs = [job for job in ALL if job.expected["seen"]["gloo"] in seen]
-    return [pytest.param(job, id=job.name, marks=() if job.name in short else pytest.mark.long) for job in jobs]
+    def marks(job):
+        return pytest.mark.gpu if job.backend != "gloo" else () if job.name in short else pytest.mark.long
+
+    return [pytest.param(job, id=job.id, marks=marks(job)) for job in ALL if job.expected["seen"][job.backend] in seen]
 
 
 def seconds_of(event):

@@ -20,8 +20,11 @@ NCCL_CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 
 
+def _core() -> Any:
+    return torch._C._distributed_c10d
+
+
 def install(patches: Patches, groups: Groups) -> None:
-    core: Any = torch._C._distributed_c10d
     allocators: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def mark(group: ProcessGroup, as_windows: bool) -> None:
@@ -45,7 +48,7 @@ def install(patches: Patches, groups: Groups) -> None:
     def met(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Of symmetric memory's backends, only NCCL's makes windows."""
         given = dict(zip(("tensor", "group"), args, strict=False), **kwargs)
-        if core._SymmetricMemory.get_backend(given["tensor"].device) == "NCCL":
+        if _core()._SymmetricMemory.get_backend(given["tensor"].device) == "NCCL":
             group = given["group"]
             mark(c10d._resolve_process_group(group) if isinstance(group, str) else group, True)
 
@@ -64,6 +67,7 @@ def install(patches: Patches, groups: Groups) -> None:
                 return result
 
     with patches.of(REGISTRATIONS) as part:
+        core = _core()
         for owner in (getattr(core, name) for name in NCCL_CLASSES if hasattr(core, name)):
             _after(part, owner, "register_mem_pool", registered)
             _after(part, owner, "allocate_tensor", lambda library, _args, _kwargs: allocated(library))

@@ -26,9 +26,9 @@ pub use commtrace_schemas::Difference;
 pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MatchedOpId, OpId, QueueId};
 pub use job::custom;
 pub use job::{
-    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, Hardware, Link, History, HostSpanRow, HostSpans, Idle, Issue,
-    Job, Kept, Moment, Ops, RankBuilder, RankData, Return, Seen, Segment, Splice, StepClass, StepKind, StepMark,
-    StepRange, StepWork, Table, WaitCall, distinct_creations,
+    Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, Hardware, History, HostSpanRow, HostSpans,
+    Idle, Issue, Job, Kept, Link, Moment, Ops, RankBuilder, RankData, Return, Seen, Segment, Splice, StepClass,
+    StepKind, StepMark, StepRange, StepWork, Table, WaitCall, distinct_creations,
 };
 pub use matching::{MatchedOp, MatchedOps, Participant, Sequence, Split};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Options, Part, Plan, Program, Skip};

@@ -158,12 +158,6 @@ impl World {
         self.shards.values().map(|(shard, _)| shard)
     }
 
-    /// Takes each shard to have been opened at its last heartbeat, as suits copies sent from hosts with other clocks.
-    pub fn as_of_heartbeats(mut self) -> Self {
-        self.shards.values_mut().for_each(|(shard, _)| shard.read_as_of_heartbeat());
-        self
-    }
-
     /// Takes for how long heartbeats have been seen to stand. Ranks on other hosts are then judged on their own clocks,
     /// however far those are from this host's.
     pub fn set_silences(&mut self, silence_of: impl Fn(&Path) -> Option<Duration>) {

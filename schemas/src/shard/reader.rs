@@ -114,10 +114,6 @@ impl Shard {
         self.header.is_alive(self.opened_ns)
     }
 
-    pub(crate) fn read_as_of_heartbeat(&mut self) {
-        self.opened_ns = self.header.status.heartbeat_ns;
-    }
-
     pub(crate) fn set_silence(&mut self, silence: Duration) {
         if self.header.liveness == Liveness::OutOfSight {
             self.opened_ns = self.header.status.heartbeat_ns.saturating_add(silence.as_nanos() as u64);
