@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from compatibility.pins import assert_pinned, shown_in
+from compatibility.pins import REPOSITORY, assert_pinned, shown_in
 from meshes import mesh_job
 from programs import Program
 from runs import Call, steady
@@ -24,6 +24,7 @@ PAGES = {
     "replay": "replay soak hangs rescaling time clusters torch custom-ops",
     "compare": "comparing time custom-ops",
     "doctor": "commands",
+    "watch": "watch hangs",
 }
 CPU = "--backend cpu --pace none"
 REPORTS = [
@@ -45,6 +46,7 @@ REPORTS = [
     ("compare healthy.jsonl slower.jsonl", 4),
     ("compare healthy.jsonl rich.jsonl --bandwidth-threshold 10 --memory-threshold 10 --strict", 4),
     ("doctor --python /dev/null --nccl /dev/null", 0),
+    ("watch shards", 0),
 ]
 
 
@@ -68,6 +70,7 @@ def folder(tmp_path_factory):
     traces = {"healthy": healthy(), "slower": healthy(compute_ms=9), "hung": hung(), "mesh": mesh_job(dp=2)}
     for name, program in (traces | {"rich": rich, "died": died, "custom": custom}).items():
         program.save(folder, f"{name}.jsonl")
+    (folder / "shards").symlink_to(REPOSITORY / "schemas/golden/v1-shards")
     return folder
 
 
@@ -91,7 +94,8 @@ def test_the_pinned_json_fields_are_there(folder):
         verb, *arguments = line.split()
         result = run(["commtrace", verb, *arguments, "--json"], status=status, cwd=folder)
         shown = shown_in(*(f"docs/{page}.md" for page in PAGES[verb].split()))
-        for path, kind in fields(verb, json.loads(result.stdout)):
+        objects = map(json.loads, result.stdout.splitlines() if verb == "watch" else [result.stdout])
+        for path, kind in (field for report in objects for field in fields(verb, report)):
             found[path + kind] = shown.issuperset(re.findall(r"\.(\w+)", path))
     assert_pinned("json.txt", found)
 

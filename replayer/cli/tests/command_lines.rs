@@ -6,12 +6,12 @@ use std::{env, fs};
 
 use clap::{Arg, Command};
 
-/// Every command and verb, by what is typed for it.
+/// Every command and verb that users see, by what is typed for it.
 fn commands() -> Vec<(String, Command)> {
     let mut found = Vec::new();
     for mut executable in commtrace_cli::commands() {
         executable.build();
-        let verbs = executable.get_subcommands().filter(|verb| verb.get_name() != "help");
+        let verbs = executable.get_subcommands().filter(|verb| verb.get_name() != "help" && !verb.is_hide_set());
         found.extend(verbs.map(|verb| (format!("commtrace {}", verb.get_name()), verb.clone())));
         found.push((executable.get_name().to_owned(), executable));
     }
