@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -61,9 +60,9 @@ def test_equal_hosts_are_alike(gloo, trace):
     assert (result.returncode, "tried every link\n" in result.stdout, "ALIKE" in result.stdout) == (0, True, True)
 
 
-@pytest.mark.long
-def test_equal_hosts_get_no_name_in_20_tries():
-    run([sys.executable, ROOT / "benchmarks" / "find_slow.py"], timeout=900)
+def test_equal_hosts_get_no_name_in_20_tries(gloo, trace):
+    gloo.limit([MBITS] * 4)
+    assert [named(gloo.search(trace, *SMALL)) for _ in range(20)] == [([], [])] * 20
 
 
 @pytest.mark.long
