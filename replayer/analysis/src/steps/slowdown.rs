@@ -14,6 +14,10 @@ const LEAST_GROWTH: f64 = 0.1;
 /// On a real host, a loss of less than this in a step may be the operating system's scheduling.
 const NOISE_MS: f64 = 10.0;
 
+fn steps_of(job: &Job, rank: Rank) -> Vec<Step> {
+    job.ranks.get(rank.index()).map(|history| Step::all_of(job, history)).unwrap_or_default()
+}
+
 fn causes_in(job: &Job, steps: &[Step]) -> Vec<Cause> {
     let range = || Some(StepRange { start: steps.first()?.number, end: Some(steps.last()?.number + 1) });
     range().and_then(|range| why(job, Some(range)).ok()).map(|why| why.causes).unwrap_or_default()
@@ -31,7 +35,7 @@ pub fn simulated_steps(ops_a_step: usize) -> usize {
 /// The causes that have grown since the steps before a slowdown, the one that has grown most first. `job` is the end of
 /// the job, and `rank` the one whose steps showed it.
 pub fn causes_of(job: &Job, rank: Rank, slowdown: &Slowdown) -> Vec<Cause> {
-    let steps = job.ranks.get(rank.index()).map(|history| Step::all_of(job, history)).unwrap_or_default();
+    let steps = steps_of(job, rank);
     let (first, most) = (steps.partition_point(|step| step.middle_ns() < slowdown.first.ns.start), most_steps(job));
     let (before, during) = (last_of(&steps[..first], most), &steps[first..steps.len().min(first + most)]);
     let (earlier, least_ms) = (causes_in(job, before), LEAST_GROWTH * (slowdown.step_ms - slowdown.usual_step_ms));
@@ -64,7 +68,7 @@ fn is_general(cause: &Cause) -> bool {
 /// The grave causes in the last steps of a job, for one that may have been slow from its start. Those that any busy host
 /// shows, uneven work and pauses, are left out.
 pub fn lasting_causes(job: &Job, rank: Rank) -> Vec<Cause> {
-    let steps = job.ranks.get(rank.index()).map(|history| Step::all_of(job, history)).unwrap_or_default();
+    let steps = steps_of(job, rank);
     let steps = last_of(&steps, most_steps(job));
     let mean_ms = steps.iter().map(|step| step.ms).sum::<f64>() / steps.len() as f64;
     let is_grave = |cause: &Cause| {

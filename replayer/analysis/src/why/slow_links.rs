@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::edit::Edit;
 use super::{Kind, Study};
 use crate::hardware::{self, Node, Nodes, names};
-use crate::quantile::quantile;
+use crate::quantile::{lower_median, median};
 
 /// A byte must cost this many times what it does on like links.
 const LEAST_RATIO: f64 = 2.0;
@@ -74,12 +74,6 @@ fn queued_ns(study: &Study<'_>, rank: Rank) -> Option<f64> {
     Some(after.saturating_sub(before) as f64 * STRETCH_NS / (to_ns - from_ns) as f64)
 }
 
-fn lower_median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    let place = (values.len().saturating_sub(1) / 2) as f64 / values.len().saturating_sub(1).max(1) as f64;
-    quantile(&mut values, place).unwrap_or(0.0)
-}
-
 fn measure<'a>(study: &Study<'_>, nodes: &Nodes<'_>, links: &'a [Link]) -> Vec<Measured<'a>> {
     // By node: the bytes that it has sent, and how long packets have waited.
     let mut hosts = BTreeMap::<Node<'_>, (f64, Option<f64>)>::new();
@@ -121,7 +115,7 @@ fn blame<'a>(
     let rate = |rank: Rank| {
         hardware::health(job.rank(rank))?.nics.iter().filter_map(|it| it.mbit_per_s).reduce(u64::saturating_add)
     };
-    let usual_rate = quantile(&mut Vec::from_iter(all.iter().filter_map(|it| Some(rate(it.link.from)? as f64))), 0.5);
+    let usual_rate = median(&mut Vec::from_iter(all.iter().filter_map(|it| Some(rate(it.link.from)? as f64))));
     let usual_queued = lower_median(all.iter().map(|it| it.queued_ns_a_byte));
     let is_queued = |it: &&Measured<'_>| it.queued_ns_a_byte >= (it.ns_a_byte / 2.0).max(LEAST_RATIO * usual_queued);
     let senders = || slow.iter().map(|it| nodes.node(it.link.from)).filter(|_| slow.iter().all(is_queued)).collect();

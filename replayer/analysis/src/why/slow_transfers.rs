@@ -13,7 +13,7 @@ use super::gaps::middle_and_spread;
 use super::{Kind, Study};
 use crate::conditions::Turns;
 use crate::findings::words::{duration, ranks};
-use crate::quantile::quantile;
+use crate::quantile::lower_median;
 use crate::{count, list};
 
 /// Transfers must take this much longer than their like. In some steps only, also so many standard deviations longer.
@@ -63,8 +63,7 @@ fn settle_usual(alike: &mut [Op]) {
         Cost { median: middle_and_spread(ops.iter().map(cost)).0, best: middle_and_spread(bests).0 }
     };
     let costs = Vec::from_iter(alike.chunk_by(|a, b| a.sequence == b.sequence).map(of_sequence));
-    let lower_middle = ((costs.len() - 1) / 2) as f64 / (costs.len() - 1).max(1) as f64;
-    let usual = |of: fn(&Cost) -> f64| quantile(&mut Vec::from_iter(costs.iter().map(of)), lower_middle).unwrap_or(0.0);
+    let usual = |of: fn(&Cost) -> f64| lower_median(costs.iter().map(of));
     let usual = Cost { median: usual(|it| it.median), best: usual(|it| it.best) };
     for (ops, own) in alike.chunk_by_mut(|a, b| a.sequence == b.sequence).zip(costs) {
         let cost = if own.best > LEAST_RATIO * usual.best { usual.median } else { own.median.max(usual.median) };
