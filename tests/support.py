@@ -25,6 +25,7 @@ TIMEOUT_S = 300
 
 Argument = str | int | float | Path
 T = TypeVar("T")
+_running: "list[Running]" = []
 
 
 @functools.cache
@@ -136,7 +137,9 @@ class Running:
         deadline = time.monotonic() + timeout
         while True:
             is_over = self.process.poll() is not None or time.monotonic() > deadline
-            self.skip_if_torch_was_wanted()
+            # It may wait for another command, as a watcher does for its job.
+            for running in (self, *_running):
+                running.skip_if_torch_was_wanted()
             if value := found():
                 return value
             assert not is_over, f"gave up waiting: {_report(self.result())}"
@@ -167,9 +170,11 @@ def started(
             arguments, env=environment(env), cwd=cwd, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
         )
         running = Running(process, stdout, stderr, wanted)
+        _running.append(running)
         try:
             yield running
         finally:
+            _running.remove(running)
             running.kill()
             running.skip_if_torch_was_wanted()
 
@@ -210,6 +215,13 @@ def processes_using(folder: Path) -> list[Path]:
             if f"TMPDIR={folder}".encode() in path.read_bytes().split(b"\0"):
                 found.append(path.parent)
     return found
+
+
+def freezing_library(folder: Path) -> Path:
+    """Build jobs/frozen_folder.c, for LD_PRELOAD."""
+    library = folder / "frozen.so"
+    run(["cc", "-shared", "-fPIC", "-o", library, JOBS / "frozen_folder.c", "-ldl"])
+    return library
 
 
 def _report(result: "subprocess.CompletedProcess[str]") -> str:

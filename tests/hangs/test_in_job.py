@@ -16,7 +16,7 @@ from corpus.jobs import faults
 from diagnoses import HANG_TIMEOUT_S, forked, marked_site, marked_sites, verdicts
 from hosts import hosts, rank_variables
 from slow_hosts import Allocation
-from support import JOBS, has_gpu, python, run, started, torchrun, warm
+from support import JOBS, freezing_library, has_gpu, python, run, started, torchrun, warm
 from traces import load_if_there
 
 JOB = "in_job.py"
@@ -328,8 +328,7 @@ def test_without_the_executable_a_wait_is_a_hang_at_the_timeout(tmp_path):
 
 @long
 def test_a_stalled_folder_holds_up_no_diagnosis(tmp_path):
-    shim, gate, folder = tmp_path / "frozen.so", tmp_path / "frozen", tmp_path / "shared"
-    run(["cc", "-shared", "-fPIC", "-o", shim, JOBS / "frozen_folder.c", "-ldl"])
+    shim, gate, folder = freezing_library(tmp_path), tmp_path / "frozen", tmp_path / "shared"
     gate.touch()
     env = {"LD_PRELOAD": shim, "FROZEN_FOLDER": folder, "FROZEN_WHILE": gate, "COMMTRACE_DIR": folder}
     with started(forked("faults.py", "skipped_step"), env | {"COMMTRACE_SPOOL": tmp_path / "local"}) as job:

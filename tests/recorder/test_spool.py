@@ -8,16 +8,14 @@ import pytest
 
 import commtrace
 from diagnoses import forked, verdicts
-from support import JOBS, run, started
+from support import freezing_library, run, started
 
 STEPS = 5
 
 
 @pytest.fixture(scope="module")
 def shim(tmp_path_factory):
-    library = tmp_path_factory.mktemp("shim") / "frozen.so"
-    run(["cc", "-shared", "-fPIC", "-o", library, JOBS / "frozen_folder.c", "-ldl"])
-    return library
+    return freezing_library(tmp_path_factory.mktemp("shim"))
 
 
 class Host:

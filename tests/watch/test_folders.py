@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from diagnoses import forked, verdicts
-from support import JOBS, run, started
+from support import freezing_library, run, started
 from watching import watching
 
 GENERATOR = Path(__file__).parents[2] / "target/debug/generate"
@@ -52,8 +52,7 @@ def test_metrics_do_not_grow_with_the_ranks_and_an_old_hang_runs_no_command(tmp_
 
 @pytest.mark.parametrize("seconds", [8, pytest.param(32, marks=pytest.mark.long)])
 def test_a_killed_watcher_and_a_stalled_folder_leave_the_job_unharmed_and_raise_no_hang(tmp_path, seconds):
-    shards, gate, shim = tmp_path / "shards", tmp_path / "frozen", tmp_path / "frozen.so"
-    run(["cc", "-shared", "-fPIC", "-o", shim, JOBS / "frozen_folder.c", "-ldl"])
+    shards, gate, shim = tmp_path / "shards", tmp_path / "frozen", freezing_library(tmp_path)
     frozen = {"LD_PRELOAD": shim, "FROZEN_FOLDER": shards, "FROZEN_WHILE": gate}
     env = frozen | {"COMMTRACE_DIR": shards, "COMMTRACE_SPOOL": tmp_path}
     options = ["--listen", 0, "--hang-timeout", 4]

@@ -13,7 +13,7 @@ import pytest
 from corpus.jobs import faults
 from diagnoses import assert_cause, forked, marked_sites
 from hosts import hosts, rank_variables
-from support import JOBS, python, run, started
+from support import freezing_library, python, started
 from traces import site_of
 from watching import ALARMS, watching
 
@@ -140,8 +140,7 @@ def test_ranks_on_other_hosts_are_followed_through_their_spools(tmp_path, name):
 
 @pytest.mark.long
 def test_a_host_that_dies_is_named_and_a_job_that_is_cut_off_is_not_hung(tmp_path):
-    shards, gate, shim = tmp_path / "shards", tmp_path / "frozen", tmp_path / "frozen.so"
-    run(["cc", "-shared", "-fPIC", "-o", shim, JOBS / "frozen_folder.c", "-ldl"])
+    shards, gate, shim = tmp_path / "shards", tmp_path / "frozen", freezing_library(tmp_path)
     env = {"COMMTRACE_DIR": shards, "COMMTRACE_SPOOL": tmp_path}
     frozen = ["env", f"LD_PRELOAD={shim}", f"FROZEN_FOLDER={shards}", f"FROZEN_WHILE={gate}"]
     with hosts(3) as nodes, contextlib.ExitStack() as stack:
