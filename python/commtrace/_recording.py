@@ -93,6 +93,7 @@ def record(
     spool: str | os.PathLike[str] | None = None,
     nccl_direct: bool | None = None,
     on_hang: Literal["report", "abort", "off"] | None = None,
+    data: bool | None = None,
 ) -> Iterator[None]:
     """Record into shards in `folder`: this process until the block is left, and those that the block starts.
 
@@ -111,6 +112,7 @@ def record(
         "hang_timeout": hang_timeout,
         "nccl_direct": nccl_direct,
         "on_hang": on_hang,
+        "data": data,
         "idle_groups": None if idle_groups is None else frozenset(idle_groups),
     }
     options = {name: value for name, value in given.items() if value is not None}

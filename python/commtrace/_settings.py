@@ -30,6 +30,7 @@ class Settings:
     spool: str = "auto"
     nccl_direct: bool = False
     on_hang: str = "report"
+    data: bool = False
 
     def __post_init__(self) -> None:
         if self.hook not in HOOKS:
@@ -68,6 +69,7 @@ class Settings:
             "steps": f"{start}..{end or ''}" if start or end else None,
             "spool": self.spool,
             "nccl_direct": "1" if self.nccl_direct else None,
+            "data": "1" if self.data else None,
             "hang_timeout": None if self.hang_timeout is None else str(float(self.hang_timeout)),
             "on_hang": self.on_hang,
             "idle_groups": ",".join(sorted(self.idle_groups)) or None,
@@ -115,6 +117,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "steps": step_range,
     "spool": str,
     "nccl_direct": _switch,
+    "data": _switch,
     "hang_timeout": float,
     "on_hang": lambda text: text.strip().lower(),
     "idle_groups": lambda text: frozenset(_items(text)),

@@ -13,6 +13,7 @@ mod decode;
 pub mod digest;
 mod error;
 mod file;
+pub mod fingerprint;
 pub mod folder;
 mod ids;
 pub mod jsonl;

@@ -47,7 +47,8 @@ enum Head<'a> {
     Bytes(&'a [u8]),
     Array(usize),
     Map(usize),
-    /// A float or an extension. No field has one yet.
+    Float(f64),
+    /// An extension, which no field has.
     Other,
 }
 
@@ -163,6 +164,8 @@ impl<'a> Input<'a> {
             0xd1 => Head::Signed((len as i16).into()),
             0xd2 => Head::Signed((len as i32).into()),
             0xd3 => Head::Signed(len.cast_signed()),
+            0xca => Head::Float(f32::from_bits(len as u32).into()),
+            0xcb => Head::Float(f64::from_bits(len)),
             0xd9..=0xdb => Head::Text(self.take(len as usize)?),
             0xdc | 0xdd => Head::Array(len as usize),
             0x80..=0x8f | 0xde | 0xdf => Head::Map(len as usize),
@@ -195,6 +198,7 @@ impl<'a> de::Deserializer<'a> for &mut Input<'a> {
             Head::Bool(value) => visitor.visit_bool(value),
             Head::Unsigned(value) => visitor.visit_u64(value),
             Head::Signed(value) => visitor.visit_i64(value),
+            Head::Float(value) => visitor.visit_f64(value),
             Head::Text(bytes) => visitor.visit_borrowed_str(str::from_utf8(bytes).map_err(de::Error::custom)?),
             Head::Array(len) => self.nested(len, |elements| visitor.visit_seq(elements)),
             Head::Map(len) => self.nested(len, |elements| visitor.visit_map(elements)),

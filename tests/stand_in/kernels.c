@@ -68,7 +68,8 @@ static bool check(void *work, Stream *stream) {
 
 typedef struct { const char *name; Attempt *run; int arguments; } Kernel;
 static const Kernel KERNELS[] = {
-    {"compute", compute, 4}, {"compute_in_graph", compute_in_graph, 3}, {"fill", fill, 6}, {"check", check, 9}, {NULL}};
+    {"compute", compute, 4}, {"compute_in_graph", compute_in_graph, 3}, {"fill", fill, 6}, {"check", check, 9},
+    {"fingerprint"}, {NULL}};
 
 SUCCEEDS(cuModuleLoadData)
 
@@ -81,6 +82,7 @@ int cuModuleGetFunction(const Kernel **kernel, void *module, const char *name) {
 
 int cuLaunchKernel(const Kernel *kernel, int grid_x, int grid_y, int grid_z, int x, int y, int z, int shared_bytes,
                    Stream *stream, uint64_t **arguments) {
+    if (!kernel->run) return launch_fingerprint(stream, arguments[0]), OK;
     uint64_t *values = malloc(sizeof(Span));
     for (int at = 0; at < kernel->arguments; at++) values[at] = *arguments[at];
     if (kernel->run == compute) log_call("compute", ",\"ns\":%lu,\"note\":%lu", values[0], values[3]);

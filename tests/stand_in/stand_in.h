@@ -60,6 +60,9 @@ bool is_capturing(Stream *stream);
 // Adds an op to the capture that is under way, if any. False if `stream` is no part of it.
 bool capture_op(Stream *stream);
 
+// fingerprint.c
+void launch_fingerprint(Stream *stream, const void *arguments);
+
 // communicators.c
 enum { MAX_RANKS = 64 };
 typedef struct {

@@ -17,7 +17,7 @@ from commtrace._torch.groups import HOST_BACKENDS, Groups, Route
 Request = tuple[Any, Any, Any, Any, Traffic]
 """As they were given: the name, the group, the device, whether it is async, and the rest."""
 Prepared = tuple[int, tuple[int, bool] | None, Declaration]
-"""The arguments of `enter_custom_op`."""
+"""The arguments of `enter_custom_op`, but for its tensors."""
 
 MOST_PREPARED = 1 << 14
 """A server's batches come in a few thousand sizes."""
@@ -36,7 +36,7 @@ class CustomOps:
     @hide_from_compiler
     def enter(self, request: Request) -> _native.CustomCall | None:
         prepared = self._prepare(request)
-        return prepared and _native.enter_custom_op(*prepared)
+        return prepared and _native.enter_custom_op(*prepared, _tensors(*request[4][1:3]))
 
     def enter_even(
         self, name: str, like: str | None, group: Any, tensor: Any, elements: int, dtype: Any, is_async: bool
@@ -45,9 +45,10 @@ class CustomOps:
         if _native.in_custom_op() or not _native.is_recording():
             return None
         route = self._groups.known(group) if isinstance(group, dist.ProcessGroup) else None
+        tensors = (tensor if like != "all_to_all" and tensor.dtype == dtype else None, None)
         key = (id(route), name, elements, dtype, tensor.device, is_async)
         if (known := self._prepared.get(key)) and (type(tensor) is torch.Tensor or not _is_faked()):
-            return _native.enter_custom_op(*known[1])
+            return _native.enter_custom_op(*known[1], tensors)
         size = group.size() if isinstance(group, dist.ProcessGroup) else 1
         sent = (elements + -elements % size if like == "all_to_all" else elements) * dtype.itemsize
         traffic = (like, None, None, sent, sent * size if like == "all_gather" else None, dtype, None, None)
@@ -56,7 +57,7 @@ class CustomOps:
         if route:
             self._prepared = self._prepared if len(self._prepared) < MOST_PREPARED else {}
             self._prepared[key] = (route, prepared)
-        return _native.enter_custom_op(*prepared)
+        return _native.enter_custom_op(*prepared, tensors)
 
     def _prepare(self, request: Request) -> Prepared | None:
         name, group, device, is_async, traffic = request
@@ -103,6 +104,10 @@ class CustomOps:
 def _is_faked() -> bool:
     """Whether a compiler is running the job's code on fake tensors, so that no op takes place."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def _tensors(*given: object) -> list[object]:
+    return [it if isinstance(it, torch.Tensor) else None for it in given]
 
 
 def _device(given: Any, traffic: Traffic, route: Route) -> torch.device:

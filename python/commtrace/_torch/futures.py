@@ -40,7 +40,7 @@ def _patch_get_future(patches: Patches) -> None:
         with _native.enter_get_future():
             future = future_of(self, *args, **kwargs)
         if handle := _native.Handle.of(self):
-            handle.take_future()
+            handle.take_future(False)
             _follow(future, [handle])
         return future
 
@@ -113,6 +113,8 @@ def _after_waits(handles: list[_native.Handle], callback: Any) -> Any:
 
     def after_wait(*args: Any, **kwargs: Any) -> Any:
         _write_waits([handle for handle in handles if not handle.awaited and not handle.bracketed])
+        for handle in handles:
+            handle.future_completed()
         return callback(*args, **kwargs)
 
     return after_wait if callable(callback) else callback

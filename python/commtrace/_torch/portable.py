@@ -105,9 +105,9 @@ def _follow(patches: Patches, handle: _native.Handle, outputs: Any, result: Any,
         with patches.of(WORK_WAITS) as part:
             _meet_work_class(part, type(work))
     if _thread.waits_at_once:
-        _thread.wait = _native.enter_wait([handle])
+        _thread.wait = _native.enter_wait([handle], is_guessed=True)
     elif from_engine:
-        handle.take_future()
+        handle.take_future(True)
         _native.expect_future()
     for storage in _storages(outputs) or ():
         _outputs.pop(storage, None)

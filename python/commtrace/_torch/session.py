@@ -31,6 +31,7 @@ from commtrace._torch import (
     host_spans,
     latecomer,
     native,
+    parameters,
     portable,
     registered,
     steps,
@@ -58,6 +59,7 @@ class Options:
     blocking_wait: bool
     idle_groups: list[str]
     timing: str
+    data: bool
 
 
 class Session:
@@ -75,6 +77,8 @@ class Session:
         self._servers = Servers(self._patches, self)
         creation.install(self._patches, self.groups)
         _threads.install(self._patches)
+        if settings.data:
+            parameters.watch_modules(self._patches)
         # A child of multiprocessing may be told its rank only later.
         is_child = "--multiprocessing-fork" in sys.orig_argv
         self._watch = latecomer.Watch(settings) if is_child or latecomer.seat() else None
@@ -148,6 +152,8 @@ class Session:
                 warn(f"the portable hook is used, because {self._why_portable}")
         batches.install(patches, self.groups, is_native)
         registered.install(patches, self.groups)
+        if self._settings.data:
+            parameters.install(patches)  # first, so that a sample's time counts as the optimizer's
         for part in (futures, backward, graphs, host_spans, steps, symmetric, _exits):
             part.install(patches)
         if self._settings.timing != "off":
@@ -224,4 +230,5 @@ def _options(settings: Settings) -> Options:
         blocking_wait=blocking.lower() in ("1", "y", "yes", "t", "true"),
         idle_groups=sorted(settings.idle_groups),
         timing=settings.timing,
+        data=settings.data,
     )

@@ -39,7 +39,7 @@ def install(patches: Patches) -> None:
     @hide_from_compiler
     def stepped(optimizer: Any, *_args: object, **_kwargs: object) -> None:
         if not torch.compiler.is_dynamo_compiling() and _is_outermost(sys._getframe(1)):
-            _native.stepped(True, _id_of(optimizer) or 0, time.monotonic_ns() - _stepping.began_ns)
+            _native.stepped(True, id_of(optimizer) or 0, time.monotonic_ns() - _stepping.began_ns)
 
     with patches.of(STEPS) as part:
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -62,12 +62,12 @@ def _hook_deepspeed(patches: Patches) -> None:
                 result = take_step(self, *args, **kwargs)
             finally:
                 _stepping.in_engine = False
-            _native.stepped(False, _id_of(self) or 0, 0)
+            _native.stepped(False, id_of(self) or 0, 0)
             return result
 
 
 @Feature("optimizers are not told apart, so one round of a job with several may be several steps").contained
-def _id_of(stepper: object) -> int:
+def id_of(stepper: object) -> int:
     """The lowest number that no other living one has, which an optimizer that is made anew each step keeps."""
     if (number := _ids.get(weakref.ref(stepper))) is None:
         taken = set(_ids.values())
@@ -76,8 +76,12 @@ def _id_of(stepper: object) -> int:
 
 
 def _is_outermost(runner: FrameType) -> bool:
-    """Whether the step, whose hooks `runner` runs, is part of no engine's or other optimizer's."""
+    return not _stepping.in_engine and not is_nested(runner)
+
+
+def is_nested(runner: FrameType) -> bool:
+    """Whether the step, whose hooks `runner` runs, is part of another optimizer's."""
     frame = runner.f_back
     while frame is not None and frame.f_code is not runner.f_code:
         frame = frame.f_back
-    return frame is None and not _stepping.in_engine
+    return frame is not None

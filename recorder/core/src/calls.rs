@@ -34,6 +34,8 @@ pub struct Ticket {
     /// Whether the op is a receive whose sender is known only once it has completed.
     pub from_any_source: bool,
     pub(crate) member: Option<u32>,
+    /// The place in its batch of its call's first op.
+    pub(crate) first_member: u32,
     pub(crate) graph: Option<GraphId>,
     pub(crate) is_async: bool,
     pub(crate) is_barrier: bool,
@@ -52,6 +54,15 @@ pub struct Ticket {
 impl Ticket {
     pub fn is_captured(&self) -> bool {
         self.graph.is_some()
+    }
+
+    pub fn is_async(&self) -> bool {
+        self.is_async
+    }
+
+    /// Whether it is launched only when its coalescing block is closed.
+    pub fn is_in_block(&self) -> bool {
+        self.in_block
     }
 
     /// Whether a wait on `stream` holds up neither it nor the host. torch makes one after each sync op that has a `Work`.
@@ -97,6 +108,7 @@ impl Recorder {
             stream: caller.stream,
             from_any_source: kind == OpKind::Recv && peer.is_none() && group.on_host,
             member: first_member.filter(|_| matches!(slot.batch, Some((BatchKind::Counted(_), _)))),
+            first_member: first_member.unwrap_or(0),
             graph,
             is_async,
             is_barrier: kind == OpKind::Barrier,

@@ -21,6 +21,7 @@ pub(crate) struct Graphs {
     /// For those of them whose end will be seen, if any device times are kept.
     probes: FxHashMap<GraphId, Probes>,
     twins: Vec<(GraphId, Weak<Twin>)>,
+    unfollowed: Vec<GraphId>,
     launches: FxHashMap<WorldId, u64>,
 }
 
@@ -59,6 +60,11 @@ impl Graphs {
         on_group.filter_map(|(_, twin)| twin.upgrade()).collect()
     }
 
+    /// Whether the hook has told of a graph's capture, and so will of its launches.
+    pub fn is_followed(&self, graph: GraphId) -> bool {
+        !self.unfollowed.contains(&graph)
+    }
+
     fn begin(&mut self, capture: Option<u64>) -> GraphId {
         let graph = GraphId(self.groups.len() as u32);
         self.groups.push(Vec::new());
@@ -76,6 +82,7 @@ impl State {
         known.or_else(|| {
             self.note("a graph was captured by other means than torch.cuda.CUDAGraph or cuda.bindings, so its launches are missing");
             let (graph, now) = (self.graphs.begin(capture), self.log.tick());
+            self.graphs.unfollowed.push(graph);
             self.log.write_everywhere(Some(now), &GraphCapture { graph, ..GraphCapture::default() }.into());
             Some(graph)
         })
@@ -149,6 +156,11 @@ impl Recorder {
         }
         self.switch_timing(state.schedule.see_issue(|| graph.0.into(), state.log.progress()));
         drop(guard);
+        for subject in &subjects {
+            if let (&Subject::Launch { world, number, .. }, Some(_)) = (subject, stream) {
+                self.launched_with_data(graph, world, number);
+            }
+        }
         let may_time = self.has_times() && !subjects.is_empty();
         let turn = twin.zip(stream).map_or(Turn::Plain, |(twin, stream)| twin.take_turn(stream, may_time));
         let timed_on = stream.filter(|_| turn != Turn::Plain || self.times_device());

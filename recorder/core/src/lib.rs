@@ -15,6 +15,7 @@ mod brief;
 mod calls;
 mod chain;
 mod copier;
+pub mod data;
 mod destination;
 pub mod device;
 mod direct;

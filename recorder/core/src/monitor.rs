@@ -41,7 +41,7 @@ pub(crate) fn run(recorder: &Recorder, stacks: &dyn StackSource) {
         // The pause is for the last step mark's marker, which is set just after the mark.
         let was_past_range = recorder.settings.hang_timeout.is_none() && recorder.state().log.is_past_range();
         std::thread::sleep(BEAT);
-        if was_past_range && recorder.state().markers.all_read() && recorder.state().log.is_past_range() {
+        if was_past_range && recorder.is_device_read() && recorder.state().log.is_past_range() {
             recorder.finish(End::new(EndState::Finished));
         }
     }

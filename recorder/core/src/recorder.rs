@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use commtrace_schemas::shard::spool::Spooling;
@@ -63,6 +63,8 @@ pub struct Recorder {
     pub(crate) statuses: Statuses,
     pub(crate) markers: Markers,
     pub(crate) sentinels: Sentinels,
+    /// Completed once it has a use for the kernel of `--data`.
+    pub(crate) has_device_data: Once,
     /// The length of `State::passes`, so that a call outside a backward pass need not lock to learn that it is.
     pub(crate) open_passes: AtomicUsize,
     /// Likewise, how many graphs are being captured.
@@ -120,8 +122,17 @@ impl Recorder {
         };
         let (statuses, markers, sentinels, open_passes, open_captures) = Default::default();
         let state = BriefLock::new(state);
-        let recorder =
-            Arc::new(Self { settings, switches, statuses, markers, sentinels, open_passes, open_captures, state });
+        let recorder = Arc::new(Self {
+            settings,
+            switches,
+            statuses,
+            markers,
+            sentinels,
+            has_device_data: Once::new(),
+            open_passes,
+            open_captures,
+            state,
+        });
         let stacks = Arc::<dyn StackSource>::from(stacks);
         let sampled = stacks.clone();
         recorder.spawn("commtrace-stack", move |recorder| sampler::run(recorder, &*sampled));

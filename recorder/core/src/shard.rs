@@ -53,9 +53,10 @@ impl Shard {
                 Ok(())
             }
             // The device is behind the host, and these are made only for calls in the range.
-            (Phase::After, Record::Done(_) | Record::Waited(_) | Record::Reached(_)) => {
-                self.writer.append(t_ns, record)
-            }
+            (
+                Phase::After,
+                Record::Done(_) | Record::Waited(_) | Record::Reached(_) | Record::Data(_) | Record::Parameters(_),
+            ) => self.writer.append(t_ns, record),
             (Phase::After, _) => Ok(()),
         }
     }

@@ -12,6 +12,7 @@ use nccl_profiler_commtrace::Cover;
 
 use crate::api::custom::in_custom_op;
 use crate::api::{bracket, record};
+use crate::data::{Completion, InFlight};
 use crate::forms::{Form, Location, Value};
 use crate::repeats;
 use crate::routes::Route;
@@ -95,11 +96,12 @@ pub struct Handle {
     pub awaited: AtomicBool,
     /// Whether the wait at the end of a backward pass will cover it.
     pub bracketed: AtomicBool,
+    pub data: Option<Arc<InFlight>>,
 }
 
 impl Handle {
-    pub fn new(session: &'static Session, ticket: Ticket) -> Arc<Self> {
-        Arc::new(Self { session, ticket, awaited: AtomicBool::new(false), bracketed: AtomicBool::new(false) })
+    pub fn new(session: &'static Session, ticket: Ticket, data: Option<Arc<InFlight>>) -> Arc<Self> {
+        Arc::new(Self { session, ticket, awaited: AtomicBool::new(false), bracketed: AtomicBool::new(false), data })
     }
 
     /// Notes a wait for it, and returns whether that is the first. Two threads at once may both be told so.
@@ -110,19 +112,26 @@ impl Handle {
     }
 
     /// Notes that the op's future has been taken. In a backward pass, it is DDP that will wait for it.
-    pub fn take_future(&self) {
+    /// Python code may take one there for a later wait, so only C++'s is sure to be complete by the end of the pass.
+    pub fn take_future(&self, by_library: bool) {
         let (session, JobThread { id, is_worker }) = (self.session, self.session.thread());
-        if session.recorder.backward_stack(id, is_worker).is_some()
-            && !self.bracketed.swap(true, Relaxed)
-            && session.recorder.take_future(self.ticket, id, is_worker)
-        {
-            bracket::request();
+        if session.recorder.backward_stack(id, is_worker).is_some() && !self.bracketed.swap(true, Relaxed) {
+            self.data.iter().filter(|_| by_library).for_each(|op| session.complete_with_backward(op));
+            if session.recorder.take_future(self.ticket, id, is_worker) {
+                bracket::request();
+            }
         }
+    }
+
+    /// Reads the op's data, now that it is complete.
+    pub fn complete(&self, how: Completion) {
+        self.data.iter().for_each(|op| self.session.complete_data(op, how));
     }
 
     /// Writes a wait for an op that the job has found complete, unless it has had one.
     pub fn found_complete(&self) {
         if !self.awaited.load(Relaxed) {
+            self.complete(Completion::Poll);
             self.session.enter_wait([self], WaitMode { blocks: true, ..WaitMode::default() }).leave(false);
         }
     }
@@ -188,8 +197,9 @@ impl Call {
                 _ => self.leave_otherwise(failed, ran_on, events.unwrap_or_default()),
             }
             let What::Op(ticket) = &self.what else { return None };
+            let data = session.data.is_some().then(|| leave_data(session, ticket, failed, has_work)).flatten();
             LIBRARY_STREAM.with(|it| it.set(ran_on.filter(|&it| ticket.stream.is_some_and(|own| own.handle != it))));
-            (has_work || KEEPS_LAST_OP.get()).then(|| hand_out(session, ticket, failed))?
+            (has_work || KEEPS_LAST_OP.get()).then(|| hand_out(session, ticket, failed, data))?
         })
     }
 
@@ -214,9 +224,22 @@ impl Call {
     }
 }
 
+/// A sync op of `nccl2` has a `Work`, and runs on the caller's stream all the same.
+#[cold]
+fn leave_data(session: &Session, ticket: &Ticket, failed: bool, has_work: bool) -> Option<Arc<InFlight>> {
+    let recorder = &session.recorder;
+    let is_on_stream = !ticket.is_async() && !recorder.runs_on_host(ticket) && !recorder.shows_op_stream(ticket);
+    session.leave_data(ticket, failed, has_work && !is_on_stream, true)
+}
+
 #[inline(never)]
-fn hand_out(session: &'static Session, ticket: &Ticket, failed: bool) -> Option<Arc<Handle>> {
-    let handle = (!failed).then(|| Handle::new(session, *ticket));
+fn hand_out(
+    session: &'static Session,
+    ticket: &Ticket,
+    failed: bool,
+    data: Option<Arc<InFlight>>,
+) -> Option<Arc<Handle>> {
+    let handle = (!failed).then(|| Handle::new(session, *ticket, data));
     if KEEPS_LAST_OP.get() {
         LAST_OP.set(handle.clone());
     }
@@ -236,7 +259,7 @@ impl Session {
     /// Whether an op that is issued now may be [entered again](Self::enter_again).
     #[inline]
     pub fn may_repeat(&self) -> bool {
-        self.recorder.follows_by_library() && !in_custom_op()
+        self.recorder.follows_by_library() && !in_custom_op() && self.data.is_none()
     }
 
     /// Enters a call of the op `form`, unless it communicates nothing or is part of a custom op. `hash` is that by
@@ -252,7 +275,8 @@ impl Session {
         if in_custom_op() {
             return None;
         }
-        let (pg_id, device) = match form.location(arguments)? {
+        let location = form.location(arguments)?;
+        let (pg_id, device) = match location {
             Location::Host => (route.host?, None),
             Location::Cuda(index) => (route.device?, Some(index)),
             Location::Other(index) => (route.device.inspect(|_| self.use_other_device(index))?, None),
@@ -270,10 +294,12 @@ impl Session {
             self.recorder.mark_unseen(Unseen::Ops);
             return None;
         }
+        let members = self.members(pg_id, &ops, location, caller, || form.tensors(arguments, ops.len()));
         let mut repeat = None;
         let ticket = self.recorder.enter_op_to_repeat(pg_id, caller, &mut ops, hash.map(|_| &mut repeat));
         hash.zip(repeat).into_iter().for_each(|(hash, repeat)| repeats::remember(hash, repeat));
         OPS.with_borrow_mut(|kept| std::mem::swap(kept, &mut ops));
+        ticket.zip(members).into_iter().for_each(|(ticket, members)| self.enter_data(ticket, members, true));
         Some(Call::new(self, caller.thread, What::Op(ticket?)))
     }
 

@@ -4,6 +4,8 @@
 
 use commtrace_schemas::{Dtype, Op, OpKind, Rank, ReduceOp};
 
+use crate::data::{Held, Tensors};
+
 /// An argument of an op. Each method gives `None` for a value of another type.
 pub trait Value: Sized {
     fn tensor(&self) -> Option<Tensor>;
@@ -15,6 +17,8 @@ pub trait Value: Sized {
     fn flag(&self) -> Option<bool>;
     /// A `c10d::ReduceOp`'s number.
     fn reduce_op(&self) -> Option<u8>;
+    /// A tensor, for later.
+    fn hold(&self) -> Option<Box<dyn Held>>;
 }
 
 #[derive(Clone, Copy)]
@@ -25,7 +29,7 @@ pub struct Tensor {
     pub address: Option<u64>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Location {
     Host,
     /// NVIDIA's or AMD's, by its index.
@@ -196,6 +200,25 @@ impl Form {
             }
         }
         Some(())
+    }
+
+    /// The input and the output of each of the ops that [`Self::describe`] gives.
+    pub fn tensors<V: Value>(&self, arguments: &[V], ops: usize) -> Vec<[Tensors; 2]> {
+        fn all(value: &impl Value) -> Option<Tensors> {
+            value.items().map_or_else(|| Some(vec![value.hold()?]), |items| items.map(|item| item.hold()).collect())
+        }
+        let [input, output] = [self.input, self.output].map(|at| arguments.get(at?));
+        let nth = |list: Option<&V>, index: usize| list?.items()?.nth(index);
+        let sides = |index: usize| match self.shape {
+            Shape::Empty => [None, None],
+            Shape::One => [input, output].map(|side| all(side?)),
+            Shape::Each => [input, output].map(|side| all(&nth(side, index)?)),
+            Shape::EachByRank => {
+                let column = || output?.items()?.map(|of_rank| nth(Some(&of_rank), index)?.hold()).collect();
+                [nth(input, index).and_then(|tensor| all(&tensor)), column()]
+            }
+        };
+        (0..ops).map(|index| sides(index).map(Option::unwrap_or_default)).collect()
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod api;
 mod call;
+mod data;
 mod direct;
 mod forms;
 mod handled;
@@ -30,6 +31,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::api::custom::{CustomCall, enter_custom_op, enter_custom_wait, enter_unrecorded, in_custom_op};
+    #[pymodule_export]
+    use crate::api::data::{parameters, updated};
     #[pymodule_export]
     use crate::api::endings::{
         creation_failed, dying, exit, finish, has_issued_ops, intercept_signal, suspect, thread_ended, wind_down,

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Handle;
+use crate::data::Data;
 use crate::handled::Handled;
 use crate::interruptions::{interrupts, raise_later};
 use crate::routes::Routes;
@@ -38,10 +39,20 @@ pub struct Session {
     /// By name or description.
     pub idle_groups: Vec<String>,
     pub routes: Routes,
+    /// Only if ops' data is recorded.
+    pub data: Option<Data>,
     /// By the address of a C++ `Work`.
     pub works: BriefLock<FxHashMap<usize, Arc<Handle>>>,
     device: AtomicU32,
     other_device: Once,
+}
+
+/// What the user and the job have set, of the session's fields.
+pub struct SessionOptions {
+    pub device_kind: String,
+    pub blocking_wait: bool,
+    pub idle_groups: Vec<String>,
+    pub keeps_data: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,9 +68,7 @@ impl Session {
         stacks: Stacks,
         handled: Option<Handled>,
         adapter: Py<PyAny>,
-        device_kind: String,
-        blocking_wait: bool,
-        idle_groups: Vec<String>,
+        SessionOptions { device_kind, blocking_wait, idle_groups, keeps_data }: SessionOptions,
     ) {
         recorder.end_with_process();
         let (routes, works) = (Routes::new(), BriefLock::default());
@@ -73,6 +82,7 @@ impl Session {
             blocking_wait,
             idle_groups,
             routes,
+            data: keeps_data.then(Data::default),
             works,
             device,
             other_device,

@@ -11,6 +11,7 @@ pub mod idle;
 mod intervals;
 pub mod kinds;
 pub mod minimize;
+mod origin;
 mod quantile;
 pub mod replay;
 pub mod soak;

@@ -30,6 +30,10 @@ impl<'a> Symptom<'a> {
 
 /// Shrinks a job around its first finding. There is nothing to do if it has none, or was only interrupted.
 pub fn minimize(job: &Job, options: &CheckOptions) -> Option<Minimized> {
+    // Values are judged over whole runs, and would mislead in what is left of one.
+    let mut without_values = job.has_values().then(|| job.clone());
+    without_values.iter_mut().flat_map(|job| &mut job.ranks).for_each(|it| it.data_mut().values = Default::default());
+    let job = without_values.as_ref().unwrap_or(job);
     let (original, completes) = check_briefly(job, options, |_| true);
     let first = original.first().filter(|finding| finding.kind != Kind::Interrupted)?;
     let is_alike = |findings: &[Finding]| {

@@ -71,7 +71,9 @@ fn conclusive_tail(stored: &Trace, options: &CheckOptions, mut ops: u64) -> Opti
         return None;
     }
     loop {
-        let tail = tail_if_long(stored, ops).filter(|tail| !tail.job.finished())?;
+        // No digest vouches for the values before a tail.
+        let is_enough = |tail: &Part| !(tail.job.finished() || options.data && tail.job.has_values());
+        let tail = tail_if_long(stored, ops).filter(is_enough)?;
         if tail.left_out.as_ref().is_some_and(|left_out| left_out.is_settled) {
             let checked = check_part(tail, options, true);
             if is_conclusive(&checked) {

@@ -27,8 +27,8 @@ pub use ids::{CallId, CommId, LaneId, LaunchId, MarkId, MatchedOpId, OpId, Queue
 pub use job::custom;
 pub use job::{
     Action, Addresses, Call, Calls, Completion, Creations, Cut, GraphRun, Hardware, History, HostSpanRow, HostSpans,
-    Idle, Issue, Job, Kept, Link, Moment, Ops, RankBuilder, RankData, Return, Seen, Segment, Splice, StepClass,
-    StepKind, StepMark, StepRange, StepWork, Table, WaitCall, distinct_creations,
+    Idle, Issue, Job, Kept, Link, Moment, OpValues, Ops, RankBuilder, RankData, Return, Seen, Segment, Splice,
+    StepClass, StepKind, StepMark, StepRange, StepWork, Table, UpdateValues, Values, WaitCall, distinct_creations,
 };
 pub use matching::{MatchedOp, MatchedOps, Participant, Sequence, Split};
 pub use program::{Comm, CommKind, Instr, Launch, Line, Options, Part, Plan, Program, Skip};

@@ -97,7 +97,7 @@ fn parse_any(line: &[u8], mut on_unknown: impl FnMut(String)) -> Result<(Common,
     Ok((common, record.map_err(|error| format!("{place:?}: {error}"))?))
 }
 
-/// Turns `1024.0`, as a script's division writes it, into `1024`. No field has a fraction.
+/// Turns `1024.0`, as a script's division writes it, into `1024`.
 fn make_whole(value: &mut Value) {
     const EXACT_BELOW: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     if let Value::Array(items) = value {

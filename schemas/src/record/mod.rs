@@ -2,12 +2,14 @@
 
 mod calls;
 mod context;
+mod data;
 mod hardware;
 mod outcomes;
 mod samples;
 
 pub use calls::*;
 pub use context::*;
+pub use data::*;
 pub use hardware::*;
 pub use outcomes::*;
 pub use samples::*;
@@ -111,6 +113,9 @@ record_types! {
     52 "gpu_clocks" GpuClocks,
     53 "links" Links,
     54 "health" Health,
+    55 "data" Data,
+    56 "update" Update,
+    57 "parameters" Parameters,
 }
 
 fn write_array<S: Serializer>(code: u8, dt: Option<i64>, fields: &impl Fields, to: S) -> Result<S::Ok, S::Error> {
@@ -167,6 +172,7 @@ impl Record {
             Self::GraphCapture(call) => Some(&mut call.stack),
             Self::GraphLaunch(call) => Some(&mut call.stack),
             Self::HostSync(call) => Some(&mut call.stack),
+            Self::Update(update) => Some(&mut update.stack),
             _ => None,
         }
     }
@@ -175,7 +181,9 @@ impl Record {
     pub fn for_each_pg_id(&mut self, mut visit: impl FnMut(&mut PgId)) {
         match self {
             Self::Group(group) => std::iter::once(&mut group.pg_id).chain(&mut group.parent).for_each(visit),
-            Self::Op(Op { key, .. }) | Self::Source(Source { key, .. }) => visit(&mut key.pg_id),
+            Self::Op(Op { key, .. }) | Self::Source(Source { key, .. }) | Self::Data(Data { key, .. }) => {
+                visit(&mut key.pg_id)
+            }
             Self::Wait(Wait { key, .. }) | Self::Waited(Waited { key, .. }) | Self::Done(Done { key, .. }) => {
                 key.iter_mut().for_each(|key| visit(&mut key.pg_id));
             }

@@ -2,13 +2,14 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::{self, CUcontext, CUevent_flags, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
 
 use super::cuda_graph::CudaGraph;
-use super::{Driver, Event, GraphCopy, Stream};
+use super::{Driver, Event, Fence, GraphCopy, Stream};
 use crate::SyncTarget;
 
 pub struct Cuda {
@@ -196,5 +197,30 @@ impl Driver for Cuda {
         };
         // A thread that has not used the device yet has no context. The job's own call will bind one.
         matches!(result, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_INVALID_CONTEXT)
+    }
+
+    fn run_in(&self, device: u32, body: &mut dyn FnMut() -> Result<(), String>) -> Result<(), String> {
+        let result = self.on_device(device).and_then(|context| context.run(|| Some(body())));
+        result.unwrap_or_else(|| Err(format!("GPU {device} cannot be opened")))
+    }
+
+    fn fence(&self, stream: Stream) -> Option<Arc<dyn Fence>> {
+        Some(Arc::new(CudaFence(self.on_device(stream.device)?, self.mark(stream, None, false)?)))
+    }
+}
+
+struct CudaFence(Context, Event);
+
+impl Fence for CudaFence {
+    fn hold(&self, stream: usize) {
+        // SAFETY: the event is this value's, and the stream is live, as `load` requires.
+        self.0.run(|| ok(unsafe { sys::cuStreamWaitEvent(stream as _, self.1.0 as _, 0) }));
+    }
+}
+
+impl Drop for CudaFence {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has the event. The driver frees one that is pending when it is reached.
+        self.0.run(|| ok(unsafe { sys::cuEventDestroy_v2(self.1.0 as _) }));
     }
 }

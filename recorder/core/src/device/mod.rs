@@ -19,6 +19,8 @@ pub use network::{Connection, Connections, Counters};
 pub use twin::Twin;
 pub(crate) use twin::{Probe, Probes, Turn};
 
+use std::sync::Arc;
+
 use crate::SyncTarget;
 
 /// A stream, by the driver's handle. Handle 0 is the device's default stream.
@@ -57,6 +59,19 @@ pub trait Driver: Send + Sync {
     fn used_memory(&self, device: u32) -> Option<u64>;
     /// Blocks until `target` has completed, and says whether it did so without an error.
     fn synchronize(&self, target: SyncTarget) -> bool;
+    /// Runs calls of CUDA's driver in a device's context, where they disturb no capture.
+    fn run_in(&self, _device: u32, _body: &mut dyn FnMut() -> Result<(), String>) -> Result<(), String> {
+        Err("its driver is not CUDA's".to_owned())
+    }
+    /// The end of a stream's queue, also in a capture.
+    fn fence(&self, _stream: Stream) -> Option<Arc<dyn Fence>> {
+        None
+    }
+}
+
+/// A point in a stream that others can be made to wait for.
+pub trait Fence: Send + Sync {
+    fn hold(&self, stream: usize);
 }
 
 /// What [`Driver::copy_graph`] gives. No method disturbs a capture.

@@ -60,6 +60,7 @@ impl Recorder {
                 self.state().markers.held -= reached.len();
                 reached.clear();
             }
+            self.collect_fingerprints();
             // Only times get worse for waiting, and each poll gets in the way of the job's own calls.
             let is_due = || {
                 self.markers.is_awaited.swap(false, Relaxed)
@@ -76,12 +77,19 @@ impl Recorder {
     pub fn flush_device(&self, has_failed: bool) {
         let patience = if has_failed { PATIENCE_AFTER_FAILURE } else { PATIENCE };
         let (deadline, markers) = (Instant::now() + patience, &self.markers);
-        let is_waiting = || markers.in_use.load(Relaxed) && self.is_active() && !self.state().markers.all_read();
+        let is_waiting = || markers.in_use.load(Relaxed) && self.is_active() && !self.is_device_read();
         while is_waiting() && Instant::now() < deadline {
             markers.is_awaited.store(true, Relaxed);
             std::thread::sleep(POLL / 4);
         }
         markers.in_use.store(false, Relaxed);
+    }
+
+    /// Whether all is written that the device has been asked for.
+    pub(crate) fn is_device_read(&self) -> bool {
+        // A graph's kernels have reported by the time that its marker is reached.
+        let has_markers = !self.state().markers.all_read();
+        !self.collect_fingerprints() && !has_markers
     }
 
     /// Takes off the markers that a stream has reached, each with whether the driver could say so.

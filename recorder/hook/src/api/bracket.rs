@@ -6,13 +6,15 @@
 //! None of this is Python. That would give the job's signal handlers a turn in the middle of the pass, and one that
 //! raised there would leave DDP unable to take another step.
 
-use std::sync::OnceLock;
+use std::cell::RefCell;
+use std::sync::{Arc, OnceLock};
 
 use commtrace_recorder::WaitMode;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use super::record;
+use crate::data::{Completion, InFlight};
 use crate::interruptions::Interruptible;
 use crate::session::{JobThread, Session};
 
@@ -24,6 +26,11 @@ struct Engine {
 }
 
 static ENGINE: OnceLock<Engine> = OnceLock::new();
+
+thread_local! {
+    /// The ops in the bracket that this thread is in, whose outputs are read when it is left.
+    static UNREAD: RefCell<Vec<Arc<InFlight>>> = const { RefCell::new(Vec::new()) };
+}
 
 #[pyfunction]
 pub fn use_autograd_engine(py: Python<'_>, queue_callback: Py<PyAny>, on_error: Py<PyAny>) -> PyResult<()> {
@@ -59,6 +66,9 @@ fn enter(py: Python<'_>) {
             let mode = WaitMode { blocks: false, by_future: true, follows_wait: index > 0 };
             session.recorder.enter_wait(ticket, caller, mode);
         }
+        if session.data.is_some() {
+            UNREAD.set(session.take_from_backward(Some(&Vec::from_iter(tickets.iter().map(|ticket| ticket.key)))));
+        }
         queue(py, |engine| &engine.leave);
         Some(())
     });
@@ -66,5 +76,8 @@ fn enter(py: Python<'_>) {
 
 #[pyfunction]
 fn leave() {
-    record(|session| session.recorder.leave(session.thread().id, false));
+    record(|session| {
+        session.recorder.leave(session.thread().id, false);
+        UNREAD.take().iter().for_each(|op| session.complete_data(op, Completion::Future));
+    });
 }

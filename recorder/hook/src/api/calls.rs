@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use super::custom::in_custom_op;
 use super::{bracket, record};
 use crate::call::{self, What};
+use crate::data::{Completion, InFlight};
 use crate::forms;
 use crate::interruptions::Interruptible;
 use crate::session::{JobThread, Session, current_stream};
@@ -83,8 +84,12 @@ impl Handle {
         });
     }
 
-    fn take_future(&self) {
-        self.record(call::Handle::take_future);
+    fn take_future(&self, by_library: bool) {
+        self.record(|handle| handle.take_future(by_library));
+    }
+
+    fn future_completed(&self) {
+        self.record(|handle| handle.complete(Completion::Future));
     }
 
     fn found_complete(&self) {
@@ -101,10 +106,12 @@ impl Handle {
 pub struct Call {
     entered: Option<call::Call>,
     handle: Option<Arc<call::Handle>>,
+    /// The ops that are complete once it is left.
+    completes: Vec<(Arc<InFlight>, Completion)>,
 }
 
 fn enter(body: impl FnOnce(&'static Session) -> Option<call::Call>) -> Call {
-    Call { entered: Session::with(body), handle: None }
+    Call { entered: Session::with(body), handle: None, completes: Vec::new() }
 }
 
 #[pymethods]
@@ -119,6 +126,9 @@ impl Call {
 
     fn leave(&mut self, failed: bool) {
         self.handle = self.entered.take().and_then(|mut call| call.leave(failed));
+        for (op, how) in std::mem::take(&mut self.completes).into_iter().filter(|_| !failed) {
+            record(|session| session.complete_data(&op, how));
+        }
     }
 
     #[getter]
@@ -143,12 +153,15 @@ pub fn enter_op(form: &Form, group: usize, arguments: Vec<Bound<'_, PyAny>>) -> 
 }
 
 #[pyfunction]
-#[pyo3(signature = (handles, *, blocks = false, by_future = false))]
-pub fn enter_wait(handles: Vec<Bound<'_, Handle>>, blocks: bool, by_future: bool) -> Call {
+#[pyo3(signature = (handles, *, blocks = false, by_future = false, is_guessed = false))]
+pub fn enter_wait(handles: Vec<Bound<'_, Handle>>, blocks: bool, by_future: bool, is_guessed: bool) -> Call {
     let (is_empty, handles) = (handles.is_empty(), handles.iter().map(|handle| &*handle.get().0));
-    enter(|session| {
-        (!is_empty).then(|| session.enter_wait(handles, WaitMode { blocks, by_future, follows_wait: false }))
-    })
+    let how = if by_future { Completion::Future } else { Completion::Wait };
+    let is_read =
+        |handle: &&call::Handle| !is_guessed && Session::latest().is_some_and(|it| std::ptr::eq(it, handle.session));
+    let completes = handles.clone().filter(is_read).filter_map(|handle| Some((handle.data.clone()?, how))).collect();
+    let mode = WaitMode { blocks, by_future, follows_wait: false };
+    Call { completes, ..enter(|session| (!is_empty).then(|| session.enter_wait(handles, mode))) }
 }
 
 #[pyfunction]
@@ -222,6 +235,8 @@ pub fn leave_backward(failed: bool) {
         let JobThread { id, is_worker } = session.thread();
         if session.recorder.leave_backward(id, is_worker, failed) {
             bracket::request();
+        } else if failed {
+            session.take_from_backward(None);
         }
     });
 }

@@ -1,13 +1,17 @@
 //! Ops that a library declares itself. What it asks of torch inside one, or inside a wait for one, is part of that op.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use commtrace_recorder::{Ticket, WaitMode};
 use commtrace_schemas::{Dtype, Op, OpKind, PgId, Rank, ReduceOp, ThreadId};
 use pyo3::prelude::*;
 
 use super::calls::Handle;
+use super::{record, values};
 use crate::call::{self, What};
+use crate::data::{Completion, InFlight, Tensors};
+use crate::forms::{Location, Value};
 use crate::session::Session;
 
 thread_local!(static COVERED: Cell<bool> = const { Cell::new(false) });
@@ -55,11 +59,13 @@ pub struct CustomCall {
     /// With whether the thread was covered before.
     entered: Option<(call::Call, bool)>,
     op: Option<(&'static Session, ThreadId, Ticket)>,
+    /// The op that is complete once it is left.
+    completes: Option<Arc<InFlight>>,
 }
 
 impl CustomCall {
     fn new(call: call::Call, op: Option<(&'static Session, ThreadId, Ticket)>) -> Self {
-        Self { entered: Some((call, COVERED.replace(true))), op }
+        Self { entered: Some((call, COVERED.replace(true))), op, completes: None }
     }
 }
 
@@ -74,10 +80,15 @@ impl CustomCall {
         let handle = self.op.take().and_then(|(session, thread, mut ticket)| {
             Session::with(|now| {
                 std::ptr::eq(now, session).then(|| session.recorder.leave_op(thread, &mut ticket, stream, failed))?;
-                (!failed).then(|| Handle(call::Handle::new(session, ticket)))
+                let data =
+                    session.data.as_ref().and_then(|_| session.leave_data(&ticket, failed, ticket.is_async(), false));
+                (!failed).then(|| Handle(call::Handle::new(session, ticket, data)))
             })
         });
         call.leave(failed);
+        if let Some(op) = self.completes.take().filter(|_| !failed) {
+            record(|session| session.complete_data(&op, Completion::Wait));
+        }
         handle
     }
 }
@@ -88,9 +99,14 @@ impl Drop for CustomCall {
     }
 }
 
-/// `device` is an index, and whether it is a CUDA device's.
+/// `device` is an index, and whether it is a CUDA device's. `tensors` are the input and the output.
 #[pyfunction]
-pub fn enter_custom_op(pg_id: u32, device: Option<(u32, bool)>, declaration: Declaration) -> Option<CustomCall> {
+pub fn enter_custom_op(
+    pg_id: u32,
+    device: Option<(u32, bool)>,
+    declaration: Declaration,
+    tensors: [Option<Bound<'_, PyAny>>; 2],
+) -> Option<CustomCall> {
     Session::with(|session| {
         match device {
             Some((index, true)) => session.use_device(index),
@@ -99,10 +115,33 @@ pub fn enter_custom_op(pg_id: u32, device: Option<(u32, bool)>, declaration: Dec
         }
         let caller = session.caller(device.and_then(|(index, is_cuda)| is_cuda.then_some(index)));
         session.note_handled(caller.thread);
-        let ticket = session.recorder.enter_op(PgId(pg_id), caller, &mut vec![declaration.into()])?;
+        let mut ops = vec![Op::from(declaration)];
+        let location =
+            device.map_or(
+                Location::Host,
+                |(index, is_cuda)| {
+                    if is_cuda { Location::Cuda(index) } else { Location::Other(index) }
+                },
+            );
+        let sides = || {
+            let ([input, output], op) = (&tensors, &ops[0]);
+            vec![
+                [(input, op.in_count), (output, op.out_count)]
+                    .map(|(it, count)| side(it, op, count, location).unwrap_or_default()),
+            ]
+        };
+        let members = session.members(PgId(pg_id), &ops, location, caller, sides);
+        let ticket = session.recorder.enter_op(PgId(pg_id), caller, &mut ops)?;
+        members.into_iter().for_each(|members| session.enter_data(ticket, members, false));
         let call = call::Call::new(session, caller.thread, What::Other);
         Some(CustomCall::new(call, Some((session, caller.thread, ticket))))
     })
+}
+
+/// As much of a tensor as was declared, if it is where the op runs. The rest may be room to spare.
+fn side(tensor: &Option<Bound<'_, PyAny>>, op: &Op, count: Option<u64>, location: Location) -> Option<Tensors> {
+    let tensor = tensor.as_ref().filter(|tensor| tensor.location() == Some(location))?;
+    Some(vec![values::hold(tensor, Some(count?.checked_mul(op.dtype.size()?)?))?])
 }
 
 /// Enters a call whose ops are left out of the trace. A group that is created in it is not, and returns with it.
@@ -120,6 +159,8 @@ pub fn enter_custom_wait(handle: &Handle, blocks: bool) -> Option<CustomCall> {
         let caller = session.caller(ticket.stream.map(|stream| stream.device));
         session.recorder.enter_wait(&ticket, caller, WaitMode { blocks, ..WaitMode::default() });
         let unmarked = (is_first && ticket.needs_marker).then_some((ticket, caller.stream));
-        Some(CustomCall::new(call::Call::new(session, caller.thread, What::Wait(unmarked)), None))
+        let mut call = CustomCall::new(call::Call::new(session, caller.thread, What::Wait(unmarked)), None);
+        call.completes = handle.data.clone();
+        Some(call)
     })
 }

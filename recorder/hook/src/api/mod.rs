@@ -4,6 +4,7 @@ pub mod abi;
 pub mod bracket;
 pub mod calls;
 pub mod custom;
+pub mod data;
 pub mod endings;
 pub mod graphs;
 pub mod hangs;

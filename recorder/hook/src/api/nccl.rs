@@ -5,8 +5,9 @@
 
 use std::cell::{Cell, RefCell};
 
+use commtrace_kernels::View;
 use commtrace_recorder::device::Stream;
-use commtrace_recorder::{BatchKind, Caller};
+use commtrace_recorder::{BatchKind, Caller, Ticket};
 use commtrace_schemas::{Dtype, Op, OpKind, PgId, Rank, ReduceOp};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -15,6 +16,8 @@ use pyo3::types::{PyInt, PyTuple};
 
 use super::custom::in_custom_op;
 use crate::call::{Call, What};
+use crate::data::Held;
+use crate::forms::Location;
 use crate::session::Session;
 
 /// By their numbers in nccl.h.
@@ -89,7 +92,7 @@ impl NcclFunction {
             let (pg_id, caller) = (PgId(pg_id), Caller { stream, ..session.caller(None) });
             session.note_handled(caller.thread);
             let what = if DEPTH.get() == 0 {
-                What::Op(session.recorder.enter_op(pg_id, caller, &mut vec![op])?)
+                What::Op(enter_op(session, pg_id, (op, caller))?)
             } else {
                 queue(session, pg_id, (op, caller));
                 What::Hidden
@@ -156,17 +159,36 @@ fn queue(session: &'static Session, pg_id: PgId, member: (Op, Caller)) {
     });
 }
 
+fn enter_op(session: &Session, pg_id: PgId, (op, caller): (Op, Caller)) -> Option<Ticket> {
+    let (location, mut ops) = (Location::Cuda(caller.stream?.device), vec![op]);
+    let side = |address: Option<u64>, count: Option<u64>| {
+        let view = View::flat(address?, ops[0].dtype, count.filter(|&count| count > 0)?)?;
+        Some(vec![Box::new(view) as Box<dyn Held>])
+    };
+    let Op { in_addr, out_addr, in_count, out_count, .. } = ops[0];
+    let sides =
+        || vec![[side(in_addr, in_count), side(out_addr.or(in_addr), out_count)].map(Option::unwrap_or_default)];
+    let members = session.members(pg_id, &ops, location, caller, sides);
+    let ticket = session.recorder.enter_op(pg_id, caller, &mut ops)?;
+    members.into_iter().for_each(|members| session.enter_data(ticket, members, false));
+    Some(ticket)
+}
+
 impl Batch {
     fn enter(self) -> Option<Call> {
         let Self { session, pg_id, mut members } = self;
         let (recorder, thread) = (&session.recorder, members[0].1.thread);
         if members.len() == 1 {
-            let (op, caller) = members.pop()?;
-            return Some(Call::new(session, thread, What::Op(recorder.enter_op(pg_id, caller, &mut vec![op])?)));
+            return Some(Call::new(session, thread, What::Op(enter_op(session, pg_id, members.pop()?)?)));
         }
         recorder.open_batch(pg_id, thread, BatchKind::Block);
+        // The outputs are read on the last member's stream, so a batch on several streams has no data.
+        let is_on_one_stream = members.iter().all(|(_, caller)| caller.stream == members[0].1.stream);
         for (op, caller) in members {
-            recorder.enter_op(pg_id, caller, &mut vec![op]);
+            match is_on_one_stream {
+                true => enter_op(session, pg_id, (op, caller)),
+                false => recorder.enter_op(pg_id, caller, &mut vec![op]),
+            };
         }
         session.launch_block(pg_id)
     }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use super::record;
 use crate::handled::Handled;
 use crate::routes::Route;
-use crate::session::Session;
+use crate::session::{Session, SessionOptions};
 use crate::stacks::Stacks;
 
 #[derive(FromPyObject)]
@@ -31,6 +31,7 @@ pub struct Options {
     blocking_wait: bool,
     idle_groups: Vec<String>,
     timing: String,
+    data: bool,
 }
 
 pub(super) fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
@@ -93,14 +94,13 @@ pub fn start(py: Python<'_>, options: Options, adapter: Py<PyAny>) {
     if stacks.needs_gil() {
         recorder.note("this Python's frames cannot be read without the GIL, so a stall that holds it has no stacks");
     }
+    let Options { device_kind, blocking_wait, idle_groups, data: keeps_data, .. } = options;
     Session::begin(
         recorder,
         stacks,
         Handled::of(py),
         adapter,
-        options.device_kind,
-        options.blocking_wait,
-        options.idle_groups,
+        SessionOptions { device_kind, blocking_wait, idle_groups, keeps_data },
     );
 }
 

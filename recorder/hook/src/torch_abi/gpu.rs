@@ -106,17 +106,27 @@ fn with_session(device_type: i8, body: impl FnOnce(&'static Session)) {
     Session::with(|session| (device_type == CUDA && session.on_job_thread()).then(|| body(session)));
 }
 
+#[inline]
+fn with_data(body: impl FnOnce(&'static Session)) {
+    // Also once the recording has stopped, a capture needs its fences to join NCCL's stream again.
+    if let Some(session) = Session::latest().filter(|session| session.data.is_some()) {
+        session.recorder.contain(|| body(session));
+    }
+}
+
 #[unsafe(link_section = ".text.hot")]
 extern "C-unwind" fn ignore(_: usize, _: i8, _: usize, _: usize) {}
 
 #[unsafe(link_section = ".text.hot")]
 extern "C-unwind" fn event_recorded(_: usize, device_type: i8, event: usize, stream: usize) {
+    with_data(|session| session.event_changed(event, Some(stream)));
     if device_type == CUDA && !call::library_recorded(event, stream) {
         with_session(device_type, |session| session.recorder.record_event(event, stream, session.thread_in_lane()));
     }
 }
 
 extern "C-unwind" fn event_awaited(_: usize, device_type: i8, event: usize, stream: usize) {
+    with_data(|session| session.event_awaited(event, stream));
     if !call::is_inside() {
         with_session(device_type, |session| {
             let (mut before, thread) = (BEFORE_WAIT.take(), session.thread_in_lane());
@@ -128,6 +138,7 @@ extern "C-unwind" fn event_awaited(_: usize, device_type: i8, event: usize, stre
 
 #[unsafe(link_section = ".text.hot")]
 extern "C-unwind" fn event_deleted(_: usize, _: i8, event: usize, _: usize) {
+    with_data(|session| session.event_changed(event, None));
     if !call::is_futures_event(event) {
         crate::api::record(|session| session.recorder.delete_event(event));
     }

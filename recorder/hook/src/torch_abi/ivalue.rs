@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use super::returned::Returned;
 use super::symbol;
+use crate::data::Held;
 use crate::forms::{Location, Tensor, Value};
 use crate::stacks::mix;
 
@@ -152,8 +153,13 @@ impl IValue {
         Some(())
     }
 
+    /// Stands for an `at::Tensor` for as long as that lives.
+    pub(super) fn of_tensor(implementation: usize) -> Self {
+        Self { payload: implementation, tag: tag::TENSOR }
+    }
+
     #[inline]
-    fn sizes(&self) -> Option<&[u64]> {
+    pub(super) fn sizes(&self) -> Option<&[u64]> {
         let dim = usize::try_from(self.property(|api| api.dim)?).ok()?;
         let sizes = self.property(|api| api.sizes).filter(|&address| address != 0)?;
         // SAFETY: the tensor, which is alive, holds a size for each of its dimensions there.
@@ -209,6 +215,12 @@ impl Value for IValue {
     fn reduce_op(&self) -> Option<u8> {
         // SAFETY: the schema says that this is a `ReduceOp`, whose layout the self-test has shown.
         Some(unsafe { *((self.custom_class()? + offset::REDUCE_OP) as *const u8) })
+    }
+
+    fn hold(&self) -> Option<Box<dyn Held>> {
+        self.pointer(tag::TENSOR)?;
+        // SAFETY: an `IValue` with this tag starts with an `at::Tensor`.
+        unsafe { super::held::hold(std::ptr::from_ref(self).cast()) }
     }
 }
 

@@ -5,7 +5,7 @@
 //!
 //! - [`kernel`] registers a boxed kernel on each `c10d::` op at the `BackendSelect` key. That is below autograd and
 //!   every Python mode, and above the backends, so it sees each op once, whoever issues it.
-//! - [`ivalue`] reads that kernel's arguments.
+//! - [`ivalue`] reads that kernel's arguments, and [`held`] keeps a tensor of them for `record --data`.
 //! - [`work`] points each `Work` that an op returns at a copy of its vtable, in which the ways to wait are ours.
 //!   [`work_class`] first checks each class, by what [`loaded`] can read of it without a crash.
 //! - [`returned`] is how a C++ function returns a smart pointer, in which alone x86-64 and aarch64 differ.
@@ -17,6 +17,7 @@
 //! and why a foreign call is never made inside `Session::with`, where Rust would abort on catching one.
 
 pub mod gpu;
+mod held;
 mod ivalue;
 pub mod kernel;
 mod loaded;

@@ -11,6 +11,7 @@ use commtrace_schemas::{Rank, Unseen};
 use super::returned::{Returned, as_method};
 use super::work_class::{Base, SLOTS, Table};
 use crate::call::Handle;
+use crate::data::Completion;
 use crate::session::Session;
 
 const DELETING_DESTRUCTOR: usize = 1;
@@ -51,7 +52,9 @@ pub unsafe fn adopt(work: usize, handle: Arc<Handle>) {
     let vtable = unsafe { &*(work as *const AtomicUsize) };
     match &class_of(vtable.load(Acquire) as *const usize).copy {
         Ok(copy) => {
-            handle.session.works.lock().insert(work, handle);
+            // A handle may hold tensors, and letting go of one can take the GIL.
+            let replaced = handle.session.works.lock().insert(work, handle);
+            drop(replaced);
             // The backend's threads may be calling through it, and find the same behaviour on either side of this.
             vtable.store(copy.slots.as_ptr() as usize, Release);
         }
@@ -120,15 +123,19 @@ fn with_handle(work: usize, body: impl FnOnce(&Handle)) {
 unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
     let mode = WaitMode { blocks: timeout_ms != 0, ..WaitMode::default() };
     let entered = for_job(|session| {
-        let (ticket, is_first) = session.works.lock().get(&work).map(|handle| (handle.ticket, handle.note_wait()))?;
+        let (ticket, is_first, data) =
+            session.works.lock().get(&work).map(|handle| (handle.ticket, handle.note_wait(), handle.data.clone()))?;
         let learns_source = (is_first && ticket.from_any_source).then_some((session, ticket));
-        Some((session.enter_wait_for([(&ticket, is_first)], mode), learns_source))
+        Some((session.enter_wait_for([(&ticket, is_first)], mode), learns_source, data))
     });
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type.
     let completed =
         unsafe { original::<extern "C-unwind" fn(usize, i64) -> bool>(work, BASE.wait().wait) }(work, timeout_ms);
-    if let Some((mut call, learns_source)) = entered {
+    if let Some((mut call, learns_source, data)) = entered {
         call.leave(!completed);
+        if let Some(op) = data.filter(|_| completed) {
+            crate::api::record(|session| session.complete_data(&op, Completion::Wait));
+        }
         if let Some((session, ticket)) = learns_source.filter(|_| completed) {
             // SAFETY: as above. A receive from any source has a sender once it has completed.
             let sender = unsafe { original::<extern "C-unwind" fn(usize) -> i32>(work, BASE.wait().source_rank) }(work);
@@ -139,7 +146,7 @@ unsafe extern "C-unwind" fn wait(work: usize, timeout_ms: i64) -> bool {
 }
 
 unsafe extern "C-unwind" fn get_future(result: *mut *mut c_void, work: usize) -> *mut *mut c_void {
-    with_handle(work, Handle::take_future);
+    with_handle(work, |handle| handle.take_future(true));
     let _call = for_job(|session| Some(session.enter_get_future()));
     // SAFETY: this is called through an adopted object's vtable, in place of a function of the same type, whose
     // caller has room for the pointer to a future.

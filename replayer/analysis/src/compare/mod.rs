@@ -8,6 +8,7 @@ mod by_kind;
 mod causes;
 mod change;
 mod classes;
+pub mod data;
 mod figures;
 mod fitness;
 mod gates;

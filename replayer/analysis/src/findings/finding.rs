@@ -24,6 +24,9 @@ pub enum Kind {
     RankDied,
     RankStalled,
     UnexplainedHang,
+    NonFinite,
+    DataMismatch,
+    ReplicasDiverged,
     UnorderedGroups,
     ChainedGraphGroups,
     MixedGraphModes,
@@ -71,6 +74,12 @@ pub struct Finding {
     pub culprits: Vec<Rank>,
     /// The op in question, by its key on a culprit, or on another rank if the culprits never issued it.
     pub key: Option<OpKey>,
+    /// For a finding about data, the number of its step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<usize>,
+    /// The parameter in question.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parameter: Option<String>,
     /// The line to look at.
     #[serde(flatten, serialize_with = "Site::fields")]
     pub site: Option<Site>,
@@ -86,6 +95,9 @@ pub struct Finding {
     /// Where the data of a hung op has stopped, if NCCL's counters tell.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<StuckLink>,
+    /// Every op that a `data_mismatch` stands for, earliest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub wrong_ops: Vec<WrongOp>,
     /// The ranks' ops around the point where they part, the culprits' first.
     pub columns: Vec<Column>,
     /// The call of each rank at that point.
@@ -100,6 +112,16 @@ pub struct Placement {
     pub pid: Option<u32>,
     pub gpu: Option<u32>,
     pub gpu_uuid: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct WrongOp {
+    /// Those whose output was wrong. The rest is as the first of them has it.
+    pub ranks: Vec<Rank>,
+    pub key: Option<OpKey>,
+    pub step: usize,
+    #[serde(flatten, serialize_with = "Site::fields")]
+    pub site: Option<Site>,
 }
 
 /// What some ranks did alike.
@@ -127,7 +149,8 @@ impl Finding {
         let mut culprits: Vec<_> = culprits.into_iter().collect();
         culprits.sort_unstable();
         culprits.dedup();
-        let (key, site, called_from, details, processes, links, columns, anchors) = Default::default();
+        let (key, step, parameter, site, called_from, details, processes, links, wrong_ops, columns, anchors) =
+            Default::default();
         let (severity, confidence, fault_in, advice) =
             (kind.severity(), kind.confidence(), kind.fault_in(), kind.advice());
         Self {
@@ -137,6 +160,8 @@ impl Finding {
             fault_in,
             culprits,
             key,
+            step,
+            parameter,
             site,
             called_from,
             message,
@@ -144,6 +169,7 @@ impl Finding {
             advice,
             processes,
             links,
+            wrong_ops,
             columns,
             anchors,
         }
@@ -194,6 +220,9 @@ impl Kind {
             Self::RankDied => "rank_died",
             Self::RankStalled => "rank_stalled",
             Self::UnexplainedHang => "unexplained_hang",
+            Self::NonFinite => "non_finite",
+            Self::DataMismatch => "data_mismatch",
+            Self::ReplicasDiverged => "replicas_diverged",
             Self::UnorderedGroups => "unordered_groups",
             Self::ChainedGraphGroups => "chained_graph_groups",
             Self::MixedGraphModes => "mixed_graph_modes",
@@ -203,6 +232,11 @@ impl Kind {
             Self::Waiting => "waiting",
             Self::Interrupted => "interrupted",
         }
+    }
+
+    /// Whether it is about the values that ops carried, which no replay repeats.
+    pub fn is_about_data(self) -> bool {
+        matches!(self, Self::NonFinite | Self::DataMismatch | Self::ReplicasDiverged)
     }
 
     fn severity(self) -> Severity {
@@ -227,7 +261,9 @@ impl Kind {
     fn fault_in(self) -> FaultIn {
         use Kind::*;
         match self {
-            RankDied | RankStalled | UnexplainedHang | Straggler | Waiting | Interrupted => FaultIn::Unknown,
+            RankDied | RankStalled | UnexplainedHang | ReplicasDiverged | Straggler | Waiting | Interrupted => {
+                FaultIn::Unknown
+            }
             _ => FaultIn::Code,
         }
     }
@@ -274,6 +310,18 @@ impl Kind {
             Self::UnexplainedHang => {
                 "Suspect the library, a device or the network. Read dmesg on these hosts, run with NCCL_DEBUG=WARN, \
                  and replay the trace on the same hosts."
+            }
+            Self::NonFinite => {
+                "Look at that rank's batch in that step, and at what it computes before this line. If the same batch \
+                 is finite on another GPU, suspect this one."
+            }
+            Self::DataMismatch => {
+                "Read dmesg and the ECC counts on these hosts, and run `replay --soak --verify` there. If that is \
+                 clean, look for a kernel of the job's own that writes to the buffer."
+            }
+            Self::ReplicasDiverged => {
+                "Look for what one rank does to its gradients or parameters alone: clipping or a learning rate that \
+                 depends on its own data, a skipped step, a checkpoint loaded on one rank."
             }
             Self::UnorderedGroups => "Wait for the first op before the second one uses its buffer.",
             Self::ChainedGraphGroups => "Capture each group's ops in a graph of its own, or run one of them eagerly.",

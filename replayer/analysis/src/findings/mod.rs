@@ -12,11 +12,14 @@
 //!    they are no error before the hang timeout (`pause`), and a wait for work is none at all (`idle`).
 //!    Where all came to an op that hung, NCCL's counters and the hosts' health may say whose fault it is (`links`).
 //! 5. What passed here and can fail elsewhere (`hazards`)?
+//!
+//! Apart from those, it asks of a trace with fingerprints where the numbers went wrong (`data`).
 
 mod case;
 mod columns;
 mod creation;
 mod custom_hang;
+mod data;
 mod deadlock;
 mod deaths;
 mod disagreement;
@@ -55,7 +58,7 @@ use case::Case;
 use commtrace_model::{Job, Options, Outcome, Plan, Selection, StepRange, simulate_past};
 use commtrace_schemas::{OpKey, PgId, Rank};
 use evidence::Evidence;
-pub use finding::{Cell, Column, Confidence, FaultIn, Finding, Kind, Placement, Severity};
+pub use finding::{Cell, Column, Confidence, FaultIn, Finding, Kind, Placement, Severity, WrongOp};
 pub use links::{StuckAt, StuckLink};
 use pause::Patience;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -68,6 +71,8 @@ pub struct CheckOptions {
     pub rocm: bool,
     /// How long a wait in a live job must last to be a hang, whatever the trace says.
     pub hang_timeout: Option<Duration>,
+    /// Also judges the values that ops carried. Those who ask whether a job can go on have no use for that.
+    pub data: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -120,6 +125,11 @@ pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -
     with_case(job, selection, |case| {
         let mut findings = find(case, options);
         links::remark(case, &mut findings);
+        let (of_data, data_notes) = if options.data { data::find(case) } else { Default::default() };
+        // Wrong numbers make ranks die and branch apart, unless it is the ranks' ops that made them wrong.
+        let at = if findings.iter().any(data::spoils_data) { findings.len() } else { 0 };
+        findings.splice(at..at, of_data);
+        findings.sort_by_key(|finding| finding.severity);
         for finding in &mut findings {
             finding.processes = finding.culprits.iter().map(|&rank| case.placement(rank)).collect();
             finding.columns = columns::of(case, finding);
@@ -128,7 +138,7 @@ pub fn check_selected(job: &Job, options: &CheckOptions, selection: Selection) -
         }
         let ops = job.op_count();
         let missing = missing::of(case, ops);
-        let (notes, unknown_ranks) = (notes::of(case, &missing), notes::unknown_ranks(job));
+        let (notes, unknown_ranks) = ([notes::of(case, &missing), data_notes].concat(), notes::unknown_ranks(job));
         Diagnosis { findings, notes, missing, unknown_ranks, ops, finished: job.finished() }
     })
 }

@@ -38,7 +38,7 @@ pub(crate) fn duration(ns: u64) -> String {
 }
 
 /// `all_reduce(1024 float32, max)`.
-pub(super) fn op(op: &Op) -> String {
+pub(crate) fn op(op: &Op) -> String {
     let count = match op.kind {
         OpKind::Barrier => return custom::name(op).to_owned(),
         OpKind::AllGather | OpKind::Gather | OpKind::AllToAll => op.in_count,

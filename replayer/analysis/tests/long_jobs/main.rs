@@ -70,7 +70,7 @@ fn trace(world_size: u32, groups: &[Vec<u32>], write: impl Fn(u32, &mut Log)) ->
 }
 
 fn diagnose(job: &Job) -> Diagnosis {
-    check(job, &CheckOptions { rocm: true, hang_timeout: None })
+    check(job, &CheckOptions { rocm: true, hang_timeout: None, data: false })
 }
 
 fn kinds(job: &Job) -> Vec<Kind> {

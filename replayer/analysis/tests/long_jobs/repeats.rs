@@ -14,7 +14,7 @@ const LAUNCHES: u64 = 400;
 
 /// Returns the findings' kinds, and which share of the calls is selected.
 fn compare(trace: &Trace) -> (Vec<Kind>, f64) {
-    let (job, options) = (Job::of(trace), CheckOptions { rocm: true, hang_timeout: None });
+    let (job, options) = (Job::of(trace), CheckOptions { rocm: true, hang_timeout: None, data: false });
     let selection = Selection::distinct(&job, StepRange::default()).without_bystanders(&job);
     let calls = |selection: &Selection| {
         job.ranks.iter().flat_map(|it| selection.of(it)).map(|it| it.calls.len()).sum::<usize>() as f64

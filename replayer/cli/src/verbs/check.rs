@@ -95,9 +95,9 @@ fn only_tails(LeftOut { step, ops, .. }: &LeftOut) -> String {
 
 /// Names what to do with a diagnosis. `then` gives a command on its trace.
 pub fn after_check(diagnosis: &Diagnosis, then: impl Fn(&str) -> Next, trace: &Path) {
-    if diagnosis.has_error() {
+    if diagnosis.findings.iter().any(|finding| finding.is_error() && !finding.kind.is_about_data()) {
         then("commtrace minimize").output(trace, "small.msgpack").suggest("to cut it down to the fault");
-    } else if diagnosis.is_inconclusive() {
+    } else if diagnosis.has_error() || diagnosis.is_inconclusive() {
         then("commtrace show").suggest("to see what the trace does hold");
     } else {
         then("commtrace show").suggest("to see where the time goes");
@@ -105,7 +105,7 @@ pub fn after_check(diagnosis: &Diagnosis, then: impl Fn(&str) -> Next, trace: &P
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let options = CheckOptions { hang_timeout: args.hang_timeout, ..args.platform.options() };
+    let options = CheckOptions { hang_timeout: args.hang_timeout, data: true, ..args.platform.options() };
     let Checked { job, diagnosis, left_out, is_tail } = diagnose(&args.input.open_stored()?, &options, args.whole);
     if args.json || args.hosts {
         diagnosis.notes.iter().for_each(output::warn);

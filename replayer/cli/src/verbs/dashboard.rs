@@ -81,7 +81,7 @@ impl Args {
     fn read(&self, path: &Path, name: &str, settings: &Settings) -> anyhow::Result<Run> {
         let (shown, world) = (path.display().to_string(), self.world.clone().filter(|_| path.is_dir()));
         let stored = self.redact.apply(TraceArgs::new(path.to_owned(), world).open_stored()?);
-        let mut checked = diagnose(&stored, &CheckOptions::default(), true);
+        let mut checked = diagnose(&stored, &CheckOptions { data: true, ..CheckOptions::default() }, true);
         // Those who are sent the page do not see this command's warnings.
         checked.diagnosis.notes.extend(stored.warnings.iter().cloned());
         if let Some(steps) = self.steps.filter(|_| self.traces.len() == 1 || !checked.diagnosis.has_error()) {

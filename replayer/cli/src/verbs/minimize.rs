@@ -36,8 +36,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let destination = args.output.destination()?.for_binary()?;
     anyhow::ensure!(!(args.json && destination.is_stdout()), "--json and -o - both need standard output; name a file");
     let job = read_job(&args.redact.apply(args.input.open_stored()?));
+    let fault =
+        if job.has_values() { "no fault in this trace but any in its values" } else { "no fault in this trace" };
     let small = during("minimizing", None, || minimize(&job, &args.platform.options()))
-        .context("`check` finds no fault in this trace, so there is nothing to keep while cutting it down")?;
+        .with_context(|| format!("`check` finds {fault}, so there is nothing to keep while cutting it down"))?;
     let (after, before, kind) = (small.job.op_count(), count(small.ops_before, "op"), small.finding.kind);
     destination.write(|out| small.job.into_trace().write(out))?;
     let summary = format!("kept {after} of {before}, which still give {kind}");

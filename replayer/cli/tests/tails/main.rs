@@ -22,7 +22,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
 use traces::{Long, lines, long, replay, without_oldest};
 
-const OPTIONS: &CheckOptions = &CheckOptions { rocm: false, hang_timeout: None };
+const OPTIONS: &CheckOptions = &CheckOptions { rocm: false, hang_timeout: None, data: false };
 /// The programs have a few hundred ops, so their first tail is shorter than a real job's.
 const FIRST_TAIL: u64 = 6;
 

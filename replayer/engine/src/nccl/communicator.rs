@@ -10,7 +10,7 @@ use commtrace_schemas::ReduceOp;
 use cudarc::driver::sys;
 
 use super::calls::{Call, Function, data_type};
-use super::cuda::{Buffer, Result, Stream, check, driver};
+use super::cuda::{Buffer, Result, Stream, driver};
 use crate::data::{PREMUL_FACTOR, Wire};
 use crate::wiring::Ways;
 

@@ -8,13 +8,9 @@
 //! The same holds for a graph's first gap, which also has the launch's own delay in it. A kernel in a graph cannot be told
 //! anything, so one before the graph leaves a note of the time for it.
 
-use std::ffi::CStr;
-
 use commtrace_schemas::shard::now_ns;
 
-use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};
-
-const PTX: &CStr = ptx(concat!(include_str!("compute.ptx"), "\0"));
+use super::cuda::{Buffer, Kernel, Result, Stream};
 
 /// What a kernel takes to start and to end.
 const OVERHEAD_NS: u64 = 3_000;
@@ -34,8 +30,8 @@ pub(super) struct Computer {
 }
 
 impl Computer {
-    pub fn new(context: &Context, stream: Stream, is_time_sliced: bool) -> Result<Self> {
-        let [kernel, in_graph] = context.load(PTX, [c"compute", c"compute_in_graph"])?;
+    pub fn new(stream: Stream, is_time_sliced: bool) -> Result<Self> {
+        let [kernel, in_graph] = Kernel::load(include_str!("compute.ptx"), [c"compute", c"compute_in_graph"])?;
         let this = Self { kernel, in_graph, clock: Buffer::zeroed(16, stream)?, is_time_sliced };
         // A first launch loads its kernel, which waits for the whole device. The rest set the clock.
         // SAFETY: the clock holds 0 so far.
@@ -56,7 +52,7 @@ impl Computer {
         let ns = self.shorten(ns).saturating_sub(OVERHEAD_NS);
         let given_ns = Self::start_on(stream)?.unwrap_or(0);
         // SAFETY: these are the kernel's arguments, and it touches the clock's 16 bytes only.
-        unsafe { self.kernel.launch(1, [ns, given_ns, self.clock.address, 0], stream) }
+        unsafe { self.kernel.launch(1, [ns, given_ns, self.clock.address, 0], stream.raw()) }
     }
 
     /// The host's time at which a gap would begin on `stream` now, unless that is busy.
@@ -70,7 +66,7 @@ impl Computer {
     /// `note` must be the address of 8 bytes on the device.
     pub unsafe fn leave_note(&self, note: u64, start_ns: u64, stream: Stream) -> Result<()> {
         // SAFETY: these are the kernel's arguments, and it touches the clock and the note only.
-        unsafe { self.kernel.launch(1, [0, start_ns, self.clock.address, note], stream) }
+        unsafe { self.kernel.launch(1, [0, start_ns, self.clock.address, note], stream.raw()) }
     }
 
     /// Puts a gap into the graph that `stream` is captured into.
@@ -79,6 +75,6 @@ impl Computer {
     /// Whenever that runs, the device must have the gap's time in ns at `address`, and 0 or a note at `note`.
     pub unsafe fn capture(&self, address: u64, note: Option<u64>, stream: Stream) -> Result<()> {
         // SAFETY: these are the kernel's arguments, and it touches 8 bytes at each address only.
-        unsafe { self.in_graph.launch(1, [address, NODE_OVERHEAD_NS, note.unwrap_or(0)], stream) }
+        unsafe { self.in_graph.launch(1, [address, NODE_OVERHEAD_NS, note.unwrap_or(0)], stream.raw()) }
     }
 }

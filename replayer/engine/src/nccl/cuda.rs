@@ -6,33 +6,11 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
+pub(super) use commtrace_kernels::{Kernel, Result, check, driver};
 use commtrace_schemas::Device;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::gpus::{Gpus, uuid_of};
-
-pub(super) type Result<T> = std::result::Result<T, String>;
-
-/// Calls the driver. Its error becomes a message that names the call.
-macro_rules! driver {
-    ($call:ident($($argument:expr),*)) => {
-        check(stringify!($call), sys::$call($($argument),*))
-    };
-}
-
-pub(super) use driver;
-
-pub(super) fn check(call: &str, result: CUresult) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(format!("{call} failed with {result:?}")) }
-}
-
-/// A kernel's source, which must end in a NUL.
-pub(super) const fn ptx(text: &'static str) -> &'static CStr {
-    match CStr::from_bytes_with_nul(text.as_bytes()) {
-        Ok(text) => text,
-        Err(_) => panic!("the PTX holds a NUL, or does not end in one"),
-    }
-}
 
 /// A handle of the driver's.
 #[derive(Clone, Copy)]
@@ -96,19 +74,6 @@ impl Context {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes the two values.
         unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free as u64, (total - free) as u64))
-    }
-
-    /// Loads PTX, and returns the kernels of these names.
-    pub fn load<const N: usize>(&self, ptx: &CStr, names: [&CStr; N]) -> Result<[Kernel; N]> {
-        let (mut module, mut kernels) = (null_mut(), [Kernel(Handle(null_mut())); N]);
-        // SAFETY: the strings end in NUL, and each call writes one handle.
-        unsafe {
-            driver!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
-            for (kernel, name) in kernels.iter_mut().zip(names) {
-                driver!(cuModuleGetFunction(&mut kernel.0.0, module, name.as_ptr()))?;
-            }
-        }
-        Ok(kernels)
     }
 }
 
@@ -223,40 +188,6 @@ impl Event {
         match unsafe { sys::cuEventElapsedTime(&mut ms, earlier.0.0, self.0.0) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(None),
             other => check("cuEventElapsedTime", other).map(|()| Some(f64::from(ms) * 1e6)),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Kernel(Handle<sys::CUfunc_st>);
-
-impl Kernel {
-    const THREADS: u64 = 256;
-    const MAX_BLOCKS: u64 = 1024;
-
-    /// Launches a kernel that strides over `count` elements.
-    ///
-    /// # Safety
-    /// The kernel must take these 64-bit arguments, and stay within memory that it may touch.
-    pub unsafe fn launch<const N: usize>(self, count: u64, mut arguments: [u64; N], stream: Stream) -> Result<()> {
-        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
-        let (blocks, threads) =
-            (count.div_ceil(Self::THREADS).clamp(1, Self::MAX_BLOCKS) as u32, count.clamp(1, Self::THREADS) as u32);
-        // SAFETY: the caller vouches for the arguments, which the driver copies during the call.
-        unsafe {
-            driver!(cuLaunchKernel(
-                self.0.0,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream.0.0,
-                pointers.as_mut_ptr(),
-                null_mut()
-            ))
         }
     }
 }

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::cuda::{Buffer, Handle, Result, Stream, check, driver};
+use super::cuda::{Buffer, Handle, Result, Stream, driver};
 
 /// What makes two launches alike: the graph, the queue whose buffers it uses, and how many of its ops and gaps are replayed.
 pub(super) type Shape = (GraphId, QueueId, usize, usize);

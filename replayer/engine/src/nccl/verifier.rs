@@ -1,17 +1,13 @@
 //! Fills inputs and checks outputs on the device, in each op's own stream, so that `--verify` adds no sync.
 
-use std::ffi::CStr;
-
 use commtrace_model::LaunchId;
 use parking_lot::RwLock;
 
-use super::cuda::{Buffer, Context, Kernel, Result, Stream, ptx};
+use super::cuda::{Buffer, Kernel, Result, Stream};
 use crate::WrongData;
 use crate::data::{Checks, PERIOD, Pool, Span};
 use crate::script::Script;
 use crate::soak::RoundInputs;
-
-const PTX: &CStr = ptx(concat!(include_str!("verify.ptx"), "\0"));
 
 /// The verdict while no element has been wrong.
 const CLEAN: u64 = u64::MAX;
@@ -26,8 +22,8 @@ pub(super) struct Verifier<'a> {
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(context: &Context, script: &'a Script, inputs: RoundInputs, stream: Stream) -> Result<Self> {
-        let (checks, [fill, check]) = (Checks::new(script, inputs), context.load(PTX, [c"fill", c"check"])?);
+    pub fn new(script: &'a Script, inputs: RoundInputs, stream: Stream) -> Result<Self> {
+        let (checks, [fill, check]) = (Checks::new(script, inputs), Kernel::load_verify()?);
         let tables = Buffer::with(&checks.patterns.bytes, stream)?;
         let verdict = Buffer::with(&CLEAN.to_le_bytes(), stream)?;
         Ok(Self { checks: RwLock::new(checks), tables, verdict, fill, check })
@@ -53,7 +49,7 @@ impl<'a> Verifier<'a> {
             let [address, count, size, table, phase, period] = self.arguments(span, base);
             let arguments = [address, count, size, table, phase, period, span.tolerance, self.verdict.address, label];
             // SAFETY: these are the kernel's arguments, and a span lies within the op's buffers.
-            unsafe { self.check.launch(count, arguments, stream) }
+            unsafe { self.check.launch(count, arguments, stream.raw()) }
         })
     }
 
@@ -65,7 +61,7 @@ impl<'a> Verifier<'a> {
 
     fn write(&self, span: Span, base: u64, stream: Stream) -> Result<()> {
         // SAFETY: these are the kernel's arguments, and a span lies within the op's buffers.
-        unsafe { self.fill.launch(span.count, self.arguments(span, base), stream) }
+        unsafe { self.fill.launch(span.count, self.arguments(span, base), stream.raw()) }
     }
 
     fn arguments(&self, span: Span, base: u64) -> [u64; 6] {

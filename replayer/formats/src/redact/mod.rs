@@ -19,7 +19,7 @@ use commtrace_schemas::{Entry, Trace};
 pub struct Redactor(Arc<Aliases>);
 
 impl Redactor {
-    /// It gives the same findings and the same replay. It is held in memory, in the form of a trace file.
+    /// It gives the same replay, and the same findings but for those about data. It is held in memory, in the form of a trace file.
     pub fn redact(&self, trace: Trace) -> Trace {
         let aliases = Arc::clone(&self.0);
         let run = records::run(&aliases, trace.run.clone());
@@ -31,7 +31,7 @@ impl Redactor {
         let (bytes_read, mut stored) = (Arc::clone(&trace.bytes_read), Vec::new());
         let redacted = Trace::streamed(run, groups, move |rank, visit| {
             trace.for_each_record(rank, |Entry { t_ns, record }| {
-                visit(Entry { t_ns, record: records::any(&aliases, record) });
+                records::any(&aliases, record).into_iter().for_each(|record| visit(Entry { t_ns, record }));
             });
         });
         // Only a stored trace can be cut to where its ranks line up, or to its tail.

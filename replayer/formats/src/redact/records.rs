@@ -36,8 +36,8 @@ fn platform(aliases: &Aliases, name: String) -> String {
     aliases.unless(public::is_platform, "other", name)
 }
 
-pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
-    match record {
+pub(super) fn any(aliases: &Aliases, record: Record) -> Option<Record> {
+    Some(match record {
         Record::Run(it) => run(aliases, it).into(),
         Record::Group(it) => group(aliases, it).into(),
         Record::Process(it) => process(aliases, it).into(),
@@ -80,7 +80,9 @@ pub(super) fn any(aliases: &Aliases, record: Record) -> Record {
         Record::Links(it) => links(aliases, it).into(),
         Record::Health(it) => health(aliases, it).into(),
         Record::Reached(it) => rebuilt!(Reached from it; kept: call_ns lag_ns passed;).into(),
-    }
+        // The hash of a small tensor gives its values away.
+        Record::Data(_) | Record::Update(_) | Record::Parameters(_) => return None,
+    })
 }
 
 fn communicator(aliases: &Aliases, id: String) -> String {

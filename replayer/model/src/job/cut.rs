@@ -79,6 +79,7 @@ impl History {
     fn truncate(&mut self, calls: usize) {
         let data = self.data_mut();
         data.calls.truncate(calls);
+        data.values.truncate(calls);
         data.steps.retain(|step| step.calls <= calls);
     }
 }

@@ -12,7 +12,7 @@ use commtrace_schemas::{
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Call, Calls, Hardware, HostSpans, Idle, Issue, Moment, Ops, Return, Segment, StepMark, custom};
+use super::{Call, Calls, Hardware, HostSpans, Idle, Issue, Moment, Ops, Return, Segment, StepMark, Values, custom};
 use crate::{CallId, LaneId, OpId};
 
 /// Ranks without records share their data, and so do a job and its copies.
@@ -59,6 +59,7 @@ pub struct RankData {
     /// Each with its time.
     pub gpu_clocks: Vec<(Option<u64>, GpuClocks)>,
     pub hardware: Hardware,
+    pub values: Values,
     /// Each with the time at which it was ready.
     pub communicators: Vec<(Option<u64>, Communicator)>,
     /// The streams whose priority is not 0.

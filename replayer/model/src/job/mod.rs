@@ -22,6 +22,7 @@ mod splice;
 mod steps;
 mod table;
 mod template;
+mod values;
 mod writing;
 
 pub use build::RankBuilder;
@@ -44,6 +45,7 @@ pub use splice::{Cut, Splice};
 pub use steps::{StepClass, StepKind, StepRange, StepWork};
 pub use table::Table;
 pub use template::{Action, Addresses, GraphRun, Issue, WaitCall};
+pub use values::{OpValues, UpdateValues, Values};
 
 /// In the order of their ids.
 pub type Groups = IndexMap<PgId, Group, FxBuildHasher>;

@@ -1,5 +1,6 @@
 //! A comparison for people, and for the programs that watch a CI.
 
+mod data;
 mod junit;
 mod markdown;
 pub mod metrics;
@@ -8,6 +9,7 @@ pub(crate) mod tables;
 mod words;
 
 use commtrace_analysis::compare::Comparison;
+pub use data::data_text;
 pub use junit::junit;
 pub use markdown::markdown;
 pub use prometheus::prometheus;

@@ -63,6 +63,8 @@ fn read_rank(trace: &Trace, rank: Rank) -> Vec<Entry> {
         }
         // These are about the hosts that the job had.
         Record::Links(_) | Record::Health(_) => false,
+        // And these about the values that its own ranks had.
+        Record::Data(_) | Record::Update(_) | Record::Parameters(_) => false,
         _ => true,
     });
     for Entry { record, .. } in entries.iter_mut().take_while(|_| !peers.is_empty()) {

@@ -9,7 +9,7 @@ use commtrace_schemas::{OpKind, PgId, Rank, StackId};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use crate::findings::case::Case;
+use crate::findings::case::{Case, Spot};
 use crate::findings::{Finding, Kind};
 
 /// How many of the latest ops in flight each op is compared with.
@@ -52,6 +52,26 @@ pub(super) fn find(case: Case<'_>, history: &History) -> Vec<Finding> {
         }
     }
     scan.findings
+}
+
+/// Whether another op that nothing orders with this one used its memory. gloo does not even order those of one group.
+pub(in crate::findings) fn shares_buffer(case: Case<'_>, (rank, id): Spot) -> bool {
+    let history = case.job.rank(rank);
+    let (own, near) = (history.call(id), id.index().saturating_sub(WINDOW)..id.index() + WINDOW);
+    let overlaps = |earlier: Call<'_>, later: Call<'_>| {
+        let mut between = history.calls.range(earlier.id.index()..later.id.index());
+        earlier.issue().is_some_and(|it| it.is_async)
+            && !earlier.has_future()
+            && !between.any(|call| call.wait().is_some() && call.target_id() == Some(earlier.id))
+    };
+    let ours = accesses(history, own);
+    history.calls.range(near).any(|other| {
+        let is_ordered = other.pg_id() == own.pg_id() && !case.job.is_on_host(own);
+        other.id != id
+            && !is_ordered
+            && clash(&accesses(history, other), &ours)
+            && if other.id < id { overlaps(other, own) } else { overlaps(own, other) }
+    })
 }
 
 struct Scan<'a> {

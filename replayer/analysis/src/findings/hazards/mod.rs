@@ -9,6 +9,7 @@ mod portability;
 mod straggler;
 mod unwaited;
 
+pub(super) use buffers::shares_buffer;
 use rayon::prelude::*;
 
 use super::case::Case;

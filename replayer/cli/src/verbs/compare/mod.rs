@@ -1,5 +1,6 @@
 //! `commtrace compare`.
 
+mod data;
 mod feeds;
 pub mod gate;
 
@@ -20,8 +21,9 @@ const EXAMPLES: &str = "Examples:
   commtrace compare before.msgpack after.msgpack
   commtrace compare --base old/*.msgpack --new tonight/*.msgpack --threshold 3 --strict
   commtrace compare base.msgpack new.msgpack --bandwidth-threshold 10 --junit report.xml
+  commtrace compare good.msgpack bad.msgpack --data
 
-Exit codes: 4 a regression, 3 a new run hung or failed, 1 --strict failed.";
+Exit codes: 4 a regression, 3 a new run hung or failed or its values differ, 1 --strict failed.";
 
 #[derive(clap::Args)]
 #[command(
@@ -54,6 +56,10 @@ pub struct Args {
     /// CPU, shared GPUs or skipped ops
     #[arg(long)]
     strict: bool,
+    /// Compare values and not times: find the first op at which two runs that were recorded with --data differ
+    #[arg(long, conflicts_with_all = ["base", "new", "strict", "threshold", "bandwidth_threshold", "memory_threshold", "run_noise"])]
+    #[arg(conflicts_with_all = ["junit", "markdown", "bencher", "github_benchmark", "prometheus"])]
+    data: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -65,6 +71,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
+    if let (true, Some(base), Some(new)) = (args.data, &args.first, &args.second) {
+        return data::run([base, new].map(|path| args.input(path)), args.chosen().unwrap_or_default(), args.json);
+    }
     let gate = args.gate.open(args.json, args.force)?;
     let exit = args.judge(&gate)?;
     if !args.json && !gate.feeds.take_stdout() {
@@ -111,6 +120,10 @@ impl Args {
         page.option("--world", self.world.as_ref()).output(last, "html").suggest("to see the runs side by side");
     }
 
+    fn chosen(&self) -> Option<StepRange> {
+        self.steps.or(self.warmup.map(|start| StepRange { start, end: None }))
+    }
+
     fn input(&self, path: &Path) -> TraceArgs {
         TraceArgs::new(path.to_owned(), self.world.clone().filter(|_| path.is_dir()))
     }
@@ -120,8 +133,7 @@ impl Args {
         if let Some(steps) = self.steps {
             input::count_steps(&job, steps).with_context(|| name.clone())?;
         }
-        let chosen = self.steps.or(self.warmup.map(|start| StepRange { start, end: None }));
-        let mut profile = during("summing up", None, || Profile::of(&job, &name, chosen));
+        let mut profile = during("summing up", None, || Profile::of(&job, &name, self.chosen()));
         // A pipe can be read only once, and a job that is running changes.
         if !(path.is_file() || (path.is_dir() && job.finished())) {
             profile.explain(&job);

@@ -40,6 +40,7 @@ const EXPLAINING_TIME: Duration = Duration::from_secs(10);
 const EXAMPLES: &str = "Examples:
   commtrace record -o trace.msgpack -- torchrun --nproc-per-node 8 train.py
   commtrace record --steps 100..110 -- torchrun --nproc-per-node 8 train.py
+  commtrace record --data -- torchrun --nproc-per-node 8 train.py
   commtrace record --hang-timeout 120 --label nccl=2.28 -- python serve.py
   srun commtrace record -o /shared/trace.msgpack -- python train.py
   commtrace record --nccl-direct -- mpirun -np 8 ./all_reduce_perf
@@ -75,6 +76,10 @@ pub struct Args {
     /// Also record calls that go to NCCL directly, from ctypes or C++; it needs NCCL 2.28 or later
     #[arg(long, env = "COMMTRACE_NCCL_DIRECT", value_parser = clap::builder::BoolishValueParser::new())]
     nccl_direct: bool,
+    /// Also keep a hash, the count of NaNs and the largest magnitude of each op's input and output, and of sampled
+    /// parameters, so that `check` and `compare --data` can tell where the numbers first went wrong
+    #[arg(long, env = "COMMTRACE_DATA", value_parser = clap::builder::BoolishValueParser::new())]
+    data: bool,
     /// Which steps get times from the GPU: auto takes a sample, on all, and off keeps the host's times only
     #[arg(long, env = "COMMTRACE_TIMING", value_parser = ["auto", "on", "off"], default_value = "auto")]
     timing: String,
@@ -153,7 +158,7 @@ fn record(args: &Args, shards: &Arc<Shards>, places: &Places) -> anyhow::Result<
         Outcome::Exited(status) => Exit::Status(status),
     };
     match stored {
-        Ok(stored) => conclude(stored, !places.asked.is_stream()),
+        Ok(stored) => conclude(stored, !places.asked.is_stream(), args.data),
         Err(error) => {
             let folder = shards.folder.display();
             tell(format_args!(
@@ -166,7 +171,7 @@ fn record(args: &Args, shards: &Arc<Shards>, places: &Places) -> anyhow::Result<
 }
 
 /// Prints the diagnosis of a job that did not finish, and names the next command if the trace is a file.
-fn conclude(stored: Stored, is_file: bool) {
+fn conclude(stored: Stored, is_file: bool, has_data: bool) {
     if let Stored::Unfinished(_, diagnosis, text) = &stored {
         let pointer = "the job has printed the diagnosis of its hang above";
         tell(format_args!("\n{}", if judge::has_printed(diagnosis) { pointer } else { text }));
@@ -175,6 +180,7 @@ fn conclude(stored: Stored, is_file: bool) {
         _ if !is_file => {}
         Stored::ByAnother => {}
         Stored::Nothing => Next::new("commtrace doctor").suggest("to see what is missing"),
+        Stored::Finished(file) if has_data => Next::new("commtrace check").input(&file).suggest("to check its numbers"),
         Stored::Finished(file) => Next::new("commtrace show").input(&file).suggest("to see where the time goes"),
         Stored::Unfinished(file, diagnosis, _) => after_check(&diagnosis, |it| Next::new(it).input(&file), &file),
     }
@@ -213,6 +219,7 @@ fn command(args: &Args, folder: &Path) -> Command {
     }
     command.envs(args.hang_timeout.map(|timeout| ("COMMTRACE_HANG_TIMEOUT", timeout.as_secs_f64().to_string())));
     command.envs(args.on_hang().to_possible_value().map(|it| ("COMMTRACE_ON_HANG", it.get_name().to_owned())));
+    command.envs(args.data.then_some(("COMMTRACE_DATA", "1")));
     if args.nccl_direct {
         nccl_direct::add_to(&mut command);
     }

@@ -168,7 +168,7 @@ fn write(
     let stored = if is_finished {
         Stored::Finished(file.clone())
     } else {
-        let checked = diagnose(&traces[main], &CheckOptions::default(), false);
+        let checked = diagnose(&traces[main], &CheckOptions { data: true, ..CheckOptions::default() }, false);
         if is_last || checked.diagnosis.has_error() {
             let text = commtrace_report::findings::text(&checked.job, &checked.diagnosis);
             Stored::Unfinished(file.clone(), checked.diagnosis, text)

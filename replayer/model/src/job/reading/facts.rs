@@ -1,11 +1,13 @@
 //! Takes in the rarer records, which are no calls.
 
 use commtrace_schemas::tally::counted_tag;
-use commtrace_schemas::{ChannelCounts, End, EndState, Entry, GroupCounts, Handling, Lost, PgId, Rank, Record, Source};
+use commtrace_schemas::{
+    ChannelCounts, Data, End, EndState, Entry, GroupCounts, Handling, Lost, PgId, Rank, Record, Source,
+};
 
 use super::{Reader, Sort};
-use crate::CallId;
 use crate::job::template::State;
+use crate::{CallId, OpValues, UpdateValues};
 
 /// What a `source` record says of its op.
 #[derive(Clone, Copy)]
@@ -53,12 +55,30 @@ impl Reader<'_> {
             Record::HostSpan(span) => data.host_spans.push(span),
             Record::GpuClocks(clocks) => data.gpu_clocks.push((t_ns, clocks)),
             Record::Links(_) | Record::Health(_) => data.hardware.0.push(Entry { t_ns, record }),
+            Record::Data(values) => _ = self.add_values(values),
+            Record::Update(update) => {
+                data.values.updates.push(UpdateValues { calls: self.calls as usize, update, parameters: Vec::new() })
+            }
+            Record::Parameters(parameters) => data.values.add_parameters(parameters),
             Record::End(end) => {
                 data.stall.take_if(|_| end.state == EndState::Finished);
                 (data.end, data.end_ns) = (end, t_ns);
             }
             _ => {}
         }
+    }
+
+    fn add_values(&mut self, Data { key, member, input, output, launch, touched }: Data) -> Option<()> {
+        let key = self.keys.key(key);
+        let target = match launch {
+            Some(number) => {
+                let row = self.graphs.launch_row(number.checked_sub(1)?.checked_sub(self.data.before.launches)?)?;
+                self.graphs.find_op_in(row, self.rows[row as usize], key)?
+            }
+            None => self.find_op(key)?,
+        };
+        self.data.values.ops.push(OpValues { call: CallId(target.call), member, input, output, touched });
+        Some(())
     }
 
     fn add_handling(&mut self, t_ns: Option<u64>, handling: Handling) {

@@ -57,6 +57,7 @@ impl Reader<'_> {
         data.calls.columns =
             Columns { calls, issues, batches, members, others, has_times, has_stream_times, has_durations };
         fold(&mut data.calls, rows, &graphs, marks.iter().map(|(_, mark)| mark.calls));
+        data.values.settle(&data.calls);
         let mut history = History { rank, data: Arc::new(data) };
         steps::settle(&mut history, marks);
         // A step ends between two blocks.

@@ -31,6 +31,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
             Action::Issue(issue) => {
                 self.ops(call, issue, t_ns, seq);
                 call.done().into_iter().for_each(|done| self.done(key, None, call.algorithm(), done));
+                self.op_values(call, None);
             }
             action => {
                 let number =

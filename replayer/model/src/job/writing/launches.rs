@@ -38,6 +38,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
             return;
         };
         self.come_back();
+        self.updates_up_to(calls.start);
         self.enter(run.thread, run.lane, run.stack);
         let launch = GraphLaunch { graph, stack: run.stack, stream: run.stream, thread: run.thread };
         self.row(("launch", segment.block_id(), graph.0.into()), || launch.into(), first.t_ns(), &[]);
@@ -51,6 +52,10 @@ impl<'a, R: RowReader> Writer<'a, R> {
                 self.put(None, Waited { key: call.key(), stalled_ns, reached_ns: Some(reached_ns) });
             }
         }
+        let with_values = segment.calls().take_while(|_| !self.history.values.ops.is_empty());
+        Vec::from_iter(with_values.filter(|&call| kept.has(call)))
+            .into_iter()
+            .for_each(|call| self.op_values(call, number));
         first.launch_done().into_iter().for_each(|done| self.done(None, number, None, done));
         self.returning = Some(first).filter(|call| call.returned() != Return::Open);
     }

@@ -5,6 +5,7 @@
 
 mod calls;
 mod launches;
+mod values;
 
 use commtrace_schemas::rows::{self, RowReader};
 use commtrace_schemas::{
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use super::reading::Reader;
 use super::splice::Lanes;
 use super::{Call, Cut, History, Kept, Seen, StepMark, StepWork, direct_peers};
-use crate::{CallId, LaneId};
+use crate::{CallId, LaneId, UpdateValues};
 
 /// What tells the templates of records apart: their sort, and up to two numbers.
 type TemplateKey = (&'static str, usize, u64);
@@ -37,6 +38,8 @@ struct Writer<'a, R: RowReader> {
     captures: Captures,
     /// What is left of [`super::RankData::handling`].
     handling: &'a [(CallId, Option<u64>, Handling)],
+    /// Likewise, of those after the first call that is kept.
+    updates: &'a [UpdateValues],
     /// A call that has returned, while the next may have returned with it.
     returning: Option<Call<'a>>,
     values: Vec<u64>,
@@ -71,8 +74,22 @@ impl<'a, R: RowReader> Writer<'a, R> {
     fn new(history: &'a History, kept: &'a Kept, out: &'a mut R) -> Self {
         let (templates, works, stacks, heads, values) = Default::default();
         let (captures, handling) = (Captures::new(kept.before.launches), &history.handling[..]);
-        let mut writer =
-            Self { history, kept, out, templates, works, stacks, heads, captures, handling, returning: None, values };
+        let (updates, first) = (&history.values.updates, kept.calls.first().map_or(usize::MAX, |calls| calls.start));
+        let (updates, returning) = (&updates[updates.partition_point(|it| first > 0 && it.calls <= first)..], None);
+        let mut writer = Self {
+            history,
+            kept,
+            out,
+            templates,
+            works,
+            stacks,
+            heads,
+            captures,
+            handling,
+            updates,
+            returning,
+            values,
+        };
         writer.begin();
         writer
     }
@@ -93,6 +110,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
                     None => {
                         for call in segment.calls_in(range.clone()).filter(|&it| lanes.has(it.lane()) && kept.has(it)) {
                             self.handle_up_to(call.id);
+                            self.updates_up_to(call.id.index());
                             self.call(call);
                         }
                     }
@@ -142,6 +160,7 @@ impl<'a, R: RowReader> Writer<'a, R> {
         self.come_back();
         self.handle_up_to(CallId(u32::MAX));
         let Self { history, kept, .. } = self;
+        self.updates_up_to(kept.calls.last().map_or(0, |calls| calls.end));
         let first =
             kept.calls.iter().flat_map(|calls| history.calls.range(calls.start.max(kept.timed_from)..calls.end));
         let first_ns = first.take(1).find_map(Call::t_ns);
