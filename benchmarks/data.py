@@ -1,7 +1,7 @@
 """What `record --data` costs on a GPU: the kernel's rate beside a copy's, and the time that it adds to a Llama's step.
 
-    python benchmarks/data.py kernel
-    python benchmarks/data.py llama [--wrap ddp|fsdp] [--ranks 1] [--tokens 4096] [--rounds 3]
+python benchmarks/data.py kernel
+python benchmarks/data.py llama [--wrap ddp|fsdp] [--ranks 1] [--tokens 8192] [--dtype float32] [--rounds 3]
 """
 
 import argparse
@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jobs
 import torch
 import torch.distributed as dist
 
 import commtrace
+import jobs
 from common import start
 
 POOL_BYTES = 2 << 30
@@ -52,7 +52,10 @@ def read(source: torch.Tensor, _target: torch.Tensor) -> None:
 def kernel() -> None:
     start("nccl")
     sources, targets = (torch.empty(POOL_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
-    print("| dtype | MiB | Kernel, GB/s read | Copy, GB/s copied | Of that | Of its reads and writes |\n|---|" + "--:|" * 5)
+    print(
+        "| dtype | MiB | Kernel, GB/s read | Copy, GB/s copied | Of that | Of its reads and writes |\n|---|"
+        + "--:|" * 5
+    )
     with tempfile.TemporaryDirectory() as folder, commtrace.record(folder, data=True, timing="off"):
         for dtype in (torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int64):
             for part in sources.view(dtype).chunk(16):
@@ -64,17 +67,20 @@ def kernel() -> None:
                 rounds = [[milliseconds(graph) for graph in graphs] for _ in range(15)]
                 ours, copy = (POOL_BYTES / statistics.median(times) / 1e6 for times in zip(*rounds, strict=True))
                 name = str(dtype).removeprefix("torch.")
-                print(f"| {name} | {mebibytes} | {ours:,.0f} | {copy:,.0f} | {ours / copy:.0%} | {ours / copy / 2:.0%} |")
+                print(
+                    f"| {name} | {mebibytes} | {ours:,.0f} | {copy:,.0f} | {ours / copy:.0%} | {ours / copy / 2:.0%} |"
+                )
 
 
-def trainer(wrap: str, tokens: int) -> Callable[[], float]:
-    """A Llama of 1.1 billion parameters in float32, under autocast. Gives a step's time in ms."""
+def trainer(wrap: str, tokens: int, dtype: str) -> Callable[[], float]:
+    """A Llama of 1.1 billion parameters in `dtype`, under autocast. Gives a step's time in ms."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     _, _, device = start("nccl")
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     with device:
         model = LlamaForCausalLM(LlamaConfig(vocab_size=32000, num_hidden_layers=16, use_cache=False, **sizes))
+    model.to(getattr(torch, dtype))
     if wrap == "fsdp":
         for module in (*model.model.layers, model):
             torch.distributed.fsdp.fully_shard(module)
@@ -97,8 +103,8 @@ def trainer(wrap: str, tokens: int) -> Callable[[], float]:
     return step
 
 
-def llama(wrap: str, tokens: int, rounds: int) -> str:
-    step = trainer(wrap, tokens)
+def llama(wrap: str, tokens: int, dtype: str, rounds: int) -> str:
+    step = trainer(wrap, tokens, dtype)
 
     def recorded(steps: int, data: bool) -> list[float]:
         with tempfile.TemporaryDirectory() as folder, commtrace.record(folder, data=data):
@@ -113,8 +119,10 @@ def llama(wrap: str, tokens: int, rounds: int) -> str:
         bases.append((before + plain) / 2)
         firsts.append(statistics.mean(times[FIRST_STEPS - PERIOD : FIRST_STEPS]) / bases[-1] - 1)
         laters.append(statistics.mean(times[-PERIOD:]) / bases[-1] - 1)
-    added = (f"{statistics.mean(it):+.2%} (SE {100 * statistics.stdev(it) / rounds**0.5:.2f})" for it in (laters, firsts))
-    return f"{wrap}, {tokens} tokens: {statistics.mean(bases):.1f} ms; --data adds {{}}, in its first steps {{}}".format(*added)
+    later, first = (
+        f"{statistics.mean(it):+.2%} (SE {statistics.stdev(it) / rounds**0.5:.2%})" for it in (laters, firsts)
+    )
+    return f"{wrap}, {dtype}, {tokens} tokens: {statistics.mean(bases):.1f} ms; --data adds {later}, at first {first}"
 
 
 def main() -> None:
@@ -122,13 +130,18 @@ def main() -> None:
     parser.add_argument("what", choices=("kernel", "llama"))
     parser.add_argument("--wrap", choices=("ddp", "fsdp"), default="ddp")
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if args.what == "kernel":
         jobs.fork_ranks(kernel, 1, "nccl")
     else:
-        print(jobs.fork_ranks(functools.partial(llama, args.wrap, args.tokens, args.rounds), args.ranks, "nccl"))
+        print(
+            jobs.fork_ranks(
+                functools.partial(llama, args.wrap, args.tokens, args.dtype, args.rounds), args.ranks, "nccl"
+            )
+        )
 
 
 if __name__ == "__main__":

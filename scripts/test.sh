@@ -13,7 +13,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 OLDEST_TORCH=2.11.0
-ON_NEWEST_TORCH=(tests/recorder tests/oracle tests/importing/test_real_jobs.py)
+ON_NEWEST_TORCH=(tests/recorder tests/data/test_fingerprints.py tests/oracle tests/importing/test_real_jobs.py)
 ON_THE_WHEEL=(tests/recorder tests/test_install.py)
 # Many tests mostly wait, as for a hang. A file stays in one process, with its fixtures.
 SPREAD=(--quiet --numprocesses $(($(nproc) + 2)) --maxprocesses 12 --dist loadfile --no-loadscope-reorder)

@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("diagnoses", "traces")
 SLOWEST = (
     "tests/compare/test_rates.py",
     "tests/dashboard/test_command.py",
+    "tests/data/test_findings.py",
     "tests/hangs/test_faults.py",
     "tests/oracle/test_replay.py",
     "tests/replay/test_torch.py",

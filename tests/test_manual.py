@@ -65,6 +65,8 @@ def files(tmp_path_factory):
     job, env = forked(folder / "train.py", ranks=8), {"PYTHONPATH": JOBS}
     run(["commtrace", "record", "--dir", "healthy", "-o", "trace.msgpack", "--", *job], env, cwd=folder)
     shutil.copy(next(folder.glob("healthy/*-rank0-*")), folder / "rank0.shard")
+    for name in ("good", "bad"):
+        run(["commtrace", "record", "--data", "-o", f"{name}.msgpack", "--", *job], env, cwd=folder)
     stuck = ["commtrace", "record", "--dir", "shards", "-o", "hung.msgpack", "--hang-timeout", 5, "--", *job]
     run(stuck, env, status=3, cwd=folder)
 

@@ -26,7 +26,8 @@ fn lines_of(name: &str) -> Vec<String> {
 }
 
 /// Each is stored as text and as a trace file.
-const TRACES: [&str; 7] = ["v1", "v1-timed", "v2", "v2-blame", "v2-between-calls", "v2-serving", "v2-hardware"];
+const TRACES: [&str; 8] =
+    ["v1", "v1-timed", "v2", "v2-blame", "v2-between-calls", "v2-serving", "v2-hardware", "v2-data"];
 
 fn expected(trace: &str) -> Vec<String> {
     std::fs::read_to_string(golden(&format!("{trace}.jsonl"))).unwrap().lines().map(str::to_owned).collect()

@@ -31,8 +31,8 @@ DIVERGED = {
     "ddp_apart_late": ([2], 63, "0.2.weight"),
 }
 SCALED = ["scaled", "scaled_fused", "scaled_never_settles"]
-HEALTHY = """ddp ddp:portable ddp_with_views fsdp fsdp:portable hsdp zero pipeline by_hand fsdp_apart masks local_sgd
-    averaged_each_step averaged_seldom uneven_epochs""".split()
+HEALTHY = ["ddp", "ddp:portable", "ddp_with_views", "fsdp", "fsdp:portable", "hsdp", "zero", "pipeline", "by_hand"]
+HEALTHY += ["fsdp_apart", "masks", "local_sgd", "averaged_each_step", "averaged_seldom", "uneven_epochs"]
 PAIRS = {"ddp": (2, BACKWARD), "fsdp": (2, BACKWARD), "pipeline": (0, SCHEDULE)}
 OTHERS = [f"{name}{variant}" for name in PAIRS for variant in ("_other", ":again", ":off")]
 OTHERS += ["scaled_broken", "skips_by_itself", "never_averaged", "with_objects", "with_objects:again"]
@@ -136,7 +136,12 @@ def test_every_other_flip_and_swap_is_placed_by_a_good_run(recorded, tmp_path):
 @pytest.mark.parametrize(("name", "mark"), zip(MISUSES, ["# the race", "# the transposed"], strict=True))
 def test_a_misuse_of_a_buffer_is_not_blamed_on_the_host(recorded, name, mark):
     (finding,) = about_data(recorded(name).trace)
-    assert [finding[it] for it in ("kind", "culprits", "site", "fault_in")] == ["data_mismatch", [2], line(mark), "code"]
+    assert [finding[it] for it in ("kind", "culprits", "site", "fault_in")] == [
+        "data_mismatch",
+        [2],
+        line(mark),
+        "code",
+    ]
 
 
 @pytest.mark.parametrize("name", PAIRS)

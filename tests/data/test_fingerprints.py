@@ -37,6 +37,12 @@ def test_each_buffer_has_the_fingerprint_that_the_format_defines(scenarios, back
         assert values_by_op(rank) == recorded.result(rank.rank)
 
 
+def test_a_capture_still_ends_with_all_its_streams_joined(scenarios):
+    """The stand-in refuses one that does not, as the driver does."""
+    recorded = scenarios("fingerprints.py", 2, "stand-in", ["graph"], "graph")
+    assert [len(rank.events("graph_launch")) for rank in commtrace.load(recorded.trace).ranks] == [200, 200]
+
+
 @pytest.mark.parametrize("backend", ["gloo", NCCL])
 def test_no_form_of_op_looks_like_a_fault(tmp_path, backend):
     run(torchrun("op_forms.py", tmp_path, backend), {"COMMTRACE_DATA": 1})

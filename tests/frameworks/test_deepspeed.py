@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 import commtrace
-from diagnoses import verdicts
+from diagnoses import check, verdicts
 from programs import show
 from support import JOBS, run, torchrun
 
@@ -38,3 +38,20 @@ def test_a_boundary_of_gradient_accumulation_is_a_step(tmp_path, job, source, ma
 def test_a_range_counts_the_steps_and_not_the_groups(tmp_path):
     summary = show(record(tmp_path, "1", "--no-engine-marks", options=["--steps", "3..6"]))
     assert [[step["step"] for step in rank["step_times"]] for rank in summary["ranks"]] == [[3, 4, 5]] * 2
+
+
+def test_its_loss_scalers_overflows_are_no_error(tmp_path):
+    diagnosis = check(record(tmp_path, "2", "--fp16", "--steps", "3", options=["--data"]))
+    assert diagnosis["findings"] == []
+    assert any("as a loss scaler does" in note for note in diagnosis["notes"])
+
+
+def test_an_infinite_batch_is_traced_to_its_rank(tmp_path):
+    (finding,) = check(record(tmp_path, "3", "--inf-at", "5", options=["--data"]))["findings"]
+    assert (finding["kind"], finding["culprits"], finding["step"]) == ("non_finite", [1], 5)
+
+
+def test_stage_two_skips_that_step_and_a_note_says_whose_it_was(tmp_path):
+    diagnosis = check(record(tmp_path, "2", "--inf-at", "5", options=["--data"]))
+    assert diagnosis["findings"] == []
+    assert any("on rank 1 in step 5" in note for note in diagnosis["notes"])

@@ -27,7 +27,9 @@ def main(scenarios):
     for name in args.names:
         scenario, _, hook = name.partition(":")
         torch.manual_seed(0)
-        with commtrace.record(args.folder / name, data=hook != "off", hook=None if hook in ("", "off", "again") else hook):
+        with commtrace.record(
+            args.folder / name, data=hook != "off", hook=None if hook in ("", "off", "again") else hook
+        ):
             result = scenarios[scenario](job)
             drain(job.device)
         (args.folder / f"{name}-{job.rank}.json").write_text(json.dumps(result))

@@ -260,7 +260,7 @@ def faulty_library(job):
         work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
         return (*rest, work) if rest else work
 
-    for name in "allreduce_ broadcast_ _allgather_base_ _reduce_scatter_base_ alltoall_base_ recv_".split():
+    for name in ["allreduce_", "broadcast_", "_allgather_base_", "_reduce_scatter_base_", "alltoall_base_", "recv_"]:
         original = torch.library.get_kernel(f"c10d::{name}", key)
         library.impl(name, functools.partial(kernel, original), key, with_keyset=True, allow_override=True)
     try:

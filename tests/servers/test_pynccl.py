@@ -12,6 +12,7 @@ from support import JOBS, python, run
 from traces import open_calls
 
 LAUNCHES = 3
+SIDES = {"input", "output"}
 
 
 def record(folder, env, *args, options=()):
@@ -56,6 +57,13 @@ def test_calls_have_their_reduce_op_root_and_peer_on_any_nccl(tmp_path, server):
     trace = record(tmp_path, stand_in.for_torch() | {"STAND_IN_NCCL_VERSION": 22105}, server)
     assert_whole(trace)
     run(["replay", trace, "--backend", "cpu", "--verify"])
+
+
+def test_with_data_each_buffer_is_read(tmp_path):
+    trace = assert_whole(record(tmp_path, stand_in.for_torch(), "vllm", options=["--data"]))
+    found = [(side, it[side].get("max_abs")) for it in trace.ranks[0].events("data") for side in it.keys() & SIDES]
+    assert [value for side, value in found if side == "input"][-5:] == [1, 1, 10, 1, 1]
+    assert [value for side, value in found if side == "output"][-6:] == [2, 2, 3, 2, 2, 2]
 
 
 def test_the_nccl_plugin_does_not_record_them_again(tmp_path):

@@ -1,6 +1,7 @@
 """For `record --data`: tells of each step of an optimizer or a loss scaler, and samples the parameters."""
 
 import collections
+import functools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from commtrace import _native
 from commtrace._features import Feature
 from commtrace._guard import printable
+from commtrace._imports import when_imported
 from commtrace._patches import Patches, hide_from_compiler
 from commtrace._torch.steps import id_of, is_nested
 
@@ -21,6 +23,13 @@ SCALERS = Feature("a loss scaler's overflow in the last step may count as an err
 
 FIRST_SAMPLES, SAMPLE_PERIOD = 32, 16
 """Each of an optimizer's first steps is sampled, and then one in so many. A sample reads all the parameters."""
+
+OTHER_SCALERS = {
+    "deepspeed.runtime.fp16.loss_scaler": ("DynamicLossScaler", "update_scale"),
+    "deepspeed.runtime.fp16.fused_optimizer": ("FP16_Optimizer", "_update_scale"),
+    "megatron.core.optimizer.grad_scaler": ("DynamicGradScaler", "update"),
+}
+"""By module, the method that is told in each step whether it has overflowed."""
 
 _steps: collections.Counter[int] = collections.Counter()
 _modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -59,12 +68,19 @@ def install(patches: Patches) -> None:
         part.on_undo(_steps.clear)
         part.on_undo(register_optimizer_step_pre_hook(begins).remove)
         part.on_undo(register_optimizer_step_post_hook(stepped).remove)
-    with patches.of(SCALERS) as part:
-        decide = torch.amp.GradScaler.step
+    scalers = {"torch.amp": ("GradScaler", "step"), **OTHER_SCALERS}
+    actions = {module: functools.partial(_watch_scaler, patches, module, *names) for module, names in scalers.items()}
+    patches.on_undo(when_imported(actions).cancel)
 
-        @part.replace(torch.amp.GradScaler, runs_job=True)
-        def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and self.is_enabled():
+
+def _watch_scaler(patches: Patches, module: str, kind: str, method: str) -> None:
+    with patches.of(SCALERS) as part:
+        scaler = getattr(sys.modules[module], kind)
+        decide = getattr(scaler, method)
+
+        @part.replace(scaler, method, runs_job=True)
+        def decided(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and getattr(self, "_enabled", True):
                 _native.updated(None)
             return decide(self, *args, **kwargs)
 

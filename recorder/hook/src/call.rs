@@ -197,7 +197,7 @@ impl Call {
                 _ => self.leave_otherwise(failed, ran_on, events.unwrap_or_default()),
             }
             let What::Op(ticket) = &self.what else { return None };
-            let data = session.data.is_some().then(|| leave_data(session, ticket, failed, has_work)).flatten();
+            let data = session.data.is_some().then(|| session.leave_data(ticket, failed, has_work)).flatten();
             LIBRARY_STREAM.with(|it| it.set(ran_on.filter(|&it| ticket.stream.is_some_and(|own| own.handle != it))));
             (has_work || KEEPS_LAST_OP.get()).then(|| hand_out(session, ticket, failed, data))?
         })
@@ -222,14 +222,6 @@ impl Call {
             }
         }
     }
-}
-
-/// A sync op of `nccl2` has a `Work`, and runs on the caller's stream all the same.
-#[cold]
-fn leave_data(session: &Session, ticket: &Ticket, failed: bool, has_work: bool) -> Option<Arc<InFlight>> {
-    let recorder = &session.recorder;
-    let is_on_stream = !ticket.is_async() && !recorder.runs_on_host(ticket) && !recorder.shows_op_stream(ticket);
-    session.leave_data(ticket, failed, has_work && !is_on_stream, true)
 }
 
 #[inline(never)]

@@ -84,6 +84,8 @@ impl Member {
 struct Issued {
     ticket: Ticket,
     members: Vec<Member>,
+    /// Whether it goes through torch's dispatcher, and is no custom op or direct call.
+    is_torch_op: bool,
     has_read_inputs: bool,
 }
 
@@ -146,7 +148,7 @@ impl Session {
     /// For a call that has just been written, with a member for each of its ops.
     pub fn enter_data(&self, ticket: Ticket, members: Vec<Member>, is_torch_op: bool) {
         ticket.stream.into_iter().for_each(|stream| self.recorder.prepare_fingerprints(stream.device));
-        let mut issued = Issued { ticket, members, has_read_inputs: false };
+        let mut issued = Issued { ticket, members, is_torch_op, has_read_inputs: false };
         // The input may be the output of an earlier op on the same stream, for which nothing has waited.
         if !(is_torch_op && ticket.is_async() && self.sees_stream(&ticket)) {
             self.read_inputs(&mut issued, ticket.stream);
@@ -157,23 +159,18 @@ impl Session {
         });
     }
 
-    /// Leaves an op, or the launch of a block. `has_wait` says whether it is complete only after one.
-    pub fn leave_data(
-        &self,
-        ticket: &Ticket,
-        failed: bool,
-        has_wait: bool,
-        is_torch_op: bool,
-    ) -> Option<Arc<InFlight>> {
+    /// Leaves an op, or the launch of a block. `has_work` says whether torch may have returned something to wait on.
+    #[cold]
+    pub fn leave_data(&self, ticket: &Ticket, failed: bool, has_work: bool) -> Option<Arc<InFlight>> {
         let (mut calls, events) = OPEN.with_borrow_mut(|open| {
-            open.calls.iter_mut().for_each(|call| call.has_read_inputs = true);
             let is_over = |call: &mut Issued| call.ticket.key == ticket.key && (failed || !ticket.is_in_block());
             (Vec::from_iter(open.calls.extract_if(.., is_over)), std::mem::take(&mut open.events))
         });
         if failed || calls.is_empty() {
             return None;
         }
-        let on_host = self.recorder.runs_on_host(ticket);
+        let (on_host, is_torch_op) = (self.recorder.runs_on_host(ticket), calls[0].is_torch_op);
+        let has_wait = if is_torch_op { has_work } else { ticket.is_async() };
         let ran_on = events.last().filter(|_| is_torch_op && self.sees_stream(ticket)).map(|&(_, handle)| handle);
         let own = ticket.stream.zip(ran_on).map(|(stream, handle)| Stream { handle, ..stream });
         let mut fence = None;
@@ -250,9 +247,11 @@ impl Session {
         let fence = lock(&data.fences).get(&event).cloned();
         fence.into_iter().for_each(|fence| fence.hold(handle));
         OPEN.with_borrow_mut(|Open { calls, events }| {
-            let Some(call) = calls.last_mut().filter(|call| !call.has_read_inputs) else { return };
-            if let Some(caller) = call.ticket.stream.filter(|caller| events.contains(&(event, caller.handle))) {
-                self.read_inputs(call, Some(Stream { handle, ..caller }));
+            // `nccl2` makes its stream wait only once for a block, at the launch.
+            for call in calls.iter_mut().filter(|call| !call.has_read_inputs) {
+                if let Some(caller) = call.ticket.stream.filter(|caller| events.contains(&(event, caller.handle))) {
+                    self.read_inputs(call, Some(Stream { handle, ..caller }));
+                }
             }
         });
     }

@@ -89,7 +89,8 @@ impl Recorder {
             return;
         }
         let (Some(driver), Some(scanner)) = (self.driver_in_use(), self.scanner(stream.device)) else { return };
-        let (Some(scanner), pieces) = (scanner.get().and_then(|it| it.as_ref().ok()), Vec::from_iter(pieces(buffers))) else {
+        let (Some(scanner), pieces) = (scanner.get().and_then(|it| it.as_ref().ok()), Vec::from_iter(pieces(buffers)))
+        else {
             return;
         };
         if !pieces.iter().all(|piece| Scanner::takes(&piece.view)) {
@@ -99,8 +100,7 @@ impl Recorder {
             return self.write_data(world, if graph.is_none() { subject.records(found, None) } else { Vec::new() });
         }
         let views = Vec::from_iter(pieces.iter().map(|piece| piece.view.clone()));
-        let Some(slots) = lock(&READINGS).add(Reading::new(subject, world, buffers.len(), pieces))
-        else {
+        let Some(slots) = lock(&READINGS).add(Reading::new(subject, world, buffers.len(), pieces)) else {
             return self.note("some ops have no data, since too many are in graphs or in flight");
         };
         let mut launch = || {
@@ -123,7 +123,8 @@ impl Recorder {
 
     /// Whether an op's backend tells of its stream before and after the op, and is waited for by events.
     pub fn shows_op_stream(&self, ticket: &Ticket) -> bool {
-        ticket.stream.is_some() && self.state().groups[ticket.key.pg_id.index()].keeps_end_events
+        let group = &self.state().groups[ticket.key.pg_id.index()];
+        ticket.stream.is_some() && (group.keeps_end_events || group.record.nccl2)
     }
 
     /// Whether this rank is the member at `place` in a group.

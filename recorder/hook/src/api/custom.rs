@@ -80,8 +80,7 @@ impl CustomCall {
         let handle = self.op.take().and_then(|(session, thread, mut ticket)| {
             Session::with(|now| {
                 std::ptr::eq(now, session).then(|| session.recorder.leave_op(thread, &mut ticket, stream, failed))?;
-                let data =
-                    session.data.as_ref().and_then(|_| session.leave_data(&ticket, failed, ticket.is_async(), false));
+                let data = session.data.as_ref().and_then(|_| session.leave_data(&ticket, failed, false));
                 (!failed).then(|| Handle(call::Handle::new(session, ticket, data)))
             })
         });

@@ -37,7 +37,14 @@ thread_local! {
 struct Batch {
     session: &'static Session,
     pg_id: PgId,
-    members: Vec<(Op, Caller)>,
+    members: Vec<Member>,
+}
+
+struct Member {
+    op: Op,
+    caller: Caller,
+    /// The address of its input, which the record of a broadcast does not have.
+    source: Option<u64>,
 }
 
 /// One of NCCL's functions, with the place of each of its arguments.
@@ -85,16 +92,16 @@ impl NcclFunction {
         if in_custom_op() {
             return Ok(None);
         }
-        let op = self.describe(arguments, size)?;
+        let (op, source) = self.describe(arguments, size)?;
         let stream = Some(Stream { device, handle: number(arguments, self.stream)? as usize });
         Ok(Session::with(|session| {
             session.use_device(device);
             let (pg_id, caller) = (PgId(pg_id), Caller { stream, ..session.caller(None) });
             session.note_handled(caller.thread);
             let what = if DEPTH.get() == 0 {
-                What::Op(enter_op(session, pg_id, (op, caller))?)
+                What::Op(enter_op(session, pg_id, Member { op, caller, source })?)
             } else {
-                queue(session, pg_id, (op, caller));
+                queue(session, pg_id, Member { op, caller, source });
                 What::Hidden
             };
             Some(NcclCall(vec![Call::new(session, caller.thread, what)]))
@@ -103,7 +110,8 @@ impl NcclFunction {
 }
 
 impl NcclFunction {
-    fn describe(&self, arguments: &Bound<'_, PyTuple>, size: u32) -> PyResult<Op> {
+    /// With the address of its input.
+    fn describe(&self, arguments: &Bound<'_, PyTuple>, size: u32) -> PyResult<(Op, Option<u64>)> {
         let optional = |place: Option<usize>| place.map(|place| number(arguments, place)).transpose();
         let (kind, share) = (self.kind, number(arguments, self.count)?);
         let (in_count, out_count) = match kind {
@@ -115,12 +123,12 @@ impl NcclFunction {
         };
         let dtype = DTYPES.get(number(arguments, self.dtype)? as usize).copied().unwrap_or_default();
         let buffer = |place| Ok::<_, PyErr>(optional(place)?.filter(|&address| address != 0 && share > 0));
-        let (input, output) = (buffer(self.input)?, buffer(self.output)?);
+        let (source, output) = (buffer(self.input)?, buffer(self.output)?);
         // Only the root of a broadcast has an input, and a size of its own.
-        let input = if kind == OpKind::Broadcast { output } else { input };
+        let input = if kind == OpKind::Broadcast { output } else { source };
         let end = |address: u64, count: u64| address.saturating_add(count.saturating_mul(dtype.size().unwrap_or(1)));
         let rank = optional(self.rank)?.and_then(|rank| rank.try_into().ok()).map(Rank);
-        Ok(Op {
+        let op = Op {
             kind,
             dtype,
             in_count: Some(in_count),
@@ -134,7 +142,8 @@ impl NcclFunction {
             root: rank.filter(|_| kind.has_root()),
             peer: rank.filter(|_| kind.is_p2p()),
             ..Op::default()
-        })
+        };
+        Ok((op, source))
     }
 }
 
@@ -148,26 +157,25 @@ fn number(arguments: &Bound<'_, PyTuple>, place: usize) -> PyResult<u64> {
     Ok(value.extract::<Option<u64>>()?.unwrap_or(0))
 }
 
-fn queue(session: &'static Session, pg_id: PgId, member: (Op, Caller)) {
-    let is_p2p = member.0.kind.is_p2p();
+fn queue(session: &'static Session, pg_id: PgId, member: Member) {
+    let is_p2p = member.op.kind.is_p2p();
     QUEUED.with_borrow_mut(|batches| {
         batches.retain(|batch| std::ptr::eq(batch.session, session));
-        match batches.iter_mut().find(|it| it.pg_id == pg_id && it.members[0].0.kind.is_p2p() == is_p2p) {
+        match batches.iter_mut().find(|it| it.pg_id == pg_id && it.members[0].op.kind.is_p2p() == is_p2p) {
             Some(batch) => batch.members.push(member),
             None => batches.push(Batch { session, pg_id, members: vec![member] }),
         }
     });
 }
 
-fn enter_op(session: &Session, pg_id: PgId, (op, caller): (Op, Caller)) -> Option<Ticket> {
+fn enter_op(session: &Session, pg_id: PgId, Member { op, caller, source }: Member) -> Option<Ticket> {
     let (location, mut ops) = (Location::Cuda(caller.stream?.device), vec![op]);
     let side = |address: Option<u64>, count: Option<u64>| {
         let view = View::flat(address?, ops[0].dtype, count.filter(|&count| count > 0)?)?;
         Some(vec![Box::new(view) as Box<dyn Held>])
     };
     let Op { in_addr, out_addr, in_count, out_count, .. } = ops[0];
-    let sides =
-        || vec![[side(in_addr, in_count), side(out_addr.or(in_addr), out_count)].map(Option::unwrap_or_default)];
+    let sides = || vec![[side(source, in_count), side(out_addr.or(in_addr), out_count)].map(Option::unwrap_or_default)];
     let members = session.members(pg_id, &ops, location, caller, sides);
     let ticket = session.recorder.enter_op(pg_id, caller, &mut ops)?;
     members.into_iter().for_each(|members| session.enter_data(ticket, members, false));
@@ -177,17 +185,17 @@ fn enter_op(session: &Session, pg_id: PgId, (op, caller): (Op, Caller)) -> Optio
 impl Batch {
     fn enter(self) -> Option<Call> {
         let Self { session, pg_id, mut members } = self;
-        let (recorder, thread) = (&session.recorder, members[0].1.thread);
+        let (recorder, thread) = (&session.recorder, members[0].caller.thread);
         if members.len() == 1 {
             return Some(Call::new(session, thread, What::Op(enter_op(session, pg_id, members.pop()?)?)));
         }
         recorder.open_batch(pg_id, thread, BatchKind::Block);
         // The outputs are read on the last member's stream, so a batch on several streams has no data.
-        let is_on_one_stream = members.iter().all(|(_, caller)| caller.stream == members[0].1.stream);
-        for (op, caller) in members {
+        let is_on_one_stream = members.iter().all(|it| it.caller.stream == members[0].caller.stream);
+        for member in members {
             match is_on_one_stream {
-                true => enter_op(session, pg_id, (op, caller)),
-                false => recorder.enter_op(pg_id, caller, &mut vec![op]),
+                true => enter_op(session, pg_id, member),
+                false => recorder.enter_op(pg_id, member.caller, &mut vec![member.op]),
             };
         }
         session.launch_block(pg_id)

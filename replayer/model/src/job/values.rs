@@ -56,7 +56,8 @@ impl Values {
 
     /// Joins the records of each op, and drops those of members that their calls do not have.
     pub(super) fn settle(&mut self, calls: &Calls) {
-        self.ops.retain(|it| calls.get(it.call).and_then(Call::issue).is_some_and(|of| of.ops.len() > it.member as usize));
+        self.ops
+            .retain(|it| calls.get(it.call).and_then(Call::issue).is_some_and(|of| of.ops.len() > it.member as usize));
         self.ops.sort_by_key(|it| (it.call, it.member));
         self.ops.dedup_by(|later, first| {
             let is_same = (later.call, later.member) == (first.call, first.member);
@@ -75,7 +76,10 @@ impl Values {
             };
             let mut writers = FxHashMap::<_, usize>::default();
             batch.iter().filter_map(place).for_each(|address| *writers.entry(address).or_default() += 1);
-            batch.iter_mut().filter(|it| place(it).is_some_and(|address| writers[&address] > 1)).for_each(|it| it.output = None);
+            batch
+                .iter_mut()
+                .filter(|it| place(it).is_some_and(|address| writers[&address] > 1))
+                .for_each(|it| it.output = None);
         }
         self.ops.shrink_to_fit();
         self.updates.iter_mut().for_each(|update| update.parameters.sort_by_key(|it| it.index));
