@@ -145,3 +145,14 @@ def test_compare_says_what_it_could_not_compare(tmp_path):
     assert "2 and 3 ranks" in run([*command, saved("c.jsonl", 3, ranks=3)], status=1).stderr
     assert "no op has values in both" in run([*command, tmp_path / "b.jsonl", "--steps", "5.."], status=1).stderr
     assert "cannot be used with" in run([*command, tmp_path / "b.jsonl", "--junit", "-"], status=2).stderr
+
+
+@pytest.mark.parametrize(("later", "expected"), [(2, []), (3, [["non_finite", [0], "w"]])])
+def test_a_parameter_is_spoilt_by_more_nans_than_its_padding_began_with(tmp_path, later, expected):
+    program = Valued(1)
+    for number, nan in enumerate([2, 2, later]):
+        program.all_reduce()
+        program.step(number=number)
+        tensor = {"index": 0, "count": 64, "name": "w", "values": {"hash": number, "nan": nan}}
+        program.add("parameters", rank=0, optimizer=0, number=number, tensors=[tensor])
+    assert findings(program, tmp_path, "parameter") == expected

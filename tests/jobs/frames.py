@@ -50,7 +50,7 @@ def main() -> None:
         "idle_groups": [],
         "timing": "auto",
     }
-    _native.start(SimpleNamespace(folder=folder, **options), None)
+    _native.start(SimpleNamespace(folder=folder, data=False, **options), None)
     _native.define_group(_native.open_world('{"world_size": 1}', 0, "{}"), '{"pg_id": 0, "ranks": [0]}')
     for _ in range(100):  # often enough for the interpreter to specialize
         Made()

@@ -73,7 +73,10 @@ fn rounds(history: &History) -> Vec<Round> {
         for (tensor, parameter) in parameters.iter().enumerate() {
             let Fingerprint { nan, pos_inf, neg_inf, .. } = parameter.values;
             let infinite = pos_inf.saturating_add(neg_inf);
-            if nan > 0 || infinite > *at_first.entry((update.optimizer, parameter.index)).or_insert(infinite) {
+            // A shard's padding may begin with whatever was in its memory.
+            let padding = if update.number == 0 && nan < parameter.count / 2 { nan } else { 0 };
+            let began_with = *at_first.entry((update.optimizer, parameter.index)).or_insert((padding, infinite));
+            if nan > began_with.0 || infinite > began_with.1 {
                 round.spoilt.get_or_insert(What::Parameter { update: index, tensor });
             }
         }
