@@ -159,17 +159,15 @@ fn of_rank<'a>(job: &Job, base: &'a History, new: &'a History, steps: StepRange)
             result.objects += 1;
             continue;
         }
-        let differ = |a: &'a Option<Fingerprint>, b: &'a Option<Fingerprint>| {
-            a.as_ref().zip(b.as_ref()).filter(|(a, b)| a.hash != b.hash).map(<[_; 2]>::from)
-        };
         // Zeros at the end of a buffer leave its hash as it is.
         let [counts, other_counts] =
             [(new, ours), (base, theirs)].map(|(history, it)| history.ops.counts(history.op_of(it)));
-        let resized = |side: usize, a: &'a Option<Fingerprint>, b: &'a Option<Fingerprint>| {
-            a.as_ref().zip(b.as_ref()).filter(|_| counts[side] != other_counts[side]).map(<[_; 2]>::from)
+        let differ = |side: usize, a: &'a Option<Fingerprint>, b: &'a Option<Fingerprint>| {
+            let (a, b) = (a.as_ref()?, b.as_ref()?);
+            (a.hash != b.hash || counts[side] != other_counts[side]).then_some([a, b])
         };
-        let input = differ(&theirs.input, &ours.input).or(resized(0, &theirs.input, &ours.input));
-        let output = differ(&theirs.output, &ours.output).or(resized(1, &theirs.output, &ours.output));
+        let input = differ(0, &theirs.input, &ours.input);
+        let output = differ(1, &theirs.output, &ours.output);
         result.compared += 1;
         result.different_inputs.extend(input.map(|_| at));
         let Some(found) = input.map(|it| (What::Input(at), it)).or(output.map(|it| (What::Output(at), it))) else {

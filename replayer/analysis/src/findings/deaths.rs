@@ -9,7 +9,7 @@ use super::telling::{OF_A_CASUALTY, OF_A_LOST_PEER, OF_A_STOP, OF_EITHER, OF_HAR
 use super::{FaultIn, Finding, Kind, words};
 
 const SIGINT: i32 = 2;
-const SIGABRT: i32 = 6;
+pub(super) const SIGABRT: i32 = 6;
 const SIGKILL: i32 = 9;
 /// The signals with which people, launchers and schedulers ask a job to stop: HUP, INT, USR1, USR2 and TERM.
 const STOP_SIGNALS: [i32; 5] = [1, SIGINT, 10, 12, 15];

@@ -50,6 +50,12 @@ struct Habit {
     touched: usize,
 }
 
+impl Habit {
+    fn is_mostly_wrong(self) -> bool {
+        2 * self.wrong >= self.compared
+    }
+}
+
 pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     let judged = case.plan.matched_ops.par_iter().filter_map(|matched| Some((matched.id, compare(case, matched)?)));
     let (mut habits, mut mismatches) = (FxHashMap::<_, Habit>::default(), Vec::new());
@@ -59,7 +65,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
         let habit = habits.entry(line(matched)).or_default();
         habit.compared += 1;
         habit.wrong += usize::from(mismatch.is_some());
-        habit.touched += usize::from(toucher(case, matched).is_some());
+        habit.touched += usize::from(matched.participants().any(|it| is_touched(case, it)));
         mismatches.extend(mismatch);
     }
     let step = |it: &Mismatch<'_>| case.job.rank(it.wrong[0].rank).step_of(it.wrong[0].call);
@@ -68,7 +74,7 @@ pub(super) fn find(case: Case<'_>) -> Vec<Finding> {
     for mismatch in mismatches {
         let (habit, first) = (habits[&line(mismatch.matched)], mismatch.wrong[0]);
         // A library's own op is only like its kind. It may round on each rank in another order, or compress.
-        if custom::is_custom(case.shape(first)) && 2 * habit.wrong >= habit.compared {
+        if custom::is_custom(case.shape(first)) && habit.is_mostly_wrong() {
             continue;
         }
         let (cause, ranks) = (cause(case, &mismatch, habit), Vec::from_iter(mismatch.wrong.iter().map(|it| it.rank)));
@@ -138,8 +144,8 @@ fn compare<'a>(case: Case<'a>, matched: MatchedOp<'a>) -> Option<Option<Mismatch
     Some(Some(Mismatch { matched, wrong, proof }))
 }
 
-fn toucher(case: Case<'_>, matched: MatchedOp<'_>) -> Option<Rank> {
-    matched.participants().find(|&it| case.job.values(it).is_some_and(|values| values.touched)).map(|it| it.rank)
+fn is_touched(case: Case<'_>, participant: Participant) -> bool {
+    case.job.values(participant).is_some_and(|values| values.touched)
 }
 
 fn cause(case: Case<'_>, &Mismatch { matched, ref wrong, proof }: &Mismatch<'_>, habit: Habit) -> Cause {
@@ -151,14 +157,12 @@ fn cause(case: Case<'_>, &Mismatch { matched, ref wrong, proof }: &Mismatch<'_>,
     // Where most ranks got the right values, only the others' own buffers can be at fault.
     let suspects =
         if matches!(proof, Proof::Vote | Proof::Inputs) { wrong.clone() } else { matched.participants().collect() };
-    let is_touched = |it: &&Participant| case.job.values(**it).is_some_and(|values| values.touched);
-    let rival = || suspects.iter().find(|it| hazards::shares_buffer(case, spot(**it)));
+    let touched = suspects.iter().find(|it| is_touched(case, **it));
+    let rival = suspects.iter().find(|it| hazards::shares_buffer(case, spot(**it)));
     // A layout that the library gets wrong, it gets wrong each time.
-    let strided = || suspects.iter().find(|it| is_strided(it)).filter(|_| 2 * habit.wrong >= habit.compared);
-    match (suspects.iter().find(is_touched), rival(), strided()) {
-        (Some(it), ..) if 2 * habit.touched <= habit.compared || 2 * habit.wrong >= habit.compared => {
-            Cause::Write(it.rank)
-        }
+    let strided = suspects.iter().find(|it| is_strided(it)).filter(|_| habit.is_mostly_wrong());
+    match (touched, rival, strided) {
+        (Some(it), ..) if 2 * habit.touched <= habit.compared || habit.is_mostly_wrong() => Cause::Write(it.rank),
         (_, Some(it), _) => Cause::OtherOp(it.rank),
         (.., Some(it)) => Cause::Strided(it.rank),
         (Some(_), ..) => Cause::HabitualWrite,

@@ -8,10 +8,9 @@ mod replicas;
 use commtrace_model::{CallId, History, Options, Plan, Selection};
 
 use super::case::Case;
+use super::deaths::SIGABRT;
 use super::{Finding, Kind};
 use crate::origin::Place;
-
-const SIGABRT: i32 = 6;
 
 /// The findings, earliest first, and notes.
 pub(super) fn find(case: Case<'_>) -> (Vec<Finding>, Vec<String>) {
