@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -26,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "jobs"))
 import models
 
 import workloads
+from ports import reserve_port
 
 T = TypeVar("T")
 
@@ -63,8 +63,7 @@ def schedule_for_gloo() -> None:
 
 def fork_ranks(body: Callable[[], T], ranks: int, backend: str, settings: Mapping[str, str] | None = None) -> T:
     """Run `body` in each rank of a job, with a launcher's variables set. Returns what rank 0's gives."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
     launch = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     results: SimpleQueue[T] = torch.multiprocessing.get_context("fork").SimpleQueue()
 

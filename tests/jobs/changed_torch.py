@@ -10,7 +10,6 @@ import ast
 import inspect
 import os
 import signal
-import socket
 import sys
 import traceback
 import types
@@ -26,6 +25,7 @@ from torch.distributed import distributed_c10d as c10d
 import commtrace
 from commtrace import _native, _patches
 from commtrace._settings import Settings
+from ports import reserve_port
 
 PACKAGE = Path(commtrace.__file__).parent
 MODULES = [torch._C, torch._C._dynamo.eval_frame, torch.autograd, torch.autograd.graph, dist, c10d]
@@ -120,8 +120,7 @@ def change_signature(owner, name):
 
 def record(folder, hook, change):
     """`change` is made before the recorder's modules are imported, and returns what to do once it has started."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
     children = []
     for rank in range(2):
         if child := os.fork():

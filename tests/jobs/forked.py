@@ -5,10 +5,11 @@ python forked.py RANKS JOB [ARGUMENT...]
 
 import os
 import runpy
-import socket
 import sys
 
 import torch.multiprocessing
+
+from ports import reserve_port
 
 
 def run_rank(rank: int, command: list[str]) -> None:
@@ -19,8 +20,7 @@ def run_rank(rank: int, command: list[str]) -> None:
 
 def main() -> None:
     ranks, *command = sys.argv[1:]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
     os.environ.update(WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.multiprocessing.start_processes(run_rank, (command,), int(ranks), start_method="fork")
 

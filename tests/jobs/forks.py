@@ -1,7 +1,6 @@
 """Starts ranks as forks of this process, so that many small worlds cost one import of torch."""
 
 import multiprocessing
-import socket
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
@@ -18,9 +17,3 @@ def join(ranks: list[BaseProcess]) -> None:
     for process in ranks:
         process.join()
     assert [process.exitcode for process in ranks] == [0] * len(ranks)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader
 
 import commtrace
 from common import drain, start
-from forks import fork_ranks, free_port, join
+from forks import fork_ranks, join
+from ports import reserve_port
 
 
 def alone() -> None:
@@ -103,7 +104,7 @@ def over_tcp(folder: Path) -> None:
             dist.barrier()
             dist.destroy_process_group()
 
-    join(fork_ranks(2, member, free_port()))
+    join(fork_ranks(2, member, reserve_port()))
 
 
 def many_ops(folder: Path) -> None:

@@ -20,10 +20,11 @@ import torch.distributed as dist
 
 import commtrace
 from commtrace._torch import hangs
-from forks import fork_ranks, free_port, join
+from forks import fork_ranks, join
+from ports import reserve_port
 
 folder, what, *options = sys.argv[1:]
-port, second_port, context = free_port(), free_port(), multiprocessing.get_context("fork")
+port, second_port, context = reserve_port(), reserve_port(), multiprocessing.get_context("fork")
 has_moved, goes_on, stops_waiting = context.Barrier(3), context.Event(), context.Event()
 
 

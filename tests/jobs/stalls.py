@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 import commtrace
-from forks import fork_ranks, free_port, join
+from forks import fork_ranks, join
+from ports import reserve_port
 
 FOREVER = 3600
 STALLS: dict[str, Callable[[int], None]] = {}
@@ -113,4 +114,4 @@ def without_rank_2(rank: int, folder: Path, port: int) -> None:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     ranks = [process for name in STALLS for process in fork_ranks(2, member, folder, name)]
-    join(ranks + fork_ranks(2, without_rank_2, folder, free_port()))
+    join(ranks + fork_ranks(2, without_rank_2, folder, reserve_port()))

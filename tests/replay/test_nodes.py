@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from jobs.ports import reserve_port
 from programs import Program, has_issued, records
 from stand_in import NEVER_ENDS
 from support import processes_using, run, started
@@ -19,10 +20,7 @@ REPLAY = Path(sys.executable).with_name("replay")
 @pytest.fixture
 def port():
     """A free port, with another after it."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, contextlib.suppress(OSError):
-            socket.create_server(("127.0.0.1", first.getsockname()[1] + 1)).close()
-            return first.getsockname()[1]
+    return reserve_port(2)
 
 
 @pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])

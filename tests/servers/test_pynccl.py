@@ -1,12 +1,11 @@
 """Each kind of call of both servers' pynccl, in new processes, where the servers are imported after the recorder."""
 
-import socket
-
 import pytest
 
 import commtrace
 import stand_in
 from diagnoses import verdicts
+from jobs.ports import reserve_port
 from serving import notes, search_path
 from support import JOBS, python, run
 from traces import open_calls
@@ -72,8 +71,7 @@ def test_the_nccl_plugin_does_not_record_them_again(tmp_path):
 
 
 def test_the_members_of_a_communicator_that_torch_does_not_know_are_found(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
     assert_whole(record(tmp_path, stand_in.for_torch(), "vllm", "--stateless", port), order=(1, 0))
 
 
