@@ -122,6 +122,40 @@ def test_nans_that_never_reach_the_parameters_are_a_warning_and_hide_no_later_on
     assert trained(breaks=True) == [["non_finite", [1], "error", "train.py:1"]]
 
 
+@pytest.mark.parametrize(
+    ("masked_steps", "expected"),
+    [
+        ([5], ["masked.py:1", 5]),
+        ([4], ["masked.py:1", 4]),
+        ([4, 5], ["masked.py:1", 4]),
+        ([3], ["train.py:1", 5]),
+        ([2, 5], ["train.py:1", 5]),
+        ([0, 5], ["train.py:1", 5]),
+        ([6], ["train.py:1", 5]),
+    ],
+)
+def test_a_nan_is_traced_to_an_infinity_just_before_it_at_a_line_that_had_none(tmp_path, masked_steps, expected):
+    program = Valued(2)
+    for step in range(7):
+        program.all_reduce({1: {"neg_inf": int(step in masked_steps)}}, site="masked.py:1")
+        program.nan(1) if step >= 5 else program.all_reduce()
+        program.step()
+    assert findings(program, tmp_path, "site", "step") == [["non_finite", [1], *expected]]
+
+
+def test_nans_that_one_rank_sends_to_many_are_that_ranks(tmp_path):
+    program = Valued(50)
+    for step in range(3):
+        values = {"hash": step, "nan": int(step == 2)}
+        for peer in program.ranks[1:]:
+            for rank, other, kind, side in [(0, peer, "send", "input"), (peer, 0, "recv", "output")]:
+                key = program.op(rank, kind, 4, peer=other)
+                program.wait(rank, key)
+                program.add("data", rank=rank, key=key, **{side: values})
+        program.step()
+    assert findings(program, tmp_path, "step") == [["non_finite", [0], 2]]
+
+
 def test_values_of_ops_that_are_not_there_are_passed_over(tmp_path):
     program = Valued(2)
     program.all_reduce()

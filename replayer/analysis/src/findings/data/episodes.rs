@@ -45,13 +45,13 @@ struct Round {
 
 /// An infinity is the neutral value of a minimum or a maximum, and the usual first value of a running one that is
 /// broadcast. A negative one is how a mask leaves out a place.
-fn is_never_meant(op: &Op, values: &Fingerprint) -> bool {
+pub(super) fn is_never_meant(op: &Op, values: &Fingerprint) -> bool {
     let takes_infinity = op.kind == OpKind::Broadcast || matches!(op.reduce_op, Some(ReduceOp::Min | ReduceOp::Max));
     values.nan > 0 || (values.pos_inf > 0 && !takes_infinity)
 }
 
 /// The first side of an op whose values pass a test.
-fn side(history: &History, at: usize, test: impl Fn(&Fingerprint) -> bool) -> Option<What> {
+pub(super) fn side(history: &History, at: usize, test: impl Fn(&Fingerprint) -> bool) -> Option<What> {
     let values = &history.values.ops[at];
     let input = values.input.as_ref().filter(|it| test(it)).map(|_| What::Input(at));
     let output = values.output.as_ref().filter(|it| test(it) && !super::may_be_aborted(history, values.call));
@@ -98,7 +98,7 @@ pub(super) fn of(history: &History) -> Vec<Episode> {
     let bad = |at: usize| side(history, at, |it| !it.is_finite() && is_never_meant(history.shape(op_at(at)), it));
     // The ops whose NaNs have been seen to do no harm, such as those with padding that nothing initializes.
     let mut harmless = FxHashSet::<OpId>::default();
-    let (mut start, mut clean_ops, mut has_scaler) = (0, None, false);
+    let (mut start, mut clean_ops, mut has_scaler, mut has_skipped) = (0, None, false, false);
     while start < rounds.len() {
         let first_in = |round: &Round| {
             round.ops.clone().find_map(|at| bad(at).filter(|_| !harmless.contains(&op_at(at)))).or(round.spoilt)
@@ -117,7 +117,6 @@ pub(super) fn of(history: &History) -> Vec<Episode> {
         let most_overflows = if clean_ops.is_some() { OVERFLOWS_LATER } else { OVERFLOWS_AT_START };
         // A job that skips by itself has the ops of several passes in one round.
         let usual_ops = next.map(|next| next.ops.len()).or(clean_ops);
-        let has_skipped = episodes.iter().any(|it| it.outcome == Outcome::Skipped);
         let is_skipping =
             has_skipped && !run[0].is_ended && usual_ops.is_none_or(|it| ops.len() <= it * most_overflows);
         let outcome = match () {
@@ -133,31 +132,9 @@ pub(super) fn of(history: &History) -> Vec<Episode> {
         if outcome == Outcome::Doubtful {
             harmless.extend(ops.clone().filter(|&at| bad(at).is_some()).map(op_at));
         }
+        has_skipped |= outcome == Outcome::Skipped;
         episodes.push(Episode { outcome, first, ops });
         start = if outcome == Outcome::Harmful { rounds.len() } else { end };
     }
     episodes
-}
-
-/// The first infinity shortly before `first`, at a line that never had one until then. Otherwise `first` itself.
-pub(super) fn with_forerunner(history: &History, first: What) -> What {
-    let ops = &history.values.ops;
-    let (end, step) = match first {
-        What::Input(at) | What::Output(at) => (at, history.step_of(ops[at].call)),
-        What::Parameter { update, .. } => {
-            let update = &history.values.updates[update];
-            (ops.partition_point(|it| it.call.index() < update.calls), history.step_of_update(update))
-        }
-    };
-    let mut is_usually_finite = FxHashMap::default();
-    let forerunner = (0..end).find_map(|at| {
-        let found = side(history, at, |it| !it.is_finite());
-        let is_usually_finite = is_usually_finite.entry(history.call(ops[at].call).stack()).or_insert(found.is_none());
-        let is_recent = found.is_some() && history.step_of(ops[at].call) + 1 >= step;
-        *is_usually_finite &= found.is_none() || is_recent;
-        // One that is never meant has had its own episode.
-        let op = history.shape(history.op_of(&ops[at]));
-        found.filter(|_| *is_usually_finite && side(history, at, |it| is_never_meant(op, it)).is_none())
-    });
-    forerunner.unwrap_or(first)
 }

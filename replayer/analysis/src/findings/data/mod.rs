@@ -1,6 +1,7 @@
 //! Where the numbers went wrong, in a trace that was recorded with `--data`.
 
 mod episodes;
+mod forerunners;
 mod mismatch;
 mod non_finite;
 mod replicas;

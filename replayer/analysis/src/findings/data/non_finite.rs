@@ -1,5 +1,6 @@
 //! `non_finite`: the first op at which a NaN or an infinity entered, and from which ranks.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use commtrace_model::{MatchedOp, Participant};
@@ -7,6 +8,7 @@ use commtrace_schemas::{Fingerprint, Rank};
 use rayon::prelude::*;
 
 use super::episodes::{self, Episode, Outcome};
+use super::forerunners::Forerunners;
 use crate::count;
 use crate::findings::case::{Case, spot};
 use crate::findings::{FaultIn, Finding, Kind, Severity, words};
@@ -49,7 +51,8 @@ fn ranks_of(places: &[Place]) -> Vec<Rank> {
 }
 
 fn sources(case: Case<'_>, episodes: &[Vec<Episode>], outcome: Outcome) -> Vec<Place> {
-    let place = |rank: Rank, first| Place { rank, what: episodes::with_forerunner(case.job.rank(rank), first) };
+    let forerunners = Vec::from_iter(case.job.ranks.iter().map(|history| LazyCell::new(|| Forerunners::of(history))));
+    let place = |rank: Rank, first| Place { rank, what: forerunners[rank.index()].before(first).unwrap_or(first) };
     let firsts = case.job.ranks.iter().zip(episodes).filter_map(|(history, episodes)| {
         Some(place(history.rank, episodes.iter().find(|it| it.outcome == outcome)?.first))
     });
@@ -57,7 +60,9 @@ fn sources(case: Case<'_>, episodes: &[Vec<Episode>], outcome: Outcome) -> Vec<P
         let (rank, at) = (participant.rank, case.job.values_at(participant)?);
         case.job.rank(rank).values.ops[at].input.as_ref().filter(|input| !input.is_finite())?;
         let is_no_later = |first: &What| matches!(*first, What::Input(it) | What::Output(it) if it < at);
-        let first = episodes[rank.index()].iter().find(|it| it.ops.contains(&at)).map(|it| it.first);
+        let of_rank = &episodes[rank.index()];
+        let episode = of_rank.get(of_rank.partition_point(|it| it.ops.end <= at));
+        let first = episode.filter(|it| it.ops.contains(&at)).map(|it| it.first);
         Some(place(rank, first.filter(is_no_later).unwrap_or(What::Input(at))))
     })
 }
