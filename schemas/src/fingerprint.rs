@@ -60,6 +60,11 @@ impl Fingerprint {
         self.strided |= part.strided;
     }
 
+    /// How many infinities it has, of either sign.
+    pub fn infinite(&self) -> u64 {
+        self.pos_inf.saturating_add(self.neg_inf)
+    }
+
     pub fn is_finite(&self) -> bool {
         self.nan | self.pos_inf | self.neg_inf == 0
     }

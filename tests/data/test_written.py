@@ -143,6 +143,20 @@ def test_a_nan_is_traced_to_an_infinity_just_before_it_at_a_line_that_had_none(t
     assert findings(program, tmp_path, "site", "step") == [["non_finite", [1], *expected]]
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"nan": 3, "pos_inf": 1}, "no value was finite on rank 1, and the largest was 2.000 on the others"),
+        ({"nan": 3}, "the largest finite magnitude was 0.000 on rank 1, 2.000 on the others"),
+        ({"nan": 3, "max_abs": 5.0}, "the largest finite magnitude was 5.000 on rank 1, 2.000 on the others"),
+    ],
+)
+def test_an_input_with_no_finite_value_has_no_magnitude(tmp_path, values, expected):
+    program = Valued(2)
+    program.all_reduce({0: {"max_abs": 2.0}, 1: values}, {it: {"nan": 4} for it in program.ranks})
+    assert findings(program, tmp_path, "details") == [["non_finite", [1], [f"step 0: {expected}"]]]
+
+
 def test_nans_that_one_rank_sends_to_many_are_that_ranks(tmp_path):
     program = Valued(50)
     for step in range(3):

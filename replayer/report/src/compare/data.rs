@@ -65,8 +65,8 @@ fn meaning(side: Side) -> &'static str {
     }
 }
 
-fn values(Fingerprint { hash, max_abs, nan, pos_inf, neg_inf, .. }: &Fingerprint) -> String {
-    let non_finite = nan.saturating_add(*pos_inf).saturating_add(*neg_inf);
+fn values(values @ Fingerprint { hash, max_abs, nan, .. }: &Fingerprint) -> String {
+    let non_finite = nan.saturating_add(values.infinite());
     let non_finite = if non_finite > 0 { format!(", {non_finite} not finite") } else { String::new() };
     format!("hash {hash:015x}, largest magnitude {:.6e}{non_finite}", max_abs.0)
 }

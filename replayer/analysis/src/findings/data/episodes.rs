@@ -71,8 +71,7 @@ fn rounds(history: &History) -> Vec<Round> {
         round.by_scaler |= update.by_scaler;
         round.has_sample |= update.number > 0 && !parameters.is_empty();
         for (tensor, parameter) in parameters.iter().enumerate() {
-            let Fingerprint { nan, pos_inf, neg_inf, .. } = parameter.values;
-            let infinite = pos_inf.saturating_add(neg_inf);
+            let (nan, infinite) = (parameter.values.nan, parameter.values.infinite());
             // A shard's padding may begin with whatever was in its memory.
             let padding = if update.number == 0 && nan < parameter.count / 2 { nan } else { 0 };
             let began_with = *at_first.entry((update.optimizer, parameter.index)).or_insert((padding, infinite));

@@ -69,7 +69,7 @@ fn sources(case: Case<'_>, episodes: &[Vec<Episode>], outcome: Outcome) -> Vec<P
 
 /// `3 NaNs and 1 infinity`.
 fn contents(values: &Fingerprint) -> String {
-    let infinite = values.pos_inf.saturating_add(values.neg_inf);
+    let infinite = values.infinite();
     let infinities = if infinite == 1 { "1 infinity".to_owned() } else { format!("{infinite} infinities") };
     let parts = [(values.nan, count(values.nan as usize, "NaN")), (infinite, infinities)];
     Vec::from_iter(parts.into_iter().filter(|(count, _)| *count > 0).map(|(_, text)| text)).join(" and ")
@@ -156,6 +156,13 @@ fn input(case: Case<'_>, participant: Participant) -> Option<&Fingerprint> {
     case.job.values(participant)?.input.as_ref()
 }
 
+/// The largest among the finite values of its input, if it has any.
+fn magnitude(case: Case<'_>, participant: Participant) -> Option<f64> {
+    let (values, [count, _]) = (input(case, participant)?, case.job.rank(participant.rank).ops.counts(participant.op));
+    let has_finite = values.max_abs.0 > 0.0 || count.is_none_or(|it| it > values.nan.saturating_add(values.infinite()));
+    has_finite.then_some(values.max_abs.0)
+}
+
 fn number(value: f64) -> String {
     if value == 0.0 || (0.01..1e4).contains(&value) { format!("{value:.3}") } else { format!("{value:.2e}") }
 }
@@ -168,28 +175,34 @@ fn growth(case: Case<'_>, place: Place, culprits: &[Rank]) -> Vec<String> {
     };
     let sort = |it: Participant| (case.call(spot(it)).stack(), case.shape(it).kind, case.shape(it).key.pg_id);
     let places = (0..=last).rev().map(|at| Place { what: What::Input(at), ..place });
-    let mut by_step = BTreeMap::<usize, (f64, BTreeMap<Rank, f64>)>::new();
+    let mut by_step = BTreeMap::<usize, (Option<f64>, BTreeMap<Rank, f64>)>::new();
     for earlier in places.take_while(|it| it.step(job) + SHOWN_STEPS > place.step(job)) {
-        let Some(ours) = earlier.participant(job).filter(|&it| sort(it) == sort(own)).and_then(|it| input(case, it))
+        let Some(ours) = earlier.participant(job).filter(|&it| sort(it) == sort(own) && input(case, it).is_some())
         else {
             continue;
         };
         let (largest, others) = by_step.entry(earlier.step(job)).or_default();
-        *largest = largest.max(ours.max_abs.0);
+        *largest = largest.iter().copied().chain(magnitude(case, ours)).reduce(f64::max);
         let peers = earlier.matched(job, case.plan).into_iter().flat_map(MatchedOp::participants);
         for (rank, theirs) in
-            peers.filter(|it| !culprits.contains(&it.rank)).filter_map(|it| Some((it.rank, input(case, it)?)))
+            peers.filter(|it| !culprits.contains(&it.rank)).filter_map(|it| Some((it.rank, magnitude(case, it)?)))
         {
             let largest = others.entry(rank).or_default();
-            *largest = largest.max(theirs.max_abs.0);
+            *largest = largest.max(theirs);
         }
     }
-    let line = |(step, (ours, others)): (usize, (f64, BTreeMap<Rank, f64>))| {
+    let line = |(step, (ours, others)): (usize, (Option<f64>, BTreeMap<Rank, f64>))| {
         let [least, most] = [f64::min, f64::max].map(|pick| others.values().copied().reduce(pick).map(number));
         let range =
             least.zip(most).map(|(least, most)| if least == most { most } else { format!("{least} to {most}") });
-        let others = range.map_or_else(String::new, |range| format!(", {range} on the others"));
-        format!("step {step}: the largest finite magnitude was {} on rank {}{others}", number(ours), history.rank)
+        let others = range.map_or_else(String::new, |range| {
+            format!(", {}{range} on the others", if ours.is_some() { "" } else { "and the largest was " })
+        });
+        let ours = ours.map_or_else(
+            || "no value was finite".to_owned(),
+            |it| format!("the largest finite magnitude was {}", number(it)),
+        );
+        format!("step {step}: {ours} on rank {}{others}", history.rank)
     };
     by_step.into_iter().map(line).collect()
 }
