@@ -42,7 +42,7 @@ impl Place {
         let values = &job.rank(self.rank).values;
         match self.what {
             What::Input(at) | What::Output(at) => values.ops[at].call,
-            What::Parameter { update, .. } => CallId::new(values.updates[update].calls.saturating_sub(1)),
+            What::Parameter { update, .. } => values.updates[update].last_call(),
         }
     }
 

@@ -34,6 +34,13 @@ pub struct UpdateValues {
     pub parameters: Vec<Parameter>,
 }
 
+impl UpdateValues {
+    /// The last call before it, or the first if there is none.
+    pub fn last_call(&self) -> CallId {
+        CallId::new(self.calls.saturating_sub(1))
+    }
+}
+
 impl Values {
     pub fn is_empty(&self) -> bool {
         self.ops.is_empty() && self.updates.is_empty()
@@ -99,7 +106,7 @@ impl History {
 
     /// The number of the step that an update ends, or is in.
     pub fn step_of_update(&self, update: &UpdateValues) -> usize {
-        self.step_of(CallId::new(update.calls.saturating_sub(1)))
+        self.step_of(update.last_call())
     }
 }
 

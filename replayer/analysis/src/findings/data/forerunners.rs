@@ -1,16 +1,13 @@
 //! Finds the infinity that a NaN was made from, where it came in an op that could have meant it.
 
-use commtrace_model::History;
+use commtrace_model::{History, Job};
 use rustc_hash::FxHashMap;
 
 use super::episodes::{is_never_meant, side};
-use crate::origin::What;
+use crate::origin::{Place, What};
 
 /// One rank's, in order: the first such infinity of each line that began with finite values.
-pub(super) struct Forerunners<'a> {
-    history: &'a History,
-    all: Vec<Forerunner>,
-}
+pub(super) struct Forerunners(Vec<Forerunner>);
 
 struct Forerunner {
     /// Its place among the rank's values.
@@ -28,8 +25,8 @@ enum Line {
     Closed,
 }
 
-impl<'a> Forerunners<'a> {
-    pub fn of(history: &'a History) -> Self {
+impl Forerunners {
+    pub fn of(history: &History) -> Self {
         let (mut lines, mut all) = (FxHashMap::default(), Vec::new());
         for (at, values) in history.values.ops.iter().enumerate() {
             let found = side(history, at, |it| !it.is_finite());
@@ -50,20 +47,20 @@ impl<'a> Forerunners<'a> {
                 Line::Closed
             };
         }
-        Self { history, all }
+        Self(all)
     }
 
     /// The first one before `first` whose line was finite until that step or the one before.
-    pub fn before(&self, first: What) -> Option<What> {
-        let (history, ops) = (self.history, &self.history.values.ops);
-        let (end, step) = match first {
-            What::Input(at) | What::Output(at) => (at, history.step_of(ops[at].call)),
+    pub fn before(&self, job: &Job, first: Place) -> Option<Place> {
+        let (values, step) = (&job.rank(first.rank).values, first.step(job));
+        let end = match first.what {
+            What::Input(at) | What::Output(at) => at,
             What::Parameter { update, .. } => {
-                let update = &history.values.updates[update];
-                (ops.partition_point(|it| it.call.index() < update.calls), history.step_of_update(update))
+                values.ops.partition_point(|it| it.call.index() < values.updates[update].calls)
             }
         };
-        let recent = &self.all[self.all.partition_point(|it| history.step_of(ops[it.at].call) + 1 < step)..];
-        recent.iter().take_while(|it| it.at < end).find(|it| it.since + 1 >= step).map(|it| it.what)
+        let place = |it: &Forerunner| Place { what: it.what, ..first };
+        let recent = &self.0[self.0.partition_point(|it| place(it).step(job) + 1 < step)..];
+        recent.iter().take_while(|it| it.at < end).find(|it| it.since + 1 >= step).map(place)
     }
 }

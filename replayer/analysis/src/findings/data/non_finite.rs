@@ -52,7 +52,10 @@ fn ranks_of(places: &[Place]) -> Vec<Rank> {
 
 fn sources(case: Case<'_>, episodes: &[Vec<Episode>], outcome: Outcome) -> Vec<Place> {
     let forerunners = Vec::from_iter(case.job.ranks.iter().map(|history| LazyCell::new(|| Forerunners::of(history))));
-    let place = |rank: Rank, first| Place { rank, what: forerunners[rank.index()].before(first).unwrap_or(first) };
+    let place = |rank: Rank, what| {
+        let first = Place { rank, what };
+        forerunners[rank.index()].before(case.job, first).unwrap_or(first)
+    };
     let firsts = case.job.ranks.iter().zip(episodes).filter_map(|(history, episodes)| {
         Some(place(history.rank, episodes.iter().find(|it| it.outcome == outcome)?.first))
     });

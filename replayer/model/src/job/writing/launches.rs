@@ -52,10 +52,9 @@ impl<'a, R: RowReader> Writer<'a, R> {
                 self.put(None, Waited { key: call.key(), stalled_ns, reached_ns: Some(reached_ns) });
             }
         }
-        let with_values = segment.calls().take_while(|_| !self.history.values.ops.is_empty());
-        Vec::from_iter(with_values.filter(|&call| kept.has(call)))
-            .into_iter()
-            .for_each(|call| self.op_values(call, number));
+        if !self.history.values.ops.is_empty() {
+            segment.calls().filter(|&call| kept.has(call)).for_each(|call| self.op_values(call, number));
+        }
         first.launch_done().into_iter().for_each(|done| self.done(None, number, None, done));
         self.returning = Some(first).filter(|call| call.returned() != Return::Open);
     }
